@@ -1,0 +1,54 @@
+//! Owner-only files that are replaced whole or not at all.
+
+use std::fs::{self, DirBuilder, OpenOptions};
+use std::io::{self, Write};
+use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
+use std::path::Path;
+
+use crate::{Error, Result};
+
+/// Creates a folder and its parents, for the owner only.
+pub fn create_private_dir(path: &Path) -> Result<()> {
+    DirBuilder::new().recursive(true).mode(0o700).create(path).map_err(|cause| Error::io("create", path, &cause))
+}
+
+/// Replaces `path` by rename with an owner-only file, creating its folder. A failure leaves the old file.
+///
+/// With `durable`, the new content also survives a power cut.
+pub fn replace(path: &Path, content: &[u8], durable: bool) -> Result<()> {
+    let folder = path.parent().unwrap_or(Path::new("."));
+    create_private_dir(folder)?;
+    let draft = folder.join(format!(".draft-{}", crate::text::random_id()));
+    let write = || {
+        let mut file = OpenOptions::new().write(true).create_new(true).mode(0o600).open(&draft)?;
+        file.write_all(content)?;
+        if durable {
+            file.sync_data()?;
+        }
+        fs::rename(&draft, path)?;
+        if durable { fs::File::open(folder)?.sync_all() } else { Ok(()) }
+    };
+    write().map_err(|cause| {
+        let _ = fs::remove_file(&draft);
+        Error::io("write", path, &cause)
+    })
+}
+
+/// A file's content, or `None` if there is no such file.
+pub fn read(path: &Path) -> Result<Option<Vec<u8>>> {
+    absent_is_none(fs::read(path)).map_err(|cause| Error::io("read", path, &cause))
+}
+
+/// Removes a file, or a folder with all that is in it. One that isn't there is no error.
+pub fn remove(path: &Path) -> Result<()> {
+    let is_folder = path.symlink_metadata().is_ok_and(|found| found.is_dir());
+    let removed = if is_folder { fs::remove_dir_all(path) } else { fs::remove_file(path) };
+    absent_is_none(removed).map(drop).map_err(|cause| Error::io("remove", path, &cause))
+}
+
+fn absent_is_none<T>(result: io::Result<T>) -> io::Result<Option<T>> {
+    match result {
+        Err(cause) if cause.kind() == io::ErrorKind::NotFound => Ok(None),
+        other => other.map(Some),
+    }
+}

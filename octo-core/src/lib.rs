@@ -1,0 +1,25 @@
+//! OctoCompose's configuration model, operator contract, planner and engine.
+#![allow(dead_code)] // SKELETON
+
+pub mod checks;
+pub mod config;
+pub mod deferred;
+mod environment;
+mod error;
+pub mod event;
+pub mod files;
+pub mod model;
+pub mod operator;
+pub mod plugin;
+pub mod store;
+pub mod text;
+
+pub use async_trait::async_trait;
+pub use environment::Environment;
+pub use error::{Error, ErrorKind, Place, Result};
+pub use jiff::Timestamp;
+
+/// Locks a mutex whose data stays valid even if a holder panicked.
+pub(crate) fn locked<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
+}

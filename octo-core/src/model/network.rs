@@ -1,0 +1,80 @@
+use super::{Map};
+
+record! {
+    /// A port of a service. A range of container ports is one entry for each.
+    pub struct Port {
+        name: Option<String>,
+        mode: Option<String>,
+        host_ip: Option<String>,
+        /// The container port.
+        target: u16,
+        /// The host's port, or a range to choose from. Unset means any.
+        published: Option<String>,
+        protocol: Option<Protocol>,
+        app_protocol: Option<String>,
+    }
+
+    /// How a service joins a network.
+    pub struct Attachment {
+        aliases: Vec<String>,
+        driver_opts: Map<String>,
+        gw_priority: Option<i64>,
+        interface_name: Option<String>,
+        ipv4_address: Option<String>,
+        ipv6_address: Option<String>,
+        link_local_ips: Vec<String>,
+        mac_address: Option<String>,
+        priority: Option<i64>,
+    }
+
+    /// A network of the stack.
+    pub struct Network {
+        /// Its name at the backend: `PROJECT_KEY` unless the file says otherwise.
+        name: String,
+        attachable: bool,
+        driver: Option<String>,
+        driver_opts: Map<String>,
+        enable_ipv4: Option<bool>,
+        enable_ipv6: Option<bool>,
+        external: bool,
+        internal: bool,
+        ipam: Ipam,
+        labels: Map<String>,
+    }
+
+    /// How a network hands out addresses.
+    pub struct Ipam {
+        driver: Option<String>,
+        config: Vec<IpamPool>,
+        options: Map<String>,
+    }
+
+    /// A range of addresses.
+    pub struct IpamPool {
+        subnet: Option<String>,
+        gateway: Option<String>,
+        ip_range: Option<String>,
+        aux_addresses: Map<String>,
+    }
+}
+
+words! {
+    /// A transport protocol.
+    pub enum Protocol {
+        Tcp = "tcp",
+        Udp = "udp",
+        Sctp = "sctp",
+    }
+}
+
+impl Port {
+    /// The host's port, if exactly one is asked for.
+    pub fn fixed(&self) -> Option<u16> {
+        self.published.as_deref()?.parse().ok().filter(|port| *port != 0)
+    }
+
+    /// Whether this is a TCP port.
+    pub fn is_tcp(&self) -> bool {
+        self.protocol.unwrap_or_default() == Protocol::Tcp
+    }
+}

@@ -1,0 +1,258 @@
+use std::path::PathBuf;
+use std::time::Duration;
+
+use super::{
+    Attachment, BlkioConfig, Build, ByteSize, Deploy, DeviceRequest, Extension, FileReference, Map, Mount, Port,
+    Protocol, Restart, RestartCondition, Span, UpdateConfig,
+};
+
+record! {
+    /// One service, with every short form written out. Env files and label files are already read into it.
+    pub struct Service {
+        annotations: Map<String>,
+        attach: Option<bool>,
+        blkio_config: Option<BlkioConfig>,
+        build: Option<Box<Build>>,
+        cap_add: Vec<String>,
+        cap_drop: Vec<String>,
+        cgroup: Option<String>,
+        cgroup_parent: Option<String>,
+        command: Option<Vec<String>>,
+        configs: Vec<FileReference>,
+        container_name: Option<String>,
+        cpu_count: Option<i64>,
+        cpu_percent: Option<f64>,
+        cpu_period: Option<i64>,
+        cpu_quota: Option<i64>,
+        cpu_rt_period: Option<i64>,
+        cpu_rt_runtime: Option<i64>,
+        cpu_shares: Option<i64>,
+        cpus: Option<f64>,
+        cpuset: Option<String>,
+        credential_spec: Map<String>,
+        /// With those implied by `links`, `network_mode`, `volumes_from`, `depends` and relations.
+        depends_on: Map<Dependency>,
+        deploy: Box<Deploy>,
+        /// For Compose's file watcher; kept as written.
+        develop: Option<serde_json::Value>,
+        device_cgroup_rules: Vec<String>,
+        devices: Vec<Device>,
+        dns: Vec<String>,
+        dns_opt: Vec<String>,
+        dns_search: Vec<String>,
+        domainname: Option<String>,
+        entrypoint: Option<Vec<String>>,
+        /// A name without a value was not set where the files were loaded, and is not passed on.
+        environment: Map<Option<String>>,
+        /// `PORT` or `FIRST-LAST`, perhaps with `/PROTOCOL`.
+        expose: Vec<String>,
+        external_links: Vec<String>,
+        /// Each is `HOST=ADDRESS`.
+        extra_hosts: Vec<String>,
+        gpus: Vec<DeviceRequest>,
+        group_add: Vec<String>,
+        healthcheck: Option<Healthcheck>,
+        hostname: Option<String>,
+        /// Also filled from `repos.services.NAME.docker`.
+        image: Option<String>,
+        init: Option<bool>,
+        ipc: Option<String>,
+        isolation: Option<String>,
+        labels: Map<String>,
+        links: Vec<String>,
+        logging: Option<Logging>,
+        mac_address: Option<String>,
+        mem_limit: Option<ByteSize>,
+        mem_reservation: Option<ByteSize>,
+        mem_swappiness: Option<ByteSize>,
+        memswap_limit: Option<ByteSize>,
+        /// For Docker's model runner; kept as written.
+        models: Option<serde_json::Value>,
+        network_mode: Option<String>,
+        /// Holds `default` when the service names no network and has no `network_mode`.
+        networks: Map<Option<Attachment>>,
+        /// OctoCompose's own keys.
+        octocompose: Box<Extension>,
+        oom_kill_disable: bool,
+        oom_score_adj: Option<i64>,
+        pid: Option<String>,
+        pids_limit: Option<i64>,
+        platform: Option<String>,
+        ports: Vec<Port>,
+        post_start: Vec<Hook>,
+        pre_stop: Vec<Hook>,
+        privileged: bool,
+        profiles: Vec<String>,
+        /// For Compose's provider services; kept as written.
+        provider: Option<serde_json::Value>,
+        pull_policy: Option<String>,
+        read_only: bool,
+        restart: Option<Restart>,
+        runtime: Option<String>,
+        scale: Option<u32>,
+        secrets: Vec<FileReference>,
+        security_opt: Vec<String>,
+        shm_size: Option<ByteSize>,
+        stdin_open: bool,
+        stop_grace_period: Option<Span>,
+        stop_signal: Option<String>,
+        storage_opt: Map<String>,
+        sysctls: Map<String>,
+        tmpfs: Vec<String>,
+        tty: bool,
+        ulimits: Map<Ulimit>,
+        use_api_socket: bool,
+        user: Option<String>,
+        userns_mode: Option<String>,
+        uts: Option<String>,
+        volume_driver: Option<String>,
+        volumes: Vec<Mount>,
+        volumes_from: Vec<String>,
+        working_dir: Option<PathBuf>,
+    }
+
+    /// What a service waits for before it starts.
+    pub struct Dependency {
+        condition: Option<Condition>,
+        /// Unset means true.
+        required: Option<bool>,
+        /// Restart this service when the dependency is replaced or restarted.
+        restart: bool,
+    }
+
+    /// Compose's health check.
+    pub struct Healthcheck {
+        /// Begins with `CMD`, `CMD-SHELL` or `NONE`. Empty means the image's own.
+        test: Vec<String>,
+        interval: Option<Span>,
+        timeout: Option<Span>,
+        retries: Option<u32>,
+        start_period: Option<Span>,
+        start_interval: Option<Span>,
+        disable: bool,
+    }
+
+    /// A command that runs in an instance after it starts or before it stops.
+    pub struct Hook {
+        command: Vec<String>,
+        user: Option<String>,
+        privileged: bool,
+        working_dir: Option<PathBuf>,
+        environment: Map<Option<String>>,
+    }
+
+    /// A device of the host.
+    pub struct Device {
+        source: String,
+        target: String,
+        permissions: String,
+    }
+
+    /// The container engine's log driver.
+    pub struct Logging {
+        driver: Option<String>,
+        options: Map<String>,
+    }
+}
+
+words! {
+    /// The state that a dependency must reach.
+    pub enum Condition {
+        Started = "service_started",
+        Healthy = "service_healthy",
+        Completed = "service_completed_successfully",
+    }
+}
+
+/// A resource limit of a process. -1 means unlimited.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+#[serde(untagged)]
+#[non_exhaustive]
+pub enum Ulimit {
+    /// The same soft and hard limit.
+    Both(i64),
+    /// A soft limit that the process may raise to the hard one.
+    Split {
+        /// What is enforced.
+        soft: i64,
+        /// How far the process may raise it.
+        hard: i64,
+    },
+}
+
+impl Ulimit {
+    /// The soft and the hard limit.
+    pub fn limits(self) -> (i64, i64) {
+        match self {
+            Self::Both(limit) => (limit, limit),
+            Self::Split { soft, hard } => (soft, hard),
+        }
+    }
+}
+
+impl Healthcheck {
+    /// The command to run in the instance, unless the check is switched off or has none.
+    pub fn command(&self) -> Option<Vec<String>> {
+        match self.test.split_first().filter(|_| !self.disable)? {
+            (form, words) if form == "CMD" => Some(words.to_vec()),
+            (form, words) if form == "CMD-SHELL" => Some(vec!["/bin/sh".into(), "-c".into(), words.join(" ")]),
+            _ => None,
+        }
+    }
+}
+
+impl Service {
+    /// `entrypoint` followed by `command`.
+    pub fn argv(&self) -> Vec<String> {
+        self.entrypoint.iter().chain(&self.command).flatten().cloned().collect()
+    }
+
+    /// The variables that have a value.
+    pub fn variables(&self) -> impl Iterator<Item = (&str, &str)> {
+        self.environment.iter().filter_map(|(name, value)| Some((name.as_str(), value.as_deref()?)))
+    }
+
+    /// How many replicas are wanted.
+    pub fn replicas(&self) -> u32 {
+        self.scale.or(self.deploy.replicas).unwrap_or(1)
+    }
+
+    /// How long the service gets between its stop signal and SIGKILL.
+    pub fn grace_period(&self) -> Duration {
+        Span::or_seconds(self.stop_grace_period, 10)
+    }
+
+    /// `deploy.update_config`, or its defaults.
+    pub fn update_config(&self) -> UpdateConfig {
+        self.deploy.update_config.clone().unwrap_or_default()
+    }
+
+    /// The policy from `deploy.restart_policy`, else from `restart`.
+    pub fn restart_policy(&self) -> Restart {
+        let Some(policy) = &self.deploy.restart_policy else { return self.restart.unwrap_or_default() };
+        match policy.condition.unwrap_or_default() {
+            RestartCondition::Any => Restart::Always,
+            RestartCondition::OnFailure => Restart::OnFailure(policy.max_attempts.filter(|limit| *limit > 0)),
+            RestartCondition::UnlessStopped => Restart::UnlessStopped,
+            RestartCondition::None => Restart::No,
+        }
+    }
+
+    /// The service whose network this one shares through `network_mode: service:NAME`.
+    pub fn network_owner(&self) -> Option<&str> {
+        self.network_mode.as_deref()?.strip_prefix("service:")
+    }
+
+    /// Every container port once: those of `ports`, then those of `expose`.
+    pub fn container_ports(&self) -> Vec<(u16, Protocol)> {
+        let exposed = self.expose.iter().filter_map(|entry| {
+            let (range, protocol) = entry.split_once('/').unwrap_or((entry, "tcp"));
+            let protocol = *Protocol::ALL.iter().find(|known| known.as_str() == protocol)?;
+            let (first, last) = range.split_once('-').unwrap_or((range, range));
+            Some((first.parse::<u16>().ok()?..=last.parse().ok()?).map(move |port| (port, protocol)))
+        });
+        let mapped = self.ports.iter().map(|port| (port.target, port.protocol.unwrap_or_default()));
+        let mut seen = std::collections::BTreeSet::new();
+        mapped.chain(exposed.flatten()).filter(|port| seen.insert(*port)).collect()
+    }
+}

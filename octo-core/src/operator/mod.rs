@@ -1,0 +1,219 @@
+//! The contract between the engine and a backend.
+//!
+//! An operator runs units and reports on them. Order, health verdicts, rollouts, rollback, tools, secrets and
+//! history are the engine's. Six methods of [`Operator`] are required, and the rest add abilities.
+
+mod capabilities;
+mod io;
+mod layout;
+mod observed;
+mod spec;
+
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use async_trait::async_trait;
+use futures::stream::BoxStream;
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+pub use capabilities::*;
+pub use io::*;
+pub use layout::*;
+pub use observed::*;
+pub use spec::*;
+
+use crate::event::Reporter;
+use crate::model::{Map, Stack};
+use crate::store::Store;
+use crate::{Environment, Error, Result};
+
+/// One project's units at one destination.
+///
+/// Creating an operator, and its methods that aren't `async`, never contact the backend. Every `async` method may
+/// be cancelled at any await, and the process may be killed: calling it again must then finish the work.
+/// A backend that can't be reached is an [`Unavailable`](crate::ErrorKind::Unavailable) error, never an empty
+/// answer. Other projects' resources are never touched.
+#[async_trait]
+pub trait Operator: Send + Sync {
+    /// What this operator can do.
+    fn capabilities(&self) -> Capabilities;
+
+    /// Every unit of the project that exists, running or not, whichever process applied it.
+    ///
+    /// It writes nothing, and reflects every call on this operator that has returned.
+    async fn observe(&self) -> Result<Vec<Unit>>;
+
+    /// Makes the unit exist and run, without waiting for health.
+    ///
+    /// The call that creates the unit stores its [`Identity`] with it. A unit of this name that runs is left
+    /// alone; one that was stopped or has ended is started again. A [workload](Granularity::Workload) is updated
+    /// in place.
+    async fn apply(&self, unit: &UnitSpec) -> Result<()>;
+
+    /// Ends the unit's processes, giving them their grace period, and returns when none is left.
+    ///
+    /// The unit stays, and is observed as [`State::Stopped`] unless it had already ended. A missing unit is no
+    /// error.
+    async fn stop(&self, unit: &Identity) -> Result<()>;
+
+    /// Stops the unit and removes it, keeping its volumes. A missing unit is no error.
+    async fn remove(&self, unit: &Identity) -> Result<()>;
+
+    /// The output of one instance, oldest line first, with times that never go back.
+    ///
+    /// With [`LogOptions::follow`] the stream goes on at least until the instance's process ends; the engine
+    /// asks again if it comes back.
+    async fn logs(&self, instance: &InstanceRef, options: &LogOptions) -> Result<LogStream>;
+
+    /// The engine, cluster or other place that this operator acts on.
+    fn destination(&self) -> Destination {
+        Destination::new("local", "")
+    }
+
+    /// The hosts, ports and paths that templates see. `None` is a [`Layout::host`] under the deployment's folder.
+    fn layout(&self) -> Option<Layout> {
+        None
+    }
+
+    /// What this operator can't run or will ignore in `services`, beyond [`Capabilities::limits`].
+    fn check(&self, _stack: &Stack, _services: &[&str]) -> Vec<Finding> {
+        vec![]
+    }
+
+    /// Looks up or fetches what a service needs, such as its image, touching no unit.
+    async fn prepare(&self, _request: &Prepare, _reporter: &Reporter) -> Result<Prepared> {
+        Ok(Prepared::default())
+    }
+
+    /// Sets up what the stack's units share, such as a namespace, before a change. It may also refuse the change.
+    async fn begin(&self, _units: &[UnitSpec]) -> Result<()> {
+        Ok(())
+    }
+
+    /// Starts a stopped [foreign](Unit::foreign) unit again, when its replacement failed.
+    async fn resume(&self, unit: &Identity) -> Result<()> {
+        Err(Error::unsupported(format!("this operator can't resume {}", unit.name)))
+    }
+
+    /// The keys of the project's named volumes that exist. The engine knows those of a [`Layout::Host`] itself.
+    async fn volumes(&self) -> Result<Vec<String>> {
+        Ok(vec![])
+    }
+
+    /// Removes what is left once every unit is gone. Data is removed only with `volumes`, and external data never.
+    async fn teardown(&self, _volumes: bool) -> Result<()> {
+        Ok(())
+    }
+
+    /// Runs a command in a running instance and gives its exit status. Needs [`Capabilities::exec`].
+    ///
+    /// With [`Command::timeout`] the command is killed at that time, and the result is an error.
+    async fn exec(&self, _instance: &InstanceRef, _command: &Command, _io: Io) -> Result<i32> {
+        Err(Error::unsupported("this operator can't run commands in an instance"))
+    }
+
+    /// Runs a one-off unit to its end with `io` attached, and gives its exit status. The engine removes the unit.
+    ///
+    /// The default applies it and copies its logs, so it has no input or terminal.
+    async fn run(&self, unit: &UnitSpec, io: Io) -> Result<i32> {
+        run_through_logs(self, unit, io).await
+    }
+
+    /// How this host reaches a TCP container port of an instance, for built-in checks, the front and `forward`.
+    ///
+    /// The default is the port it listens on, on loopback.
+    async fn reach(&self, instance: &InstanceRef, port: u16) -> Result<Route> {
+        Ok(Route::direct("127.0.0.1", instance.unit.listen.get(&port).copied().unwrap_or(port)))
+    }
+
+    /// What `apply` would create for these units, as documents to print. It never contacts the backend.
+    fn render(&self, units: &[UnitSpec]) -> Result<Vec<serde_json::Value>> {
+        let describe = |unit: &UnitSpec| {
+            let files: Vec<_> = unit.files.iter().map(|file| &file.path).collect();
+            serde_json::json!({"name": unit.identity.name, "service": unit.service, "files": files})
+        };
+        Ok(units.iter().map(describe).collect())
+    }
+
+    /// An item whenever `observe` may give something new. Needs [`Capabilities::watch`]; without it the engine polls.
+    ///
+    /// Nothing that happens after this returns is missed. The stream ends if the backend is lost.
+    async fn watch(&self) -> Result<BoxStream<'static, ()>> {
+        Err(Error::unsupported("this operator can't be watched"))
+    }
+
+    /// Where history, secrets and the lock live, if at the backend. `None` keeps them in the state folder.
+    fn store(&self) -> Option<Arc<dyn Store>> {
+        None
+    }
+}
+
+/// Makes the operators of one name.
+#[async_trait]
+pub trait OperatorFactory: Send + Sync {
+    /// The name that `octoctl.operator` selects.
+    fn name(&self) -> &str;
+
+    /// Further names for it.
+    fn aliases(&self) -> &[&str] {
+        &[]
+    }
+
+    /// Its keys of `octoctl` whose values are secret.
+    fn secret_keys(&self) -> &[&str] {
+        &[]
+    }
+
+    /// Makes an operator, without contacting its backend.
+    async fn open(&self, context: &Context) -> Result<Arc<dyn Operator>>;
+}
+
+/// What an operator is made from.
+#[derive(Clone, Default)]
+#[non_exhaustive]
+pub struct Context {
+    /// The project's name: lower-case letters, digits, `-` and `_`.
+    pub project: String,
+    /// The name by which the operator was chosen, perhaps an alias.
+    pub operator: String,
+    /// The stack's folder. It may no longer exist.
+    pub dir: PathBuf,
+    /// A private folder for this project and operator. It may not exist yet.
+    pub state_dir: PathBuf,
+    /// The caller's variables.
+    pub environment: Environment,
+    /// The operator's keys of `octoctl`, without those that belong to another built-in operator.
+    pub keys: Map<serde_json::Value>,
+}
+
+impl Context {
+    /// The context of `project`, with no keys and no variables.
+    pub fn new(project: impl Into<String>, dir: impl Into<PathBuf>, state_dir: impl Into<PathBuf>) -> Self {
+        Self { project: project.into(), dir: dir.into(), state_dir: state_dir.into(), ..Self::default() }
+    }
+
+    /// The operator's keys as its own type. Numbers and booleans are read from their text.
+    ///
+    /// With `#[serde(deny_unknown_fields)]`, a misspelt key is an error that the engine locates in the user's file.
+    pub fn settings<T: DeserializeOwned>(&self) -> Result<T> {
+        crate::config::settings_from(&self.keys)
+    }
+}
+
+/// Where an operator's units run. With the project's name it identifies a deployment.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Destination {
+    /// Equal exactly when two operators of one name act on the same units. It is stored, so it must not change.
+    pub id: String,
+    /// The same for a person, such as `https://10.0.0.1:6443, namespace shop`. Empty for this host.
+    pub label: String,
+}
+
+impl Destination {
+    /// A destination from its parts.
+    pub fn new(id: impl Into<String>, label: impl Into<String>) -> Self {
+        Self { id: id.into(), label: label.into() }
+    }
+}

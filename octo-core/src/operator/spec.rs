@@ -1,0 +1,202 @@
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::PathBuf;
+
+use serde::{Deserialize, Serialize};
+
+use crate::model::{Healthcheck, Map, Network, Service, Step, Volume, record, words};
+
+record! {
+    /// Who a unit is. An operator stores all of it with the unit, as JSON for example, and gives it back in
+    /// [`Unit`](super::Unit). It holds no secret.
+    pub struct Identity {
+        /// Unique in the project. Letters, digits, `-`, `_` and `.`, beginning with a letter or digit. A workload's
+        /// is its service's name; a replica's changes with its hash.
+        name: String,
+        service: String,
+        role: Role,
+        /// From 0. Always 0 for a workload.
+        replica: u32,
+        /// Changes exactly when the unit must be replaced. 32 hex digits.
+        hash: String,
+        /// On a host layout, the port at which it listens for each TCP container port.
+        listen: BTreeMap<u16, u16>,
+    }
+
+    /// All that is needed to run a unit. It holds secrets, so it must not be logged.
+    pub struct UnitSpec {
+        identity: Identity,
+        /// With placeholders expanded. On a host layout [`Service::argv`] is the whole command line, and the
+        /// environment is complete. A job's or one-off's restart policy is only ever `no` or `on-failure`, and a
+        /// one-off has no ports or health checks. `secrets` and `configs` are given as `files`.
+        service: Service,
+        /// The stack's folder.
+        dir: PathBuf,
+        /// How many replicas a workload has; otherwise 1.
+        replicas: u32,
+        /// What [`Operator::prepare`](super::Operator::prepare) found for this revision.
+        prepared: Prepared,
+        /// Secrets and configs, to be readable at their paths before the unit starts.
+        files: Vec<UnitFile>,
+        /// The named volumes it mounts, by key.
+        volumes: Map<Volume>,
+        /// The networks it joins, by key.
+        networks: Map<Network>,
+        /// The backend's names of the `external` secrets it uses, by key.
+        external_secrets: Map<String>,
+        /// TCP container ports whose published ports the front holds. They must not be published, but
+        /// [`Operator::reach`](super::Operator::reach) must lead to them.
+        fronted: BTreeSet<u16>,
+        /// Its `octocompose.health`, for a backend that [runs checks](super::Capabilities::health).
+        probes: Vec<Probe>,
+        /// Services that run inside this unit. Each is observed as a unit of its own, with this one's instances;
+        /// applying, stopping or removing it alone does nothing.
+        sidecars: Vec<UnitSpec>,
+        /// For a one-off: the running instance whose network it shares.
+        beside: Option<super::InstanceRef>,
+        /// For [`Role::Schedule`]: the cron rule, in UTC. Runs must not overlap.
+        schedule: Option<String>,
+        /// Every string of `service` and `probes` that was made from a secret.
+        sensitive: BTreeSet<String>,
+    }
+
+    /// A file that a unit reads.
+    pub struct UnitFile {
+        /// Where the unit finds it. Absolute.
+        path: PathBuf,
+        #[serde(with = "as_base64")]
+        content: Vec<u8>,
+        /// Permission bits.
+        mode: u32,
+        /// Unset means whoever the unit runs as.
+        uid: Option<u32>,
+        gid: Option<u32>,
+        /// The content is, or was made from, a secret.
+        secret: bool,
+        /// Instead of `content`: the backend's name of an `external` secret.
+        external: Option<String>,
+        /// The file of the host that `content` is a copy of, for a plain `file` source.
+        origin: Option<PathBuf>,
+    }
+
+    /// One health check of a unit, for a backend that runs checks itself.
+    pub struct Probe {
+        /// The step as written, for its timing.
+        step: Step,
+        check: Check,
+    }
+
+    /// A request to [`Operator::prepare`](super::Operator::prepare).
+    pub struct Prepare {
+        /// The service's name.
+        name: String,
+        /// It may hold placeholders, except in `image` and `build`.
+        service: Service,
+        mode: PrepareMode,
+        /// What the last good revision found, if the service's `image` and `build` are the same.
+        previous: Option<Prepared>,
+    }
+
+    /// What a service will run from. It is kept with the revision, so that a rollback runs the same.
+    pub struct Prepared {
+        /// The image's id at the backend. It is part of the unit's hash.
+        image_id: Option<String>,
+        /// The image's digest in its registry.
+        digest: Option<String>,
+        /// The image's own health check.
+        healthcheck: Option<Healthcheck>,
+        /// With [`PrepareMode::Look`]: what would be done first, such as `pull` or `build`.
+        pending: Option<String>,
+    }
+}
+
+words! {
+    /// Why a unit exists. A step is a one-off of the engine, a run is a user's one-off, and a schedule starts
+    /// one-offs by itself.
+    pub enum Role {
+        Service = "service",
+        Job = "job",
+        Step = "step",
+        Run = "run",
+        Schedule = "schedule",
+    }
+
+    /// How far [`Operator::prepare`](super::Operator::prepare) goes: `look` writes nothing, `ensure` follows
+    /// `pull_policy`, and the others do that one thing whatever is there.
+    pub enum PrepareMode {
+        Look = "look",
+        Ensure = "ensure",
+        Pull = "pull",
+        Build = "build",
+        BuildAndPush = "build-and-push",
+    }
+}
+
+/// What a [`Probe`] does.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum Check {
+    /// Connects to a port of the instance.
+    Tcp(u16),
+    /// Gets a URL of the instance, and expects a status below 400.
+    #[non_exhaustive]
+    Http {
+        /// The container port.
+        port: u16,
+        /// The path and query.
+        path: String,
+        /// Whether to speak HTTPS.
+        tls: bool,
+    },
+    /// Calls the gRPC health service of the instance, without TLS.
+    #[non_exhaustive]
+    Grpc {
+        /// The container port.
+        port: u16,
+        /// The gRPC service to ask about; empty for the server.
+        service: String,
+    },
+    /// Runs a command in the instance.
+    Exec(Vec<String>),
+    /// Runs a command of another image in the instance's network.
+    #[non_exhaustive]
+    Image {
+        /// The tool's image.
+        image: String,
+        /// Its whole command line.
+        argv: Vec<String>,
+    },
+}
+
+impl Default for Check {
+    fn default() -> Self {
+        Self::Exec(vec![])
+    }
+}
+
+impl Role {
+    /// Whether the unit is one of a service's wanted units, rather than a one-off or a schedule.
+    pub fn is_member(self) -> bool {
+        matches!(self, Self::Service | Self::Job)
+    }
+
+    /// Whether the unit is meant to end.
+    pub fn ends(self) -> bool {
+        matches!(self, Self::Job | Self::Step | Self::Run)
+    }
+}
+
+/// Bytes as base64 text, for `#[serde(with)]`.
+pub(crate) mod as_base64 {
+    use base64::Engine as _;
+    use base64::engine::general_purpose::STANDARD;
+    use serde::{Deserialize, Deserializer, Serializer};
+
+    pub fn serialize<S: Serializer>(bytes: &[u8], serializer: S) -> Result<S::Ok, S::Error> {
+        serializer.serialize_str(&STANDARD.encode(bytes))
+    }
+
+    pub fn deserialize<'de, D: Deserializer<'de>>(deserializer: D) -> Result<Vec<u8>, D::Error> {
+        STANDARD.decode(String::deserialize(deserializer)?).map_err(serde::de::Error::custom)
+    }
+}

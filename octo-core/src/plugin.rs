@@ -1,0 +1,147 @@
+//! What the engine needs from the world besides operators. The `octo-plugin` crate implements it.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use async_trait::async_trait;
+use serde::{Deserialize, Serialize};
+
+use crate::event::Reporter;
+use crate::model::{Program, VersionList, record};
+use crate::operator::{OperatorFactory, Route};
+use crate::{Environment, Error, Result};
+
+/// Downloads, tools and webhooks. Every method may be cancelled at any await, and then leaves nothing running.
+#[async_trait]
+pub trait Plugins: Send + Sync {
+    /// A remote file, only once its signature or checksum holds. A file that was fetched once is there offline.
+    async fn fetch(&self, request: &Fetch, reporter: &Reporter) -> Result<Vec<u8>>;
+
+    /// Downloads or builds a program for this host into the cache, where it stays.
+    ///
+    /// With [`Install::cached_only`] it writes nothing, and gives `None` if there would be work to do.
+    async fn install(&self, request: &Install, reporter: &Reporter) -> Result<Option<Installed>>;
+
+    /// Runs a built-in tool or an executable of this host. A tool that ran and failed is `Ok`; one that can't be
+    /// started, or outlasts its timeout, is an error.
+    async fn run_tool(&self, call: &ToolCall) -> Result<ToolOutput>;
+
+    /// A chart's releases in no order, without drafts.
+    async fn releases(&self, list: &VersionList) -> Result<Vec<Release>>;
+
+    /// Posts JSON to a webhook, once. The URL is secret, and is in no error.
+    async fn post(&self, url: &str, body: &serde_json::Value) -> Result<()>;
+
+    /// The operator that this executable is.
+    fn executable_operator(&self, name: &str, path: PathBuf) -> Arc<dyn OperatorFactory>;
+}
+
+record! {
+    /// A request for a remote file of at most 16 MiB.
+    pub struct Fetch {
+        url: String,
+        /// The detached signature's URL. Unset means `URL.asc`.
+        signature: Option<String>,
+        /// Stands in for a signature.
+        sha256: Option<String>,
+        /// Where the publisher's key is, for the hint when it isn't trusted.
+        key: Option<String>,
+        /// Accept a file with neither signature nor checksum, with a warning. A wrong checksum still fails.
+        insecure: bool,
+    }
+
+    /// A request for a program.
+    pub struct Install {
+        /// Its name in `repos`.
+        name: String,
+        program: Program,
+        /// As [`Fetch::insecure`].
+        insecure: bool,
+        cached_only: bool,
+    }
+
+    /// A program on this host.
+    pub struct Installed {
+        path: PathBuf,
+        /// Of the executable.
+        sha256: String,
+    }
+
+    /// How a tool ended.
+    pub struct ToolOutput {
+        /// 0 passes. 128 plus the number for a signal.
+        status: i32,
+        /// At most the last MiB.
+        stdout: String,
+        /// At most the last MiB.
+        stderr: String,
+    }
+}
+
+/// One version of a chart.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Release {
+    /// The tag or version as it is listed, such as `v1.2.0`.
+    pub version: String,
+    /// The list marks it as not for production.
+    #[serde(default)]
+    pub prerelease: bool,
+    /// Its absolute URL, from an index.
+    pub url: Option<String>,
+    /// Its checksum, from an index that is signed.
+    pub sha256: Option<String>,
+}
+
+/// What a [`ToolCall`] runs.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum Tool {
+    /// An executable of this host. When it ends, times out or is cancelled, so does all that it started.
+    Executable(PathBuf),
+    /// A check that needs no executable.
+    Check(crate::checks::BuiltIn),
+    /// `vault-client`. It prints `{"secrets": {…}}` with every key at its `--path`.
+    Vault,
+}
+
+/// One run of a tool. It may hold secrets, so it must not be logged.
+#[derive(Clone)]
+#[non_exhaustive]
+pub struct ToolCall {
+    /// What to run.
+    pub tool: Tool,
+    /// Its arguments. Those of a [`Tool::Check`] are already in the check.
+    pub args: Vec<String>,
+    /// All of its variables.
+    pub env: Environment,
+    /// Its working folder.
+    pub dir: PathBuf,
+    /// What an executable gets on stdin.
+    pub stdin: Arc<[u8]>,
+    /// When it is ended.
+    pub timeout: Duration,
+    /// For a built-in tool: where to connect instead of the host and port in its address.
+    pub route: Option<Route>,
+}
+
+impl ToolCall {
+    /// A call with no arguments, variables or input, in `dir`.
+    pub fn new(tool: Tool, dir: impl Into<PathBuf>, timeout: Duration) -> Self {
+        let (env, stdin) = (Environment::default(), Arc::default());
+        Self { tool, args: vec![], env, dir: dir.into(), stdin, timeout, route: None }
+    }
+}
+
+/// Asks the user for prompted secrets and variables.
+#[async_trait]
+pub trait Prompter: Send + Sync {
+    /// The answer to `question`, typed unseen if `hidden`.
+    async fn ask(&self, question: &str, hidden: bool) -> Result<String>;
+}
+
+/// The error of an engine that was given no [`Plugins`] and needs them.
+pub(crate) fn missing(purpose: &str) -> Error {
+    Error::unsupported(format!("this program can't {purpose}")).with_hint("give the engine `octo_plugin::Standard`")
+}

@@ -1,0 +1,67 @@
+//! Small text helpers that core, plugins and operators share.
+
+use sha2::{Digest, Sha256};
+
+/// `text` with control codes other than newline and tab spelled out, so that it can't drive a terminal.
+pub fn printable(text: &str) -> String {
+    let mut safe = String::with_capacity(text.len());
+    for c in text.chars() {
+        if c.is_control() && c != '\n' && c != '\t' {
+            safe.extend(c.escape_default());
+        } else {
+            safe.push(c);
+        }
+    }
+    safe
+}
+
+/// The SHA-256 of `bytes`, in lower-case hex.
+pub fn sha256(bytes: impl AsRef<[u8]>) -> String {
+    hex::encode(Sha256::digest(bytes))
+}
+
+/// `length` random characters out of `alphabet`, from the system's secure source.
+///
+/// # Panics
+/// If `alphabet` is empty, or the system has no source of randomness.
+pub fn random(length: usize, alphabet: &str) -> String {
+    let alphabet: Vec<char> = alphabet.chars().collect();
+    let draw = || getrandom::u64().expect("the system has a source of randomness") % alphabet.len() as u64;
+    (0..length).map(|_| alphabet[draw() as usize]).collect()
+}
+
+/// Eight random characters that suit any name.
+pub fn random_id() -> String {
+    random(8, "abcdefghijklmnopqrstuvwxyz0123456789")
+}
+
+/// The candidate that `word` is most likely a misspelling of.
+pub fn nearest<'a>(word: &str, candidates: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
+    if word.len() > 100 {
+        return None;
+    }
+    let distances = candidates.into_iter().map(|known| (strsim::damerau_levenshtein(word, known), known));
+    distances.min().filter(|(distance, _)| *distance <= (word.len() / 3).max(2)).map(|(_, known)| known)
+}
+
+/// A hint for an unknown name: the nearest candidate, else the first few of them.
+pub fn suggest<'a>(word: &str, candidates: impl IntoIterator<Item = &'a str>) -> String {
+    let candidates: Vec<&str> = candidates.into_iter().collect();
+    match (nearest(word, candidates.iter().copied()), candidates.len()) {
+        (Some(known), _) => format!("did you mean `{known}`?"),
+        (None, 0) => "there are none".to_owned(),
+        (None, ..=12) => format!("there are: {}", candidates.join(", ")),
+        (None, _) => format!("there are: {}, …", candidates[..12].join(", ")),
+    }
+}
+
+/// `name` as a DNS label: lower case, with `-` for anything else. A long one is cut, and ends in a hash.
+pub fn dns_label(name: &str) -> String {
+    let label: String =
+        name.chars().map(|c| if c.is_ascii_alphanumeric() { c.to_ascii_lowercase() } else { '-' }).collect();
+    match label.trim_matches('-') {
+        short if (1..=63).contains(&short.len()) => short.to_owned(),
+        "" => sha256(name)[..8].to_owned(),
+        long => format!("{}-{}", long[..54].trim_end_matches('-'), &sha256(name)[..8]),
+    }
+}
