@@ -1,1 +1,71 @@
-//! x
+//! What the end-to-end suites share: a [`Sandbox`] for each test, and the [`lab`] with the real backends.
+//!
+//! ```text
+//! on_every_backend!(a_service_answers);
+//! fn a_service_answers(backend: Backend) {
+//!     let sandbox = Sandbox::new(backend);
+//!     let port = free_port();
+//!     sandbox.stack(&r#"
+//!         services:
+//!           web:
+//!             image: "@IMAGE@"
+//!             command: ["@FIXTURE@", "{{.service.port}}", v1]
+//!             ports: ["127.0.0.1:PORT:8080"]
+//!     "#.replace("PORT", &port.to_string()));
+//!     sandbox.run("start").ok();
+//!     http::await_body(&sandbox.address("web", port, 8080), "/", "v1");
+//! }
+//! ```
+//!
+//! Helpers panic, with what is known, where a test should fail.
+
+mod cleanup;
+pub mod http;
+pub mod lab;
+mod ports;
+mod process;
+mod relay;
+mod sandbox;
+mod status;
+mod wait;
+
+pub use ports::free_port;
+pub use process::{Outcome, Running, is_alive, run, spawn};
+pub use relay::Relay;
+pub use sandbox::{Backend, Sandbox, dedent, fixture, octoctl, repository};
+pub use status::{InstanceStatus, ServiceStatus, Status};
+pub use wait::{PATIENCE, eventually, eventually_eq, eventually_ok};
+
+/// Makes the tests `NAME::baremetal`, `NAME::docker` and `NAME::kubernetes` of each `fn NAME(Backend)`.
+#[macro_export]
+macro_rules! on_every_backend {
+    ($($name:ident),+ $(,)?) => {$(
+        mod $name {
+            #[test]
+            fn baremetal() {
+                super::$name($crate::Backend::BareMetal);
+            }
+
+            #[test]
+            fn docker() {
+                super::$name($crate::Backend::Docker);
+            }
+
+            #[test]
+            fn kubernetes() {
+                super::$name($crate::Backend::Kubernetes);
+            }
+        }
+    )+};
+}
+
+fn locked<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
+}
+
+/// Opens a file whose lock all of this user's test processes share.
+fn lock_file(name: &str) -> std::fs::File {
+    let dir = std::env::temp_dir().join(format!("octo-test-locks-{}", nix::unistd::getuid()));
+    std::fs::create_dir_all(&dir).expect("a folder for lock files");
+    std::fs::File::create(dir.join(name)).expect("a lock file")
+}

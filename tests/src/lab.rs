@@ -1,0 +1,83 @@
+//! The real backends: a Docker engine, an image registry and a Kubernetes cluster, as `tests/lab/cluster` starts them.
+//!
+//! They are named by `OCTO_TEST_KUBECONFIG`, `OCTO_TEST_REGISTRY` and `OCTO_TEST_NODE`. The user's own `KUBECONFIG`
+//! is never read. A test that asks for a missing backend fails.
+
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use crate::{Outcome, http, run};
+
+fn variable(name: &str) -> String {
+    std::env::var(name).unwrap_or_else(|_| panic!("this test needs the lab, and {name} is not set: use tests/run"))
+}
+
+/// The kubeconfig of the cluster's administrator.
+pub fn kubeconfig() -> PathBuf {
+    variable("OCTO_TEST_KUBECONFIG").into()
+}
+
+/// The `HOST:PORT` of the registry, which is the same for Docker and the cluster.
+pub fn registry() -> String {
+    variable("OCTO_TEST_REGISTRY")
+}
+
+/// The address of the cluster's node.
+pub fn node() -> String {
+    variable("OCTO_TEST_NODE")
+}
+
+/// An image with BusyBox alone.
+pub fn busybox() -> String {
+    format!("{}/busybox:lab", registry())
+}
+
+/// An image with BusyBox, and the [fixture](crate::fixture) at the same path as on this host.
+pub fn fixture_image() -> String {
+    image("fixture", &[crate::fixture()])
+}
+
+/// An image in the registry with BusyBox, and these programs or folders with their libraries, at the same paths as
+/// on this host. It is built once, and again when one of them changes.
+pub fn image(name: &str, paths: &[impl AsRef<Path>]) -> String {
+    let stamp = |path: &Path| {
+        let file = path.metadata().unwrap_or_else(|error| panic!("{}: {error}", path.display()));
+        format!("{path:?} {} {:?}", file.len(), file.modified().unwrap())
+    };
+    let stamps: String = paths.iter().map(|path| stamp(path.as_ref())).collect();
+    let tag = &octo_core::text::sha256(stamps)[..12];
+    let building = crate::lock_file(&format!("image-{name}-{tag}"));
+    building.lock().unwrap();
+    let listed = http::get(&registry(), &format!("/v2/{name}/tags/list")).expect("the lab's registry answers");
+    if !listed.text().contains(tag) {
+        let mut build = Command::new(crate::repository().join("tests/lab/cluster"));
+        run(build.args(["image", &format!("{name}:{tag}")]).args(paths.iter().map(AsRef::as_ref))).ok();
+    }
+    format!("{}/{name}:{tag}", registry())
+}
+
+/// A `docker` command for the local engine, whatever the user's context is.
+pub fn docker_command() -> Command {
+    let mut command = Command::new("docker");
+    command.env("DOCKER_HOST", "unix:///var/run/docker.sock").env_remove("DOCKER_CONTEXT");
+    command
+}
+
+/// Runs `docker`.
+#[track_caller]
+pub fn docker(args: &[&str]) -> Outcome {
+    run(docker_command().args(args))
+}
+
+/// A `kubectl` command for the cluster.
+pub fn kubectl_command() -> Command {
+    let mut command = Command::new("kubectl");
+    command.env("KUBECONFIG", kubeconfig());
+    command
+}
+
+/// Runs `kubectl`.
+#[track_caller]
+pub fn kubectl(args: &[&str]) -> Outcome {
+    run(kubectl_command().args(args))
+}

@@ -1,0 +1,1 @@
+//! The front, the agent, logs and reconciling.

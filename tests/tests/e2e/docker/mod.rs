@@ -1,0 +1,1 @@
+//! The Docker operator, against a real engine.

@@ -1,0 +1,1 @@
+//! Tools, fetching, trust and secret sources.
