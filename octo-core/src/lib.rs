@@ -4,6 +4,7 @@
 pub mod checks;
 pub mod config;
 pub mod deferred;
+pub mod engine;
 mod environment;
 mod error;
 pub mod event;
@@ -15,6 +16,8 @@ pub mod store;
 pub mod text;
 
 pub use async_trait::async_trait;
+pub use config::{Source, StackFile};
+pub use engine::{Deployment, Engine, Project};
 pub use environment::Environment;
 pub use error::{Error, ErrorKind, Place, Result};
 pub use jiff::Timestamp;

@@ -1,4 +1,4 @@
-use super::{Map};
+use super::Map;
 
 record! {
     /// A port of a service. A range of container ports is one entry for each.

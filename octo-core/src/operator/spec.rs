@@ -57,6 +57,8 @@ record! {
         schedule: Option<String>,
         /// Every string of `service` and `probes` that was made from a secret.
         sensitive: BTreeSet<String>,
+        /// It holds the answer to a prompt, which an operator must not write to this host's disk.
+        volatile: bool,
     }
 
     /// A file that a unit reads.

@@ -1,0 +1,97 @@
+use std::time::Duration;
+
+use tokio_util::sync::CancellationToken;
+
+use crate::model::Map;
+
+/// Ends a change early, from another task. Clones cancel together.
+///
+/// The change stops where it is, frees its lock, and gives a [`Cancelled`](crate::ErrorKind::Cancelled) error.
+#[derive(Clone, Debug, Default)]
+pub struct Cancel(CancellationToken);
+
+impl Cancel {
+    /// Cancels.
+    pub fn cancel(&self) {
+        self.0.cancel();
+    }
+
+    /// Returns once it is cancelled.
+    pub async fn cancelled(&self) {
+        self.0.cancelled().await;
+    }
+}
+
+/// What a change covers, and how it goes.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct ApplyOptions {
+    /// Only these services, and what they depend on. Empty means all, and removes those that left the files.
+    pub services: Vec<String>,
+    /// Leave out what `services` depend on.
+    pub no_deps: bool,
+    /// Replace services even if nothing differs. For a rollback: go back past an irreversible step.
+    pub force: bool,
+    /// Don't wait for a new service that nothing depends on. Updates are still gated on health.
+    pub no_wait: bool,
+    /// How long each service has to become ready, instead of `octoctl.engine.timeout`.
+    pub timeout: Option<Duration>,
+    /// Leave a failed update as it is.
+    pub no_rollback: bool,
+    /// Counts of replicas, which hold until the files' own counts change.
+    pub scale: Map<u32>,
+    /// Secrets to make, or ask for, anew.
+    pub rotate: Vec<String>,
+    /// Ends the change early.
+    pub cancel: Cancel,
+}
+
+/// Which services are stopped or restarted, and how.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct StopOptions {
+    /// Empty means all.
+    pub services: Vec<String>,
+    /// Kill them, without their grace period.
+    pub force: bool,
+}
+
+/// A command for a running or a disposable instance of a service.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct ExecOptions {
+    /// The service.
+    pub service: String,
+    /// Which instance, from 1, as with Compose. Unset means the first that runs.
+    pub index: Option<u32>,
+    /// What to run. For a disposable instance, no words mean the service's own command.
+    pub command: crate::operator::Command,
+    /// For a disposable instance: don't start what the service depends on.
+    pub no_deps: bool,
+    /// Ends a disposable instance early, and removes it.
+    pub cancel: Cancel,
+}
+
+/// What [`Project::reconcile`](super::Project::reconcile) does.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct ReconcileOptions {
+    /// Tell of drift, and change nothing.
+    pub report_only: bool,
+    /// Apply edits to the files.
+    pub watch: bool,
+    /// Serve Prometheus metrics at `/metrics`, and `/healthz`, at this address.
+    pub listen: Option<std::net::SocketAddr>,
+    /// Ends the loop.
+    pub cancel: Cancel,
+}
+
+/// Which events are wanted.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct EventOptions {
+    /// Go on with new ones.
+    pub follow: bool,
+    /// Only those from this time on.
+    pub since: Option<crate::Timestamp>,
+}
