@@ -3,6 +3,7 @@
 
 pub mod checks;
 pub mod config;
+mod cron;
 pub mod deferred;
 pub mod engine;
 mod environment;
