@@ -70,10 +70,12 @@ fn run(factory: Box<dyn OperatorFactory>) -> Result<(), Box<dyn std::error::Erro
     Ok(ended?)
 }
 
+type Backend = (Arc<dyn Operator>, Option<Arc<dyn Store>>);
+
 struct Server {
     factory: Box<dyn OperatorFactory>,
     outbox: Outbox,
-    opened: OnceLock<(Arc<dyn Operator>, Option<Arc<dyn Store>>)>,
+    opened: OnceLock<Backend>,
     /// Those that run, and those that hold something.
     calls: Mutex<HashMap<u64, Call>>,
 }
