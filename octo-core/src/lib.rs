@@ -14,6 +14,8 @@ pub mod model;
 pub mod operator;
 pub mod plugin;
 pub mod store;
+#[cfg(any(test, feature = "testing"))]
+pub mod testing;
 pub mod text;
 
 pub use async_trait::async_trait;
