@@ -1,1 +1,52 @@
-//! Tools, fetching, trust and secret sources.
+//! Tools, downloads, signatures, secret stores, charts and executable operators.
+
+mod checks;
+mod install;
+mod publisher;
+mod signatures;
+mod tools;
+mod vault;
+mod versions;
+
+use std::fmt::Debug;
+
+use octo_core::Error;
+use octo_plugin::Standard;
+use octo_tests::Sandbox;
+use serde_json::Value;
+
+/// The plugins as `octoctl` makes them in `sandbox`.
+fn plugins(sandbox: &Sandbox) -> Standard {
+    Standard::new(&sandbox.context().environment, &sandbox.state_dir())
+}
+
+fn wait<T>(work: impl Future<Output = T>) -> T {
+    static RUNTIME: std::sync::LazyLock<tokio::runtime::Runtime> =
+        std::sync::LazyLock::new(|| tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build().unwrap());
+    RUNTIME.block_on(work)
+}
+
+fn from_json<T: serde::de::DeserializeOwned>(value: Value) -> T {
+    serde_json::from_value(value).unwrap()
+}
+
+/// Asserts that `result` is an error whose report holds `text`.
+#[track_caller]
+fn refused<T: Debug>(result: Result<T, Error>, text: &str) -> Error {
+    let error = result.expect_err(text);
+    assert!(error.report(false).contains(text), "no {text:?} in:\n{}", error.report(false));
+    error
+}
+
+/// This host's key under `binary`.
+fn platform() -> String {
+    let (os, arch) = octo_core::model::platform();
+    format!("{os}_{arch}")
+}
+
+/// The first fenced block of a page under `docs/` that holds `text`.
+fn example(page: &str, text: &str) -> String {
+    let page = std::fs::read_to_string(octo_tests::repository().join("docs").join(page)).unwrap();
+    let block = page.split("```").skip(1).step_by(2).find(|block| block.contains(text)).expect(text);
+    block.split_once('\n').unwrap().1.to_owned()
+}
