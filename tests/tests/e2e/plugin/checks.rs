@@ -37,7 +37,9 @@ fn ports_and_urls_are_checked() {
     check(format!("check-open-tcp-port --port {closed}")).unwrap();
     assert!(check(format!("check-open-tcp-port {open}")).unwrap_err().contains("in use"));
     check(format!("check-server-url {}", server.url("/up?deep=1"))).unwrap();
-    assert!(check(format!("check-server-url --address :{open} --endpoint /down --plaintext")).unwrap_err().contains("503"));
+    assert!(
+        check(format!("check-server-url --address :{open} --endpoint /down --plaintext")).unwrap_err().contains("503")
+    );
 
     let mut routed = call(&sandbox, &format!("check-server-url http://localhost:{closed}/up?deep=1"));
     routed.route = Some(Route::direct("127.0.0.1", open));

@@ -21,7 +21,11 @@ fn installed(sandbox: &Sandbox, program: &Value) -> Result<String> {
     let installed = attempt(sandbox, program, false)?.unwrap();
     assert_eq!(installed.sha256, sha256(std::fs::read(&installed.path).unwrap()));
     assert_eq!(attempt(sandbox, program, true)?.as_ref(), Some(&installed));
-    Ok(run(sandbox.program("sh").args(["-c", r#"test -x "$0" && sh "$0""#]).arg(installed.path)).ok().stdout.trim().into())
+    Ok(run(sandbox.program("sh").args(["-c", r#"test -x "$0" && sh "$0""#]).arg(installed.path))
+        .ok()
+        .stdout
+        .trim()
+        .into())
 }
 
 fn binary(keys: Value) -> Value {
@@ -52,7 +56,9 @@ fn plain_files_and_archives_are_installed_once() {
     assert_eq!(attempt(&user, &binary(packed(&user, &server, "cp pkg/bin/hello out")), true).unwrap(), None);
     assert!(!user.state_dir().exists() && server.requests().is_empty());
 
-    for (count, script) in ["cp pkg/bin/hello out", "tar czf out ./pkg", "zip -qry out.zip pkg; mv out.zip out"].iter().enumerate() {
+    for (count, script) in
+        ["cp pkg/bin/hello out", "tar czf out ./pkg", "zip -qry out.zip pkg; mv out.zip out"].iter().enumerate()
+    {
         let mut keys = packed(&user, &server, script);
         assert_eq!(installed(&user, &binary(keys.clone())).unwrap(), "hello");
         if count > 0 {
@@ -77,7 +83,8 @@ fn a_signature_or_a_signed_checksum_list_vouches_for_a_binary() {
     let (user, acme, server) = (Sandbox::new(Backend::BareMetal), Publisher::new(), Server::empty());
     acme.be_trusted(&user);
     let list = format!("{}  hello-mac\n{} *dist/hello\n", sha256("mac"), sha256("echo listed"));
-    let listed = binary(json!({"url": server.serve("/hello", "echo altered"), "sha256Url": server.serve("/SUMS", &*list)}));
+    let listed =
+        binary(json!({"url": server.serve("/hello", "echo altered"), "sha256Url": server.serve("/SUMS", &*list)}));
     refused(installed(&user, &listed), "SUMS has no signature");
     acme.publish(&server, "/SUMS", list);
     refused(installed(&user, &listed), "doesn't match its sha256");
@@ -118,7 +125,9 @@ fn a_bad_download_or_archive_installs_nothing() {
 #[test]
 fn a_source_is_built_once_for_each_commit_or_edit() {
     let user = Sandbox::new(Backend::BareMetal);
-    let commit = |word: &str| shell(&user, &format!("cd repo; echo echo {word} >main; git add main; git commit -qm x; git rev-parse HEAD"));
+    let commit = |word: &str| {
+        shell(&user, &format!("cd repo; echo echo {word} >main; git add main; git commit -qm x; git rev-parse HEAD"))
+    };
     shell(&user, "git init -q -b main repo");
     let first = commit("one");
     shell(&user, "git -C repo tag -a -m x v1");

@@ -22,7 +22,10 @@ impl Publisher {
     /// With a key that was made [`LONG_AGO`].
     pub fn with_key(algorithm: &str, usage: &str, expires: &str) -> Self {
         let mut publisher = Self { sandbox: Sandbox::new(Backend::BareMetal), fingerprint: String::new() };
-        publisher.gpg(&["--faked-system-time", LONG_AGO, "--quick-generate-key", "Acme <a@acme.test>", algorithm, usage, expires], b"");
+        publisher.gpg(
+            &["--faked-system-time", LONG_AGO, "--quick-generate-key", "Acme <a@acme.test>", algorithm, usage, expires],
+            b"",
+        );
         let listed = publisher.gpg(&["--with-colons", "--list-keys"], b"").lines();
         publisher.fingerprint = listed.iter().find_map(|line| line.strip_prefix("fpr")).unwrap().replace(':', "");
         publisher
@@ -39,7 +42,10 @@ impl Publisher {
     }
 
     pub fn add_subkey(&self, expires: &str) {
-        self.gpg(&["--faked-system-time", LONG_AGO, "--quick-add-key", &self.fingerprint, "ed25519", "sign", expires], b"");
+        self.gpg(
+            &["--faked-system-time", LONG_AGO, "--quick-add-key", &self.fingerprint, "ed25519", "sign", expires],
+            b"",
+        );
     }
 
     /// Revokes the key, or with `key 1` as `selection` its first subkey.

@@ -27,9 +27,13 @@ fn with_signature(sandbox: &Sandbox, signature: String) -> Result<Vec<u8>> {
 
 #[test]
 fn only_a_sound_signature_by_a_trusted_key_counts() {
-    let (user, acme, stranger) = (Sandbox::new(Backend::BareMetal), Publisher::with_key("rsa2048", "sign", "never"), Publisher::new());
+    let (user, acme, stranger) =
+        (Sandbox::new(Backend::BareMetal), Publisher::with_key("rsa2048", "sign", "never"), Publisher::new());
     let signed = |options: &[&str]| with_signature(&user, acme.sign(CHART, options));
-    assert_eq!(refused(signed(&[]), &format!("{}, which is not trusted", acme.fingerprint)).kind(), ErrorKind::Untrusted);
+    assert_eq!(
+        refused(signed(&[]), &format!("{}, which is not trusted", acme.fingerprint)).kind(),
+        ErrorKind::Untrusted
+    );
     acme.be_trusted(&user);
     assert_eq!(signed(&[]).unwrap(), CHART);
     assert_eq!(with_signature(&user, stranger.sign(CHART, &[]) + &acme.sign(CHART, &["--textmode"])).unwrap(), CHART);

@@ -11,7 +11,8 @@ use super::{plugins, refused, wait};
 const FAMILY: &str = "(sleep 300 &); setsid sh -c 'touch started; exec sleep 300' & wait";
 
 fn call(sandbox: &Sandbox, script: &str) -> ToolCall {
-    let mut call = ToolCall::new(Tool::Executable(sandbox.script("tool", script)), sandbox.dir(), Duration::from_secs(60));
+    let mut call =
+        ToolCall::new(Tool::Executable(sandbox.script("tool", script)), sandbox.dir(), Duration::from_secs(60));
     call.env = sandbox.context().environment;
     call
 }
@@ -19,7 +20,8 @@ fn call(sandbox: &Sandbox, script: &str) -> ToolCall {
 #[test]
 fn output_is_bounded_and_nothing_is_left_running() {
     let sandbox = Sandbox::new(Backend::BareMetal);
-    let (plugins, none_left) = (plugins(&sandbox), || eventually_eq("all have ended", [(0, String::new()); 0], || sandbox.processes()));
+    let (plugins, none_left) =
+        (plugins(&sandbox), || eventually_eq("all have ended", [(0, String::new()); 0], || sandbox.processes()));
 
     let mut chatty = call(&sandbox, r#"sleep 300 & head -c 5000000 /dev/zero; echo "$1"; head -c 2 >&2; kill -9 $$"#);
     (chatty.args, chatty.stdin) = (vec!["a $b".into()], vec![b'x'; 1 << 20].into());

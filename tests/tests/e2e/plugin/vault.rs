@@ -22,7 +22,14 @@ impl Vault {
     pub fn start(sandbox: &Sandbox, flags: &[&str]) -> Self {
         let address = format!("127.0.0.1:{}", free_port());
         let mut command = sandbox.program("vault");
-        command.args(["server", "-dev", "-dev-root-token-id=root", "-dev-no-store-token", "-dev-listen-address", &address]);
+        command.args([
+            "server",
+            "-dev",
+            "-dev-root-token-id=root",
+            "-dev-no-store-token",
+            "-dev-listen-address",
+            &address,
+        ]);
         // Its cluster port would be the next one, which may be another test's.
         sandbox.write("vault.hcl", "disable_clustering = true");
         let server = spawn(command.arg("-config=vault.hcl").args(flags));
@@ -33,7 +40,8 @@ impl Vault {
     /// Writes to the API as root.
     pub fn write(&self, path: &str, body: Value) -> Value {
         let url = format!("{}/v1/{path}", self.address);
-        let args = ["-sS", "--noproxy", "*", "--fail-with-body", "-H", "X-Vault-Token: root", "-d", &body.to_string(), &url];
+        let args =
+            ["-sS", "--noproxy", "*", "--fail-with-body", "-H", "X-Vault-Token: root", "-d", &body.to_string(), &url];
         // A new KV mount takes a moment to accept writes.
         eventually_ok(path, || {
             let outcome = octo_tests::run(std::process::Command::new("curl").args(args));
@@ -81,7 +89,8 @@ fn both_kv_versions_are_read_by_token_and_by_approle() {
     vault.write("auth/robots/role/shop", json!({"token_policies": "shop", "role_id": "role"}));
     vault.write("auth/robots/role/shop/custom-secret-id", json!({"secret_id": "open-sesame"}));
     sandbox.write("id", "open-sesame\n");
-    let (login, role) = ("--auth-method approle --auth-mount robots", [("VAULT_ROLE_ID", "role"), ("VAULT_SECRET_ID_FILE", "id")]);
+    let (login, role) =
+        ("--auth-method approle --auth-mount robots", [("VAULT_ROLE_ID", "role"), ("VAULT_SECRET_ID_FILE", "id")]);
     assert_eq!(read(&format!("{login} --path secret/shop"), &role).unwrap(), shop);
     refused(read(&format!("{login} --path team/old/shop"), &role), "403");
 
@@ -96,7 +105,8 @@ fn both_kv_versions_are_read_by_token_and_by_approle() {
 /// Only Vault's paid edition has namespaces.
 #[test]
 fn a_namespace_is_sent_with_every_request() {
-    let (sandbox, server) = (Sandbox::new(Backend::BareMetal), Server::new(|_| Response::new(200, r#"{"data": {"a": "b"}}"#)));
+    let (sandbox, server) =
+        (Sandbox::new(Backend::BareMetal), Server::new(|_| Response::new(200, r#"{"data": {"a": "b"}}"#)));
     let args = format!("--address {} --namespace team --path kv/shop", server.url(""));
     assert_eq!(secrets(&sandbox, &call(&sandbox, &args, &[("VAULT_TOKEN", "t")])).unwrap(), json!({"a": "b"}));
     assert!(server.requests().iter().all(|request| request.headers["x-vault-namespace"] == "team"));
@@ -109,7 +119,11 @@ fn a_kubernetes_service_account_logs_in() {
     lab::kubectl(&["create", "namespace", namespace]).ok();
     sandbox.kubectl(&["create", "serviceaccount", "shop"]).ok();
     sandbox.write("jwt", &sandbox.kubectl(&["create", "token", "shop"]).ok().stdout);
-    let config = |path: &str| lab::kubectl(&["config", "view", "--raw", "--flatten", "-o", &format!("go-template={{{{{path}}}}}")]).ok().stdout;
+    let config = |path: &str| {
+        lab::kubectl(&["config", "view", "--raw", "--flatten", "-o", &format!("go-template={{{{{path}}}}}")])
+            .ok()
+            .stdout
+    };
     vault.write("sys/auth/kubernetes", json!({"type": "kubernetes"}));
     let cluster = json!({
         "kubernetes_host": config("(index .clusters 0).cluster.server"),
@@ -122,6 +136,7 @@ fn a_kubernetes_service_account_logs_in() {
     let role = json!({"bound_service_account_names": "shop", "bound_service_account_namespaces": namespace, "token_policies": "shop"});
     vault.write("auth/kubernetes/role/shop", role);
     vault.write("secret/data/shop", json!({"data": {"key": "value"}}));
-    let args = format!("--address {} --auth-method kubernetes --role shop --jwt-file jwt --path secret/shop", vault.address);
+    let args =
+        format!("--address {} --auth-method kubernetes --role shop --jwt-file jwt --path secret/shop", vault.address);
     assert_eq!(secrets(&sandbox, &call(&sandbox, &args, &[])).unwrap(), json!({"key": "value"}));
 }

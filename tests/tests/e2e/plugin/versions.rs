@@ -29,9 +29,13 @@ fn github_is_paged_and_rate_limited() {
             let links = r#"</pages?page=9>; rel="last", </pages?page=2>; rel="next""#;
             Response::new(200, page.to_string()).with_header("link", links)
         }
-        "/pages?page=2" if limited.swap(false, Ordering::SeqCst) => Response::new(403, "").with_header("retry-after", "1"),
+        "/pages?page=2" if limited.swap(false, Ordering::SeqCst) => {
+            Response::new(403, "").with_header("retry-after", "1")
+        }
         "/pages?page=2" => Response::new(200, r#"[{"tag_name": "v1.0.0", "name": null}]"#),
-        _ => Response::new(403, "").with_header("x-ratelimit-remaining", "0").with_header("x-ratelimit-reset", "2000000000"),
+        _ => Response::new(403, "")
+            .with_header("x-ratelimit-remaining", "0")
+            .with_header("x-ratelimit-reset", "2000000000"),
     });
     user.set_env("GITHUB_TOKEN", "token");
     refused(releases(&user, "github", &github.url("/repos/acme/busy")), "used up until 2033-05-18");
@@ -48,7 +52,10 @@ fn github_is_paged_and_rate_limited() {
 fn git_lists_its_tags() {
     let user = Sandbox::new(Backend::BareMetal);
     shell(&user, "git init -q; git commit -q --allow-empty -m x; git tag v1.0.0; git tag -a -m x v1.1.0");
-    assert_eq!(names(&releases(&user, "git", &user.expand("file://@DIR@")).unwrap()), [("v1.0.0", false), ("v1.1.0", false)]);
+    assert_eq!(
+        names(&releases(&user, "git", &user.expand("file://@DIR@")).unwrap()),
+        [("v1.0.0", false), ("v1.1.0", false)]
+    );
     refused(releases(&user, "git", &user.expand("@DIR@/missing")), "git ls-remote failed");
 }
 
@@ -58,7 +65,10 @@ fn an_index_vouches_for_checksums_only_if_it_is_signed() {
     let index = "versions:\n- {version: 1.10, url: 1.10/shop.yaml, sha256: abc}\n";
     let url = acme.publish(&server, "/shop/index.yaml", index);
     let listed = &releases(&user, "index", &url).unwrap()[0];
-    assert_eq!((listed.version.as_str(), &listed.url, &listed.sha256), ("1.10", &Some(server.url("/shop/1.10/shop.yaml")), &None));
+    assert_eq!(
+        (listed.version.as_str(), &listed.url, &listed.sha256),
+        ("1.10", &Some(server.url("/shop/1.10/shop.yaml")), &None)
+    );
     acme.be_trusted(&user);
     assert_eq!(releases(&user, "index", &url).unwrap()[0].sha256.as_deref(), Some("abc"));
     server.serve("/shop/index.yaml", index.replace("abc", "def"));
