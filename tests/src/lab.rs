@@ -8,6 +8,9 @@ use std::process::Command;
 
 use crate::{Outcome, http, run};
 
+/// The engine that tests use.
+pub const DOCKER_HOST: &str = "unix:///var/run/docker.sock";
+
 fn variable(name: &str) -> String {
     std::env::var(name).unwrap_or_else(|_| panic!("this test needs the lab, and {name} is not set: use tests/run"))
 }
@@ -59,7 +62,7 @@ pub fn image(name: &str, paths: &[impl AsRef<Path>]) -> String {
 /// A `docker` command for the local engine, whatever the user's context is.
 pub fn docker_command() -> Command {
     let mut command = Command::new("docker");
-    command.env("DOCKER_HOST", "unix:///var/run/docker.sock").env_remove("DOCKER_CONTEXT");
+    command.env("DOCKER_HOST", DOCKER_HOST).env_remove("DOCKER_CONTEXT");
     command
 }
 

@@ -36,7 +36,8 @@ pub struct InstanceStatus {
 }
 
 impl Status {
-    pub(crate) fn new(json: Value) -> Self {
+    /// Reads the parsed output.
+    pub fn new(json: Value) -> Self {
         let instance = |of: &Value| InstanceStatus {
             id: text(of, "id"),
             pid: of["pid"].as_u64().map(|pid| pid as u32),

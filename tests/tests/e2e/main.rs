@@ -8,5 +8,6 @@ mod baremetal;
 mod cli;
 mod config;
 mod docker;
+mod everywhere;
 mod kubernetes;
 mod plugin;
