@@ -34,38 +34,59 @@ fn the_guestbook_compiles_itself_and_keeps_its_entries() {
     eventually_eq("no process is left", [], || sandbox.processes());
 }
 
+/// A copy of `examples/debian` with ports of its own, and its images.
+pub struct Debian {
+    pub sandbox: Sandbox,
+    web_port: u16,
+    cache_port: u16,
+}
+
+impl Debian {
+    pub fn new(backend: Backend) -> Self {
+        static IMAGES: Once = Once::new();
+        let mut sandbox = Sandbox::new(backend);
+        sandbox.copy_from("examples/debian");
+        if backend != Backend::BareMetal {
+            IMAGES.call_once(|| {
+                let mut build = Command::new(repository().join("examples/debian/build-images"));
+                let pushed = run(build.env("REGISTRY", lab::registry()).env("DOCKER_HOST", lab::DOCKER_HOST)).ok();
+                // So that the stack has to pull them.
+                run(lab::docker_command().args(["rmi", "--force"]).args(pushed.lines())).ok();
+            });
+            sandbox.set_env("REGISTRY", lab::registry());
+        }
+        let (web_port, cache_port) = (free_port(), free_port());
+        for (name, port) in [("WEB_PORT", web_port), ("CACHE_PORT", cache_port), ("DB_PORT", free_port())] {
+            sandbox.set_env(name, port.to_string());
+        }
+        Self { sandbox, web_port, cache_port }
+    }
+
+    #[track_caller]
+    fn redis(&self, command: &str) -> Vec<String> {
+        self.sandbox.run(&format!("exec -T cache redis-cli -p {} {command}", self.cache_port)).ok().lines()
+    }
+
+    #[track_caller]
+    pub fn sql(&self, statement: &str) -> Vec<String> {
+        self.sandbox.run_args(&["exec", "-T", "db", "psql", "-Atc", statement]).ok().lines()
+    }
+}
+
 on_every_backend!(the_debian_stack_keeps_its_data);
 
 fn the_debian_stack_keeps_its_data(backend: Backend) {
-    static IMAGES: Once = Once::new();
-    let mut sandbox = Sandbox::new(backend);
-    sandbox.copy_from("examples/debian");
-    if backend != Backend::BareMetal {
-        IMAGES.call_once(|| {
-            let mut build = Command::new(repository().join("examples/debian/build-images"));
-            run(build.env("REGISTRY", lab::registry()).env("DOCKER_HOST", lab::DOCKER_HOST)).ok();
-            // So that the stack has to pull them.
-            for name in ["redis", "postgres", "nginx"] {
-                lab::docker(&["rmi", &format!("{}/debian-{name}:local", lab::registry())]).ok();
-            }
-        });
-        sandbox.set_env("REGISTRY", lab::registry());
-    }
-    let (web, cache) = (free_port(), free_port());
-    for (name, port) in [("WEB_PORT", web), ("CACHE_PORT", cache), ("DB_PORT", free_port())] {
-        sandbox.set_env(name, port.to_string());
-    }
-    let redis = |command: &str| sandbox.run(&format!("exec -T cache redis-cli -p {cache} {command}")).ok().lines();
-    let sql = |statement: &str| sandbox.run_args(&["exec", "-T", "db", "psql", "-Atc", statement]).ok().lines();
+    let stack = Debian::new(backend);
+    let sandbox = &stack.sandbox;
     let assert_whole = |greeting: &str| {
-        http::await_body(&sandbox.address("web", web, 80), "/", greeting);
-        assert_eq!(redis("get colour"), ["blue"]);
-        assert_eq!(sql("SELECT body FROM notes"), ["kept"]);
+        http::await_body(&sandbox.address("web", stack.web_port, 80), "/", greeting);
+        assert_eq!(stack.redis("get colour"), ["blue"]);
+        assert_eq!(stack.sql("SELECT body FROM notes"), ["kept"]);
     };
 
     sandbox.run("start").ok().lacks("warning");
-    assert_eq!(redis("set colour blue"), ["OK"]);
-    sql("INSERT INTO notes VALUES ('kept')");
+    assert_eq!(stack.redis("set colour blue"), ["OK"]);
+    stack.sql("INSERT INTO notes VALUES ('kept')");
     assert_whole("Hello from nginx");
 
     let before = sandbox.status();

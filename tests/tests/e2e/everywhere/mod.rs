@@ -4,6 +4,7 @@ mod crashes;
 mod examples;
 mod runtime;
 mod updates;
+mod upgrade;
 
 use octo_tests::{Backend, Sandbox, eventually_ok};
 

@@ -2,7 +2,7 @@
 
 mod checks;
 mod install;
-mod publisher;
+pub mod publisher;
 mod signatures;
 mod tools;
 mod vault;
