@@ -1,0 +1,46 @@
+use std::path::PathBuf;
+
+use octo_core::model::Restart;
+use octo_core::operator::Identity;
+use octo_core::{Environment, Result, text};
+
+use crate::Launcher;
+use crate::keeper::{BACKGROUND, Client, Recipe, Request};
+use crate::program::Program;
+
+/// Keeps one program running in the background, such as a deployment's agent.
+///
+/// It is restarted when it fails or is killed, and not after exit status 0. It shares the supervisor of a
+/// bare-metal operator whose state folder is `dir`, and is not one of that operator's units. Its output is kept in
+/// `dir/keeper/units/_background`.
+#[derive(Clone)]
+pub struct Background {
+    keeper: Client,
+}
+
+impl Background {
+    /// Starts nothing yet.
+    pub fn new(launcher: Launcher, dir: impl Into<PathBuf>) -> Self {
+        Self { keeper: Client::new(launcher, &dir.into()) }
+    }
+
+    /// Starts the program in `/` with exactly these variables. One that runs with the same `argv` is left alone,
+    /// and any other is replaced.
+    pub async fn ensure(&self, argv: &[String], env: &Environment) -> Result<()> {
+        let env = env.iter().map(|(name, value)| (name.to_owned(), value.to_owned())).collect();
+        let program = Program { argv: argv.to_vec(), env, dir: "/".into(), ..Program::default() };
+        let mut identity = Identity::default();
+        (identity.name, identity.hash) = (BACKGROUND.to_owned(), text::sha256(argv.join("\0")));
+        if self.keeper.program(BACKGROUND).await?.is_some_and(|running| running.argv != argv) {
+            self.stop().await?;
+        }
+        // The caller's variables may hold secrets, which have no place on disk.
+        let recipe = Recipe { restart: Restart::OnFailure(None), volatile: true, ..Recipe::new(identity, program) };
+        self.keeper.order(&Request::Apply(Box::new(recipe))).await
+    }
+
+    /// Ends the program with SIGTERM, and returns when it is gone. It is no error if none runs.
+    pub async fn stop(&self) -> Result<()> {
+        self.keeper.order_about(BACKGROUND, Request::Remove).await
+    }
+}

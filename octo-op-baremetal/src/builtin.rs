@@ -1,0 +1,178 @@
+//! The operator under the built-in supervisor: it turns units into recipes for the keeper.
+
+use std::time::Duration;
+
+use futures::stream::{self, BoxStream, StreamExt};
+use octo_core::model::{Restart, Stack};
+use octo_core::operator::{
+    Capabilities, Command, Finding, Identity, InstanceRef, Io, KeyLimit, Layout, LogOptions, LogStream, Operator, Unit,
+    UnitSpec,
+};
+use octo_core::{Error, Result, async_trait};
+use serde_json::{Value, json};
+
+use crate::host::{Host, checked_name, published};
+use crate::keeper::{BACKGROUND, Client, Recipe, Reply, Request, Store};
+use crate::log::{Reader, Retention};
+use crate::program::{Program, stop_signal};
+use crate::{attach, check};
+
+pub struct Builtin {
+    host: Host,
+    keeper: Client,
+}
+
+impl Builtin {
+    pub fn new(host: Host, keeper: Client) -> Self {
+        Self { host, keeper }
+    }
+
+    fn recipe(&self, unit: &UnitSpec) -> Result<Recipe> {
+        let service = &unit.service;
+        Ok(Recipe {
+            restart: service.restart_policy(),
+            delay: service.deploy.restart_policy.as_ref().and_then(|policy| policy.delay).unwrap_or_default().0,
+            stop_signal: stop_signal(service)? as i32,
+            grace: service.grace_period(),
+            ports: published(unit),
+            retention: Retention::of(service)?,
+            volatile: unit.volatile,
+            ..Recipe::new(unit.identity.clone(), self.host.furnish(unit)?)
+        })
+    }
+}
+
+#[async_trait]
+impl Operator for Builtin {
+    fn capabilities(&self) -> Capabilities {
+        let mut can = Capabilities::default();
+        (can.restarts, can.exec, can.watch, can.front) = (true, true, true, true);
+        can.limits = KeyLimit::for_processes();
+        can.limits.retain(|limit| limit.key != "logging");
+        can.limits.extend(KeyLimit::refused(&["octocompose.systemd.unit"], "set `octoctl.supervisor: systemd`"));
+        can
+    }
+
+    fn layout(&self) -> Option<Layout> {
+        Some(self.host.layout())
+    }
+
+    fn check(&self, stack: &Stack, services: &[&str]) -> Vec<Finding> {
+        let logging = services.iter().filter_map(|name| Retention::finding(name, stack.services.get(*name)?));
+        check::findings(stack, services).into_iter().chain(logging).collect()
+    }
+
+    async fn begin(&self, units: &[UnitSpec]) -> Result<()> {
+        self.host.admit(units)
+    }
+
+    async fn observe(&self) -> Result<Vec<Unit>> {
+        let mut units = match self.keeper.ask(&Request::Observe).await? {
+            Some(Reply::Units(units)) => units,
+            _ => Store::new(self.keeper.dir()).survey()?,
+        };
+        units.retain(|unit| unit.identity.name != BACKGROUND);
+        Ok(units)
+    }
+
+    async fn apply(&self, unit: &UnitSpec) -> Result<()> {
+        self.keeper.order(&Request::Apply(Box::new(self.recipe(unit)?))).await
+    }
+
+    async fn stop(&self, unit: &Identity) -> Result<()> {
+        self.keeper.order_about(checked_name(&unit.name)?, Request::Stop).await
+    }
+
+    async fn remove(&self, unit: &Identity) -> Result<()> {
+        // The record goes last: as long as it exists, the engine knows that there is more to remove.
+        self.stop(unit).await?;
+        self.host.clear(&unit.name)?;
+        self.keeper.order_about(&unit.name, Request::Remove).await
+    }
+
+    async fn teardown(&self, _volumes: bool) -> Result<()> {
+        self.host.tidy();
+        self.keeper.ask(&Request::Quit).await.map(drop)
+    }
+
+    async fn logs(&self, instance: &InstanceRef, options: &LogOptions) -> Result<LogStream> {
+        let name = checked_name(&instance.unit.name)?.to_owned();
+        let store = Store::new(self.keeper.dir());
+        if store.is_orphaned(&name) {
+            self.keeper.revive().await?;
+        }
+        let reader = Reader::open(store.folder(&name), options)?;
+        let start = Some((reader, self.keeper.clone(), name, options.follow));
+        let batches = stream::unfold(start, |state| async move {
+            let (mut reader, keeper, name, mut follow) = state?;
+            tokio::task::yield_now().await;
+            let lines = match reader.next_lines() {
+                Ok(Some(lines)) => lines,
+                Ok(None) if follow => {
+                    let request = Request::AwaitOutput { unit: name.clone(), seen: reader.position() };
+                    follow = matches!(keeper.ask(&request).await, Ok(Some(Reply::Output { more: true })));
+                    vec![]
+                }
+                Ok(None) => return Some((reader.rest().map(Ok).into_iter().collect(), None)),
+                Err(error) => return Some((vec![Err(error)], None)),
+            };
+            Some((lines.into_iter().map(Ok).collect(), Some((reader, keeper, name, follow))))
+        });
+        Ok(batches.flat_map(stream::iter).boxed())
+    }
+
+    async fn exec(&self, instance: &InstanceRef, command: &Command, io: Io) -> Result<i32> {
+        let name = checked_name(&instance.unit.name)?;
+        if Store::new(self.keeper.dir()).is_orphaned(name) {
+            self.keeper.revive().await?;
+        }
+        let missing = || Error::not_found(format!("{} is not running", instance.unit.service));
+        let program = self.keeper.program(name).await?.ok_or_else(missing)?.running(command, &self.host.caller)?;
+        attach::exec(&self.keeper, program, Some(name), command.timeout, io).await
+    }
+
+    async fn run(&self, unit: &UnitSpec, io: Io) -> Result<i32> {
+        let recipe = Recipe { restart: Restart::No, ..self.recipe(unit)? };
+        attach::run(&self.keeper, &Request::Run(Box::new(recipe)), io).await
+    }
+
+    async fn watch(&self) -> Result<BoxStream<'static, ()>> {
+        /// How often to look whether someone else has started a keeper.
+        const PAUSE: Duration = Duration::from_millis(100);
+
+        let start = (self.keeper.clone(), self.keeper.moment(None).await?);
+        let changes = stream::unfold(start, |(keeper, seen)| async move {
+            loop {
+                let now = keeper.moment(Some(&seen)).await.ok()?;
+                if now != seen {
+                    return Some(((), (keeper, now)));
+                }
+                let _ = tokio::time::timeout(PAUSE, keeper.connected()).await;
+            }
+        });
+        Ok(changes.boxed())
+    }
+
+    fn render(&self, units: &[UnitSpec]) -> Result<Vec<Value>> {
+        let describe = |unit: &UnitSpec| {
+            let (program, service) = (Program::of(unit), &unit.service);
+            let mut process = json!({
+                "name": unit.identity.name,
+                "command": program.argv,
+                "environment": program.env,
+                "working_dir": program.dir,
+                "user": service.user,
+                "ulimits": service.ulimits,
+                "restart": service.restart_policy(),
+                "stop_signal": stop_signal(service)?.as_str(),
+                "stop_grace_period": octo_core::model::Span(service.grace_period()),
+                "files": unit.files.iter().map(|file| &file.path).collect::<Vec<_>>(),
+            });
+            if let Some(keys) = process.as_object_mut() {
+                keys.retain(|_, value| ![json!(null), json!([]), json!({})].contains(value));
+            }
+            Ok(process)
+        };
+        units.iter().map(describe).collect()
+    }
+}

@@ -1,0 +1,87 @@
+//! What plain processes can't honour, beyond whole keys.
+
+use octo_core::Error;
+use octo_core::model::{MountKind, Service, Stack};
+use octo_core::operator::Finding;
+use octo_core::text;
+
+use crate::program::{LIMITS, stop_signal};
+
+const MOVE_IT: &str = "move it under `octocompose.operators.docker-compose`";
+
+/// The findings about `services` that hold under either supervisor.
+pub fn findings(stack: &Stack, services: &[&str]) -> Vec<Finding> {
+    let known = services.iter().filter_map(|name| Some((*name, stack.services.get(*name)?)));
+    let all = known.flat_map(|(name, service)| [mounts(stack, name, service), network(stack, name, service), process(name, service)]);
+    all.flatten().collect()
+}
+
+fn mounts(stack: &Stack, name: &str, service: &Service) -> Vec<Finding> {
+    let mut found = vec![];
+    for (index, mount) in service.volumes.iter().enumerate() {
+        let (path, target) = (["services", name, "volumes", &index.to_string()], &mount.target);
+        match (mount.kind.unwrap_or_default(), &mount.source) {
+            (MountKind::Volume, Some(key)) => {
+                let special = |volume: &&octo_core::model::Volume| {
+                    !volume.driver_opts.is_empty() || volume.driver.as_ref().is_some_and(|driver| driver != "local")
+                };
+                if stack.volumes.get(key).filter(special).is_some() {
+                    let message = format!("the volume `{key}` needs a driver, and would be a plain local folder here");
+                    found.push(Finding::error(&path, message, "mount the storage on the host, and set `octoctl.volume_path`"));
+                }
+            }
+            (MountKind::Bind, Some(source)) if source.trim_end_matches('/') == target.trim_end_matches('/') => {}
+            (MountKind::Bind, Some(source)) => {
+                let message = format!("a process finds {source} there, and not at {target}");
+                found.push(Finding::warning(&path, message, format!("give the program that path, and {MOVE_IT}")));
+            }
+            _ => {
+                let message = format!("nothing is mounted at {target} for a process");
+                found.push(Finding::warning(&path, message, format!("use a named volume, or {MOVE_IT}")));
+            }
+        }
+        if mount.read_only && mount.named_volume().is_some() {
+            let message = format!("a process may write to the read-only volume at {target}");
+            found.push(Finding::warning(&path, message, "run it as a `user` who doesn't own the volume"));
+        }
+    }
+    found
+}
+
+fn network(stack: &Stack, name: &str, service: &Service) -> Vec<Finding> {
+    let mut found = vec![];
+    if service.network_mode.as_deref() == Some("none") {
+        let path = ["services", name, "network_mode"];
+        found.push(Finding::error(&path, "a process can't be cut off from the host's network", MOVE_IT));
+    }
+    let path = ["services", name, "networks"];
+    let is_internal = |key: &String| stack.networks.get(key).is_some_and(|network| network.internal);
+    let is_plain = |(key, attachment): (&String, &Option<_>)| {
+        key == "default" && attachment.as_ref().is_none_or(|set| *set == octo_core::model::Attachment::default())
+    };
+    if !service.networks.is_empty() && service.networks.keys().all(is_internal) {
+        found.push(Finding::error(&path, "a process can't be confined to an internal network", MOVE_IT));
+    } else if !service.networks.iter().all(is_plain) {
+        found.push(Finding::warning(&path, "all processes share the host's network", MOVE_IT));
+    }
+    found
+}
+
+fn process(name: &str, service: &Service) -> Vec<Finding> {
+    let refuse = |error: Error| {
+        Finding::error(&["services", name, "stop_signal"], error.message(), error.hint().unwrap_or_default())
+    };
+    let mut found: Vec<_> = stop_signal(service).err().map(refuse).into_iter().collect();
+    for (key, limit) in &service.ulimits {
+        let (path, (soft, hard)) = (["services", name, "ulimits", key], limit.limits());
+        if ["locks", "rttime"].contains(&key.as_str()) {
+            found.push(Finding::warning(&path, format!("the limit `{key}` is not applied to a process"), MOVE_IT));
+        } else if !LIMITS.iter().any(|(known, _)| known == key) {
+            let hint = text::suggest(key, LIMITS.map(|(known, _)| known));
+            found.push(Finding::error(&path, format!("there is no limit `{key}`"), hint));
+        } else if hard >= 0 && !(0..=hard).contains(&soft) {
+            found.push(Finding::error(&path, "the soft limit is above the hard one", "raise `hard`, or lower `soft`"));
+        }
+    }
+    found
+}

@@ -1,0 +1,56 @@
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use octo_core::operator::{Context, Operator, OperatorFactory};
+use octo_core::{Result, async_trait};
+use serde::Deserialize;
+
+use crate::Launcher;
+use crate::builtin::Builtin;
+use crate::host::Host;
+use crate::keeper::Client;
+
+/// Makes the operator `baremetal`. Its keys of `octoctl` are `supervisor` and `volume_path`.
+#[derive(Clone, Debug)]
+pub struct BareMetal {
+    launcher: Launcher,
+}
+
+impl BareMetal {
+    /// A factory whose operators start their supervisor through `launcher`.
+    pub fn new(launcher: Launcher) -> Self {
+        Self { launcher }
+    }
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+struct Settings {
+    supervisor: Supervisor,
+    volume_path: Option<PathBuf>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(rename_all = "lowercase")]
+enum Supervisor {
+    #[default]
+    Builtin,
+    Systemd,
+}
+
+#[async_trait]
+impl OperatorFactory for BareMetal {
+    fn name(&self) -> &str {
+        "baremetal"
+    }
+
+    async fn open(&self, context: &Context) -> Result<Arc<dyn Operator>> {
+        let settings: Settings = context.settings()?;
+        let host = Host::new(context, settings.volume_path.as_deref());
+        let keeper = Client::new(self.launcher.clone(), &context.state_dir);
+        Ok(match settings.supervisor {
+            Supervisor::Builtin => Arc::new(Builtin::new(host, keeper)),
+            Supervisor::Systemd => return Err(octo_core::Error::unsupported("systemd")),
+        })
+    }
+}

@@ -1,0 +1,187 @@
+//! A deployment's volumes and files on this host, under either supervisor.
+
+use std::fs::{self, DirBuilder, OpenOptions, Permissions};
+use std::io::{self, Write};
+use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, PermissionsExt, fchown, lchown};
+use std::path::{Component, Path, PathBuf};
+
+use nix::unistd::geteuid;
+use octo_core::model::Protocol;
+use octo_core::operator::{Context, Layout, Published, UnitFile, UnitSpec};
+use octo_core::{Environment, Error, Result, files, text};
+
+use crate::account::Account;
+use crate::program::{Program, stop_signal};
+use crate::volatile;
+
+/// Where root's volumes and files go instead of its home folder, which no other user can enter.
+const SHARED: &str = "/var/lib/octocompose";
+
+#[derive(Clone)]
+pub struct Host {
+    /// The variables of whoever called us.
+    pub caller: Environment,
+    volumes: PathBuf,
+    files: PathBuf,
+    /// Folders in these are ours, so we may let other users pass through them.
+    own: Vec<PathBuf>,
+}
+
+impl Host {
+    pub fn new(context: &Context, volume_path: Option<&Path>) -> Self {
+        let state = &context.state_dir;
+        let base = if geteuid().is_root() && state.starts_with("/root") {
+            let id = text::sha256(state.as_os_str().as_encoded_bytes());
+            Path::new(SHARED).join(format!("{}-{}", context.project, &id[..8]))
+        } else {
+            state.clone()
+        };
+        let chosen = volume_path.map(|path| context.dir.join(path).join(&context.project).components().collect());
+        let volumes = chosen.unwrap_or_else(|| base.join("volumes"));
+        let own = [SHARED.into(), base.clone(), volumes.clone()].into_iter().chain(context.environment.state_dir());
+        Self { caller: context.environment.clone(), own: own.collect(), volumes, files: base.join("files") }
+    }
+
+    pub fn layout(&self) -> Layout {
+        Layout::host(&self.volumes, &self.files)
+    }
+
+    /// What `unit` runs, or why it can't.
+    pub fn program(&self, unit: &UnitSpec) -> Result<Program> {
+        checked_name(&unit.identity.name)?;
+        stop_signal(&unit.service)?;
+        Program::of(unit).with_user(unit.service.user.as_deref(), &self.caller)
+    }
+
+    /// Refuses a change in which a unit could never start.
+    pub fn admit(&self, units: &[UnitSpec]) -> Result<()> {
+        Error::all(units.iter().filter_map(|unit| Some(self.program(unit).err()?.context(&unit.identity.service))))
+    }
+
+    /// Writes the unit's files and hands its volumes to its user.
+    pub fn furnish(&self, unit: &UnitSpec) -> Result<Program> {
+        let program = self.program(unit)?;
+        let guest = program.account.as_ref().filter(|account| account.uid != geteuid().as_raw());
+        if !unit.files.is_empty() {
+            files::create_private_dir(&self.files)?;
+            guest.map_or(Ok(()), |guest| self.open_way(&self.files, guest))?;
+            self.write_files(unit, guest)?;
+        }
+        let Some(guest) = guest else { return Ok(program) };
+        for (key, volume) in &unit.volumes {
+            let mut folder = self.volumes.join(key);
+            if volume.octocompose.per_replica {
+                folder.push(unit.identity.replica.to_string());
+            }
+            // As in a container, a volume belongs to the first user who gets it.
+            let Ok(found) = folder.symlink_metadata() else { continue };
+            self.open_way(folder.parent().unwrap_or(&self.volumes), guest)?;
+            if found.is_dir() && found.uid() == geteuid().as_raw() {
+                lchown(&folder, Some(guest.uid), Some(guest.gid))
+                    .map_err(|cause| Error::io("hand over", &folder, &cause))?;
+            }
+        }
+        Ok(program)
+    }
+
+    /// Removes the unit's files.
+    pub fn clear(&self, name: &str) -> Result<()> {
+        volatile::remove(&self.files.join(checked_name(name)?))
+    }
+
+    /// Removes our folders if they are empty.
+    pub fn tidy(&self) {
+        let _ = fs::remove_dir(&self.files);
+        if let Some(base) = self.files.parent().filter(|base| base.starts_with(SHARED)) {
+            let _ = fs::remove_dir(base.join("volumes"));
+            let _ = fs::remove_dir(base);
+        }
+    }
+
+    /// Lets `guest` pass through to `folder`. What else lies on the way stays owner-only.
+    fn open_way(&self, folder: &Path, guest: &Account) -> Result<()> {
+        for step in folder.ancestors() {
+            let found = step.metadata().map_err(|cause| Error::io("read", step, &cause))?;
+            let bit = match (found.uid() == guest.uid, guest.groups.contains(&found.gid())) {
+                (true, _) => 0o100,
+                (_, true) => 0o010,
+                _ => 0o001,
+            };
+            if found.mode() & bit != 0 {
+                continue;
+            }
+            if !self.own.iter().any(|own| step.starts_with(own)) {
+                return Err(Error::failed(format!("its user can't enter {}", step.display()))
+                    .with_hint("allow that with `chmod o+x`, or move OCTO_STATE_DIR or `octoctl.volume_path`"));
+            }
+            fs::set_permissions(step, Permissions::from_mode(found.mode() | 0o011))
+                .map_err(|cause| Error::io("open up", step, &cause))?;
+        }
+        Ok(())
+    }
+
+    /// Builds the unit's folder where only we can write, and hands it over last: its user can't redirect a write.
+    fn write_files(&self, unit: &UnitSpec, guest: Option<&Account>) -> Result<()> {
+        let folder = self.files.join(&unit.identity.name);
+        let owner = guest.map_or(geteuid().as_raw(), |guest| guest.uid);
+        if folder.metadata().is_ok_and(|found| found.uid() == owner) && unit.files.iter().all(is_current) {
+            return Ok(());
+        }
+        volatile::remove(&folder)?;
+        let real = if unit.volatile { volatile::link(&folder)? } else { folder.clone() };
+        DirBuilder::new().mode(0o700).create(&real).map_err(|cause| Error::io("create", &real, &cause))?;
+        for file in &unit.files {
+            let inside = file.path.strip_prefix(&folder).ok();
+            let inside = inside.filter(|path| path.components().all(|part| matches!(part, Component::Normal(_))));
+            let outside = || Error::failed(format!("{} lies outside {}", file.path.display(), folder.display()));
+            write_file(&real, inside.ok_or_else(outside)?, file, guest)
+                .map_err(|cause| Error::io("write", &file.path, &cause))?;
+        }
+        lchown(&real, Some(owner), guest.map(|guest| guest.gid)).map_err(|cause| Error::io("hand over", &real, &cause))
+    }
+}
+
+fn is_current(file: &UnitFile) -> bool {
+    let alike = |found: fs::Metadata| {
+        found.is_file() && found.len() == file.content.len() as u64 && found.mode() & 0o777 == file.mode & 0o777
+    };
+    file.path.symlink_metadata().is_ok_and(alike) && fs::read(&file.path).is_ok_and(|found| found == file.content)
+}
+
+fn write_file(folder: &Path, inside: &Path, file: &UnitFile, guest: Option<&Account>) -> io::Result<()> {
+    for parent in inside.ancestors().skip(1).filter(|parent| !parent.as_os_str().is_empty()) {
+        fs::create_dir_all(folder.join(parent))?;
+        fs::set_permissions(folder.join(parent), Permissions::from_mode(0o755))?;
+    }
+    let mut out = OpenOptions::new().write(true).create_new(true).mode(0o600).open(folder.join(inside))?;
+    out.write_all(&file.content)?;
+    if geteuid().is_root() {
+        fchown(&out, file.uid.or(guest.map(|guest| guest.uid)), file.gid.or(guest.map(|guest| guest.gid)))?;
+    }
+    out.set_permissions(Permissions::from_mode(file.mode & 0o777))
+}
+
+/// `name`, if it is safe as the name of a file and of a systemd unit.
+pub fn checked_name(name: &str) -> Result<&str> {
+    let plain = name.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c));
+    let valid = plain && name.starts_with(|c: char| c.is_ascii_alphanumeric());
+    valid.then_some(name).ok_or_else(|| Error::usage(format!("`{name}` can't be the name of a unit")))
+}
+
+/// Where the ports of `unit` are reached, apart from those that the front holds.
+pub fn published(unit: &UnitSpec) -> Vec<Published> {
+    let direct = unit.service.container_ports().into_iter().filter(|(target, protocol)| {
+        *protocol != Protocol::Tcp || !unit.fronted.contains(target)
+    });
+    let describe = |(target, protocol): (u16, Protocol)| {
+        let mut ports = unit.service.ports.iter();
+        let mapped = ports.find(|port| port.target == target && port.protocol.unwrap_or_default() == protocol);
+        let chosen = unit.identity.listen.get(&target).copied().filter(|_| protocol == Protocol::Tcp);
+        let mut published = Published::default();
+        (published.target, published.protocol) = (target, protocol);
+        published.port = chosen.or(mapped.and_then(|port| port.fixed())).unwrap_or(target);
+        published.host = mapped.map_or("127.0.0.1", |port| port.host_ip.as_deref().unwrap_or("0.0.0.0")).to_owned();
+        published
+    };
+    direct.map(describe).collect()
+}

@@ -1,0 +1,34 @@
+//! The built-in supervisor, and the client that talks to it.
+//!
+//! The keeper is the services' parent. The guardian is the keeper's parent and a subreaper: services fall to it when
+//! the keeper dies, and it forks a new keeper. A keeper whose guardian dies becomes the guardian. Both have one
+//! thread and no async runtime, and all that they know is in their folder:
+//!
+//! | path | holds |
+//! |---|---|
+//! | `lock`, `socket` | the claim to the folder, and the way to the keeper |
+//! | `units/NAME/record` | the unit's status and recipe |
+//! | `units/NAME/pipe` | the FIFO that it writes to |
+//! | `units/NAME/*.log`, `*.idx` | its [log](crate::log) |
+
+mod client;
+mod connection;
+mod guardian;
+mod link;
+mod process;
+mod protocol;
+mod requests;
+mod server;
+mod spawn;
+mod store;
+mod unit;
+
+pub use client::Client;
+pub use guardian::launch;
+pub use protocol::{Reply, Request};
+pub use store::{Recipe, Store};
+
+/// The unit of [`Background`](crate::Background). No name of the engine's begins like it.
+pub const BACKGROUND: &str = "_background";
+
+const SOCKET: &str = "socket";

@@ -1,0 +1,227 @@
+//! Finding, recognising and signalling the host's processes.
+
+use std::collections::HashMap;
+use std::fs;
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::os::unix::fs::MetadataExt;
+use std::sync::OnceLock;
+
+use nix::errno::Errno;
+use nix::libc;
+use nix::sys::signal::{SigSet, Signal};
+use nix::sys::signalfd::{SfdFlags, SignalFd};
+use nix::sys::wait::{WaitPidFlag, waitpid};
+use nix::unistd::{Pid, geteuid, getsid};
+use rustix::process::{PidfdFlags, pidfd_open};
+use serde::{Deserialize, Serialize};
+
+/// One process, for ever: a number is used again, but not in the same tick of the same boot.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Process {
+    pub pid: i32,
+    ticks: u64,
+    realm: String,
+}
+
+/// What `/proc/PID/stat` says.
+pub struct Stat {
+    pub parent: i32,
+    pub has_ended: bool,
+    ticks: u64,
+    wait_status: i32,
+}
+
+impl Stat {
+    fn of(pid: i32) -> Option<Self> {
+        let bytes = fs::read(format!("/proc/{pid}/stat")).ok()?;
+        // The name, in brackets, may hold anything.
+        let fields: Vec<&str> = str::from_utf8(&bytes[memchr::memrchr(b')', &bytes)? + 1..]).ok()?.split_whitespace().collect();
+        let field = |number: usize| fields.get(number - 3).copied();
+        Some(Self {
+            parent: field(4)?.parse().ok()?,
+            // The first thread may be a zombie while others go on.
+            has_ended: matches!(field(3)?, "Z" | "X") && matches!(field(20)?, "0" | "1"),
+            ticks: field(22)?.parse().ok()?,
+            wait_status: field(52).and_then(|status| status.parse().ok()).unwrap_or(0),
+        })
+    }
+}
+
+/// The boot and the PID namespace in which our process numbers mean something.
+pub fn realm() -> &'static str {
+    static REALM: OnceLock<String> = OnceLock::new();
+    REALM.get_or_init(|| {
+        let boot = fs::read_to_string("/proc/sys/kernel/random/boot_id").unwrap_or_default();
+        format!("{}/{}", boot.trim(), fs::metadata("/proc/self/ns/pid").map_or(0, |found| found.ino()))
+    })
+}
+
+impl Process {
+    pub fn of(pid: i32) -> Option<Self> {
+        Some(Self { pid, ticks: Stat::of(pid)?.ticks, realm: realm().to_owned() })
+    }
+
+    /// `None` if it has been reaped, whoever has its number now.
+    pub fn stat(&self) -> Option<Stat> {
+        Stat::of(self.pid).filter(|stat| stat.ticks == self.ticks && self.realm == realm())
+    }
+
+    pub fn is_alive(&self) -> bool {
+        self.stat().is_some_and(|stat| !stat.has_ended)
+    }
+
+    /// A descriptor that becomes readable when it ends.
+    pub fn handle(&self) -> Option<OwnedFd> {
+        let handle = pidfd_open(rustix::process::Pid::from_raw(self.pid)?, PidfdFlags::empty()).ok()?;
+        self.stat().map(|_| handle)
+    }
+
+    /// How it ended, although it is a stranger's child. Before Linux 6.15 that is lost once it is reaped.
+    pub fn foreign_status(&self, handle: &OwnedFd) -> Option<i32> {
+        const PIDFD_INFO_EXIT: u32 = 8;
+        const PIDFD_GET_INFO: u64 = nix::request_code_readwrite!(0xFF, 11, 64) as _;
+
+        // The kernel shows 0 to those who may not know.
+        let visible = |_: &Stat| fs::read(format!("/proc/{}/io", self.pid)).is_ok();
+        let status = self.stat().filter(|stat| stat.wait_status != 0 || visible(stat)).map(|stat| stat.wait_status);
+        let status = status.or_else(|| {
+            let mut info = [0_u32; 16];
+            info[0] = PIDFD_INFO_EXIT;
+            // SAFETY: the request names the 64 bytes of `info` as all that the kernel may write.
+            let known = unsafe { libc::ioctl(handle.as_raw_fd(), PIDFD_GET_INFO as _, info.as_mut_ptr()) } == 0;
+            (known && info[0] & PIDFD_INFO_EXIT != 0).then_some(info[15].cast_signed())
+        })?;
+        Some(if libc::WIFEXITED(status) { libc::WEXITSTATUS(status) } else { 128 + libc::WTERMSIG(status) })
+    }
+}
+
+/// What tells the processes of one unit from all others without a cgroup, which an ordinary user doesn't have.
+///
+/// It is a huge soft limit on file locks. Linux doesn't enforce that limit, and every descendant inherits it,
+/// through `setsid`, a double fork and a cleared environment.
+#[derive(Clone, Copy, PartialEq, Eq, Hash)]
+pub struct Mark(pub u64);
+
+impl Mark {
+    /// The mark of `name` in the keeper's folder. It needs no stored state, so it survives damage to that.
+    pub fn of(name: &str) -> Self {
+        static PLACE: OnceLock<String> = OnceLock::new();
+        let place = PLACE.get_or_init(|| {
+            let folder = fs::metadata(".").map(|found| (found.dev(), found.ino(), found.created().ok())).ok();
+            format!("{}/{folder:?}", realm())
+        });
+        let digest = octo_core::text::sha256(format!("{place}/{name}"));
+        Self(u64::from_str_radix(&digest[..15], 16).unwrap_or(0) | 1 << 61)
+    }
+
+    fn on(pid: i32) -> Option<Self> {
+        let mut limit = libc::rlimit { rlim_cur: 0, rlim_max: 0 };
+        // SAFETY: with no new limit the call only writes to `limit`.
+        match Errno::result(unsafe { libc::prlimit(pid, libc::RLIMIT_LOCKS, std::ptr::null(), &raw mut limit) }) {
+            Ok(_) => Some(Self(limit.rlim_cur as _)),
+            // Root in a container may signal other users' processes, but not ask for their limits.
+            Err(Errno::EPERM) if geteuid().is_root() => {
+                let limits = fs::read_to_string(format!("/proc/{pid}/limits")).ok()?;
+                limits.split_once("Max file locks")?.1.split_whitespace().next()?.parse().ok().map(Self)
+            }
+            Err(_) => None,
+        }
+    }
+}
+
+/// Which processes are meant: those with the mark, and those of the session, in case they have reset their limits.
+#[derive(Clone, Copy)]
+pub struct Family {
+    pub mark: Option<Mark>,
+    pub session: Option<i32>,
+}
+
+/// The host's processes at one moment.
+#[derive(Default)]
+pub struct Census {
+    marks: HashMap<Mark, Vec<i32>>,
+    sessions: HashMap<i32, Vec<i32>>,
+}
+
+impl Census {
+    pub fn take() -> Self {
+        let mut census = Self::default();
+        let entries = fs::read_dir("/proc").into_iter().flatten().flatten();
+        for pid in entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok()) {
+            if let Some(mark) = Mark::on(pid) {
+                census.marks.entry(mark).or_default().push(pid);
+            }
+            if let Some(session) = session(pid) {
+                census.sessions.entry(session).or_default().push(pid);
+            }
+        }
+        census
+    }
+
+    /// Sends `signal`, if there is one, to the living members of `family`, and tells whether there were any.
+    /// A process that we may not signal doesn't count, or we would wait for it for ever.
+    pub fn signal(&self, family: Family, signal: Option<Signal>) -> bool {
+        let marked = family.mark.and_then(|mark| self.marks.get(&mark));
+        let joined = family.session.and_then(|session| self.sessions.get(&session));
+        let mut pids: Vec<i32> = marked.into_iter().chain(joined).flatten().copied().collect();
+        pids.sort_unstable();
+        pids.dedup();
+        let belongs = |pid| {
+            family.mark.is_some_and(|mark| Mark::on(pid) == Some(mark))
+                || family.session.is_some_and(|own| session(pid) == Some(own))
+        };
+        let reach = |pid: &i32| {
+            // The handle comes first: if the number is then still a member's, the signal can't reach a stranger.
+            let handle = rustix::process::Pid::from_raw(*pid).and_then(|pid| pidfd_open(pid, PidfdFlags::empty()).ok());
+            let named = signal.and_then(|signal| rustix::process::Signal::from_named_raw(signal as i32));
+            Stat::of(*pid).is_some_and(|stat| !stat.has_ended)
+                && belongs(*pid)
+                && match handle.zip(named) {
+                    Some((handle, signal)) => rustix::process::pidfd_send_signal(handle, signal).is_ok(),
+                    None => nix::sys::signal::kill(Pid::from_raw(*pid), signal).is_ok(),
+                }
+        };
+        pids.into_iter().filter(reach).count() > 0
+    }
+}
+
+fn session(pid: i32) -> Option<i32> {
+    getsid(Some(Pid::from_raw(pid))).ok().map(Pid::as_raw)
+}
+
+/// Becomes readable when a child of this process ends.
+pub struct Children(SignalFd);
+
+impl Children {
+    pub fn new() -> nix::Result<Self> {
+        let mask = SigSet::from(Signal::SIGCHLD);
+        mask.thread_block()?;
+        SignalFd::with_flags(&mask, SfdFlags::SFD_NONBLOCK | SfdFlags::SFD_CLOEXEC).map(Self)
+    }
+
+    pub fn acknowledge(&self) {
+        let _ = self.0.read_signal();
+    }
+
+    /// A child that has ended, and its status. It is given again until it is [reaped](reap), so that the status
+    /// isn't lost if we die before recording it.
+    pub fn ended(&self) -> Option<(i32, i32)> {
+        // SAFETY: all zeroes is a valid `siginfo_t`; `waitid` only writes to it, and fills the fields read here.
+        let (pid, code, status) = unsafe {
+            let mut info: libc::siginfo_t = std::mem::zeroed();
+            libc::waitid(libc::P_ALL, 0, &raw mut info, libc::WEXITED | libc::WNOHANG | libc::WNOWAIT);
+            (info.si_pid(), info.si_code, info.si_status())
+        };
+        (pid > 0).then_some((pid, if code == libc::CLD_EXITED { status } else { 128 + status }))
+    }
+}
+
+impl AsFd for Children {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}
+
+pub fn reap(pid: i32) {
+    let _ = waitpid(Pid::from_raw(pid), Some(WaitPidFlag::WNOHANG));
+}

@@ -1,0 +1,124 @@
+//! Starting a process from the keeper. The keeper has one thread, so a forked child may do anything before `exec`.
+
+use std::convert::Infallible;
+use std::fs::File;
+use std::io::{self, Read, Write};
+use std::os::fd::{BorrowedFd, RawFd};
+use std::os::unix::process::CommandExt;
+
+use nix::fcntl::OFlag;
+use nix::libc;
+use nix::sys::resource::{RLIM_INFINITY, Resource, getrlimit, setrlimit};
+use nix::sys::signal::SigSet;
+use nix::sys::stat::{Mode, umask};
+use nix::unistd::{self, ForkResult, Gid, Uid};
+use octo_core::{Error, Result};
+
+use super::process::Mark;
+use crate::program::{LIMITS, Program};
+
+/// The status of a process that never became its program, as in a shell.
+pub const NOT_EXECUTED: i32 = 127;
+
+/// What a process starts with, besides its program.
+pub struct Setup<'a> {
+    /// Its input, if it has any.
+    pub stdin: Option<BorrowedFd<'a>>,
+    pub stdout: BorrowedFd<'a>,
+    pub stderr: BorrowedFd<'a>,
+    pub mark: Mark,
+    pub open_files: (u64, u64),
+}
+
+/// A forked child that may not have become its program yet.
+pub struct Child {
+    pub pid: i32,
+    complaint: File,
+}
+
+impl Child {
+    /// Waits until the program is executed, or gives the reason why it wasn't.
+    pub fn executed(mut self) -> Result<()> {
+        let mut complaint = String::new();
+        let _ = self.complaint.read_to_string(&mut complaint);
+        if complaint.is_empty() { Ok(()) } else { Err(Error::failed(complaint)) }
+    }
+}
+
+/// Forks a child in a session of its own, which calls `announce` and then becomes `program`.
+pub fn spawn(program: &Program, setup: &Setup, announce: impl FnOnce()) -> Result<Child> {
+    let failed = |cause| Error::failed(format!("can't create a process: {}", io::Error::from(cause)));
+    let (complaint, sink) = unistd::pipe2(OFlag::O_CLOEXEC).map_err(failed)?;
+    // SAFETY: the process has one thread.
+    match unsafe { unistd::fork() }.map_err(failed)? {
+        ForkResult::Parent { child } => Ok(Child { pid: child.as_raw(), complaint: complaint.into() }),
+        ForkResult::Child => {
+            let _ = unistd::setsid();
+            announce();
+            let Err(reason) = enter(program, setup);
+            let _ = File::from(sink).write_all(reason.as_bytes());
+            // SAFETY: it ends the child without running any of the keeper's clean-up.
+            unsafe { libc::_exit(NOT_EXECUTED) }
+        }
+    }
+}
+
+fn enter(program: &Program, setup: &Setup) -> Result<Infallible, String> {
+    fn cant<E: Into<io::Error>>(what: String) -> impl FnOnce(E) -> String {
+        move |cause| format!("can't {what}: {}", cause.into())
+    }
+    let (name, args) = program.argv.split_first().ok_or("there is no command to run")?;
+    let _ = SigSet::empty().thread_set_mask();
+    umask(Mode::S_IWGRP | Mode::S_IWOTH);
+    connect(program, setup).map_err(cant("connect the output".into()))?;
+
+    let _ = setrlimit(Resource::RLIMIT_LOCKS, setup.mark.0 as _, RLIM_INFINITY);
+    let _ = setrlimit(Resource::RLIMIT_NOFILE, setup.open_files.0, setup.open_files.1);
+    for (key, resource) in LIMITS {
+        let Some((soft, hard)) = program.limits.get(key) else { continue };
+        let amount = |limit: &i64| (*limit).try_into().unwrap_or(RLIM_INFINITY);
+        setrlimit(resource, amount(soft), amount(hard)).map_err(cant(format!("set the limit `{key}` to {hard}")))?;
+    }
+    if let Some(account) = &program.account {
+        let groups: Vec<_> = account.groups.iter().copied().map(Gid::from_raw).collect();
+        let switch = unistd::setgroups(&groups).and_then(|()| unistd::setgid(account.gid.into()));
+        let switch = switch.and_then(|()| unistd::setuid(account.uid.into()));
+        switch.map_err(cant(format!("become user {}", account.uid)))?;
+    }
+    unistd::chdir(&program.dir).map_err(cant(format!("enter {}", program.dir.display())))?;
+    let cause = std::process::Command::new(name).args(args).env_clear().envs(&program.env).exec();
+    Err(cant(format!("run {name}"))(cause))
+}
+
+fn connect(program: &Program, setup: &Setup) -> nix::Result<()> {
+    if let Some(stdin) = setup.stdin {
+        unistd::dup2_stdin(stdin)?;
+        if unistd::isatty(stdin) == Ok(true) {
+            let _ = rustix::process::ioctl_tiocsctty(stdin);
+        }
+    }
+    // Opening /dev/stdout checks who owns the pipe behind it.
+    if let Some(account) = &program.account {
+        for fd in [setup.stdout, setup.stderr].into_iter().chain(setup.stdin) {
+            let _ = unistd::fchown(fd, Some(Uid::from_raw(account.uid)), None);
+        }
+    }
+    unistd::dup2_stdout(setup.stdout).and_then(|()| unistd::dup2_stderr(setup.stderr))
+}
+
+/// Drops what a new supervisor inherited and mustn't keep or pass on: descriptors, ignored signals and a mark.
+pub fn forget_caller() {
+    let names = std::fs::read_dir("/proc/self/fd").into_iter().flatten().flatten().map(|entry| entry.file_name());
+    let open: Vec<RawFd> = names.filter_map(|name| name.to_str()?.parse().ok()).collect();
+    for fd in open.into_iter().filter(|fd| *fd > 2) {
+        // SAFETY: this runs at the top of `main`, where nothing owns a descriptor, and never returns there.
+        unsafe { libc::close(fd) };
+    }
+    for signal in 1..=libc::SIGRTMAX() {
+        let action = if signal == libc::SIGPIPE { libc::SIG_IGN } else { libc::SIG_DFL };
+        // SAFETY: neither action is a handler.
+        unsafe { libc::signal(signal, action) };
+    }
+    let _ = SigSet::empty().thread_set_mask();
+    let _ = getrlimit(Resource::RLIMIT_LOCKS).and_then(|(_, hard)| setrlimit(Resource::RLIMIT_LOCKS, hard, hard));
+}

@@ -1,0 +1,304 @@
+//! The life of one unit in the keeper.
+
+use std::collections::VecDeque;
+use std::fs::{File, OpenOptions};
+use std::os::fd::{AsFd, OwnedFd};
+use std::os::unix::fs::OpenOptionsExt;
+use std::time::{Duration, Instant};
+
+use nix::libc::O_NONBLOCK;
+use nix::sys::signal::Signal;
+use nix::sys::stat::Mode;
+use octo_core::operator::State;
+use octo_core::{Error, Result, Timestamp};
+
+use super::connection::Caller;
+use super::link::Note;
+use super::process::{Census, Family, Mark, Process};
+use super::server::{Source, Tools};
+use super::spawn::{Child, NOT_EXECUTED, Setup, spawn};
+use super::store::{Recipe, Status};
+use crate::log::Writer;
+
+/// The longest time between two starts of a failing unit. One that runs this long counts as recovered.
+const LONGEST_BACKOFF: Duration = Duration::from_secs(10);
+/// Stands for an exit status that nobody saw.
+pub const UNKNOWN_STATUS: i32 = 255;
+
+/// A request that waits its turn.
+pub enum Intent {
+    Apply(Box<Recipe>),
+    Run(Box<Recipe>, [OwnedFd; 3]),
+    Stop,
+    Remove,
+}
+
+/// The ending of all of a unit's processes. Nothing else happens to the unit meanwhile.
+struct Sweep {
+    session: Option<i32>,
+    /// The stop signal, until it is sent.
+    signal: Option<Signal>,
+    kill_at: Instant,
+    /// When to look again. A process that isn't our child ends without a word.
+    look_at: Instant,
+    pause: Duration,
+}
+
+pub struct Unit {
+    /// Names it in the keeper's events.
+    pub key: u64,
+    pub recipe: Recipe,
+    pub status: Status,
+    pub intents: VecDeque<(Caller, Intent)>,
+    /// Who waits for the end of a `run`.
+    pub runner: Option<Caller>,
+    /// Watches a main process that isn't our child.
+    pub handle: Option<OwnedFd>,
+    /// Open from a start until the unit has ended for good.
+    pub pipe: Option<File>,
+    pub log: Writer,
+    /// No process of the unit is left, for certain.
+    pub is_clear: bool,
+    sweep: Option<Sweep>,
+    restart_at: Option<Instant>,
+}
+
+impl Unit {
+    pub fn new(key: u64, recipe: Recipe, status: Status, tools: &Tools) -> Self {
+        let log = Writer::new(tools.store.folder(&recipe.identity.name), recipe.retention);
+        let (intents, is_clear) = (VecDeque::new(), false);
+        Self { key, recipe, status, intents, runner: None, handle: None, pipe: None, log, is_clear, sweep: None, restart_at: None }
+    }
+
+    pub fn name(&self) -> &str {
+        &self.recipe.identity.name
+    }
+
+    pub fn pid(&self) -> Option<i32> {
+        self.status.process.as_ref().map(|process| process.pid)
+    }
+
+    pub fn is_sweeping(&self) -> bool {
+        self.sweep.is_some()
+    }
+
+    /// Whether it needs a keeper.
+    pub fn is_active(&self) -> bool {
+        !self.status.state.has_ended() || self.is_sweeping() || !self.intents.is_empty()
+    }
+
+    /// When it next needs attention, if no event comes first.
+    pub fn deadline(&self) -> Option<Instant> {
+        self.sweep.as_ref().map(|sweep| sweep.look_at).or(self.restart_at)
+    }
+
+    /// Goes on from where an earlier keeper left it.
+    pub fn adopt(&mut self, tools: &mut Tools) {
+        let was_cut_off = tools.store.folder(self.name()).join("pipe").exists();
+        if was_cut_off {
+            let _ = self.open_pipe(tools);
+        }
+        if let Some(process) = &self.status.process {
+            self.handle = process.handle();
+            match &self.handle {
+                Some(handle) => tools.listen(handle, Source::Handle(self.key)),
+                // Without pidfds the guardian still tells of its end.
+                None if process.stat().is_some() => {}
+                None => {
+                    self.status.process = None;
+                    return self.ended(None, tools);
+                }
+            }
+        }
+        match self.status.state {
+            State::Running => {}
+            State::Stopping => self.stop(tools),
+            // The last keeper died before it had forked, and the request will come again.
+            State::Pending => self.status.state = State::Stopped,
+            State::Backoff => self.restart_at = Some(Instant::now() + self.backoff()),
+            _ => {}
+        }
+        if was_cut_off && self.pid().is_none() {
+            self.begin_sweep(None, None);
+        }
+    }
+
+    /// Forks its main process, on `stdio` or else on its log. The caller learns from the child whether it worked.
+    pub fn start(&mut self, stdio: Option<&[OwnedFd; 3]>, tools: &mut Tools) -> Result<Child> {
+        (self.restart_at, self.is_clear) = (None, false);
+        self.status = Status { state: State::Running, started: Some(Timestamp::now()), reason: None, ..self.status.clone() };
+        let child = self.fork(stdio, tools);
+        match &child {
+            Ok(child) => {
+                self.status.process = Process::of(child.pid);
+                tools.version += 1;
+            }
+            Err(error) => self.not_executed(error, tools),
+        }
+        child
+    }
+
+    fn fork(&mut self, stdio: Option<&[OwnedFd; 3]>, tools: &Tools) -> Result<Child> {
+        let (mark, open_files) = (Mark::of(self.name()), tools.open_files);
+        // The service's end is open for reading too, so that it gets no SIGPIPE while there is no keeper.
+        let pipe;
+        let setup = if let Some([stdin, stdout, stderr]) = stdio {
+            Setup { stdin: Some(stdin.as_fd()), stdout: stdout.as_fd(), stderr: stderr.as_fd(), mark, open_files }
+        } else {
+            self.open_pipe(tools)?;
+            pipe = self.pipe_end(0, tools)?;
+            Setup { stdin: None, stdout: pipe.as_fd(), stderr: pipe.as_fd(), mark, open_files }
+        };
+        // The child records itself, so no kill of the keeper can leave a process that its successor doesn't know.
+        spawn(&self.recipe.program, &setup, || {
+            let process = Process::of(std::process::id().cast_signed());
+            tools.store.save(self.name(), &Status { process, ..self.status.clone() });
+        })
+    }
+
+    fn pipe_end(&self, flags: i32, tools: &Tools) -> Result<File> {
+        let path = tools.store.folder(self.name()).join("pipe");
+        let end = OpenOptions::new().read(true).write(true).custom_flags(flags).open(&path);
+        end.map_err(|cause| Error::io("open", &path, &cause))
+    }
+
+    fn open_pipe(&mut self, tools: &Tools) -> Result<()> {
+        if self.pipe.is_none() {
+            let path = tools.store.folder(self.name()).join("pipe");
+            match nix::unistd::mkfifo(&path, Mode::S_IRUSR | Mode::S_IWUSR) {
+                Ok(()) | Err(nix::Error::EEXIST) => {}
+                Err(cause) => return Err(Error::io("create", &path, &cause.into())),
+            }
+            let pipe = self.pipe_end(O_NONBLOCK, tools)?;
+            tools.guardian.send(&Note::Hold(self.name().to_owned()), Some(&pipe));
+            tools.listen(&pipe, Source::Pipe(self.key));
+            self.pipe = Some(pipe);
+        }
+        Ok(())
+    }
+
+    /// Stores what it has written, and gives the size of that.
+    pub fn drain(&mut self) -> u64 {
+        self.pipe.as_ref().map_or(0, |pipe| self.log.drain(pipe))
+    }
+
+    /// Its main process never became the program.
+    pub fn not_executed(&mut self, error: &Error, tools: &mut Tools) {
+        self.status.reason = Some(error.message().to_owned());
+        self.ended(Some(NOT_EXECUTED), tools);
+    }
+
+    /// Its main process has ended, with a status unless nobody saw it. What it leaves behind is killed.
+    pub fn ended(&mut self, code: Option<i32>, tools: &mut Tools) {
+        let session = self.status.process.take().map(|process| process.pid);
+        tools.forget(self.handle.take());
+        self.drain();
+        if code.is_none() {
+            self.status.reason = Some("its exit status is unknown".into());
+        }
+        let code = code.unwrap_or(UNKNOWN_STATUS);
+        self.status.exit_code = Some(code);
+        if self.status.state != State::Stopping {
+            // A program that can't be executed when it is applied fails at once.
+            let never_ran = code == NOT_EXECUTED && self.status.restarts == 0 && self.status.reason.is_some();
+            if !never_ran && self.recipe.restart.applies(code, self.status.restarts) {
+                let failures = if self.uptime() >= LONGEST_BACKOFF { 0 } else { self.status.failures };
+                (self.status.state, self.status.failures) = (State::Backoff, failures.saturating_add(1));
+                self.restart_at = Some(Instant::now() + self.backoff().max(self.recipe.delay));
+            } else {
+                self.status.state = State::after(code);
+            }
+        }
+        if !self.is_sweeping() {
+            self.begin_sweep(session, None);
+        }
+        self.save(tools);
+    }
+
+    fn uptime(&self) -> Duration {
+        self.status.started.and_then(|started| Timestamp::now().duration_since(started).try_into().ok()).unwrap_or_default()
+    }
+
+    fn backoff(&self) -> Duration {
+        spacing(self.status.failures).saturating_sub(self.uptime())
+    }
+
+    /// Begins to end all its processes.
+    pub fn stop(&mut self, tools: &mut Tools) {
+        self.restart_at = None;
+        if !self.status.state.has_ended() {
+            self.status.state = State::Stopping;
+            self.save(tools);
+        }
+        self.begin_sweep(self.pid(), Signal::try_from(self.recipe.stop_signal).ok());
+    }
+
+    fn begin_sweep(&mut self, session: Option<i32>, signal: Option<Signal>) {
+        let now = Instant::now();
+        let kill_at = if signal.is_some() { now + self.recipe.grace } else { now };
+        self.sweep = Some(Sweep { session, signal, kill_at, look_at: now, pause: Duration::from_millis(1) });
+    }
+
+    /// Takes the sweep a step further if it is time. `census` is shared by all units that need one.
+    pub fn sweep(&mut self, census: &std::cell::LazyCell<Census>, tools: &mut Tools) {
+        let (now, has_main) = (Instant::now(), self.pid().is_some());
+        let mark = Some(Mark::of(&self.recipe.identity.name));
+        // While the main process lives there is nothing to look for, and once it has gone the rest are due at once.
+        let Some(sweep) = self.sweep.as_mut().filter(|sweep| sweep.look_at <= now || (!has_main && sweep.pause.is_zero())) else {
+            return;
+        };
+        let signal = sweep.signal.take().or((now >= sweep.kill_at).then_some(Signal::SIGKILL));
+        if census.signal(Family { mark, session: sweep.session }, signal) || has_main {
+            sweep.pause = if has_main { Duration::ZERO } else { (sweep.pause * 2).clamp(Duration::from_millis(1), Duration::from_millis(100)) };
+            sweep.look_at = match (has_main, signal == Some(Signal::SIGKILL)) {
+                (true, false) => sweep.kill_at,
+                (true, true) => now + Duration::from_secs(1),
+                (false, _) => now + sweep.pause,
+            };
+            return;
+        }
+        (self.sweep, self.is_clear) = (None, true);
+        self.drain();
+        let _ = self.log.end_line();
+        if self.status.state == State::Stopping {
+            self.status.state = State::Stopped;
+            self.save(tools);
+        }
+        if self.status.state.has_ended() && self.pipe.is_some() {
+            tools.forget(self.pipe.take());
+            let _ = std::fs::remove_file(tools.store.folder(self.name()).join("pipe"));
+            tools.guardian.send(&Note::Hold(self.name().to_owned()), None);
+        }
+    }
+
+    /// Starts it again if that is due.
+    pub fn restart(&mut self, tools: &mut Tools) -> Option<Child> {
+        self.restart_at.filter(|at| !self.is_sweeping() && *at <= Instant::now())?;
+        self.status.restarts = self.status.restarts.saturating_add(1);
+        self.start(None, tools).ok()
+    }
+
+    fn save(&self, tools: &mut Tools) {
+        tools.store.save(self.name(), &self.status);
+        tools.version += 1;
+    }
+}
+
+/// The least time between two starts, after this many quick endings in a row.
+fn spacing(failures: u32) -> Duration {
+    match failures.checked_sub(2) {
+        Some(doublings) => (Duration::from_millis(100) * (1 << doublings.min(16))).min(LONGEST_BACKOFF),
+        None => Duration::ZERO,
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_first_restart_is_immediate_and_backoff_is_capped_for_ever() {
+        let millis = [1, 2, 3, 8, 9, 1000, u32::MAX].map(|failures| spacing(failures).as_millis());
+        assert_eq!(millis, [0, 100, 200, 6400, 10_000, 10_000, 10_000]);
+    }
+}

@@ -1,0 +1,61 @@
+use std::path::{Path, PathBuf};
+use std::process::Stdio;
+
+use octo_core::{Error, Result};
+
+/// The first argument of a process that is to be a supervisor. The second is its folder.
+const FLAG: &str = "--octo-keeper";
+
+/// The program that is started as the supervisor of a deployment.
+#[derive(Clone, Debug)]
+pub struct Launcher {
+    program: PathBuf,
+    shown_as: PathBuf,
+}
+
+impl Launcher {
+    /// Uses this very program. Call it at the top of `main`, before any thread is started.
+    ///
+    /// In a process that was started as a supervisor it does that work, and never returns.
+    #[must_use]
+    pub fn hook() -> Self {
+        let mut args = std::env::args_os();
+        let shown_as = args.next().unwrap_or_default().into();
+        if args.next().is_some_and(|arg| arg == FLAG)
+            && let Some(dir) = args.next()
+        {
+            crate::keeper::launch(Path::new(&dir));
+        }
+        // This path still works after an upgrade has replaced the program's file.
+        Self { program: "/proc/self/exe".into(), shown_as }
+    }
+
+    /// Uses another program that calls [`Launcher::hook`], such as this crate's `octo-keeper`.
+    pub fn helper(path: impl Into<PathBuf>) -> Self {
+        let program = path.into();
+        Self { shown_as: program.clone(), program }
+    }
+
+    /// Starts a supervisor in `dir`, unless one runs there.
+    pub(crate) async fn launch(&self, dir: &Path) -> Result<()> {
+        use tokio::io::AsyncReadExt;
+
+        let failed = |cause: &dyn std::fmt::Display| {
+            Error::unavailable(format!("can't start the supervisor {}: {cause}", self.shown_as.display()))
+        };
+        let mut command = tokio::process::Command::new(&self.program);
+        command.arg0(&self.shown_as).arg(FLAG).arg(dir).env_clear();
+        command.stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::piped());
+        let mut child = command.spawn().map_err(|cause| failed(&cause))?;
+        let mut complaint = String::new();
+        if let Some(mut stderr) = child.stderr.take() {
+            let _ = stderr.read_to_string(&mut complaint).await;
+        }
+        // The status is lost where the caller is an init that reaps every child.
+        match child.wait().await {
+            _ if !complaint.is_empty() => Err(failed(&complaint.trim())),
+            Ok(status) if !status.success() => Err(failed(&status)),
+            _ => Ok(()),
+        }
+    }
+}

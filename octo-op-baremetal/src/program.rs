@@ -1,0 +1,89 @@
+//! A command line with everything that its process starts with.
+
+use std::path::PathBuf;
+
+use nix::sys::resource::Resource;
+use nix::sys::signal::Signal;
+use octo_core::model::{Map, Service};
+use octo_core::operator::{Command, UnitSpec};
+use octo_core::{Environment, Error, Result, text};
+use serde::{Deserialize, Serialize};
+
+use crate::account::Account;
+
+/// Compose's names of `ulimits`. `locks` is missing: Linux doesn't enforce it, and the keeper uses it as a mark.
+pub const LIMITS: [(&str, Resource); 14] = [
+    ("as", Resource::RLIMIT_AS),
+    ("core", Resource::RLIMIT_CORE),
+    ("cpu", Resource::RLIMIT_CPU),
+    ("data", Resource::RLIMIT_DATA),
+    ("fsize", Resource::RLIMIT_FSIZE),
+    ("memlock", Resource::RLIMIT_MEMLOCK),
+    ("msgqueue", Resource::RLIMIT_MSGQUEUE),
+    ("nice", Resource::RLIMIT_NICE),
+    ("nofile", Resource::RLIMIT_NOFILE),
+    ("nproc", Resource::RLIMIT_NPROC),
+    ("rss", Resource::RLIMIT_RSS),
+    ("rtprio", Resource::RLIMIT_RTPRIO),
+    ("sigpending", Resource::RLIMIT_SIGPENDING),
+    ("stack", Resource::RLIMIT_STACK),
+];
+
+/// It holds secrets, so it has no `Debug`.
+#[derive(Clone, Default, Serialize, Deserialize)]
+pub struct Program {
+    pub argv: Vec<String>,
+    pub env: Map<String>,
+    pub dir: PathBuf,
+    pub account: Option<Account>,
+    /// The soft and hard limit by Compose's name; negative means none.
+    pub limits: Map<(i64, i64)>,
+}
+
+impl Program {
+    /// What `unit` runs, as the calling user.
+    pub fn of(unit: &UnitSpec) -> Self {
+        let service = &unit.service;
+        Self {
+            argv: service.argv(),
+            env: service.variables().map(|(name, value)| (name.to_owned(), value.to_owned())).collect(),
+            dir: service.working_dir.as_ref().map_or_else(|| unit.dir.clone(), |dir| unit.dir.join(dir)),
+            account: None,
+            limits: service.ulimits.iter().map(|(name, limit)| (name.clone(), limit.limits())).collect(),
+        }
+    }
+
+    /// Runs it as `user`, whose HOME and USER replace those that came from the `caller`.
+    pub fn with_user(mut self, user: Option<&str>, caller: &Environment) -> Result<Self> {
+        let Some(account) = Account::resolve(user)? else { return Ok(self) };
+        let (name, home) = account.login.clone().unwrap_or_else(|| (account.uid.to_string(), "/".into()));
+        for (variable, value) in [("USER", name), ("HOME", home.display().to_string())] {
+            if self.env.get(variable).is_none_or(|set| Some(set.as_str()) == caller.get(variable)) {
+                self.env.insert(variable.to_owned(), value);
+            }
+        }
+        Ok(Self { account: Some(account), ..self })
+    }
+
+    /// `command`, in the surroundings of this program.
+    pub fn running(self, command: &Command, caller: &Environment) -> Result<Self> {
+        let mut program = self.with_user(command.user.as_deref(), caller)?;
+        program.argv.clone_from(&command.argv);
+        program.env.extend(command.env.clone());
+        if let Some(dir) = &command.working_dir {
+            program.dir.push(dir);
+        }
+        Ok(program)
+    }
+}
+
+/// The service's `stop_signal`: a name with or without `SIG`, or a number.
+pub fn stop_signal(service: &Service) -> Result<Signal> {
+    let Some(given) = &service.stop_signal else { return Ok(Signal::SIGTERM) };
+    let name = format!("SIG{}", given.to_ascii_uppercase().trim_start_matches("SIG"));
+    let signal = given.parse::<i32>().map_or_else(|_| name.parse(), Signal::try_from);
+    signal.map_err(|_| {
+        Error::config(format!("`{given}` is not a signal"))
+            .with_hint(text::suggest(&name, Signal::iterator().map(Signal::as_str)))
+    })
+}
