@@ -59,7 +59,8 @@ struct Ends {
 
 fn watched(fd: OwnedFd) -> io::Result<AsyncFd<OwnedFd>> {
     fcntl(&fd, FcntlArg::F_SETFL(OFlag::O_NONBLOCK))?;
-    AsyncFd::new(fd)
+    // SAFETY: an `OwnedFd` stays open, and the same, for as long as it is owned.
+    Ok(unsafe { AsyncFd::register(fd) }?)
 }
 
 fn pipes() -> io::Result<([OwnedFd; 3], Ends)> {

@@ -65,7 +65,8 @@ impl Autostart {
         // The services live in this unit's cgroup. One that fails, or that the kernel kills, mustn't end the others.
         unit.set("KillMode", "process").set("OOMPolicy", "continue").set("TasksMax", "infinity");
         unit.set("TimeoutStartSec", "infinity").set("TimeoutStopSec", "10min");
-        unit.section("Install").set("WantedBy", if self.manager.is_system { "multi-user.target" } else { "default.target" });
+        unit.section("Install")
+            .set("WantedBy", if self.manager.is_system { "multi-user.target" } else { "default.target" });
 
         // Asking first leaves no file behind where there is no systemd.
         self.status().await?;

@@ -12,7 +12,9 @@ const MOVE_IT: &str = "move it under `octocompose.operators.docker-compose`";
 /// The findings about `services` that hold under either supervisor.
 pub fn findings(stack: &Stack, services: &[&str]) -> Vec<Finding> {
     let known = services.iter().filter_map(|name| Some((*name, stack.services.get(*name)?)));
-    let all = known.flat_map(|(name, service)| [mounts(stack, name, service), network(stack, name, service), process(name, service)]);
+    let all = known.flat_map(|(name, service)| {
+        [mounts(stack, name, service), network(stack, name, service), process(name, service)]
+    });
     all.flatten().collect()
 }
 
@@ -27,7 +29,11 @@ fn mounts(stack: &Stack, name: &str, service: &Service) -> Vec<Finding> {
                 };
                 if stack.volumes.get(key).filter(special).is_some() {
                     let message = format!("the volume `{key}` needs a driver, and would be a plain local folder here");
-                    found.push(Finding::error(&path, message, "mount the storage on the host, and set `octoctl.volume_path`"));
+                    found.push(Finding::error(
+                        &path,
+                        message,
+                        "mount the storage on the host, and set `octoctl.volume_path`",
+                    ));
                 }
             }
             (MountKind::Bind, Some(source)) if source.trim_end_matches('/') == target.trim_end_matches('/') => {}

@@ -170,9 +170,11 @@ pub fn checked_name(name: &str) -> Result<&str> {
 
 /// Where the ports of `unit` are reached, apart from those that the front holds.
 pub fn published(unit: &UnitSpec) -> Vec<Published> {
-    let direct = unit.service.container_ports().into_iter().filter(|(target, protocol)| {
-        *protocol != Protocol::Tcp || !unit.fronted.contains(target)
-    });
+    let direct = unit
+        .service
+        .container_ports()
+        .into_iter()
+        .filter(|(target, protocol)| *protocol != Protocol::Tcp || !unit.fronted.contains(target));
     let describe = |(target, protocol): (u16, Protocol)| {
         let mut ports = unit.service.ports.iter();
         let mapped = ports.find(|port| port.target == target && port.protocol.unwrap_or_default() == protocol);

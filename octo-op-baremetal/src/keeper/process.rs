@@ -35,7 +35,8 @@ impl Stat {
     fn of(pid: i32) -> Option<Self> {
         let bytes = fs::read(format!("/proc/{pid}/stat")).ok()?;
         // The name, in brackets, may hold anything.
-        let fields: Vec<&str> = str::from_utf8(&bytes[memchr::memrchr(b')', &bytes)? + 1..]).ok()?.split_whitespace().collect();
+        let fields: Vec<&str> =
+            str::from_utf8(&bytes[memchr::memrchr(b')', &bytes)? + 1..]).ok()?.split_whitespace().collect();
         let field = |number: usize| fields.get(number - 3).copied();
         Some(Self {
             parent: field(4)?.parse().ok()?,

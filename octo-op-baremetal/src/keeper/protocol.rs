@@ -23,11 +23,17 @@ pub enum Request {
     /// Hanging up stops it.
     Run(Box<Recipe>),
     /// Runs a command on the three descriptors that come with the request. Hanging up kills it.
-    Exec { program: Box<Program>, within: Option<String> },
+    Exec {
+        program: Box<Program>,
+        within: Option<String>,
+    },
     /// Answered as soon as the keeper's version is another.
     AwaitChange(Option<u64>),
     /// Answered when the unit's log is longer than `seen`, or won't grow any more.
-    AwaitOutput { unit: String, seen: u64 },
+    AwaitOutput {
+        unit: String,
+        seen: u64,
+    },
     /// If nothing runs, the keeper exits without waiting for its clients to leave.
     Quit,
 }
@@ -41,7 +47,9 @@ pub enum Reply {
     Exited(i32),
     /// A number that changes whenever a unit does, and with every new keeper.
     Version(u64),
-    Output { more: bool },
+    Output {
+        more: bool,
+    },
     Failed(Error),
 }
 

@@ -34,7 +34,9 @@ impl Keeper<'_> {
         let done = match request {
             Request::Observe => return self.questions.push((caller, Question::Observe)),
             Request::AwaitChange(seen) => return self.questions.push((caller, Question::Change(seen))),
-            Request::AwaitOutput { unit, seen } => return self.questions.push((caller, Question::Output { unit, seen })),
+            Request::AwaitOutput { unit, seen } => {
+                return self.questions.push((caller, Question::Output { unit, seen }));
+            }
             Request::Program(name) => {
                 let program = self.running(&name).map(|unit| Box::new(unit.recipe.program.clone()));
                 return self.reply(caller, &Reply::Program(program));
@@ -45,7 +47,9 @@ impl Keeper<'_> {
             }
             Request::Stop(name) => return self.enqueue(&name, caller, Intent::Stop),
             Request::Remove(name) => return self.enqueue(&name, caller, Intent::Remove),
-            Request::Apply(recipe) => self.create(&recipe).map(|name| self.enqueue(&name, caller, Intent::Apply(recipe))),
+            Request::Apply(recipe) => {
+                self.create(&recipe).map(|name| self.enqueue(&name, caller, Intent::Apply(recipe)))
+            }
             Request::Run(recipe) => self.stdio(caller).and_then(|stdio| {
                 self.create(&recipe).map(|name| self.enqueue(&name, caller, Intent::Run(recipe, stdio)))
             }),
@@ -191,7 +195,8 @@ impl Keeper<'_> {
             kill_all(*pid, command);
         }
         for unit in self.units.values_mut() {
-            let queued = unit.intents.iter().find(|(_, intent)| matches!(intent, Intent::Run(..))).map(|(caller, _)| *caller);
+            let queued =
+                unit.intents.iter().find(|(_, intent)| matches!(intent, Intent::Run(..))).map(|(caller, _)| *caller);
             if let Some(runner) = unit.runner.or(queued).filter(|runner| runner.connection == connection) {
                 unit.intents.push_back((runner, Intent::Stop));
                 self.busy.insert(unit.key);

@@ -10,6 +10,7 @@ use std::time::{Duration, Instant};
 use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags, EpollTimeout};
 use octo_core::Timestamp;
 
+use super::Reply;
 use super::connection::{Caller, Connection};
 use super::guardian::{Pipes, Post};
 use super::link::{Link, Note, Received};
@@ -18,7 +19,6 @@ use super::requests::{Command, Question};
 use super::spawn::Child;
 use super::store::{Recipe, Status, Store};
 use super::unit::Unit;
-use super::Reply;
 
 /// How long a new keeper waits for the client that launched it.
 const FIRST_CLIENT: Duration = Duration::from_secs(5);

@@ -196,7 +196,11 @@ impl Store {
         } else {
             serde_json::to_vec(recipe)
         };
-        files::replace(&self.record(name), &[status.encode(), stored.map_err(Error::state)?, vec![b'\n']].concat(), false)
+        files::replace(
+            &self.record(name),
+            &[status.encode(), stored.map_err(Error::state)?, vec![b'\n']].concat(),
+            false,
+        )
     }
 
     /// A failure changes nothing for the services, and the keeper answers from memory.

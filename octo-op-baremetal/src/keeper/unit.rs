@@ -67,7 +67,19 @@ impl Unit {
     pub fn new(key: u64, recipe: Recipe, status: Status, tools: &Tools) -> Self {
         let log = Writer::new(tools.store.folder(&recipe.identity.name), recipe.retention);
         let (intents, is_clear) = (VecDeque::new(), false);
-        Self { key, recipe, status, intents, runner: None, handle: None, pipe: None, log, is_clear, sweep: None, restart_at: None }
+        Self {
+            key,
+            recipe,
+            status,
+            intents,
+            runner: None,
+            handle: None,
+            pipe: None,
+            log,
+            is_clear,
+            sweep: None,
+            restart_at: None,
+        }
     }
 
     pub fn name(&self) -> &str {
@@ -126,7 +138,7 @@ impl Unit {
     /// Forks its main process, on `stdio` or else on its log. The caller learns from the child whether it worked.
     pub fn start(&mut self, stdio: Option<&[OwnedFd; 3]>, tools: &mut Tools) -> Result<Child> {
         (self.restart_at, self.is_clear) = (None, false);
-        self.status = Status { state: State::Running, started: Some(Timestamp::now()), reason: None, ..self.status.clone() };
+        (self.status.state, self.status.started, self.status.reason) = (State::Running, Some(Timestamp::now()), None);
         let child = self.fork(stdio, tools);
         match &child {
             Ok(child) => {
@@ -151,8 +163,9 @@ impl Unit {
         };
         // The child records itself, so no kill of the keeper can leave a process that its successor doesn't know.
         spawn(&self.recipe.program, &setup, || {
-            let process = Process::of(std::process::id().cast_signed());
-            tools.store.save(self.name(), &Status { process, ..self.status.clone() });
+            let mut status = self.status.clone();
+            status.process = Process::of(std::process::id().cast_signed());
+            tools.store.save(self.name(), &status);
         })
     }
 
@@ -209,14 +222,18 @@ impl Unit {
                 self.status.state = State::after(code);
             }
         }
-        if !self.is_sweeping() {
-            self.begin_sweep(session, None);
+        match &mut self.sweep {
+            Some(sweep) => sweep.look_at = Instant::now(),
+            None => self.begin_sweep(session, None),
         }
         self.save(tools);
     }
 
     fn uptime(&self) -> Duration {
-        self.status.started.and_then(|started| Timestamp::now().duration_since(started).try_into().ok()).unwrap_or_default()
+        self.status
+            .started
+            .and_then(|started| Timestamp::now().duration_since(started).try_into().ok())
+            .unwrap_or_default()
     }
 
     fn backoff(&self) -> Duration {
@@ -243,18 +260,16 @@ impl Unit {
     pub fn sweep(&mut self, census: &std::cell::LazyCell<Census>, tools: &mut Tools) {
         let (now, has_main) = (Instant::now(), self.pid().is_some());
         let mark = Some(Mark::of(&self.recipe.identity.name));
-        // While the main process lives there is nothing to look for, and once it has gone the rest are due at once.
-        let Some(sweep) = self.sweep.as_mut().filter(|sweep| sweep.look_at <= now || (!has_main && sweep.pause.is_zero())) else {
-            return;
-        };
+        let Some(sweep) = self.sweep.as_mut().filter(|sweep| sweep.look_at <= now) else { return };
         let signal = sweep.signal.take().or((now >= sweep.kill_at).then_some(Signal::SIGKILL));
-        if census.signal(Family { mark, session: sweep.session }, signal) || has_main {
-            sweep.pause = if has_main { Duration::ZERO } else { (sweep.pause * 2).clamp(Duration::from_millis(1), Duration::from_millis(100)) };
-            sweep.look_at = match (has_main, signal == Some(Signal::SIGKILL)) {
-                (true, false) => sweep.kill_at,
-                (true, true) => now + Duration::from_secs(1),
-                (false, _) => now + sweep.pause,
-            };
+        let has_members = census.signal(Family { mark, session: sweep.session }, signal);
+        if has_main {
+            // Its end is an event, so there is nothing to look for until the grace period is over.
+            sweep.look_at = if signal == Some(Signal::SIGKILL) { now + Duration::from_secs(1) } else { sweep.kill_at };
+            return;
+        }
+        if has_members {
+            (sweep.look_at, sweep.pause) = (now + sweep.pause, (sweep.pause * 2).min(Duration::from_millis(100)));
             return;
         }
         (self.sweep, self.is_clear) = (None, true);

@@ -38,7 +38,8 @@ impl Manager {
         if self.is_system {
             return Path::new("/etc/systemd/system").join(name);
         }
-        let home = || self.environment.get("HOME").map(PathBuf::from).or_else(|| Some(User::from_uid(geteuid()).ok()??.dir));
+        let home =
+            || self.environment.get("HOME").map(PathBuf::from).or_else(|| Some(User::from_uid(geteuid()).ok()??.dir));
         let config = self.environment.get("XDG_CONFIG_HOME").map(PathBuf::from);
         config.unwrap_or_else(|| home().unwrap_or_default().join(".config")).join("systemd/user").join(name)
     }
@@ -68,15 +69,17 @@ impl Manager {
     pub async fn systemctl(&self, args: &[&str]) -> Result<String> {
         let mut command = self.tool("systemctl")?;
         command.arg(if self.is_system { "--system" } else { "--user" }).arg("--no-ask-password").args(args);
-        let output = command.output().await.map_err(|cause| Error::unavailable(format!("can't run systemctl: {cause}")))?;
+        let output =
+            command.output().await.map_err(|cause| Error::unavailable(format!("can't run systemctl: {cause}")))?;
         if output.status.success() {
             return Ok(String::from_utf8_lossy(&output.stdout).into_owned());
         }
         let complaint = String::from_utf8_lossy(&output.stderr);
         let first = complaint.lines().next().unwrap_or("it gave no reason");
         if complaint.contains("Failed to connect") || complaint.contains("not been booted with systemd") {
-            return Err(Error::unavailable(format!("can't reach systemd: {first}"))
-                .with_hint("systemd must run this host; a user also needs a login session, or `loginctl enable-linger`"));
+            return Err(Error::unavailable(format!("can't reach systemd: {first}")).with_hint(
+                "systemd must run this host; a user also needs a login session, or `loginctl enable-linger`",
+            ));
         }
         Err(Error::failed(format!("systemctl {}: {first}", args.first().unwrap_or(&""))))
     }

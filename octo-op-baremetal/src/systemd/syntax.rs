@@ -53,7 +53,8 @@ pub fn quoted(word: &str) -> String {
 
 /// `argv` for `ExecStart=` and its like. Variables are expanded in the arguments, and not in the program's path.
 pub fn command_line(argv: &[String]) -> String {
-    let word = |(index, word): (usize, &String)| quoted(&if index == 0 { word.clone() } else { word.replace('$', "$$") });
+    let word =
+        |(index, word): (usize, &String)| quoted(&if index == 0 { word.clone() } else { word.replace('$', "$$") });
     argv.iter().enumerate().map(word).collect::<Vec<_>>().join(" ")
 }
 
