@@ -1,0 +1,458 @@
+use std::net::{IpAddr, SocketAddr};
+use std::path::PathBuf;
+use std::time::Duration;
+
+use clap::{Args, Subcommand, ValueEnum};
+use octo_core::Timestamp;
+
+use super::values;
+
+#[derive(Subcommand)]
+pub enum Command {
+    /// Bring the stack to what the files say, and wait until it is ready
+    #[command(visible_alias = "up")]
+    Start(Start),
+    /// Show what `start` would change, and why
+    Plan {
+        #[command(flatten)]
+        scope: Scope,
+        #[command(flatten)]
+        json: Json,
+        /// Exit with status 3 if there are changes
+        #[arg(long)]
+        exit_code: bool,
+    },
+    /// Stop services, dependants first; data stays
+    Stop(Stop),
+    /// Stop services and start them again, as they were last applied
+    Restart(Stop),
+    /// Set counts of replicas, which hold until the files' own counts change
+    Scale {
+        /// A service and its count
+        #[arg(required = true, value_name = "SERVICE=COUNT", value_parser = values::count)]
+        counts: Vec<(String, u32)>,
+        /// Also replace the replicas that stay
+        #[arg(long)]
+        force: bool,
+        #[command(flatten)]
+        wait: Wait,
+    },
+    /// Stop and remove all services
+    Down {
+        /// Also remove the named volumes and generated secrets
+        #[arg(short, long)]
+        volumes: bool,
+    },
+    /// Show the state and health of services
+    #[command(visible_alias = "ps")]
+    Status {
+        #[command(flatten)]
+        only: Only,
+        #[command(flatten)]
+        json: Json,
+        /// Show it again whenever it changes
+        #[arg(short, long)]
+        watch: bool,
+    },
+    /// Print the output of services
+    Logs(Logs),
+    /// Run a command in a running instance, and exit with its status
+    Exec {
+        #[command(flatten)]
+        attach: Attach,
+        /// Which instance, from 1 [default: the first that runs]
+        #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
+        index: Option<u32>,
+        /// The program and its arguments
+        #[arg(required = true, trailing_var_arg = true)]
+        command: Vec<String>,
+    },
+    /// Run a disposable instance of a service, and exit with its status
+    Run {
+        #[command(flatten)]
+        attach: Attach,
+        /// Don't start what the service depends on
+        #[arg(long)]
+        no_deps: bool,
+        /// Compose's flag for what always happens.
+        #[arg(long = "rm", hide = true)]
+        _remove: bool,
+        /// The program and its arguments [default: the service's command]
+        #[arg(trailing_var_arg = true)]
+        command: Vec<String>,
+    },
+    /// Run one of a service's actions, or list them
+    Action {
+        /// The service
+        service: String,
+        /// The action to run
+        name: Option<String>,
+        /// A parameter of the action
+        #[arg(long, value_name = "NAME=VALUE", value_parser = values::assignment, requires = "name")]
+        param: Vec<(String, String)>,
+        #[command(flatten)]
+        json: Json,
+    },
+    /// List the stacks that were started from this host
+    Ls(Json),
+    /// Print where a service's ports are published
+    Port {
+        /// The service
+        service: String,
+        /// A container port, such as 80 or 53/udp, or its name [default: all]
+        port: Option<String>,
+    },
+    /// Bring services' ports to this host, until interrupted
+    Forward {
+        /// Services, each optionally followed by its ports as PORT, LOCAL:PORT or :PORT [default: all published ports]
+        #[arg(value_name = "SERVICE|PORT")]
+        words: Vec<String>,
+        /// The address to listen on
+        #[arg(long, default_value = "127.0.0.1", value_name = "IP")]
+        address: IpAddr,
+    },
+    /// Build services' images or programs
+    Build {
+        #[command(flatten)]
+        only: Only,
+        /// Push the images to their registries
+        #[arg(long)]
+        push: bool,
+    },
+    /// Pull services' images, or download their programs
+    Pull(Only),
+    /// Run the `validate` steps, and the health checks of what is running
+    Check {
+        #[command(flatten)]
+        only: Only,
+        #[command(flatten)]
+        json: Json,
+    },
+    /// Print what has happened to the stack
+    Events {
+        /// Go on with new events
+        #[arg(short, long)]
+        follow: bool,
+        /// Only from this time on, such as 10m or 2030-01-02T15:04:05Z
+        #[arg(long, value_name = "TIME", value_parser = values::moment)]
+        since: Option<Timestamp>,
+        #[command(flatten)]
+        json: Json,
+    },
+    /// Draw the dependencies between services
+    Graph {
+        /// The notation
+        #[arg(long, default_value = "tree")]
+        format: Drawing,
+    },
+    /// Check, print and compare the merged configuration
+    #[command(subcommand)]
+    Config(Config),
+    /// Print what the operator would create, without contacting it
+    Render(Document),
+    /// List the revisions and the runs of actions
+    History(Json),
+    /// Go back to an earlier revision
+    Rollback {
+        /// Its number in `history` [default: the good one before the current]
+        revision: Option<u32>,
+        /// Go back past an irreversible step
+        #[arg(long)]
+        force: bool,
+        /// Only show what would change
+        #[arg(long)]
+        dry_run: bool,
+        #[command(flatten)]
+        wait: Wait,
+        #[command(flatten)]
+        json: Json,
+    },
+    /// Move included charts to a newer release, one major version at a time
+    Upgrade {
+        /// The release to reach [default: the newest that the range allows]
+        #[arg(id = "release", value_name = "VERSION")]
+        version: Option<String>,
+        /// Only show the steps
+        #[arg(long)]
+        dry_run: bool,
+        #[command(flatten)]
+        wait: Wait,
+        #[command(flatten)]
+        json: Json,
+    },
+    /// Print octoctl's version
+    Version {
+        /// Also list the stack's charts, and their newer releases
+        #[arg(long)]
+        check: bool,
+        #[command(flatten)]
+        json: Json,
+    },
+    /// Manage the keys whose signatures are accepted
+    #[command(subcommand)]
+    Trust(Trust),
+    /// List, read and rotate the stack's secrets
+    #[command(subcommand)]
+    Secrets(Secrets),
+    /// Keep the stack as it should be, until interrupted
+    Reconcile {
+        /// Tell of drift, and change nothing
+        #[arg(long)]
+        report_only: bool,
+        /// Also apply edits to the files
+        #[arg(long)]
+        watch: bool,
+        /// Serve /metrics and /healthz at this address, such as 127.0.0.1:9100
+        #[arg(long, value_name = "IP:PORT")]
+        listen: Option<SocketAddr>,
+    },
+    /// Bring the stack back after a reboot, through systemd
+    #[command(subcommand)]
+    Autostart(Autostart),
+    /// Print a shell's completion script
+    Completions {
+        /// The shell
+        shell: clap_complete::Shell,
+    },
+    /// Write manual pages
+    Man {
+        /// The folder to write them to
+        dir: PathBuf,
+    },
+    /// Prints the reference part of docs/cli.md.
+    #[command(hide = true)]
+    Reference,
+    /// Runs the agent of the deployment in this state folder.
+    #[command(hide = true)]
+    Agent { dir: PathBuf },
+    /// What an autostart unit runs when it starts.
+    #[command(hide = true)]
+    Boot { dir: PathBuf },
+    /// What an autostart unit runs when it stops.
+    #[command(hide = true)]
+    Shutdown { dir: PathBuf },
+}
+
+#[derive(Args, Clone, Copy)]
+pub struct Json {
+    /// Print JSON
+    #[arg(long = "json", id = "json")]
+    pub on: bool,
+}
+
+#[derive(Args)]
+pub struct Only {
+    /// Only these services [default: all]
+    #[arg(value_name = "SERVICE")]
+    pub services: Vec<String>,
+}
+
+#[derive(Args)]
+pub struct Scope {
+    /// Only these services, and what they depend on [default: all]
+    #[arg(value_name = "SERVICE")]
+    pub services: Vec<String>,
+    /// Leave out what the named services depend on
+    #[arg(long)]
+    pub no_deps: bool,
+    /// Replace services even if nothing differs
+    #[arg(long, alias = "force-recreate")]
+    pub force: bool,
+}
+
+#[derive(Args)]
+pub struct Wait {
+    /// How long each service has to become ready, such as 90s
+    #[arg(long, value_name = "DURATION", value_parser = values::duration)]
+    pub timeout: Option<Duration>,
+}
+
+#[derive(Args)]
+pub struct Start {
+    #[command(flatten)]
+    pub scope: Scope,
+    /// Don't wait for new services that nothing depends on
+    #[arg(long)]
+    pub no_wait: bool,
+    #[command(flatten)]
+    pub wait: Wait,
+    /// Only show what would change
+    #[arg(long)]
+    pub dry_run: bool,
+    /// Leave a failed update as it is
+    #[arg(long)]
+    pub no_rollback: bool,
+    /// Stay, print the logs, and stop the stack on SIGTERM or Ctrl-C; works as a container's init
+    #[arg(long, conflicts_with_all = ["dry_run", "json"])]
+    pub foreground: bool,
+    #[command(flatten)]
+    pub json: Json,
+    /// Compose's flag for what always happens.
+    #[arg(short = 'd', long = "detach", hide = true, conflicts_with = "foreground")]
+    _detach: bool,
+}
+
+#[derive(Args)]
+pub struct Stop {
+    #[command(flatten)]
+    pub only: Only,
+    /// Kill them, without their grace period
+    #[arg(long)]
+    pub force: bool,
+}
+
+#[derive(Args)]
+pub struct Logs {
+    #[command(flatten)]
+    pub only: Only,
+    /// Go on with new lines
+    #[arg(short, long)]
+    pub follow: bool,
+    /// Begin with this many of each instance's last lines
+    #[arg(short = 'n', long, value_name = "N", value_parser = values::tail)]
+    pub tail: Option<usize>,
+    /// Only from this time on, such as 10m or 2030-01-02T15:04:05Z
+    #[arg(long, value_name = "TIME", value_parser = values::moment)]
+    pub since: Option<Timestamp>,
+    /// Show each line's time
+    #[arg(short, long)]
+    pub timestamps: bool,
+    /// Don't show each line's service
+    #[arg(long, alias = "no-log-prefix")]
+    pub no_prefix: bool,
+}
+
+#[derive(Args)]
+pub struct Attach {
+    /// The service
+    pub service: String,
+    /// Give it no terminal, even when run from one
+    #[arg(short = 'T', long, alias = "no-TTY")]
+    pub no_tty: bool,
+    /// Set a variable; with no value, pass on this shell's
+    #[arg(short, long, value_name = "NAME[=VALUE]")]
+    pub env: Vec<String>,
+    /// Run as this user
+    #[arg(short, long)]
+    pub user: Option<String>,
+    /// Run in this folder
+    #[arg(short, long, value_name = "DIR")]
+    pub workdir: Option<PathBuf>,
+    /// Compose's flag for what always happens.
+    #[arg(short = 'i', long = "interactive", hide = true)]
+    _interactive: bool,
+    /// Compose's flag for what happens at a terminal.
+    #[arg(short = 't', long = "tty", hide = true)]
+    _tty: bool,
+}
+
+#[derive(Args)]
+pub struct Document {
+    /// The notation
+    #[arg(long, default_value = "yaml")]
+    pub format: Format,
+    /// Show secrets instead of masking them
+    #[arg(long)]
+    pub reveal: bool,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+pub enum Format {
+    Yaml,
+    Json,
+    Toml,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+pub enum Drawing {
+    Tree,
+    Mermaid,
+    Dot,
+}
+
+#[derive(Subcommand)]
+pub enum Config {
+    /// Check the files, without contacting a backend
+    Validate,
+    /// Print the merged configuration
+    Show {
+        /// Only this service
+        service: Option<String>,
+        #[command(flatten)]
+        document: Document,
+    },
+    /// Compare a revision with the files, or with another revision
+    Diff {
+        /// A revision [default: the current one]
+        #[arg(value_name = "A")]
+        from: Option<u32>,
+        /// Another revision [default: the files]
+        #[arg(value_name = "B")]
+        to: Option<u32>,
+        #[command(flatten)]
+        json: Json,
+    },
+    /// Print the JSON Schema of a stack file, for editors
+    Schema {
+        /// The notation
+        #[arg(long, default_value = "json")]
+        format: Format,
+    },
+}
+
+#[derive(Subcommand)]
+pub enum Trust {
+    /// Trust an OpenPGP public key
+    Add {
+        /// Its file or URL
+        key: String,
+        /// Adding a key is the confirmation.
+        #[arg(short = 'y', long = "yes", hide = true)]
+        _yes: bool,
+    },
+    /// Stop trusting a key
+    Remove {
+        /// Its fingerprint
+        fingerprint: String,
+    },
+    /// List the trusted keys
+    List(Json),
+    /// Show the keys that the stack's includes name, and trust them once confirmed
+    All {
+        /// Don't ask
+        #[arg(short, long)]
+        yes: bool,
+    },
+}
+
+#[derive(Subcommand)]
+pub enum Secrets {
+    /// List the secrets and who gets them, without their values
+    List(Json),
+    /// Print a secret's value
+    Get {
+        /// The secret
+        name: String,
+        /// Asking for a value reveals it.
+        #[arg(long = "reveal", hide = true)]
+        _reveal: bool,
+    },
+    /// Make or fetch secrets anew, and update the services that get them
+    Rotate {
+        /// The secrets
+        #[arg(required = true, value_name = "NAME")]
+        names: Vec<String>,
+        #[command(flatten)]
+        wait: Wait,
+    },
+}
+
+#[derive(Subcommand)]
+pub enum Autostart {
+    /// Install a unit that brings back the last good revision at boot
+    Enable,
+    /// Remove that unit; the stack keeps running
+    Disable,
+    /// Say whether it is installed
+    Status(Json),
+}

@@ -1,0 +1,179 @@
+//! `start`, `stop`, `restart`, `scale`, `down`, `build` and `pull`.
+
+use octo_core::engine::{Applied, ApplyOptions, Status, StopOptions};
+use octo_core::model::{Port, Protocol};
+use octo_core::operator::{PrepareMode, Published};
+use octo_core::{Deployment, Project, Result};
+
+use super::Session;
+use crate::args::{Json, Scope, Start, Stop, Wait};
+use crate::console::style::{Tone, address, few, one_line, plural};
+
+const MOST_ADDRESSES: usize = 20;
+
+impl Scope {
+    pub fn narrow(&self, mut options: ApplyOptions) -> ApplyOptions {
+        (options.services, options.no_deps, options.force) = (self.services.clone(), self.no_deps, self.force);
+        options
+    }
+}
+
+impl Start {
+    pub fn options(&self) -> ApplyOptions {
+        let mut options = self.scope.narrow(ApplyOptions::default());
+        (options.no_wait, options.no_rollback, options.timeout) = (self.no_wait, self.no_rollback, self.wait.timeout);
+        options
+    }
+}
+
+impl Stop {
+    fn options(self) -> StopOptions {
+        let mut options = StopOptions::default();
+        (options.services, options.force) = (self.only.services, self.force);
+        options
+    }
+}
+
+impl Session {
+    pub(super) async fn start(&self, start: &Start) -> Result<()> {
+        let project = self.load(&start.scope.services).await?;
+        let mut options = start.options();
+        options.cancel = self.cancel()?;
+        let applied = project.apply(&options).await?;
+        self.applied(project.deployment(), &applied, start.json)?;
+        if start.json.on { Ok(()) } else { self.addresses(&project).await }
+    }
+
+    pub(super) async fn scale(&self, counts: Vec<(String, u32)>, force: bool, wait: &Wait) -> Result<()> {
+        let services: Vec<String> = counts.iter().map(|(service, _)| service.clone()).collect();
+        let project = self.load(&services).await?;
+        let mut options = Scope { services, no_deps: true, force }.narrow(self.options(wait)?);
+        options.scale = counts.into_iter().collect();
+        self.applied(project.deployment(), &project.apply(&options).await?, Json { on: false })
+    }
+
+    pub(super) async fn stop(&self, stop: Stop) -> Result<()> {
+        let deployment = self.attach(&stop.only.services).await?;
+        match self.interruptible(deployment.stop(&stop.options())).await?.as_slice() {
+            [] => self.summary("Nothing was running."),
+            stopped => self.summary(&format!("Stopped {}.", few(stopped))),
+        }
+    }
+
+    pub(super) async fn restart(&self, stop: Stop) -> Result<()> {
+        let deployment = self.attach(&stop.only.services).await?;
+        let applied = self.interruptible(deployment.restart(&stop.options())).await?;
+        match applied.changed.as_slice() {
+            [] => self.summary("There was nothing to restart.")?,
+            changed => self.summary(&format!("Restarted {}.", few(changed)))?,
+        }
+        self.notes(&applied)
+    }
+
+    pub(super) async fn down(&self, volumes: bool) -> Result<()> {
+        let deployment = self.attach(&[]).await?;
+        self.interruptible(deployment.down(volumes)).await?;
+        let data = if volumes { "its volumes are removed" } else { "any data is kept" };
+        self.summary(&format!("{} is down; {data}.", deployment.project()))
+    }
+
+    pub(super) async fn prepare(&self, services: &[String], mode: PrepareMode) -> Result<()> {
+        let project = self.load(services).await?;
+        let (verb, done) = match mode {
+            PrepareMode::Pull => ("pull", "Pulled"),
+            PrepareMode::BuildAndPush => ("build", "Built and pushed"),
+            _ => ("build", "Built"),
+        };
+        match self.interruptible(project.prepare(services, mode)).await?.as_slice() {
+            [] => self.summary(&format!("There was nothing to {verb}.")),
+            services => self.summary(&format!("{done} {}.", few(services))),
+        }
+    }
+
+    /// What a change came to. `--quiet` leaves it to the exit status.
+    pub(super) fn summary(&self, text: &str) -> Result<()> {
+        self.console.finish();
+        if self.console.is_quiet() { Ok(()) } else { self.console.line(one_line(text)) }
+    }
+
+    pub(super) fn applied(&self, deployment: &Deployment, applied: &Applied, json: Json) -> Result<()> {
+        self.console.finish();
+        if json.on {
+            return self.console.json(applied);
+        }
+        let (project, revision) = (deployment.project(), applied.revision);
+        self.summary(&match applied.changed.as_slice() {
+            [] => format!("{project} is up to date at revision {revision}."),
+            changed => format!(
+                "{project} is at revision {revision}: {} changed ({}).",
+                plural(changed.len(), "service"),
+                few(changed)
+            ),
+        })?;
+        self.notes(applied)
+    }
+
+    fn notes(&self, applied: &Applied) -> Result<()> {
+        applied.notes.iter().try_for_each(|note| self.console.line(format!("note: {}", one_line(note))))
+    }
+
+    /// Says where the published ports are reached.
+    pub(super) async fn addresses(&self, project: &Project) -> Result<()> {
+        let services = &project.stack().services;
+        if self.console.is_quiet() || services.values().all(|service| service.ports.is_empty()) {
+            return Ok(());
+        }
+        // The change is done, so a backend that is lost now doesn't fail it.
+        let status = project.deployment().status(&[]).await.unwrap_or_else(|_| Status::default());
+        let (mut lines, mut unreached) = (vec![], vec![]);
+        for service in
+            status.services.iter().filter(|service| !service.state.has_ended() && !service.instances.is_empty())
+        {
+            let declared = services.get(&service.name).map_or(&[][..], |service| &service.ports);
+            let urls = service
+                .ports
+                .iter()
+                .filter_map(|port| Some(url(port, declared.iter().find(|own| own.target == port.target)?)));
+            let before = lines.len();
+            lines.extend(urls.map(|url| (one_line(&service.name), one_line(&url))));
+            if lines.len() == before && !declared.is_empty() {
+                unreached.push(service.name.clone());
+            }
+        }
+        lines.dedup();
+        let more = lines.len().saturating_sub(MOST_ADDRESSES);
+        lines.truncate(MOST_ADDRESSES);
+        let width = lines.iter().map(|(name, _)| name.len()).max().unwrap_or(0);
+        for (name, url) in lines {
+            self.console.line(format!("  {name:width$}  {}", self.console.palette().paint(Tone::Series(0), &url)))?;
+        }
+        if more > 0 {
+            self.console.line(format!("  and {more} more: see `octoctl status`"))?;
+        }
+        if !unreached.is_empty() {
+            self.summary(&format!("  `octoctl forward` brings the ports of {} to this host", few(&unreached)))?;
+        }
+        Ok(())
+    }
+}
+
+pub(super) fn is_local(host: &str) -> bool {
+    matches!(host, "" | "0.0.0.0" | "::" | "[::]" | "127.0.0.1" | "localhost")
+}
+
+/// Where a person finds a port. It is taken to speak HTTP unless the file or its number says otherwise.
+fn url(port: &Published, declared: &Port) -> String {
+    const NOT_HTTP: &[u16] = &[
+        21, 22, 25, 53, 110, 143, 389, 465, 587, 636, 993, 1025, 1433, 1521, 1883, 2181, 3306, 4222, 5432, 5672, 6379,
+        9042, 9092, 11211, 26257, 27017, 50051,
+    ];
+    let place = address(if is_local(&port.host) { "localhost" } else { &port.host }, port.port);
+    match (declared.app_protocol.as_deref(), declared.name.as_deref(), port.target) {
+        _ if port.protocol != Protocol::Tcp => format!("{place}/{}", port.protocol),
+        (Some(scheme), ..) => format!("{scheme}://{place}"),
+        (_, Some("https"), _) | (_, _, 443 | 8443) => format!("https://{place}"),
+        (_, Some("grpc" | "tcp"), _) => place,
+        (_, _, target) if NOT_HTTP.contains(&target) => place,
+        _ => format!("http://{place}"),
+    }
+}

@@ -1,0 +1,260 @@
+//! `start --foreground`: the stack lives as long as this command, which may be a container's init.
+
+use std::collections::HashMap;
+use std::sync::Arc;
+use std::time::Duration;
+
+use futures::StreamExt;
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
+use octo_core::engine::{Cancel, ServiceLine, ServiceStatus, Status, StopOptions};
+use octo_core::operator::{LogOptions, State};
+use octo_core::{Deployment, Error, ErrorKind, Project, Result, Timestamp};
+use tokio::signal::unix::SignalKind;
+use tokio::time::{sleep, timeout};
+
+use super::Session;
+use super::exec::exit_status;
+use super::logs::{BATCH, Printer};
+use crate::args::{Json, Start};
+use crate::console::Console;
+use crate::{reaper, signals};
+
+/// The pause before trying again for a lock, a backend or a log.
+const PAUSE: Duration = Duration::from_millis(100);
+/// A signal to the process group arrives twice: once directly, and once through the reaper.
+const ECHO: Duration = Duration::from_millis(500);
+/// How long the last lines may take to print.
+const LAST_LINES: Duration = Duration::from_secs(5);
+
+impl Session {
+    pub(super) async fn foreground(&self, start: &Start) -> Result<u8> {
+        self.console.plain();
+        let mut signals = vec![];
+        for signal in reaper::FORWARDED {
+            signals.push((signal, signals::listen(SignalKind::from_raw(signal as i32))?));
+        }
+        let project = self.load(&start.scope.services).await?;
+        let deployment = project.deployment();
+        let (stop, hurry) = requests_to_stop()?;
+        for (signal, mut arrivals) in signals {
+            let (deployment, console) = (deployment.clone(), self.console.clone());
+            tokio::spawn(async move {
+                while arrivals.recv().await.is_some() {
+                    pass_on(signal, &deployment).await.unwrap_or_else(|error| console.warn(&error));
+                }
+            });
+        }
+        let was_running = deployment.status(&[]).await?.services.iter().any(|service| service.state == State::Running);
+        let over = Cancel::default();
+        let logs = tokio::spawn(Tail::new(&project, &self.console).run(over.clone()));
+
+        let mut options = start.options();
+        options.cancel = stop.clone();
+        // With nothing to go back to, what failed stays to give its exit status.
+        options.no_rollback |= !was_running;
+        let ending = match project.apply(&options).await {
+            Ok(applied) => {
+                let told = async {
+                    self.applied(deployment, &applied, Json { on: false })?;
+                    self.addresses(&project).await
+                };
+                told.await.unwrap_or_else(|error| self.console.warn(&error));
+                signals::until(&stop, async { Ok(ending(&project).await) }).await.unwrap_or(Ending::Asked)
+            }
+            Err(error) if error.kind() == ErrorKind::Cancelled => Ending::Asked,
+            // These are not this command's services to stop.
+            Err(error)
+                if was_running || matches!(error.kind(), ErrorKind::Locked | ErrorKind::Config | ErrorKind::Usage) =>
+            {
+                return Err(error);
+            }
+            Err(error) => {
+                let status = deployment.status(&[]).await.unwrap_or_default();
+                let code = status.services.iter().find_map(failure);
+                Ending::Failed(error, code.unwrap_or(1))
+            }
+        };
+        let stopped = if matches!(ending, Ending::Down) { Ok(()) } else { stop_all(deployment, &hurry).await };
+        over.cancel();
+        let _ = timeout(LAST_LINES, logs).await;
+        match ending {
+            Ending::Failed(error, code) => {
+                stopped.unwrap_or_else(|error| self.console.warn(&error));
+                self.console.error(&error);
+                return Ok(code);
+            }
+            Ending::Completed => self.console.note("All services have completed."),
+            Ending::Down => self.console.note("The stack was taken down."),
+            Ending::Asked => {}
+        }
+        stopped.map(|()| 0)
+    }
+}
+
+enum Ending {
+    Asked,
+    Completed,
+    Down,
+    Failed(Error, u8),
+}
+
+/// The first SIGTERM or SIGINT, and the second.
+fn requests_to_stop() -> Result<(Cancel, Cancel)> {
+    let (mut endings, requests) = (signals::Endings::listen()?, (Cancel::default(), Cancel::default()));
+    let (stop, hurry) = requests.clone();
+    tokio::spawn(async move {
+        endings.next().await;
+        stop.cancel();
+        let _ = timeout(ECHO, async {
+            loop {
+                endings.next().await;
+            }
+        })
+        .await;
+        endings.next().await;
+        hurry.cancel();
+        endings.next().await;
+        std::process::exit(signals::INTERRUPTED.into());
+    });
+    Ok(requests)
+}
+
+async fn pass_on(signal: Signal, deployment: &Deployment) -> Result<()> {
+    let status = deployment.status(&[]).await?;
+    // An engine's process ids are of its own namespace, which may not be ours.
+    let local =
+        status.services.iter().filter(|service| !matches!(service.operator.as_str(), "docker-compose" | "kubernetes"));
+    let running = local.flat_map(|service| &service.instances).filter(|instance| instance.state == State::Running);
+    for pid in running.filter_map(|instance| i32::try_from(instance.pid?).ok()).filter(|pid| *pid > 1) {
+        let _ = kill(Pid::from_raw(pid), signal);
+    }
+    Ok(())
+}
+
+/// Stops in order, waiting for another command's lock; once `hurry` is cancelled, kills.
+async fn stop_all(deployment: &Deployment, hurry: &Cancel) -> Result<()> {
+    let stop = async |force| {
+        let mut options = StopOptions::default();
+        options.force = force;
+        loop {
+            match deployment.stop(&options).await {
+                Err(error) if error.kind() == ErrorKind::Locked => sleep(PAUSE).await,
+                Err(error) if error.kind() == ErrorKind::NotFound => return Ok(()),
+                stopped => return stopped.map(drop),
+            }
+        }
+    };
+    match signals::until(hurry, stop(false)).await {
+        Err(error) if error.kind() == ErrorKind::Cancelled => stop(true).await,
+        stopped => stopped,
+    }
+}
+
+/// Waits until the stack is over. A backend that is lost is waited for.
+async fn ending(project: &Project) -> Ending {
+    let deployment = project.deployment();
+    loop {
+        let mut statuses = deployment.watch_status(&[]);
+        while let Some(Ok(status)) = statuses.next().await {
+            if verdict(project, &status).is_none() {
+                continue;
+            }
+            // Another command's change passes through states that look like the end.
+            match deployment.status(&[]).await.map(|status| verdict(project, &status)) {
+                Ok(Some(ending)) => return ending,
+                _ => break,
+            }
+        }
+        sleep(PAUSE).await;
+    }
+}
+
+fn verdict(project: &Project, status: &Status) -> Option<Ending> {
+    if status.revision.is_none() || status.services.is_empty() {
+        return Some(Ending::Down);
+    }
+    let is_job =
+        |name: &String| project.stack().services.get(name).is_some_and(|service| service.octocompose.job.is_some());
+    let wanted = || status.services.iter().filter(|service| !service.instances.is_empty());
+    // A service that was stopped by hand may be started again.
+    let over =
+        wanted().count() > 0 && wanted().all(|service| matches!(service.state, State::Completed | State::Failed));
+    // A job that fails later has failed its own command, and the services go on.
+    let failed = wanted()
+        .filter(|service| over || !is_job(&service.name))
+        .find_map(|service| Some((service, failure(service)?)));
+    match failed {
+        Some((service, code)) => {
+            let error = Error::failed(format!("{} ended with status {code}, and won't be restarted", service.name));
+            Some(Ending::Failed(error.with_details(service.reason.clone()), code))
+        }
+        None => over.then_some(Ending::Completed),
+    }
+}
+
+/// The exit status of a service that has failed for good.
+fn failure(service: &ServiceStatus) -> Option<u8> {
+    let code = service.instances.iter().filter_map(|instance| instance.exit_code).find(|code| *code != 0);
+    let over = service.instances.iter().all(|instance| instance.state.has_ended());
+    (over && service.state == State::Failed).then(|| code.map_or(1, exit_status))
+}
+
+/// Prints every line since the start once, however often the logs have to be opened.
+struct Tail {
+    deployment: Deployment,
+    printer: Printer,
+    begun: Timestamp,
+    /// For each label, the time of its last printed line, and how many printed lines have that time.
+    printed: HashMap<Arc<str>, (Timestamp, usize)>,
+}
+
+impl Tail {
+    /// How far one service's lines may trail another's.
+    const LAG: Duration = Duration::from_secs(30);
+
+    fn new(project: &Project, console: &Console) -> Self {
+        let mut printer = Printer::new(console, true, false);
+        printer.width = project.stack().services.keys().map(String::len).max().unwrap_or(0);
+        Self { deployment: project.deployment().clone(), printer, begun: Timestamp::now(), printed: HashMap::new() }
+    }
+
+    async fn run(mut self, over: Cancel) {
+        let follow = async {
+            loop {
+                // There are no logs until the first revision is stored.
+                let _ = self.copy(true).await;
+                sleep(PAUSE).await;
+            }
+        };
+        let _: Result<()> = signals::until(&over, follow).await;
+        let _ = self.copy(false).await;
+    }
+
+    async fn copy(&mut self, follow: bool) -> Result<()> {
+        let newest = self.printed.values().filter_map(|(time, _)| time.checked_sub(Self::LAG).ok()).max();
+        let mut options = LogOptions::default();
+        (options.follow, options.since) = (follow, newest.max(Some(self.begun)));
+        let mut before = self.printed.clone();
+        let mut is_new = |line: &ServiceLine| match before.get_mut(&line.label) {
+            Some((time, count)) if line.line.time == *time && *count > 0 => {
+                *count -= 1;
+                false
+            }
+            Some((time, _)) => line.line.time >= *time,
+            None => true,
+        };
+        let mut batches = self.deployment.logs(&[], &options).await?.ready_chunks(BATCH);
+        while let Some(batch) = batches.next().await {
+            let lines: Vec<ServiceLine> = batch.into_iter().flatten().filter(&mut is_new).collect();
+            for ServiceLine { label, line, .. } in &lines {
+                let last = self.printed.entry(label.clone()).or_insert((line.time, 0));
+                *last = (*last).max((line.time, 0));
+                last.1 += usize::from(last.0 == line.time);
+            }
+            // Whoever reads the output may be slow, and must not hold up the stack's stop.
+            tokio::task::block_in_place(|| self.printer.print(lines.iter()))?;
+        }
+        Ok(())
+    }
+}

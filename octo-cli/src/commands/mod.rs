@@ -1,0 +1,140 @@
+//! What each command does.
+
+mod autostart;
+mod change;
+mod config;
+mod exec;
+mod foreground;
+mod forward;
+mod history;
+mod logs;
+mod manual;
+mod plan;
+mod secrets;
+mod status;
+mod trust;
+
+use octo_core::engine::{ApplyOptions, Cancel, ReconcileOptions};
+use octo_core::operator::PrepareMode;
+use octo_core::{Deployment, Engine, Project, Result, Source};
+
+use crate::args::{Command, Config, Wait};
+use crate::console::Console;
+use crate::signals;
+
+/// One run of the program.
+pub struct Session {
+    pub engine: Engine,
+    pub source: Source,
+    pub console: Console,
+}
+
+/// Runs a command that needs no stack and no place for state; `None` for any other.
+pub fn run_without_engine(command: &Command, console: &Console) -> Option<Result<u8>> {
+    let done = match command {
+        Command::Completions { shell } => manual::completions(*shell, console),
+        Command::Man { dir } => manual::pages(dir, console),
+        Command::Reference => console.write(manual::reference()),
+        Command::Version { check: false, json } => history::version(None, *json, console),
+        Command::Config(Config::Schema { format }) => config::print(&octo_core::config::schema(), *format, console),
+        _ => return None,
+    };
+    Some(done.map(|()| 0))
+}
+
+impl Session {
+    /// Gives the exit status.
+    pub async fn run(&self, command: Command) -> Result<u8> {
+        let done = match command {
+            Command::Start(start) if start.foreground => return self.foreground(&start).await,
+            Command::Plan { scope, json, exit_code } => return self.plan(&scope, json, exit_code).await,
+            Command::Exec { attach, index, command } => return self.exec(attach, index, command).await,
+            Command::Run { attach, no_deps, command, .. } => return self.run_once(attach, no_deps, command).await,
+            Command::Action { service, name: Some(name), param, json } => {
+                return self.action(&service, &name, param, json).await;
+            }
+            Command::Action { service, name: None, json, .. } => self.actions(&service, json).await,
+            Command::Start(start) if start.dry_run => self.plan(&start.scope, start.json, false).await.map(drop),
+            Command::Start(start) => self.start(&start).await,
+            Command::Stop(stop) => self.stop(stop).await,
+            Command::Restart(stop) => self.restart(stop).await,
+            Command::Scale { counts, force, wait } => self.scale(counts, force, &wait).await,
+            Command::Down { volumes } => self.down(volumes).await,
+            Command::Status { only, json, watch } => self.status(&only.services, json, watch).await,
+            Command::Logs(logs) => self.logs(&logs).await,
+            Command::Ls(json) => self.list(json).await,
+            Command::Port { service, port } => self.port(service, port.as_deref()).await,
+            Command::Forward { words, address } => self.forward(&words, address).await,
+            Command::Build { only, push: false } => self.prepare(&only.services, PrepareMode::Build).await,
+            Command::Build { only, push: true } => self.prepare(&only.services, PrepareMode::BuildAndPush).await,
+            Command::Pull(only) => self.prepare(&only.services, PrepareMode::Pull).await,
+            Command::Check { only, json } => self.check(&only.services, json).await,
+            Command::Events { follow, since, json } => self.events(follow, since, json).await,
+            Command::Graph { format } => self.graph(format).await,
+            Command::Config(command) => self.config(command).await,
+            Command::Render(document) => self.render(&document).await,
+            Command::History(json) => self.history(json).await,
+            Command::Rollback { revision, force, dry_run, wait, json } => {
+                self.rollback(revision, force, dry_run, &wait, json).await
+            }
+            Command::Upgrade { version, dry_run, wait, json } => {
+                self.upgrade(version.as_deref(), dry_run, &wait, json).await
+            }
+            Command::Version { json, .. } => {
+                history::version(Some(self.load(&[]).await?.updates().await?), json, &self.console)
+            }
+            Command::Trust(command) => self.trust(command).await,
+            Command::Secrets(command) => self.secrets(command).await,
+            Command::Reconcile { report_only, watch, listen } => {
+                let (project, mut options) = (self.load(&[]).await?, ReconcileOptions::default());
+                (options.report_only, options.watch, options.listen) = (report_only, watch, listen);
+                options.cancel = self.cancel()?;
+                self.console.show_events();
+                project.reconcile(&options).await
+            }
+            Command::Autostart(command) => self.autostart(command).await,
+            Command::Agent { dir } => {
+                self.console.plain();
+                self.engine.reopen(&dir).await?.run_agent().await
+            }
+            Command::Boot { dir } => self.boot(&dir).await,
+            Command::Shutdown { dir } => self.shutdown(&dir).await,
+            Command::Completions { .. } | Command::Man { .. } | Command::Reference => Ok(()),
+        };
+        done.map(|()| 0)
+    }
+
+    /// Naming a service makes it active, whatever its profiles.
+    fn source_with(&self, services: &[String]) -> Source {
+        let mut source = self.source.clone();
+        source.services = services.to_vec();
+        source
+    }
+
+    async fn load(&self, services: &[String]) -> Result<Project> {
+        self.engine.load(&self.source_with(services)).await
+    }
+
+    /// For commands that must work when the files don't load.
+    async fn attach(&self, services: &[String]) -> Result<Deployment> {
+        self.engine.attach(&self.source_with(services)).await
+    }
+
+    fn cancel(&self) -> Result<Cancel> {
+        signals::cancel(&self.console)
+    }
+
+    /// Runs work that takes no [`Cancel`] until it ends or Ctrl-C drops it, then takes away its progress.
+    async fn interruptible<T>(&self, work: impl Future<Output = Result<T>>) -> Result<T> {
+        let result = signals::until(&self.cancel()?, work).await;
+        self.console.finish();
+        result
+    }
+
+    /// The options of a change that Ctrl-C cancels.
+    fn options(&self, wait: &Wait) -> Result<ApplyOptions> {
+        let mut options = ApplyOptions::default();
+        (options.timeout, options.cancel) = (wait.timeout, self.cancel()?);
+        Ok(options)
+    }
+}

@@ -1,0 +1,200 @@
+//! `status`, `ls`, `port` and `check`.
+
+use std::slice;
+use std::time::Duration;
+
+use futures::StreamExt;
+use octo_core::engine::{Listing, Outcome, ServiceStatus, Status};
+use octo_core::model::Protocol;
+use octo_core::operator::{Health, Published, State};
+use octo_core::{Error, Result};
+use serde_json::json;
+
+use super::Session;
+use crate::args::Json;
+use crate::console::style::{Palette, Tone, address, age, few, one_line, plural};
+use crate::console::table::{cell, table, toned};
+
+/// How long `ls` waits for one backend.
+const GLANCE: Duration = Duration::from_secs(3);
+
+impl Session {
+    pub(super) async fn status(&self, services: &[String], json: Json, watch: bool) -> Result<()> {
+        let (deployment, console) = (self.attach(services).await?, &self.console);
+        if !watch {
+            let status = deployment.status(services).await?;
+            return if json.on { console.json(&status) } else { console.write(describe(&status, console.palette())) };
+        }
+        let mut statuses = deployment.watch_status(services);
+        while !console.is_closed()
+            && let Some(status) = statuses.next().await
+        {
+            match status? {
+                status if json.on => console.json_line(&status)?,
+                status if console.is_terminal() => {
+                    console.write(format!("\x1b[H\x1b[2J{}", describe(&status, console.palette())))?
+                }
+                status => console.line(describe(&status, console.palette()))?,
+            }
+        }
+        Ok(())
+    }
+
+    pub(super) async fn list(&self, json: Json) -> Result<()> {
+        let listings = self.engine.deployments();
+        let states: Vec<_> =
+            futures::stream::iter(&listings).map(|listing| self.glance(listing)).buffered(16).collect().await;
+        let rows = listings.iter().zip(states);
+        if json.on {
+            let row = |(listing, state): (&Listing, String)| {
+                let (dir, state_dir) = (listing.dir.to_string_lossy(), listing.state_dir.to_string_lossy());
+                json!({"project": listing.project, "destination": listing.destination, "dir": dir, "state_dir": state_dir, "state": state})
+            };
+            return self.console.json(&Vec::from_iter(rows.map(row)));
+        }
+        let rows =
+            rows.map(|(row, state)| [cell(&row.project), cell(state), cell(&row.destination), cell(row.dir.display())]);
+        self.console.write(table(["PROJECT", "STATE", "DESTINATION", "FOLDER"], rows, self.console.palette()))
+    }
+
+    /// How many of a deployment's services are in each state.
+    async fn glance(&self, listing: &Listing) -> String {
+        let status = async { self.engine.reopen(&listing.state_dir).await?.status(&[]).await };
+        let Ok(Ok(status)) = tokio::time::timeout(GLANCE, status).await else { return "unreachable".into() };
+        let counts = State::ALL.iter().filter_map(|state| {
+            let count = status.services.iter().filter(|service| service.state == *state).count();
+            (count > 0).then(|| format!("{count} {state}"))
+        });
+        counts.collect::<Vec<_>>().join(", ")
+    }
+
+    pub(super) async fn port(&self, service: String, port: Option<&str>) -> Result<()> {
+        let services = slice::from_ref(&service);
+        let deployment = self.attach(services).await?;
+        let status = deployment.status(services).await?;
+        let (number, protocol) = match port.map(|port| port.split_once('/').unwrap_or((port, "tcp"))) {
+            None => (None, None),
+            Some((number, protocol)) => match number.parse::<u16>() {
+                Ok(number) => (Some(number), Some(protocol)),
+                Err(_) => (Some(self.named_port(&service, number).await?), None),
+            },
+        };
+        let wanted = |found: &&Published| {
+            number.is_none_or(|number| number == found.target)
+                && protocol.is_none_or(|name| name == found.protocol.as_str())
+        };
+        let mut found: Vec<_> = status.services.iter().flat_map(|service| &service.ports).filter(wanted).collect();
+        found.dedup_by_key(|found| (found.target, found.port, found.protocol));
+        if !found.is_empty() {
+            return found.iter().try_for_each(|found| self.console.line(one_line(&address(&found.host, found.port))));
+        }
+        if !status.services.iter().any(|service| service.state == State::Running) {
+            return Err(Error::not_found(format!("{service} is not running")).with_hint("run `octoctl start`"));
+        }
+        let which = port.map_or("any port".to_owned(), |port| format!("port {port}"));
+        Err(Error::not_found(format!("{service} does not publish {which} to this host"))
+            .with_hint(format!("list it under `ports`, or run `octoctl forward {service}`")))
+    }
+
+    async fn named_port(&self, service: &str, name: &str) -> Result<u16> {
+        let project = self.load(&[service.to_owned()]).await?;
+        let ports = &project.stack().service(service)?.ports;
+        ports.iter().find(|port| port.name.as_deref() == Some(name)).map(|port| port.target).ok_or_else(|| {
+            let hint = octo_core::text::suggest(name, ports.iter().filter_map(|port| port.name.as_deref()));
+            Error::usage(format!("{service} has no port named `{name}`")).with_hint(hint)
+        })
+    }
+
+    pub(super) async fn check(&self, services: &[String], json: Json) -> Result<()> {
+        let project = self.load(services).await?;
+        let verdicts = self.interruptible(project.check(services)).await?;
+        if json.on {
+            self.console.json(&verdicts)?;
+        } else if verdicts.is_empty() {
+            self.summary("There is nothing to check.")?;
+        } else {
+            let rows = verdicts.iter().map(|verdict| {
+                let result = if verdict.passed { toned("passed", Tone::Good) } else { toned("failed", Tone::Bad) };
+                let kind = if verdict.health { "health" } else { "validate" };
+                [cell(&verdict.service), cell(kind), result, cell(&verdict.check), cell(&verdict.message)]
+            });
+            self.console.write(table(
+                ["SERVICE", "KIND", "RESULT", "CHECK", "MESSAGE"],
+                rows,
+                self.console.palette(),
+            ))?;
+        }
+        match verdicts.iter().filter(|verdict| !verdict.passed).count() {
+            0 => Ok(()),
+            failed => Err(Error::failed(format!("{failed} of {} failed", plural(verdicts.len(), "check")))),
+        }
+    }
+}
+
+fn describe(status: &Status, palette: Palette) -> String {
+    let revision = match (status.revision, status.outcome) {
+        (None, _) => "not started".to_owned(),
+        (Some(number), None | Some(Outcome::Good)) => format!("revision {number}"),
+        (Some(number), Some(outcome)) => format!("revision {number} ({outcome})"),
+    };
+    let mut text = one_line(&format!("{} on {}, {revision}", status.project, status.destination)) + "\n";
+    for chart in &status.charts {
+        let version = chart.version.as_deref().unwrap_or(chart.sha256.get(..12).unwrap_or_default());
+        text += &(one_line(&format!("chart {} at {version}", chart.include)) + "\n");
+    }
+    if status.services.is_empty() {
+        return text;
+    }
+    let rows = status.services.iter().map(|service| {
+        let restarts: u64 = service.instances.iter().map(|instance| u64::from(instance.restarts)).sum();
+        let running = service.instances.iter().filter(|instance| instance.state == State::Running);
+        let health = match service.health {
+            Health::None => cell(""),
+            Health::Healthy => toned(service.health, Tone::Good),
+            Health::Unhealthy => toned(service.health, Tone::Bad),
+            other => toned(other, Tone::Busy),
+        };
+        let (state, tone) = state_of(service);
+        [
+            cell(&service.name),
+            cell(service.target.as_deref().unwrap_or_default()),
+            toned(state, tone),
+            health,
+            cell(format!("{}/{}", service.ready, service.desired)),
+            cell(restarts),
+            cell(running.filter_map(|instance| instance.started).max().map(age).unwrap_or_default()),
+            cell(ports_of(service)),
+            cell(service.runs.as_deref().unwrap_or_default()),
+        ]
+    });
+    text += &table(["SERVICE", "TARGET", "STATE", "HEALTH", "READY", "RESTARTS", "UP", "PORTS", "RUNS"], rows, palette);
+    for service in &status.services {
+        text.extend(service.reason.iter().map(|reason| one_line(&format!("{}: {reason}", service.name)) + "\n"));
+    }
+    text
+}
+
+fn state_of(service: &ServiceStatus) -> (String, Tone) {
+    let code = service.instances.iter().filter_map(|instance| instance.exit_code).find(|code| *code != 0);
+    match (service.state, code) {
+        (State::Failed | State::Backoff, Some(code)) => (format!("{} ({code})", service.state), Tone::Bad),
+        (State::Failed | State::Backoff, None) => (service.state.to_string(), Tone::Bad),
+        (State::Running | State::Completed, _) => (service.state.to_string(), Tone::Good),
+        (State::Stopped, _) => (service.state.to_string(), Tone::Faint),
+        (other, _) => (other.to_string(), Tone::Busy),
+    }
+}
+
+fn ports_of(service: &ServiceStatus) -> String {
+    let describe = |port: &Published| {
+        let place = match port.host.as_str() {
+            "" | "0.0.0.0" | "::" => port.port.to_string(),
+            host => address(host, port.port),
+        };
+        let protocol = if port.protocol == Protocol::Tcp { String::new() } else { format!("/{}", port.protocol) };
+        format!("{place}->{}{protocol}", port.target)
+    };
+    let mut ports: Vec<String> = service.ports.iter().map(describe).collect();
+    ports.dedup();
+    few(&ports)
+}

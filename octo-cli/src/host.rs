@@ -1,0 +1,138 @@
+//! What this build adds to an engine: its operators, the plugins, and a home for agents.
+
+use std::path::{Path, PathBuf};
+
+use octo_core::engine::AgentHost;
+use octo_core::{Deployment, Engine, Environment, Error, Result, async_trait};
+use rustix::process::{Resource, getrlimit, setrlimit};
+
+/// Each built-in operator's feature, whether it is on, and the operator's names.
+const BUILT_IN: [(&str, bool, &[&str]); 3] = [
+    ("baremetal", cfg!(feature = "baremetal"), &["baremetal"]),
+    ("docker", cfg!(feature = "docker"), &["docker-compose", "docker", "podman"]),
+    ("kubernetes", cfg!(feature = "kubernetes"), &["kubernetes"]),
+];
+
+pub struct Host {
+    #[cfg(feature = "baremetal")]
+    launcher: octo_op_baremetal::Launcher,
+}
+
+impl Host {
+    /// In a process that was started as a keeper, this never returns.
+    pub fn hook() -> Self {
+        Self {
+            #[cfg(feature = "baremetal")]
+            launcher: octo_op_baremetal::Launcher::hook(),
+        }
+    }
+
+    pub fn equip(self, mut engine: Engine) -> Engine {
+        #[cfg(feature = "baremetal")]
+        {
+            engine = engine.with_operator(octo_op_baremetal::BareMetal::new(self.launcher.clone()));
+        }
+        #[cfg(feature = "docker")]
+        {
+            // WIRE engine = engine.with_operator(octo_op_docker::Docker::new());
+        }
+        #[cfg(feature = "kubernetes")]
+        {
+            // WIRE engine = engine.with_operator(octo_op_k8s::Kubernetes::new());
+        }
+        for (feature, _, names) in BUILT_IN.into_iter().filter(|(_, linked, _)| !linked) {
+            let hint = format!("build octoctl with the cargo feature `{feature}` of octo-cli");
+            engine = names.iter().fold(engine, |engine, name| engine.without_operator(name, &hint));
+        }
+        let plugins = octo_plugin::Standard::new(engine.environment(), engine.state_dir());
+        let agents =
+            Agents { host: self, environment: engine.environment().clone(), state_dir: engine.state_dir().into() };
+        engine.with_plugins(plugins).with_agent_host(agents)
+    }
+
+    /// Runs `argv` under the keeper, which restarts it if it dies.
+    #[cfg(feature = "baremetal")]
+    async fn keep_running(&self, argv: &[String], environment: &Environment, dir: &Path) -> Result<()> {
+        octo_op_baremetal::Background::new(self.launcher.clone(), dir).ensure(argv, environment).await
+    }
+
+    /// Runs `argv` in a session of its own. An agent that finds another at work ends by itself.
+    #[cfg(not(feature = "baremetal"))]
+    async fn keep_running(&self, argv: &[String], environment: &Environment, _dir: &Path) -> Result<()> {
+        use std::os::fd::{BorrowedFd, RawFd};
+        use std::process::Stdio;
+
+        let open = std::fs::read_dir("/dev/fd").into_iter().flatten().flatten();
+        let open: Vec<RawFd> =
+            open.filter_map(|entry| entry.file_name().to_str()?.parse().ok()).filter(|fd| *fd > 2).collect();
+        let mut command = tokio::process::Command::new(&argv[0]);
+        command.args(&argv[1..]).env_clear().envs(environment.iter()).current_dir("/");
+        command.stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::null());
+        // SAFETY: the closure makes only system calls that are safe after a fork, and the forked child has no other
+        // thread. On a descriptor that was closed meanwhile, the call only fails.
+        unsafe {
+            command.pre_exec(move || {
+                for fd in &open {
+                    let _ = rustix::io::fcntl_setfd(BorrowedFd::borrow_raw(*fd), rustix::io::FdFlags::CLOEXEC);
+                }
+                Ok(rustix::process::setsid().map(drop)?)
+            })
+        };
+        command.spawn().map(drop).map_err(|cause| Error::failed(format!("can't start the agent: {cause}")))
+    }
+}
+
+struct Agents {
+    host: Host,
+    environment: Environment,
+    state_dir: PathBuf,
+}
+
+#[async_trait]
+impl AgentHost for Agents {
+    async fn ensure(&self, deployment: &Deployment) -> Result<()> {
+        let prompted = Vec::<String>::new(); // WIRE prompted
+        let variables = self.environment.iter().filter(|(name, _)| !prompted.iter().any(|prompted| prompted == name));
+        let environment = anchored(variables.collect(), &self.state_dir)?;
+        self.host.keep_running(&own_command("agent", deployment)?, &environment, deployment.agent_dir()).await
+    }
+}
+
+/// `environment` for a process that runs in another folder.
+pub fn anchored(mut environment: Environment, state_dir: &Path) -> Result<Environment> {
+    environment.set("OCTO_STATE_DIR", text_of(state_dir)?);
+    for name in ["KUBECONFIG", "DOCKER_CONFIG", "DOCKER_CERT_PATH"] {
+        let Some(paths) = environment.non_empty(name) else { continue };
+        let paths = std::env::split_paths(paths).filter_map(|path| std::path::absolute(path).ok());
+        if let Some(paths) = std::env::join_paths(paths).ok().and_then(|paths| paths.into_string().ok()) {
+            environment.set(name, paths);
+        }
+    }
+    Ok(environment)
+}
+
+/// The command line of one of the hidden commands that take a deployment's folder.
+pub fn own_command(name: &str, deployment: &Deployment) -> Result<Vec<String>> {
+    Ok(vec![text_of(&this_program()?)?, name.to_owned(), text_of(deployment.dir())?])
+}
+
+pub fn this_program() -> Result<PathBuf> {
+    let path =
+        std::env::current_exe().map_err(|cause| Error::failed(format!("can't find this program's file: {cause}")))?;
+    // Linux marks the path once an upgrade has replaced the file.
+    Ok(path.to_str().and_then(|path| path.strip_suffix(" (deleted)")).map_or(path.clone(), PathBuf::from))
+}
+
+fn text_of(path: &Path) -> Result<String> {
+    path.to_str().map(str::to_owned).ok_or_else(|| Error::usage(format!("the path {} is not UTF-8", path.display())))
+}
+
+/// A large stack needs a few descriptors for each service, and the usual limit is 1,024.
+pub fn raise_descriptor_limit() {
+    let mut limit = getrlimit(Resource::Nofile);
+    let wanted = limit.maximum.unwrap_or(u64::MAX).min(65_536);
+    if limit.current.is_some_and(|current| current < wanted) {
+        limit.current = Some(wanted);
+        let _ = setrlimit(Resource::Nofile, limit);
+    }
+}
