@@ -1,1 +1,3 @@
-//! The Docker operator, against a real engine.
+//! The Docker operator, on the real engine.
+
+mod operator;

@@ -1,0 +1,164 @@
+//! Commands in a running container, and one-offs, with their input and output attached.
+
+use std::pin::Pin;
+use std::time::Duration;
+
+use bollard::container::LogOutput;
+use bollard::errors::Error as ApiError;
+use bollard::exec::{StartExecOptions, StartExecResults};
+use bollard::models::ExecConfig;
+use bollard::query_parameters::{AttachContainerOptions, ResizeContainerTTYOptions, ResizeExecOptions};
+use futures::{Stream, StreamExt};
+use octo_core::operator::{Command, Io, UnitSpec};
+use octo_core::{Error, Result, text};
+use tokio::io::{AsyncWrite, AsyncWriteExt};
+
+use crate::kill::{self, Running};
+use crate::lifecycle::Attached;
+use crate::project::Project;
+
+type Output = Pin<Box<dyn Stream<Item = Result<LogOutput, ApiError>> + Send>>;
+type Input = Pin<Box<dyn AsyncWrite + Send>>;
+
+/// A terminal's owner.
+#[derive(Clone, Copy)]
+enum Process<'a> {
+    Exec(&'a str),
+    Container(&'a str),
+}
+
+impl Project {
+    pub async fn exec_in(&self, container: &str, command: &Command, mut io: Io) -> Result<i32> {
+        let Some(timeout) = command.timeout else {
+            let exec = self.create_exec(container, command, &mut io).await?;
+            return self.attend(&exec, io).await;
+        };
+        self.refuse_pile_up(container, command).await?;
+        let (mut marked, mark) = (command.clone(), text::random(24, "0123456789abcdef"));
+        marked.env.insert(kill::MARK.into(), mark.clone());
+        let exec = self.create_exec(container, &marked, &mut io).await?;
+        if let Ok(ended) = tokio::time::timeout(timeout.0, self.attend(&exec, io)).await {
+            return ended;
+        }
+        self.kill(Running { container, exec: &exec, mark: &mark, command }).await?;
+        Err(Error::failed(format!("the command timed out after {timeout}")))
+    }
+
+    pub async fn create_exec(&self, container: &str, command: &Command, io: &mut Io) -> Result<String> {
+        let config = ExecConfig {
+            cmd: Some(command.argv.clone()),
+            env: Some(command.env.iter().map(|(name, value)| format!("{name}={value}")).collect()),
+            user: command.user.clone(),
+            working_dir: command.working_dir.as_ref().map(|dir| dir.display().to_string()),
+            privileged: Some(command.privileged),
+            attach_stdin: Some(io.stdin.is_some()),
+            attach_stdout: Some(true),
+            attach_stderr: Some(true),
+            tty: Some(io.terminal.is_some()),
+            console_size: io
+                .terminal
+                .as_ref()
+                .map(|size| *size.borrow())
+                .map(|size| vec![size.1.into(), size.0.into()]),
+            detach_keys: None,
+        };
+        let created = self.client.api()?.create_exec(container, config).await;
+        Ok(created.map_err(self.client.fault("run the command"))?.id)
+    }
+
+    /// Starts an exec, and stays with it to its end.
+    pub async fn attend(&self, exec: &str, io: Io) -> Result<i32> {
+        let (api, fault) = (self.client.api()?, self.client.fault("run the command"));
+        // Without `tty` here Docker frames a terminal's output too. bollard would take a raw byte below 3 for a frame.
+        let tty = io.terminal.is_some() && self.client.version().await?.podman;
+        let options = StartExecOptions { tty, output_capacity: Some(64 << 10), detach: false };
+        if let StartExecResults::Attached { output, input } =
+            api.start_exec(exec, Some(options)).await.map_err(&fault)?
+        {
+            self.relay(Process::Exec(exec), output, input, io).await?;
+        }
+        let mut pause = Duration::from_millis(2);
+        loop {
+            let seen = api.inspect_exec(exec).await.map_err(&fault)?;
+            if let Some(code) = seen.exit_code.filter(|_| seen.running != Some(true)) {
+                return Ok(code as i32);
+            }
+            tokio::time::sleep(pause).await;
+            pause = (pause * 2).min(Duration::from_millis(250));
+        }
+    }
+
+    pub async fn run_attached(&self, unit: &UnitSpec, io: Io) -> Result<i32> {
+        let attached = Attached { stdin: io.stdin.is_some(), terminal: io.terminal.is_some() };
+        let (id, name) = (self.make_ready(unit, Some(attached)).await?, self.name_of(unit));
+        let (api, fault) = (self.client.api()?, self.client.fault(format!("run {name}")));
+        let options = AttachContainerOptions {
+            stream: true,
+            stdin: attached.stdin,
+            stdout: true,
+            stderr: true,
+            ..Default::default()
+        };
+        let streams = api.attach_container(&id, Some(options)).await.map_err(&fault)?;
+        self.start(&id, &name).await?;
+        self.relay(Process::Container(&id), streams.output, streams.input, io).await?;
+        let _changing = self.inspections.changing(&id);
+        let patient = api.clone().with_timeout(Duration::from_secs(u32::MAX.into()));
+        match patient.wait_container(&id, None).next().await {
+            Some(Ok(ended)) => Ok(ended.status_code as i32),
+            Some(Err(ApiError::DockerContainerWaitError { code, .. })) => Ok(code as i32),
+            Some(Err(error)) => Err(fault(error)),
+            None => Err(Error::unavailable(format!("the engine did not say how {name} ended"))),
+        }
+    }
+
+    /// Copies input, output and the terminal's size until the output ends.
+    async fn relay(&self, process: Process<'_>, mut output: Output, mut input: Input, io: Io) -> Result<()> {
+        let Io { stdin, mut stdout, mut stderr, terminal, .. } = io;
+        if let Some(size) = terminal.as_ref().map(|size| *size.borrow()) {
+            self.resize(process, size).await;
+        }
+        let sizes = async {
+            let Some(mut sizes) = terminal else { return };
+            while sizes.changed().await.is_ok() {
+                let size = *sizes.borrow_and_update();
+                self.resize(process, size).await;
+            }
+        };
+        let feed = async {
+            let Some(mut stdin) = stdin else { return };
+            // The command may end without reading it all.
+            let _ = tokio::io::copy(&mut stdin, &mut input).await;
+            let _ = input.shutdown().await;
+        };
+        let drain = async {
+            while let Some(chunk) = output.next().await {
+                let chunk = match chunk {
+                    // The engine resets the connection of a command that left input unread.
+                    Err(ApiError::IOError { err }) if err.kind() == std::io::ErrorKind::ConnectionReset => break,
+                    other => other.map_err(self.client.fault("read the command's output"))?,
+                };
+                let sink = if matches!(chunk, LogOutput::StdErr { .. }) { &mut stderr } else { &mut stdout };
+                let written = sink.write_all(chunk.as_ref()).await;
+                written
+                    .and(sink.flush().await)
+                    .map_err(|cause| Error::failed(format!("can't pass output on: {cause}")))?;
+            }
+            Ok(())
+        };
+        let aside = async {
+            tokio::join!(sizes, feed);
+            std::future::pending().await
+        };
+        tokio::select! { ended = drain => ended, never = aside => never }
+    }
+
+    /// A failure is no matter: the process has usually just ended.
+    async fn resize(&self, process: Process<'_>, (columns, rows): (u16, u16)) {
+        let (Ok(api), w, h) = (self.client.api(), columns.into(), rows.into()) else { return };
+        let _ = match process {
+            Process::Exec(id) => api.resize_exec(id, ResizeExecOptions { h, w }).await,
+            Process::Container(id) => api.resize_container_tty(id, ResizeContainerTTYOptions { h, w }).await,
+        };
+    }
+}

@@ -1,0 +1,220 @@
+//! Creates, starts, stops and removes containers.
+
+use std::time::{Duration, Instant};
+
+use bollard::models::{ContainerCreateBody, ContainerInspectResponse, ContainerStateStatusEnum as Status};
+use bollard::query_parameters::{CreateContainerOptions, RemoveContainerOptions};
+use octo_core::operator::{Identity, UnitSpec};
+use octo_core::{Error, Result};
+use serde_json::Value;
+
+use crate::client::{PATIENCE, found, status};
+use crate::labels::Container;
+use crate::notes::Topic;
+use crate::project::Project;
+use crate::translate::{self, Surroundings};
+use crate::{observe, volumes};
+
+/// How often to look whether the engine has finished a request of a process that was killed.
+const PAUSE: Duration = Duration::from_millis(50);
+
+/// The streams that a one-off is attached to.
+#[derive(Clone, Copy)]
+pub(crate) struct Attached {
+    pub stdin: bool,
+    pub terminal: bool,
+}
+
+impl Project {
+    pub async fn bring_up(&self, unit: &UnitSpec) -> Result<()> {
+        let _turn = self.replica_turn(&unit.identity).await;
+        let id = self.make_ready(unit, None).await?;
+        self.start(&id, &self.name_of(unit)).await
+    }
+
+    /// A replica and its replacement take turns, since they pass one name between them.
+    pub async fn replica_turn(&self, unit: &Identity) -> impl Drop {
+        self.turn("replica", &format!("{}/{}", unit.service, unit.replica)).await
+    }
+
+    /// Does all that comes before the start of a unit's container, or what is left of that, and gives its id.
+    pub async fn make_ready(&self, unit: &UnitSpec, attached: Option<Attached>) -> Result<String> {
+        let (identity, name) = (&unit.identity, self.name_of(unit));
+        let mut around = self.surroundings(unit).await?;
+        around.attached = attached;
+        for (key, network) in &unit.networks {
+            self.ensure_network(key, network).await?;
+        }
+        let deadline = Instant::now() + Duration::from_secs(PATIENCE);
+        while Instant::now() < deadline {
+            let siblings = self.containers(Some(&identity.service)).await?;
+            let own = siblings.iter().find(|container| container.identity().name == identity.name);
+            if own.is_none_or(|own| own.record.shares != around.shares()) {
+                let same_replica = |other: &&Container| {
+                    let other = other.identity();
+                    identity.role.is_member() && other.role.is_member() && other.replica == identity.replica
+                };
+                // The holder of the name was applied last.
+                let predecessor = own.or(siblings.iter().filter(same_replica).min_by_key(|other| other.is_aside()));
+                if let Some(predecessor) = predecessor {
+                    let seen = self.inspect(&predecessor.id).await?;
+                    around.inherited.extend(seen.iter().flat_map(|seen| volumes::anonymous(predecessor, seen)));
+                }
+                // A container is tied for good to the ones whose namespaces it shares.
+                if let Some(stale) = own {
+                    self.discard(stale).await?;
+                }
+                if let Some(id) = self.create(unit, &name, &around).await? {
+                    let first = translate::endpoints(self, unit, &around).into_iter().take(1).map(|first| first.0);
+                    self.join_networks(&id, unit, &around, &first.collect::<Vec<_>>()).await?;
+                    self.upload_files(&id, unit).await?;
+                    return Ok(id);
+                }
+            } else if let Some(own) = own
+                && let Some(seen) = self.inspect(&own.id).await?
+                && self.finish(own, &seen, unit, &around).await?
+            {
+                return Ok(own.id.clone());
+            }
+            tokio::time::sleep(PAUSE).await;
+        }
+        Err(Error::failed(format!("the engine holds the name {name} for a container that it doesn't list"))
+            .with_hint("try again; if that doesn't help, restart the engine"))
+    }
+
+    /// Brings a container that exists in line. `false` means that it is going away.
+    async fn finish(
+        &self,
+        container: &Container,
+        seen: &ContainerInspectResponse,
+        unit: &UnitSpec,
+        around: &Surroundings,
+    ) -> Result<bool> {
+        let (id, _changing) = (&container.id, self.inspections.changing(&container.id));
+        match observe::status(seen) {
+            Status::REMOVING => return Ok(false),
+            Status::DEAD => return self.delete(id, false).await.map(|()| false),
+            Status::CREATED => self.upload_files(id, unit).await?,
+            Status::PAUSED => self.client.api()?.unpause_container(id).await.map_err(self.client.fault("unpause"))?,
+            // A killed process may have asked for a stop that the engine is still carrying out.
+            Status::RUNNING if self.notes.get(Topic::Stopped, id).as_deref() == Some("") => {
+                self.halt(container).await?
+            }
+            _ => {}
+        }
+        self.take_name(container, &self.name_of(unit)).await?;
+        self.join_networks(id, unit, around, &observe::networks(seen).cloned().collect::<Vec<_>>()).await?;
+        Ok(true)
+    }
+
+    /// `None` means that the name is in use, as when a killed process asked for the same container a moment ago.
+    async fn create(&self, unit: &UnitSpec, name: &str, around: &Surroundings) -> Result<Option<String>> {
+        let mut around = around.clone();
+        around.image = self.image_to_run(unit).await?;
+        self.ensure_volumes(unit, &around).await?;
+        around.staged = self.stage_files(unit, &around).await?;
+        let body = translate::container(self, unit, &around)?;
+        self.vacate(name, |record| record.identity.name == unit.identity.name).await?;
+        self.create_named(name, unit.service.platform.as_deref(), &body).await
+    }
+
+    pub async fn create_named(&self, name: &str, platform: Option<&str>, body: &Value) -> Result<Option<String>> {
+        let options = CreateContainerOptions { name: Some(name.into()), platform: platform.unwrap_or_default().into() };
+        match self.client.sending(body)?.create_container(Some(options), ContainerCreateBody::default()).await {
+            Ok(created) => Ok(Some(created.id)),
+            Err(error) if status(&error).is_some() && error.to_string().contains("is already in use") => Ok(None),
+            Err(error) => Err(self.client.fault(format!("create {name}"))(error)),
+        }
+    }
+
+    pub async fn start(&self, id: &str, name: &str) -> Result<()> {
+        let _starting = self.inspections.starting(id);
+        let started = self.client.api()?.start_container(id, None).await;
+        started.map_err(self.client.fault(format!("start {name}"))).map_err(|error| {
+            let taken = ["port is already allocated", "address already in use"];
+            match taken.iter().any(|words| error.message().contains(words)) {
+                true => error.with_hint("another program or container holds that port: stop it, or publish another"),
+                false => error,
+            }
+        })?;
+        self.notes.forget(Topic::Stopped, id)
+    }
+
+    pub async fn stop_unit(&self, unit: &Identity) -> Result<()> {
+        let _turn = self.replica_turn(unit).await;
+        let siblings = self.containers(Some(&unit.service)).await?;
+        match siblings.iter().find(|container| container.identity().name == unit.name) {
+            Some(container) => self.halt(container).await,
+            None => Ok(()),
+        }
+    }
+
+    pub async fn resume_unit(&self, unit: &Identity) -> Result<()> {
+        let _turn = self.replica_turn(unit).await;
+        let siblings = self.containers(Some(&unit.service)).await?;
+        let container = siblings.iter().find(|container| container.identity().name == unit.name);
+        let container = container.ok_or_else(|| Error::not_found(format!("the container of {} is gone", unit.name)))?;
+        self.take_name(container, container.proper_name()).await?;
+        self.start(&container.id, container.proper_name()).await
+    }
+
+    pub async fn remove_unit(&self, unit: &Identity) -> Result<()> {
+        // Stopping may take long, and other one-offs of the service must not wait for that.
+        let _turn = match unit.role.is_member() {
+            true => Some(self.replica_turn(unit).await),
+            false => None,
+        };
+        let siblings = self.containers(Some(&unit.service)).await?;
+        for container in siblings.iter().filter(|container| container.identity().name == unit.name) {
+            self.bequeath_name(container, &siblings).await?;
+            self.discard(container).await?;
+        }
+        self.unstage_files(unit).await
+    }
+
+    async fn halt(&self, container: &Container) -> Result<()> {
+        let (id, _changing) = (&container.id, self.inspections.changing(&container.id));
+        let Some(seen) = self.inspect(id).await? else { return Ok(()) };
+        if matches!(observe::status(&seen), Status::EXITED | Status::DEAD | Status::REMOVING) {
+            return Ok(());
+        }
+        self.notes.try_set(Topic::Stopped, id, "");
+        // The engine answers when the container has ended. A negative grace period has no end.
+        let grace = seen.config.and_then(|config| config.stop_timeout).unwrap_or(10);
+        let patience = Duration::from_secs(u64::try_from(grace).unwrap_or(u32::MAX.into()) + PATIENCE);
+        let stopped = self.client.api()?.clone().with_timeout(patience).stop_container(id, None).await;
+        found(stopped).map_err(self.client.fault(format!("stop {}", container.proper_name())))?;
+        if let Some(ended) = self.inspect(id).await?.and_then(|seen| seen.state?.finished_at) {
+            self.notes.try_set(Topic::Stopped, id, &ended);
+        }
+        Ok(())
+    }
+
+    /// Stops and removes a container. Only a one-off's anonymous volumes go with it.
+    async fn discard(&self, container: &Container) -> Result<()> {
+        self.halt(container).await?;
+        let member = container.identity().role.is_member();
+        if member && let Some(seen) = self.inspect(&container.id).await? {
+            for (_, volume) in volumes::anonymous(container, &seen) {
+                self.notes.try_set(Topic::Anonymous, &volume, &volume);
+            }
+        }
+        self.delete(&container.id, !member).await?;
+        self.notes.forget(Topic::Stopped, &container.id)
+    }
+
+    /// Removes a container at once, or waits for the removal that is under way.
+    pub async fn delete(&self, id: &str, anonymous_volumes: bool) -> Result<()> {
+        let _changing = self.inspections.changing(id);
+        let deadline = Instant::now() + Duration::from_secs(PATIENCE);
+        loop {
+            let options = RemoveContainerOptions { force: true, v: anonymous_volumes, link: false };
+            match found(self.client.api()?.remove_container(id, Some(options)).await) {
+                Err(error) if status(&error) == Some(409) && Instant::now() < deadline => {
+                    tokio::time::sleep(PAUSE).await
+                }
+                other => return other.map(drop).map_err(self.client.fault(format!("remove the container {id}"))),
+            }
+        }
+    }
+}

@@ -1,0 +1,226 @@
+//! The operator: one project on one engine. The work itself is in the other modules.
+
+use std::collections::{BTreeMap, HashMap};
+use std::path::PathBuf;
+use std::sync::{Arc, Mutex};
+
+use async_trait::async_trait;
+use futures::stream::BoxStream;
+use octo_core::Result;
+use octo_core::event::Reporter;
+use octo_core::model::{MountKind, Stack};
+use octo_core::operator::{
+    Capabilities, Command, Context, Destination, Finding, Identity, InstanceRef, Io, KeyLimit, Layout, LogOptions,
+    LogStream, Operator, Prepare, Prepared, Route, Unit, UnitSpec,
+};
+use serde::Deserialize;
+use serde_json::{Value, json};
+use tokio::sync::OwnedMutexGuard;
+
+use crate::cli_config::CliConfig;
+use crate::client::Client;
+use crate::endpoint::Endpoint;
+use crate::notes::Notes;
+use crate::observe::Inspections;
+use crate::translate::{self, Surroundings};
+use crate::{image, kill, locked};
+
+/// The operator's keys of `octoctl`.
+#[derive(Default, Deserialize)]
+#[serde(default, deny_unknown_fields)]
+struct Settings {
+    host: Option<String>,
+    network: Option<String>,
+    volume_path: Option<PathBuf>,
+}
+
+pub(crate) struct Project {
+    pub name: String,
+    /// The name of the `default` network, if `octoctl.network` gives one.
+    pub default_network: Option<String>,
+    pub volume_path: Option<PathBuf>,
+    pub client: Client,
+    pub config: CliConfig,
+    pub notes: Notes,
+    pub inspections: Arc<Inspections>,
+    pub survivors: kill::Survivors,
+    turns: Mutex<HashMap<String, Arc<tokio::sync::Mutex<()>>>>,
+}
+
+impl Project {
+    pub fn open(context: &Context) -> Result<Self> {
+        let settings: Settings = context.settings()?;
+        let config = CliConfig::load(&context.environment, context.operator == "podman")?;
+        Ok(Self {
+            name: context.project.clone(),
+            default_network: settings.network.filter(|name| !name.is_empty()),
+            volume_path: settings.volume_path.map(|path| context.dir.join(path).components().collect()),
+            client: Client::new(Endpoint::find(settings.host.as_deref(), &config)?),
+            config,
+            notes: Notes::new(&context.state_dir),
+            inspections: Arc::default(),
+            survivors: kill::Survivors::default(),
+            turns: Mutex::default(),
+        })
+    }
+
+    /// Waits until no other call of this operator works on the `kind` of thing with this name.
+    pub async fn turn(&self, kind: &str, name: &str) -> OwnedMutexGuard<()> {
+        let turn = {
+            let mut turns = locked(&self.turns);
+            turns.retain(|_, turn| Arc::strong_count(turn) > 1);
+            Arc::clone(turns.entry(format!("{kind}/{name}")).or_default())
+        };
+        turn.lock_owned().await
+    }
+}
+
+#[async_trait]
+impl Operator for Project {
+    fn capabilities(&self) -> Capabilities {
+        let swarm = ["deploy.labels", "deploy.restart_policy.delay", "deploy.restart_policy.window"];
+        let mut capabilities = Capabilities::default();
+        capabilities.images = true;
+        capabilities.restarts = true;
+        capabilities.exec = true;
+        capabilities.watch = true;
+        capabilities.front = self.client.endpoint.socket().is_some();
+        capabilities.limits = [
+            KeyLimit::everywhere(),
+            KeyLimit::ignored(&swarm, "it is for Docker Swarm; remove it"),
+            KeyLimit::ignored(&["credential_spec"], "it is for Windows containers; remove it"),
+            image::limits(),
+        ]
+        .concat();
+        capabilities
+    }
+
+    fn destination(&self) -> Destination {
+        self.client.endpoint.destination()
+    }
+
+    fn layout(&self) -> Option<Layout> {
+        Some(Layout::network(format!("{}-{{service}}-{{number}}", self.name), false))
+    }
+
+    fn check(&self, stack: &Stack, services: &[&str]) -> Vec<Finding> {
+        let mut findings = vec![];
+        for (name, service) in services.iter().filter_map(|name| Some((*name, stack.services.get(*name)?))) {
+            let mut refuse = |key: &str, message: String, hint: &str| {
+                findings.push(Finding::error(&["services", name, key], message, hint));
+            };
+            if service.container_name.is_some() && service.replicas() > 1 {
+                let message = format!("the replicas of `{name}` can't share one container name");
+                refuse("container_name", message, "remove `container_name`");
+            }
+            if let Err(error) = image::Policy::of(service) {
+                refuse("pull_policy", error.message().to_owned(), error.hint().unwrap_or_default());
+            }
+            for mount in &service.volumes {
+                if let Some(kind @ (MountKind::NamedPipe | MountKind::Cluster)) = mount.kind {
+                    refuse("volumes", format!("a mount of type `{kind}` needs Windows or Swarm"), "use a volume");
+                }
+            }
+            let fixed = service.ports.iter().find(|port| port.fixed().is_some() && !(port.is_tcp() && self.is_local()));
+            if let Some(port) = fixed.filter(|_| service.replicas() > 1) {
+                let message = format!("the replicas of `{name}` can't share the host's port for {}", port.target);
+                refuse("ports", message, "only TCP ports of a local engine can be shared; publish a range of ports");
+            }
+        }
+        findings
+    }
+
+    async fn observe(&self) -> Result<Vec<Unit>> {
+        self.units().await
+    }
+
+    async fn watch(&self) -> Result<BoxStream<'static, ()>> {
+        self.wake_ups().await
+    }
+
+    async fn prepare(&self, request: &Prepare, reporter: &Reporter) -> Result<Prepared> {
+        self.prepare_image(request, reporter).await
+    }
+
+    async fn begin(&self, units: &[UnitSpec]) -> Result<()> {
+        let version = self.client.version().await?;
+        let (mut networks, mut volumes) = (BTreeMap::new(), BTreeMap::new());
+        for unit in units {
+            translate::require_features(unit, version)?;
+            networks.extend(&unit.networks);
+            volumes.extend(&unit.volumes);
+        }
+        for (key, volume) in volumes {
+            self.admit_volume(key, volume).await?;
+        }
+        for (key, network) in networks {
+            self.admit_network(key, network).await?;
+        }
+        Ok(())
+    }
+
+    async fn apply(&self, unit: &UnitSpec) -> Result<()> {
+        self.bring_up(unit).await
+    }
+
+    async fn stop(&self, unit: &Identity) -> Result<()> {
+        self.stop_unit(unit).await
+    }
+
+    async fn remove(&self, unit: &Identity) -> Result<()> {
+        self.remove_unit(unit).await
+    }
+
+    async fn resume(&self, unit: &Identity) -> Result<()> {
+        self.resume_unit(unit).await
+    }
+
+    async fn volumes(&self) -> Result<Vec<String>> {
+        self.volume_keys().await
+    }
+
+    async fn teardown(&self, volumes: bool) -> Result<()> {
+        self.remove_staged_files().await?;
+        self.remove_networks().await?;
+        if volumes { self.remove_volumes().await } else { Ok(()) }
+    }
+
+    async fn logs(&self, instance: &InstanceRef, options: &LogOptions) -> Result<LogStream> {
+        self.log_lines(&instance.id, options).await
+    }
+
+    async fn exec(&self, instance: &InstanceRef, command: &Command, io: Io) -> Result<i32> {
+        self.exec_in(&instance.id, command, io).await
+    }
+
+    async fn run(&self, unit: &UnitSpec, io: Io) -> Result<i32> {
+        self.run_attached(unit, io).await
+    }
+
+    async fn reach(&self, instance: &InstanceRef, port: u16) -> Result<Route> {
+        self.route(instance, port).await
+    }
+
+    fn render(&self, units: &[UnitSpec]) -> Result<Vec<Value>> {
+        let mut shared = BTreeMap::new();
+        let mut containers = vec![];
+        for unit in units {
+            for (key, network) in unit.networks.iter().filter(|(_, network)| !network.external) {
+                let body = self.network_body(key, network);
+                shared.insert(("network", self.network_name(key, network)), body);
+            }
+            for (key, volume) in unit.volumes.iter().filter(|(_, volume)| !volume.external) {
+                let name = crate::volumes::name(volume, unit.identity.replica);
+                shared.insert(("volume", name), self.volume_body(key, volume, unit.identity.replica));
+            }
+            let around = Surroundings::assumed(self, unit);
+            let mut body = translate::container(self, unit, &around)?;
+            body["NetworkingConfig"]["EndpointsConfig"] =
+                translate::endpoints(self, unit, &around).into_iter().collect();
+            let files: Vec<_> = unit.files.iter().map(|file| &file.path).collect();
+            containers.push(json!({"kind": "container", "name": self.name_of(unit), "create": body, "files": files}));
+        }
+        let shared = shared.into_iter().map(|((kind, name), body)| json!({"kind": kind, "name": name, "create": body}));
+        Ok(shared.chain(containers).collect())
+    }
+}

@@ -1,0 +1,166 @@
+//! Named and anonymous volumes.
+
+use std::collections::BTreeSet;
+use std::path::{Path, PathBuf};
+
+use bollard::models::{ContainerInspectResponse, Volume as Existing, VolumeCreateRequest};
+use bollard::query_parameters::{ListVolumesOptions, RemoveVolumeOptions};
+use octo_core::model::{Map, Volume};
+use octo_core::operator::UnitSpec;
+use octo_core::{Error, Result};
+use serde_json::{Value, json};
+
+use crate::client::{filters, found, status};
+use crate::labels::{self, Container};
+use crate::notes::Topic;
+use crate::project::Project;
+use crate::translate::{Surroundings, compact};
+
+/// The engine's name for the volume that this replica mounts.
+pub(crate) fn name(volume: &Volume, replica: u32) -> String {
+    match volume.octocompose.per_replica && !volume.external {
+        true => format!("{}-{}", volume.name, replica + 1),
+        false => volume.name.clone(),
+    }
+}
+
+/// A container's own anonymous volumes, by the path at which they are mounted.
+pub(crate) fn anonymous(container: &Container, seen: &ContainerInspectResponse) -> Map<String> {
+    let host = seen.host_config.clone().unwrap_or_default();
+    let own = |path: &String, name: &String| {
+        if !container.foreign {
+            return container.record.anonymous.contains(path);
+        }
+        // Compose leaves no record. It mounts named volumes as binds, and the engine names the others at random.
+        let of_image = seen.config.iter().flat_map(|config| &config.volumes).flatten().any(|volume| volume == path);
+        let asked = host.mounts.iter().flatten().any(|mount| mount.target.as_ref() == Some(path));
+        (asked || (of_image && host.volumes_from.iter().flatten().next().is_none()))
+            && name.len() == 64
+            && name.bytes().all(|byte| byte.is_ascii_hexdigit())
+            && !host.binds.iter().flatten().any(|bind| bind.starts_with(name))
+    };
+    let mounts = seen.mounts.iter().flatten().filter_map(|mount| mount.destination.clone().zip(mount.name.clone()));
+    mounts.filter(|(path, name)| own(path, name)).collect()
+}
+
+impl Project {
+    /// Where `volume_path` puts a volume. One with a driver or options of its own stays where they put it.
+    fn folder(&self, key: &str, volume: &Volume, replica: u32) -> Option<PathBuf> {
+        let plain = volume.driver.as_deref().is_none_or(|driver| driver == "local") && volume.driver_opts.is_empty();
+        let folder = self.volume_path.as_ref().filter(|_| plain && !volume.external)?.join(key);
+        Some(if volume.octocompose.per_replica { folder.join(replica.to_string()) } else { folder })
+    }
+
+    pub fn volume_body(&self, key: &str, volume: &Volume, replica: u32) -> Value {
+        let (mut labels, mut options) = (volume.labels.clone(), json!(volume.driver_opts));
+        labels.extend([(labels::PROJECT.into(), self.name.clone()), (labels::VOLUME.into(), key.into())]);
+        if let Some(folder) = self.folder(key, volume, replica).map(|folder| folder.display().to_string()) {
+            options = json!({"type": "none", "o": "bind", "device": folder});
+            labels.insert(labels::FOLDER.into(), folder);
+        }
+        compact(
+            json!({"Name": name(volume, replica), "Driver": volume.driver, "DriverOpts": options, "Labels": labels}),
+        )
+    }
+
+    async fn find_volume(&self, name: &str) -> Result<Option<Existing>> {
+        let answer = self.client.api()?.inspect_volume(name).await;
+        found(answer).map_err(self.client.fault(format!("inspect the volume {name}")))
+    }
+
+    pub async fn create_volume(&self, body: &Value) -> Result<Existing> {
+        let created = self.client.sending(body)?.create_volume(VolumeCreateRequest::default()).await;
+        created.map_err(self.client.fault(format!("create the volume {}", body["Name"].as_str().unwrap_or_default())))
+    }
+
+    /// Before a change: refuses a volume that is missing, or whose data is not where the stack says.
+    pub async fn admit_volume(&self, key: &str, volume: &Volume) -> Result<()> {
+        let name = name(volume, 0);
+        match self.find_volume(&name).await? {
+            None if volume.external => Err(missing(&name)),
+            _ if volume.external => self.notes.set(Topic::External, &name, ""),
+            Some(existing)
+                if let Some(folder) = self.folder(key, volume, 0)
+                    && existing.options.get("device").map(Path::new) != Some(&folder) =>
+            {
+                let hint = format!("copy its data there and run `docker volume rm {name}`, or take `volume_path` back");
+                Err(Error::failed(format!("the volume {name} exists, and is not in {}", folder.display()))
+                    .with_hint(hint))
+            }
+            _ => self.notes.forget(Topic::External, &name),
+        }
+    }
+
+    pub async fn ensure_volumes(&self, unit: &UnitSpec, around: &Surroundings) -> Result<()> {
+        let replica = unit.identity.replica;
+        for (key, volume) in &unit.volumes {
+            let name = name(volume, replica);
+            let _turn = self.turn("volume", &name).await;
+            match self.folder(key, volume, replica) {
+                Some(folder) if self.is_local() => {
+                    std::fs::create_dir_all(&folder).map_err(|cause| Error::io("create", &folder, &cause))?;
+                }
+                // The engine creates a missing folder that is bound, as soon as files are copied to the container.
+                Some(folder) => self.fill(&name, &folder.display().to_string(), &[], unit, around).await?,
+                None => {}
+            }
+            match self.find_volume(&name).await? {
+                Some(_) => {}
+                None if volume.external => return Err(missing(&name)),
+                None => drop(self.create_volume(&self.volume_body(key, volume, replica)).await?),
+            }
+        }
+        Ok(())
+    }
+
+    /// The volumes whose `label` names this project.
+    pub async fn volumes_with(&self, label: &str) -> Result<Vec<Existing>> {
+        let options = ListVolumesOptions { filters: filters([self.labelled(label)]) };
+        let listed = self.client.api()?.list_volumes(Some(options)).await.map_err(self.client.fault("list volumes"))?;
+        Ok(listed.volumes.unwrap_or_default())
+    }
+
+    pub async fn volume_keys(&self) -> Result<Vec<String>> {
+        let volumes = self.volumes_with(labels::PROJECT).await?.into_iter();
+        let keys: BTreeSet<_> = volumes.filter_map(|mut volume| volume.labels.remove(labels::VOLUME)).collect();
+        Ok(keys.into_iter().collect())
+    }
+
+    pub async fn remove_volumes(&self) -> Result<()> {
+        let external = |name: &str| self.notes.get(Topic::External, name).is_some();
+        let mut anonymous: BTreeSet<_> = self.notes.all(Topic::Anonymous).into_iter().collect();
+        anonymous.extend(self.volumes_with(labels::ANONYMOUS).await?.into_iter().map(|volume| volume.name));
+        for name in anonymous.iter().filter(|name| !name.is_empty() && !external(name)) {
+            // One that is in use has been taken over, through `volumes_from` for example.
+            self.remove_volume(name).await?;
+            self.notes.forget(Topic::Anonymous, name)?;
+        }
+        let mut errors = vec![];
+        for volume in self.volumes_with(labels::PROJECT).await?.iter().filter(|volume| !external(&volume.name)) {
+            if !self.remove_volume(&volume.name).await? {
+                let message = format!("the volume {} is in use by a container of another project", volume.name);
+                errors.push(Error::failed(message).with_hint("remove that container, then run the command again"));
+            } else if let Some(folder) = volume.labels.get(labels::FOLDER).map(Path::new)
+                && self.is_local()
+                && self.volume_path.as_ref().is_some_and(|root| folder.starts_with(root) && folder != root)
+            {
+                errors.extend(octo_core::files::remove(folder).err());
+            }
+        }
+        Error::all(errors)
+    }
+
+    /// `false` means that it is in use, and stays.
+    pub async fn remove_volume(&self, name: &str) -> Result<bool> {
+        match found(self.client.api()?.remove_volume(name, None::<RemoveVolumeOptions>).await) {
+            Ok(_) => Ok(true),
+            Err(error) if status(&error) == Some(409) => Ok(false),
+            Err(error) => Err(self.client.fault(format!("remove the volume {name}"))(error)),
+        }
+    }
+}
+
+fn missing(name: &str) -> Error {
+    Error::not_found(format!("the external volume {name} does not exist"))
+        .with_hint(format!("create it with `docker volume create {name}`, or remove `external`"))
+}
