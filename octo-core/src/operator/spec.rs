@@ -96,6 +96,9 @@ record! {
         mode: PrepareMode,
         /// What the last good revision found, if the service's `image` and `build` are the same.
         previous: Option<Prepared>,
+        /// For each secret in `build.secrets`, by key: a file that holds its value until the call returns.
+        /// Empty with [`PrepareMode::Look`].
+        secrets: Map<PathBuf>,
     }
 
     /// What a service will run from. It is kept with the revision, so that a rollback runs the same.

@@ -26,8 +26,7 @@ const ELSEWHERE: &str = "build the image with `docker compose build`; octoctl th
 
 pub(crate) fn limits() -> Vec<KeyLimit> {
     let extras = ["build.cache_to", "build.no_cache_filter", "build.provenance", "build.sbom"];
-    let essential =
-        ["build.additional_contexts", "build.entitlements", "build.privileged", "build.secrets", "build.ssh"];
+    let essential = ["build.additional_contexts", "build.entitlements", "build.privileged"];
     [
         KeyLimit::ignored(&extras, "it needs buildx; the image is built without it"),
         KeyLimit::ignored(&essential, ELSEWHERE),
@@ -41,8 +40,7 @@ fn needs_buildx(build: &Build) -> Option<&'static str> {
         ("additional_contexts", !build.additional_contexts.is_empty()),
         ("entitlements", !build.entitlements.is_empty()),
         ("privileged", build.privileged),
-        ("secrets", !build.secrets.is_empty()),
-        ("ssh", !build.ssh.is_empty()),
+        ("ssh", build.ssh.iter().any(|agent| agent.trim_end_matches('=') != "default")),
     ];
     keys.into_iter().find(|(_, used)| *used).map(|(key, _)| key)
 }
@@ -112,7 +110,20 @@ impl Project {
             !self.client.version().await?.podman && self.config.environment.get("DOCKER_BUILDKIT") != Some("0");
         let session = buildkit.then(|| text::random(25, "abcdefghijklmnopqrstuvwxyz"));
         let query = self.build_query(name, request, build, context.as_ref(), session.as_deref())?;
-        let logins = self.build_logins(build, context.as_ref(), buildkit, reporter).await;
+        let mut logins = Some(self.build_logins(build, context.as_ref(), reporter).await);
+        // With this version and a session, bollard serves the logins to BuildKit. The query is ours in any case.
+        let mut options = BuildImageOptions::default();
+        match (session, build.secrets.is_empty() && build.ssh.is_empty()) {
+            (Some(session), true) => {
+                (options.version, options.session) = (BuilderVersion::BuilderBuildKit, Some(session))
+            }
+            (Some(session), false) => self.serve_secrets(session, request, logins.take().unwrap_or_default()).await?,
+            (None, true) => {}
+            (None, false) => {
+                let message = format!("can't build {name}: `build.secrets` and `build.ssh` need BuildKit");
+                return Err(Error::unsupported(message).with_hint(ELSEWHERE));
+            }
+        }
         // bollard's options hold only one tag and one extra host, and no ulimits.
         let api = self.client.api()?.clone().with_timeout(Duration::from_secs(86_400));
         let api = api.with_request_modifier(move |mut request| {
@@ -123,14 +134,12 @@ impl Project {
             }
             request
         });
-        let version = if buildkit { BuilderVersion::BuilderBuildKit } else { BuilderVersion::BuilderV1 };
-        let options = BuildImageOptions { version, session, ..Default::default() };
         let (archive, writer) = context.map(Context::archive).unzip();
         let body = archive.map_or_else(|| bollard::body_full(bytes::Bytes::new()), bollard::body_stream);
 
         let mut output = Output { service: &request.name, reporter, steps: HashSet::new(), last: VecDeque::new() };
         let follow = async {
-            let mut news = api.build_image(options, Some(logins), Some(body)).boxed();
+            let mut news = api.build_image(options, logins, Some(body)).boxed();
             while let Some(news) = news.try_next().await? {
                 output.show(news);
             }
@@ -189,7 +198,6 @@ impl Project {
         &self,
         build: &Build,
         context: Option<&Context>,
-        buildkit: bool,
         reporter: &Reporter,
     ) -> HashMap<String, DockerCredentials> {
         let text =
@@ -198,9 +206,6 @@ impl Project {
         let mut logins = HashMap::new();
         for registry in self.config.registries().filter(mentioned).collect::<BTreeSet<_>>() {
             match self.config.login(registry).await {
-                Ok(Some(login)) if buildkit && registry == HUB => {
-                    logins.extend([HUB, "registry-1.docker.io"].map(|host| (host.to_owned(), login.clone())));
-                }
                 Ok(login) => logins.extend(login.and_then(|login| Some((login.serveraddress.clone()?, login)))),
                 Err(error) => reporter.warn(error),
             }

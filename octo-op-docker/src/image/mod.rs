@@ -4,6 +4,7 @@ mod build;
 mod context;
 mod ignore;
 mod registry;
+mod session;
 
 use std::time::Duration;
 

@@ -68,7 +68,7 @@ impl<'a> Bench<'a> {
         unit.networks.insert("default".into(), network);
         service.image = self.suite.image.clone().filter(|_| self.can.images);
         let request =
-            Prepare { name: name.into(), service: service.clone(), mode: PrepareMode::Ensure, previous: None };
+            Prepare { name: name.into(), service: service.clone(), mode: PrepareMode::Ensure, ..Prepare::default() };
         unit.prepared = self.operator.prepare(&request, &Reporter::default()).await?;
         Ok(unit)
     }

@@ -1,3 +1,57 @@
-//! The Docker operator, on the real engine.
+//! The Docker operator, against a real engine.
 
+mod beside_compose;
+mod containers;
+mod images;
 mod operator;
+mod remote;
+
+use octo_tests::{Outcome, Sandbox, lab, run};
+use serde_json::Value;
+
+/// Runs Docker Compose on the sandbox's project.
+#[track_caller]
+fn compose(sandbox: &Sandbox, line: &str) -> Outcome {
+    run(sandbox.program("docker-compose").args(["-p", sandbox.project()]).args(line.split(' ')))
+}
+
+/// What `docker inspect` says of the container `PROJECT-SUFFIX`.
+#[track_caller]
+fn inspect(sandbox: &Sandbox, suffix: &str) -> Value {
+    lab::docker(&["container", "inspect", &format!("{}-{suffix}", sandbox.project())]).ok().json()[0].clone()
+}
+
+/// Runs a script in the container `PROJECT-SUFFIX`.
+#[track_caller]
+fn shell(sandbox: &Sandbox, suffix: &str, script: &str) -> Outcome {
+    lab::docker(&["exec", &format!("{}-{suffix}", sandbox.project()), "sh", "-c", script])
+}
+
+/// The project's containers, sorted, without `PROJECT-`.
+fn containers(sandbox: &Sandbox) -> Vec<String> {
+    let prefix = format!("{}-", sandbox.project());
+    let mut names: Vec<_> = sandbox.containers().iter().map(|name| name.replace(&prefix, "")).collect();
+    names.sort();
+    names
+}
+
+/// The volumes that a container mounts.
+fn volumes_of(container: &Value) -> Vec<String> {
+    let mounts = container["Mounts"].as_array().unwrap().iter();
+    let mut names: Vec<_> = mounts.filter_map(|mount| Some(mount["Name"].as_str()?.to_owned())).collect();
+    names.sort();
+    names
+}
+
+fn volume_exists(name: &str) -> bool {
+    lab::docker(&["volume", "inspect", name]).code == 0
+}
+
+/// Removes an image's name when dropped.
+struct Tag(String);
+
+impl Drop for Tag {
+    fn drop(&mut self) {
+        lab::docker(&["image", "rm", "--force", "--no-prune", &self.0]);
+    }
+}

@@ -1,0 +1,125 @@
+//! Files, terminals, networks and volumes, as a container sees them.
+
+use octo_tests::{Backend, Running, Sandbox, eventually_eq, lab, octoctl, run};
+
+use super::{containers, inspect, shell, volume_exists};
+
+/// Runtime case 22.
+#[test]
+fn logs_are_whole_with_a_terminal_and_across_frames() {
+    let sandbox = Sandbox::new(Backend::Docker);
+    sandbox.stack(
+        r#"
+        x-job: &job
+          image: "@BUSYBOX@"
+          command: [sh, -c, "printf '\\001first\\n'; head -c 40000 /dev/zero | tr '\\0' x; printf '\\nlast'"]
+          network_mode: none
+          octocompose: {job: changed}
+        services:
+          framed: *job
+          terminal: {<<: *job, tty: true}
+        "#,
+    );
+    sandbox.run("start").ok();
+    for service in ["framed", "terminal"] {
+        let lines = sandbox.logs(service);
+        assert!(lines[0].ends_with("first") && lines[0].len() < 12, "{service}: {:?}", lines[0]);
+        assert_eq!(lines[1..], ["x".repeat(40_000), "last".into()], "{service}");
+    }
+}
+
+#[test]
+fn exec_and_run_have_input_a_terminal_and_a_status() {
+    let sandbox = Sandbox::new(Backend::Docker);
+    sandbox.stack(
+        "services: {app: {image: '@BUSYBOX@', command: [sleep, '600'], stop_grace_period: 0s, volumes: [/own]}}",
+    );
+    sandbox.run("start").ok();
+    // The size arrives just after the start.
+    sandbox
+        .write("inner", r#"test -t 0 && until [ "$(stty size)" = '31 97' ]; do sleep 0.1; done && echo sized; exit 7"#);
+    for verb in ["exec", "run"] {
+        let mut piped = sandbox.command();
+        piped.args([verb, "-T", "app", "sh", "-c", "tr a-z A-Z; echo aside >&2; exit 5"]);
+        Running::with_input(&mut piped, b"hello").wait().exits(5).stdout_has("HELLO").stderr_has("aside");
+
+        let octoctl = format!("{} -p {}", octoctl().display(), sandbox.project());
+        let line = format!(r#"stty rows 31 cols 97; {octoctl} {verb} app sh -c "$(cat inner)""#);
+        run(sandbox.program("script").args(["-qec", &line, "/dev/null"])).exits(7).stdout_has("sized");
+    }
+    assert_eq!(containers(&sandbox), ["app-1"]);
+}
+
+#[test]
+fn a_service_follows_the_container_whose_network_it_shares() {
+    let sandbox = Sandbox::new(Backend::Docker);
+    sandbox.stack(
+        r#"
+        services:
+          owner: {image: "@BUSYBOX@", command: [sleep, "600"], stop_grace_period: 0s}
+          guest:
+            image: "@BUSYBOX@"
+            command: [sleep, "900"]
+            stop_grace_period: 0s
+            network_mode: service:owner
+            volumes: [/own]
+        "#,
+    );
+    sandbox.run("start").ok();
+    shell(&sandbox, "guest-1", "echo kept >/own/x").ok();
+    sandbox.edit("octo.yaml", "600", "601");
+    sandbox.run("start").ok();
+    let namespace = |name| shell(&sandbox, name, "readlink /proc/1/ns/net").ok().stdout;
+    assert_eq!(namespace("guest-1"), namespace("owner-1"));
+    shell(&sandbox, "guest-1", "cat /own/x").ok().stdout_has("kept");
+
+    let owner = format!("{}-owner-1", sandbox.project());
+    lab::docker(&["network", "disconnect", &format!("{}_default", sandbox.project()), &owner]).ok();
+    lab::docker(&["pause", &owner]).ok();
+    sandbox.run("start").ok();
+    shell(&sandbox, "guest-1", "ping -c1 owner").ok();
+    assert_eq!(containers(&sandbox), ["guest-1", "owner-1"]);
+    eventually_eq("the owner runs", "running", || inspect(&sandbox, "owner-1")["State"]["Status"].clone());
+}
+
+#[test]
+fn what_is_not_the_projects_is_required_and_left_alone() {
+    let sandbox = Sandbox::new(Backend::Docker);
+    let [outer, taken] = ["outer", "app-1"].map(|name| format!("{}-{name}", sandbox.project()));
+    sandbox.stack(
+        r#"
+        octoctl: {network: "@PROJECT@-chosen", volume_path: volumes}
+        services:
+          app:
+            image: "@BUSYBOX@"
+            command: [sleep, "600"]
+            stop_grace_period: 0s
+            networks: [default, outer]
+            volumes: [data:/data, outer:/outer]
+        networks: {default: {internal: false}, outer: {external: true, name: "@PROJECT@-outer"}}
+        volumes: {data: {}, outer: {external: true, name: "@PROJECT@-outer"}}
+        "#,
+    );
+    sandbox.run("start").exits(1).stderr_has(&format!("docker volume create {outer}"));
+    lab::docker(&["volume", "create", "--label", &format!("com.docker.compose.project={}", sandbox.project()), &outer])
+        .ok();
+    sandbox.run("start").exits(1).stderr_has(&format!("docker network create {outer}"));
+    lab::docker(&["network", "create", &outer]).ok();
+    lab::docker(&["create", "--name", &taken, &lab::busybox(), "true"]).ok();
+    sandbox.run("start").exits(1).stderr_has("is taken");
+    lab::docker(&["rm", &taken]).ok();
+
+    sandbox.run("start").ok();
+    shell(&sandbox, "app-1", "echo here >/data/x").ok();
+    assert_eq!(sandbox.read("volumes/data/x"), "here\n");
+    assert_eq!(inspect(&sandbox, "app-1")["HostConfig"]["NetworkMode"], format!("{}-chosen", sandbox.project()));
+
+    sandbox.edit("octo.yaml", "internal: false", "internal: true");
+    sandbox.run("start").exits(1).stderr_has("another `internal`").stderr_has("octoctl down");
+
+    sandbox.run("down --volumes").ok();
+    assert!(volume_exists(&outer) && !sandbox.path("volumes/data").exists());
+    let networks =
+        lab::docker(&["network", "ls", "--format", "{{.Name}}", "-f", &format!("name={}", sandbox.project())]);
+    assert_eq!(networks.ok().lines(), [outer]);
+}

@@ -1,0 +1,114 @@
+//! An engine at the other end of a TCP connection, which may be lost.
+
+use std::io::{Read, Write};
+use std::net::{Shutdown, TcpListener, TcpStream};
+use std::os::unix::net::UnixStream;
+use std::thread;
+
+use octo_tests::{Backend, Relay, Sandbox, eventually, free_port, lab};
+
+use super::{containers, inspect, shell};
+
+fn bridge(client: &TcpStream) {
+    let engine = &UnixStream::connect("/var/run/docker.sock").unwrap();
+    let pump = |from: &mut dyn Read, to: &mut dyn Write| {
+        let mut buffer = [0; 8192];
+        while from.read(&mut buffer).is_ok_and(|count| count > 0 && to.write_all(&buffer[..count]).is_ok()) {}
+    };
+    let _ = client.set_nodelay(true);
+    thread::scope(|scope| {
+        scope.spawn(|| {
+            pump(&mut &*client, &mut &*engine);
+            let _ = engine.shutdown(Shutdown::Write);
+        });
+        pump(&mut &*engine, &mut &*client);
+        let _ = client.shutdown(Shutdown::Write);
+    });
+}
+
+/// Makes the sandbox reach the local engine through a relay on loopback.
+pub fn over_tcp(sandbox: &mut Sandbox) -> Relay {
+    let listener = TcpListener::bind("127.0.0.1:0").unwrap();
+    let relay = Relay::to(&listener.local_addr().unwrap().to_string());
+    thread::spawn(move || {
+        listener.incoming().flatten().for_each(|client| drop(thread::spawn(move || bridge(&client))))
+    });
+    sandbox.set_env("DOCKER_HOST", format!("tcp://{}", relay.address()));
+    relay
+}
+
+#[test]
+fn files_reach_a_remote_engine_for_any_user_and_under_any_mount() {
+    let mut sandbox = Sandbox::new(Backend::Docker);
+    let _relay = over_tcp(&mut sandbox);
+    sandbox.write("key", "hunter2");
+    sandbox.stack(
+        r#"
+        octoctl: {volume_path: volumes}
+        x-base: &base
+          image: "@BUSYBOX@"
+          command: [sleep, "600"]
+          stop_grace_period: 0s
+          network_mode: none
+          user: nobody
+          secrets: [{source: key, mode: 0o400}]
+          configs: [site, {source: site, target: /data/site, uid: "7", gid: "8"}]
+        services:
+          plain: *base
+          sealed: {<<: *base, read_only: true}
+          covered: {<<: *base, tmpfs: [/run], volumes: [data:/data]}
+        secrets: {key: {file: key}}
+        configs: {site: {content: hello}}
+        volumes: {data: {}}
+        "#,
+    );
+    sandbox.run("start").ok();
+    for name in ["plain-1", "sealed-1", "covered-1"] {
+        let script = "cat /run/secrets/key /site /data/site; echo; stat -c '%a %u:%g' /run/secrets/key /data/site";
+        assert_eq!(shell(&sandbox, name, script).ok().lines(), ["hunter2hellohello", "400 65534:65534", "444 7:8"]);
+        assert!(!inspect(&sandbox, name).to_string().contains("hunter2"));
+    }
+    assert_eq!(sandbox.read("volumes/data/site"), "");
+    assert_eq!(sandbox.status().service("plain").instances[0].pid, None);
+
+    sandbox.run("down").ok();
+    let volumes = lab::docker(&["volume", "ls", "-q", "-f", &format!("name={}", sandbox.project())]);
+    assert_eq!(volumes.ok().lines(), [format!("{}_data", sandbox.project())]);
+}
+
+#[test]
+fn an_engine_that_is_down_is_named_and_one_lost_midway_leaves_work_that_the_next_start_finishes() {
+    let (mut sandbox, port) = (Sandbox::new(Backend::Docker), free_port());
+    sandbox.stack(&format!(
+        r#"
+        services:
+          web:
+            image: "@BUSYBOX@"
+            command: [sh, -c, "until [ -e /gate/one ]; do sleep 0.1; done; httpd -f -p 80"]
+            stop_grace_period: 0s
+            ports: ["127.0.0.1:{port}:80"]
+            volumes: [./gate:/gate, /own]
+            octocompose: {{health: [{{tool: check-tcp, args: ["80"], interval: 200ms, failureThreshold: 1000}}]}}
+        "#
+    ));
+    sandbox.write("gate/one", "");
+    sandbox.set_env("DOCKER_HOST", format!("unix://{}", sandbox.path("none.sock").display()));
+    sandbox.run("start").exits(1).stderr_has("can't reach the Docker engine").stderr_has("none.sock");
+
+    let relay = over_tcp(&mut sandbox);
+    sandbox.run("start").ok();
+    shell(&sandbox, "web-1", "echo kept >/own/x").ok();
+    sandbox.edit("octo.yaml", "/gate/one", "/gate/two");
+    let update = sandbox.spawn("start --timeout 20s");
+    eventually("the replacement exists", || containers(&sandbox).len() == 2);
+    relay.cut();
+    update.wait().exits(1).stderr_has(&format!("can't reach the Docker engine at tcp://{}", relay.address()));
+    sandbox.run("status").exits(1).stderr_has("can't reach the Docker engine");
+
+    relay.mend();
+    sandbox.write("gate/two", "");
+    sandbox.run("start").ok();
+    assert_eq!(containers(&sandbox), ["web-1"]);
+    shell(&sandbox, "web-1", "cat /own/x /proc/1/cmdline").ok().stdout_has("kept");
+    assert!(inspect(&sandbox, "web-1")["Config"]["Cmd"].to_string().contains("/gate/two"));
+}
