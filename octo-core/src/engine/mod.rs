@@ -5,7 +5,14 @@
 //!
 //! Every future here may be dropped at any point, and the process may be killed: the next `apply` finishes the work.
 
-mod agent_skeleton;
+mod agent;
+mod backoff;
+mod events;
+mod graph;
+mod journal;
+mod logs;
+mod reconcile;
+mod tracker;
 mod deployment;
 mod health;
 mod observer;

@@ -1,0 +1,183 @@
+//! Records events, gives them back, and makes them of what instances do by themselves.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
+
+use futures::StreamExt;
+use futures::stream::{self, BoxStream};
+
+use super::journal::{self, Reader, Sighting};
+use super::observer::Snapshot;
+use super::revision::Revision;
+use super::tracker::Tracker;
+use super::{Deployment, EventOptions};
+use crate::event::{Event, EventKind, Progress};
+use crate::operator::{Health, Instance, Role, State, Unit};
+use crate::{Result, Timestamp};
+
+const POLL: Duration = Duration::from_millis(100);
+
+impl Deployment {
+    /// The events that this host has recorded, oldest first.
+    ///
+    /// With [`EventOptions::follow`] it never ends, and it records crashes itself in case no agent runs.
+    pub fn events(&self, options: &EventOptions) -> BoxStream<'static, Result<Event>> {
+        let (mut reader, since) = (Reader::after(self.dir(), 0), options.since);
+        let lines = if options.follow {
+            let poll = |mut reader: Reader| async {
+                tokio::time::sleep(POLL).await;
+                Some((stream::iter(reader.read()), reader))
+            };
+            let watcher = stream::once(self.clone().record_sightings()).filter_map(|()| async { None });
+            stream::select(stream::unfold(reader, poll).flatten(), watcher).boxed()
+        } else {
+            stream::iter(reader.read()).boxed()
+        };
+        lines.filter(move |line| std::future::ready(Some(line.event.time) >= since)).map(|line| Ok(line.event)).boxed()
+    }
+
+    async fn record_sightings(self) {
+        let (mut tracker, mut lookout) = (Tracker::new(&self), Lookout::default());
+        loop {
+            if let Ok(snapshot) = tracker.updates.next_look().await
+                && tracker.reread().await.is_ok()
+            {
+                lookout.record(&tracker.deployment, tracker.revision.as_deref(), &snapshot);
+            }
+        }
+    }
+
+    /// Records an event (already free of secrets) and tells the reporter. Never fails.
+    pub(super) fn emit(&self, kind: EventKind, service: Option<&str>, revision: Option<u32>, message: String) {
+        let event = self.event(kind, service, revision, message);
+        // A full disk must not fail a change.
+        let _ = journal::append(self.dir(), event.clone(), None);
+        self.reporter().send(Progress::Event(event));
+    }
+
+    fn event(&self, kind: EventKind, service: Option<&str>, revision: Option<u32>, message: String) -> Event {
+        let (project, service) = (self.project().to_owned(), service.map(str::to_owned));
+        Event { time: Timestamp::now(), project, kind, service, revision, message }
+    }
+}
+
+/// Compares each snapshot with the one before. Any number may watch one deployment: the journal drops repeats.
+#[derive(Default)]
+pub(super) struct Lookout {
+    /// By unit and instance. Unset before the first look, which only takes note.
+    last: Option<BTreeMap<(String, String), Instance>>,
+    unhealthy: BTreeSet<String>,
+}
+
+impl Lookout {
+    /// Records what has happened, and gives it.
+    pub fn record(&mut self, deployment: &Deployment, revision: Option<&Revision>, snapshot: &Snapshot) -> Vec<Event> {
+        let (mut instances, mut unhealthy, mut events) = (BTreeMap::new(), BTreeSet::new(), vec![]);
+        for seen in snapshot.units().filter(|seen| seen.unit.identity.role == Role::Service && !seen.unit.foreign) {
+            let (unit, service) = (&seen.unit, &seen.unit.identity.service);
+            let entry = revision.and_then(|revision| revision.entries.get(service));
+            let is_workload = deployment.target(&seen.target).is_ok_and(|target| target.has_workloads());
+            for instance in &unit.instances {
+                let key = (unit.identity.name.clone(), instance.id.clone());
+                let name = match entry.filter(|entry| entry.replicas() > 1) {
+                    Some(_) if is_workload => format!("{service} ({})", instance.id),
+                    Some(_) => format!("{service}-{}", unit.identity.replica + 1),
+                    None => service.clone(),
+                };
+                let mut tell = |kind: EventKind, subject: String, run: &Instance, what: String| {
+                    let number = revision.map(|revision| revision.number);
+                    let event = deployment.event(kind, Some(service), number, format!("{name} {what}"));
+                    let sighting = Sighting { subject, fact: format!("{kind} {}", run_of(run)) };
+                    let _ = journal::append(deployment.dir(), event.clone(), Some(sighting));
+                    events.push(event);
+                };
+                if let Some(last) = &self.last {
+                    for (kind, run, what) in endings(last.get(&key), instance) {
+                        tell(kind, format!("{kind} {} {}", instance.id, run_of(run)), run, what);
+                    }
+                }
+                let subject = health_subject(unit, instance, is_workload);
+                let was_unhealthy = self.unhealthy.contains(&subject);
+                let checked = entry.filter(|_| instance.state == State::Running);
+                let (health, reason) = checked.map(|entry| deployment.health_of(entry, unit, instance)).unwrap_or_default();
+                if health == Health::Unhealthy && !was_unhealthy && self.last.is_some() {
+                    let reason = reason.map(|reason| format!(": {reason}")).unwrap_or_default();
+                    tell(EventKind::Unhealthy, subject.clone(), instance, format!("is unhealthy{reason}"));
+                } else if health == Health::Healthy && was_unhealthy {
+                    tell(EventKind::Healthy, subject.clone(), instance, "is healthy again".into());
+                }
+                if health == Health::Unhealthy || (was_unhealthy && health != Health::Healthy) {
+                    unhealthy.insert(subject);
+                }
+                instances.insert(key, instance.clone());
+            }
+        }
+        (self.last, self.unhealthy) = (Some(instances), unhealthy);
+        events
+    }
+}
+
+/// A replica stays the same subject when it gets a new instance.
+fn health_subject(unit: &Unit, instance: &Instance, is_workload: bool) -> String {
+    format!("health {}", if is_workload { &instance.id } else { &unit.identity.name })
+}
+
+/// Tells one run of an instance's process from the next.
+pub(super) fn run_of(instance: &Instance) -> i128 {
+    instance.started.map_or(instance.restarts.into(), Timestamp::as_nanosecond)
+}
+
+/// The ends and restarts between two looks at an instance, each with the run that it concerns.
+fn endings<'a>(before: Option<&'a Instance>, now: &'a Instance) -> Vec<(EventKind, &'a Instance, String)> {
+    let is_down = |run: &Instance| matches!(run.state, State::Backoff | State::Failed | State::Completed);
+    let how = || {
+        let status = now.exit_code.map(|code| format!(" with status {code}")).unwrap_or_default();
+        format!("exited{status}{}", now.reason.as_ref().map(|reason| format!(" ({reason})")).unwrap_or_default())
+    };
+    let mut found = vec![];
+    // Backends differ in whether they count a restart before or after its backoff.
+    let restarted = before.filter(|before| {
+        let ran_again = now.state == State::Running || (now.started.is_some() && is_down(now));
+        ran_again && run_of(before) != run_of(now) && (now.restarts > before.restarts || before.state == State::Backoff)
+    });
+    if let Some(before) = restarted {
+        found.extend((!is_down(before)).then(|| (EventKind::Crashed, before, how())));
+        found.push((EventKind::Restarted, now, "was restarted by its policy".to_owned()));
+    }
+    if is_down(now) && (restarted.is_some() || before.is_none_or(|before| !is_down(before) && before.state != State::Stopping)) {
+        found.push((if now.state == State::Completed { EventKind::Completed } else { EventKind::Crashed }, now, how()));
+    }
+    found
+}
+
+#[cfg(test)]
+mod tests {
+    use EventKind::{Completed, Crashed, Restarted};
+
+    use super::*;
+
+    #[test]
+    fn only_what_an_instance_does_by_itself_is_an_event() {
+        let run = |(state, restarts, second)| {
+            let started = Timestamp::from_second(second).ok();
+            Instance { restarts, started, ..Instance::new("a", state) }
+        };
+        let running = (State::Running, 0, 1);
+        for (before, now, expected) in [
+            (running, running, &[][..]),
+            (running, (State::Stopped, 0, 1), &[]),
+            (running, (State::Running, 0, 2), &[]),
+            ((State::Stopping, 0, 1), (State::Failed, 0, 1), &[]),
+            ((State::Backoff, 0, 1), (State::Backoff, 0, 1), &[]),
+            (running, (State::Failed, 0, 1), &[Crashed]),
+            (running, (State::Completed, 0, 1), &[Completed]),
+            (running, (State::Backoff, 1, 1), &[Crashed]),
+            (running, (State::Running, 1, 2), &[Crashed, Restarted]),
+            ((State::Backoff, 1, 1), (State::Running, 1, 2), &[Restarted]),
+            ((State::Backoff, 0, 1), (State::Backoff, 1, 2), &[Restarted, Crashed]),
+        ] {
+            let kinds: Vec<_> = endings(Some(&run(before)), &run(now)).into_iter().map(|(kind, ..)| kind).collect();
+            assert_eq!(kinds, expected, "{before:?} to {now:?}");
+        }
+    }
+}
