@@ -99,7 +99,8 @@ impl Lookout {
                 let subject = health_subject(unit, instance, is_workload);
                 let was_unhealthy = self.unhealthy.contains(&subject);
                 let checked = entry.filter(|_| instance.state == State::Running);
-                let (health, reason) = checked.map(|entry| deployment.health_of(entry, unit, instance)).unwrap_or_default();
+                let (health, reason) =
+                    checked.map(|entry| deployment.health_of(entry, unit, instance)).unwrap_or_default();
                 if health == Health::Unhealthy && !was_unhealthy && self.last.is_some() {
                     let reason = reason.map(|reason| format!(": {reason}")).unwrap_or_default();
                     tell(EventKind::Unhealthy, subject.clone(), instance, format!("is unhealthy{reason}"));
@@ -144,7 +145,9 @@ fn endings<'a>(before: Option<&'a Instance>, now: &'a Instance) -> Vec<(EventKin
         found.extend((!is_down(before)).then(|| (EventKind::Crashed, before, how())));
         found.push((EventKind::Restarted, now, "was restarted by its policy".to_owned()));
     }
-    if is_down(now) && (restarted.is_some() || before.is_none_or(|before| !is_down(before) && before.state != State::Stopping)) {
+    if is_down(now)
+        && (restarted.is_some() || before.is_none_or(|before| !is_down(before) && before.state != State::Stopping))
+    {
         found.push((if now.state == State::Completed { EventKind::Completed } else { EventKind::Crashed }, now, how()));
     }
     found

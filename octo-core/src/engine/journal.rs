@@ -114,7 +114,8 @@ impl Reader {
             let (newer, older) = (File::open(self.dir.join(NEWER)).ok(), File::open(self.dir.join(OLDER)).ok());
             self.take_lines(&mut lines);
             for file in [older, newer].into_iter().flatten() {
-                let is_open = |open: &File| open.metadata().ok().map(|m| m.ino()) == file.metadata().ok().map(|m| m.ino());
+                let is_open =
+                    |open: &File| open.metadata().ok().map(|m| m.ino()) == file.metadata().ok().map(|m| m.ino());
                 if !self.file.as_ref().is_some_and(is_open) {
                     (self.file, self.unfinished) = (Some(file), vec![]);
                     self.take_lines(&mut lines);

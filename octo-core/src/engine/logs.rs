@@ -104,10 +104,13 @@ struct Finder {
 impl Finder {
     fn new_sources(&mut self, snapshot: &Snapshot) -> Vec<Source> {
         let (known, mut sources) = (std::mem::take(&mut self.known), vec![]);
-        for service in snapshot.services.keys().filter(|name| self.services.is_empty() || self.services.contains(name)) {
+        for service in snapshot.services.keys().filter(|name| self.services.is_empty() || self.services.contains(name))
+        {
             let planned = self.revision.as_ref().and_then(|revision| revision.entries.get(service));
             let several = planned.is_some_and(|entry| entry.replicas() > 1)
-                || snapshot.members(service).any(|seen| seen.unit.identity.replica > 0 || seen.unit.instances.len() > 1);
+                || snapshot
+                    .members(service)
+                    .any(|seen| seen.unit.identity.replica > 0 || seen.unit.instances.len() > 1);
             for seen in snapshot.members(service) {
                 let Ok(target) = self.deployment.target(&seen.target) else { continue };
                 for instance in &seen.unit.instances {
@@ -265,7 +268,9 @@ impl Source {
             loop {
                 let lines = match &mut open {
                     Some(lines) => lines,
-                    None => open.insert(source.resume().await.unwrap_or_else(|error| stream::iter([Err(error)]).boxed())),
+                    None => {
+                        open.insert(source.resume().await.unwrap_or_else(|error| stream::iter([Err(error)]).boxed()))
+                    }
                 };
                 match lines.try_next().await {
                     Ok(Some(line)) => {

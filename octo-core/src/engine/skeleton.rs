@@ -167,6 +167,9 @@ impl Deployment {
     pub(super) async fn runner(&self, revision: Arc<Revision>) -> Result<Runner> {
         unimplemented!()
     }
+    pub(super) fn backend_schedules(&self, entry: &Entry, action: &model::Action) -> bool {
+        unimplemented!()
+    }
     /// Records a verdict for `status`.
     pub(super) fn record_health(&self, unit: &Unit, instance: &Instance, health: Health, reason: &str) {
         unimplemented!()
@@ -191,6 +194,7 @@ pub(super) struct HealthCheck {
     pub failures: u32,
     /// It is Compose's `healthcheck`, which a container engine runs by itself too.
     pub is_composes: bool,
+    pub by_backend: bool,
 }
 
 impl Entry {

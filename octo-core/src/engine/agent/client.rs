@@ -33,7 +33,8 @@ impl Deployment {
         if needed && self.engine().agent_host.is_some() {
             return self.summon(&Request::Settle).await;
         }
-        let told = timeout(ANSWER_LIMIT, control::ask(self.dir(), &Request::Settle)).await.map_err(|_| self.silent())?;
+        let told =
+            timeout(ANSWER_LIMIT, control::ask(self.dir(), &Request::Settle)).await.map_err(|_| self.silent())?;
         if told.is_none() && revision.is_none() {
             let mut notifiers = Notifiers::default();
             notifiers.serve_last(self, &intent).await;

@@ -150,14 +150,17 @@ impl Front {
         for seen in snapshot.members(service) {
             let (unit, name) = (&seen.unit, &seen.unit.identity.name);
             let running = unit.instances.iter().find(|instance| instance.state == State::Running);
-            let Some(instance) = running.filter(|_| held.wanted.admitted.get(name) == Some(&seen.target)) else { continue };
+            let Some(instance) = running.filter(|_| held.wanted.admitted.get(name) == Some(&seen.target)) else {
+                continue;
+            };
             let (member, ports) = (held.members.entry(name.clone()).or_default(), &held.wanted.ports);
             let run = (instance.id.clone(), run_of(instance));
             if member.run != run || ports.iter().any(|port| !member.routes.contains_key(&port.target)) {
                 let (routes, reached) = reach(&tracker.deployment, seen, instance, ports).await;
                 (member.run, member.routes, result) = (run, Arc::new(routes), result.and(reached));
             }
-            member.health = Some(entry.map_or(Health::None, |entry| tracker.deployment.health_of(entry, unit, instance).0));
+            member.health =
+                Some(entry.map_or(Health::None, |entry| tracker.deployment.health_of(entry, unit, instance).0));
         }
         held.publish();
         result
@@ -170,7 +173,8 @@ impl Held {
         for port in &self.wanted.ports {
             if !self.listeners.contains_key(port) {
                 let serve = |listener| Task::spawn(proxy::serve(listener, port.target, self.pool.clone()));
-                result = result.and(proxy::bind(port).map(|bound| drop(self.listeners.insert(port.clone(), serve(bound)))));
+                result =
+                    result.and(proxy::bind(port).map(|bound| drop(self.listeners.insert(port.clone(), serve(bound)))));
             }
         }
         result
@@ -194,7 +198,8 @@ async fn reach(
 ) -> (BTreeMap<u16, Route>, Result<()>) {
     let (mut routes, mut result, name) = (BTreeMap::new(), Ok(()), &seen.unit.identity.name);
     for port in ports {
-        let ask = async { deployment.target(&seen.target)?.operator.reach(&seen.unit.refer_to(instance), port.target).await };
+        let ask =
+            async { deployment.target(&seen.target)?.operator.reach(&seen.unit.refer_to(instance), port.target).await };
         let is_front = |route: &Route| route.host == "127.0.0.1" && ports.iter().any(|held| held.port == route.port);
         match tokio::time::timeout(PATIENCE, ask).await {
             // Connections would go round for ever.

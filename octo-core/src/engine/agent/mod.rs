@@ -67,9 +67,11 @@ impl Deployment {
         let Ok(target) = self.target(entry.target()) else { return false };
         let (can, own) = (&target.placement.capabilities, &entry.service.octocompose);
         let engine_reports = can.images && own.on_unhealthy == OnUnhealthy::Report;
-        let probes = !can.health && entry.health_checks().iter().any(|check| !(check.is_composes && engine_reports));
+        let probes =
+            entry.health_checks().iter().any(|check| !(check.by_backend || (check.is_composes && engine_reports)));
         let restarts = !can.restarts && entry.service.restart_policy() != Restart::No;
-        let schedules = own.actions.values().any(|action| action.schedule.is_some() && !self.backend_schedules(entry, action));
+        let schedules =
+            own.actions.values().any(|action| action.schedule.is_some() && !self.backend_schedules(entry, action));
         schedules || (entry.replicas() > 0 && !entry.is_job() && (probes || restarts))
     }
 }

@@ -9,20 +9,22 @@ use tokio::sync::Notify;
 use tokio::time::{Instant, sleep};
 
 use super::{Duty, Task};
+use crate::ErrorKind;
 use crate::engine::HealthCheck;
 use crate::engine::events::run_of;
 use crate::engine::observer::Snapshot;
 use crate::engine::revision::Entry;
 use crate::operator::{Health, Instance, Role, State, Unit};
-use crate::ErrorKind;
 
 /// The longest pause between the probes of an instance that is starting.
 const EAGER: Duration = Duration::from_millis(500);
 
+/// The unit, the instance, its run, and whether the backend has a verdict of its own.
+type Key = (String, String, i128, bool);
+
 #[derive(Default)]
 pub(super) struct Probes {
-    /// By unit, instance and run.
-    tasks: BTreeMap<(String, String, i128), (Arc<Duty>, Task)>,
+    tasks: BTreeMap<Key, (Arc<Duty>, Task)>,
     changed: Arc<Notify>,
 }
 
@@ -38,20 +40,24 @@ impl Probes {
         let Some(duty) = duty else { return };
         for seen in snapshot.units().filter(|seen| seen.unit.identity.role == Role::Service) {
             let (unit, identity) = (&seen.unit, &seen.unit.identity);
-            if !duty.deployment.target(&seen.target).is_ok_and(|target| !target.placement.capabilities.health) {
-                continue;
-            }
             let entry = duty.revision.entries.get(&identity.service);
             let entry = entry.filter(|entry| entry.hash(identity.replica) == identity.hash);
             for instance in unit.instances.iter().filter(|instance| instance.state == State::Running) {
-                let key = (identity.name.clone(), instance.id.clone(), run_of(instance));
+                let judged = matches!(instance.health, Health::Healthy | Health::Unhealthy);
+                let key = (identity.name.clone(), instance.id.clone(), run_of(instance), judged);
                 let kept = earlier.remove(&key).filter(|(old, _)| entry.is_none() || Arc::ptr_eq(old, duty));
                 let task = kept.or_else(|| {
                     let mut checks = entry?.health_checks();
                     // A container engine that gives a verdict runs Compose's check itself.
-                    checks.retain(|check| !check.is_composes || instance.health == Health::None);
-                    let probed = Probed { duty: duty.clone(), entry: entry?.clone(), unit: unit.clone(), instance: instance.clone() };
-                    (!checks.is_empty()).then(|| (duty.clone(), Task::spawn(probed.watch(checks, self.changed.clone()))))
+                    checks.retain(|check| !(check.by_backend || (check.is_composes && judged)));
+                    let probed = Probed {
+                        duty: duty.clone(),
+                        entry: entry?.clone(),
+                        unit: unit.clone(),
+                        instance: instance.clone(),
+                    };
+                    (!checks.is_empty())
+                        .then(|| (duty.clone(), Task::spawn(probed.watch(checks, self.changed.clone()))))
                 });
                 self.tasks.extend(task.map(|task| (key, task)));
             }
@@ -67,10 +73,8 @@ struct Probed {
 }
 
 impl Probed {
-    /// What has been recorded, leaving the backend's own verdict aside.
     fn recorded(&self) -> (Health, Option<String>) {
-        let instance = Instance { health: Health::None, ..self.instance.clone() };
-        self.duty.deployment.health_of(&self.entry, &self.unit, &instance)
+        self.duty.deployment.health_of(&self.entry, &self.unit, &self.instance)
     }
 
     async fn watch(self, checks: Vec<HealthCheck>, changed: Arc<Notify>) {
@@ -82,7 +86,8 @@ impl Probed {
             let runner = self.duty.runner().await.map_err(|error| error.with_kind(ErrorKind::Unavailable));
             (at, async { runner?.probe(&self.entry, &checks[at], &self.unit, &self.instance).await }.await)
         };
-        let mut probes: FuturesUnordered<_> = (0..checks.len()).map(|at| probe(at, tallies[at].pause(&checks[at]))).collect();
+        let mut probes: FuturesUnordered<_> =
+            (0..checks.len()).map(|at| probe(at, tallies[at].pause(&checks[at]))).collect();
         let (began, mut verdict) = (Instant::now(), health);
         while let Some((at, result)) = probes.next().await {
             // The command that started it probes too, and may have seen it pass.

@@ -56,7 +56,8 @@ impl Pool {
     /// The backend whose turn it is, or the one to try after `failures` of them.
     fn pick(&self, port: u16, turn: usize, failures: usize) -> Option<(Route, watch::Receiver<()>)> {
         let backends = crate::locked(&self.0);
-        let tier = |starting| backends.iter().filter(move |it| it.starting == starting && it.routes.contains_key(&port));
+        let tier =
+            |starting| backends.iter().filter(move |it| it.starting == starting && it.routes.contains_key(&port));
         let rotated = |starting| {
             let count = tier(starting).count();
             tier(starting).cycle().skip(turn % count.max(1)).take(count)
@@ -91,7 +92,7 @@ pub(super) async fn serve(listener: TcpListener, port: u16, pool: Arc<Pool>) {
         match listener.accept().await {
             Ok((client, _)) => {
                 connections.spawn(pass(client, port, turn, pool.clone()));
- turn = turn.wrapping_add(1);
+                turn = turn.wrapping_add(1);
             }
             // Out of descriptors, most likely. Open connections will give some back.
             Err(_) => sleep(RETRY).await,
@@ -111,7 +112,8 @@ async fn pass(mut client: TcpStream, port: u16, turn: usize, pool: Arc<Pool>) ->
             sleep(RETRY).await;
             continue;
         };
-        if let Ok(Ok(mut server)) = timeout(CONNECT_LIMIT, TcpStream::connect((route.host.as_str(), route.port))).await {
+        if let Ok(Ok(mut server)) = timeout(CONNECT_LIMIT, TcpStream::connect((route.host.as_str(), route.port))).await
+        {
             client.set_nodelay(true)?;
             server.set_nodelay(true)?;
             return tokio::io::copy_bidirectional_with_sizes(&mut client, &mut server, BUFFER, BUFFER).await.map(drop);

@@ -88,9 +88,11 @@ impl Restarts {
 impl Record {
     fn cause(&mut self, duty: &Duty, seen: &Seen) -> Option<Cause> {
         let (unit, identity) = (&seen.unit, &seen.unit.identity);
-        let entry = duty.revision.entries.get(&identity.service).filter(|it| it.hash(identity.replica) == identity.hash)?;
+        let entry =
+            duty.revision.entries.get(&identity.service).filter(|it| it.hash(identity.replica) == identity.hash)?;
         let can = &duty.deployment.target(&seen.target).ok()?.placement.capabilities;
-        let restarts_unhealthy = !can.health && entry.service.octocompose.on_unhealthy == OnUnhealthy::Restart;
+        let restarts_unhealthy = entry.service.octocompose.on_unhealthy == OnUnhealthy::Restart
+            && entry.health_checks().iter().any(|check| !check.by_backend);
         unit.instances.iter().find_map(|instance| match instance.state {
             State::Running => {
                 if self.given_up {

@@ -59,7 +59,9 @@ impl Metrics {
         let mut family = |name: &str, help: &str, samples: Vec<(String, u64)>| {
             let kind = if name.ends_with("_total") { "counter" } else { "gauge" };
             text += &format!("# HELP octo_{name} {help}\n# TYPE octo_{name} {kind}\n");
-            text.extend(samples.iter().map(|(labels, value)| format!("octo_{name}{{project={project:?}{labels}}} {value}\n")));
+            text.extend(
+                samples.iter().map(|(labels, value)| format!("octo_{name}{{project={project:?}{labels}}} {value}\n")),
+            );
         };
         let label = |name: &str, value: &str| format!(",{name}={value:?}");
         let each = |value: &dyn Fn(&ServiceStatus) -> u32| {
@@ -123,6 +125,7 @@ async fn answer(mut client: TcpStream, metrics: &Mutex<Metrics>) -> std::io::Res
         _ => ("404 Not Found", "there are /metrics and /healthz\n".to_owned()),
     };
     let (kind, length) = ("text/plain; version=0.0.4; charset=utf-8", body.len());
-    let head = format!("HTTP/1.1 {status}\r\nContent-Type: {kind}\r\nContent-Length: {length}\r\nConnection: close\r\n\r\n");
+    let head =
+        format!("HTTP/1.1 {status}\r\nContent-Type: {kind}\r\nContent-Length: {length}\r\nConnection: close\r\n\r\n");
     client.write_all((head + if method == "HEAD" { "" } else { &body }).as_bytes()).await
 }

@@ -3,7 +3,7 @@
 mod metrics;
 mod watch;
 
-use std::sync::{Arc, Mutex};
+use std::sync::Mutex;
 use std::time::Duration;
 
 use tokio::time::{MissedTickBehavior, sleep};
@@ -61,7 +61,8 @@ async fn keep_agent(deployment: &Deployment) -> std::convert::Infallible {
         let result = if hosted { Ok(()) } else { deployment.be_agent(true).await };
         sleep(Duration::from_secs(if hosted { 5 } else { 1 })).await;
         let error = result.and(deployment.revive_agent().await).err();
-        if let Some(error) = error.as_ref().filter(|error| trouble.is_none() && error.kind() != ErrorKind::Unavailable) {
+        if let Some(error) = error.as_ref().filter(|error| trouble.is_none() && error.kind() != ErrorKind::Unavailable)
+        {
             deployment.reporter().warn(error.clone().context("the agent"));
         }
         trouble = error;
@@ -112,7 +113,8 @@ impl Loop<'_> {
 
     /// Warns once of a trouble that lasts.
     fn warn(&mut self, error: Error) {
-        let is_same = |last: &Error| *last == error || [last, &error].iter().all(|it| it.kind() == ErrorKind::Unavailable);
+        let is_same =
+            |last: &Error| *last == error || [last, &error].iter().all(|it| it.kind() == ErrorKind::Unavailable);
         if error.kind() != ErrorKind::Cancelled && !self.trouble.as_ref().is_some_and(is_same) {
             self.tracker.deployment.reporter().warn(error.clone());
             self.trouble = Some(error);
@@ -177,7 +179,7 @@ impl Loop<'_> {
         Ok(())
     }
 
-    async fn pass(&mut self, snapshot: &Arc<Snapshot>) -> Result<()> {
+    async fn pass(&mut self, snapshot: &Snapshot) -> Result<()> {
         self.tracker.reread().await?;
         let Tracker { deployment, intent, revision, .. } = &self.tracker;
         for event in self.lookout.record(deployment, revision.as_deref(), snapshot) {
@@ -197,7 +199,12 @@ impl Loop<'_> {
             drift = causes(&deployment.drift().await?);
         }
         for (service, cause) in drift.iter().filter(|(service, _)| !self.drifted.contains_key(*service)) {
-            deployment.emit(EventKind::Drifted, Some(service), intent.current, format!("{service} has drifted: {cause}"));
+            deployment.emit(
+                EventKind::Drifted,
+                Some(service),
+                intent.current,
+                format!("{service} has drifted: {cause}"),
+            );
         }
         self.drifted = drift;
         self.repairs.retain(|_, backoff| !backoff.is_forgotten());
@@ -222,7 +229,12 @@ impl Loop<'_> {
         let applied = result.map_err(|error| error.context("can't repair"))?;
         for service in &applied.changed {
             self.drifted.remove(service);
-            deployment.emit(EventKind::Repaired, Some(service), Some(applied.revision), format!("{service} was repaired"));
+            deployment.emit(
+                EventKind::Repaired,
+                Some(service),
+                Some(applied.revision),
+                format!("{service} was repaired"),
+            );
         }
         Ok(())
     }
