@@ -1,0 +1,217 @@
+//! Commands in a running container, and one-off units with their input and output.
+
+use std::path::Path;
+use std::pin::Pin;
+use std::time::Duration;
+
+use futures::SinkExt;
+use k8s_openapi::api::core::v1::Pod;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::Status;
+use kube::api::{AttachParams, AttachedProcess, TerminalSize};
+use octo_core::model::Restart;
+use octo_core::operator::{Command, Instance, InstanceRef, Io, Operator, State, UnitSpec};
+use octo_core::text::{dns_label, random_id};
+use octo_core::{Error, Result};
+use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
+use tokio_util::compat::FuturesAsyncReadCompatExt;
+
+use crate::api::{Api, Reply, unless};
+use crate::operator::Cluster;
+use crate::status::pod_name;
+
+/// Kills every process whose environment holds `$0`. Closing the connection ends none.
+const KILL_MARKED: &str = r#"for p in /proc/[0-9]*; do grep -qs "$0" "$p/environ" && kill -9 "${p#/proc/}"; done"#;
+
+pub(crate) async fn pods(api: &Api) -> Reply<kube::Api<Pod>> {
+    Ok(kube::Api::namespaced(api.client().await?, &api.namespace))
+}
+
+/// `argv` with further variables and in another folder, for neither of which Kubernetes has a field.
+pub(crate) fn wrapped<'a>(
+    argv: &[String],
+    variables: impl Iterator<Item = (&'a str, &'a str)>,
+    folder: Option<&Path>,
+) -> Vec<String> {
+    let mut words = vec![];
+    // Each value stays a word of its own, so that a secret one can be told and hidden.
+    let mut step = |script: &str, arguments: &[&str]| {
+        words.extend(["/bin/sh", "-c", script].iter().chain(arguments).map(|word| (*word).to_owned()));
+    };
+    if let Some(folder) = folder {
+        step(r#"cd -- "$0" && exec "$@""#, &[&folder.to_string_lossy()]);
+    }
+    let pairs: Vec<&str> = variables.flat_map(|(name, value)| [name, value]).collect();
+    if !pairs.is_empty() {
+        let script = r#"while [ "$1" != -- ]; do export "$1=$2"; shift 2; done; shift; exec "$@""#;
+        step(script, &[&["sh"], pairs.as_slice(), &["--"]].concat());
+    }
+    words.extend_from_slice(argv);
+    words
+}
+
+fn streams(container: &str, io: &Io) -> AttachParams {
+    let has_terminal = io.terminal.is_some();
+    let streams = AttachParams::default().container(container).stdin(io.stdin.is_some());
+    let streams = streams.tty(has_terminal).stderr(!has_terminal);
+    streams.max_stdin_buf_size(64 << 10).max_stdout_buf_size(64 << 10).max_stderr_buf_size(64 << 10)
+}
+
+impl Cluster {
+    pub async fn exec_in(&self, instance: &InstanceRef, command: &Command, mut io: Io) -> Result<i32> {
+        if command.user.is_some() || command.privileged {
+            return Err(Error::unsupported("Kubernetes runs a command only as the container's own user")
+                .with_hint("use `octoctl run --user`, which starts a container of its own"));
+        }
+        let (pod, container) = (pod_name(&instance.id), dns_label(&instance.unit.service));
+        let mark = command.timeout.map(|_| random_id());
+        let variables = command.env.iter().map(|(name, value)| (name.as_str(), value.as_str()));
+        let variables = variables.chain(mark.as_deref().map(|mark| ("OCTO_EXEC", mark)));
+        let argv = wrapped(&command.argv, variables, command.working_dir.as_deref());
+        let pods = pods(&self.api).await?;
+        let process = self.api.within_deadline(pods.exec(pod, argv, &streams(&container, &io))).await?;
+
+        let limit = command.timeout.map_or(Duration::MAX, |span| span.0);
+        let Ok((status, _)) = tokio::time::timeout(limit, converse(process, &mut io)).await else {
+            let kill = ["/bin/sh".into(), "-c".into(), KILL_MARKED.into(), format!("OCTO_EXEC={}", mark.unwrap_or_default())];
+            let mut silent = Io::new(tokio::io::sink(), tokio::io::sink());
+            let killer = self.api.within_deadline(pods.exec::<_, String>(pod, kill, &streams(&container, &silent))).await?;
+            let _ = tokio::time::timeout(Duration::from_secs(30), converse(killer, &mut silent)).await;
+            return Err(Error::failed(format!("the command timed out after {}", command.timeout.unwrap_or_default())));
+        };
+        let status = status.ok_or_else(|| Error::unavailable(format!("the connection to the pod {pod} was lost")))?;
+        let mut causes = status.details.iter().flat_map(|details| details.causes.iter().flatten());
+        let code = causes.find(|cause| cause.reason.as_deref() == Some("ExitCode"));
+        let message = status.message.as_deref().unwrap_or_default();
+        match code.and_then(|cause| cause.message.as_ref()?.parse().ok()) {
+            Some(code) => Ok(code),
+            None if status.status.as_deref() == Some("Success") => Ok(0),
+            None if message.contains("unable to start container process") => {
+                let cause = message.rsplit("container process: ").next().unwrap_or(message);
+                let _ = io.stderr.write_all(format!("{cause}\n").as_bytes()).await;
+                let _ = io.stderr.flush().await;
+                Ok(if cause.contains("permission denied") { 126 } else { 127 })
+            }
+            None => Err(Error::failed(message)),
+        }
+    }
+
+    /// Nothing can attach to a container before it has started, so output comes from its log, where none is
+    /// missed. Only a terminal's is taken live, since the log holds a line back until it is whole.
+    pub async fn run_attached(&self, unit: &UnitSpec, mut io: Io) -> Result<i32> {
+        let mut unit = unit.clone();
+        (unit.service.stdin_open, unit.service.tty) = (io.stdin.is_some(), io.terminal.is_some());
+        (unit.service.restart, unit.service.deploy.restart_policy) = (Some(Restart::No), None);
+        self.apply_unit(&unit).await?;
+        let instance = self.await_instance(&unit, |state| state >= State::Running).await?;
+        let (pod, container) = (pod_name(&instance.id), dns_label(&unit.identity.service));
+        let (pods, streams) = (pods(&self.api).await?, streams(&container, &io));
+        // Attaching fails if the process has ended since.
+        let attach = async || match self.api.within_deadline(pods.attach(pod, &streams)).await {
+            Err(refusal) if refusal.code == 403 => Err(refusal.error),
+            attached => Ok(attached.ok()),
+        };
+
+        if io.terminal.is_some() {
+            let shown = self.copy_log(pod, &container, "", 0, &mut io.stdout).await?;
+            let live = match attach().await? {
+                Some(process) => converse(process, &mut io).await.1,
+                None => 0,
+            };
+            if live == 0 {
+                self.copy_log(pod, &container, "&follow=true", shown, &mut io.stdout).await?;
+            }
+        } else {
+            let mut input = Io::new(tokio::io::sink(), tokio::io::sink());
+            input.stdin = io.stdin.take();
+            let feed = async {
+                if input.stdin.is_some() && let Some(process) = attach().await? {
+                    converse(process, &mut input).await;
+                }
+                std::future::pending().await
+            };
+            tokio::select! {
+                failed = feed => failed,
+                copied = self.copy_log(pod, &container, "&follow=true", 0, &mut io.stdout) => copied,
+            }?;
+        }
+        let ended = self.await_instance(&unit, State::has_ended).await?;
+        if let Some(reason) = ended.reason.filter(|_| ended.state == State::Failed) {
+            let _ = io.stderr.write_all(format!("{reason}\n").as_bytes()).await;
+            let _ = io.stderr.flush().await;
+        }
+        Ok(ended.exit_code.unwrap_or(1))
+    }
+
+    async fn await_instance(&self, unit: &UnitSpec, is_awaited: fn(State) -> bool) -> Result<Instance> {
+        let (name, mut pause) = (&unit.identity.name, Duration::from_millis(100));
+        loop {
+            let found = self.observe().await?.into_iter().find(|found| found.identity.name == *name);
+            let found = found.ok_or_else(|| Error::failed(format!("{name} was removed while it ran")))?;
+            let stuck = found.instances.iter().find(|instance| instance.stuck).and_then(|stuck| stuck.reason.as_ref());
+            if let Some(reason) = found.problem.as_ref().or(stuck) {
+                return Err(Error::failed(reason));
+            }
+            if let Some(instance) = found.instances.into_iter().find(|instance| is_awaited(instance.state)) {
+                return Ok(instance);
+            }
+            tokio::time::sleep(pause).await;
+            pause = (pause * 5 / 4).min(Duration::from_secs(1));
+        }
+    }
+
+    /// Copies a container's log, after its first `skip` bytes, and gives the number of bytes copied.
+    async fn copy_log(&self, pod: &str, container: &str, query: &str, skip: u64, to: &mut Output) -> Result<u64> {
+        let Some(log) = unless(&[400, 404], self.api.log(pod, container, query).await)? else { return Ok(0) };
+        let mut log = Box::pin(log.compat());
+        let skipped = tokio::io::copy(&mut (&mut log).take(skip), &mut tokio::io::sink()).await;
+        skipped.and(pour(Some(log), to).await).map_err(|cause| self.api.lost(&cause).error)
+    }
+}
+
+type Output = Pin<Box<dyn AsyncWrite + Send>>;
+
+/// Copies to the end of `from`. A reader that has gone away doesn't end the command.
+async fn pour(from: Option<impl AsyncRead + Unpin>, to: &mut Output) -> std::io::Result<u64> {
+    let Some(mut from) = from else { return Ok(0) };
+    let (mut buffer, mut total) = (vec![0; 32 << 10], 0);
+    loop {
+        match from.read(&mut buffer).await? {
+            0 => return Ok(total),
+            count => {
+                total += count as u64;
+                let _ = to.write_all(&buffer[..count]).await;
+                let _ = to.flush().await;
+            }
+        }
+    }
+}
+
+/// Connects `io` to `process` until that ends. Gives its status, and how many bytes it wrote to stdout.
+async fn converse(mut process: AttachedProcess, io: &mut Io) -> (Option<Status>, u64) {
+    let (stdin, sizes, status) = (process.stdin(), process.terminal_size(), process.take_status());
+    let Io { stdin: input, stdout, stderr, terminal, .. } = io;
+    let feed = async {
+        if let (Some(input), Some(mut stdin)) = (input, stdin) {
+            let _ = tokio::io::copy(input, &mut stdin).await;
+            let _ = stdin.shutdown().await;
+        }
+    };
+    let resize = async {
+        let (Some(terminal), Some(mut sizes)) = (terminal, sizes) else { return };
+        loop {
+            let (width, height) = *terminal.borrow_and_update();
+            if sizes.send(TerminalSize { width, height }).await.is_err() || terminal.changed().await.is_err() {
+                return;
+            }
+        }
+    };
+    let input = async {
+        tokio::join!(feed, resize);
+        std::future::pending().await
+    };
+    let output = async {
+        let (written, _) = tokio::join!(pour(process.stdout(), stdout), pour(process.stderr(), stderr));
+        (futures::future::OptionFuture::from(status).await.flatten(), written.unwrap_or_default())
+    };
+    tokio::select! { never = input => never, ended = output => ended }
+}

@@ -1,0 +1,162 @@
+//! What a deployment's objects are called, and how they are marked as its own.
+
+use octo_core::Result;
+use octo_core::operator::Identity;
+use octo_core::text::{dns_label, sha256};
+use serde_json::{Value, json};
+
+use crate::api::Kind;
+use crate::manifest::Quota;
+use crate::settings::Settings;
+
+/// Label: the project and instance that an object belongs to.
+pub(crate) const STACK: &str = "octocompose.dev/stack";
+/// Label: the unit that an object belongs to.
+pub(crate) const UNIT: &str = "octocompose.dev/unit";
+/// Label of a pod: its unit's role.
+pub(crate) const ROLE: &str = "octocompose.dev/role";
+/// Label of the store's objects, which no listing of units includes.
+pub(crate) const STORE: &str = "octocompose.dev/store";
+/// Annotation of a workload and its pods: the identities of the unit and its sidecars.
+pub(crate) const UNITS: &str = "octocompose.dev/units";
+/// Annotation of a workload: the `Kind/name` of each object that it needs.
+pub(crate) const PARTS: &str = "octocompose.dev/parts";
+/// Annotation of a workload that was stopped.
+pub(crate) const STOPPED: &str = "octocompose.dev/stopped";
+/// Annotation of a pod: how many seconds each container with a check has to pass it first.
+pub(crate) const PATIENCE: &str = "octocompose.dev/patience";
+/// Annotation of a claim: its key in `volumes`.
+pub(crate) const VOLUME: &str = "octocompose.dev/volume";
+/// Annotation of a replica's own claim: the replica's number.
+pub(crate) const REPLICA: &str = "octocompose.dev/replica";
+/// Annotation of a named instance's Service: the host names that lead to it.
+pub(crate) const HOSTS: &str = "octocompose.dev/hosts";
+
+/// The longest name of a StatefulSet or CronJob, whose controllers add to it.
+pub(crate) const SHORT_NAME: usize = 52;
+
+/// One deployment's place in a cluster.
+pub(crate) struct Scope {
+    pub project: String,
+    pub instance: Option<String>,
+    pub namespace: String,
+    pub storage_class: Option<String>,
+    pub quota: Quota,
+    /// The owner reference of a controller's stack. Such a stack may not read this host's files.
+    pub owner: Option<Value>,
+    /// The value of the [`STACK`] label.
+    pub id: String,
+}
+
+impl Scope {
+    pub fn new(project: &str, settings: &Settings, usual_namespace: Option<&str>) -> Result<Self> {
+        let namespace = settings.namespace.as_deref().or(usual_namespace);
+        let id = match &settings.name {
+            Some(instance) => format!("{}.{instance}", fit(&tag(project), 22)),
+            None => tag(project),
+        };
+        Ok(Self {
+            project: project.to_owned(),
+            instance: settings.name.clone(),
+            namespace: namespace.map_or_else(|| dns_label(project), str::to_owned),
+            storage_class: settings.storage_class.clone(),
+            quota: Quota::parse(&settings.quota)?,
+            owner: None,
+            id,
+        })
+    }
+
+    /// What stands before every name of a named instance.
+    pub fn prefix(&self) -> String {
+        self.instance.as_ref().map(|instance| format!("{instance}-")).unwrap_or_default()
+    }
+
+    /// The name of the object for a service, unit or volume.
+    pub fn name(&self, key: &str) -> String {
+        fit(&format!("{}{}", self.prefix(), dns_label(key)), 63)
+    }
+
+    /// The name of one of a kind in the deployment, such as its lock.
+    pub fn own_name(&self, what: &str) -> String {
+        format!("octocompose.{}.{what}", self.id)
+    }
+
+    /// The headless Service under which a named instance's pods have their services' names.
+    pub fn subdomain(&self) -> Option<String> {
+        self.instance.as_ref().map(|instance| format!("{instance}--hosts"))
+    }
+
+    /// The label selector of the deployment's objects, without the store's.
+    pub fn selector(&self) -> String {
+        format!("{STACK}={},!{STORE}", self.id)
+    }
+
+    /// The labels that select a unit's pods. A workload's selector can't change, so neither may these.
+    pub fn pod_selector(&self, unit: &Identity) -> Value {
+        json!({STACK: self.id, UNIT: tag(&unit.name)})
+    }
+
+    pub fn labels(&self, unit: Option<&Identity>) -> Value {
+        let mut labels = json!({
+            "app.kubernetes.io/instance": self.instance.clone().unwrap_or_else(|| tag(&self.project)),
+            "app.kubernetes.io/managed-by": "octocompose",
+            "app.kubernetes.io/part-of": tag(&self.project),
+            STACK: self.id,
+        });
+        if let Some(unit) = unit {
+            labels["app.kubernetes.io/name"] = dns_label(&unit.service).into();
+            labels[UNIT] = tag(&unit.name).into();
+        }
+        labels
+    }
+
+    /// An object with its kind, name and our marks, and with `body` laid under them.
+    pub fn object(&self, kind: Kind, name: &str, unit: Option<&Identity>, mut body: Value) -> Value {
+        let metadata = json!({"name": name, "namespace": self.namespace, "labels": self.labels(unit)});
+        let mut head = json!({"apiVersion": kind.version(), "kind": kind.as_str(), "metadata": metadata});
+        if let Some(owner) = self.owner.as_ref().filter(|_| kind != Kind::PersistentVolumeClaim) {
+            head["metadata"]["ownerReferences"] = json!([owner]);
+        }
+        crate::json::merge(&mut body, &head);
+        body
+    }
+}
+
+/// `name` as a DNS label that no other name gives.
+pub(crate) fn tag(name: &str) -> String {
+    let label = dns_label(name);
+    if label == name { label } else { with_hash(&label, name, 63) }
+}
+
+/// `name`, or its beginning and a hash if it is longer than `limit`.
+pub(crate) fn fit(name: &str, limit: usize) -> String {
+    if name.len() <= limit { name.to_owned() } else { with_hash(name, name, limit) }
+}
+
+fn with_hash(label: &str, of: &str, limit: usize) -> String {
+    let start: String = label.chars().take(limit - 7).collect();
+    format!("{}-{}", start.trim_end_matches('-'), &sha256(of)[..6])
+}
+
+/// The name of an object that the user made. Only a name that Kubernetes wouldn't take is changed.
+pub(crate) fn existing(name: &str) -> String {
+    name.split('.').map(dns_label).collect::<Vec<_>>().join(".")
+}
+
+/// Whether a Service may be called `name`.
+pub(crate) fn is_service_name(name: &str) -> bool {
+    name.starts_with(|c: char| c.is_ascii_lowercase()) && dns_label(name) == name
+}
+
+pub(crate) fn is_label_value(text: &str) -> bool {
+    let edge = |c: char| c.is_ascii_alphanumeric();
+    let inside = text.len() <= 63 && text.chars().all(|c| edge(c) || "-_.".contains(c));
+    text.is_empty() || (inside && text.starts_with(edge) && text.ends_with(edge))
+}
+
+/// Whether a user's label or annotation may have this key.
+pub(crate) fn is_label_key(key: &str) -> bool {
+    let (domain, name) = key.split_once('/').unwrap_or(("a", key));
+    let is_domain = domain.len() <= 253 && existing(domain) == domain && !domain.ends_with("octocompose.dev");
+    is_domain && !name.is_empty() && is_label_value(name)
+}
