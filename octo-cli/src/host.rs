@@ -38,7 +38,7 @@ impl Host {
         }
         #[cfg(feature = "kubernetes")]
         {
-            // WIRE engine = engine.with_operator(octo_op_k8s::Kubernetes::new());
+            engine = engine.with_operator(octo_op_k8s::Kubernetes::new());
         }
         for (feature, _, names) in BUILT_IN.into_iter().filter(|(_, linked, _)| !linked) {
             let hint = format!("build octoctl with the cargo feature `{feature}` of octo-cli");

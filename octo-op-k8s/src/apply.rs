@@ -35,10 +35,12 @@ impl Cluster {
         try_join_all(all().map(|object| self.refuse_foreign(object, snapshot))).await?;
 
         let evidence = Evidence::none(&self.api);
-        let spoilt: Vec<_> = claims.iter().filter(|claim| snapshot.live(claim).is_some_and(|live| is_spoilt(live, claim))).collect();
+        let spoilt: Vec<_> =
+            claims.iter().filter(|claim| snapshot.live(claim).is_some_and(|live| is_spoilt(live, claim))).collect();
         let mut kept = None;
         for old in snapshot.of_unit(name, &Kind::WORKLOADS) {
-            match Workload::new(old, snapshot, &evidence).filter(|old| spoilt.is_empty() && can_update(old, &workload)) {
+            match Workload::new(old, snapshot, &evidence).filter(|old| spoilt.is_empty() && can_update(old, &workload))
+            {
                 Some(old) => kept = Some(old),
                 None => self.remove_workload(old, snapshot).await?,
             }
@@ -91,7 +93,11 @@ impl Cluster {
             _ => "set `octoctl.name` or `octoctl.namespace` to keep the two apart, or delete it",
         };
         let namespace = &self.scope.namespace;
-        Err(Error::failed(format!("{} exists in the namespace {namespace}, and is not this stack's", reference(wanted))).with_hint(hint))
+        Err(Error::failed(format!(
+            "{} exists in the namespace {namespace}, and is not this stack's",
+            reference(wanted)
+        ))
+        .with_hint(hint))
     }
 
     async fn inputs(&self, unit: &UnitSpec, snapshot: &Snapshot) -> Result<Inputs> {
@@ -191,7 +197,10 @@ fn can_update(old: &Workload, new: &Value) -> bool {
         let is_at_work = old.units().first().is_some_and(|unit| !unit.has_ended());
         let count = |job: &Value| job["spec"]["parallelism"].as_i64().unwrap_or(1);
         let is_stuck = old.pods.iter().any(|pod| never_started(pod));
-        is_at_work && !is_stuck && old.object.annotation(UNITS) == new.annotation(UNITS) && count(old.object) == count(new)
+        is_at_work
+            && !is_stuck
+            && old.object.annotation(UNITS) == new.annotation(UNITS)
+            && count(old.object) == count(new)
     };
     reference(old.object) == reference(new)
         && !old.object.is_deleted()
@@ -202,7 +211,8 @@ fn can_update(old: &Workload, new: &Value) -> bool {
 /// Whether a claim must make way: it is being deleted, or it never got a volume and another kind is wanted now.
 fn is_spoilt(live: &Value, wanted: &Value) -> bool {
     let differs = |field: &str| !wanted["spec"][field].is_null() && live["spec"][field] != wanted["spec"][field];
-    live.is_deleted() || (!holds_data(live) && (differs("storageClassName") || differs("accessModes") || size(live) != size(wanted)))
+    live.is_deleted()
+        || (!holds_data(live) && (differs("storageClassName") || differs("accessModes") || size(live) != size(wanted)))
 }
 
 /// The addresses of a named instance's other Services. A running version keeps the list it has while that is

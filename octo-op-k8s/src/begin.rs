@@ -26,7 +26,9 @@ impl Cluster {
             self.api.ensure_namespace(),
         )?;
         let units: Vec<&UnitSpec> = units.iter().filter(|unit| !manifest::is_sidecar(unit)).collect();
-        let claims = units.iter().flat_map(|unit| storage::claims(&self.scope, unit).into_iter().map(move |claim| (unit, claim)));
+        let claims = units
+            .iter()
+            .flat_map(|unit| storage::claims(&self.scope, unit).into_iter().map(move |claim| (unit, claim)));
         Error::all(claims.filter_map(|(unit, claim)| keeps_data(unit, &claim, &snapshot).err()))?;
 
         self.set_quota(&quotas).await?;
@@ -34,7 +36,8 @@ impl Cluster {
             // Pods of a named instance are given the addresses of its Services, so those come first.
             let services = units.iter().flat_map(|unit| network::objects(&self.scope, unit));
             let services = services.chain(manifest::shared(&self.scope)).map(tidy);
-            let new: Vec<Value> = services.filter(|object| object["kind"] == "Service" && snapshot.live(object).is_none()).collect();
+            let new: Vec<Value> =
+                services.filter(|object| object["kind"] == "Service" && snapshot.live(object).is_none()).collect();
             try_join_all(new.iter().map(|service| self.refuse_foreign(service, &snapshot))).await?;
             try_join_all(new.iter().map(|service| self.put(service, &snapshot))).await?;
         }
@@ -75,7 +78,8 @@ impl Cluster {
             }
             try_join_all(stuck.into_iter().map(|pod| self.api.delete(pod))).await?;
             if workload.is_short() {
-                let nudge = json!({"metadata": {"annotations": {"octocompose.dev/retried": self.api.now().to_string()}}});
+                let nudge =
+                    json!({"metadata": {"annotations": {"octocompose.dev/retried": self.api.now().to_string()}}});
                 unless(&[404], self.api.patch(workload.kind, workload.object.name(), MANAGER, &nudge).await)?;
             }
         }
@@ -96,7 +100,8 @@ pub(crate) fn keeps_data(unit: &UnitSpec, wanted: &Value, snapshot: &Snapshot) -
         ))
     };
     let Some(live) = snapshot.live(wanted) else {
-        let is_other_sort = |claim: &Value| claim.annotation(REPLICA).is_empty() != wanted.annotation(REPLICA).is_empty();
+        let is_other_sort =
+            |claim: &Value| claim.annotation(REPLICA).is_empty() != wanted.annotation(REPLICA).is_empty();
         let mut claims = snapshot.all(Kind::PersistentVolumeClaim).iter().filter(|claim| !claim.is_deleted());
         let is_switch = claims.any(|claim| claim.annotation(VOLUME) == key && is_other_sort(claim));
         return if is_switch { refuse("`per_replica`".into()) } else { Ok(()) };
@@ -105,7 +110,8 @@ pub(crate) fn keeps_data(unit: &UnitSpec, wanted: &Value, snapshot: &Snapshot) -
         return Ok(());
     }
     let (old, new) = (&live["spec"], &wanted["spec"]);
-    let change = |name: &str, old: &Value, new: &Value| refuse(format!("`{name}` from {} to {}", old.text(), new.text()));
+    let change =
+        |name: &str, old: &Value, new: &Value| refuse(format!("`{name}` from {} to {}", old.text(), new.text()));
     if old["accessModes"] != new["accessModes"] {
         change("access_mode", &old["accessModes"][0], &new["accessModes"][0])
     } else if !new["storageClassName"].is_null() && old["storageClassName"] != new["storageClassName"] {

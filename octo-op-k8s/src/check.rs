@@ -48,7 +48,10 @@ pub(crate) fn limits() -> Vec<KeyLimit> {
         KeyLimit::ignored(&of_the_node, &format!("the cluster decides that; {elsewhere}")),
         KeyLimit::ignored(&["deploy.rollback_config"], "a rollback follows that revision's `deploy.update_config`"),
         KeyLimit::refused(&["volumes_from", "volume_driver"], "mount named volumes in each service that needs them"),
-        KeyLimit::refused(&["devices", "device_cgroup_rules"], &format!("use a device plugin or a hostPath volume in `octocompose.kubernetes.patch`, and {elsewhere}")),
+        KeyLimit::refused(
+            &["devices", "device_cgroup_rules"],
+            &format!("use a device plugin or a hostPath volume in `octocompose.kubernetes.patch`, and {elsewhere}"),
+        ),
         KeyLimit::refused(&["credential_spec", "use_api_socket", "userns_mode"], PATCH_HINT),
     ]
     .concat()
@@ -104,9 +107,10 @@ impl Review<'_> {
     fn names(&mut self, services: &[(&str, &Service)]) {
         let mut taken = BTreeMap::new();
         let own = services.iter().map(|(name, _)| (*name, "", dns_label(name)));
-        let aliases = services.iter().filter(|(_, service)| service.octocompose.job.is_none()).flat_map(|(name, service)| {
-            network::aliases(name, service).into_iter().map(|(key, alias)| (*name, key, alias.to_lowercase()))
-        });
+        let aliases =
+            services.iter().filter(|(_, service)| service.octocompose.job.is_none()).flat_map(|(name, service)| {
+                network::aliases(name, service).into_iter().map(|(key, alias)| (*name, key, alias.to_lowercase()))
+            });
         let sets = services.iter().filter(|(name, service)| self.kind(name, service) == Kind::StatefulSet);
         let sets: Vec<_> = sets.map(|(name, _)| (*name, "", network::pods_service(&dns_label(name)))).collect();
         for (name, key, host) in own.chain(sets).chain(aliases) {
@@ -119,7 +123,9 @@ impl Review<'_> {
             }
         }
         // Looking for each service in each other one is worth it only if any names a replica.
-        let mut texts = services.iter().flat_map(|(_, service)| service.variables().map(|(_, value)| value.to_owned()).chain(service.argv()));
+        let mut texts = services
+            .iter()
+            .flat_map(|(_, service)| service.variables().map(|(_, value)| value.to_owned()).chain(service.argv()));
         let names_replicas = texts.any(|text| text.contains(&network::pods_service("")));
         for (name, service) in services {
             let (host, object, kind) = (dns_label(name), self.scope.name(name), self.kind(name, service));
@@ -139,14 +145,20 @@ impl Review<'_> {
             if kind != Kind::StatefulSet && names_replicas {
                 for (user, key) in mentions(services, &format!("{object}-0.{}", network::pods_service(&object))) {
                     let message = format!("this names a replica of `{name}`, and only a StatefulSet's have host names");
-                    self.refuse(user, &key, message, format!("set `octocompose.kubernetes.kind: StatefulSet` in `{name}`"));
+                    self.refuse(
+                        user,
+                        &key,
+                        message,
+                        format!("set `octocompose.kubernetes.kind: StatefulSet` in `{name}`"),
+                    );
                 }
             }
         }
     }
 
     fn volumes(&mut self, services: &[(&str, &Service)]) {
-        let mounted = services.iter().flat_map(|(_, service)| &service.volumes).filter_map(|mount| mount.named_volume());
+        let mounted =
+            services.iter().flat_map(|(_, service)| &service.volumes).filter_map(|mount| mount.named_volume());
         let mounted: BTreeMap<_, _> = mounted.filter_map(|key| self.stack.volumes.get_key_value(key)).collect();
         let mut taken = BTreeMap::new();
         for (key, volume) in mounted {
@@ -161,7 +173,11 @@ impl Review<'_> {
             if (has_driver || !volume.driver_opts.is_empty()) && !is_placed {
                 let path = ["volumes", key, if has_driver { "driver" } else { "driver_opts" }];
                 let hint = "name a class in the volume's `octocompose.storage_class`, or an `external` claim";
-                self.findings.push(Finding::error(&path, format!("Kubernetes has no volume drivers, so `{key}` would be kept elsewhere"), hint));
+                self.findings.push(Finding::error(
+                    &path,
+                    format!("Kubernetes has no volume drivers, so `{key}` would be kept elsewhere"),
+                    hint,
+                ));
             }
         }
     }
@@ -169,9 +185,15 @@ impl Review<'_> {
     fn workload(&mut self, name: &str, service: &Service) {
         let (kind, options) = (self.kind(name, service), &service.octocompose.kubernetes);
         match (&service.image, &service.build) {
-            (None, Some(_)) => self.refuse(name, "build", format!("Kubernetes can't build the image of `{name}`"), BUILD_HINT),
-            (None, None) => self.refuse(name, "", format!("`{name}` has no `image`"), "name one, or run it on another target"),
-            (Some(image), Some(_)) => self.warn(name, "build", format!("Kubernetes builds nothing, and pulls {image}"), BUILD_HINT),
+            (None, Some(_)) => {
+                self.refuse(name, "build", format!("Kubernetes can't build the image of `{name}`"), BUILD_HINT)
+            }
+            (None, None) => {
+                self.refuse(name, "", format!("`{name}` has no `image`"), "name one, or run it on another target")
+            }
+            (Some(image), Some(_)) => {
+                self.warn(name, "build", format!("Kubernetes builds nothing, and pulls {image}"), BUILD_HINT)
+            }
             (Some(_), None) => {}
         }
         let policy_key = if service.deploy.restart_policy.is_some() { "deploy.restart_policy" } else { "restart" };
@@ -185,30 +207,59 @@ impl Review<'_> {
                 let message = format!("a job can't run in the pod of `{owner}`, where it would be restarted for ever");
                 self.refuse(name, "network_mode", message, format!("remove it, and reach `{owner}` by its name"));
             }
-            if options.patch.is_some() || options.kind.is_some() || options.service_account.is_some() || options.service_type.is_some() {
+            if options.patch.is_some()
+                || options.kind.is_some()
+                || options.service_account.is_some()
+                || options.service_type.is_some()
+            {
                 let message = format!("`{name}` runs in the pod of `{owner}`, whose keys count");
                 self.warn(name, "octocompose.kubernetes", message, format!("move them to `{owner}`"));
             }
         }
         if options.patch.as_ref().is_some_and(|patch| !patch.is_object()) {
-            self.refuse(name, "octocompose.kubernetes.patch", "the patch must be a mapping", "write it as a part of the workload's manifest");
+            self.refuse(
+                name,
+                "octocompose.kubernetes.patch",
+                "the patch must be a mapping",
+                "write it as a part of the workload's manifest",
+            );
         }
         if kind == Kind::StatefulSet && service.update_config().parallelism.is_some_and(|count| count != 1) {
-            self.warn(name, "deploy.update_config.parallelism", "a StatefulSet replaces one pod at a time", "remove it");
+            self.warn(
+                name,
+                "deploy.update_config.parallelism",
+                "a StatefulSet replaces one pod at a time",
+                "remove it",
+            );
         }
         let own_check = service.healthcheck.as_ref().filter(|check| !check.disable);
         if own_check.is_some_and(|check| check.test.is_empty()) {
-            self.warn(name, "healthcheck", "Kubernetes doesn't run an image's own health check", "write its command in `test`");
+            self.warn(
+                name,
+                "healthcheck",
+                "Kubernetes doesn't run an image's own health check",
+                "write its command in `test`",
+            );
         }
         let checks = service.octocompose.health.len() + usize::from(own_check.is_some());
         if service.octocompose.on_unhealthy == OnUnhealthy::Restart && checks > 1 {
-            let message = "only commands, or else the first check, restart a container; the others take it out of service";
+            let message =
+                "only commands, or else the first check, restart a container; the others take it out of service";
             self.warn(name, "octocompose.onUnhealthy", message, "write the checks that should restart it as commands");
         }
-        for (key, labels) in [("labels", &service.labels), ("annotations", &service.annotations), ("deploy.labels", &service.deploy.labels)] {
+        for (key, labels) in [
+            ("labels", &service.labels),
+            ("annotations", &service.annotations),
+            ("deploy.labels", &service.deploy.labels),
+        ] {
             if let Some(label) = labels.keys().find(|label| !is_label_key(label)) {
                 let hint = "use at most 63 letters, digits, `-`, `_` and `.`, perhaps after `DOMAIN/`";
-                self.warn(name, key, format!("Kubernetes takes no key like `{label}`, so such keys are left out"), hint);
+                self.warn(
+                    name,
+                    key,
+                    format!("Kubernetes takes no key like `{label}`, so such keys are left out"),
+                    hint,
+                );
             }
         }
     }
@@ -236,7 +287,12 @@ impl Review<'_> {
                 (_, _, Some(volume)) => {
                     if volume.is_single_writer() && (service.replicas() > 1 || kind == Kind::DaemonSet) {
                         let hint = "set the volume's `octocompose.per_replica`, or `access_mode: ReadWriteMany`";
-                        self.warn(name, &key, format!("the replicas share {target}, which only one node can mount"), hint);
+                        self.warn(
+                            name,
+                            &key,
+                            format!("the replicas share {target}, which only one node can mount"),
+                            hint,
+                        );
                     }
                 }
                 (MountKind::Volume, ..) => {
@@ -244,7 +300,9 @@ impl Review<'_> {
                     self.warn(name, &key, message, "name the volume to keep its data");
                 }
                 (MountKind::Tmpfs | MountKind::Image, ..) => {}
-                (other, ..) => self.refuse(name, &key, format!("Kubernetes has no mounts of type {other}"), "use a named volume"),
+                (other, ..) => {
+                    self.refuse(name, &key, format!("Kubernetes has no mounts of type {other}"), "use a named volume")
+                }
             }
         }
     }
@@ -256,29 +314,72 @@ impl Review<'_> {
         }
         let ports = service.container_ports();
         if ports.is_empty() && options.service_type.is_some_and(|kind| kind != ServiceType::ClusterIp) {
-            self.refuse(name, "octocompose.kubernetes.service_type", format!("`{name}` has no port to publish"), "add it to `ports`");
+            self.refuse(
+                name,
+                "octocompose.kubernetes.service_type",
+                format!("`{name}` has no port to publish"),
+                "add it to `ports`",
+            );
         }
         let is_served = |wanted: Option<u16>| ports.iter().any(|(port, _)| wanted.is_none_or(|wanted| wanted == *port));
         if options.ingress.as_ref().is_some_and(|ingress| !is_served(ingress.port)) {
-            self.refuse(name, "octocompose.kubernetes.ingress", format!("`{name}` doesn't have the Ingress's port"), "add it to `ports` or `expose`");
+            self.refuse(
+                name,
+                "octocompose.kubernetes.ingress",
+                format!("`{name}` doesn't have the Ingress's port"),
+                "add it to `ports` or `expose`",
+            );
         }
-        let is_fixed = |own: &&octo_core::model::Attachment| own.ipv4_address.is_some() || own.ipv6_address.is_some() || own.mac_address.is_some();
+        let is_fixed = |own: &&octo_core::model::Attachment| {
+            own.ipv4_address.is_some() || own.ipv6_address.is_some() || own.mac_address.is_some()
+        };
         if service.networks.values().flatten().any(|own| is_fixed(&own)) {
-            self.warn(name, "networks", "the cluster chooses a pod's addresses", format!("reach the service as `{}`", dns_label(name)));
+            self.warn(
+                name,
+                "networks",
+                "the cluster chooses a pod's addresses",
+                format!("reach the service as `{}`", dns_label(name)),
+            );
         }
-        if let Some((other, alias)) = service.links.iter().filter_map(|link| link.split_once(':')).find(|(other, alias)| other != alias) {
-            self.warn(name, "links", format!("`{alias}` won't resolve on Kubernetes"), format!("add it to the network `aliases` of `{other}`"));
+        if let Some((other, alias)) =
+            service.links.iter().filter_map(|link| link.split_once(':')).find(|(other, alias)| other != alias)
+        {
+            self.warn(
+                name,
+                "links",
+                format!("`{alias}` won't resolve on Kubernetes"),
+                format!("add it to the network `aliases` of `{other}`"),
+            );
         }
         if service.extra_hosts.iter().any(|entry| entry.ends_with("host-gateway")) {
-            self.warn(name, "extra_hosts", "a cluster has no `host-gateway`", "write the address at which pods reach that host");
+            self.warn(
+                name,
+                "extra_hosts",
+                "a cluster has no `host-gateway`",
+                "write the address at which pods reach that host",
+            );
         }
         let kind = self.kind(name, service);
         let is_named = self.scope.instance.is_some() && kind != Kind::Job;
-        if service.hostname.as_ref().is_some_and(|host| kind == Kind::StatefulSet || (is_named && *host != dns_label(name))) {
-            self.warn(name, "hostname", "others reach the service by this name, but its pods have another", "remove it");
+        if service
+            .hostname
+            .as_ref()
+            .is_some_and(|host| kind == Kind::StatefulSet || (is_named && *host != dns_label(name)))
+        {
+            self.warn(
+                name,
+                "hostname",
+                "others reach the service by this name, but its pods have another",
+                "remove it",
+            );
         }
         if is_named && kind == Kind::StatefulSet && ports.is_empty() {
-            self.warn(name, "", format!("in a named instance `{name}` resolves only if it has a port"), "add one to `expose`");
+            self.warn(
+                name,
+                "",
+                format!("in a named instance `{name}` resolves only if it has a port"),
+                "add one to `expose`",
+            );
         }
     }
 
@@ -292,7 +393,9 @@ impl Review<'_> {
         for entry in &service.security_opt {
             match security::option(entry) {
                 Err(error) => self.failed(name, "security_opt", &error),
-                Ok(part) if part.is_null() => self.warn(name, "security_opt", format!("`{entry}` is ignored"), PATCH_HINT),
+                Ok(part) if part.is_null() => {
+                    self.warn(name, "security_opt", format!("`{entry}` is ignored"), PATCH_HINT)
+                }
                 Ok(_) => {}
             }
         }
@@ -302,17 +405,32 @@ impl Review<'_> {
         for (key, mode) in [("pid", &service.pid), ("ipc", &service.ipc)] {
             let joined = mode.as_deref().filter(|mode| mode.contains(':'));
             if joined.is_some_and(|mode| Some(mode) != service.network_mode.as_deref()) {
-                self.refuse(name, key, format!("only containers of one pod can share `{key}`"), "give `network_mode` the same `service:NAME`");
+                self.refuse(
+                    name,
+                    key,
+                    format!("only containers of one pod can share `{key}`"),
+                    "give `network_mode` the same `service:NAME`",
+                );
             }
         }
         for (key, hooks) in [("post_start", &service.post_start), ("pre_stop", &service.pre_stop)] {
             if hooks.iter().any(|hook| hook.privileged || (hook.user.is_some() && hook.user != service.user)) {
-                self.refuse(name, key, "Kubernetes runs a hook only as the container's own user", "remove `user` and `privileged`, or use an `init` step");
+                self.refuse(
+                    name,
+                    key,
+                    "Kubernetes runs a hook only as the container's own user",
+                    "remove `user` and `privileged`, or use an `init` step",
+                );
             }
         }
         for (key, files) in [("secrets", &service.secrets), ("configs", &service.configs)] {
             if files.iter().any(|file| file.uid.as_ref().is_some_and(|uid| uid != "0")) {
-                self.warn(name, key, "mounted files belong to root on Kubernetes, and others read them through the pod's group", "remove `uid`");
+                self.warn(
+                    name,
+                    key,
+                    "mounted files belong to root on Kubernetes, and others read them through the pod's group",
+                    "remove `uid`",
+                );
             }
         }
     }

@@ -103,8 +103,7 @@ fn in_cluster(environment: &Environment) -> Result<Kubeconfig> {
     let host = if host.contains(':') { format!("[{host}]") } else { host.to_owned() };
     let port = environment.non_empty("KUBERNETES_SERVICE_PORT").unwrap_or("443");
     let namespace = std::fs::read_to_string(format!("{SERVICE_ACCOUNT}/namespace")).ok();
-    let cluster =
-        json!({"server": format!("https://{host}:{port}"), "certificate-authority": format!("{SERVICE_ACCOUNT}/ca.crt")});
+    let cluster = json!({"server": format!("https://{host}:{port}"), "certificate-authority": format!("{SERVICE_ACCOUNT}/ca.crt")});
     made_up(cluster, json!({"tokenFile": format!("{SERVICE_ACCOUNT}/token")}), namespace.as_deref().map(str::trim))
 }
 

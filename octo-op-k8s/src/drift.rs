@@ -30,7 +30,12 @@ pub(crate) fn of_workload(workload: &Value, snapshot: &Snapshot) -> Option<Strin
 
 pub(crate) fn of_object(object: &Value) -> Option<String> {
     if let Some((entry, fields)) = managers(object).find_map(|entry| Some((entry, foreign_fields(entry)?))) {
-        return Some(format!("{} of {} was changed by {}", first_path(&fields), reference(object), entry["manager"].text()));
+        return Some(format!(
+            "{} of {} was changed by {}",
+            first_path(&fields),
+            reference(object),
+            entry["manager"].text()
+        ));
     }
     let shape = serde_json::from_str::<Value>(object.annotation(SHAPE)).ok();
     let is_whole = shape.is_some_and(|shape| {
@@ -49,7 +54,8 @@ pub(crate) fn moved_host<'a>(workload: &'a Value, snapshot: &Snapshot) -> Option
     let aliases = workload["spec"]["template"]["spec"]["hostAliases"].items().iter();
     aliases.filter(|_| Kind::of(workload) != Kind::Job).find_map(|alias| {
         let names: Vec<&str> = alias["hostnames"].items().iter().map(Json::text).collect();
-        let service = snapshot.all(Kind::Service).iter().find(|service| service.annotation(HOSTS) == names.join(" "))?;
+        let service =
+            snapshot.all(Kind::Service).iter().find(|service| service.annotation(HOSTS) == names.join(" "))?;
         names.first().copied().filter(|_| service["spec"]["clusterIP"] != alias["ip"])
     })
 }

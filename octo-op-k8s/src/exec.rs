@@ -72,9 +72,11 @@ impl Cluster {
 
         let limit = command.timeout.map_or(Duration::MAX, |span| span.0);
         let Ok((status, _)) = tokio::time::timeout(limit, converse(process, &mut io)).await else {
-            let kill = ["/bin/sh".into(), "-c".into(), KILL_MARKED.into(), format!("OCTO_EXEC={}", mark.unwrap_or_default())];
+            let kill =
+                ["/bin/sh".into(), "-c".into(), KILL_MARKED.into(), format!("OCTO_EXEC={}", mark.unwrap_or_default())];
             let mut silent = Io::new(tokio::io::sink(), tokio::io::sink());
-            let killer = self.api.within_deadline(pods.exec::<_, String>(pod, kill, &streams(&container, &silent))).await?;
+            let killer =
+                self.api.within_deadline(pods.exec::<_, String>(pod, kill, &streams(&container, &silent))).await?;
             let _ = tokio::time::timeout(Duration::from_secs(30), converse(killer, &mut silent)).await;
             return Err(Error::failed(format!("the command timed out after {}", command.timeout.unwrap_or_default())));
         };
@@ -124,7 +126,9 @@ impl Cluster {
             let mut input = Io::new(tokio::io::sink(), tokio::io::sink());
             input.stdin = io.stdin.take();
             let feed = async {
-                if input.stdin.is_some() && let Some(process) = attach().await? {
+                if input.stdin.is_some()
+                    && let Some(process) = attach().await?
+                {
                     converse(process, &mut input).await;
                 }
                 std::future::pending().await

@@ -63,7 +63,7 @@ impl Kubernetes {
 
     /// A factory whose operators use `client`, stay in `namespace` and read no file of this host. The owner
     /// reference `owner` goes on everything but volume claims and the store's Secrets.
-    #[cfg_attr(not(test), allow(dead_code))]
+    #[allow(dead_code)] // CONTROLLER
     pub(crate) fn confined(client: kube::Client, namespace: &str, owner: serde_json::Value) -> Self {
         Self { confined: Some(Confined { client, namespace: namespace.to_owned(), owner }) }
     }

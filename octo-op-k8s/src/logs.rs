@@ -39,7 +39,9 @@ pub(crate) async fn read(api: &Arc<Api>, instance: &InstanceRef, options: &LogOp
         let mut lines: Vec<LogLine> = lines.try_collect().await?;
         let last = lines.last().map(|line| line.time);
         let newer = match container.open("", Some(tail)).await? {
-            Some(newer) => newer.try_fold(0, async |count, line| Ok(count + usize::from(Some(line.time) > last))).await?,
+            Some(newer) => {
+                newer.try_fold(0, async |count, line| Ok(count + usize::from(Some(line.time) > last))).await?
+            }
             None => 0,
         };
         lines.drain(..lines.len().saturating_sub(tail.saturating_sub(newer)));

@@ -64,7 +64,8 @@ impl Operator for Cluster {
             evidence = Evidence::gather(&self.api, &self.scope, began).await?;
             self.alarm.set();
         }
-        let mut units: Vec<Unit> = status::workloads(&snapshot, &evidence).flat_map(|workload| workload.units()).collect();
+        let mut units: Vec<Unit> =
+            status::workloads(&snapshot, &evidence).flat_map(|workload| workload.units()).collect();
         units.sort_by(|a, b| a.identity.name.cmp(&b.identity.name));
         // A service that is becoming a sidecar, or ceasing to be one, is in two workloads for a moment.
         units.dedup_by(|a, b| a.identity.name == b.identity.name);
@@ -90,7 +91,11 @@ impl Operator for Cluster {
     fn destination(&self) -> Destination {
         let (server, namespace) = (&self.api.access.server, &self.scope.namespace);
         let instance = self.scope.instance.as_deref();
-        let parts = [Some(server.clone()), Some(format!("namespace {namespace}")), instance.map(|name| format!("instance {name}"))];
+        let parts = [
+            Some(server.clone()),
+            Some(format!("namespace {namespace}")),
+            instance.map(|name| format!("instance {name}")),
+        ];
         let label: Vec<String> = parts.into_iter().flatten().filter(|part| !part.is_empty()).collect();
         Destination::new(format!("{server} {namespace} {}", instance.unwrap_or_default()).trim_end(), label.join(", "))
     }

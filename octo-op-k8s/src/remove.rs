@@ -33,7 +33,11 @@ impl Cluster {
         for kinds in [Kind::PARTS, Kind::WORKLOADS] {
             try_join_all(snapshot.of_unit(name, &kinds).into_iter().map(|object| self.api.delete(object))).await?;
         }
-        if snapshot.of_unit(name, &[Kind::Pod]).is_empty() { Ok(()) } else { self.await_pods_ended(name, snapshot).await }
+        if snapshot.of_unit(name, &[Kind::Pod]).is_empty() {
+            Ok(())
+        } else {
+            self.await_pods_ended(name, snapshot).await
+        }
     }
 
     pub async fn remove_workload(&self, workload: &Value, snapshot: &Snapshot) -> Result<()> {
@@ -43,7 +47,8 @@ impl Cluster {
 
     pub async fn remove_rest(&self, volumes: bool) -> Result<()> {
         let selector = self.scope.selector();
-        let (snapshot, quotas) = futures::try_join!(self.snapshot(), Snapshot::take(&self.api, &selector, &QUOTA_KINDS))?;
+        let (snapshot, quotas) =
+            futures::try_join!(self.snapshot(), Snapshot::take(&self.api, &selector, &QUOTA_KINDS))?;
         let parts = Kind::PARTS.iter().flat_map(|kind| snapshot.all(*kind));
         let rest = snapshot.workloads().chain(parts).chain(QUOTA_KINDS.iter().flat_map(|kind| quotas.all(*kind)));
         try_join_all(rest.map(|object| self.api.delete(object))).await?;
@@ -70,7 +75,9 @@ impl Cluster {
         until(ALLOWANCE, &format!("{} to stop", reference(workload)), || async {
             let Some(now) = self.api.get(kind, workload.name()).await? else { return Ok(true) };
             let is_seen = match kind {
-                Kind::Job => ["Suspended", "Complete", "Failed"].iter().any(|end| now.condition(end)["status"] == "True"),
+                Kind::Job => {
+                    ["Suspended", "Complete", "Failed"].iter().any(|end| now.condition(end)["status"] == "True")
+                }
                 _ => now["status"]["observedGeneration"].count() >= now["metadata"]["generation"].count(),
             };
             Ok(is_seen && (kind != Kind::Deployment || now["status"]["replicas"].count() == 0))
@@ -86,10 +93,14 @@ impl Cluster {
         let pods = snapshot.of_unit(name, &[Kind::Pod]);
         let grace = pods.iter().filter_map(|pod| pod["spec"]["terminationGracePeriodSeconds"].as_u64()).max();
         let selector = &format!("{},{UNIT}={}", self.scope.selector(), tag(name));
-        until(ALLOWANCE + Duration::from_secs(grace.unwrap_or(0)), &format!("the pods of {name} to end"), || async move {
-            let pods = self.api.list(Kind::Pod, selector).await?;
-            Ok(pods.iter().all(|pod| !is_live(pod) || is_overdue(pod, self.api.now())))
-        })
+        until(
+            ALLOWANCE + Duration::from_secs(grace.unwrap_or(0)),
+            &format!("the pods of {name} to end"),
+            || async move {
+                let pods = self.api.list(Kind::Pod, selector).await?;
+                Ok(pods.iter().all(|pod| !is_live(pod) || is_overdue(pod, self.api.now())))
+            },
+        )
         .await
     }
 }

@@ -79,7 +79,8 @@ impl Snapshot {
 
 /// A CronJob's Jobs carry its labels, but are no units.
 fn is_scheduled_run(object: &Value) -> bool {
-    object["kind"] == "Job" && object["metadata"]["ownerReferences"].items().iter().any(|owner| owner["kind"] == "CronJob")
+    object["kind"] == "Job"
+        && object["metadata"]["ownerReferences"].items().iter().any(|owner| owner["kind"] == "CronJob")
 }
 
 /// The identities on a workload or a pod: its unit's, then the sidecars'.

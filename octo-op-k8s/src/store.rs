@@ -69,7 +69,8 @@ impl Store for NamespaceStore {
     }
 
     async fn lock(&self, holder: &str) -> Result<Box<dyn Lock>> {
-        let lease = Lease { api: self.api.clone(), name: self.scope.own_name("lock"), id: octo_core::text::random_id() };
+        let lease =
+            Lease { api: self.api.clone(), name: self.scope.own_name("lock"), id: octo_core::text::random_id() };
         let mut first_seen: Option<(Value, Instant)> = None;
         loop {
             let asked = Instant::now();

@@ -57,13 +57,14 @@ pub(crate) async fn changes(api: &Arc<Api>, scope: &Scope, alarm: &Alarm) -> Res
         }
         std::future::pending().await
     });
-    let wake_ups = stream::unfold((woken, tasks, tokio::time::Instant::now()), |(mut woken, mut tasks, earliest)| async move {
-        tokio::time::sleep_until(earliest).await;
-        tokio::select! {
-            _ = woken.changed() => Some(((), (woken, tasks, tokio::time::Instant::now() + QUIET))),
-            _ = tasks.join_next() => None,
-        }
-    });
+    let wake_ups =
+        stream::unfold((woken, tasks, tokio::time::Instant::now()), |(mut woken, mut tasks, earliest)| async move {
+            tokio::time::sleep_until(earliest).await;
+            tokio::select! {
+                _ = woken.changed() => Some(((), (woken, tasks, tokio::time::Instant::now() + QUIET))),
+                _ = tasks.join_next() => None,
+            }
+        });
     Ok(wake_ups.fuse().boxed())
 }
 

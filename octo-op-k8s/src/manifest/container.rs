@@ -29,7 +29,8 @@ impl Translation<'_> {
         let (command, args) = if clears { (args, vec![]) } else { (command, args) };
 
         let ports = service.container_ports().into_iter().filter(|_| member.identity.role == Role::Service);
-        let ports = ports.map(|(port, protocol)| json!({"containerPort": port, "protocol": protocol.as_str().to_uppercase()}));
+        let ports =
+            ports.map(|(port, protocol)| json!({"containerPort": port, "protocol": protocol.as_str().to_uppercase()}));
         let pull_policy = match service.pull_policy.as_deref() {
             Some("always") => Some("Always"),
             Some("never") => Some("Never"),
@@ -91,7 +92,8 @@ impl Translation<'_> {
         let (after_start, before_stop) = (hooks(&service.post_start), hooks(&service.pre_stop));
         let post_start = if after_start.is_empty() { vec![] } else { self.all_of(variables, &after_start)? };
 
-        let mut lines = before_stop.iter().map(|words| self.shell_line(variables, words)).collect::<Result<Vec<_>>>()?;
+        let mut lines =
+            before_stop.iter().map(|words| self.shell_line(variables, words)).collect::<Result<Vec<_>>>()?;
         let signal = service.stop_signal.as_deref().map(|signal| signal.trim_start_matches("SIG"));
         let is_first_process = !self.shares_processes() && self.unit.service.pid.as_deref() != Some("host");
         if let Some(signal) = signal.filter(|signal| is_first_process && !["TERM", "15"].contains(signal)) {

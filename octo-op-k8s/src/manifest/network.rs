@@ -24,7 +24,9 @@ pub(crate) fn aliases<'a>(name: &str, service: &'a Service) -> Vec<(&'static str
     let all = (on_networks.map(|alias| ("networks", alias)))
         .chain(service.container_name.iter().map(|alias| ("container_name", alias)))
         .chain(service.hostname.iter().map(|alias| ("hostname", alias)));
-    all.map(|(key, alias)| (key, alias.as_str())).filter(|(_, alias)| *alias != name && *alias != dns_label(name)).collect()
+    all.map(|(key, alias)| (key, alias.as_str()))
+        .filter(|(_, alias)| *alias != name && *alias != dns_label(name))
+        .collect()
 }
 
 pub(super) fn subdomain(scope: &Scope) -> Option<Value> {
@@ -79,7 +81,8 @@ fn services(scope: &Scope, unit: &UnitSpec) -> Vec<Value> {
     let mut objects = vec![object(&name, inside.clone())];
     let kind = unit.service.octocompose.kubernetes.service_type.unwrap_or_default();
     if kind != ServiceType::ClusterIp && !all.is_empty() {
-        let chosen = all.iter().filter(|(target, protocol)| published.is_empty() || entry(*target, *protocol).is_some());
+        let chosen =
+            all.iter().filter(|(target, protocol)| published.is_empty() || entry(*target, *protocol).is_some());
         let outer = chosen.map(|&(target, protocol)| match entry(target, protocol).and_then(|entry| entry.fixed()) {
             Some(fixed) if kind == ServiceType::LoadBalancer => port(fixed, target, protocol),
             fixed => {
@@ -103,11 +106,13 @@ fn services(scope: &Scope, unit: &UnitSpec) -> Vec<Value> {
     }
 
     let own = dns_label(&unit.identity.service);
-    let mut others: BTreeSet<String> = unit.sidecars.iter().map(|sidecar| dns_label(&sidecar.identity.service)).collect();
+    let mut others: BTreeSet<String> =
+        unit.sidecars.iter().map(|sidecar| dns_label(&sidecar.identity.service)).collect();
     others.extend(aliases(&unit.identity.service, &unit.service).into_iter().map(|(_, alias)| alias.to_lowercase()));
     others.retain(|alias| is_service_name(alias) && *alias != own);
     if scope.instance.is_some() {
-        objects[0]["metadata"]["annotations"][HOSTS] = [own].into_iter().chain(others).collect::<Vec<_>>().join(" ").into();
+        objects[0]["metadata"]["annotations"][HOSTS] =
+            [own].into_iter().chain(others).collect::<Vec<_>>().join(" ").into();
     } else {
         objects.extend(others.iter().map(|alias| object(alias, inside.clone())));
     }
@@ -122,7 +127,8 @@ fn ingress_port(service: &Service) -> Option<u16> {
 fn ingress(scope: &Scope, unit: &UnitSpec, member: &UnitSpec) -> Option<Value> {
     let ingress = member.service.octocompose.kubernetes.ingress.as_ref()?;
     let service = json!({"name": scope.name(&unit.identity.name), "port": {"number": ingress_port(&member.service)?}});
-    let path = json!({"path": ingress.path.as_deref().unwrap_or("/"), "pathType": "Prefix", "backend": {"service": service}});
+    let path =
+        json!({"path": ingress.path.as_deref().unwrap_or("/"), "pathType": "Prefix", "backend": {"service": service}});
     let body = json!({
         "metadata": {"annotations": ingress.annotations},
         "spec": {
@@ -158,5 +164,10 @@ fn policy(scope: &Scope, unit: &UnitSpec) -> Option<Value> {
         "ingress": [{"from": peers}, {"ports": ports.map(rule).collect::<Vec<_>>()}],
         "egress": is_internal.then(|| json!([{"to": peers}, {"ports": dns}])),
     });
-    Some(scope.object(Kind::NetworkPolicy, &scope.name(&unit.identity.name), Some(&unit.identity), json!({"spec": spec})))
+    Some(scope.object(
+        Kind::NetworkPolicy,
+        &scope.name(&unit.identity.name),
+        Some(&unit.identity),
+        json!({"spec": spec}),
+    ))
 }

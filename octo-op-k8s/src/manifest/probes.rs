@@ -3,8 +3,6 @@
 //! A container has one probe of each kind. Commands are joined into one, and any further check gets an idle
 //! container to hold it, so the pod is ready only when all of them pass.
 
-use std::time::Duration;
-
 use octo_core::model::{OnUnhealthy, Span};
 use octo_core::operator::{Check, Role, UnitSpec};
 use octo_core::{Error, Result, deferred};
@@ -63,7 +61,9 @@ impl Timing {
     }
 }
 
-fn checks(member: &UnitSpec) -> Vec<(Check, Timing, Vec<(&str, &str)>)> {
+type Environment<'a> = Vec<(&'a str, &'a str)>;
+
+fn checks(member: &UnitSpec) -> Vec<(Check, Timing, Environment<'_>)> {
     let own = member.service.healthcheck.iter().filter_map(|check| {
         let (period, failures) = (seconds(Span::or_seconds(check.interval, 30)), check.retries.unwrap_or(3).max(1));
         let grace = check.start_period.map_or(0, |span| span.0.as_secs());
@@ -79,10 +79,11 @@ fn checks(member: &UnitSpec) -> Vec<(Check, Timing, Vec<(&str, &str)>)> {
     });
     let steps = member.probes.iter().map(|probe| {
         let step = &probe.step;
-        let (period, failures) = (seconds(Span::or_seconds(step.interval, 10)), step.failure_threshold.unwrap_or(3).max(1));
+        let (period, failures) =
+            (seconds(Span::or_seconds(step.interval, 10)), step.failure_threshold.unwrap_or(3).max(1));
         let timing = Timing {
             period,
-            timeout: seconds(step.timeout.map_or(Duration::from_secs(5), |span| span.0)),
+            timeout: seconds(Span::or_seconds(step.timeout, 10)),
             successes: step.success_threshold.unwrap_or(1).max(1),
             failures,
             start_period: 1,

@@ -43,7 +43,8 @@ impl Quota {
         };
         let text = value.as_str().map_or_else(|| value.to_string(), str::to_owned);
         // Sizes are read as everywhere else in the file, where `512m` is not half a byte.
-        let amount = if is_size(name) { text.parse::<ByteSize>().ok().map(|size| size.0 as f64) } else { quantity(&text) };
+        let amount =
+            if is_size(name) { text.parse::<ByteSize>().ok().map(|size| size.0 as f64) } else { quantity(&text) };
         let amount = amount.filter(|amount| (0.0..1e18).contains(amount)).ok_or_else(|| {
             Error::config(format!("`octoctl.quota` can't have `{text}` for `{key}`"))
                 .with_hint("write it as in `{cpu: 2, memory: 4g, pods: 20}`")

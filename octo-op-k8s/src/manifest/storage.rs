@@ -204,7 +204,8 @@ impl Translation<'_> {
                     .with_hint("use a named volume"));
             }
         };
-        made["subPath"] = json!(mount.volume.as_ref().or(mount.image.as_ref()).and_then(|options| options.subpath.as_ref()));
+        made["subPath"] =
+            json!(mount.volume.as_ref().or(mount.image.as_ref()).and_then(|options| options.subpath.as_ref()));
         made["readOnly"] = json!(mount.read_only.then_some(true));
         Ok(made)
     }
@@ -235,7 +236,8 @@ impl Translation<'_> {
         let name = files_name(self.scope, &identities(self.unit));
         let sources = [("configMap", false), ("secret", true)].map(|(field, private)| {
             let own = files.iter().filter(|file| file.is_private() == private);
-            let items: Vec<_> = own.map(|file| json!({"key": file.key, "path": file.path, "mode": file.mode})).collect();
+            let items: Vec<_> =
+                own.map(|file| json!({"key": file.key, "path": file.path, "mode": file.mode})).collect();
             (!items.is_empty()).then(|| json!({field: {"name": name, "items": items}}))
         });
         let mut mount = self.volume(private_name("folder", member, target), json!({"projected": {"sources": sources}}));
@@ -257,9 +259,15 @@ impl Translation<'_> {
             self.content(file.secret).insert(key.clone(), file.content.clone());
             return Ok(self.own_file(file.secret, file.mode, "subPath", &key));
         };
-        if member.external_secrets.keys().any(|key| deferred::values(text).contains(&deferred::Value::Secret(key.clone()))) {
-            return Err(Error::config(format!("the file {path} holds an external secret, which OctoCompose never reads"))
-                .with_hint("mount the secret as a file of its own, or pass it in a variable"));
+        if member
+            .external_secrets
+            .keys()
+            .any(|key| deferred::values(text).contains(&deferred::Value::Secret(key.clone())))
+        {
+            return Err(Error::config(format!(
+                "the file {path} holds an external secret, which OctoCompose never reads"
+            ))
+            .with_hint("mount the secret as a file of its own, or pass it in a variable"));
         }
         let render = |replica| with_replica(text, replica).map(|text| deferred::masked(&text).into_bytes());
         if self.fixed_replica().is_some() || !names_replica(text) {
@@ -306,7 +314,8 @@ impl Translation<'_> {
                     _ => body["binaryData"][key] = STANDARD.encode(bytes).into(),
                 }
             }
-            objects.extend((!content.is_empty()).then(|| self.scope.object(kind, &name, Some(&self.unit.identity), body)));
+            objects
+                .extend((!content.is_empty()).then(|| self.scope.object(kind, &name, Some(&self.unit.identity), body)));
         }
         Ok(objects)
     }

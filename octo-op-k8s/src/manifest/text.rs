@@ -135,8 +135,10 @@ impl Translation<'_> {
                 // `render` shows a stack whose secrets and parameters aren't known.
                 Part::Value(value) => Piece::Text(deferred::masked(&value.placeholder())),
                 _ => {
-                    return Err(Error::config("Kubernetes can't compute with a replica's number or an external secret")
-                        .with_hint("pass the value as it is, and compute in the service's command or a config template"));
+                    return Err(Error::config(
+                        "Kubernetes can't compute with a replica's number or an external secret",
+                    )
+                    .with_hint("pass the value as it is, and compute in the service's command or a config template"));
                 }
             });
         }
@@ -155,7 +157,8 @@ impl Translation<'_> {
 /// A check's command line is joined from the service's strings, so holding one of them counts too.
 fn is_sensitive(member: &UnitSpec, text: &str) -> bool {
     let test = member.service.healthcheck.iter().flat_map(|check| &check.test);
-    member.sensitive.contains(text) || test.filter(|word| member.sensitive.contains(*word)).any(|word| text.contains(word))
+    member.sensitive.contains(text)
+        || test.filter(|word| member.sensitive.contains(*word)).any(|word| text.contains(word))
 }
 
 pub(super) fn with_replica(text: &str, replica: Option<u32>) -> Result<String> {

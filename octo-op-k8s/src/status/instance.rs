@@ -45,7 +45,8 @@ fn statuses(pod: &Value) -> impl Iterator<Item = &Value> {
 }
 
 fn is_hopeless(waiting: &Value) -> bool {
-    HOPELESS.contains(&waiting["reason"].text()) && !PASSING.iter().any(|words| waiting["message"].text().contains(words))
+    HOPELESS.contains(&waiting["reason"].text())
+        && !PASSING.iter().any(|words| waiting["message"].text().contains(words))
 }
 
 /// The `reason` and `message` of a state.
@@ -86,7 +87,8 @@ impl Workload<'_> {
         instance.started = running["startedAt"].time().or(last_end["startedAt"].time());
         instance.ports = self.published(pod);
         let is_telling = !["Completed", "Error"].contains(&last_end["reason"].text());
-        let looping = (status["state"]["waiting"]["reason"] == "CrashLoopBackOff").then(|| "CrashLoopBackOff".to_owned());
+        let looping =
+            (status["state"]["waiting"]["reason"] == "CrashLoopBackOff").then(|| "CrashLoopBackOff".to_owned());
         instance.reason = words(last_end).filter(|_| is_telling).or(words(&pod["status"])).or(looping);
         if state == State::Stopping || state.has_ended() {
             return Some(instance);
@@ -122,14 +124,18 @@ impl Workload<'_> {
         let patience: Value = serde_json::from_str(pod.annotation(PATIENCE)).unwrap_or_default();
         let holders = holder_name(main, 0);
         let is_own = |name: &str| name == main || name.starts_with(holders.trim_end_matches('0'));
-        let probed = pod["spec"]["containers"].items().iter().filter(|container| {
-            is_own(container["name"].text()) && container["readinessProbe"].is_object()
-        });
+        let probed = pod["spec"]["containers"]
+            .items()
+            .iter()
+            .filter(|container| is_own(container["name"].text()) && container["readinessProbe"].is_object());
         let verdicts = probed.map(|container| {
             let name = container["name"].text();
             self.verdict_on(pod, name, patience[name].as_i64().unwrap_or(300))
         });
-        verdicts.max_by_key(|(health, _)| [Health::Healthy, Health::Starting, Health::Unhealthy].iter().position(|h| h == health))
+        verdicts
+            .max_by_key(|(health, _)| {
+                [Health::Healthy, Health::Starting, Health::Unhealthy].iter().position(|h| h == health)
+            })
             .unwrap_or((Health::None, None))
     }
 
@@ -143,7 +149,9 @@ impl Workload<'_> {
         let mut failures = self.evidence.events(pod.uid(), "Unhealthy");
         let failure = failures.find(|(_, event)| event["involvedObject"]["fieldPath"] == path);
         let complaint = failure.map(|(_, event)| event["message"].text().trim().trim_end_matches(':').to_owned());
-        let Some(started) = status["state"]["running"]["startedAt"].time() else { return (Health::Starting, complaint) };
+        let Some(started) = status["state"]["running"]["startedAt"].time() else {
+            return (Health::Starting, complaint);
+        };
         let age = |at: Timestamp| at.duration_since(started).as_secs();
         let has_passed = status["started"] == true;
         // A failure of the startup probe says nothing once that has passed.

@@ -111,7 +111,10 @@ impl<'a> Workload<'a> {
 
     /// How a Job ended, by its controller's word.
     pub fn verdict(&self) -> Option<&'a Value> {
-        ["Complete", "Failed"].map(|kind| self.object.condition(kind)).into_iter().find(|found| found["status"] == "True")
+        ["Complete", "Failed"]
+            .map(|kind| self.object.condition(kind))
+            .into_iter()
+            .find(|found| found["status"] == "True")
     }
 
     /// The unit, then its sidecars.
@@ -120,7 +123,9 @@ impl<'a> Workload<'a> {
         let units = self.identities.iter().enumerate().map(|(position, identity)| {
             let instances = match self.kind {
                 Kind::Job => self.attempts(identity),
-                _ => self.pods.iter().filter(|pod| is_live(pod)).filter_map(|pod| self.instance(pod, identity)).collect(),
+                _ => {
+                    self.pods.iter().filter(|pod| is_live(pod)).filter_map(|pod| self.instance(pod, identity)).collect()
+                }
             };
             let mut unit = Unit::new(identity.clone(), instances);
             unit.desired = (self.kind != Kind::CronJob).then(|| self.desired() as u32);
@@ -176,10 +181,14 @@ impl<'a> Workload<'a> {
                 Some(host) => (host, "port"),
                 None => (pod["status"]["hostIP"].text(), "nodePort"),
             };
-            for port in service["spec"]["ports"].items().iter().filter(|port| port[field].is_number() && !host.is_empty()) {
-                let protocol = Protocol::ALL.iter().find(|known| port["protocol"].text().eq_ignore_ascii_case(known.as_str()));
+            for port in
+                service["spec"]["ports"].items().iter().filter(|port| port[field].is_number() && !host.is_empty())
+            {
+                let protocol =
+                    Protocol::ALL.iter().find(|known| port["protocol"].text().eq_ignore_ascii_case(known.as_str()));
                 let mut published = Published::default();
-                (published.target, published.protocol) = (port["targetPort"].count() as u16, protocol.copied().unwrap_or_default());
+                (published.target, published.protocol) =
+                    (port["targetPort"].count() as u16, protocol.copied().unwrap_or_default());
                 (published.host, published.port) = (host.to_owned(), port[field].count() as u16);
                 all.push(published);
             }

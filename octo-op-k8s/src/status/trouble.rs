@@ -33,7 +33,9 @@ impl Evidence {
 
     /// An account that may not list these gets fewer explanations.
     pub async fn gather(api: &Api, scope: &Scope, began: Option<Timestamp>) -> Result<Self> {
-        let list = async |kind, selector: String| unless(&[403], api.list(kind, &selector).await).map(Option::unwrap_or_default);
+        let list = async |kind, selector: String| {
+            unless(&[403], api.list(kind, &selector).await).map(Option::unwrap_or_default)
+        };
         let (events, replica_sets, quotas) = futures::try_join!(
             list(Kind::Event, String::new()),
             list(Kind::ReplicaSet, scope.selector()),
@@ -41,7 +43,8 @@ impl Evidence {
         )?;
         let timed = |event: Value| {
             let times = [&event["series"]["lastObservedTime"], &event["lastTimestamp"], &event["eventTime"]];
-            Some((times.into_iter().find_map(Json::time)?, event))
+            let at = times.into_iter().find_map(Json::time)?;
+            Some((at, event))
         };
         let mut events: Vec<_> = events.into_iter().filter_map(timed).collect();
         events.sort_by_key(|(at, _)| std::cmp::Reverse(*at));
@@ -104,7 +107,8 @@ impl Workload<'_> {
             let message = said["message"].text();
             let message = message.split_once("is forbidden: ").map_or(message, |(_, cause)| cause);
             // A new namespace gets these within moments.
-            let will_pass = message.contains("serviceaccount \"default\" not found") || message.contains("status unknown for quota");
+            let will_pass = message.contains("serviceaccount \"default\" not found")
+                || message.contains("status unknown for quota");
             let is_over_quota = message.contains("exceeded quota");
             // Times are whole seconds, and the controller tries again, so one of the same second isn't counted.
             let holds = Some(at) > since && self.evidence.is_still_exceeded(message).unwrap_or(true);
@@ -120,10 +124,13 @@ impl Workload<'_> {
         let has_waited = evidence.now.duration_since(since).as_secs() >= BENEFIT_OF_DOUBT;
         let latest = |uid, reason| evidence.events(uid, reason).next().map(|(at, event)| (at, event["message"].text()));
 
-        let claims = pod["spec"]["volumes"].items().iter().map(|volume| volume["persistentVolumeClaim"]["claimName"].text());
+        let claims =
+            pod["spec"]["volumes"].items().iter().map(|volume| volume["persistentVolumeClaim"]["claimName"].text());
         let claims = claims.filter_map(|name| self.snapshot.named(Kind::PersistentVolumeClaim, name));
         for claim in claims.filter(|claim| claim["status"]["phase"] != "Bound") {
-            if let Some((_, message)) = latest(claim.uid(), "ProvisioningFailed").or(latest(claim.uid(), "FailedBinding")) {
+            if let Some((_, message)) =
+                latest(claim.uid(), "ProvisioningFailed").or(latest(claim.uid(), "FailedBinding"))
+            {
                 let lacks_class = message.contains("storageclass") && message.contains("not found");
                 let is_final = lacks_class || (has_waited && message.contains("no storage class"));
                 return Some((format!("the claim {} has no volume: {message}", claim.name()), is_final));

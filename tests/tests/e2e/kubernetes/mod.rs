@@ -1,1 +1,3 @@
-//! The Kubernetes operator, against a real cluster.
+//! The Kubernetes operator, against the lab's cluster.
+
+mod operator;
