@@ -26,6 +26,8 @@ const PAUSE: Duration = Duration::from_millis(100);
 const ECHO: Duration = Duration::from_millis(500);
 /// How long the last lines may take to print.
 const LAST_LINES: Duration = Duration::from_secs(5);
+/// How long killing the services may take.
+const KILLING: Duration = Duration::from_secs(30);
 
 impl Session {
     pub(super) async fn foreground(&self, start: &Start) -> Result<u8> {
@@ -36,7 +38,7 @@ impl Session {
         }
         let project = self.load(&start.scope.services).await?;
         let deployment = project.deployment();
-        let (stop, hurry) = requests_to_stop()?;
+        let (stop, hurry) = requests_to_stop(self.console.clone())?;
         for (signal, mut arrivals) in signals {
             let (deployment, console) = (deployment.clone(), self.console.clone());
             tokio::spawn(async move {
@@ -100,7 +102,7 @@ enum Ending {
 }
 
 /// The first SIGTERM or SIGINT, and the second.
-fn requests_to_stop() -> Result<(Cancel, Cancel)> {
+fn requests_to_stop(console: Console) -> Result<(Cancel, Cancel)> {
     let (mut endings, requests) = (signals::Endings::listen()?, (Cancel::default(), Cancel::default()));
     let (stop, hurry) = requests.clone();
     tokio::spawn(async move {
@@ -114,7 +116,9 @@ fn requests_to_stop() -> Result<(Cancel, Cancel)> {
         .await;
         endings.next().await;
         hurry.cancel();
-        endings.next().await;
+        console.note("Killing the services.");
+        // A backend that hangs must not make this command unstoppable.
+        sleep(KILLING).await;
         std::process::exit(signals::INTERRUPTED.into());
     });
     Ok(requests)

@@ -1,0 +1,74 @@
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
+use octo_tests::{Sandbox, eventually, run};
+
+fn sandbox(stack: &str) -> Sandbox {
+    let mut sandbox = super::sandbox(stack);
+    for name in ["XDG_RUNTIME_DIR", "XDG_CONFIG_HOME"] {
+        sandbox.set_env(name, std::env::var(name).expect("run this under tests/lab/with-systemd"));
+    }
+    sandbox
+}
+
+#[test]
+fn the_unit_brings_back_the_last_good_revision_without_the_files() {
+    let sandbox = sandbox(
+        r#"
+        services:
+          db: {command: [./serve, db]}
+          web: {command: [./serve, web, "0.3"], depends_on: [db]}
+          idle: {command: [./serve, idle]}
+        "#,
+    );
+    sandbox.run("autostart enable").exits(1).stderr_has("octoctl start");
+    sandbox.run("start").ok();
+    sandbox.run("stop idle").ok();
+    sandbox.run("autostart enable").ok();
+    let enabled = sandbox.run("autostart status --json").ok().json();
+    assert_eq!(enabled["enabled"], true);
+    let systemctl = |verb: &str| run(sandbox.program("systemctl").args(["--user", verb, enabled["unit"].as_str().unwrap()])).ok();
+    let states = || Vec::from_iter(sandbox.status().services.into_iter().map(|service| service.state));
+    let await_start = |times: usize| {
+        for name in ["db", "web"] {
+            eventually(name, || sandbox.logs(name).iter().filter(|line| line.starts_with("up")).count() == times);
+        }
+    };
+    await_start(1);
+    std::fs::remove_file(sandbox.path("octo.yaml")).unwrap();
+
+    // A power cut: all are frozen first, so that none replaces another.
+    eventually("every process is gone", || {
+        let processes = sandbox.processes();
+        for signal in [Signal::SIGSTOP, Signal::SIGKILL] {
+            for (pid, _) in &processes {
+                let _ = kill(Pid::from_raw(pid.cast_signed()), signal);
+            }
+        }
+        processes.is_empty()
+    });
+    systemctl("start");
+    assert_eq!(states(), ["running", "stopped", "running"]);
+    await_start(2);
+
+    // An orderly reboot.
+    sandbox.write("stopped", "");
+    systemctl("stop");
+    assert_eq!(sandbox.read("stopped"), "web\ndb\n");
+    systemctl("start");
+    assert_eq!(states(), ["running", "stopped", "running"]);
+
+    sandbox.run("autostart disable").ok();
+    assert_eq!(sandbox.run("autostart status --json").ok().json()["enabled"], false);
+    assert_eq!(states(), ["running", "stopped", "running"]);
+}
+
+#[test]
+fn a_stack_that_prompts_is_refused() {
+    let sandbox = sandbox(
+        r#"
+        octoctl: {prompts: [{name: Passphrase, type: password, var: PHRASE}]}
+        services: {app: {command: [./serve, app]}}
+        "#,
+    );
+    sandbox.run("autostart enable").exits(2).stderr_has("prompts for PHRASE");
+}
