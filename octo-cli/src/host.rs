@@ -34,7 +34,7 @@ impl Host {
         }
         #[cfg(feature = "docker")]
         {
-            // WIRE engine = engine.with_operator(octo_op_docker::Docker::new());
+            engine = engine.with_operator(octo_op_docker::Docker::new());
         }
         #[cfg(feature = "kubernetes")]
         {

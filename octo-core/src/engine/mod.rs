@@ -7,21 +7,21 @@
 
 mod agent;
 mod backoff;
+mod deployment;
 mod events;
 mod graph;
+mod health;
 mod journal;
 mod logs;
-mod reconcile;
-mod tracker;
-mod deployment;
-mod health;
 mod observer;
 mod open;
 mod options;
+mod reconcile;
 mod reports;
 mod revision;
 mod skeleton;
 mod state;
+mod tracker;
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;

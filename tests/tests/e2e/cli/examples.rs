@@ -46,9 +46,14 @@ fn the_tmux_operator_runs_the_guestbook_linked_and_as_an_executable() {
     sandbox.copy_from("examples/guestbook");
     sandbox.set_env("WEB_PORT", port.to_string());
     sandbox.set_env("STORE_PORT", free_port().to_string());
-    sandbox.set_env("RUSTUP_HOME", std::env::var("RUSTUP_HOME").unwrap_or_else(|_| std::env::var("HOME").unwrap() + "/.rustup"));
+    sandbox.set_env(
+        "RUSTUP_HOME",
+        std::env::var("RUSTUP_HOME").unwrap_or_else(|_| std::env::var("HOME").unwrap() + "/.rustup"),
+    );
     let (own, stock, address) = (program(&sandbox, "tmux-octoctl"), octoctl(), format!("127.0.0.1:{port}"));
-    let tmux = |sandbox: &Sandbox, octoctl: &PathBuf, line: &str| run(sandbox.program(octoctl).args(["--operator", "tmux"]).args(line.split(' ')));
+    let tmux = |sandbox: &Sandbox, octoctl: &PathBuf, line: &str| {
+        run(sandbox.program(octoctl).args(["--operator", "tmux"]).args(line.split(' ')))
+    };
     let page = || http::get(&address, "/").unwrap().text();
 
     tmux(&sandbox, &stock, "start").exits(2).stderr_has("no operator `tmux`");
@@ -85,10 +90,18 @@ fn an_embedding_program_starts_two_projects_side_by_side() {
         );
         sandbox.write(&format!("{own}/octo.yaml"), &stack);
     }
-    let mut lines = run(sandbox.program(program(&sandbox, "embedding")).args(["left", "right"])).ok().stderr_has("Ready").lines();
+    let mut lines =
+        run(sandbox.program(program(&sandbox, "embedding")).args(["left", "right"])).ok().stderr_has("Ready").lines();
     lines.retain(|line| line.starts_with("left") || line.contains("met"));
     lines.sort();
-    let expected = ["left: 2 to change", "left: app is running", "left: meet is completed", "left: meet said met right", "left: revision 1", "right: meet said met left"];
+    let expected = [
+        "left: 2 to change",
+        "left: app is running",
+        "left: meet is completed",
+        "left: meet said met right",
+        "left: revision 1",
+        "right: meet said met left",
+    ];
     assert_eq!(lines, expected);
     sandbox.run_bare("-c right/octo.yaml status").ok().stdout_has("running");
 

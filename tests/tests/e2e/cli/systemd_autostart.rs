@@ -26,7 +26,8 @@ fn the_unit_brings_back_the_last_good_revision_without_the_files() {
     sandbox.run("autostart enable").ok();
     let enabled = sandbox.run("autostart status --json").ok().json();
     assert_eq!(enabled["enabled"], true);
-    let systemctl = |verb: &str| run(sandbox.program("systemctl").args(["--user", verb, enabled["unit"].as_str().unwrap()])).ok();
+    let systemctl =
+        |verb: &str| run(sandbox.program("systemctl").args(["--user", verb, enabled["unit"].as_str().unwrap()])).ok();
     let states = || Vec::from_iter(sandbox.status().services.into_iter().map(|service| service.state));
     let await_start = |times: usize| {
         for name in ["db", "web"] {
