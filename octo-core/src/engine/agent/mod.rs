@@ -10,6 +10,8 @@ mod probes;
 mod proxy;
 mod restarts;
 mod schedules;
+#[cfg(test)]
+mod tests;
 
 use std::sync::Arc;
 use std::time::Duration;
