@@ -9,6 +9,7 @@ use crate::Launcher;
 use crate::builtin::Builtin;
 use crate::host::Host;
 use crate::keeper::Client;
+use crate::systemd::Systemd;
 
 /// Makes the operator `baremetal`. Its keys of `octoctl` are `supervisor` and `volume_path`.
 #[derive(Clone, Debug)]
@@ -50,7 +51,7 @@ impl OperatorFactory for BareMetal {
         let keeper = Client::new(self.launcher.clone(), &context.state_dir);
         Ok(match settings.supervisor {
             Supervisor::Builtin => Arc::new(Builtin::new(host, keeper)),
-            Supervisor::Systemd => return Err(octo_core::Error::unsupported("systemd")),
+            Supervisor::Systemd => Arc::new(Systemd::new(context, host, keeper)),
         })
     }
 }

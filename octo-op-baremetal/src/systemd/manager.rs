@@ -44,6 +44,11 @@ impl Manager {
         config.unwrap_or_else(|| home().unwrap_or_default().join(".config")).join("systemd/user").join(name)
     }
 
+    /// A folder in memory that is the manager's user's.
+    pub fn runtime_dir(&self) -> PathBuf {
+        if self.is_system { "/run" } else { self.environment.get("XDG_RUNTIME_DIR").unwrap_or_default() }.into()
+    }
+
     /// Writes a unit file, and tells whether it differs from what was there.
     pub fn install(&self, name: &str, text: &str) -> Result<bool> {
         let path = self.unit_path(name);
@@ -60,7 +65,7 @@ impl Manager {
         let missing = || Error::unavailable(format!("there is no {program} on PATH")).with_hint("this needs systemd");
         let path = self.environment.find_program(program, Path::new("/")).ok_or_else(missing)?;
         let mut command = Command::new(path);
-        command.env_clear().envs(self.environment.iter()).env("TZ", "UTC").arg("--no-pager");
+        command.env_clear().envs(self.environment.iter()).arg("--no-pager");
         command.stdin(Stdio::null()).kill_on_drop(true);
         Ok(command)
     }
@@ -86,7 +91,9 @@ impl Manager {
 
     /// The `wanted` properties, separated by commas, of each of `units` in order.
     pub async fn show(&self, units: &[&str], wanted: &str) -> Result<Vec<Properties>> {
-        let text = self.systemctl(&[&["show", "--all", "--property", wanted, "--"], units].concat()).await?;
+        let text = self
+            .systemctl(&[&["show", "--all", "--timestamp=us+utc", "--property", wanted, "--"], units].concat())
+            .await?;
         let pair = |line: &str| line.split_once('=').map(|(name, value)| (name.to_owned(), value.to_owned()));
         Ok(text.split("\n\n").map(|block| block.lines().filter_map(pair).collect()).collect())
     }

@@ -55,6 +55,7 @@ pub struct Suite {
     context: Context,
     image: Option<String>,
     patience: Duration,
+    keeps_empty_lines: bool,
 }
 
 impl Suite {
@@ -63,7 +64,7 @@ impl Suite {
     /// It uses the context's project, and one with `-other` after that name. It refuses to run if either has units
     /// or volumes, and at the end removes all that they have.
     pub fn new(factory: Arc<dyn OperatorFactory>, context: Context) -> Self {
-        Self { factory, context, image: None, patience: Duration::from_secs(90) }
+        Self { factory, context, image: None, patience: Duration::from_secs(90), keeps_empty_lines: true }
     }
 
     /// Names an image that has a shell, such as BusyBox. An operator that runs images needs one.
@@ -77,6 +78,13 @@ impl Suite {
     #[must_use]
     pub fn with_patience(mut self, patience: Duration) -> Self {
         self.patience = patience;
+        self
+    }
+
+    /// Expects the backend's log to leave out empty lines, as systemd's journal does.
+    #[must_use]
+    pub fn dropping_empty_lines(mut self) -> Self {
+        self.keeps_empty_lines = false;
         self
     }
 

@@ -95,7 +95,8 @@ pub async fn inputs(bench: &Bench<'_>) -> Result<()> {
 
 pub async fn logs(bench: &Bench<'_>) -> Result<()> {
     let script = "trap 'exit 0' TERM; echo up; echo; echo early; sleep 1.5; echo late; sleep 3000 & wait";
-    let expected = ["up", "", "early", "late"];
+    let mut expected = vec!["up", "", "early", "late"];
+    expected.retain(|line| bench.suite.keeps_empty_lines || !line.is_empty());
     let instance = bench.start(&bench.unit("talks", Role::Service, script).await?).await?;
     let following = bench.operator.logs(&instance, &LogOptions { follow: true, ..LogOptions::default() }).await?;
     let followed = texts(&following.take(expected.len()).try_collect::<Vec<_>>().await?);
@@ -108,7 +109,7 @@ pub async fn logs(bench: &Bench<'_>) -> Result<()> {
         let lines = texts(&bench.lines(&instance, &LogOptions { tail: Some(tail), ..LogOptions::default() }).await?);
         ensure!(lines == expected[expected.len().saturating_sub(tail)..], "a tail of {tail} is {lines:?}");
     }
-    let since = all[3].time;
+    let since = all[all.len() - 1].time;
     let lines = bench.lines(&instance, &LogOptions { since: Some(since), ..LogOptions::default() }).await?;
     let from_then = &all[all.partition_point(|line| line.time < since)..];
     ensure!(lines == from_then, "the lines since {since} should be {from_then:?}, and are {lines:?}");

@@ -4,23 +4,15 @@ use std::sync::Arc;
 
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
-use octo_core::operator::{Command, Io, Operator, OperatorFactory, Role, State, UnitSpec};
+use octo_core::operator::{Command, Io, Operator, OperatorFactory, Role, State};
 use octo_core::testing::conformance::Suite;
 use octo_op_baremetal::Background;
 use octo_tests::{Backend, Sandbox, eventually, eventually_eq, is_alive};
 
-use super::{factory, launcher};
+use super::{factory, launcher, unit};
 
 async fn open(sandbox: &Sandbox) -> Arc<dyn Operator> {
     factory().open(&sandbox.context()).await.unwrap()
-}
-
-fn unit(sandbox: &Sandbox, name: &str, argv: &[&str]) -> UnitSpec {
-    let mut unit = UnitSpec::default();
-    (unit.identity.name, unit.identity.service, unit.dir) = (name.into(), name.into(), sandbox.dir());
-    unit.service.command = Some(argv.iter().map(|word| (*word).to_owned()).collect());
-    unit.service.environment.insert("PATH".into(), Some("/usr/bin:/bin".into()));
-    unit
 }
 
 #[tokio::test(flavor = "multi_thread")]

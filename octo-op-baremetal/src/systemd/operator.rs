@@ -1,0 +1,303 @@
+//! The operator under `supervisor: systemd`. Commands and one-offs run under the keeper, on the caller's pipes.
+
+use std::collections::HashMap;
+use std::path::PathBuf;
+
+use futures::stream::BoxStream;
+use octo_core::model::Stack;
+use octo_core::operator::{
+    Capabilities, Command, Context, Destination, Finding, Identity, Instance, InstanceRef, Io, Layout, LogOptions,
+    LogStream, Operator, State, Unit, UnitSpec,
+};
+use octo_core::{Error, Result, Timestamp, async_trait, files, text};
+use serde_json::{Value, json};
+use tokio::sync::{OnceCell, Semaphore};
+
+use super::manager::Properties;
+use super::record::{ENDED, PROPERTIES, Record, Records, STOPPED};
+use super::service::{self, Surroundings};
+use super::{Manager, journal, signals};
+use crate::host::{Host, checked_name, published};
+use crate::keeper::{Client, Request};
+use crate::program::Program;
+use crate::{attach, check};
+
+pub struct Systemd {
+    host: Host,
+    keeper: Client,
+    manager: Manager,
+    records: Records,
+    /// The names of the manager's own variables.
+    inherited: OnceCell<Vec<String>>,
+    /// Bounds how many `systemctl` run at once.
+    turns: Semaphore,
+}
+
+impl Systemd {
+    pub fn new(context: &Context, host: Host, keeper: Client) -> Self {
+        let records = Records { dir: context.state_dir.join("systemd"), project: context.project.clone() };
+        let manager = Manager::new(&context.environment);
+        Self { host, keeper, manager, records, inherited: OnceCell::new(), turns: Semaphore::new(64) }
+    }
+
+    fn folder(&self, name: &str) -> PathBuf {
+        self.records.dir.join(name)
+    }
+
+    /// The folder of the unit's files that hold secrets.
+    fn vault(&self, name: &str, volatile: bool) -> PathBuf {
+        if volatile {
+            self.manager.runtime_dir().join("octocompose").join(self.records.unit_name(name))
+        } else {
+            self.folder(name)
+        }
+    }
+
+    fn files(&self, unit: &UnitSpec, program: &Program, inherited: &[String]) -> Result<service::Files> {
+        let name = &unit.identity.name;
+        let (folder, variables_file) = (&self.folder(name), &self.vault(name, unit.volatile).join("variables"));
+        service::files(
+            unit,
+            program,
+            &Surroundings { name: &self.records.unit_name(name), folder, variables_file, inherited },
+        )
+    }
+
+    async fn inherited(&self) -> Result<&Vec<String>> {
+        let ask = || async {
+            let listed = self.manager.systemctl(&["show-environment"]).await?;
+            Ok(listed.lines().filter_map(|line| Some(line.split_once('=')?.0.to_owned())).collect())
+        };
+        self.inherited.get_or_try_init(ask).await
+    }
+
+    async fn show(&self, record: &Record) -> Result<(Instance, Properties)> {
+        let shown = self.manager.show(&[&record.unit], PROPERTIES).await?.pop().unwrap_or_default();
+        let instance = record.describe(&self.folder(&record.identity.name), &shown).instances.pop();
+        Ok((instance.unwrap_or_default(), shown))
+    }
+
+    /// The full name of the unit that `name`, perhaps an alias, means.
+    async fn existing(&self, name: &str) -> Result<String> {
+        let missing = || Error::config(format!("systemd has no unit `{name}`")).with_hint("install it first");
+        if !service::is_unit_name(name) {
+            return Err(missing());
+        }
+        let mut shown = self.manager.show(&[name], "Id,LoadState").await?.pop().unwrap_or_default();
+        shown
+            .remove("Id")
+            .filter(|_| shown.get("LoadState").is_some_and(|state| state != "not-found"))
+            .ok_or_else(missing)
+    }
+
+    /// Writes all that the unit needs, its record first.
+    async fn install(&self, unit: &UnitSpec, record: &Record) -> Result<()> {
+        let (name, inherited) = (&unit.identity.name, self.inherited().await?);
+        let (folder, vault) = (self.folder(name), self.vault(name, unit.volatile));
+        let program = self.host.program(unit)?;
+        let generated = (!record.is_borrowed).then(|| self.files(unit, &program, inherited)).transpose()?;
+        record.write(&folder)?;
+        self.host.furnish(unit)?;
+        files::remove(&folder.join(ENDED)).and_then(|()| files::remove(&folder.join(STOPPED)))?;
+        files::replace(&vault.join("program"), &serde_json::to_vec(&program).map_err(Error::state)?, false)?;
+        let Some(generated) = generated else { return Ok(()) };
+        files::replace(&vault.join("variables"), generated.variables.as_bytes(), false)?;
+        // systemd reads a new file by itself, and a reload is slow.
+        let existed = self.manager.unit_path(&record.unit).exists();
+        if self.manager.install(&record.unit, &generated.unit)? && existed {
+            self.manager.systemctl(&["daemon-reload"]).await?;
+        }
+        Ok(())
+    }
+
+    async fn start(&self, record: &Record) -> Result<()> {
+        let start = ["start", "--", &record.unit];
+        let Err(mut error) = self.manager.systemctl(&start).await else { return Ok(()) };
+        let (mut instance, shown) = self.show(record).await?;
+        if instance.started.is_none() && shown.get("Result").is_none_or(|result| result == "success") {
+            // systemd misses a file that appears in the same tick in which it read the folder.
+            self.manager.systemctl(&["daemon-reload"]).await?;
+            let Err(again) = self.manager.systemctl(&start).await else { return Ok(()) };
+            (error, instance) = (again, self.show(record).await?.0);
+        }
+        let step = match instance.exit_code {
+            _ if record.is_borrowed => return Err(error.with_hint(self.hint(record))),
+            // It did run, and has ended already.
+            Some(..200) => return Ok(()),
+            Some(200) => "enter its working folder",
+            Some(203) => "execute its program",
+            Some(205) => "set its limits",
+            Some(216 | 217) => "become its user",
+            _ => "start it",
+        };
+        // Trying again won't help, and what kept it from starting may keep it from noting that.
+        let _ = self.manager.systemctl(&["stop", "--", &record.unit]).await;
+        let _ = files::replace(&self.folder(&record.identity.name).join(ENDED), b"1 exited 127", false);
+        Err(Error::failed(format!("systemd can't {step}"))
+            .with_details([error.to_string()])
+            .with_hint(self.hint(record)))
+    }
+
+    fn hint(&self, record: &Record) -> String {
+        format!("see `systemctl {}status {}`", if self.manager.is_system { "" } else { "--user " }, record.unit)
+    }
+
+    /// Stops the unit, and clears what systemd holds against it, such as its count of starts.
+    async fn halt(&self, record: &Record) -> Result<()> {
+        let (instance, shown) = self.show(record).await?;
+        let is = |name: &str, value| shown.get(name).is_some_and(|found| found == value);
+        if !is("ActiveState", "inactive") && !is("ActiveState", "failed") {
+            self.manager.systemctl(&["stop", "--", &record.unit]).await?;
+        }
+        if !instance.state.has_ended() {
+            // On a full disk the unit shows as ended instead.
+            let _ = files::replace(&self.folder(&record.identity.name).join(STOPPED), b"yes", false);
+        }
+        if !is("ActiveState", "inactive") {
+            // It fails if systemd has already unloaded the unit.
+            let _ = self.manager.systemctl(&["reset-failed", "--", &record.unit]).await;
+        }
+        Ok(())
+    }
+
+    fn record(&self, instance: &InstanceRef) -> Result<Record> {
+        let record = self.records.get(checked_name(&instance.unit.name)?)?;
+        record.ok_or_else(|| Error::not_found(format!("{} has been removed", instance.unit.name)))
+    }
+}
+
+#[async_trait]
+impl Operator for Systemd {
+    fn capabilities(&self) -> Capabilities {
+        let mut can = Capabilities::default();
+        (can.restarts, can.exec, can.watch, can.front) = (true, true, true, true);
+        can.limits = service::key_limits();
+        can
+    }
+
+    fn destination(&self) -> Destination {
+        Destination::new("systemd", "systemd")
+    }
+
+    fn layout(&self) -> Option<Layout> {
+        Some(self.host.layout())
+    }
+
+    fn check(&self, stack: &Stack, services: &[&str]) -> Vec<Finding> {
+        let borrowing = services.iter().filter_map(|name| service::borrowing(stack, name));
+        check::findings(stack, services).into_iter().chain(borrowing).collect()
+    }
+
+    async fn begin(&self, units: &[UnitSpec]) -> Result<()> {
+        self.host.admit(units)?;
+        for name in units.iter().filter_map(|unit| unit.service.octocompose.systemd.unit.as_ref()) {
+            self.existing(name).await?;
+        }
+        self.inherited().await.map(drop)
+    }
+
+    async fn observe(&self) -> Result<Vec<Unit>> {
+        let records = self.records.all()?;
+        // A pattern matches only what is loaded. A name would load an ended unit, which wakes every watcher.
+        let borrowed = records.iter().filter(|record| record.is_borrowed).map(|record| format!("{}*", record.unit));
+        let patterns: Vec<_> = borrowed.chain([self.records.unit_name("*")]).collect();
+        let shown = self.manager.show(&Vec::from_iter(patterns.iter().map(String::as_str)), PROPERTIES).await?;
+        let shown: HashMap<_, _> = shown.iter().filter_map(|unit| Some((unit.get("Id")?, unit))).collect();
+        let unloaded = Properties::new();
+        let describe = |record: &Record| {
+            record.describe(&self.folder(&record.identity.name), shown.get(&record.unit).unwrap_or(&&unloaded))
+        };
+        Ok(records.iter().map(describe).collect())
+    }
+
+    async fn apply(&self, unit: &UnitSpec) -> Result<()> {
+        let _turn = self.turns.acquire().await;
+        let name = checked_name(&unit.identity.name)?;
+        let known = self.records.get(name)?;
+        if let Some(known) = &known {
+            match self.show(known).await?.0.state {
+                State::Starting | State::Running | State::Backoff => return Ok(()),
+                _ => self.halt(known).await?,
+            }
+        }
+        // A one-off of a service that stands for a unit has a command of its own.
+        let borrowed = match &unit.service.octocompose.systemd.unit {
+            Some(borrowed) if unit.identity.role.is_member() => Some(self.existing(borrowed).await?),
+            _ => None,
+        };
+        let (id, created) =
+            known.map_or_else(|| (text::random_id(), Timestamp::now()), |known| (known.id, known.created));
+        let record = Record {
+            identity: unit.identity.clone(),
+            is_borrowed: borrowed.is_some(),
+            unit: borrowed.unwrap_or_else(|| self.records.unit_name(name)),
+            id,
+            created,
+            ports: published(unit),
+            volatile: unit.volatile,
+        };
+        self.install(unit, &record).await?;
+        self.start(&record).await
+    }
+
+    async fn stop(&self, unit: &Identity) -> Result<()> {
+        let _turn = self.turns.acquire().await;
+        let Some(record) = self.records.get(checked_name(&unit.name)?)? else { return Ok(()) };
+        self.halt(&record).await
+    }
+
+    async fn remove(&self, unit: &Identity) -> Result<()> {
+        self.stop(unit).await?;
+        self.host.clear(&unit.name)?;
+        if self.folder(&unit.name).exists() {
+            files::remove(&self.manager.unit_path(&self.records.unit_name(&unit.name)))?;
+            files::remove(&self.vault(&unit.name, true))?;
+        }
+        files::remove(&self.folder(&unit.name))
+    }
+
+    async fn teardown(&self, _volumes: bool) -> Result<()> {
+        self.host.tidy();
+        self.keeper.ask(&Request::Quit).await.map(drop)
+    }
+
+    async fn logs(&self, instance: &InstanceRef, options: &LogOptions) -> Result<LogStream> {
+        let record = self.record(instance)?;
+        let ended = self.folder(&instance.unit.name).join(ENDED).metadata().and_then(|found| found.modified());
+        if !options.follow && ended.is_ok_and(|ended| ended.elapsed().unwrap_or_default().as_secs() < 10) {
+            journal::catch_up(&self.manager).await?;
+        }
+        journal::read(&self.manager, &record, options)
+    }
+
+    async fn exec(&self, instance: &InstanceRef, command: &Command, io: Io) -> Result<i32> {
+        let record = self.record(instance)?;
+        let stored = files::read(&self.vault(&instance.unit.name, record.volatile).join("program"))?;
+        let program = stored.and_then(|bytes| serde_json::from_slice::<Program>(&bytes).ok());
+        let damaged =
+            || Error::state(format!("the record of {} is damaged", instance.unit.service)).with_hint("restart it");
+        let program = program.ok_or_else(damaged)?.running(command, &self.host.caller)?;
+        attach::exec(&self.keeper, program, None, command.timeout, io).await
+    }
+
+    async fn run(&self, unit: &UnitSpec, io: Io) -> Result<i32> {
+        let status = attach::exec(&self.keeper, self.host.furnish(unit)?, None, None, io).await;
+        self.host.clear(&unit.identity.name).and(status)
+    }
+
+    async fn watch(&self) -> Result<BoxStream<'static, ()>> {
+        signals::watch(&self.manager, self.records.clone()).await
+    }
+
+    fn render(&self, units: &[UnitSpec]) -> Result<Vec<Value>> {
+        let describe = |unit: &UnitSpec| {
+            if let Some(borrowed) = &unit.service.octocompose.systemd.unit {
+                return Ok(json!({"existing_unit": borrowed}));
+            }
+            let program = self.host.program(unit)?;
+            let path = self.manager.unit_path(&self.records.unit_name(&unit.identity.name));
+            Ok(json!({"path": path, "content": self.files(unit, &program, &[])?.unit, "environment": program.env}))
+        };
+        units.iter().map(describe).collect()
+    }
+}

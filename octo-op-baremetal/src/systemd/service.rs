@@ -1,0 +1,224 @@
+//! A unit as a systemd service: its unit file, which everyone may read, and its private file of variables.
+
+use std::path::Path;
+use std::time::Duration;
+
+use octo_core::model::{Restart, Service, Stack, UpdateOrder};
+use octo_core::operator::{Finding, KeyLimit, UnitSpec};
+use octo_core::{Environment, Error, Result};
+
+use super::record::{ENDED, STOPPED};
+use super::{UnitText, command_line, quoted, text};
+use crate::program::{LIMITS, Program, stop_signal};
+
+/// What systemd itself tells a service, beyond the manager's own variables.
+const INJECTED: [&str; 11] = [
+    "INVOCATION_ID",
+    "JOURNAL_STREAM",
+    "LANG",
+    "LOGNAME",
+    "MANAGERPID",
+    "MANAGERPIDFDID",
+    "MEMORY_PRESSURE_WATCH",
+    "MEMORY_PRESSURE_WRITE",
+    "PATH",
+    "SHELL",
+    "SYSTEMD_EXEC_PID",
+];
+
+/// Where a service's own files are, and what the manager would add to its variables.
+pub struct Surroundings<'a> {
+    /// The systemd unit's name.
+    pub name: &'a str,
+    pub folder: &'a Path,
+    pub variables_file: &'a Path,
+    pub inherited: &'a [String],
+}
+
+pub struct Files {
+    pub unit: String,
+    pub variables: String,
+}
+
+/// The name under which a service's output is in the journal.
+pub fn identifier(unit_name: &str) -> &str {
+    unit_name.trim_end_matches(".service")
+}
+
+pub fn files(spec: &UnitSpec, program: &Program, around: &Surroundings) -> Result<Files> {
+    let (service, mut unit) = (&spec.service, UnitText::new());
+    let (start, variables) = command(spec, program)?;
+    let restart = service.restart_policy();
+    unit.section("Unit").set("Description", text(&format!("{} (OctoCompose)", spec.identity.service))?);
+    match restart {
+        Restart::OnFailure(Some(limit)) => {
+            unit.set("StartLimitIntervalSec", "infinity").set("StartLimitBurst", limit.saturating_add(1))
+        }
+        _ => unit.set("StartLimitIntervalSec", 0),
+    };
+
+    unit.section("Service").set("Type", "exec").set("ExecStart", start);
+    unit.set("WorkingDirectory", text(&program.dir.to_string_lossy())?);
+    let pattern = around.variables_file.to_string_lossy();
+    let pattern: String =
+        pattern.chars().flat_map(|c| "*?[\\".contains(c).then_some('\\').into_iter().chain([c])).collect();
+    unit.set("EnvironmentFile", text(&pattern)?);
+    let unwanted = INJECTED.into_iter().chain(around.inherited.iter().map(String::as_str));
+    let unwanted = unwanted.filter(|name| is_plain(name) && !program.env.contains_key(*name));
+    unit.set("UnsetEnvironment", Vec::from_iter(std::collections::BTreeSet::from_iter(unwanted)).join(" "));
+    if let Some(account) = &program.account {
+        unit.set("User", account.uid).set("Group", account.gid);
+    }
+    unit.set("UMask", "0022").set("IgnoreSIGPIPE", "no").set("OOMPolicy", "continue");
+    unit.set("KillSignal", stop_signal(service)?.as_str()).set("TimeoutStopSec", span(service.grace_period()));
+    restarts(&mut unit, service);
+    resources(&mut unit, service);
+    unit.set("StandardOutput", "journal")
+        .set("StandardError", "inherit")
+        .set("SyslogIdentifier", identifier(around.name));
+    unit.set("SyslogLevelPrefix", "no").set("LogRateLimitIntervalSec", 0);
+
+    // Only a unit that is told to stop still has a main process by then.
+    let note = |script: &str, file| {
+        let path = around.folder.join(file).to_string_lossy().into_owned();
+        format!("-+{}", command_line(&["/bin/sh".into(), "-c".into(), format!("umask 77; {script} >\"$0\""), path]))
+    };
+    unit.set("ExecStop", note("echo $MAINPID", STOPPED));
+    unit.set(
+        "ExecStopPost",
+        note("n=0; [ -s \"$0\" ] && read n _ <\"$0\"; echo $((n+1)) $EXIT_CODE $EXIT_STATUS", ENDED),
+    );
+    Ok(Files { unit: unit.finish(), variables })
+}
+
+/// The value of `ExecStart=`, and the file of variables.
+///
+/// An argument that holds a secret, and a variable whose name systemd refuses, travel in variables of our own,
+/// which `env` removes again.
+fn command(spec: &UnitSpec, program: &Program) -> Result<(String, String)> {
+    let (name, args) = program.argv.split_first().ok_or_else(|| Error::config("there is no command to run"))?;
+    let environment: Environment = program.env.clone().into_iter().collect();
+    let path = environment.find_program(name, &program.dir).map_or(name.clone(), |path| path.display().to_string());
+    let mut carried = vec![];
+    let mut carry = |value: String| {
+        carried.push((format!("OCTO_WORD_{}", carried.len()), value));
+        format!("${{OCTO_WORD_{}}}", carried.len() - 1)
+    };
+    let odd = program.env.iter().filter(|(name, _)| !is_plain(name));
+    let settings: Vec<_> = odd.map(|(name, value)| carry(format!("{name}={value}"))).collect();
+    let literal = |word: &str| quoted(&word.replace('$', "$$"));
+    let path_word = if spec.sensitive.contains(name) { carry(path.clone()) } else { literal(&path) };
+    let args: Vec<_> =
+        args.iter().map(|arg| if spec.sensitive.contains(arg) { carry(arg.clone()) } else { literal(arg) }).collect();
+
+    let mut words = vec![];
+    if carried.is_empty() && path.starts_with('/') {
+        words.push(quoted(&path));
+    } else {
+        words.push("/usr/bin/env".to_owned());
+        words.extend(carried.iter().map(|(name, _)| format!("-u {name}")).chain(["--".into()]).chain(settings));
+        words.push(path_word);
+    }
+    words.extend(args);
+    let own = program.env.iter().filter(|(name, _)| is_plain(name));
+    let assignment = |(name, value): (&String, &String)| {
+        let escaped = value.chars().flat_map(|c| "\"\\$`".contains(c).then_some('\\').into_iter().chain([c]));
+        format!("{name}=\"{}\"\n", escaped.collect::<String>())
+    };
+    Ok((words.join(" "), own.chain(carried.iter().map(|(name, value)| (name, value))).map(assignment).collect()))
+}
+
+fn is_plain(name: &str) -> bool {
+    name.starts_with(|c: char| !c.is_ascii_digit()) && name.chars().all(|c| c.is_ascii_alphanumeric() || c == '_')
+}
+
+/// To systemd, no time at all means no limit.
+fn span(time: Duration) -> String {
+    format!("{}ms", time.as_millis().max(1))
+}
+
+fn restarts(unit: &mut UnitText, service: &Service) {
+    match service.restart_policy() {
+        Restart::No => return,
+        // systemd counts an end by one of these signals as a success.
+        Restart::OnFailure(_) => {
+            unit.set("Restart", "on-failure").set("RestartForceExitStatus", "SIGHUP SIGINT SIGPIPE SIGTERM")
+        }
+        _ => unit.set("Restart", "always"),
+    };
+    let delay = service.deploy.restart_policy.as_ref().and_then(|policy| policy.delay);
+    unit.set("RestartSec", span(delay.map_or(Duration::from_millis(250), |delay| delay.0)));
+}
+
+fn resources(unit: &mut UnitText, service: &Service) {
+    let amount = |limit: i64| if limit < 0 { "infinity".to_owned() } else { limit.to_string() };
+    for (key, _) in LIMITS {
+        if let Some((soft, hard)) = service.ulimits.get(key).map(|limit| limit.limits()) {
+            unit.set(&format!("Limit{}", key.to_ascii_uppercase()), format!("{}:{}", amount(soft), amount(hard)));
+        }
+    }
+    let limits = service.deploy.resources.limits.clone().unwrap_or_default();
+    let reserved = service.deploy.resources.reservations.as_ref().and_then(|reserved| reserved.memory);
+    let settings = [
+        ("MemoryMax", limits.memory.or(service.mem_limit).map(|size| size.0)),
+        ("MemoryLow", reserved.or(service.mem_reservation).map(|size| size.0)),
+        ("TasksMax", limits.pids.or(service.pids_limit)),
+        // The default is 1,024 shares, and a weight of 100.
+        (
+            "CPUWeight",
+            service
+                .cpu_shares
+                .filter(|shares| *shares > 0)
+                .map(|shares| (shares.saturating_mul(100) / 1024).clamp(1, 10_000)),
+        ),
+    ];
+    for (key, value) in settings {
+        if let Some(value) = value.filter(|value| *value != 0) {
+            unit.set(key, amount(value));
+        }
+    }
+    if let Some(cpus) = limits.cpus.or(service.cpus).filter(|cpus| *cpus > 0.0) {
+        unit.set("CPUQuota", format!("{}%", (cpus * 100.0).ceil()));
+    }
+    if let Some(cpus) = &service.cpuset {
+        unit.set("CPUAffinity", quoted(cpus));
+    }
+    if let Some(adjustment) = service.oom_score_adj {
+        unit.set("OOMScoreAdjust", adjustment);
+    }
+}
+
+/// The keys that a systemd service can't honour.
+pub fn key_limits() -> Vec<KeyLimit> {
+    let honoured = ["cpus", "cpu_shares", "cpuset", "mem_limit", "mem_reservation", "oom_score_adj", "pids_limit"];
+    let mut limits = KeyLimit::for_processes();
+    limits.retain(|limit| {
+        !honoured.contains(&limit.key.as_str())
+            && !["deploy.resources.limits", "deploy.resources.reservations"].contains(&limit.key.as_str())
+    });
+    let reservations = ["deploy.resources.reservations.cpus", "deploy.resources.reservations.devices"];
+    limits.extend(KeyLimit::ignored(&reservations, "systemd sets only memory aside; remove it"));
+    limits
+}
+
+/// Whether `name` can only mean one unit: `systemctl` reads patterns and paths too.
+pub fn is_unit_name(name: &str) -> bool {
+    name.starts_with(|c: char| c.is_ascii_alphanumeric())
+        && name.chars().all(|c| c.is_ascii_alphanumeric() || ":-_.@\\".contains(c))
+}
+
+/// What is wrong with a service that stands for an existing unit.
+pub fn borrowing(stack: &Stack, name: &str) -> Option<Finding> {
+    let service = stack.services.get(name)?;
+    let (unit, path) =
+        (service.octocompose.systemd.unit.as_ref()?, ["services", name, "octocompose", "systemd", "unit"]);
+    if !is_unit_name(unit) {
+        return Some(Finding::error(&path, format!("`{unit}` is not the name of a unit"), "write it as nginx.service"));
+    }
+    if service.replicas() > 1 || service.update_config().order == Some(UpdateOrder::StartFirst) {
+        return Some(Finding::error(&path, format!("{unit} can only run once"), "remove `replicas` and `order`"));
+    }
+    let message = format!("{unit} runs as its own file says, whatever command, user and restart policy are given here");
+    (!service.argv().is_empty() || service.user.is_some() || service.restart_policy() != Restart::No)
+        .then(|| Finding::warning(&path, message, format!("change those with `systemctl edit {unit}`")))
+}
