@@ -1,0 +1,99 @@
+//! The lock, and the stored intent that only its holder writes.
+
+use std::time::{Duration, Instant};
+
+use super::observer::Observer;
+use super::state::Intent;
+use super::{Cancel, Deployment};
+use crate::event::Progress;
+use crate::store::Lock;
+use crate::{Error, ErrorKind, Result};
+
+/// How a control loop names itself as the lock's holder. Its passes are short, so people wait for them.
+pub(super) const REPAIR: &str = "a repair";
+const WAIT_FOR_PERSON: Duration = Duration::from_secs(2);
+const WAIT_FOR_REPAIR: Duration = Duration::from_secs(120);
+
+/// The right to change a deployment.
+pub(super) struct Change {
+    pub deployment: Deployment,
+    pub observer: Observer,
+    lock: Box<dyn Lock>,
+    intent: tokio::sync::Mutex<Intent>,
+    cancel: Cancel,
+}
+
+impl Change {
+    /// Takes the lock for `purpose`, such as `start`.
+    pub async fn begin(deployment: &Deployment, purpose: &str, cancel: &Cancel) -> Result<Self> {
+        let (holder, began) = (format!("{purpose} (process {})", std::process::id()), Instant::now());
+        let acquire = async {
+            loop {
+                match deployment.0.store.lock(&holder).await {
+                    Err(error) if error.kind() == ErrorKind::Locked && purpose != REPAIR => {
+                        if began.elapsed() > if error.message().contains(REPAIR) { WAIT_FOR_REPAIR } else { WAIT_FOR_PERSON } {
+                            return Err(error);
+                        }
+                        tokio::time::sleep(Duration::from_millis(50)).await;
+                    }
+                    result => return result,
+                }
+            }
+        };
+        let lock = tokio::select! {
+            lock = acquire => lock?,
+            () = cancel.cancelled() => return Err(cancelled()),
+        };
+        Ok(Self { deployment: deployment.clone(), observer: Observer::start(deployment), lock, intent: Default::default(), cancel: cancel.clone() })
+    }
+
+    /// Reads the intent.
+    pub async fn load(&self) -> Result<Intent> {
+        let intent = self.deployment.intent().await?;
+        *self.intent.lock().await = intent.clone();
+        Ok(intent)
+    }
+
+    /// Names the deployment, before anything is touched.
+    pub fn announce(&self, verb: &str) {
+        let deployment = &self.deployment;
+        deployment.reporter().send(Progress::Heading(format!("{verb} {} on {}", deployment.project(), deployment.destination())));
+    }
+
+    /// Does `work` until it ends, is cancelled or the lock is lost.
+    pub async fn guard<T>(&self, work: impl Future<Output = Result<T>>) -> Result<T> {
+        tokio::select! {
+            result = Box::pin(work) => result,
+            () = self.cancel.cancelled() => Err(cancelled()),
+            () = self.lock.lost() => Err(Error::unavailable("the lock could not be kept, so the change was left unfinished")
+                .with_hint("run the command again once the backend answers")),
+        }
+    }
+
+    /// Frees the lock, and passes `result` on.
+    pub async fn end<T>(self, result: Result<T>) -> Result<T> {
+        drop(self.observer);
+        self.lock.release().await;
+        result
+    }
+
+    pub async fn intent(&self) -> Intent {
+        self.intent.lock().await.clone()
+    }
+
+    /// Edits the intent, and stores it if that changed it.
+    pub async fn update(&self, edit: impl FnOnce(&mut Intent)) -> Result<()> {
+        let mut intent = self.intent.lock().await;
+        let mut edited = intent.clone();
+        edit(&mut edited);
+        if edited != *intent {
+            self.deployment.write("state", &edited).await?;
+            *intent = edited;
+        }
+        Ok(())
+    }
+}
+
+pub(super) fn cancelled() -> Error {
+    Error::new(ErrorKind::Cancelled, "cancelled").with_hint("`octoctl start` finishes the change, and `octoctl rollback` undoes it")
+}

@@ -1,0 +1,58 @@
+//! Reads and hashes the files of the host that count as part of a service.
+
+use std::fs::{self, File};
+use std::io::{self, Read};
+use std::os::unix::ffi::OsStrExt;
+use std::path::Path;
+
+use sha2::{Digest, Sha256};
+
+use crate::model::{Map, MountKind, Service};
+use crate::{Error, Result};
+
+const LARGEST_MOUNTED: u64 = 16 << 20;
+
+/// The content of a config's or secret's `file`.
+pub(in crate::engine) fn read_mounted(path: &Path) -> Result<Vec<u8>> {
+    let mut content = vec![];
+    File::open(path).and_then(|file| file.take(LARGEST_MOUNTED + 1).read_to_end(&mut content)).map_err(|cause| {
+        Error::config(format!("can't read {}: {cause}", path.display())).with_hint("`file` names one file, relative to the file that it stands in")
+    })?;
+    if content.len() as u64 > LARGEST_MOUNTED {
+        return Err(Error::config(format!("{} is larger than 16 MiB", path.display())).with_hint("put it in a volume"));
+    }
+    Ok(content)
+}
+
+/// A hash of each of the service's `inputs` and, if its operator `copies` them, of each bound path.
+pub(super) fn inputs(service: &Service, copies: bool) -> Result<Map<String>> {
+    let bound = service.volumes.iter().filter(|mount| copies && mount.kind == Some(MountKind::Bind));
+    let bound = bound.filter_map(|mount| mount.source.as_deref()).map(Path::new).filter(|path| path.exists());
+    let hash = |path: &Path| {
+        let mut hasher = Sha256::new();
+        add(&mut hasher, path, true).map_err(|cause| {
+            Error::config(format!("can't read the input {}: {cause}", path.display())).with_hint("`inputs` names files and folders that exist")
+        })?;
+        Ok((path.display().to_string(), hex::encode(hasher.finalize())))
+    };
+    service.octocompose.inputs.iter().map(AsRef::as_ref).chain(bound).map(hash).collect()
+}
+
+/// Links to folders are followed only at the top, so that a loop of links ends.
+fn add(hasher: &mut Sha256, path: &Path, top: bool) -> io::Result<()> {
+    if path.is_file() {
+        let length = io::copy(&mut File::open(path)?, hasher)?;
+        hasher.update(length.to_le_bytes());
+    } else if !top && path.is_symlink() {
+        hasher.update(fs::read_link(path)?.as_os_str().as_bytes());
+    } else if path.metadata()?.is_dir() {
+        let mut names = fs::read_dir(path)?.map(|entry| Ok(entry?.file_name())).collect::<io::Result<Vec<_>>>()?;
+        names.sort();
+        for name in names {
+            hasher.update([name.as_bytes(), b"\0"].concat());
+            add(hasher, &path.join(name), false)?;
+        }
+        hasher.update(b"/");
+    }
+    Ok(())
+}

@@ -1,0 +1,252 @@
+//! From a resolved stack to a revision: secrets, file content, images and programs are looked up and fixed.
+
+mod content;
+mod hash;
+mod tools;
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use futures::{StreamExt, TryStreamExt};
+
+pub(super) use content::read_mounted;
+pub(super) use hash::digest;
+
+use super::revision::{Content, Entry, PinnedFile, Revision, Section};
+use super::secrets::{Reading, Secrets, key_of};
+use super::{Project, order};
+use crate::model::{FileReference, Map, Service, Stack};
+use crate::operator::{Prepare, PrepareMode};
+use crate::plugin::Install;
+use crate::{Error, Result, deferred};
+
+/// How many images are pulled or built at once.
+const AT_ONCE: usize = 8;
+
+/// How far pinning goes.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Depth {
+    /// Only the stack's own files are read.
+    Offline,
+    /// Nothing is written.
+    Look,
+    Ensure,
+}
+
+/// One pinning.
+pub(super) struct Pinning<'a> {
+    pub project: &'a Project,
+    pub stack: &'a Stack,
+    pub secrets: &'a Secrets,
+    /// Services outside `selected` stay as they are in it.
+    pub previous: Option<&'a Revision>,
+    /// `None` is all of the stack.
+    pub selected: Option<&'a BTreeSet<String>>,
+    /// Replaced even if nothing differs.
+    pub forced: &'a BTreeSet<String>,
+    pub rotate: &'a [String],
+    pub depth: Depth,
+}
+
+impl Pinning<'_> {
+    pub async fn pin(&self) -> Result<Revision> {
+        let chosen = |name: &String| self.selected.is_none_or(|selected| selected.contains(name));
+        let services = self.stack.services.iter().filter(|(name, _)| chosen(name));
+        let (entries, errors): (Vec<_>, Vec<_>) = services.map(|(name, service)| self.entry(name, service)).partition(Result::is_ok);
+        Error::all(errors.into_iter().filter_map(Result::err))?;
+        let mut entries: Vec<Entry> = entries.into_iter().flatten().collect();
+
+        let mut revision = Revision { tools: self.tools(&entries).await?, ..Revision::default() };
+        revision.secrets = self.read_secrets(&mut entries, &revision).await?;
+        if self.depth != Depth::Offline {
+            let fetches: Vec<_> = entries.iter_mut().map(|entry| self.fetch(entry)).collect();
+            futures::stream::iter(fetches).buffer_unordered(AT_ONCE).try_collect::<()>().await?;
+        }
+        let mut entries: Map<Entry> = entries.into_iter().map(|entry| (entry.name.clone(), entry)).collect();
+        for entry in entries.values_mut() {
+            entry.backend_checks = super::health::backend_checks(entry, &revision.tools, &self.project.deployment.target(entry.target())?.placement);
+        }
+        hash::assign(&mut entries, &self.project.deployment)?;
+
+        revision.entries = entries.into_iter().map(|(name, entry)| (name, Arc::new(entry))).collect();
+        revision.stack = Stack { services: Map::new(), rendered: Map::new(), ..self.stack.clone() };
+        if let Some(previous) = self.previous {
+            let stays = |name: &String| !chosen(name) || self.stack.inactive.contains(name);
+            let carried = previous.entries.iter().filter(|(name, _)| stays(name));
+            let carried: Vec<_> = carried.map(|(name, entry)| (name.clone(), entry.clone())).collect();
+            if !carried.is_empty() {
+                revision.tools = previous.tools.clone().into_iter().chain(revision.tools).collect();
+            }
+            revision.entries.extend(carried);
+        }
+        Ok(revision)
+    }
+
+    fn before(&self, name: &str) -> Option<&Entry> {
+        self.previous?.entries.get(name).map(Arc::as_ref)
+    }
+
+    fn entry(&self, name: &str, service: &Service) -> Result<Entry> {
+        let stack = self.stack;
+        let place = |key| self.project.loaded.place(&["services", name, key]);
+        let target = self.project.deployment.target(service.octocompose.target.as_deref().unwrap_or_default())?;
+        let volumes = service.volumes.iter().filter_map(|mount| stack.volumes.get_key_value(mount.named_volume()?));
+        let networks = service.networks.keys().filter_map(|key| stack.networks.get_key_value(key));
+        let mut entry = Entry {
+            name: name.to_owned(),
+            service: service.clone(),
+            files: self.files(name, service)?,
+            volumes: volumes.map(|(key, volume)| (key.clone(), volume.clone())).collect(),
+            networks: networks.map(|(key, network)| (key.clone(), network.clone())).collect(),
+            joined: stack.rendered.get(name).map(|rendered| rendered.joined.clone()).unwrap_or_default(),
+            generation: self.before(name).map_or(0, |before| before.generation) + u32::from(self.forced.contains(name)),
+            ..Entry::default()
+        };
+        entry.joined.retain(|_, steps| !steps.is_empty());
+        if self.depth != Depth::Offline {
+            entry.inputs = content::inputs(service, target.has_workloads()).map_err(|error| error.at(place("octocompose")))?;
+        }
+        Ok(entry)
+    }
+
+    fn files(&self, name: &str, service: &Service) -> Result<Vec<PinnedFile>> {
+        let rendered = self.stack.rendered.get(name);
+        let mut files = vec![];
+        for reference in &service.secrets {
+            let secret = self.stack.secrets.get(&reference.source).cloned().unwrap_or_default();
+            let content = if secret.external { Content::External(secret.name) } else { Content::Secret };
+            files.push(PinnedFile { section: Section::Secrets, reference: reference.clone(), content, origin: secret.file });
+        }
+        for reference in &service.configs {
+            let config = self.stack.configs.get(&reference.source).cloned().unwrap_or_default();
+            let place = || self.project.loaded.place(&["configs", &reference.source]);
+            let (content, origin) = match (rendered.and_then(|rendered| rendered.configs.get(&reference.source)), config.file) {
+                (Some(text), _) => (Content::Text(text.clone()), None),
+                (None, Some(path)) => (Content::Bytes(read_mounted(&path).map_err(|error| error.at(place()))?), Some(path)),
+                (None, None) if config.external => (Content::External(config.name), None),
+                (None, None) => (Content::Text(config.content.unwrap_or_default()), None),
+            };
+            files.push(PinnedFile { section: Section::Configs, reference: reference.clone(), content, origin });
+        }
+        if let Some(values) = rendered.and_then(|rendered| rendered.values.clone()) {
+            let reference = FileReference { source: "config.json".into(), ..FileReference::default() };
+            files.push(PinnedFile { section: Section::Values, reference, content: Content::Text(values), origin: None });
+        }
+        Ok(files)
+    }
+
+    /// Fills in the entries' fingerprints, and gives those that notifications use.
+    async fn read_secrets(&self, entries: &mut [Entry], revision: &Revision) -> Result<Map<String>> {
+        let mut wanted: Vec<BTreeSet<String>> = entries.iter().map(|entry| self.project.secret_keys(&entry.name)).collect();
+        for (entry, keys) in entries.iter_mut().zip(&mut wanted) {
+            let external = keys.iter().filter_map(|key| self.stack.secrets.get_key_value(key)).filter(|(_, secret)| secret.external);
+            entry.external_secrets = external.map(|(key, secret)| (key.clone(), secret.name.clone())).collect();
+            keys.retain(|key| !entry.external_secrets.contains_key(key));
+        }
+        // A store that is part of the stack can't be asked on the way to starting it.
+        let notified = if self.selected.is_some() && self.previous.is_none() && self.project.store_services().is_some() {
+            BTreeSet::new()
+        } else {
+            keys_in(&self.stack.octoctl.notify)
+        };
+        let all = wanted.iter().flatten().chain(&notified).chain(self.rotate).cloned().collect();
+        let reading = Reading {
+            project: self.project,
+            secrets: self.secrets,
+            tools: &revision.tools,
+            may_create: self.depth == Depth::Ensure,
+            rotate: self.rotate,
+        };
+        let pinned = if self.depth == Depth::Offline { Map::new() } else { reading.read(&all).await? };
+        for (entry, keys) in entries.iter_mut().zip(wanted) {
+            for key in keys {
+                let earlier = self.before(&entry.name).and_then(|before| before.secrets.get(&key));
+                if !pinned.contains_key(&key) {
+                    entry.pending.push(format!("the secret `{}` is known after apply", key.trim_start_matches('$')));
+                }
+                let fingerprint = pinned.get(&key).or(earlier).cloned().unwrap_or_default();
+                entry.secrets.insert(key, fingerprint);
+            }
+        }
+        Ok(pinned.into_iter().filter(|(key, _)| notified.contains(key)).collect())
+    }
+
+    /// Gets the entry's image or program.
+    async fn fetch(&self, entry: &mut Entry) -> Result<()> {
+        if entry.service.octocompose.external {
+            return Ok(());
+        }
+        let (deployment, looks) = (&self.project.deployment, self.depth == Depth::Look);
+        let target = deployment.target(entry.target())?;
+        let same_image = |before: &&Entry| (&before.service.image, &before.service.build, before.target()) == (&entry.service.image, &entry.service.build, entry.target());
+        let request = Prepare {
+            name: entry.name.clone(),
+            service: entry.service.clone(),
+            mode: if looks { PrepareMode::Look } else { PrepareMode::Ensure },
+            previous: self.before(&entry.name).filter(same_image).map(|before| before.prepared.clone()),
+        };
+        let about = |error: Error| error.context(&request.name);
+        entry.prepared = target.operator.prepare(&request, deployment.reporter()).await.map_err(about)?;
+        entry.pending.extend(entry.prepared.pending.take().map(|work| format!("its image is known after a {work}")));
+        if target.placement.capabilities.images {
+            return Ok(());
+        }
+        match self.stack.repos.services.get(&entry.name).and_then(|repo| repo.baremetal.clone()) {
+            Some(program) => {
+                let request = Install { name: entry.name.clone(), program, insecure: self.project.source.insecure, cached_only: looks };
+                entry.program = deployment.engine().plugins("install a program")?.install(&request, deployment.reporter()).await.map_err(about)?;
+                entry.pending.extend(entry.program.is_none().then(|| "its program is known after it is installed".to_owned()));
+                Ok(())
+            }
+            None => self.find_program(entry),
+        }
+    }
+
+    fn find_program(&self, entry: &Entry) -> Result<()> {
+        let service = &entry.service;
+        let Some(program) = service.argv().into_iter().next().filter(|word| !deferred::is_deferred(word)) else { return Ok(()) };
+        let mut environment = self.project.deployment.engine().environment().basic();
+        service.variables().for_each(|(name, value)| environment.set(name, value));
+        let dir = self.stack.dir.join(service.working_dir.clone().unwrap_or_default());
+        if environment.find_program(&program, &dir).is_some() {
+            return Ok(());
+        }
+        // Something that runs earlier may make it.
+        let earlier = order::with_dependencies(&self.stack.services, std::slice::from_ref(&entry.name));
+        let makes = |name: &String| {
+            let own = &self.stack.services[name].octocompose;
+            !own.init.is_empty() || (own.job.is_some() && *name != entry.name)
+        };
+        if earlier.iter().any(makes) {
+            return Ok(());
+        }
+        let key = if service.entrypoint.is_some() { "entrypoint" } else { "command" };
+        Err(Error::config(format!("{}: there is no executable `{program}`", entry.name))
+            .at(self.project.loaded.place(&["services", &entry.name, key]))
+            .with_hint("install it, give its path, or name it under `repos.services`"))
+    }
+}
+
+/// The keys of the secrets and prompts that stand in the text of `value`.
+pub(super) fn keys_in(value: &impl serde::Serialize) -> BTreeSet<String> {
+    deferred::values(&serde_json::to_string(value).unwrap_or_default()).iter().filter_map(key_of).collect()
+}
+
+impl Project {
+    /// The keys of the secrets and prompts that a service names.
+    pub(super) fn secret_keys(&self, name: &str) -> BTreeSet<String> {
+        let stack = self.stack();
+        let Some(service) = stack.services.get(name) else { return BTreeSet::new() };
+        if stack.secrets.is_empty() && stack.octoctl.prompts.is_empty() {
+            return BTreeSet::new();
+        }
+        let mut keys = keys_in(&(service, stack.rendered.get(name)));
+        keys.extend(service.secrets.iter().map(|reference| reference.source.clone()));
+        keys
+    }
+
+    /// The services that the default secret store needs, if it needs any.
+    pub(super) fn store_services(&self) -> Option<&[String]> {
+        self.stack().octoctl.secrets.as_ref().map(|store| store.depends.as_slice()).filter(|depends| !depends.is_empty())
+    }
+}

@@ -1,0 +1,237 @@
+//! Gets secrets from their sources.
+
+use std::collections::BTreeSet;
+use std::time::Duration;
+
+use super::{Secrets, as_text, key_of};
+use crate::checks::Flags;
+use crate::config::Loaded;
+use crate::deferred::{self, Value};
+use crate::engine::revision::{FoundTool, Revision};
+use crate::engine::tool::{Answer, VAULT};
+use crate::engine::{Deployment, Project};
+use crate::model::{Generate, Map, PromptKind, Secret};
+use crate::operator::Route;
+use crate::plugin::{Tool, ToolCall};
+use crate::{Environment, Error, Result, locked, text};
+
+const ALPHANUMERIC: &str = "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789";
+const STORE_TIMEOUT: Duration = Duration::from_secs(60);
+
+/// One pass over the secrets that a revision needs.
+pub(in crate::engine) struct Reading<'a> {
+    pub project: &'a Project,
+    pub secrets: &'a Secrets,
+    pub tools: &'a Map<FoundTool>,
+    /// Whether it may generate and ask. Without, such secrets are left out unless they are known.
+    pub may_create: bool,
+    pub rotate: &'a [String],
+}
+
+impl Reading<'_> {
+    /// The fingerprints of `keys`. External secrets have none.
+    pub async fn read(&self, keys: &BTreeSet<String>) -> Result<Map<String>> {
+        let stack = self.project.stack();
+        let source = |key: &String| stack.secrets.get(key);
+        let arguments = keys.iter().filter_map(source).flat_map(|secret| &secret.args);
+        let mut all = keys.clone();
+        all.extend(arguments.flat_map(|text| deferred::values(text)).filter_map(|value| key_of(&value)));
+        // A tool's arguments may hold the other kinds.
+        let (by_tool, direct): (Vec<_>, Vec<_>) = all.iter().partition(|key| source(key).is_some_and(|secret| secret.tool.is_some()));
+        let (mut pinned, mut answers) = (Map::new(), Map::new());
+        for key in direct.into_iter().chain(by_tool) {
+            let read = match (key.strip_prefix('$'), source(key)) {
+                (Some(variable), _) => self.prompted(variable).await,
+                (None, Some(secret)) if secret.tool.is_some() => self.by_tool(key, secret, &pinned, &mut answers).await,
+                (None, Some(secret)) => self.direct(key, secret).await,
+                (None, None) => Err(Error::config(format!("there is no secret `{key}`"))),
+            };
+            let read = read.map_err(|error| self.secrets.mask_error(error).at(self.project.loaded.place(&["secrets", key])))?;
+            pinned.extend(read.map(|fingerprint| (key.clone(), fingerprint)));
+        }
+        Ok(pinned)
+    }
+
+    async fn prompted(&self, variable: &str) -> Result<Option<String>> {
+        let environment = &self.project.loaded.environment;
+        if !self.may_create && environment.get(variable).is_none() {
+            return Ok(None);
+        }
+        let prompts = &self.project.stack().octoctl.prompts;
+        self.secrets.ask(&self.project.deployment, prompts, variable, environment).await.map(Some)
+    }
+
+    async fn direct(&self, name: &str, secret: &Secret) -> Result<Option<String>> {
+        if secret.generate.is_none() && secret.prompt.is_none() {
+            return Ok(local(name, secret, &self.project.loaded.environment)?.map(|value| self.secrets.add(&value)));
+        }
+        let rotates = self.rotate.iter().any(|rotated| rotated == name);
+        let kept = locked(&self.secrets.vault).kept.get(name).cloned().filter(|_| !rotates);
+        if kept.is_some() || !self.may_create {
+            return Ok(kept);
+        }
+        let value = match (&secret.generate, &secret.prompt) {
+            (Some(Generate { length, alphabet }), _) => {
+                if !rotates && self.secrets.stored.lock().await.is_none() {
+                    self.refuse_if_data_needs(name).await?;
+                }
+                let alphabet = alphabet.as_deref().filter(|alphabet| !alphabet.is_empty()).unwrap_or(ALPHANUMERIC);
+                text::random(length.unwrap_or(32).min(1 << 16) as usize, alphabet)
+            }
+            (None, question) => {
+                let hint = "run the command on a terminal, or give the secret another source";
+                ask(&self.project.deployment, question.as_deref().unwrap_or(name), true, hint).await?
+            }
+        };
+        let fingerprint = self.secrets.add(value.as_bytes());
+        locked(&self.secrets.vault).kept.insert(name.to_owned(), fingerprint.clone());
+        Ok(Some(fingerprint))
+    }
+
+    /// With the store gone, a new password would lock a service out of its own data.
+    async fn refuse_if_data_needs(&self, name: &str) -> Result<()> {
+        let existing = self.project.deployment.existing_volumes().await?;
+        let users = self.project.stack().services.iter().filter(|(service, _)| self.project.secret_keys(service).contains(name));
+        let mut mounted = users.flat_map(|(_, service)| &service.volumes).filter_map(|mount| mount.named_volume());
+        match mounted.find(|volume| existing.contains(*volume)) {
+            None => Ok(()),
+            Some(volume) => Err(Error::state(format!("the generated secret `{name}` is lost, but the volume `{volume}` still exists"))
+                .with_hint(format!(
+                    "restore the stored state; or make a new one with `octoctl secrets rotate {name}`; or drop the data with `octoctl down --volumes`"
+                ))),
+        }
+    }
+
+    async fn by_tool(&self, name: &str, secret: &Secret, pinned: &Map<String>, answers: &mut Map<Answer>) -> Result<Option<String>> {
+        let (stack, tool) = (self.project.stack(), secret.tool.as_deref().unwrap_or_default());
+        let renamed = !secret.name.is_empty() && secret.name != format!("{}_{name}", stack.name);
+        let key = if renamed { &secret.name } else { name };
+        let call = format!("{tool} {:?}", secret.args);
+        if !answers.get(&call).is_some_and(|answer| answer.secrets.contains_key(key)) {
+            let in_stack = stack.octoctl.secrets.as_ref().is_some_and(|store| !store.depends.is_empty());
+            let waits = in_stack || secret.args.iter().any(|text| deferred::is_secret(text));
+            match self.call(tool, key, &secret.args, pinned).await {
+                Ok(answer) => answers.insert(call.clone(), answer),
+                Err(_) if waits && !self.may_create => return Ok(None),
+                Err(error) => return Err(error.context(format!("can't read the secret `{name}`"))),
+            };
+        }
+        let given = answers.get(&call).map(|answer| &answer.secrets).into_iter().flatten();
+        let value = given.clone().find(|(known, _)| *known == key).ok_or_else(|| {
+            Error::failed(format!("{tool} gave no secret `{key}`")).with_hint(text::suggest(key, given.map(|(known, _)| known.as_str())))
+        })?;
+        Ok(Some(self.secrets.add(value.1.as_bytes())))
+    }
+
+    async fn call(&self, name: &str, key: &str, args: &[String], pinned: &Map<String>) -> Result<Answer> {
+        let Project { deployment, loaded, .. } = self.project;
+        let tool = match self.tools.get(name).and_then(|tool| tool.executable.clone()) {
+            _ if name == VAULT => Tool::Vault,
+            Some(path) => Tool::Executable(path),
+            None => return Err(Error::config(format!("`{name}` has no executable for this host"))),
+        };
+        let mut call = ToolCall::new(tool, &loaded.dir, STORE_TIMEOUT);
+        call.args = args.iter().map(|text| self.secrets.expand(text, pinned, &|_| None)).collect::<Result<_>>()?;
+        // A store's client needs the caller's credentials.
+        call.env = loaded.environment.clone();
+        locked(&self.secrets.answers).iter().for_each(|(variable, answer)| call.env.set(variable, answer));
+        call.env.set("OCTO_PROJECT", &loaded.name);
+        call.env.set("OCTO_SECRET", key);
+        if call.tool == Tool::Vault {
+            call.route = self.route_into_stack(&call.args).await?;
+        } else {
+            call.stdin = crate::engine::tool::input(crate::config::show(self.project.stack(), &deferred::masked));
+        }
+        let mut output = deployment.engine().plugins("read a secret store")?.run_tool(&call).await?;
+        let mut answer = Answer::read(&output);
+        answer.secrets.values().for_each(|value| self.secrets.hide_bytes(value.as_bytes()));
+        if output.status != 0 {
+            // Whatever it printed on stdout may be a secret.
+            output.stdout.clear();
+            answer.log = Answer::read(&output).log;
+            return Err(answer.failure(name));
+        }
+        Ok(answer)
+    }
+
+    /// The way to a store that is a service of the stack, whose host name only its neighbours know.
+    async fn route_into_stack(&self, args: &[String]) -> Result<Option<Route>> {
+        let address = args.iter().position(|arg| arg.starts_with("--address")).and_then(|at| {
+            let flag = &args[at..(at + if args[at].contains('=') { 1 } else { 2 }).min(args.len())];
+            url::Url::parse(Flags::parse(flag, &["address"]).ok()?.get("address")?).ok()
+        });
+        let Some((host, port)) = address.as_ref().and_then(|url| url.host_str().zip(url.port_or_known_default())) else { return Ok(None) };
+        match self.project.stack().services.keys().find(|name| *name == host || text::dns_label(name) == host) {
+            Some(service) => self.project.deployment.reach(service, Some(port)).await.map(Some),
+            None => Ok(None),
+        }
+    }
+}
+
+impl Secrets {
+    /// Gets the answer for one of `prompts`, from `environment` or the user, and gives its fingerprint.
+    async fn ask(&self, deployment: &Deployment, prompts: &[crate::model::Prompt], variable: &str, environment: &Environment) -> Result<String> {
+        let known = locked(&self.answers).get(variable).cloned().or(environment.get(variable).map(str::to_owned));
+        let answer = match (known, prompts.iter().find(|prompt| prompt.var == variable)) {
+            (Some(answer), _) => answer,
+            (None, prompt) => {
+                let question = prompt.map_or(variable, |prompt| if prompt.name.is_empty() { variable } else { &prompt.name });
+                let hidden = prompt.is_none_or(|prompt| prompt.kind == PromptKind::Password);
+                ask(deployment, question, hidden, &format!("set {variable}, or run the command on a terminal")).await?
+            }
+        };
+        Ok(self.answer(variable, answer))
+    }
+
+    /// Gets the answers that `services` of a stored revision were started with.
+    pub async fn ask_again(&self, deployment: &Deployment, revision: &Revision, services: &[String]) -> Result<()> {
+        let entries = services.iter().filter_map(|name| revision.entries.get(name));
+        let variables: BTreeSet<&str> = entries.flat_map(|entry| entry.secrets.keys()).filter_map(|key| key.strip_prefix('$')).collect();
+        for variable in variables {
+            self.ask(deployment, &revision.stack.octoctl.prompts, variable, deployment.engine().environment()).await?;
+        }
+        Ok(())
+    }
+}
+
+async fn ask(deployment: &Deployment, question: &str, hidden: bool, hint: &str) -> Result<String> {
+    let nobody = || Error::usage(format!("there is nobody to ask for `{question}`"));
+    let answer = match &deployment.engine().prompter {
+        Some(prompter) => prompter.ask(question, hidden).await,
+        None => Err(nobody()),
+    };
+    answer.map_err(|error| error.with_hint(hint))
+}
+
+/// The value of a secret that comes from a file or a variable.
+fn local(name: &str, secret: &Secret, environment: &Environment) -> Result<Option<Vec<u8>>> {
+    match (&secret.file, &secret.environment) {
+        (Some(path), _) => crate::engine::pin::read_mounted(path).map(Some).map_err(|error| error.context(format!("the secret `{name}`"))),
+        (None, Some(variable)) => match environment.get(variable) {
+            Some(value) => Ok(Some(value.into())),
+            None => Err(Error::config(format!("the secret `{name}` comes from {variable}, which is not set"))
+                .with_hint(format!("set {variable} in the environment or in .env"))),
+        },
+        (None, None) => Ok(None),
+    }
+}
+
+/// Expands an operator's key. It is needed to reach the store, so only local secrets can stand in it.
+pub(in crate::engine) fn expand_local(text: &str, loaded: &Loaded) -> Result<String> {
+    let mut known = std::collections::BTreeMap::new();
+    for value in deferred::values(text) {
+        let found = match &value {
+            Value::Secret(name) => loaded.local_secrets.get(name).map(|secret| (name, secret)),
+            _ => None,
+        };
+        let refusal = || {
+            Error::config("an operator's key can only use a secret that comes from a `file` or the `environment`")
+                .at(loaded.place(&["octoctl"]))
+                .with_hint("the key is stored, so that `status` and `stop` work without the files")
+        };
+        let (name, secret) = found.ok_or_else(refusal)?;
+        let bytes = local(name, secret, &loaded.environment).map_err(|error| error.at(loaded.place(&["secrets", name])))?;
+        known.insert(value.clone(), as_text(name, bytes.ok_or_else(refusal)?)?);
+    }
+    deferred::expand(text, &|value| known.get(value).cloned())
+}

@@ -1,0 +1,316 @@
+//! Stopping, restarting and taking down, which need none of the stack's files.
+
+use std::collections::BTreeSet;
+use std::time::Duration;
+
+use futures::StreamExt;
+use futures::future::{join_all, try_join_all};
+use futures::stream::FuturesUnordered;
+use tokio::sync::watch;
+
+use super::change::{Change, REPAIR};
+use super::deploy::Restore;
+use super::observer::{Seen, Snapshot};
+use super::plan::Mode;
+use super::revision::{Entry, Revision};
+use super::runner::Runner;
+use super::state::Intent;
+use super::tool::Answer;
+use super::{Applied, ApplyOptions, Cancel, Deployment, StopOptions, order};
+use crate::event::{EventKind, Phase};
+use crate::model::{Hook, Map, Span};
+use crate::operator::{Command, Identity, Layout, Role, State, Unit};
+use crate::{Error, ErrorKind, Result, files, text};
+
+const HOOK_TIMEOUT: Duration = Duration::from_secs(300);
+
+/// Stops units with the care that their revisions ask for.
+pub(super) struct Halt<'a> {
+    pub deployment: &'a Deployment,
+    /// The revisions that the units may belong to.
+    pub runners: Vec<&'a Runner>,
+    pub force: bool,
+}
+
+impl Halt<'_> {
+    /// The revision and entry that a unit was made from.
+    pub fn owner(&self, seen: &Seen) -> Option<(&Runner, &Entry)> {
+        let entry = |runner: &&Runner| runner.revision.entries.get(&seen.unit.identity.service).is_some_and(|entry| entry.hash(seen.unit.identity.replica) == seen.unit.identity.hash);
+        self.runners.iter().copied().find(entry).map(|runner| (runner, &*runner.revision.entries[&seen.unit.identity.service]))
+    }
+
+    pub async fn unit(&self, seen: &Seen) -> Result<()> {
+        let (target, identity) = (self.deployment.target(&seen.target)?, &seen.unit.identity);
+        let owner = self.owner(seen);
+        let grace = owner.map_or(Duration::from_secs(10), |(_, entry)| entry.service.grace_period());
+        self.deployment.front_drain(identity, if self.force { Duration::ZERO } else { grace }).await?;
+        if self.force {
+            return target.operator.kill(identity).await;
+        }
+        if let Some((runner, entry)) = owner.filter(|_| !target.has_workloads() && identity.role.is_member())
+            && let Err(error) = runner.run_hooks(entry, &entry.service.pre_stop, &seen.unit).await
+        {
+            self.deployment.reporter().warn(error.context(format!("{}: pre_stop", entry.name)));
+        }
+        target.operator.stop(identity).await.map_err(|error| error.context(&identity.service))
+    }
+
+    /// Stops the services, each once those that depend on it have ended. Gives those that were running.
+    pub async fn services(&self, names: &[String], snapshot: &Snapshot) -> Result<Vec<String>> {
+        let entry = |name: &String| self.runners.iter().find_map(|runner| runner.revision.entries.get(name));
+        let ended: Map<watch::Sender<bool>> = names.iter().map(|name| (name.clone(), watch::Sender::new(false))).collect();
+        let known = self.runners.iter().flat_map(|runner| &runner.revision.entries).map(|(name, entry)| (name, &entry.service));
+        let position: std::collections::BTreeMap<&str, usize> = order::start_order(known).into_iter().zip(0..).collect();
+        let mut dependants: Map<Vec<&String>> = Map::new();
+        for name in ended.keys() {
+            // A dependency that isn't being stopped still orders those on both sides of it.
+            let beyond = |other: &str| entry(&other.to_owned()).filter(|_| other == name || !ended.contains_key(other)).into_iter().flat_map(|entry| entry.service.depends_on.keys().cloned());
+            let is_earlier = |dependency: &String| position.get(dependency.as_str()) < position.get(name.as_str());
+            order::closure([name.clone()], beyond).into_iter().filter(is_earlier).for_each(|dependency| dependants.entry(dependency).or_default().push(name));
+        }
+        let (ended, dependants) = (&ended, &dependants);
+        let mut stops = FuturesUnordered::new();
+        for (name, gate) in ended {
+            stops.push(async move {
+                for dependant in dependants.get(name).into_iter().flatten() {
+                    let _ = ended[*dependant].subscribe().wait_for(|ended| *ended).await;
+                }
+                let stopped = self.service(name, snapshot).await;
+                gate.send_replace(true);
+                (name, stopped)
+            });
+        }
+        let (mut stopped, mut errors) = (vec![], vec![]);
+        while let Some((name, result)) = stops.next().await {
+            match result {
+                Ok(ran) => stopped.extend(ran.then(|| name.clone())),
+                Err(error) => errors.push(error),
+            }
+        }
+        stopped.sort();
+        Error::all(errors).map(|()| stopped)
+    }
+
+    async fn service(&self, name: &str, snapshot: &Snapshot) -> Result<bool> {
+        let live: Vec<&Seen> = snapshot.members(name).filter(|seen| !seen.unit.has_ended() || seen.unit.instances.iter().any(|instance| !instance.state.has_ended())).collect();
+        if !live.is_empty() {
+            self.deployment.reporter().phase(name, Phase::Stopping, "");
+        }
+        join_all(live.iter().map(|seen| self.unit(seen)).collect::<Vec<_>>()).await.into_iter().collect::<Result<()>>()?;
+        self.deployment.front_hold(name, &[]).await?;
+        if !live.is_empty() {
+            self.deployment.reporter().phase(name, Phase::Stopped, "");
+            self.deployment.emit(EventKind::Stopped, Some(name), None, format!("{name} stopped"));
+        }
+        Ok(!live.is_empty())
+    }
+}
+
+impl Runner {
+    /// Runs Compose's hooks in the unit's running instances.
+    pub async fn run_hooks(&self, entry: &Entry, hooks: &[Hook], unit: &Unit) -> Result<()> {
+        let filling = self.filling(entry, &unit.identity);
+        for (instance, hook) in unit.instances.iter().filter(|instance| instance.state == State::Running).flat_map(|instance| hooks.iter().map(move |hook| (instance, hook))).collect::<Vec<_>>() {
+            let env = hook.environment.iter().filter_map(|(name, value)| Some((name.clone(), value.clone()?))).collect();
+            let command = Command {
+                argv: filling.texts(&hook.command)?,
+                env: filling.variables(&env)?,
+                user: hook.user.clone(),
+                working_dir: hook.working_dir.clone(),
+                privileged: hook.privileged,
+                timeout: Some(Span(HOOK_TIMEOUT)),
+            };
+            let output = self.capture_exec(entry, &unit.refer_to(instance), &command).await?;
+            if output.status != 0 {
+                return Err(self.secrets.mask_error(Answer::read(&output).failure("the hook")));
+            }
+        }
+        Ok(())
+    }
+}
+
+impl Deployment {
+    /// Stops services, dependants first, and keeps their data. Gives those that were running.
+    ///
+    /// A control loop leaves them stopped until they are started or restarted.
+    pub async fn stop(&self, options: &StopOptions) -> Result<Vec<String>> {
+        let change = Change::begin(self, "stop", &Cancel::default()).await?;
+        let work = async {
+            let (runner, snapshot) = (self.runner_if_readable(&change).await?, change.observer.now().await?);
+            let names = known_services(&options.services, runner.as_ref().map(|runner| &*runner.revision), &snapshot)?;
+            change.announce("Stopping");
+            if runner.is_some() && !options.transient {
+                self.even_if_full(change.update(|intent| intent.stopped.extend(names.clone())).await)?;
+            }
+            let schedules = names.iter().flat_map(|name| snapshot.all_of(name)).filter(|seen| seen.unit.identity.role == Role::Schedule);
+            try_join_all(schedules.map(|seen| self.remove_unit(seen)).collect::<Vec<_>>()).await?;
+            let stopped = Halt { deployment: self, runners: runner.iter().collect(), force: options.force }.services(&names, &snapshot).await;
+            self.even_if_full(self.settle_agent(runner.as_ref().map(|runner| &*runner.revision)).await)?;
+            stopped
+        };
+        let result = change.guard(work).await;
+        change.end(result).await
+    }
+
+    /// Stops services and starts them again, as they were last deployed. A job that is named runs again.
+    pub async fn restart(&self, options: &StopOptions) -> Result<Applied> {
+        let change = Change::begin(self, "restart", &Cancel::default()).await?;
+        let work = async {
+            let revision = self.revision(change.load().await?.current).await?.ok_or_else(|| self.not_started())?;
+            options.services.iter().try_for_each(|name| revision.entry(name).map(drop))?;
+            let all = revision.entries.values().filter(|entry| !entry.is_job()).map(|entry| entry.name.clone());
+            let restarts: BTreeSet<String> = if options.services.is_empty() { all.collect() } else { options.services.iter().cloned().collect() };
+            let followers = |name: &str| {
+                let follows = revision.entries.values().filter(|entry| entry.service.depends_on.get(name).is_some_and(|on| on.restart));
+                follows.map(|entry| entry.name.clone()).collect::<Vec<_>>()
+            };
+            let mut scope = if options.services.is_empty() { restarts.clone() } else { order::closure(restarts.clone(), followers) };
+            // One that never started must still wait for what it depends on.
+            let snapshot = change.observer.now().await?;
+            let unstarted = restarts.iter().filter(|name| snapshot.members(name).next().is_none()).cloned();
+            scope.extend(order::closure(unstarted, |name| revision.entries.get(name).into_iter().flat_map(|entry| entry.service.depends_on.keys().cloned())));
+            change.announce("Restarting");
+            change.update(|intent| intent.stopped.retain(|name| !restarts.contains(name))).await?;
+            let (runner, options) = (self.runner(revision.clone()).await?, ApplyOptions { force: options.force, ..ApplyOptions::default() });
+            let request = Restore { change: &change, runner: &runner, other: None, mode: Mode::Restore, scope: Some(&scope), restarts: &restarts, options: &options };
+            let restarted = request.run().await;
+            self.settle_agent(Some(&revision)).await.and(restarted)
+        };
+        let result = change.guard(work).await;
+        change.end(result).await
+    }
+
+    /// Takes the lock, stops one unit, starts it again and waits until it is ready.
+    pub(super) async fn restart_unit(&self, unit: &Identity) -> Result<()> {
+        let change = Change::begin(self, REPAIR, &Cancel::default()).await?;
+        let work = async {
+            let (intent, snapshot) = (change.load().await?, change.observer.now().await?);
+            let runner = self.runner(self.revision(intent.current).await?.ok_or_else(|| self.not_started())?).await?;
+            let entry = runner.revision.entry(&unit.service)?;
+            let wanted = snapshot.members(&unit.service).find(|seen| seen.unit.identity.name == unit.name && entry.is_current(seen));
+            let Some(seen) = wanted.filter(|_| !intent.stopped.contains(&unit.service)) else { return Ok(()) };
+            runner.secrets.ask_again(self, &runner.revision, std::slice::from_ref(&unit.service)).await?;
+            Halt { deployment: self, runners: vec![&runner], force: false }.unit(seen).await?;
+            let (scope, options) = (BTreeSet::from([unit.service.clone()]), ApplyOptions::default());
+            let restarts = &super::deploy::NONE;
+            Restore { change: &change, runner: &runner, other: None, mode: Mode::Restore, scope: Some(&scope), restarts, options: &options }.run().await.map(drop)
+        };
+        let result = change.guard(work).await;
+        change.end(result).await
+    }
+
+    /// Stops and removes everything, dependants first. Data, and generated secrets, go only with `volumes`.
+    pub async fn down(&self, volumes: bool) -> Result<()> {
+        let change = Change::begin(self, "down", &Cancel::default()).await?;
+        let result = change.guard(self.take_down(&change, volumes)).await;
+        change.end(result).await
+    }
+
+    async fn take_down(&self, change: &Change, volumes: bool) -> Result<()> {
+        let (runner, snapshot) = (self.runner_if_readable(change).await?, change.observer.now().await?);
+        change.announce("Taking down");
+        let names = known_services(&[], runner.as_ref().map(|runner| &*runner.revision), &snapshot)?;
+        // Recorded first, so that a control loop leaves alone what an interrupted `down` has removed.
+        self.even_if_full(change.update(|intent| intent.stopped.extend(names.clone())).await)?;
+        Halt { deployment: self, runners: runner.iter().collect(), force: false }.services(&names, &snapshot).await?;
+        let mut snapshot = snapshot;
+        // A probe's unit may appear while the others go.
+        for _ in 0..3 {
+            try_join_all(snapshot.units().map(|seen| self.remove_unit(seen)).collect::<Vec<_>>()).await?;
+            for name in snapshot.services.keys() {
+                self.reporter().phase(name, Phase::Removed, "");
+                self.emit(EventKind::Removed, Some(name), None, format!("{name} removed"));
+            }
+            snapshot = change.observer.now().await?;
+        }
+        for target in self.0.targets.values() {
+            target.operator.teardown(volumes).await?;
+        }
+        if volumes {
+            self.remove_host_volumes(&change.intent().await).await?;
+            let secrets = self.open_secrets().await.unwrap_or_else(|_| super::secrets::Secrets::offline(self));
+            secrets.forget_all_but(runner.iter().flat_map(|runner| runner.revision.secrets.values()).collect());
+            secrets.replace_stored(self).await?;
+        }
+        let clear = |intent: &mut Intent| {
+            let (joined, members) = if volumes { Default::default() } else { (intent.joined.clone(), intent.members.clone()) };
+            let scale = if volumes { Map::new() } else { intent.scale.clone() };
+            *intent = Intent { revisions: intent.revisions.clone(), joined, members, scale, ..Intent::default() };
+        };
+        change.update(clear).await?;
+        self.settle_agent(runner.as_ref().map(|runner| &*runner.revision)).await?;
+        self.forget()
+    }
+
+    /// Removes the folders of the volumes that any kept revision names, and nothing else beside them.
+    async fn remove_host_volumes(&self, intent: &Intent) -> Result<()> {
+        let mut revisions = vec![];
+        for target in self.0.targets.values() {
+            let Layout::Host { volumes, .. } = &target.placement.layout else { continue };
+            if volumes.starts_with(self.engine().state_dir()) {
+                files::remove(volumes)?;
+                continue;
+            }
+            for summary in intent.revisions.iter().skip(revisions.len()) {
+                revisions.push(self.revision(Some(summary.revision)).await?);
+            }
+            let named = revisions.iter().flatten().flat_map(|revision| revision.entries.values()).flat_map(|entry| &entry.volumes);
+            named.filter(|(_, volume)| !volume.external).try_for_each(|(key, _)| files::remove(&volumes.join(key)))?;
+        }
+        Ok(())
+    }
+
+    /// The keys of the named volumes that hold something.
+    pub(super) async fn existing_volumes(&self) -> Result<BTreeSet<String>> {
+        let mut existing = BTreeSet::new();
+        for target in self.0.targets.values() {
+            existing.extend(target.operator.volumes().await?);
+            if let Layout::Host { volumes, .. } = &target.placement.layout {
+                let folders = std::fs::read_dir(volumes).into_iter().flatten().flatten();
+                let used = folders.filter(|folder| std::fs::read_dir(folder.path()).map_or(true, |mut inside| inside.next().is_some()));
+                existing.extend(used.filter_map(|folder| folder.file_name().into_string().ok()));
+            }
+        }
+        Ok(existing)
+    }
+
+    pub(super) async fn remove_unit(&self, seen: &Seen) -> Result<()> {
+        let identity = &seen.unit.identity;
+        self.front_drain(identity, Duration::ZERO).await?;
+        self.target(&seen.target)?.operator.remove(identity).await.map_err(|error| error.context(&identity.service))?;
+        self.forget_health(identity);
+        Ok(())
+    }
+
+    /// The current revision. Damaged state must not keep services from being stopped, so it only costs their order.
+    async fn runner_if_readable(&self, change: &Change) -> Result<Option<Runner>> {
+        let read = async {
+            match self.revision(change.load().await?.current).await? {
+                Some(revision) => self.runner(revision).await.map(Some),
+                None => Ok(None),
+            }
+        };
+        self.even_if_full(read.await).map(Option::flatten)
+    }
+
+    /// Turns a failure of the stored state into a warning.
+    fn even_if_full<T>(&self, result: Result<T>) -> Result<Option<T>> {
+        match result {
+            Err(error) if error.kind() == ErrorKind::State => {
+                self.reporter().warn(error);
+                Ok(None)
+            }
+            other => other.map(Some),
+        }
+    }
+}
+
+/// `asked`, or every service if it is empty.
+pub(super) fn known_services(asked: &[String], revision: Option<&Revision>, snapshot: &Snapshot) -> Result<Vec<String>> {
+    let known: BTreeSet<&String> = revision.into_iter().flat_map(|revision| revision.entries.keys()).chain(snapshot.services.keys()).collect();
+    if let Some(name) = asked.iter().find(|name| !known.contains(name)) {
+        let hint = text::suggest(name, known.iter().map(|known| known.as_str()));
+        return Err(Error::usage(format!("there is no service `{name}` in this deployment")).with_hint(hint));
+    }
+    Ok(known.into_iter().filter(|name| asked.is_empty() || asked.contains(name)).cloned().collect())
+}

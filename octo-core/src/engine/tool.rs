@@ -1,0 +1,285 @@
+//! Runs one step: a built-in check, the service's own program, an executable or an image.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use serde_json::Value as Json;
+
+use super::revision::Entry;
+use super::runner::{Filling, Runner};
+use crate::checks::{Address, BuiltIn};
+use crate::deferred::{self, Value};
+use crate::event::{Event, Progress};
+use crate::model::{Map, Notify, Service, Span, Step};
+use crate::operator::{Command, Identity, InstanceRef, Io, Route, UnitSpec};
+use crate::plugin::{Tool, ToolCall, ToolOutput};
+use crate::{Error, Result, files, text};
+
+pub(super) const RUN: &str = "run";
+pub(super) const VAULT: &str = "vault-client";
+/// How many last lines of output an error shows.
+pub(super) const SHOWN_LINES: usize = 20;
+/// Stands for no limit.
+pub(super) const UNLIMITED: Duration = Duration::from_secs(365 * 86_400);
+
+/// What a tool said.
+#[derive(Default)]
+pub(super) struct Answer {
+    pub status: i32,
+    /// Its messages, each with whether its level is a warning or worse.
+    pub messages: Vec<(bool, String)>,
+    pub env: Map<String>,
+    pub secrets: Map<String>,
+    /// Every other line.
+    pub log: Vec<String>,
+}
+
+impl Answer {
+    pub fn read(output: &ToolOutput) -> Self {
+        let mut answer = Self { status: output.status, ..Self::default() };
+        let text = |value: &Json| value.as_str().map_or_else(|| value.to_string(), str::to_owned);
+        for line in output.stdout.lines() {
+            let object = line.trim_start().starts_with('{').then(|| serde_json::from_str::<Json>(line).ok()).flatten();
+            let Some(object) = object.filter(|object| ["message", "env", "secrets"].iter().any(|key| object.get(key).is_some())) else {
+                answer.log.push(line.to_owned());
+                continue;
+            };
+            let serious = object["level"].as_str().is_some_and(|level| ["warn", "warning", "error", "fatal"].contains(&level.to_lowercase().as_str()));
+            answer.messages.extend(object.get("message").map(|message| (serious, text(message))));
+            let pairs = |key: &str| object[key].as_object().into_iter().flatten().map(|(name, value)| (name.clone(), text(value))).collect::<Vec<_>>();
+            let usable = |(name, value): &(String, String)| !name.is_empty() && !name.contains(['=', '\0']) && !value.contains('\0') && !deferred::has_reserved(value);
+            answer.env.extend(pairs("env").into_iter().filter(usable));
+            answer.secrets.extend(pairs("secrets"));
+        }
+        answer.log.extend(output.stderr.lines().map(str::to_owned));
+        answer
+    }
+
+    /// The error of a tool that didn't pass.
+    pub fn failure(&self, tool: &str) -> Error {
+        let said = self.messages.iter().rev().find(|(serious, _)| *serious).or(self.messages.last()).map(|(_, message)| message);
+        let last = self.log.iter().skip(self.log.len().saturating_sub(SHOWN_LINES)).map(|line| shorten(line));
+        let message = match said.or(self.log.first().filter(|_| self.log.len() == 1)) {
+            Some(said) => format!("{tool} failed with status {}: {}", self.status, shorten(said)),
+            None => format!("{tool} failed with status {}", self.status),
+        };
+        Error::failed(message).with_details(last.filter(|_| said.is_some() || self.log.len() > 1))
+    }
+}
+
+/// A line cut to what an error can show. A cut one loses its last word too, which may be part of a secret.
+pub(super) fn shorten(line: &str) -> String {
+    match line.char_indices().nth(2000) {
+        Some((end, _)) => format!("{} …", line[..end].rsplit_once(' ').map_or("", |(kept, _)| kept)),
+        None => line.to_owned(),
+    }
+}
+
+/// The configuration as a tool gets it: as `config show` has it, but with `$` single.
+pub(super) fn input(shown: Json) -> Arc<[u8]> {
+    format!("{}\n", shown.to_string().replace("$$", "$")).into_bytes().into()
+}
+
+/// A step for a person.
+pub(super) fn describe(step: &Step) -> String {
+    let words = [&step.tool].into_iter().chain(&step.args).map(|word| deferred::masked(word).split_whitespace().collect::<Vec<_>>().join(" "));
+    let line = words.collect::<Vec<_>>().join(" ");
+    line.char_indices().nth(100).map_or(line.clone(), |(end, _)| format!("{}…", &line[..end]))
+}
+
+/// One run of a step.
+pub(super) struct Occasion<'a> {
+    /// Fills in its text. Without `instance` its identity is a one-off's, which is used if a unit is needed.
+    pub filling: Filling<'a>,
+    /// The running instance that it is about.
+    pub instance: Option<&'a InstanceRef>,
+    pub env: Map<String>,
+    /// Unless the step has its own.
+    pub timeout: Duration,
+}
+
+impl Runner {
+    /// Runs a step. One that doesn't pass is an error, with secrets masked.
+    pub async fn pass(&self, step: &Step, occasion: &Occasion<'_>) -> Result<Answer> {
+        let answer = self.call(step, occasion).await.map_err(|error| self.secrets.mask_error(error.context(&step.tool)))?;
+        if answer.status == 0 { Ok(answer) } else { Err(self.secrets.mask_error(answer.failure(&step.tool))) }
+    }
+
+    /// Shows what a step that passed had to say.
+    pub fn relay(&self, service: &str, step: &Step, answer: &Answer) {
+        let (reporter, line) = (self.deployment.reporter(), |text: &str| self.secrets.mask(&format!("{service}: {}: {text}", step.tool)));
+        answer.log.iter().for_each(|text| reporter.send(Progress::Debug(line(text))));
+        for (serious, text) in &answer.messages {
+            if *serious { reporter.warn(Error::failed(line(text))) } else { reporter.note(line(text)) }
+        }
+    }
+
+    /// Runs a step, whatever its status.
+    pub async fn call(&self, step: &Step, occasion: &Occasion<'_>) -> Result<Answer> {
+        let Occasion { filling, instance, .. } = occasion;
+        let (entry, timeout) = (filling.entry, step.timeout.map_or(occasion.timeout, |span| span.0));
+        let mut env = occasion.env.clone();
+        env.extend(step.env.clone());
+        let found = self.revision.tools.get(&step.tool);
+        let image = found.and_then(|tool| tool.image.as_ref()).filter(|_| self.target(entry).is_ok_and(|target| target.placement.capabilities.images));
+        let output = match (step.tool.as_str(), instance, image) {
+            (RUN, Some(instance), _) => {
+                let mut argv = filling.spec(entry.service.clone())?.service.entrypoint.unwrap_or_default();
+                argv.extend(filling.texts(&step.args)?);
+                let command = Command { argv, env: filling.variables(&env)?, timeout: Some(Span(timeout)), ..Command::default() };
+                self.capture_exec(entry, instance, &command).await?
+            }
+            (RUN, None, _) => {
+                let mut service = Service { command: Some(step.args.clone()), ..entry.service.clone() };
+                service.environment.extend(env.into_iter().map(|(name, value)| (name, Some(value))));
+                self.capture_unit(entry, &filling.spec(service)?, None, timeout).await?
+            }
+            (_, _, Some(image)) => {
+                let spec = self.tool_unit(image, step, env, occasion)?;
+                self.capture_unit(entry, &spec, Some(self.revision.tool_input()), timeout).await?
+            }
+            _ => self.on_this_host(step, &env, occasion, timeout).await?,
+        };
+        Ok(Answer::read(&output))
+    }
+
+    /// A one-off of the tool's image, in the service's network and with none of its files.
+    fn tool_unit(&self, image: &Service, step: &Step, env: Map<String>, occasion: &Occasion<'_>) -> Result<UnitSpec> {
+        let entry = occasion.filling.entry;
+        let mut service = Service { networks: entry.service.networks.clone(), ..image.clone() };
+        service.command = Some(image.command.iter().flatten().chain(&step.args).cloned().collect());
+        service.environment = self.tool_variables(occasion).into_iter().chain(env).map(|(name, value)| (name, Some(value))).collect();
+        service.octocompose.target.clone_from(&entry.service.octocompose.target);
+        service.octocompose.kubernetes.pull_secrets.clone_from(&entry.service.octocompose.kubernetes.pull_secrets);
+        let bare = Entry { name: entry.name.clone(), service: service.clone(), networks: entry.networks.clone(), secrets: entry.secrets.clone(), ..Entry::default() };
+        let identity = match occasion.instance {
+            Some(instance) => Identity { replica: instance.unit.replica, ..self.one_off(entry, crate::operator::Role::Run, "tool")? },
+            None => occasion.filling.identity.clone(),
+        };
+        let spec = Filling { entry: &bare, identity: &identity, ..occasion.filling }.spec(service)?;
+        Ok(UnitSpec { beside: occasion.instance.cloned(), ..spec })
+    }
+
+    fn tool_variables(&self, occasion: &Occasion<'_>) -> Map<String> {
+        let identity = occasion.filling.identity;
+        let replica = occasion.instance.map(|_| ("OCTO_REPLICA", identity.replica.to_string()));
+        let names = [("OCTO_PROJECT", self.deployment.project().to_owned()), ("OCTO_SERVICE", identity.service.clone())];
+        names.into_iter().chain(replica).map(|(name, value)| (name.to_owned(), value)).collect()
+    }
+
+    async fn on_this_host(&self, step: &Step, env: &Map<String>, occasion: &Occasion<'_>, timeout: Duration) -> Result<ToolOutput> {
+        let filling = &occasion.filling;
+        let args = filling.texts(&step.args)?;
+        let tool = match BuiltIn::parse(&step.tool, &args)? {
+            Some(check) => Tool::Check(check),
+            None => self.host_tool(&step.tool)?,
+        };
+        let mut call = self.host_call(tool, args, timeout);
+        self.tool_variables(occasion).into_iter().chain(filling.variables(env)?).for_each(|(name, value)| call.env.set(name, value));
+        match &call.tool {
+            Tool::Check(BuiltIn::OpenPort(address)) if self.port_is_no_concern(filling.entry, address).await? => return Ok(ToolOutput::default()),
+            Tool::Check(BuiltIn::OpenPort(_)) => {}
+            Tool::Check(check) => call.route = self.route(check.address(), occasion).await?,
+            _ => {}
+        }
+        let mentions_files = step.args.iter().chain(env.values()).any(|text| deferred::values(text).contains(&Value::Files));
+        let _lent = if mentions_files && occasion.instance.is_none() { Some(LentFiles::write(filling)?) } else { None };
+        self.deployment.engine().plugins("run tools")?.run_tool(&call).await
+    }
+
+    fn host_tool(&self, name: &str) -> Result<Tool> {
+        let executable = self.revision.tools.get(name).and_then(|tool| tool.executable.clone()).map(Tool::Executable);
+        executable.or((name == VAULT).then_some(Tool::Vault)).ok_or_else(|| Error::failed("it is not installed").with_hint("run `octoctl start`"))
+    }
+
+    pub fn host_call(&self, tool: Tool, args: Vec<String>, timeout: Duration) -> ToolCall {
+        let stack_dir = Some(self.revision.stack.dir.as_path()).filter(|dir| dir.is_dir());
+        let mut call = ToolCall::new(tool, stack_dir.unwrap_or("/".as_ref()), timeout);
+        (call.args, call.env) = (args, self.deployment.engine().environment().basic());
+        if matches!(call.tool, Tool::Executable(_)) {
+            call.stdin = self.revision.tool_input();
+        }
+        call
+    }
+
+    /// Whether the port is held by this service, or isn't one of this host at all.
+    async fn port_is_no_concern(&self, entry: &Entry, address: &Address) -> Result<bool> {
+        let (Address::Tcp(_, port), placement) = (address, &self.target(entry)?.placement) else { return Ok(false) };
+        if !placement.layout.is_host() && !placement.capabilities.front {
+            return Ok(true);
+        }
+        let (snapshot, (_, current)) = futures::try_join!(self.deployment.snapshot(), self.deployment.current())?;
+        Ok(self.deployment.ports_held_by(&entry.name, &snapshot, current.as_deref()).contains(port))
+    }
+
+    /// The way to the checked instance, or to another service that the address names.
+    async fn route(&self, address: &Address, occasion: &Occasion<'_>) -> Result<Option<Route>> {
+        let entry = occasion.filling.entry;
+        let target = self.target(entry)?;
+        match (address.own_port(&entry.name), occasion.instance, address) {
+            (Some(port), Some(instance), _) if !target.placement.layout.is_host() => target.operator.reach(instance, port).await.map(Some),
+            (Some(port), Some(instance), _) => Ok(instance.unit.listen.get(&port).filter(|listen| **listen != port).map(|listen| Route::direct("127.0.0.1", *listen))),
+            (None, _, Address::Tcp(host, port)) if !target.placement.layout.is_host() => {
+                match self.revision.entries.keys().find(|name| *name == host || text::dns_label(name) == *host) {
+                    Some(service) => self.deployment.reach(service, Some(*port)).await.map(Some),
+                    None => Ok(None),
+                }
+            }
+            _ => Ok(None),
+        }
+    }
+
+    /// Sends one event to one of `octoctl.notify`, once. A tool gets it in `OCTO_EVENT`.
+    pub async fn notify(&self, to: &Notify, event: &Event) -> Result<()> {
+        let plugins = self.deployment.engine().plugins("send notifications")?;
+        let fill = |text: &String| self.secrets.expand(text, &self.revision.secrets, &|_| None);
+        let body = serde_json::to_value(event).map_err(Error::failed)?;
+        let sent = match (&to.webhook, &to.tool) {
+            (Some(url), _) => plugins.post(&fill(url)?, &body).await,
+            (None, Some(tool)) => {
+                let mut call = self.host_call(self.host_tool(tool)?, to.args.iter().map(fill).collect::<Result<_>>()?, Duration::from_secs(30));
+                call.env.set("OCTO_PROJECT", self.deployment.project());
+                call.env.set("OCTO_EVENT", body.to_string());
+                let answer = plugins.run_tool(&call).await.map(|output| Answer::read(&output));
+                answer.and_then(|answer| if answer.status == 0 { Ok(()) } else { Err(answer.failure(tool)) })
+            }
+            (None, None) => Ok(()),
+        };
+        sent.map_err(|error| self.secrets.mask_error(error))
+    }
+
+    pub async fn capture_exec(&self, entry: &Entry, instance: &InstanceRef, command: &Command) -> Result<ToolOutput> {
+        let (io, stdout, stderr) = Io::captured();
+        let status = self.exec(entry, instance, command, io).await?;
+        Ok(ToolOutput { status, stdout: stdout.text(), stderr: stderr.text() })
+    }
+
+    async fn capture_unit(&self, entry: &Entry, spec: &UnitSpec, input: Option<Arc<[u8]>>, timeout: Duration) -> Result<ToolOutput> {
+        let (mut io, stdout, stderr) = Io::captured();
+        if let Some(input) = input {
+            io = io.with_stdin(std::io::Cursor::new(input));
+        }
+        let status = self.run_unit(entry, spec, io, timeout).await?;
+        Ok(ToolOutput { status, stdout: stdout.text(), stderr: stderr.text() })
+    }
+}
+
+/// A unit's files, written for a tool of this host before the unit exists.
+struct LentFiles(std::path::PathBuf);
+
+impl LentFiles {
+    fn write(filling: &Filling<'_>) -> Result<Self> {
+        let lent = Self(filling.text(&Value::Files.placeholder())?.into());
+        for file in &filling.entry.files {
+            let file = filling.file(file)?;
+            files::replace(&file.path, &file.content, false)?;
+        }
+        Ok(lent)
+    }
+}
+
+impl Drop for LentFiles {
+    fn drop(&mut self) {
+        let _ = files::remove(&self.0);
+    }
+}
