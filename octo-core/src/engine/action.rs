@@ -48,16 +48,31 @@ impl Deployment {
     /// While the same action runs on this host, the error is [`Locked`](ErrorKind::Locked).
     pub async fn run_action(&self, service: &str, action: &str, params: &Map<String>, io: Io) -> Result<ActionRun> {
         let runner = self.runner(self.started().await?).await?;
-        let request = Request { entry: runner.revision.entry(service)?, name: action, params: params.clone(), env: Map::new(), trigger: Trigger::User, avoid: None };
+        let request = Request {
+            entry: runner.revision.entry(service)?,
+            name: action,
+            params: params.clone(),
+            env: Map::new(),
+            trigger: Trigger::User,
+            avoid: None,
+        };
         runner.secrets.ask_again(self, &runner.revision, &[service.to_owned()]).await?;
         runner.perform(request, io).await
+    }
+
+    /// Whether the backend keeps this action's schedule, so that the agent must not.
+    pub(super) fn backend_schedules(&self, entry: &Entry, action: &Action) -> bool {
+        let is_unit = action.schedule.is_some() && action.tool.is_none() && action.place == ActionPlace::Unit;
+        is_unit && self.target(entry.target()).is_ok_and(|target| target.placement.capabilities.schedules)
     }
 
     async fn record_action(&self, run: &ActionRun) -> Result<()> {
         let gate = FileStore(self.dir().join("running").join("log"));
         let _turn = loop {
             match gate.lock("").await {
-                Err(error) if error.kind() == ErrorKind::Locked => tokio::time::sleep(std::time::Duration::from_millis(10)).await,
+                Err(error) if error.kind() == ErrorKind::Locked => {
+                    tokio::time::sleep(std::time::Duration::from_millis(10)).await
+                }
                 turn => break turn?,
             }
         };
@@ -71,26 +86,46 @@ impl Deployment {
 impl Runner {
     /// Runs and records a scheduled action, with its defaults. It refuses to overlap itself.
     pub async fn run_scheduled(&self, entry: &Entry, action: &str) -> Result<ActionRun> {
-        let request = Request { entry, name: action, params: Map::new(), env: Map::new(), trigger: Trigger::Schedule, avoid: None };
+        let request = Request {
+            entry,
+            name: action,
+            params: Map::new(),
+            env: Map::new(),
+            trigger: Trigger::Schedule,
+            avoid: None,
+        };
         self.perform(request, Io::captured().0).await
     }
 
     /// Runs an action as part of a change. One that exits non-zero is an error.
-    pub async fn run_at_moment(&self, entry: &Entry, name: &str, trigger: Trigger, env: Map<String>, avoid: Option<u32>) -> Result<()> {
-        let run = self.perform(Request { entry, name, params: Map::new(), env, trigger, avoid }, Io::captured().0).await?;
-        let failure = Error::failed(format!("{}: the action `{name}` failed with status {} ({})", entry.name, run.exit_code, run.trigger));
+    pub async fn run_at_moment(
+        &self,
+        entry: &Entry,
+        name: &str,
+        trigger: Trigger,
+        env: Map<String>,
+        avoid: Option<u32>,
+    ) -> Result<()> {
+        let run =
+            self.perform(Request { entry, name, params: Map::new(), env, trigger, avoid }, Io::captured().0).await?;
+        let failure = Error::failed(format!(
+            "{}: the action `{name}` failed with status {} ({})",
+            entry.name, run.exit_code, run.trigger
+        ));
         if run.exit_code == 0 { Ok(()) } else { Err(failure.with_details(run.output.lines().map(str::to_owned))) }
     }
 
-    /// Whether the backend keeps this action's schedule, so that the agent must not.
-    pub fn backend_schedules(&self, entry: &Entry, action: &Action) -> bool {
-        let is_unit = action.schedule.is_some() && action.tool.is_none() && action.place == ActionPlace::Unit;
-        is_unit && self.target(entry).is_ok_and(|target| target.placement.capabilities.schedules)
-    }
-
     /// The one-off that runs the action's command.
-    pub fn action_unit(&self, entry: &Entry, action: &Action, identity: &Identity, params: &Map<String>, env: &Map<String>) -> Result<UnitSpec> {
-        let mut service = Service { entrypoint: Some(action.command.clone()), command: Some(vec![]), ..entry.service.clone() };
+    pub fn action_unit(
+        &self,
+        entry: &Entry,
+        action: &Action,
+        identity: &Identity,
+        params: &Map<String>,
+        env: &Map<String>,
+    ) -> Result<UnitSpec> {
+        let mut service =
+            Service { entrypoint: Some(action.command.clone()), command: Some(vec![]), ..entry.service.clone() };
         service.environment.extend(variables(action, params, env).into_iter().map(|(name, value)| (name, Some(value))));
         let own_program = Entry { program: None, ..entry.clone() };
         Filling { params, ..self.filling(&own_program, identity) }.spec(service)
@@ -99,20 +134,35 @@ impl Runner {
     async fn perform(&self, mut request: Request<'_>, io: Io) -> Result<ActionRun> {
         let (entry, name) = (request.entry, request.name);
         let actions = &entry.service.octocompose.actions;
-        let unknown = || Error::usage(format!("{} has no action `{name}`", entry.name)).with_hint(text::suggest(name, actions.keys().map(String::as_str)));
+        let unknown = || {
+            Error::usage(format!("{} has no action `{name}`", entry.name))
+                .with_hint(text::suggest(name, actions.keys().map(String::as_str)))
+        };
         let action = actions.get(name).ok_or_else(unknown)?;
         request.params = parameters(name, action, &request.params)?;
-        let gate = FileStore(self.deployment.dir().join("running").join(&text::sha256(format!("{}/{name}", entry.name))[..16]));
+        let gate = FileStore(
+            self.deployment.dir().join("running").join(&text::sha256(format!("{}/{name}", entry.name))[..16]),
+        );
         let _alone = gate.lock("").await.map_err(|error| match error.kind() {
-            ErrorKind::Locked => Error::new(ErrorKind::Locked, format!("the action `{name}` of {} is already running", entry.name)),
+            ErrorKind::Locked => {
+                Error::new(ErrorKind::Locked, format!("the action `{name}` of {} is already running", entry.name))
+            }
             _ => error,
         })?;
 
         let (time, output) = (Timestamp::now(), Capture::default());
-        let io = Io { stdout: Box::pin(Tee(io.stdout, output.clone())), stderr: Box::pin(Tee(io.stderr, output.clone())), ..io };
-        let ran = self.carry_out(action, &request, io).await.map_err(|error| self.secrets.mask_error(error.context(format!("{}: the action `{name}`", entry.name))));
+        let io = Io {
+            stdout: Box::pin(Tee(io.stdout, output.clone())),
+            stderr: Box::pin(Tee(io.stderr, output.clone())),
+            ..io
+        };
+        let ran = self
+            .carry_out(action, &request, io)
+            .await
+            .map_err(|error| self.secrets.mask_error(error.context(format!("{}: the action `{name}`", entry.name))));
         let output = self.secrets.mask(&output.text());
-        let lines: Vec<String> = output.lines().map(shorten).chain(ran.as_ref().err().map(|error| error.message().to_owned())).collect();
+        let lines: Vec<String> =
+            output.lines().map(shorten).chain(ran.as_ref().err().map(|error| error.message().to_owned())).collect();
         let run = ActionRun {
             time,
             service: entry.name.clone(),
@@ -134,14 +184,23 @@ impl Runner {
 
     async fn carry_out(&self, action: &Action, request: &Request<'_>, mut io: Io) -> Result<i32> {
         let Request { entry, params, env, .. } = request;
-        let (timeout, one_off) = (action.timeout.map_or(UNLIMITED, |span| span.0), self.one_off(entry, Role::Run, "action")?);
+        let (timeout, one_off) =
+            (action.timeout.map_or(UNLIMITED, |span| span.0), self.one_off(entry, Role::Run, "action")?);
         if let Some(tool) = &action.tool {
             let step = Step { tool: tool.clone(), args: action.args.clone(), ..Step::default() };
-            let occasion = Occasion { filling: Filling { params, ..self.filling(entry, &one_off) }, instance: None, env: variables(action, params, env), timeout };
+            let occasion = Occasion {
+                filling: Filling { params, ..self.filling(entry, &one_off) },
+                instance: None,
+                env: variables(action, params, env),
+                timeout,
+            };
             let answer = self.call(&step, &occasion).await?;
             let lines = answer.log.iter().chain(answer.messages.iter().map(|(_, message)| message));
             // A reader that has gone away changes nothing about how the action ended.
-            let _ = io.stdout.write_all(lines.map(|line| self.secrets.mask(line) + "\n").collect::<String>().as_bytes()).await;
+            let _ = io
+                .stdout
+                .write_all(lines.map(|line| self.secrets.mask(line) + "\n").collect::<String>().as_bytes())
+                .await;
             let _ = io.stdout.flush().await;
             return Ok(answer.status);
         }
@@ -152,23 +211,35 @@ impl Runner {
         // A workload's instances share one identity, whose replica's number only the backend knows.
         let identity = Identity { role: Role::Run, ..instance.unit.clone() };
         let filling = Filling { params, ..self.filling(entry, &identity) };
-        let command = Command { argv: filling.texts(&action.command)?, env: filling.variables(&variables(action, params, env))?, timeout: action.timeout, ..Command::default() };
+        let command = Command {
+            argv: filling.texts(&action.command)?,
+            env: filling.variables(&variables(action, params, env))?,
+            timeout: action.timeout,
+            ..Command::default()
+        };
         self.exec(entry, &instance, &command, io).await
     }
 
     async fn instance_for(&self, entry: &Entry, avoid: Option<u32>) -> Result<InstanceRef> {
         let (snapshot, counts) = (self.deployment.snapshot().await?, !self.target(entry)?.has_workloads());
         let mut running = snapshot.running(&entry.name);
-        running.retain(|(target, instance)| *target == entry.target() && !(counts && Some(instance.unit.replica) == avoid));
+        running.retain(|(target, instance)| {
+            *target == entry.target() && !(counts && Some(instance.unit.replica) == avoid)
+        });
         // A workload's first instance is the last to leave.
         running.sort_by_key(|(_, instance)| (!counts).then(|| (instance.id.len(), instance.id.clone())));
-        let none = || Error::not_found("it needs a running instance").with_hint("start the service, or give the action `in: unit`");
+        let none = || {
+            Error::not_found("it needs a running instance")
+                .with_hint("start the service, or give the action `in: unit`")
+        };
         running.into_iter().next().map(|(_, instance)| instance).ok_or_else(none)
     }
 }
 
 fn variables(action: &Action, params: &Map<String>, more: &Map<String>) -> Map<String> {
-    let named = params.iter().map(|(name, value)| (format!("OCTO_PARAM_{}", name.to_uppercase().replace(['-', '.'], "_")), value.clone()));
+    let named = params
+        .iter()
+        .map(|(name, value)| (format!("OCTO_PARAM_{}", name.to_uppercase().replace(['-', '.'], "_")), value.clone()));
     action.env.clone().into_iter().chain(named).chain(more.clone()).collect()
 }
 
@@ -179,10 +250,15 @@ pub(super) fn parameters(name: &str, action: &Action, given: &Map<String>) -> Re
         return Err(Error::usage(format!("the action `{name}` has no parameter `{unknown}`")).with_hint(hint));
     }
     let value = |(key, param): (&String, &crate::model::Param)| {
-        let missing = || Error::usage(format!("the action `{name}` needs the parameter `{key}`")).with_hint(format!("add `--param {key}=VALUE`"));
+        let missing = || {
+            Error::usage(format!("the action `{name}` needs the parameter `{key}`"))
+                .with_hint(format!("add `--param {key}=VALUE`"))
+        };
         let value = given.get(key).or(param.default.as_ref()).ok_or_else(missing)?;
         let fits = match param.kind {
-            ParamKind::String => !value.contains('\0') && !given.get(key).is_some_and(|value| deferred::has_reserved(value)),
+            ParamKind::String => {
+                !value.contains('\0') && !given.get(key).is_some_and(|value| deferred::has_reserved(value))
+            }
             ParamKind::Integer => value.parse::<i64>().is_ok(),
             ParamKind::Number => value.parse::<f64>().is_ok_and(f64::is_finite),
             ParamKind::Boolean => value.parse::<bool>().is_ok(),
@@ -190,7 +266,11 @@ pub(super) fn parameters(name: &str, action: &Action, given: &Map<String>) -> Re
         if fits && (param.choices.is_empty() || param.choices.contains(value)) {
             return Ok((key.clone(), value.clone()));
         }
-        let expected = if param.choices.is_empty() { format!("its type is {}", param.kind) } else { format!("it is one of: {}", param.choices.join(", ")) };
+        let expected = if param.choices.is_empty() {
+            format!("its type is {}", param.kind)
+        } else {
+            format!("it is one of: {}", param.choices.join(", "))
+        };
         Err(Error::usage(format!("the parameter `{key}` can't be `{value}`")).with_hint(expected))
     };
     action.params.iter().map(value).collect()

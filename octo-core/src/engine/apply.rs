@@ -31,11 +31,23 @@ impl Project {
     pub async fn plan(&self, options: &ApplyOptions) -> Result<Plan> {
         let deployment = &self.deployment;
         self.check_request(options)?;
-        let (intent, secrets, snapshot) = futures::try_join!(deployment.intent(), deployment.open_secrets(), deployment.snapshot())?;
+        let (intent, secrets, snapshot) =
+            futures::try_join!(deployment.intent(), deployment.open_secrets(), deployment.snapshot())?;
         let (wish, previous) = (self.wish(&intent, options)?, self.baseline(&intent).await?);
         let revision = self.pin(&wish, &secrets, previous.as_deref(), Depth::Look).await?;
         let (previous, scope) = (previous.as_deref(), wish.selected.as_ref());
-        Ok(Planner { deployment, revision: &revision, previous, snapshot: &snapshot, intent: &intent, mode: Mode::Start, scope, restarts: &NONE }.course().plan)
+        Ok(Planner {
+            deployment,
+            revision: &revision,
+            previous,
+            snapshot: &snapshot,
+            intent: &intent,
+            mode: Mode::Start,
+            scope,
+            restarts: &NONE,
+        }
+        .course()
+        .plan)
     }
 
     /// Brings the deployment to what the files say, touching only what differs, and returns when it is ready.
@@ -65,7 +77,13 @@ impl Project {
         change.end(result).await
     }
 
-    async fn apply_locked(&self, change: &Change, cause: &str, mode: Mode, options: &ApplyOptions) -> Result<Option<Applied>> {
+    async fn apply_locked(
+        &self,
+        change: &Change,
+        cause: &str,
+        mode: Mode,
+        options: &ApplyOptions,
+    ) -> Result<Option<Applied>> {
         let (_, secrets) = futures::try_join!(change.load(), self.deployment.open_secrets())?;
         let secrets = Arc::new(secrets);
         self.refuse_a_namesake(change).await?;
@@ -75,23 +93,49 @@ impl Project {
         }
         let mut changed = vec![];
         if let Some(services) = self.store_services().filter(|_| self.asks_store(options)) {
-            let first = ApplyOptions { services: services.to_vec(), timeout: options.timeout, no_rollback: options.no_rollback, cancel: options.cancel.clone(), ..ApplyOptions::default() };
-            changed = self.deploy(change, &secrets, cause, mode, &first, true).await?.map(|applied| applied.changed).unwrap_or_default();
+            let first = ApplyOptions {
+                services: services.to_vec(),
+                timeout: options.timeout,
+                no_rollback: options.no_rollback,
+                cancel: options.cancel.clone(),
+                ..ApplyOptions::default()
+            };
+            changed = self
+                .deploy(change, &secrets, cause, mode, &first, true)
+                .await?
+                .map(|applied| applied.changed)
+                .unwrap_or_default();
         }
-        let Some(mut applied) = self.deploy(change, &secrets, cause, mode, options, false).await? else { return Ok(None) };
+        let Some(mut applied) = self.deploy(change, &secrets, cause, mode, options, false).await? else {
+            return Ok(None);
+        };
         changed.retain(|name| !applied.changed.contains(name));
         applied.changed.splice(..0, changed);
-        if !self.source.confined && let Err(error) = config::write_lock(&self.loaded.dir, &self.stack().charts) {
+        if !self.source.confined
+            && let Err(error) = config::write_lock(&self.loaded.dir, &self.stack().charts)
+        {
             self.deployment.reporter().warn(error);
         }
         Ok(Some(applied))
     }
 
     /// With `only_if_needed`, a revision that would touch nothing isn't recorded.
-    async fn deploy(&self, change: &Change, secrets: &Arc<Secrets>, cause: &str, mode: Mode, options: &ApplyOptions, only_if_needed: bool) -> Result<Option<Applied>> {
+    async fn deploy(
+        &self,
+        change: &Change,
+        secrets: &Arc<Secrets>,
+        cause: &str,
+        mode: Mode,
+        options: &ApplyOptions,
+        only_if_needed: bool,
+    ) -> Result<Option<Applied>> {
         let (deployment, intent) = (&self.deployment, change.intent().await);
         let (wish, good) = (self.wish(&intent, options)?, deployment.revision(intent.good).await?);
-        let baseline = if good.is_some() && intent.good == intent.current { good.clone() } else { deployment.revision(intent.current).await? };
+        let baseline = if good.is_some() && intent.good == intent.current {
+            good.clone()
+        } else {
+            deployment.revision(intent.current).await?
+        };
         let revision = self.pin(&wish, secrets, baseline.as_deref(), Depth::Ensure).await?;
         let scope = wish.selected.as_ref();
         if mode == Mode::Converge && intent.has_rejected(&revision.fingerprint()) {
@@ -99,12 +143,30 @@ impl Project {
         }
         if only_if_needed {
             let snapshot = change.observer.now().await?;
-            let planner = Planner { deployment, revision: &revision, previous: good.as_deref(), snapshot: &snapshot, intent: &intent, mode, scope, restarts: &NONE };
+            let planner = Planner {
+                deployment,
+                revision: &revision,
+                previous: good.as_deref(),
+                snapshot: &snapshot,
+                intent: &intent,
+                mode,
+                scope,
+                restarts: &NONE,
+            };
             if planner.course().plan.changes().next().is_none() {
                 return Ok(None);
             }
         }
-        let deploy = Deploy { change, secrets: secrets.clone(), good, options, mode, scope, cause: cause.to_owned(), scale: Some(wish.scale.clone()) };
+        let deploy = Deploy {
+            change,
+            secrets: secrets.clone(),
+            good,
+            options,
+            mode,
+            scope,
+            cause: cause.to_owned(),
+            scale: Some(wish.scale.clone()),
+        };
         deploy.run(revision).await.map(Some)
     }
 
@@ -112,7 +174,11 @@ impl Project {
     fn asks_store(&self, options: &ApplyOptions) -> bool {
         let stack = self.stack();
         let by_tool = |key: &String| stack.secrets.get(key).is_some_and(|secret| secret.tool.is_some());
-        let covered = if options.services.is_empty() { stack.services.keys().cloned().collect() } else { order::with_dependencies(&stack.services, &options.services) };
+        let covered = if options.services.is_empty() {
+            stack.services.keys().cloned().collect()
+        } else {
+            order::with_dependencies(&stack.services, &options.services)
+        };
         covered.iter().any(|name| self.secret_keys(name).iter().any(by_tool))
     }
 
@@ -127,8 +193,11 @@ impl Project {
     pub(super) fn wish<'a>(&'a self, intent: &Intent, options: &'a ApplyOptions) -> Result<Wish<'a>> {
         let in_files = |name: &String| self.stack().services.get(name).map(|service| service.replicas());
         let mut scale = intent.scale.clone();
-        scale.extend(options.scale.iter().map(|(name, count)| (name.clone(), Scale { count: *count, over: in_files(name) })));
-        scale.retain(|name, scale| in_files(name).is_none_or(|count| scale.over == Some(count) && scale.count != count));
+        scale.extend(
+            options.scale.iter().map(|(name, count)| (name.clone(), Scale { count: *count, over: in_files(name) })),
+        );
+        scale
+            .retain(|name, scale| in_files(name).is_none_or(|count| scale.over == Some(count) && scale.count != count));
         let stack = if scale.is_empty() {
             Cow::Borrowed(self.stack())
         } else {
@@ -136,14 +205,33 @@ impl Project {
             self.validate_services(&stack, select(&stack, options).as_ref(), false)?;
             Cow::Owned(stack)
         };
-        let named = if options.services.is_empty() { stack.services.keys().collect::<Vec<_>>() } else { options.services.iter().collect() };
+        let named = if options.services.is_empty() {
+            stack.services.keys().collect::<Vec<_>>()
+        } else {
+            options.services.iter().collect()
+        };
         let forced = named.into_iter().filter(|_| options.force).cloned().collect();
         Ok(Wish { selected: select(&stack, options), stack, scale, forced, rotate: &options.rotate })
     }
 
-    pub(super) async fn pin(&self, wish: &Wish<'_>, secrets: &Secrets, previous: Option<&Revision>, depth: Depth) -> Result<Revision> {
+    pub(super) async fn pin(
+        &self,
+        wish: &Wish<'_>,
+        secrets: &Secrets,
+        previous: Option<&Revision>,
+        depth: Depth,
+    ) -> Result<Revision> {
         let Wish { stack, forced, rotate, .. } = wish;
-        let pinning = Pinning { project: self, stack, secrets, previous, selected: wish.selected.as_ref(), forced, rotate, depth };
+        let pinning = Pinning {
+            project: self,
+            stack,
+            secrets,
+            previous,
+            selected: wish.selected.as_ref(),
+            forced,
+            rotate,
+            depth,
+        };
         let revision = pinning.pin().await.map_err(|error| secrets.mask_error(error))?;
         Ok(Revision { scale: wish.scale.clone(), ..revision })
     }
@@ -156,11 +244,16 @@ impl Project {
     /// Two folders with one name are more often two projects than one that moved.
     async fn refuse_a_namesake(&self, change: &Change) -> Result<()> {
         let deployment = &self.deployment;
-        if let Some(target) = deployment.moved_target().filter(|_| deployment.recorded().is_some_and(|record| !record.is_down)) {
-            return Err(Error::usage(format!("the target `{target}` now leads to another place than where it was started"))
-                .with_hint("give the new place another name, or run `octoctl down` with the old settings first"));
+        if let Some(target) = deployment.moved_target() {
+            return Err(Error::usage(format!(
+                "the target `{target}` now leads to another place than where it was started"
+            ))
+            .with_hint("give the new place another name, or run `octoctl down` with the old settings first"));
         }
-        let other = deployment.recorded().map(|record| record.dir).filter(|dir| *dir != self.loaded.dir && self.source.project.is_none());
+        let other = deployment
+            .recorded()
+            .map(|record| record.dir)
+            .filter(|dir| *dir != self.loaded.dir && self.source.project.is_none());
         match other {
             Some(dir) if change.observer.now().await?.units().any(|seen| !seen.unit.has_ended()) => {
                 let name = deployment.project();
@@ -174,11 +267,19 @@ impl Project {
 
 fn select(stack: &Stack, options: &ApplyOptions) -> Option<BTreeSet<String>> {
     let named = Some(&options.services).filter(|named| !named.is_empty())?;
-    let mut selected = if options.no_deps { named.iter().cloned().collect() } else { order::with_dependencies(&stack.services, named) };
+    let mut selected = if options.no_deps {
+        named.iter().cloned().collect()
+    } else {
+        order::with_dependencies(&stack.services, named)
+    };
     // What shares a network is replaced together.
-    let owners: Vec<String> = selected.iter().filter_map(|name| stack.services.get(name)?.network_owner()).map(str::to_owned).collect();
+    let owners: Vec<String> =
+        selected.iter().filter_map(|name| stack.services.get(name)?.network_owner()).map(str::to_owned).collect();
     selected.extend(owners);
-    let sharers = stack.services.iter().filter(|(_, service)| service.network_owner().is_some_and(|owner| selected.contains(owner)));
+    let sharers = stack
+        .services
+        .iter()
+        .filter(|(_, service)| service.network_owner().is_some_and(|owner| selected.contains(owner)));
     let sharers: Vec<String> = sharers.map(|(name, _)| name.clone()).collect();
     selected.extend(sharers);
     Some(selected)

@@ -31,7 +31,9 @@ impl Change {
             loop {
                 match deployment.0.store.lock(&holder).await {
                     Err(error) if error.kind() == ErrorKind::Locked && purpose != REPAIR => {
-                        if began.elapsed() > if error.message().contains(REPAIR) { WAIT_FOR_REPAIR } else { WAIT_FOR_PERSON } {
+                        if began.elapsed()
+                            > if error.message().contains(REPAIR) { WAIT_FOR_REPAIR } else { WAIT_FOR_PERSON }
+                        {
                             return Err(error);
                         }
                         tokio::time::sleep(Duration::from_millis(50)).await;
@@ -44,7 +46,13 @@ impl Change {
             lock = acquire => lock?,
             () = cancel.cancelled() => return Err(cancelled()),
         };
-        Ok(Self { deployment: deployment.clone(), observer: Observer::start(deployment), lock, intent: Default::default(), cancel: cancel.clone() })
+        Ok(Self {
+            deployment: deployment.clone(),
+            observer: Observer::start(deployment),
+            lock,
+            intent: Default::default(),
+            cancel: cancel.clone(),
+        })
     }
 
     /// Reads the intent.
@@ -57,7 +65,11 @@ impl Change {
     /// Names the deployment, before anything is touched.
     pub fn announce(&self, verb: &str) {
         let deployment = &self.deployment;
-        deployment.reporter().send(Progress::Heading(format!("{verb} {} on {}", deployment.project(), deployment.destination())));
+        deployment.reporter().send(Progress::Heading(format!(
+            "{verb} {} on {}",
+            deployment.project(),
+            deployment.destination()
+        )));
     }
 
     /// Does `work` until it ends, is cancelled or the lock is lost.
@@ -95,5 +107,6 @@ impl Change {
 }
 
 pub(super) fn cancelled() -> Error {
-    Error::new(ErrorKind::Cancelled, "cancelled").with_hint("`octoctl start` finishes the change, and `octoctl rollback` undoes it")
+    Error::new(ErrorKind::Cancelled, "cancelled")
+        .with_hint("`octoctl start` finishes the change, and `octoctl rollback` undoes it")
 }

@@ -11,7 +11,7 @@ use super::rollout::{Failure, Rollout};
 use super::runner::Runner;
 use super::secrets::Secrets;
 use super::state::Intent;
-use super::{Action, Applied, ApplyOptions, Outcome, RevisionSummary, pin};
+use super::{Action, Applied, ApplyOptions, Outcome, RevisionSummary};
 use crate::config::Scale;
 use crate::event::EventKind;
 use crate::model::{FailureAction, Map};
@@ -52,16 +52,30 @@ impl Deploy<'_> {
 
     fn course(&self, revision: &Revision, snapshot: &Snapshot, intent: &Intent) -> Course {
         let (deployment, previous) = (&self.change.deployment, self.good.as_deref());
-        Planner { deployment, revision, previous, snapshot, intent, mode: self.mode, scope: self.scope, restarts: &NONE }.course()
+        Planner {
+            deployment,
+            revision,
+            previous,
+            snapshot,
+            intent,
+            mode: self.mode,
+            scope: self.scope,
+            restarts: &NONE,
+        }
+        .course()
     }
 
     async fn attempt(&self, mut revision: Revision) -> Result<Applied> {
         let (change, deployment) = (self.change, &self.change.deployment);
-        let (intent, snapshot, fingerprint) = (change.intent().await, change.observer.now().await?, revision.fingerprint());
+        let (intent, snapshot, fingerprint) =
+            (change.intent().await, change.observer.now().await?, revision.fingerprint());
         // The same input again goes on with its revision, unless that failed.
-        let same = |summary: &&RevisionSummary| summary.fingerprint == fingerprint && matches!(summary.outcome, Outcome::Good | Outcome::Unfinished);
+        let same = |summary: &&RevisionSummary| {
+            summary.fingerprint == fingerprint && matches!(summary.outcome, Outcome::Good | Outcome::Unfinished)
+        };
         let resumed = intent.current.and_then(|number| intent.summary(number)).filter(same);
-        revision.number = resumed.map_or(intent.revisions.last().map_or(0, |last| last.revision) + 1, |summary| summary.revision);
+        revision.number =
+            resumed.map_or(intent.revisions.last().map_or(0, |last| last.revision) + 1, |summary| summary.revision);
         let is_news = resumed.is_none_or(|summary| summary.outcome != Outcome::Good);
 
         let course = self.course(&revision, &snapshot, &intent);
@@ -77,10 +91,17 @@ impl Deploy<'_> {
             self.secrets.save(deployment).await?;
         }
         if self.mode == Mode::Start {
-            change.update(|intent| intent.stopped.retain(|name| self.scope.is_some_and(|scope| !scope.contains(name)))).await?;
+            change
+                .update(|intent| intent.stopped.retain(|name| self.scope.is_some_and(|scope| !scope.contains(name))))
+                .await?;
         }
 
-        let ailing = match rollout.run().await {
+        let outcome = rollout.run().await.and_then(|mut ailing| match self.mode {
+            // Going back is a change too, and isn't good if it fails.
+            Mode::Restore if !ailing.is_empty() => Err(Failure { service: None, error: ailing.remove(0) }),
+            _ => Ok(ailing),
+        });
+        let ailing = match outcome {
             Ok(ailing) => ailing,
             Err(failure) if is_news => return Err(self.recover(&runner, &rollout, &changed, failure).await),
             Err(Failure { error, .. }) => {
@@ -107,20 +128,33 @@ impl Deploy<'_> {
     /// Stores the revision and makes it the current one. Without `fingerprint` it is in the history already.
     async fn record(&self, revision: &Revision, fingerprint: Option<String>, changed: &[String]) -> Result<()> {
         let (deployment, mut intent) = (&self.change.deployment, self.change.intent().await);
-        intent.revisions.extend(fingerprint.map(|fingerprint| RevisionSummary {
-            revision: revision.number,
-            time: Timestamp::now(),
-            cause: self.cause.clone(),
-            changed: changed.to_vec(),
-            versions: revision.stack.charts.iter().filter_map(|chart| Some((chart.include.clone(), chart.version.clone()?))).collect(),
-            fingerprint,
-            ..RevisionSummary::default()
+        intent.revisions.extend(fingerprint.map(|fingerprint| {
+            RevisionSummary {
+                revision: revision.number,
+                time: Timestamp::now(),
+                cause: self.cause.clone(),
+                changed: changed.to_vec(),
+                versions: revision
+                    .stack
+                    .charts
+                    .iter()
+                    .filter_map(|chart| Some((chart.include.clone(), chart.version.clone()?)))
+                    .collect(),
+                fingerprint,
+                ..RevisionSummary::default()
+            }
         }));
         intent.current = Some(revision.number);
         let limit = revision.stack.octoctl.engine.history.unwrap_or(HISTORY).max(1);
         // A rollback must still know of an irreversible step since the last good revision.
-        let bars = |summary: &RevisionSummary| Some(summary.revision) > intent.good && summary.migrations.iter().any(|step| step.irreversible);
-        let stays = |summary: &RevisionSummary| summary.revision.saturating_add(limit) > revision.number || Some(summary.revision) == intent.good || bars(summary);
+        let bars = |summary: &RevisionSummary| {
+            Some(summary.revision) > intent.good && summary.migrations.iter().any(|step| step.irreversible)
+        };
+        let stays = |summary: &RevisionSummary| {
+            summary.revision.saturating_add(limit) > revision.number
+                || Some(summary.revision) == intent.good
+                || bars(summary)
+        };
         let (kept, dropped): (Vec<_>, Vec<_>) = intent.revisions.iter().cloned().partition(stays);
         self.secrets.retain(revision, &kept.iter().map(|summary| summary.revision).collect::<Vec<_>>());
         intent.revisions = kept;
@@ -138,19 +172,35 @@ impl Deploy<'_> {
         let (change, number) = (self.change, failed.revision.number);
         let error = self.secrets.mask_error(failure.error);
         if error.kind() == ErrorKind::Unavailable {
-            return error.with_hint(format!("revision {number} is unfinished; run `octoctl start` again once the backend answers"));
+            return error.with_hint(format!(
+                "revision {number} is unfinished; run `octoctl start` again once the backend answers"
+            ));
         }
         change.deployment.emit(EventKind::Failed, failure.service.as_deref(), Some(number), error.message().to_owned());
         let intent = change.intent().await;
         let since_good = intent.revisions.iter().filter(|summary| Some(summary.revision) > intent.good);
         let irreversible = since_good.flat_map(|summary| &summary.migrations).find(|step| step.irreversible);
         let entry = failure.service.as_ref().and_then(|name| failed.revision.entries.get(name));
-        let pauses = entry.is_some_and(|entry| entry.service.update_config().failure_action.unwrap_or_default() != FailureAction::Rollback);
+        let pauses = entry.is_some_and(|entry| {
+            entry.service.update_config().failure_action.unwrap_or_default() != FailureAction::Rollback
+        });
         let (back_to, mut hint) = match (&self.good, irreversible) {
-            (Some(_), Some(step)) => (None, format!("nothing was rolled back, as `{}` of {} is irreversible; mend the cause and run `octoctl start`, or use `octoctl rollback --force`", step.step, step.service)),
-            (Some(_), None) if self.options.no_rollback || pauses => (None, "the update was left as it is; `octoctl rollback` undoes it".to_owned()),
+            (Some(_), Some(step)) => (
+                None,
+                format!(
+                    "nothing was rolled back, as `{}` of {} is irreversible; mend the cause and run `octoctl start`, or use `octoctl rollback --force`",
+                    step.step, step.service
+                ),
+            ),
+            (Some(_), None) if self.options.no_rollback || pauses => {
+                (None, "the update was left as it is; `octoctl rollback` undoes it".to_owned())
+            }
             (Some(good), None) => (Some(good), format!("rolled back to revision {}", good.number)),
-            (None, _) => (None, "what has started keeps running; mend the cause and run `octoctl start`, or run `octoctl down`".to_owned()),
+            (None, _) => (
+                None,
+                "what has started keeps running; mend the cause and run `octoctl start`, or run `octoctl down`"
+                    .to_owned(),
+            ),
         };
         // The intent comes first, so that a control loop never retries the failed revision.
         let give_up = |intent: &mut Intent| {
@@ -171,12 +221,15 @@ impl Deploy<'_> {
         match undo.await {
             Ok(true) if back_to.is_none() => hint = "what the other tool ran is running again".to_owned(),
             Ok(_) => {}
-            Err(second) => hint = format!("going back failed too ({second}); run `octoctl start` or `octoctl rollback`"),
+            Err(second) => {
+                hint = format!("going back failed too ({second}); run `octoctl start` or `octoctl rollback`")
+            }
         }
         let _ = change.deployment.settle_agent(Some(back_to.unwrap_or(&failed.revision))).await;
         let applied = intent.summary(number).map(|summary| stay_applied(&[summary])).unwrap_or_default();
         let own_hint = error.hint().map(str::to_owned);
-        let hints: Vec<String> = own_hint.into_iter().chain([hint]).chain(applied.into_iter().filter(|_| back_to.is_some())).collect();
+        let hints: Vec<String> =
+            own_hint.into_iter().chain([hint]).chain(applied.into_iter().filter(|_| back_to.is_some())).collect();
         error.with_kind(ErrorKind::Failed).with_hint(hints.join("; "))
     }
 
@@ -185,11 +238,24 @@ impl Deploy<'_> {
         change.announce(&format!("Rolling back to revision {} of", good.number));
         self.secrets.return_to(good);
         self.secrets.save(deployment).await?;
-        let stopped = failed.revision.entries.values().flat_map(|entry| &entry.service.octocompose.init).flat_map(|step| &step.stops);
+        let stopped = failed
+            .revision
+            .entries
+            .values()
+            .flat_map(|entry| &entry.service.octocompose.init)
+            .flat_map(|step| &step.stops);
         let scope: BTreeSet<String> = changed.iter().chain(stopped).cloned().collect();
         self.secrets.ask_again(deployment, good, changed).await?;
         let options = ApplyOptions { timeout: None, no_wait: false, ..self.options.clone() };
-        let request = Restore { change, runner: &self.runner(good.clone()), other: Some(failed), mode: Mode::Restore, scope: Some(&scope), restarts: &NONE, options: &options };
+        let request = Restore {
+            change,
+            runner: &self.runner(good.clone()),
+            other: Some(failed),
+            mode: Mode::Restore,
+            scope: Some(&scope),
+            restarts: &NONE,
+            options: &options,
+        };
         request.run().await?;
         let message = format!("revision {} failed, and revision {} runs again", failed.revision.number, good.number);
         deployment.emit(EventKind::RolledBack, None, Some(good.number), message);
@@ -213,10 +279,24 @@ impl Restore<'_> {
     pub async fn run(&self) -> Result<Applied> {
         let Self { change, runner, mode, scope, restarts, .. } = *self;
         let (intent, snapshot, revision) = (change.intent().await, change.observer.now().await?, &*runner.revision);
-        let planner = Planner { deployment: &change.deployment, revision, previous: Some(revision), snapshot: &snapshot, intent: &intent, mode, scope, restarts };
+        let planner = Planner {
+            deployment: &change.deployment,
+            revision,
+            previous: Some(revision),
+            snapshot: &snapshot,
+            intent: &intent,
+            mode,
+            scope,
+            restarts,
+        };
         let course = planner.course();
         let changed: Vec<String> = course.plan.changes().map(|planned| planned.name.clone()).collect();
-        let starting: Vec<String> = course.plan.changes().filter(|planned| planned.action != Action::Remove).map(|planned| planned.name.clone()).collect();
+        let starting: Vec<String> = course
+            .plan
+            .changes()
+            .filter(|planned| planned.action != Action::Remove)
+            .map(|planned| planned.name.clone())
+            .collect();
         let rollout = Rollout::new(change, runner, self.other, &course, mode, self.options, snapshot.clone());
         let work = async {
             runner.secrets.ask_again(&change.deployment, revision, &starting).await?;
@@ -233,9 +313,9 @@ impl Restore<'_> {
 /// Tells which of the revisions' migrations going back doesn't undo.
 pub(super) fn stay_applied(summaries: &[&RevisionSummary]) -> Vec<String> {
     let steps = summaries.iter().flat_map(|summary| summary.migrations.iter().map(|step| (summary.revision, step)));
-    steps.map(|(revision, step)| format!("`{}` of {} ran for revision {revision}, and is not undone", step.step, step.service)).collect()
-}
-
-pub(super) fn schedule_hash(entry: &super::revision::Entry, action: &crate::model::Action) -> String {
-    pin::digest(&(entry.hash(0), action, &entry.secrets))
+    steps
+        .map(|(revision, step)| {
+            format!("`{}` of {} ran for revision {revision}, and is not undone", step.step, step.service)
+        })
+        .collect()
 }

@@ -15,7 +15,11 @@ pub(super) fn between(old: &Json, new: &Json) -> Vec<FieldChange> {
     let paths: std::collections::BTreeSet<&String> = before.keys().chain(after.keys()).collect();
     let change = |path: &String| {
         let shown = |side: &Map<String>| side.get(path).map(|value| deferred::masked(value));
-        (before.get(path) != after.get(path)).then(|| FieldChange { path: path.clone(), old: shown(&before), new: shown(&after) })
+        (before.get(path) != after.get(path)).then(|| FieldChange {
+            path: path.clone(),
+            old: shown(&before),
+            new: shown(&after),
+        })
     };
     paths.into_iter().filter_map(change).collect()
 }
@@ -24,7 +28,9 @@ fn flatten(value: &Json, path: String, leaves: &mut Map<String>) {
     let below = |key: &dyn std::fmt::Display| if path.is_empty() { key.to_string() } else { format!("{path}.{key}") };
     match value {
         Json::Object(fields) => fields.iter().for_each(|(key, value)| flatten(value, below(key), leaves)),
-        Json::Array(items) if items.iter().any(Json::is_object) => items.iter().enumerate().for_each(|(index, item)| flatten(item, below(&index), leaves)),
+        Json::Array(items) if items.iter().any(Json::is_object) => {
+            items.iter().enumerate().for_each(|(index, item)| flatten(item, below(&index), leaves))
+        }
         Json::Null => {}
         Json::String(text) => drop(leaves.insert(path, text.clone())),
         other => drop(leaves.insert(path, other.to_string())),

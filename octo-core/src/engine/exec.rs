@@ -17,7 +17,8 @@ use crate::{Error, Result};
 impl Snapshot {
     /// The running instances of `service` with their targets, those that are being replaced last.
     pub fn running(&self, service: &str) -> Vec<(&str, InstanceRef)> {
-        let instances = self.members(service).flat_map(|seen| seen.unit.instances.iter().map(move |instance| (seen, instance)));
+        let instances =
+            self.members(service).flat_map(|seen| seen.unit.instances.iter().map(move |instance| (seen, instance)));
         let mut running: Vec<_> = instances.filter(|(_, instance)| instance.state == State::Running).collect();
         running.sort_by_key(|(_, instance)| instance.outdated);
         running.into_iter().map(|(seen, instance)| (seen.target.as_str(), seen.unit.refer_to(instance))).collect()
@@ -36,7 +37,8 @@ impl Deployment {
         let port = match port {
             Some(port) => port,
             None => {
-                let first = self.started().await?.entry(service)?.service.container_ports().first().map(|(port, _)| *port);
+                let first =
+                    self.started().await?.entry(service)?.service.container_ports().first().map(|(port, _)| *port);
                 first.ok_or_else(|| Error::usage(format!("{service} names no port")).with_hint("give the port"))?
             }
         };
@@ -51,12 +53,15 @@ impl Deployment {
             let in_workload = self.target(target).is_ok_and(|target| target.has_workloads());
             (if in_workload { position as u32 } else { instance.unit.replica } + 1, target, instance)
         });
-        if let Some((_, target, instance)) = numbered.into_iter().find(|(number, ..)| index.is_none_or(|index| index == *number)) {
+        if let Some((_, target, instance)) =
+            numbered.into_iter().find(|(number, ..)| index.is_none_or(|index| index == *number))
+        {
             return Ok((target.to_owned(), instance));
         }
         self.started().await?.entry(service)?;
         let which = index.map_or(service.to_owned(), |index| format!("instance {index} of {service}"));
-        Err(Error::not_found(format!("{which} is not running")).with_hint("`octoctl status` shows what runs, and `octoctl start` starts it"))
+        Err(Error::not_found(format!("{which} is not running"))
+            .with_hint("`octoctl status` shows what runs, and `octoctl start` starts it"))
     }
 }
 
@@ -69,8 +74,12 @@ impl Runner {
         }
         let service = self.spec(entry, &instance.unit)?.service;
         let (program, args) = command.argv.split_first().ok_or_else(|| Error::config("the command is empty"))?;
-        let mut call = self.host_call(Tool::Vault, args.to_vec(), command.timeout.map_or(super::tool::UNLIMITED, |span| span.0));
-        call.env = service.variables().chain(command.env.iter().map(|(name, value)| (name.as_str(), value.as_str()))).collect();
+        let mut call =
+            self.host_call(Tool::Vault, args.to_vec(), command.timeout.map_or(super::tool::UNLIMITED, |span| span.0));
+        call.env = service
+            .variables()
+            .chain(command.env.iter().map(|(name, value)| (name.as_str(), value.as_str())))
+            .collect();
         call.dir = call.dir.join(command.working_dir.clone().or(service.working_dir).unwrap_or_default());
         let missing = || Error::failed(format!("there is no executable `{program}`"));
         call.tool = Tool::Executable(call.env.find_program(program, &call.dir).ok_or_else(missing)?);
@@ -88,7 +97,9 @@ impl Runner {
         let operator = &self.target(entry)?.operator;
         self.create_volumes(entry, spec)?;
         // An engine's step outlives a cancelled change, so that a migration isn't cut short. The next change waits for it.
-        let mut litter = Litter((spec.identity.role != crate::operator::Role::Step).then(|| (operator.clone(), spec.identity.clone())));
+        let mut litter = Litter(
+            (spec.identity.role != crate::operator::Role::Step).then(|| (operator.clone(), spec.identity.clone())),
+        );
         let ran = tokio::time::timeout(timeout, operator.run(spec, io)).await;
         let removed = operator.remove(&spec.identity).await;
         litter.0 = None;

@@ -66,7 +66,9 @@ impl Entry {
         let (own, image) = (self.service.healthcheck.as_ref(), self.prepared.healthcheck.as_ref());
         let layers = || own.into_iter().chain(image);
         let args = layers().find(|check| check.disable || !check.test.is_empty())?.command()?;
-        let span = |field: fn(&Healthcheck) -> Option<Span>, default| Span::or_seconds(layers().filter_map(field).find(|span| !span.0.is_zero()), default);
+        let span = |field: fn(&Healthcheck) -> Option<Span>, default| {
+            Span::or_seconds(layers().filter_map(field).find(|span| !span.0.is_zero()), default)
+        };
         Some(HealthCheck {
             interval: span(|check| check.interval, 30),
             start_period: span(|check| check.start_period, 0),
@@ -86,7 +88,9 @@ pub(super) fn backend_checks(entry: &Entry, tools: &Map<FoundTool>, placement: &
         return vec![];
     }
     let steps = entry.service.octocompose.health.iter().enumerate();
-    let own = steps.filter(|(_, step)| backend_check(&entry.name, &entry.service, step, tools).is_some()).map(|(index, _)| index);
+    let own = steps
+        .filter(|(_, step)| backend_check(&entry.name, &entry.service, step, tools).is_some())
+        .map(|(index, _)| index);
     own.chain(entry.composes_check().map(|_| COMPOSES)).collect()
 }
 
@@ -96,7 +100,10 @@ pub(super) fn backend_check(name: &str, service: &Service, step: &Step, tools: &
         return Some(Check::Exec(service.entrypoint.iter().flatten().chain(&step.args).cloned().collect()));
     }
     match tools.get(&step.tool).and_then(|tool| tool.image.as_ref()) {
-        Some(tool) => Some(Check::Image { image: tool.image.clone()?, argv: tool.argv().into_iter().chain(step.args.clone()).collect() }),
+        Some(tool) => Some(Check::Image {
+            image: tool.image.clone()?,
+            argv: tool.argv().into_iter().chain(step.args.clone()).collect(),
+        }),
         None => native_check(name, step),
     }
 }
@@ -108,7 +115,9 @@ pub(super) fn native_check(name: &str, step: &Step) -> Option<Check> {
     match check {
         BuiltIn::Tcp(_) => Some(Check::Tcp(port)),
         BuiltIn::Http { path, tls, .. } => Some(Check::Http { port, path, tls }),
-        BuiltIn::Grpc { service, tls: false, path, .. } if path.starts_with("/grpc.health.v1") => Some(Check::Grpc { port, service }),
+        BuiltIn::Grpc { service, tls: false, path, .. } if path.starts_with("/grpc.health.v1") => {
+            Some(Check::Grpc { port, service })
+        }
         _ => None,
     }
 }
@@ -121,7 +130,11 @@ impl Runner {
             let occasion = Occasion { filling, instance: Some(&instance), env: Map::new(), timeout: check.timeout };
             return self.pass(&check.step, &occasion).await.map(drop);
         }
-        let command = Command { argv: filling.texts(&check.step.args)?, timeout: Some(Span(check.timeout)), ..Command::default() };
+        let command = Command {
+            argv: filling.texts(&check.step.args)?,
+            timeout: Some(Span(check.timeout)),
+            ..Command::default()
+        };
         let failure = match self.capture_exec(entry, &instance, &command).await {
             Ok(output) if output.status == 0 => return Ok(()),
             Ok(output) => Answer::read(&output).failure("healthcheck"),
@@ -145,7 +158,8 @@ impl Deployment {
     }
 
     fn recorded_health(&self, unit: &Unit, instance: &Instance) -> Option<Recorded> {
-        let recorded: Recorded = serde_json::from_slice(&std::fs::read(self.verdict_file(unit, instance)).ok()?).ok()?;
+        let recorded: Recorded =
+            serde_json::from_slice(&std::fs::read(self.verdict_file(unit, instance)).ok()?).ok()?;
         (recorded.started == instance.started).then_some(recorded)
     }
 
@@ -153,7 +167,11 @@ impl Deployment {
     pub(super) fn record_health(&self, unit: &Unit, instance: &Instance, health: Health, reason: &str) {
         let verdict = Recorded { started: instance.started, health, reason: reason.to_owned() };
         if self.recorded_health(unit, instance).as_ref() != Some(&verdict) {
-            let _ = files::replace(&self.verdict_file(unit, instance), &serde_json::to_vec(&verdict).unwrap_or_default(), false);
+            let _ = files::replace(
+                &self.verdict_file(unit, instance),
+                &serde_json::to_vec(&verdict).unwrap_or_default(),
+                false,
+            );
         }
     }
 
@@ -170,7 +188,10 @@ impl Deployment {
         let backends = (instance.health, instance.reason.clone().filter(|_| instance.health != Health::Healthy));
         let decided = matches!(instance.health, Health::Healthy | Health::Unhealthy);
         let backend_knows_all = checks.iter().all(|check| check.by_backend || (check.is_composes && decided));
-        if backend_knows_all || instance.health == Health::Unhealthy || (!decided && checks.iter().any(|check| check.by_backend)) {
+        if backend_knows_all
+            || instance.health == Health::Unhealthy
+            || (!decided && checks.iter().any(|check| check.by_backend))
+        {
             return backends;
         }
         match self.recorded_health(unit, instance) {

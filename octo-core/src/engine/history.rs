@@ -29,7 +29,18 @@ impl Deployment {
         let ((intent, current), snapshot) = futures::try_join!(self.current(), self.snapshot())?;
         let (revision, _) = self.rollback_target(&intent, revision, options.force).await?;
         let (previous, mode) = (current.as_deref(), Mode::Restore);
-        Ok(Planner { deployment: self, revision: &revision, previous, snapshot: &snapshot, intent: &intent, mode, scope: None, restarts: &NONE }.course().plan)
+        Ok(Planner {
+            deployment: self,
+            revision: &revision,
+            previous,
+            snapshot: &snapshot,
+            intent: &intent,
+            mode,
+            scope: None,
+            restarts: &NONE,
+        }
+        .course()
+        .plan)
     }
 
     /// Goes back to `revision`, or to the last good one before the current, as a new revision.
@@ -46,9 +57,23 @@ impl Deployment {
             secrets.return_to(&revision);
             let (cause, good) = (format!("rollback to {}", revision.number), self.revision(intent.good).await?);
             let options = ApplyOptions { force: false, ..options.clone() };
-            let deploy = Deploy { change: &change, secrets, good, options: &options, mode: Mode::Restore, scope: None, cause, scale: Some(revision.scale.clone()) };
+            let deploy = Deploy {
+                change: &change,
+                secrets,
+                good,
+                options: &options,
+                mode: Mode::Restore,
+                scope: None,
+                cause,
+                scale: Some(revision.scale.clone()),
+            };
             let applied = deploy.run(Revision::clone(&revision)).await?;
-            self.emit(EventKind::RolledBack, None, Some(applied.revision), format!("rolled back to revision {}", revision.number));
+            self.emit(
+                EventKind::RolledBack,
+                None,
+                Some(applied.revision),
+                format!("rolled back to revision {}", revision.number),
+            );
             self.settle_agent(Some(&revision)).await?;
             Ok(Applied { notes, ..applied })
         };
@@ -57,17 +82,32 @@ impl Deployment {
     }
 
     /// The revision to go back to, and which migrations that doesn't undo.
-    async fn rollback_target(&self, intent: &Intent, asked: Option<u32>, force: bool) -> Result<(Arc<Revision>, Vec<String>)> {
+    async fn rollback_target(
+        &self,
+        intent: &Intent,
+        asked: Option<u32>,
+        force: bool,
+    ) -> Result<(Arc<Revision>, Vec<String>)> {
         let current = intent.current.ok_or_else(|| self.not_started())?;
         let now = intent.summary(current).map(|summary| &summary.fingerprint);
-        let is_earlier = |summary: &&RevisionSummary| summary.outcome == Outcome::Good && summary.revision < current && Some(&summary.fingerprint) != now;
-        let none = || Error::not_found("there is no earlier good revision").with_hint("`octoctl history` lists the revisions");
-        let number = asked.or(intent.revisions.iter().rfind(is_earlier).map(|summary| summary.revision)).ok_or_else(none)?;
+        let is_earlier = |summary: &&RevisionSummary| {
+            summary.outcome == Outcome::Good && summary.revision < current && Some(&summary.fingerprint) != now
+        };
+        let none =
+            || Error::not_found("there is no earlier good revision").with_hint("`octoctl history` lists the revisions");
+        let number =
+            asked.or(intent.revisions.iter().rfind(is_earlier).map(|summary| summary.revision)).ok_or_else(none)?;
         let revision = self.kept(intent, number).await?;
-        let later: Vec<&RevisionSummary> = intent.revisions.iter().filter(|summary| summary.revision > number).collect();
-        if let Some(step) = later.iter().flat_map(|summary| &summary.migrations).find(|step| step.irreversible && !force) {
-            return Err(Error::failed(format!("`{}` of {} ran after revision {number}, and is irreversible", step.step, step.service))
-                .with_hint("restore the data first if the old version can't read it, then add --force"));
+        let later: Vec<&RevisionSummary> =
+            intent.revisions.iter().filter(|summary| summary.revision > number).collect();
+        if let Some(step) =
+            later.iter().flat_map(|summary| &summary.migrations).find(|step| step.irreversible && !force)
+        {
+            return Err(Error::failed(format!(
+                "`{}` of {} ran after revision {number}, and is irreversible",
+                step.step, step.service
+            ))
+            .with_hint("restore the data first if the old version can't read it, then add --force"));
         }
         Ok((revision, stay_applied(&later)))
     }
@@ -75,7 +115,11 @@ impl Deployment {
     pub(super) async fn kept(&self, intent: &Intent, number: u32) -> Result<Arc<Revision>> {
         self.revision(intent.summary(number).map(|summary| summary.revision)).await?.ok_or_else(|| {
             let kept: Vec<String> = intent.revisions.iter().map(|summary| summary.revision.to_string()).collect();
-            Error::usage(format!("there is no revision {number}")).with_hint(if kept.is_empty() { "there are none".to_owned() } else { format!("there are: {}", kept.join(", ")) })
+            Error::usage(format!("there is no revision {number}")).with_hint(if kept.is_empty() {
+                "there are none".to_owned()
+            } else {
+                format!("there are: {}", kept.join(", "))
+            })
         })
     }
 }
@@ -91,8 +135,11 @@ impl Revision {
             shown
         };
         let mut changes = diff::between(&shown(self), &shown(new));
-        for (name, (old, new)) in self.entries.iter().filter_map(|(name, old)| Some((name, (old, new.entries.get(name)?)))) {
-            let within = |change: FieldChange| FieldChange { path: format!("services.{name}.{}", change.path), ..change };
+        for (name, (old, new)) in
+            self.entries.iter().filter_map(|(name, old)| Some((name, (old, new.entries.get(name)?))))
+        {
+            let within =
+                |change: FieldChange| FieldChange { path: format!("services.{name}.{}", change.path), ..change };
             changes.extend(diff::of_entries(old, new).into_iter().map(within));
         }
         changes

@@ -5,23 +5,42 @@
 //!
 //! Every future here may be dropped at any point, and the process may be killed: the next `apply` finishes the work.
 
+mod action;
 mod agent;
+mod apply;
 mod backoff;
+mod change;
+mod deploy;
 mod deployment;
+mod diff;
 mod events;
+mod exec;
 mod graph;
 mod health;
+mod history;
 mod journal;
 mod logs;
 mod observer;
 mod open;
 mod options;
+mod order;
+mod pin;
+mod plan;
+mod project;
 mod reconcile;
+mod repair;
 mod reports;
 mod revision;
-mod skeleton;
+mod rollout;
+mod runner;
+mod secrets;
 mod state;
+mod status;
+mod stop;
+mod tool;
 mod tracker;
+mod upgrade;
+mod validate;
 
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -30,9 +49,11 @@ use async_trait::async_trait;
 
 pub use deployment::Deployment;
 pub use options::*;
+pub use project::Project;
 pub use reports::*;
-pub use skeleton::*;
 
+use self::health::HealthCheck;
+use self::runner::Runner;
 use crate::event::Reporter;
 use crate::operator::OperatorFactory;
 use crate::plugin::{self, Plugins, Prompter};

@@ -3,8 +3,8 @@
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
+use futures::StreamExt;
 use futures::stream::BoxStream;
-use futures::{FutureExt, StreamExt};
 use tokio::sync::watch;
 use tokio::task::JoinSet;
 
@@ -92,6 +92,8 @@ pub(super) struct Observer {
 /// Successive snapshots, none of them older than the call that made this.
 pub(super) struct Updates {
     wanted: u64,
+    has_looked: bool,
+    down_since: Option<Instant>,
     looks: watch::Receiver<Look>,
 }
 
@@ -116,7 +118,7 @@ impl Observer {
         });
         let mut looks = self.looks.clone();
         looks.mark_changed();
-        Updates { wanted, looks }
+        Updates { wanted, has_looked: false, down_since: None, looks }
     }
 
     /// A snapshot taken after this call.
@@ -126,12 +128,19 @@ impl Observer {
 }
 
 impl Updates {
+    /// Whether a look has been given yet.
+    pub fn has_looked(&self) -> bool {
+        self.has_looked
+    }
+
     /// The next look, which may have failed. Safe to cancel.
     pub async fn next_look(&mut self) -> Result<Arc<Snapshot>> {
         loop {
             self.looks.changed().await.map_err(|_| Error::failed("the observer has ended"))?;
             let look = self.looks.borrow_and_update();
             if look.answers >= self.wanted {
+                self.has_looked = look.result.is_ok();
+                self.down_since = look.result.is_err().then(|| self.down_since.unwrap_or_else(Instant::now));
                 return look.result.clone();
             }
         }
@@ -139,12 +148,11 @@ impl Updates {
 
     /// The next snapshot, riding out a short outage of a backend.
     pub async fn next(&mut self) -> Result<Arc<Snapshot>> {
-        let mut down_since = None;
         loop {
             match self.next_look().await {
                 Err(error)
                     if error.kind() == ErrorKind::Unavailable
-                        && down_since.get_or_insert_with(Instant::now).elapsed() < OUTAGE => {}
+                        && self.down_since.is_some_and(|since| since.elapsed() < OUTAGE) => {}
                 result => return result,
             }
         }
@@ -180,6 +188,6 @@ async fn forward_wakeups(operator: Arc<dyn Operator>, requests: watch::Sender<u6
 async fn drain(mut wakeups: BoxStream<'static, ()>, wake: &(dyn Fn() + Sync)) {
     while wakeups.next().await.is_some() {
         wake();
-        tokio::task::yield_now().boxed().await;
+        tokio::task::yield_now().await;
     }
 }

@@ -13,7 +13,7 @@ use crate::model::{Chart, Map};
 use crate::operator::{Context, Layout, OperatorFactory, Placement};
 use crate::plugin::Install;
 use crate::store::FileStore;
-use crate::{Error, Result, Timestamp, deferred, files, text};
+use crate::{Error, Result, deferred, files, text};
 
 const RECORD: &str = "deployment";
 
@@ -24,7 +24,8 @@ pub(super) struct Record {
     pub project: String,
     pub destination: String,
     pub dir: PathBuf,
-    pub changed: Timestamp,
+    /// It was taken down. The record stays for the agent's last notifications, and for `down --volumes`.
+    pub is_down: bool,
     pub targets: Map<Choice>,
 }
 
@@ -63,6 +64,9 @@ impl Engine {
         // Several stacks may share a folder, and a guess among them could stop the wrong one.
         if records.iter().any(|(_, record)| Some(&record.project) == guess.as_ref()) {
             records.retain(|(_, record)| Some(&record.project) == guess.as_ref());
+        }
+        if records.iter().any(|(_, record)| !record.is_down) {
+            records.retain(|(_, record)| !record.is_down);
         }
         match records.as_slice() {
             [] => Err(error),
@@ -107,7 +111,7 @@ impl Engine {
             dir: record.dir,
             state_dir,
         };
-        self.records().into_iter().map(listing).collect()
+        self.records().into_iter().filter(|(_, record)| !record.is_down).map(listing).collect()
     }
 
     /// The URLs of the public keys that `source`'s includes name.
@@ -158,7 +162,7 @@ impl Engine {
             };
             for value in choice.keys.values_mut() {
                 deferred::map_json(value, &mut |text| {
-                    let value = super::skeleton::expand_local(text, loaded)?;
+                    let value = super::secrets::expand_local(text, loaded)?;
                     choice.secret.push(value.clone());
                     Ok(value)
                 })?;
@@ -229,7 +233,9 @@ impl Engine {
         };
         let store = top.operator.store().unwrap_or_else(|| Arc::new(FileStore(dir.clone())));
         // A target that has left the files may still hold units.
-        for (name, mut choice) in read_record(&dir).ok().flatten().unwrap_or_default().targets {
+        for (name, mut choice) in
+            read_record(&dir).ok().flatten().filter(|old| !old.is_down).unwrap_or_default().targets
+        {
             if let std::collections::btree_map::Entry::Vacant(slot) = targets.entry(name.clone()) {
                 slot.insert(self.open_target(&record.project, &record.dir, &name, &mut choice).await?);
                 record.targets.insert(name, choice);
@@ -302,7 +308,7 @@ fn read_record(dir: &Path) -> Result<Option<Record>> {
 impl Deployment {
     /// What this host recorded at the last change. A damaged record is none, since the files give a new one.
     pub(super) fn recorded(&self) -> Option<Record> {
-        read_record(self.dir()).ok().flatten()
+        read_record(self.dir()).ok().flatten().filter(|record| !record.is_down)
     }
 
     /// A target whose keys now lead elsewhere than where its units were started.
@@ -315,12 +321,21 @@ impl Deployment {
 
     /// Records how to open it again, with only the targets that `keep` accepts.
     pub(super) fn remember(&self, keep: impl Fn(&str) -> bool) -> Result<()> {
-        let mut record = Record { changed: Timestamp::now(), ..self.0.record.clone() };
+        let mut record = Record { is_down: false, ..self.0.record.clone() };
         record.targets.retain(|name, _| name.is_empty() || keep(name));
-        files::replace(&self.dir().join(RECORD), &state::encode(&record)?, false)
+        self.write_record(&record)
+    }
+
+    fn write_record(&self, record: &Record) -> Result<()> {
+        let (path, content) = (self.dir().join(RECORD), state::encode(record)?);
+        if files::read(&path)?.is_some_and(|stored| stored == content) {
+            Ok(())
+        } else {
+            files::replace(&path, &content, true)
+        }
     }
 
     pub(super) fn forget(&self) -> Result<()> {
-        files::remove(&self.dir().join(RECORD))
+        self.recorded().map_or(Ok(()), |record| self.write_record(&Record { is_down: true, ..record }))
     }
 }

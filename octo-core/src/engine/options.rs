@@ -54,6 +54,8 @@ pub struct StopOptions {
     pub services: Vec<String>,
     /// Kill them, without their grace period.
     pub force: bool,
+    /// Don't record a stop as made by hand, as when the host shuts down.
+    pub transient: bool,
 }
 
 /// A command for a running or a disposable instance of a service.

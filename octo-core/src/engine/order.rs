@@ -6,7 +6,8 @@ use crate::model::{Map, Service};
 
 /// The names of `services`, each after all it depends on, and otherwise by name.
 pub(super) fn start_order<'a>(services: impl IntoIterator<Item = (&'a String, &'a Service)>) -> Vec<&'a str> {
-    let services: std::collections::BTreeMap<&str, &Service> = services.into_iter().map(|(name, service)| (name.as_str(), service)).collect();
+    let services: std::collections::BTreeMap<&str, &Service> =
+        services.into_iter().map(|(name, service)| (name.as_str(), service)).collect();
     let mut dependants: std::collections::BTreeMap<&str, Vec<&str>> = Default::default();
     let mut waits = std::collections::BTreeMap::new();
     for (name, service) in &services {
@@ -30,7 +31,10 @@ pub(super) fn start_order<'a>(services: impl IntoIterator<Item = (&'a String, &'
 }
 
 /// `roots`, and all that `next` leads to from them.
-pub(super) fn closure<I: IntoIterator<Item = String>>(roots: impl IntoIterator<Item = String>, next: impl Fn(&str) -> I) -> BTreeSet<String> {
+pub(super) fn closure<I: IntoIterator<Item = String>>(
+    roots: impl IntoIterator<Item = String>,
+    next: impl Fn(&str) -> I,
+) -> BTreeSet<String> {
     let (mut reached, mut pending) = (BTreeSet::new(), Vec::from_iter(roots));
     while let Some(name) = pending.pop() {
         if !reached.contains(&name) {
@@ -43,6 +47,7 @@ pub(super) fn closure<I: IntoIterator<Item = String>>(roots: impl IntoIterator<I
 
 /// `roots`, and all they depend on.
 pub(super) fn with_dependencies(services: &Map<Service>, roots: &[String]) -> BTreeSet<String> {
-    let dependencies = |name: &str| services.get(name).into_iter().flat_map(|service| service.depends_on.keys().cloned());
+    let dependencies =
+        |name: &str| services.get(name).into_iter().flat_map(|service| service.depends_on.keys().cloned());
     closure(roots.to_vec(), dependencies).into_iter().filter(|name| services.contains_key(name)).collect()
 }

@@ -58,34 +58,60 @@ impl Entry {
     /// Whether `seen` is one of its wanted units, in this version.
     pub fn is_current(&self, seen: &Seen) -> bool {
         let identity = &seen.unit.identity;
-        seen.target == self.target() && !seen.unit.foreign && identity.hash == self.hash(identity.replica) && identity.replica < self.replicas().max(1)
+        seen.target == self.target()
+            && !seen.unit.foreign
+            && identity.hash == self.hash(identity.replica)
+            && identity.replica < self.replicas().max(1)
     }
 
     /// Why an old and a new replica can't run side by side, if they can't.
     pub fn overlap_obstacle(&self, target: &Target) -> Option<String> {
         let service = &self.service;
-        let written = service.volumes.iter().filter(|mount| !mount.read_only).filter_map(|mount| self.volumes.get_key_value(mount.named_volume()?));
-        if let Some((key, _)) = written.into_iter().find(|(_, volume)| volume.is_single_writer() && (self.replicas() == 1 || volume.octocompose.per_replica)) {
+        let written = service
+            .volumes
+            .iter()
+            .filter(|mount| !mount.read_only)
+            .filter_map(|mount| self.volumes.get_key_value(mount.named_volume()?));
+        if let Some((key, _)) = written
+            .into_iter()
+            .find(|(_, volume)| volume.is_single_writer() && (self.replicas() == 1 || volume.octocompose.per_replica))
+        {
             return Some(format!("only one version at a time may write to the volume `{key}`"));
         }
         if target.has_workloads() {
             return None;
         }
         let fronted = target.placement.front_ports(service);
-        let unfronted = |(port, protocol): &(u16, crate::model::Protocol)| *protocol != Default::default() || !fronted.iter().any(|front| front.target == *port);
-        let fixed = service.ports.iter().filter(|port| port.fixed().is_some()).map(|port| (port.target, port.protocol.unwrap_or_default()));
+        let unfronted = |(port, protocol): &(u16, crate::model::Protocol)| {
+            *protocol != Default::default() || !fronted.iter().any(|front| front.target == *port)
+        };
+        let fixed = service
+            .ports
+            .iter()
+            .filter(|port| port.fixed().is_some())
+            .map(|port| (port.target, port.protocol.unwrap_or_default()));
         let held: Vec<_> = if target.placement.layout.is_host() { service.container_ports() } else { fixed.collect() };
         if let Some((port, _)) = held.into_iter().find(unfronted) {
-            let hint = if target.placement.capabilities.front && fronted.is_empty() { "; `order: start-first` avoids that" } else { "" };
+            let hint = if target.placement.capabilities.front && fronted.is_empty() {
+                "; `order: start-first` avoids that"
+            } else {
+                ""
+            };
             return Some(format!("only one version at a time can hold its port {port}{hint}"));
         }
-        let addressed = service.networks.values().flatten().any(|network| network.ipv4_address.is_some() || network.ipv6_address.is_some());
+        let addressed = service
+            .networks
+            .values()
+            .flatten()
+            .any(|network| network.ipv4_address.is_some() || network.ipv6_address.is_some());
         addressed.then(|| "only one version at a time can have its address".to_owned())
     }
 
     /// Whether the backend decides how many instances there are.
     pub fn is_on_every_node(&self, target: &Target) -> bool {
-        target.has_workloads() && (self.service.deploy.mode == Some(DeployMode::Global) || self.service.octocompose.kubernetes.kind == Some(WorkloadKind::DaemonSet))
+        target.has_workloads()
+            && (self.service.deploy.mode == Some(DeployMode::Global)
+                || self.service.octocompose.kubernetes.kind == Some(WorkloadKind::DaemonSet))
     }
 
     /// The `joined` steps that haven't run as they are now, each list with its key in the intent and its provider.
@@ -93,7 +119,11 @@ impl Entry {
         let join = |(requirement, steps): (&String, &'a Vec<Step>)| {
             let provider = self.service.octocompose.requires.get(requirement)?.from.as_deref()?;
             let key = format!("{}/{requirement}", self.name);
-            (intent.joined.get(&key) != Some(&self.join_hash(provider, steps))).then_some((key, provider, steps.as_slice()))
+            (intent.joined.get(&key) != Some(&self.join_hash(provider, steps))).then_some((
+                key,
+                provider,
+                steps.as_slice(),
+            ))
         };
         self.joined.iter().filter_map(join).collect()
     }
@@ -104,7 +134,12 @@ impl Entry {
     }
 
     pub fn actions_on(&self, moment: Moment) -> impl Iterator<Item = &String> {
-        self.service.octocompose.actions.iter().filter(move |(_, action)| action.on.contains(&moment)).map(|(name, _)| name)
+        self.service
+            .octocompose
+            .actions
+            .iter()
+            .filter(move |(_, action)| action.on.contains(&moment))
+            .map(|(name, _)| name)
     }
 }
 
@@ -115,10 +150,17 @@ impl Planner<'_> {
         let mut actions: Map<Action> = Map::new();
         for name in order::start_order(self.revision.entries.iter().map(|(name, entry)| (name, &entry.service))) {
             let entry = &self.revision.entries[name];
-            let Some(target) = self.deployment.0.targets.get(entry.target()).filter(|_| covered(name)) else { continue };
+            let Some(target) = self.deployment.0.targets.get(entry.target()).filter(|_| covered(name)) else {
+                continue;
+            };
             let mut planned = self.service(entry, target, &actions);
             if self.init_is_due(entry, planned.action) {
-                let done = self.intent.initialised.get(name).filter(|init| init.hash == entry.hash(0)).map_or(0, |init| init.done);
+                let done = self
+                    .intent
+                    .initialised
+                    .get(name)
+                    .filter(|init| init.hash == entry.hash(0))
+                    .map_or(0, |init| init.done);
                 planned.steps.extend(entry.service.octocompose.init.iter().skip(done).map(describe_init));
                 course.initialises.insert(name.to_owned());
             }
@@ -126,14 +168,24 @@ impl Planner<'_> {
             course.plan.services.push(planned);
         }
         self.hold_stopped(&mut course);
-        for name in self.snapshot.services.keys().filter(|name| covered(name) && !self.revision.entries.contains_key(*name)) {
+        for name in
+            self.snapshot.services.keys().filter(|name| covered(name) && !self.revision.entries.contains_key(*name))
+        {
             // Like Compose, leave alone what an inactive profile or another tool runs.
-            if !self.revision.stack.inactive.contains(name) && self.snapshot.members(name).any(|seen| !seen.unit.foreign) {
+            if !self.revision.stack.inactive.contains(name)
+                && self.snapshot.members(name).any(|seen| !seen.unit.foreign)
+            {
                 let (name, cause) = (name.clone(), "it is not in the stack".to_owned());
-                course.plan.services.push(PlannedService { name, action: Action::Remove, cause, ..PlannedService::default() });
+                course.plan.services.push(PlannedService {
+                    name,
+                    action: Action::Remove,
+                    cause,
+                    ..PlannedService::default()
+                });
             }
         }
-        (course.plan.project, course.plan.destination) = (self.deployment.project().to_owned(), self.deployment.destination().to_owned());
+        (course.plan.project, course.plan.destination) =
+            (self.deployment.project().to_owned(), self.deployment.destination().to_owned());
         course
     }
 
@@ -144,11 +196,17 @@ impl Planner<'_> {
     fn service(&self, entry: &Entry, target: &Target, earlier: &Map<Action>) -> PlannedService {
         let (mut action, mut cause) = self.decide(entry, target);
         let runs = self.snapshot.members(&entry.name).any(|seen| !seen.unit.has_ended());
-        if self.restarts.contains(&entry.name) && entry.replicas() > 0 && matches!(action, Action::Keep | Action::Start) {
+        if self.restarts.contains(&entry.name) && entry.replicas() > 0 && matches!(action, Action::Keep | Action::Start)
+        {
             (action, cause) = (if entry.is_job() { Action::Run } else { Action::Restart }, "asked for".to_owned());
         }
-        let follows = |name: &&String| entry.service.depends_on[*name].restart && matches!(earlier.get(*name), Some(Action::Replace | Action::Restart));
-        if let Some(dependency) = entry.service.depends_on.keys().find(follows).filter(|_| action == Action::Keep && runs && !entry.is_job()) {
+        let follows = |name: &&String| {
+            entry.service.depends_on[*name].restart
+                && matches!(earlier.get(*name), Some(Action::Replace | Action::Restart))
+        };
+        if let Some(dependency) =
+            entry.service.depends_on.keys().find(follows).filter(|_| action == Action::Keep && runs && !entry.is_job())
+        {
             (action, cause) = (Action::Restart, format!("it follows {dependency}"));
         }
         let mut planned = PlannedService { name: entry.name.clone(), action, cause, ..PlannedService::default() };
@@ -160,8 +218,14 @@ impl Planner<'_> {
             planned.gap = self.gap(entry, target);
         }
         if self.mode.runs_steps() {
-            let old = self.before(entry).filter(|before| action == Action::Replace && runs && before.hash(0) != entry.hash(0));
-            planned.steps.extend(old.into_iter().flat_map(|old| old.actions_on(Moment::BeforeUpgrade)).map(|name| format!("action {name}")));
+            let old = self
+                .before(entry)
+                .filter(|before| action == Action::Replace && runs && before.hash(0) != entry.hash(0));
+            planned.steps.extend(
+                old.into_iter()
+                    .flat_map(|old| old.actions_on(Moment::BeforeUpgrade))
+                    .map(|name| format!("action {name}")),
+            );
             for (_, provider, steps) in entry.due_joins(self.intent) {
                 planned.steps.extend(steps.iter().map(|step| format!("join {provider}: {}", tool::describe(step))));
             }
@@ -174,7 +238,8 @@ impl Planner<'_> {
         let members: Vec<&Seen> = self.snapshot.members(&entry.name).collect();
         let (current, others): (Vec<&Seen>, Vec<&Seen>) = members.iter().partition(|seen| entry.is_current(seen));
         let wanted = entry.replicas();
-        if self.mode != Mode::Start && self.intent.stopped.contains(&entry.name) && !self.restarts.contains(&entry.name) {
+        if self.mode != Mode::Start && self.intent.stopped.contains(&entry.name) && !self.restarts.contains(&entry.name)
+        {
             return keep("it was stopped by hand");
         }
         if entry.is_job() && !self.mode.runs_steps() && !self.restarts.contains(&entry.name) {
@@ -185,26 +250,45 @@ impl Planner<'_> {
         }
         let verb = |action| if entry.is_job() { Action::Run } else { action };
         let is_missing = |replica: u32| !current.iter().any(|seen| seen.unit.identity.replica == replica);
-        let outdated = others.iter().find(|seen| seen.unit.identity.replica < wanted && (!seen.unit.has_ended() || is_missing(seen.unit.identity.replica)));
+        let outdated = others.iter().find(|seen| {
+            seen.unit.identity.replica < wanted && (!seen.unit.has_ended() || is_missing(seen.unit.identity.replica))
+        });
         if let Some(old) = outdated {
             return (verb(Action::Replace), self.why_replaced(entry, old));
         }
         if current.is_empty() {
-            return (verb(Action::Create), if self.before(entry).is_some() { "it is missing" } else { "it is new" }.to_owned());
+            return (
+                verb(Action::Create),
+                if self.before(entry).is_some() { "it is missing" } else { "it is new" }.to_owned(),
+            );
         }
         if let Some(drift) = current.iter().find_map(|seen| seen.unit.drift.clone()).filter(|_| !entry.is_job()) {
             return (Action::Replace, drift);
         }
         let count = match current[0].unit.desired {
-            _ if entry.is_on_every_node(target) || (target.has_workloads() && (entry.is_job() || current[0].unit.stopped)) => wanted,
+            _ if entry.is_on_every_node(target)
+                || (target.has_workloads() && (entry.is_job() || current[0].unit.stopped)) =>
+            {
+                wanted
+            }
             _ if target.placement.capabilities.sidecars && entry.service.network_owner().is_some() => wanted,
             Some(desired) if target.has_workloads() => desired,
-            _ => (current.len() + others.iter().filter(|seen| seen.unit.identity.replica >= wanted && !seen.unit.has_ended()).count()) as u32,
+            _ => {
+                (current.len()
+                    + others
+                        .iter()
+                        .filter(|seen| seen.unit.identity.replica >= wanted && !seen.unit.has_ended())
+                        .count()) as u32
+            }
         };
         if count != wanted || (!target.has_workloads() && current.len() as u32 != wanted) {
             return (verb(Action::Scale), format!("from {count} to {wanted} replicas"));
         }
-        match current.iter().filter(|seen| seen.unit.has_ended()).find_map(|seen| self.why_started_again(entry, &seen.unit)) {
+        match current
+            .iter()
+            .filter(|seen| seen.unit.has_ended())
+            .find_map(|seen| self.why_started_again(entry, &seen.unit))
+        {
             Some(cause) => (verb(Action::Start), cause.to_owned()),
             None if entry.pending.is_empty() => keep(""),
             None => keep(&entry.pending.join("; ")),
@@ -226,22 +310,36 @@ impl Planner<'_> {
         let ended_as = |state| unit.instances.iter().any(|instance| instance.state == state);
         if entry.is_job() {
             let always = self.mode == Mode::Start && entry.service.octocompose.job == Some(JobPolicy::Always);
-            return if ended_as(State::Completed) { always.then_some("it runs at every start") } else { Some("it didn't complete") };
+            return if ended_as(State::Completed) {
+                always.then_some("it runs at every start")
+            } else {
+                Some("it didn't complete")
+            };
         }
         if unit.stopped || ended_as(State::Stopped) {
             return Some("it is stopped");
         }
-        let killed = unit.instances.iter().any(|instance| instance.state == State::Failed && instance.exit_code.is_none_or(|status| status > 128));
+        let killed = unit
+            .instances
+            .iter()
+            .any(|instance| instance.state == State::Failed && instance.exit_code.is_none_or(|status| status > 128));
         let should_run = matches!(entry.service.restart_policy(), Restart::Always | Restart::UnlessStopped);
         let destroyed = killed && entry.service.restart_policy() == Restart::No;
-        (matches!(self.mode, Mode::Start | Mode::Restore) || should_run || destroyed).then_some(if killed { "it was killed" } else { "it has ended" })
+        (matches!(self.mode, Mode::Start | Mode::Restore) || should_run || destroyed).then_some(if killed {
+            "it was killed"
+        } else {
+            "it has ended"
+        })
     }
 
     fn gap(&self, entry: &Entry, target: &Target) -> Option<String> {
         let (config, replicas) = (entry.service.update_config(), entry.replicas());
         let all_at_once = config.parallelism.is_some_and(|count| count == 0 || count >= replicas) || replicas == 1;
         let starts_first = config.order.map_or(target.has_workloads(), |order| order == UpdateOrder::StartFirst);
-        let had_front = self.before(entry).is_none_or(|before| target.placement.front_ports(&before.service).is_empty() == target.placement.front_ports(&entry.service).is_empty());
+        let had_front = self.before(entry).is_none_or(|before| {
+            target.placement.front_ports(&before.service).is_empty()
+                == target.placement.front_ports(&entry.service).is_empty()
+        });
         match entry.overlap_obstacle(target) {
             Some(obstacle) if all_at_once => Some(obstacle),
             _ if !had_front => Some("its port passes between the service and the front".to_owned()),
@@ -255,7 +353,8 @@ impl Planner<'_> {
     fn init_is_due(&self, entry: &Entry, action: Action) -> bool {
         let steps = entry.service.octocompose.init.len();
         let known = self.intent.initialised.get(&entry.name).filter(|init| init.hash == entry.hash(0));
-        let unchanged = self.before(entry).is_some_and(|before| before.hash(0) == entry.hash(0) && before.replicas() > 0);
+        let unchanged =
+            self.before(entry).is_some_and(|before| before.hash(0) == entry.hash(0) && before.replicas() > 0);
         let starts = !matches!(action, Action::Keep | Action::Remove);
         self.mode.runs_steps() && steps > 0 && starts && known.map_or(!unchanged, |init| init.done < steps)
     }
@@ -263,15 +362,21 @@ impl Planner<'_> {
     /// Makes each service that a due step stops wait for that step, unless the step's own service waits for it.
     fn hold_stopped(&self, course: &mut Course) {
         for migrating in &course.initialises {
-            for stopped in self.revision.entries[migrating].service.octocompose.init.iter().flat_map(|step| &step.stops) {
+            for stopped in self.revision.entries[migrating].service.octocompose.init.iter().flat_map(|step| &step.stops)
+            {
                 let awaited = |name: &str| {
-                    let dependencies = self.revision.entries.get(name).into_iter().flat_map(|entry| entry.service.depends_on.keys());
+                    let dependencies =
+                        self.revision.entries.get(name).into_iter().flat_map(|entry| entry.service.depends_on.keys());
                     dependencies.chain(course.held.get(name).into_iter().flatten()).cloned().collect::<Vec<_>>()
                 };
                 let planned = course.plan.services.iter_mut().find(|planned| planned.name == *stopped);
-                let Some(planned) = planned.filter(|_| !order::closure([migrating.clone()], awaited).contains(stopped)) else { continue };
+                let Some(planned) = planned.filter(|_| !order::closure([migrating.clone()], awaited).contains(stopped))
+                else {
+                    continue;
+                };
                 if planned.action == Action::Keep && self.snapshot.members(stopped).any(|seen| !seen.unit.has_ended()) {
-                    (planned.action, planned.cause) = (Action::Start, format!("it stays down while {migrating} is initialised"));
+                    (planned.action, planned.cause) =
+                        (Action::Start, format!("it stays down while {migrating} is initialised"));
                 }
                 course.held.entry(stopped.clone()).or_default().push(migrating.clone());
             }
@@ -281,5 +386,10 @@ impl Planner<'_> {
 
 fn describe_init(step: &Step) -> String {
     let stops = (!step.stops.is_empty()).then(|| format!(" (stops {})", step.stops.join(", ")));
-    format!("init {}{}{}", tool::describe(step), stops.unwrap_or_default(), if step.irreversible { " (irreversible)" } else { "" })
+    format!(
+        "init {}{}{}",
+        tool::describe(step),
+        stops.unwrap_or_default(),
+        if step.irreversible { " (irreversible)" } else { "" }
+    )
 }

@@ -7,8 +7,7 @@ use futures::{StreamExt, TryStreamExt};
 use serde_json::Value as Json;
 
 use super::change::{Change, cancelled};
-use super::pin::{Depth, Pinning};
-use super::revision::Revision;
+use super::pin::{Depth, Pinning, build_secrets};
 use super::runner::Runner;
 use super::secrets::{Reading, Secrets};
 use super::tool::{self, Occasion, UNLIMITED};
@@ -39,12 +38,12 @@ impl Engine {
         resolved.warnings.drain(..).for_each(|warning| self.reporter.warn(warning));
         // Operators' keys are kept apart from the history, which others may read.
         let settings = &mut resolved.stack.octoctl;
-        for (target, keys) in settings.targets.iter_mut().map(|(name, target)| (name.as_str(), &mut target.keys)).chain([("", &mut settings.keys)]) {
-            let hidden = deployment.0.record.targets.values().flat_map(|choice| &choice.secret).filter(|_| deployment.0.targets.contains_key(target));
-            for (key, value) in keys.iter_mut().filter(|(_, value)| hidden.clone().any(|secret| value.as_str() == Some(secret))) {
-                *value = deferred::Value::Secret(format!("octoctl.{target}.{key}")).placeholder().into();
-            }
-        }
+        let hidden: Vec<&String> = deployment.0.record.targets.values().flat_map(|choice| &choice.secret).collect();
+        let values =
+            settings.targets.values_mut().flat_map(|target| target.keys.values_mut()).chain(settings.keys.values_mut());
+        values
+            .filter(|value| hidden.iter().any(|secret| value.as_str() == Some(secret)))
+            .for_each(|value| *value = deferred::MASK.into());
         Ok(Project { source: source.clone(), loaded, resolved, deployment })
     }
 }
@@ -77,7 +76,9 @@ impl Project {
             let mut keys = super::pin::keys_in(&revealed);
             keys.retain(|key| !stack.secrets.get(key).is_some_and(|secret| secret.external));
             let (secrets, pinned) = self.read_secrets(&keys).await?;
-            config::show(&revealed, &|text| deferred::masked(&secrets.expand(text, &pinned, &|_| None).unwrap_or_else(|_| text.to_owned())))
+            config::show(&revealed, &|text| {
+                deferred::masked(&secrets.expand(text, &pinned, &|_| None).unwrap_or_else(|_| text.to_owned()))
+            })
         } else {
             config::show(stack, &deferred::masked)
         };
@@ -91,9 +92,13 @@ impl Project {
     pub async fn render(&self, reveal: bool) -> Result<Vec<Json>> {
         self.validate()?;
         let options = ApplyOptions::default();
-        let mut revision = self.pin(&self.wish(&Default::default(), &options)?, &Secrets::offline(&self.deployment), None, Depth::Offline).await?;
-        let keys = revision.entries.values().flat_map(|entry| entry.secrets.keys().cloned()).filter(|_| reveal).collect();
-        let (secrets, pinned) = if reveal { self.read_secrets(&keys).await? } else { (Secrets::offline(&self.deployment), Map::new()) };
+        let mut revision = self
+            .pin(&self.wish(&Default::default(), &options)?, &Secrets::offline(&self.deployment), None, Depth::Offline)
+            .await?;
+        let keys =
+            revision.entries.values().flat_map(|entry| entry.secrets.keys().cloned()).filter(|_| reveal).collect();
+        let (secrets, pinned) =
+            if reveal { self.read_secrets(&keys).await? } else { (Secrets::offline(&self.deployment), Map::new()) };
         for entry in revision.entries.values_mut().filter(|_| reveal) {
             for (key, fingerprint) in &mut Arc::make_mut(entry).secrets {
                 *fingerprint = pinned.get(key).cloned().ok_or_else(|| not_yet(key))?;
@@ -119,7 +124,10 @@ impl Project {
     /// What differs between a revision, or the current one, and the files.
     pub async fn diff(&self, from: Option<u32>) -> Result<Vec<FieldChange>> {
         let (intent, secrets) = futures::try_join!(self.deployment.intent(), self.deployment.open_secrets())?;
-        let old = self.deployment.kept(&intent, from.or(intent.current).ok_or_else(|| self.deployment.not_started())?).await?;
+        let old = self
+            .deployment
+            .kept(&intent, from.or(intent.current).ok_or_else(|| self.deployment.not_started())?)
+            .await?;
         let options = ApplyOptions::default();
         Ok(old.diff(&self.pin(&self.wish(&intent, &options)?, &secrets, Some(&old), Depth::Look).await?))
     }
@@ -129,10 +137,17 @@ impl Project {
         let mut work = vec![];
         for (name, service) in self.named(services)? {
             let target = self.deployment.target(service.octocompose.target.as_deref().unwrap_or_default())?;
-            let applies = if mode == PrepareMode::Pull { service.image.is_some() && service.build.is_none() } else { service.build.is_some() };
+            let applies = if mode == PrepareMode::Pull {
+                service.image.is_some() && service.build.is_none()
+            } else {
+                service.build.is_some()
+            };
             if applies && target.placement.capabilities.images {
-                let request = Prepare { name: name.clone(), service: service.clone(), mode, previous: None };
-                work.push(async move { target.operator.prepare(&request, self.deployment.reporter()).await.map_err(|error| error.context(name)).map(|_| name.clone()) });
+                work.push(async move {
+                    let (secrets, pinned) = self.read_secrets(&build_secrets(service)).await?;
+                    let request = Prepare { name: name.clone(), service: service.clone(), mode, ..Prepare::default() };
+                    self.deployment.prepare(target, request, &secrets, &pinned).await.map(|_| name.clone())
+                });
             }
         }
         futures::stream::iter(work).buffered(4).try_collect().await
@@ -141,7 +156,11 @@ impl Project {
     /// Runs the `validate` steps of `services`, or of all, and the health checks of their running instances, once each.
     pub async fn check(&self, services: &[String]) -> Result<Vec<Verdict>> {
         let names: Vec<String> = self.named(services)?.into_iter().map(|(name, _)| name.clone()).collect();
-        let validated: Vec<String> = names.iter().filter(|name| !self.stack().services[*name].octocompose.validate.is_empty()).cloned().collect();
+        let validated: Vec<String> = names
+            .iter()
+            .filter(|name| !self.stack().services[*name].octocompose.validate.is_empty())
+            .cloned()
+            .collect();
         let mut verdicts = vec![];
         let mut note = |service: &str, health, check, result: Result<()>| {
             let message = result.as_ref().err().map(|error| error.message().to_owned()).unwrap_or_default();
@@ -149,22 +168,39 @@ impl Project {
         };
         if !validated.is_empty() {
             let runner = self.runner_for(&validated, &Default::default()).await?;
-            for (entry, step) in validated.iter().map(|name| &runner.revision.entries[name]).flat_map(|entry| entry.service.octocompose.validate.iter().map(move |step| (entry, step))).collect::<Vec<_>>() {
+            for (entry, step) in validated
+                .iter()
+                .map(|name| &runner.revision.entries[name])
+                .flat_map(|entry| entry.service.octocompose.validate.iter().map(move |step| (entry, step)))
+                .collect::<Vec<_>>()
+            {
                 let identity = runner.one_off(entry, Role::Run, "validate")?;
-                let occasion = Occasion { filling: runner.filling(entry, &identity), instance: None, env: Map::new(), timeout: tool::VALIDATE_TIMEOUT };
+                let occasion = Occasion {
+                    filling: runner.filling(entry, &identity),
+                    instance: None,
+                    env: Map::new(),
+                    timeout: tool::VALIDATE_TIMEOUT,
+                };
                 note(&entry.name, false, tool::describe(step), runner.pass(step, &occasion).await.map(drop));
             }
         }
         let ((_, current), snapshot) = futures::try_join!(self.deployment.current(), self.deployment.snapshot())?;
         let runner = self.deployment.runner(current.unwrap_or_default()).await?;
         for entry in names.iter().filter_map(|name| runner.revision.entries.get(name)) {
-            let instances = snapshot.members(&entry.name).flat_map(|seen| seen.unit.instances.iter().map(|instance| (&seen.unit, instance)));
+            let instances = snapshot
+                .members(&entry.name)
+                .flat_map(|seen| seen.unit.instances.iter().map(|instance| (&seen.unit, instance)));
             let running: Vec<_> = instances.filter(|(_, instance)| instance.state == State::Running).collect();
             for check in entry.health_checks() {
                 let mut result = if running.is_empty() { Err(Error::failed("it is not running")) } else { Ok(()) };
                 for (unit, instance) in &running {
-                    let backends = || Error::failed(instance.reason.as_deref().unwrap_or("the backend's probe doesn't pass"));
-                    let own = if check.by_backend { (instance.health == Health::Healthy).then_some(()).ok_or_else(backends) } else { runner.probe(entry, &check, unit, instance).await };
+                    let backends =
+                        || Error::failed(instance.reason.as_deref().unwrap_or("the backend's probe doesn't pass"));
+                    let own = if check.by_backend {
+                        (instance.health == Health::Healthy).then_some(()).ok_or_else(backends)
+                    } else {
+                        runner.probe(entry, &check, unit, instance).await
+                    };
                     result = result.and(own);
                 }
                 note(&entry.name, true, check.describe(), result);
@@ -177,19 +213,27 @@ impl Project {
     /// Runs a disposable instance of a service, once what it depends on is ready, and gives its exit status.
     pub async fn run(&self, options: &ExecOptions, io: Io) -> Result<i32> {
         let own = self.stack().service(&options.service)?;
-        let dependencies: Vec<String> = own.depends_on.keys().filter(|name| self.stack().services.contains_key(*name)).cloned().collect();
+        let dependencies: Vec<String> =
+            own.depends_on.keys().filter(|name| self.stack().services.contains_key(*name)).cloned().collect();
         if !options.no_deps && !dependencies.is_empty() {
-            self.apply(&ApplyOptions { services: dependencies, cancel: options.cancel.clone(), ..ApplyOptions::default() }).await?;
+            self.apply(&ApplyOptions {
+                services: dependencies,
+                cancel: options.cancel.clone(),
+                ..ApplyOptions::default()
+            })
+            .await?;
         }
         let runner = self.runner_for(std::slice::from_ref(&options.service), &options.cancel).await?;
         let (entry, command) = (runner.revision.entry(&options.service)?, &options.command);
         if command.argv.iter().chain(command.env.values()).any(|text| deferred::has_reserved(text)) {
             return Err(Error::usage("the command holds a Unicode noncharacter"));
         }
-        let mut service = Service { tty: io.terminal.is_some(), stdin_open: io.stdin.is_some(), ..entry.service.clone() };
+        let mut service =
+            Service { tty: io.terminal.is_some(), stdin_open: io.stdin.is_some(), ..entry.service.clone() };
         service.command = Some(command.argv.clone()).filter(|argv| !argv.is_empty()).or(service.command);
         service.environment.extend(command.env.iter().map(|(name, value)| (name.clone(), Some(value.clone()))));
-        (service.user, service.working_dir) = (command.user.clone().or(service.user), command.working_dir.clone().or(service.working_dir));
+        (service.user, service.working_dir) =
+            (command.user.clone().or(service.user), command.working_dir.clone().or(service.working_dir));
         let identity = runner.one_off(entry, Role::Run, "run")?;
         let mut spec = runner.filling(entry, &identity).spec(service)?;
         if !runner.target(entry)?.placement.capabilities.images {
@@ -209,7 +253,9 @@ impl Project {
         let change = Change::begin(deployment, "run", cancel).await?;
         let work = async {
             let (intent, secrets) = futures::try_join!(change.load(), deployment.open_secrets())?;
-            let revision = self.pin(&self.wish(&intent, &options)?, &secrets, self.baseline(&intent).await?.as_deref(), Depth::Ensure).await?;
+            let revision = self
+                .pin(&self.wish(&intent, &options)?, &secrets, self.baseline(&intent).await?.as_deref(), Depth::Ensure)
+                .await?;
             secrets.save(deployment).await?;
             let runner = Runner::new(deployment, Arc::new(revision), Arc::new(secrets));
             for entry in services.iter().filter_map(|name| runner.revision.entries.get(name)) {
@@ -237,7 +283,11 @@ impl Project {
                 Secret { prompt: Some(_), .. } => "prompt".to_owned(),
                 _ => "external".to_owned(),
             },
-            services: used.iter().filter(|(_, keys)| keys.contains(name)).map(|(service, _)| (*service).clone()).collect(),
+            services: used
+                .iter()
+                .filter(|(_, keys)| keys.contains(name))
+                .map(|(service, _)| (*service).clone())
+                .collect(),
         };
         self.stack().secrets.iter().map(info).collect()
     }
@@ -253,16 +303,39 @@ impl Project {
 
     pub(super) fn secret_source(&self, name: &str) -> Result<&Secret> {
         let secrets = &self.stack().secrets;
-        secrets.get(name).ok_or_else(|| Error::usage(format!("there is no secret `{name}`")).with_hint(text::suggest(name, secrets.keys().map(String::as_str))))
+        secrets.get(name).ok_or_else(|| {
+            Error::usage(format!("there is no secret `{name}`"))
+                .with_hint(text::suggest(name, secrets.keys().map(String::as_str)))
+        })
     }
 
     /// Reads those of `keys` that exist, making none.
     async fn read_secrets(&self, keys: &BTreeSet<String>) -> Result<(Secrets, Map<String>)> {
-        let is_stored = |key: &String| self.stack().secrets.get(key).is_some_and(|secret| secret.generate.is_some() || secret.prompt.is_some());
-        let secrets = if keys.iter().any(is_stored) { self.deployment.open_secrets().await? } else { Secrets::offline(&self.deployment) };
-        let pinning = Pinning { project: self, stack: self.stack(), secrets: &secrets, previous: None, selected: None, forced: &deploy::NONE, rotate: &[], depth: Depth::Look };
-        let Revision { tools, .. } = Revision { tools: pinning.tools(&[]).await?, ..Revision::default() };
-        let pinned = Reading { project: self, secrets: &secrets, tools: &tools, may_create: false, rotate: &[] }.read(keys).await?;
+        if keys.is_empty() {
+            return Ok((Secrets::offline(&self.deployment), Map::new()));
+        }
+        let is_stored = |key: &String| {
+            self.stack().secrets.get(key).is_some_and(|secret| secret.generate.is_some() || secret.prompt.is_some())
+        };
+        let secrets = if keys.iter().any(is_stored) {
+            self.deployment.open_secrets().await?
+        } else {
+            Secrets::offline(&self.deployment)
+        };
+        let pinning = Pinning {
+            project: self,
+            stack: self.stack(),
+            secrets: &secrets,
+            previous: None,
+            selected: None,
+            forced: &deploy::NONE,
+            rotate: &[],
+            depth: Depth::Look,
+        };
+        let tools = pinning.tools(&[]).await?;
+        let pinned = Reading { project: self, secrets: &secrets, tools: &tools, may_create: false, rotate: &[] }
+            .read(keys)
+            .await?;
         Ok((secrets, pinned))
     }
 
@@ -274,5 +347,6 @@ impl Project {
 }
 
 fn not_yet(name: &str) -> Error {
-    Error::not_found(format!("the secret `{}` has no value yet", name.trim_start_matches('$'))).with_hint("it gets one at `octoctl start`")
+    Error::not_found(format!("the secret `{}` has no value yet", name.trim_start_matches('$')))
+        .with_hint("it gets one at `octoctl start`")
 }

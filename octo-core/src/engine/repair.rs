@@ -21,7 +21,16 @@ impl Deployment {
 
     /// As [`Deployment::drift`], from what is given.
     pub(super) fn drift_in(&self, intent: &Intent, revision: &Revision, snapshot: &Snapshot) -> Plan {
-        let planner = Planner { deployment: self, revision, previous: Some(revision), snapshot, intent, mode: Mode::Repair, scope: None, restarts: &NONE };
+        let planner = Planner {
+            deployment: self,
+            revision,
+            previous: Some(revision),
+            snapshot,
+            intent,
+            mode: Mode::Repair,
+            scope: None,
+            restarts: &NONE,
+        };
         let mut plan = planner.course().plan;
         // A change that failed and was left as it is, is a person's to finish.
         plan.services.retain(|planned| planned.action != Action::Keep && intent.outcome() != Some(Outcome::Failed));
@@ -43,7 +52,11 @@ impl Deployment {
     /// The variables of the current revision's `octoctl.prompts`.
     pub async fn prompted(&self) -> Result<Vec<String>> {
         let revision = self.current().await?.1;
-        Ok(revision.iter().flat_map(|revision| &revision.stack.octoctl.prompts).map(|prompt| prompt.var.clone()).collect())
+        Ok(revision
+            .iter()
+            .flat_map(|revision| &revision.stack.octoctl.prompts)
+            .map(|prompt| prompt.var.clone())
+            .collect())
     }
 
     async fn bring_back(&self, purpose: &str, mode: Mode, cancel: &Cancel) -> Result<Applied> {
@@ -60,13 +73,34 @@ impl Deployment {
                     let (secrets, good) = (Arc::new(self.open_secrets().await?), self.revision(intent.good).await?);
                     secrets.ask_again(self, &revision, &revision.entries.keys().cloned().collect::<Vec<_>>()).await?;
                     let mode = if cause.starts_with("rollback") { Mode::Restore } else { Mode::Converge };
-                    let deploy = Deploy { change: &change, secrets, good, options: &options, mode, scope: None, cause, scale: Some(revision.scale.clone()) };
+                    let deploy = Deploy {
+                        change: &change,
+                        secrets,
+                        good,
+                        options: &options,
+                        mode,
+                        scope: None,
+                        cause,
+                        scale: Some(revision.scale.clone()),
+                    };
                     deploy.run(Revision::clone(&revision)).await
                 }
-                Some((Outcome::Failed, _)) if mode == Mode::Repair => Ok(Applied { revision: revision.number, ..Applied::default() }),
+                Some((Outcome::Failed, _)) if mode == Mode::Repair => {
+                    Ok(Applied { revision: revision.number, ..Applied::default() })
+                }
                 _ => {
                     let runner = self.runner(revision.clone()).await?;
-                    let restored = Restore { change: &change, runner: &runner, other: None, mode, scope: None, restarts: &NONE, options: &options }.run().await;
+                    let restored = Restore {
+                        change: &change,
+                        runner: &runner,
+                        other: None,
+                        mode,
+                        scope: None,
+                        restarts: &NONE,
+                        options: &options,
+                    }
+                    .run()
+                    .await;
                     self.settle_agent(Some(&revision)).await.and(restored)
                 }
             }

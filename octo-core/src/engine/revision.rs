@@ -22,6 +22,8 @@ pub(super) struct Revision {
     pub tools: Map<FoundTool>,
     /// The fingerprints of the secrets that `octoctl.notify` uses.
     pub secrets: Map<String>,
+    /// The counts of replicas that `scale` had set.
+    pub scale: Map<crate::config::Scale>,
     #[serde(skip)]
     pub shown: OnceLock<Arc<[u8]>>,
 }
@@ -56,6 +58,9 @@ pub(super) struct Entry {
     /// A hash of each of its `inputs`, and of each bound path that its operator copies.
     #[serde(skip_serializing_if = "is_default")]
     pub inputs: Map<String>,
+    /// The indexes of the health checks that its backend runs.
+    #[serde(skip_serializing_if = "is_default")]
+    pub backend_checks: Vec<usize>,
     /// How often it was replaced by force.
     #[serde(skip_serializing_if = "is_default")]
     pub generation: u32,
@@ -141,6 +146,6 @@ impl Revision {
 
     /// What a tool gets on stdin.
     pub fn tool_input(&self) -> Arc<[u8]> {
-        self.shown.get_or_init(|| format!("{}\n", super::skeleton::undouble(self.show())).into_bytes().into()).clone()
+        self.shown.get_or_init(|| super::tool::input(self.show())).clone()
     }
 }

@@ -57,15 +57,25 @@ impl Runner {
     /// The identity of a replica or the workload, listening where it would without a front.
     pub fn member(&self, entry: &Entry, replica: u32) -> Result<Identity> {
         let (target, hash) = (self.target(entry)?, entry.hash(replica));
-        let name = if target.has_workloads() { entry.name.clone() } else { format!("{}-{}-{}", entry.name, replica + 1, &hash[..hash.len().min(8)]) };
-        let ports = entry.service.container_ports().into_iter().filter(|(_, protocol)| *protocol == Protocol::Tcp && target.placement.layout.is_host());
+        let name = if target.has_workloads() {
+            entry.name.clone()
+        } else {
+            format!("{}-{}-{}", entry.name, replica + 1, &hash[..hash.len().min(8)])
+        };
+        let ports = entry
+            .service
+            .container_ports()
+            .into_iter()
+            .filter(|(_, protocol)| *protocol == Protocol::Tcp && target.placement.layout.is_host());
         Ok(Identity {
             name,
             service: entry.name.clone(),
             role: if entry.is_job() { Role::Job } else { Role::Service },
             replica,
             hash: hash.to_owned(),
-            listen: ports.map(|(port, _)| (port, target.placement.service_port(&entry.service, port))).collect::<BTreeMap<_, _>>(),
+            listen: ports
+                .map(|(port, _)| (port, target.placement.service_port(&entry.service, port)))
+                .collect::<BTreeMap<_, _>>(),
         })
     }
 
@@ -78,7 +88,9 @@ impl Runner {
     pub fn spec(&self, entry: &Entry, identity: &Identity) -> Result<UnitSpec> {
         let mut spec = self.filling(entry, identity).spec(entry.service.clone())?;
         if self.target(entry)?.placement.capabilities.sidecars && identity.role.is_member() {
-            for other in self.revision.entries.values().filter(|other| other.service.network_owner() == Some(&entry.name)) {
+            for other in
+                self.revision.entries.values().filter(|other| other.service.network_owner() == Some(&entry.name))
+            {
                 spec.sidecars.push(self.filling(other, &self.member(other, 0)?).spec(other.service.clone())?);
             }
         }
@@ -90,7 +102,8 @@ impl Runner {
         let Layout::Host { volumes, .. } = &self.target(entry)?.placement.layout else { return Ok(()) };
         for (key, volume) in &spec.volumes {
             let shared = volumes.join(key);
-            let dir = if volume.octocompose.per_replica { shared.join(spec.identity.replica.to_string()) } else { shared };
+            let dir =
+                if volume.octocompose.per_replica { shared.join(spec.identity.replica.to_string()) } else { shared };
             if volumes.starts_with(self.deployment.engine().state_dir()) {
                 files::create_private_dir(volumes)?;
             }
@@ -123,12 +136,15 @@ impl Filling<'_> {
         if !self.runner.masks {
             return self.runner.secrets.expand(text, &self.entry.secrets, &lookup);
         }
-        let is_ours = |value: &Value| super::secrets::key_of(value).is_some_and(|key| self.entry.secrets.contains_key(&key));
+        let is_ours =
+            |value: &Value| super::secrets::key_of(value).is_some_and(|key| self.entry.secrets.contains_key(&key));
         let show = |part| match part {
             deferred::Part::Text(text) => Ok(text.to_owned()),
             deferred::Part::Value(value) if is_ours(&value) => Ok(deferred::MASK.to_owned()),
             deferred::Part::Value(value) => Ok(lookup(&value).unwrap_or_else(|| value.placeholder())),
-            deferred::Part::Computed(text) if deferred::values(text).iter().any(is_ours) => Ok(deferred::MASK.to_owned()),
+            deferred::Part::Computed(text) if deferred::values(text).iter().any(is_ours) => {
+                Ok(deferred::MASK.to_owned())
+            }
             deferred::Part::Computed(text) => deferred::expand(text, &lookup),
         };
         deferred::parts(text).into_iter().map(show).collect()
@@ -193,7 +209,12 @@ impl Filling<'_> {
 
     fn probes(&self, filled: &Service) -> Vec<Probe> {
         let steps = self.entry.backend_checks.iter().filter_map(|index| filled.octocompose.health.get(*index));
-        let probe = |step| Some(Probe { check: super::health::backend_check(&self.entry.name, filled, step, &self.runner.revision.tools)?, step: step.clone() });
+        let probe = |step| {
+            Some(Probe {
+                check: super::health::backend_check(&self.entry.name, filled, step, &self.runner.revision.tools)?,
+                step: step.clone(),
+            })
+        };
         steps.filter_map(probe).collect()
     }
 
@@ -227,11 +248,14 @@ impl Filling<'_> {
             Section::Values => ("", "/run/octocompose"),
         };
         let on_host = self.files_dir().map(|dir| dir.join(folder).join(&reference.source));
-        let mode = reference.mode.as_deref().and_then(|mode| u32::from_str_radix(mode.trim_start_matches("0o"), 8).ok());
+        let mode =
+            reference.mode.as_deref().and_then(|mode| u32::from_str_radix(mode.trim_start_matches("0o"), 8).ok());
         let id = |id: &Option<String>| id.as_deref().and_then(|id| id.parse().ok());
         Ok(UnitFile {
             mode: mode.unwrap_or(if secret && on_host.is_some() { 0o400 } else { 0o444 }),
-            path: on_host.unwrap_or_else(|| Path::new(in_container).join(reference.target.as_ref().unwrap_or(&reference.source))),
+            path: on_host.unwrap_or_else(|| {
+                Path::new(in_container).join(reference.target.as_ref().unwrap_or(&reference.source))
+            }),
             uid: id(&reference.uid),
             gid: id(&reference.gid),
             origin: file.origin.clone(),
@@ -244,11 +268,13 @@ impl Filling<'_> {
 
 /// Makes `service` one that ends.
 fn finish_once(service: &mut Service, role: Role) {
-    let retries = Some(service.restart_policy()).filter(|policy| role == Role::Job && matches!(policy, Restart::OnFailure(_)));
+    let retries =
+        Some(service.restart_policy()).filter(|policy| role == Role::Job && matches!(policy, Restart::OnFailure(_)));
     (service.restart, service.deploy.restart_policy) = (retries, None);
     if role != Role::Job {
         let switched_off = crate::model::Healthcheck { disable: true, ..Default::default() };
-        (service.ports, service.expose, service.healthcheck, service.container_name) = (vec![], vec![], Some(switched_off), None);
+        (service.ports, service.expose, service.healthcheck, service.container_name) =
+            (vec![], vec![], Some(switched_off), None);
         (service.octocompose.health, service.post_start, service.pre_stop) = (vec![], vec![], vec![]);
     }
 }

@@ -31,8 +31,6 @@ pub(super) struct Intent {
     pub joined: Map<String>,
     /// For each service with join or leave actions, the replicas that are members.
     pub members: Map<BTreeSet<u32>>,
-    /// Named volumes have been mounted, and not removed since.
-    pub has_data: bool,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]

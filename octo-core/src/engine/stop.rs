@@ -35,8 +35,18 @@ pub(super) struct Halt<'a> {
 impl Halt<'_> {
     /// The revision and entry that a unit was made from.
     pub fn owner(&self, seen: &Seen) -> Option<(&Runner, &Entry)> {
-        let entry = |runner: &&Runner| runner.revision.entries.get(&seen.unit.identity.service).is_some_and(|entry| entry.hash(seen.unit.identity.replica) == seen.unit.identity.hash);
-        self.runners.iter().copied().find(entry).map(|runner| (runner, &*runner.revision.entries[&seen.unit.identity.service]))
+        let entry = |runner: &&Runner| {
+            runner
+                .revision
+                .entries
+                .get(&seen.unit.identity.service)
+                .is_some_and(|entry| entry.hash(seen.unit.identity.replica) == seen.unit.identity.hash)
+        };
+        self.runners
+            .iter()
+            .copied()
+            .find(entry)
+            .map(|runner| (runner, &*runner.revision.entries[&seen.unit.identity.service]))
     }
 
     pub async fn unit(&self, seen: &Seen) -> Result<()> {
@@ -58,15 +68,26 @@ impl Halt<'_> {
     /// Stops the services, each once those that depend on it have ended. Gives those that were running.
     pub async fn services(&self, names: &[String], snapshot: &Snapshot) -> Result<Vec<String>> {
         let entry = |name: &String| self.runners.iter().find_map(|runner| runner.revision.entries.get(name));
-        let ended: Map<watch::Sender<bool>> = names.iter().map(|name| (name.clone(), watch::Sender::new(false))).collect();
-        let known = self.runners.iter().flat_map(|runner| &runner.revision.entries).map(|(name, entry)| (name, &entry.service));
-        let position: std::collections::BTreeMap<&str, usize> = order::start_order(known).into_iter().zip(0..).collect();
+        let ended: Map<watch::Sender<bool>> =
+            names.iter().map(|name| (name.clone(), watch::Sender::new(false))).collect();
+        let known =
+            self.runners.iter().flat_map(|runner| &runner.revision.entries).map(|(name, entry)| (name, &entry.service));
+        let position: std::collections::BTreeMap<&str, usize> =
+            order::start_order(known).into_iter().zip(0..).collect();
         let mut dependants: Map<Vec<&String>> = Map::new();
         for name in ended.keys() {
             // A dependency that isn't being stopped still orders those on both sides of it.
-            let beyond = |other: &str| entry(&other.to_owned()).filter(|_| other == name || !ended.contains_key(other)).into_iter().flat_map(|entry| entry.service.depends_on.keys().cloned());
+            let beyond = |other: &str| {
+                entry(&other.to_owned())
+                    .filter(|_| other == name || !ended.contains_key(other))
+                    .into_iter()
+                    .flat_map(|entry| entry.service.depends_on.keys().cloned())
+            };
             let is_earlier = |dependency: &String| position.get(dependency.as_str()) < position.get(name.as_str());
-            order::closure([name.clone()], beyond).into_iter().filter(is_earlier).for_each(|dependency| dependants.entry(dependency).or_default().push(name));
+            order::closure([name.clone()], beyond)
+                .into_iter()
+                .filter(is_earlier)
+                .for_each(|dependency| dependants.entry(dependency).or_default().push(name));
         }
         let (ended, dependants) = (&ended, &dependants);
         let mut stops = FuturesUnordered::new();
@@ -92,11 +113,19 @@ impl Halt<'_> {
     }
 
     async fn service(&self, name: &str, snapshot: &Snapshot) -> Result<bool> {
-        let live: Vec<&Seen> = snapshot.members(name).filter(|seen| !seen.unit.has_ended() || seen.unit.instances.iter().any(|instance| !instance.state.has_ended())).collect();
+        let live: Vec<&Seen> = snapshot
+            .members(name)
+            .filter(|seen| {
+                !seen.unit.has_ended() || seen.unit.instances.iter().any(|instance| !instance.state.has_ended())
+            })
+            .collect();
         if !live.is_empty() {
             self.deployment.reporter().phase(name, Phase::Stopping, "");
         }
-        join_all(live.iter().map(|seen| self.unit(seen)).collect::<Vec<_>>()).await.into_iter().collect::<Result<()>>()?;
+        join_all(live.iter().map(|seen| self.unit(seen)).collect::<Vec<_>>())
+            .await
+            .into_iter()
+            .collect::<Result<()>>()?;
         self.deployment.front_hold(name, &[]).await?;
         if !live.is_empty() {
             self.deployment.reporter().phase(name, Phase::Stopped, "");
@@ -110,8 +139,15 @@ impl Runner {
     /// Runs Compose's hooks in the unit's running instances.
     pub async fn run_hooks(&self, entry: &Entry, hooks: &[Hook], unit: &Unit) -> Result<()> {
         let filling = self.filling(entry, &unit.identity);
-        for (instance, hook) in unit.instances.iter().filter(|instance| instance.state == State::Running).flat_map(|instance| hooks.iter().map(move |hook| (instance, hook))).collect::<Vec<_>>() {
-            let env = hook.environment.iter().filter_map(|(name, value)| Some((name.clone(), value.clone()?))).collect();
+        for (instance, hook) in unit
+            .instances
+            .iter()
+            .filter(|instance| instance.state == State::Running)
+            .flat_map(|instance| hooks.iter().map(move |hook| (instance, hook)))
+            .collect::<Vec<_>>()
+        {
+            let env =
+                hook.environment.iter().filter_map(|(name, value)| Some((name.clone(), value.clone()?))).collect();
             let command = Command {
                 argv: filling.texts(&hook.command)?,
                 env: filling.variables(&env)?,
@@ -142,9 +178,14 @@ impl Deployment {
             if runner.is_some() && !options.transient {
                 self.even_if_full(change.update(|intent| intent.stopped.extend(names.clone())).await)?;
             }
-            let schedules = names.iter().flat_map(|name| snapshot.all_of(name)).filter(|seen| seen.unit.identity.role == Role::Schedule);
+            let schedules = names
+                .iter()
+                .flat_map(|name| snapshot.all_of(name))
+                .filter(|seen| seen.unit.identity.role == Role::Schedule);
             try_join_all(schedules.map(|seen| self.remove_unit(seen)).collect::<Vec<_>>()).await?;
-            let stopped = Halt { deployment: self, runners: runner.iter().collect(), force: options.force }.services(&names, &snapshot).await;
+            let stopped = Halt { deployment: self, runners: runner.iter().collect(), force: options.force }
+                .services(&names, &snapshot)
+                .await;
             self.even_if_full(self.settle_agent(runner.as_ref().map(|runner| &*runner.revision)).await)?;
             stopped
         };
@@ -159,20 +200,41 @@ impl Deployment {
             let revision = self.revision(change.load().await?.current).await?.ok_or_else(|| self.not_started())?;
             options.services.iter().try_for_each(|name| revision.entry(name).map(drop))?;
             let all = revision.entries.values().filter(|entry| !entry.is_job()).map(|entry| entry.name.clone());
-            let restarts: BTreeSet<String> = if options.services.is_empty() { all.collect() } else { options.services.iter().cloned().collect() };
+            let restarts: BTreeSet<String> =
+                if options.services.is_empty() { all.collect() } else { options.services.iter().cloned().collect() };
             let followers = |name: &str| {
-                let follows = revision.entries.values().filter(|entry| entry.service.depends_on.get(name).is_some_and(|on| on.restart));
+                let follows = revision
+                    .entries
+                    .values()
+                    .filter(|entry| entry.service.depends_on.get(name).is_some_and(|on| on.restart));
                 follows.map(|entry| entry.name.clone()).collect::<Vec<_>>()
             };
-            let mut scope = if options.services.is_empty() { restarts.clone() } else { order::closure(restarts.clone(), followers) };
+            let mut scope = if options.services.is_empty() {
+                restarts.clone()
+            } else {
+                order::closure(restarts.clone(), followers)
+            };
             // One that never started must still wait for what it depends on.
             let snapshot = change.observer.now().await?;
             let unstarted = restarts.iter().filter(|name| snapshot.members(name).next().is_none()).cloned();
-            scope.extend(order::closure(unstarted, |name| revision.entries.get(name).into_iter().flat_map(|entry| entry.service.depends_on.keys().cloned())));
+            scope.extend(order::closure(unstarted, |name| {
+                revision.entries.get(name).into_iter().flat_map(|entry| entry.service.depends_on.keys().cloned())
+            }));
             change.announce("Restarting");
             change.update(|intent| intent.stopped.retain(|name| !restarts.contains(name))).await?;
-            let (runner, options) = (self.runner(revision.clone()).await?, ApplyOptions { force: options.force, ..ApplyOptions::default() });
-            let request = Restore { change: &change, runner: &runner, other: None, mode: Mode::Restore, scope: Some(&scope), restarts: &restarts, options: &options };
+            let (runner, options) = (
+                self.runner(revision.clone()).await?,
+                ApplyOptions { force: options.force, ..ApplyOptions::default() },
+            );
+            let request = Restore {
+                change: &change,
+                runner: &runner,
+                other: None,
+                mode: Mode::Restore,
+                scope: Some(&scope),
+                restarts: &restarts,
+                options: &options,
+            };
             let restarted = request.run().await;
             self.settle_agent(Some(&revision)).await.and(restarted)
         };
@@ -187,13 +249,27 @@ impl Deployment {
             let (intent, snapshot) = (change.load().await?, change.observer.now().await?);
             let runner = self.runner(self.revision(intent.current).await?.ok_or_else(|| self.not_started())?).await?;
             let entry = runner.revision.entry(&unit.service)?;
-            let wanted = snapshot.members(&unit.service).find(|seen| seen.unit.identity.name == unit.name && entry.is_current(seen));
+            let wanted = snapshot
+                .members(&unit.service)
+                .find(|seen| seen.unit.identity.name == unit.name && entry.is_current(seen));
             let Some(seen) = wanted.filter(|_| !intent.stopped.contains(&unit.service)) else { return Ok(()) };
             runner.secrets.ask_again(self, &runner.revision, std::slice::from_ref(&unit.service)).await?;
             Halt { deployment: self, runners: vec![&runner], force: false }.unit(seen).await?;
             let (scope, options) = (BTreeSet::from([unit.service.clone()]), ApplyOptions::default());
             let restarts = &super::deploy::NONE;
-            Restore { change: &change, runner: &runner, other: None, mode: Mode::Restore, scope: Some(&scope), restarts, options: &options }.run().await.map(drop)
+            Restore {
+                change: &change,
+                runner: &runner,
+                other: None,
+                mode: Mode::Restore,
+                scope: Some(&scope),
+                restarts,
+                options: &options,
+            }
+            .run()
+            .await?;
+            self.emit(EventKind::Restarted, Some(&unit.service), None, format!("{} restarted", unit.service));
+            Ok(())
         };
         let result = change.guard(work).await;
         change.end(result).await
@@ -213,32 +289,41 @@ impl Deployment {
         // Recorded first, so that a control loop leaves alone what an interrupted `down` has removed.
         self.even_if_full(change.update(|intent| intent.stopped.extend(names.clone())).await)?;
         Halt { deployment: self, runners: runner.iter().collect(), force: false }.services(&names, &snapshot).await?;
-        let mut snapshot = snapshot;
-        // A probe's unit may appear while the others go.
-        for _ in 0..3 {
-            try_join_all(snapshot.units().map(|seen| self.remove_unit(seen)).collect::<Vec<_>>()).await?;
-            for name in snapshot.services.keys() {
-                self.reporter().phase(name, Phase::Removed, "");
-                self.emit(EventKind::Removed, Some(name), None, format!("{name} removed"));
-            }
-            snapshot = change.observer.now().await?;
+        try_join_all(snapshot.units().map(|seen| self.remove_unit(seen)).collect::<Vec<_>>()).await?;
+        // A probe's unit may have appeared meanwhile.
+        try_join_all(change.observer.now().await?.units().map(|seen| self.remove_unit(seen)).collect::<Vec<_>>())
+            .await?;
+        for name in snapshot.services.keys() {
+            self.reporter().phase(name, Phase::Removed, "");
+            self.emit(EventKind::Removed, Some(name), None, format!("{name} removed"));
+        }
+        let intent = change.intent().await;
+        let clear = |intent: &mut Intent| {
+            let kept = if volumes { Intent::default() } else { intent.clone() };
+            let revisions = intent.revisions.clone();
+            *intent = Intent {
+                revisions,
+                joined: kept.joined,
+                members: kept.members,
+                scale: kept.scale,
+                ..Intent::default()
+            };
+        };
+        change.update(clear).await?;
+        self.even_if_full(self.settle_agent(None).await)?;
+        if volumes {
+            self.remove_host_volumes(&intent).await?;
         }
         for target in self.0.targets.values() {
             target.operator.teardown(volumes).await?;
         }
+        // Last, as data must never outlive its password. What the last notifications need stays.
         if volumes {
-            self.remove_host_volumes(&change.intent().await).await?;
             let secrets = self.open_secrets().await.unwrap_or_else(|_| super::secrets::Secrets::offline(self));
-            secrets.forget_all_but(runner.iter().flat_map(|runner| runner.revision.secrets.values()).collect());
-            secrets.replace_stored(self).await?;
+            secrets
+                .purge(self, &runner.iter().flat_map(|runner| runner.revision.secrets.values()).collect::<Vec<_>>())
+                .await?;
         }
-        let clear = |intent: &mut Intent| {
-            let (joined, members) = if volumes { Default::default() } else { (intent.joined.clone(), intent.members.clone()) };
-            let scale = if volumes { Map::new() } else { intent.scale.clone() };
-            *intent = Intent { revisions: intent.revisions.clone(), joined, members, scale, ..Intent::default() };
-        };
-        change.update(clear).await?;
-        self.settle_agent(runner.as_ref().map(|runner| &*runner.revision)).await?;
         self.forget()
     }
 
@@ -254,7 +339,11 @@ impl Deployment {
             for summary in intent.revisions.iter().skip(revisions.len()) {
                 revisions.push(self.revision(Some(summary.revision)).await?);
             }
-            let named = revisions.iter().flatten().flat_map(|revision| revision.entries.values()).flat_map(|entry| &entry.volumes);
+            let named = revisions
+                .iter()
+                .flatten()
+                .flat_map(|revision| revision.entries.values())
+                .flat_map(|entry| &entry.volumes);
             named.filter(|(_, volume)| !volume.external).try_for_each(|(key, _)| files::remove(&volumes.join(key)))?;
         }
         Ok(())
@@ -267,7 +356,9 @@ impl Deployment {
             existing.extend(target.operator.volumes().await?);
             if let Layout::Host { volumes, .. } = &target.placement.layout {
                 let folders = std::fs::read_dir(volumes).into_iter().flatten().flatten();
-                let used = folders.filter(|folder| std::fs::read_dir(folder.path()).map_or(true, |mut inside| inside.next().is_some()));
+                let used = folders.filter(|folder| {
+                    std::fs::read_dir(folder.path()).map_or(true, |mut inside| inside.next().is_some())
+                });
                 existing.extend(used.filter_map(|folder| folder.file_name().into_string().ok()));
             }
         }
@@ -306,8 +397,13 @@ impl Deployment {
 }
 
 /// `asked`, or every service if it is empty.
-pub(super) fn known_services(asked: &[String], revision: Option<&Revision>, snapshot: &Snapshot) -> Result<Vec<String>> {
-    let known: BTreeSet<&String> = revision.into_iter().flat_map(|revision| revision.entries.keys()).chain(snapshot.services.keys()).collect();
+pub(super) fn known_services(
+    asked: &[String],
+    revision: Option<&Revision>,
+    snapshot: &Snapshot,
+) -> Result<Vec<String>> {
+    let known: BTreeSet<&String> =
+        revision.into_iter().flat_map(|revision| revision.entries.keys()).chain(snapshot.services.keys()).collect();
     if let Some(name) = asked.iter().find(|name| !known.contains(name)) {
         let hint = text::suggest(name, known.iter().map(|known| known.as_str()));
         return Err(Error::usage(format!("there is no service `{name}` in this deployment")).with_hint(hint));

@@ -19,6 +19,7 @@ pub(super) const RUN: &str = "run";
 pub(super) const VAULT: &str = "vault-client";
 /// How many last lines of output an error shows.
 pub(super) const SHOWN_LINES: usize = 20;
+pub(super) const VALIDATE_TIMEOUT: Duration = Duration::from_secs(60);
 /// Stands for no limit.
 pub(super) const UNLIMITED: Duration = Duration::from_secs(365 * 86_400);
 
@@ -40,14 +41,30 @@ impl Answer {
         let text = |value: &Json| value.as_str().map_or_else(|| value.to_string(), str::to_owned);
         for line in output.stdout.lines() {
             let object = line.trim_start().starts_with('{').then(|| serde_json::from_str::<Json>(line).ok()).flatten();
-            let Some(object) = object.filter(|object| ["message", "env", "secrets"].iter().any(|key| object.get(key).is_some())) else {
+            let Some(object) =
+                object.filter(|object| ["message", "env", "secrets"].iter().any(|key| object.get(key).is_some()))
+            else {
                 answer.log.push(line.to_owned());
                 continue;
             };
-            let serious = object["level"].as_str().is_some_and(|level| ["warn", "warning", "error", "fatal"].contains(&level.to_lowercase().as_str()));
+            let serious = object["level"]
+                .as_str()
+                .is_some_and(|level| ["warn", "warning", "error", "fatal"].contains(&level.to_lowercase().as_str()));
             answer.messages.extend(object.get("message").map(|message| (serious, text(message))));
-            let pairs = |key: &str| object[key].as_object().into_iter().flatten().map(|(name, value)| (name.clone(), text(value))).collect::<Vec<_>>();
-            let usable = |(name, value): &(String, String)| !name.is_empty() && !name.contains(['=', '\0']) && !value.contains('\0') && !deferred::has_reserved(value);
+            let pairs = |key: &str| {
+                object[key]
+                    .as_object()
+                    .into_iter()
+                    .flatten()
+                    .map(|(name, value)| (name.clone(), text(value)))
+                    .collect::<Vec<_>>()
+            };
+            let usable = |(name, value): &(String, String)| {
+                !name.is_empty()
+                    && !name.contains(['=', '\0'])
+                    && !value.contains('\0')
+                    && !deferred::has_reserved(value)
+            };
             answer.env.extend(pairs("env").into_iter().filter(usable));
             answer.secrets.extend(pairs("secrets"));
         }
@@ -57,7 +74,13 @@ impl Answer {
 
     /// The error of a tool that didn't pass.
     pub fn failure(&self, tool: &str) -> Error {
-        let said = self.messages.iter().rev().find(|(serious, _)| *serious).or(self.messages.last()).map(|(_, message)| message);
+        let said = self
+            .messages
+            .iter()
+            .rev()
+            .find(|(serious, _)| *serious)
+            .or(self.messages.last())
+            .map(|(_, message)| message);
         let last = self.log.iter().skip(self.log.len().saturating_sub(SHOWN_LINES)).map(|line| shorten(line));
         let message = match said.or(self.log.first().filter(|_| self.log.len() == 1)) {
             Some(said) => format!("{tool} failed with status {}: {}", self.status, shorten(said)),
@@ -82,7 +105,10 @@ pub(super) fn input(shown: Json) -> Arc<[u8]> {
 
 /// A step for a person.
 pub(super) fn describe(step: &Step) -> String {
-    let words = [&step.tool].into_iter().chain(&step.args).map(|word| deferred::masked(word).split_whitespace().collect::<Vec<_>>().join(" "));
+    let words = [&step.tool]
+        .into_iter()
+        .chain(&step.args)
+        .map(|word| deferred::masked(word).split_whitespace().collect::<Vec<_>>().join(" "));
     let line = words.collect::<Vec<_>>().join(" ");
     line.char_indices().nth(100).map_or(line.clone(), |(end, _)| format!("{}…", &line[..end]))
 }
@@ -101,13 +127,15 @@ pub(super) struct Occasion<'a> {
 impl Runner {
     /// Runs a step. One that doesn't pass is an error, with secrets masked.
     pub async fn pass(&self, step: &Step, occasion: &Occasion<'_>) -> Result<Answer> {
-        let answer = self.call(step, occasion).await.map_err(|error| self.secrets.mask_error(error.context(&step.tool)))?;
+        let answer =
+            self.call(step, occasion).await.map_err(|error| self.secrets.mask_error(error.context(&step.tool)))?;
         if answer.status == 0 { Ok(answer) } else { Err(self.secrets.mask_error(answer.failure(&step.tool))) }
     }
 
     /// Shows what a step that passed had to say.
     pub fn relay(&self, service: &str, step: &Step, answer: &Answer) {
-        let (reporter, line) = (self.deployment.reporter(), |text: &str| self.secrets.mask(&format!("{service}: {}: {text}", step.tool)));
+        let (reporter, line) =
+            (self.deployment.reporter(), |text: &str| self.secrets.mask(&format!("{service}: {}: {text}", step.tool)));
         answer.log.iter().for_each(|text| reporter.send(Progress::Debug(line(text))));
         for (serious, text) in &answer.messages {
             if *serious { reporter.warn(Error::failed(line(text))) } else { reporter.note(line(text)) }
@@ -121,12 +149,15 @@ impl Runner {
         let mut env = occasion.env.clone();
         env.extend(step.env.clone());
         let found = self.revision.tools.get(&step.tool);
-        let image = found.and_then(|tool| tool.image.as_ref()).filter(|_| self.target(entry).is_ok_and(|target| target.placement.capabilities.images));
+        let image = found
+            .and_then(|tool| tool.image.as_ref())
+            .filter(|_| self.target(entry).is_ok_and(|target| target.placement.capabilities.images));
         let output = match (step.tool.as_str(), instance, image) {
             (RUN, Some(instance), _) => {
                 let mut argv = filling.spec(entry.service.clone())?.service.entrypoint.unwrap_or_default();
                 argv.extend(filling.texts(&step.args)?);
-                let command = Command { argv, env: filling.variables(&env)?, timeout: Some(Span(timeout)), ..Command::default() };
+                let command =
+                    Command { argv, env: filling.variables(&env)?, timeout: Some(Span(timeout)), ..Command::default() };
                 self.capture_exec(entry, instance, &command).await?
             }
             (RUN, None, _) => {
@@ -148,12 +179,21 @@ impl Runner {
         let entry = occasion.filling.entry;
         let mut service = Service { networks: entry.service.networks.clone(), ..image.clone() };
         service.command = Some(image.command.iter().flatten().chain(&step.args).cloned().collect());
-        service.environment = self.tool_variables(occasion).into_iter().chain(env).map(|(name, value)| (name, Some(value))).collect();
+        service.environment =
+            self.tool_variables(occasion).into_iter().chain(env).map(|(name, value)| (name, Some(value))).collect();
         service.octocompose.target.clone_from(&entry.service.octocompose.target);
         service.octocompose.kubernetes.pull_secrets.clone_from(&entry.service.octocompose.kubernetes.pull_secrets);
-        let bare = Entry { name: entry.name.clone(), service: service.clone(), networks: entry.networks.clone(), secrets: entry.secrets.clone(), ..Entry::default() };
+        let bare = Entry {
+            name: entry.name.clone(),
+            service: service.clone(),
+            networks: entry.networks.clone(),
+            secrets: entry.secrets.clone(),
+            ..Entry::default()
+        };
         let identity = match occasion.instance {
-            Some(instance) => Identity { replica: instance.unit.replica, ..self.one_off(entry, crate::operator::Role::Run, "tool")? },
+            Some(instance) => {
+                Identity { replica: instance.unit.replica, ..self.one_off(entry, crate::operator::Role::Run, "tool")? }
+            }
             None => occasion.filling.identity.clone(),
         };
         let spec = Filling { entry: &bare, identity: &identity, ..occasion.filling }.spec(service)?;
@@ -163,11 +203,18 @@ impl Runner {
     fn tool_variables(&self, occasion: &Occasion<'_>) -> Map<String> {
         let identity = occasion.filling.identity;
         let replica = occasion.instance.map(|_| ("OCTO_REPLICA", identity.replica.to_string()));
-        let names = [("OCTO_PROJECT", self.deployment.project().to_owned()), ("OCTO_SERVICE", identity.service.clone())];
+        let names =
+            [("OCTO_PROJECT", self.deployment.project().to_owned()), ("OCTO_SERVICE", identity.service.clone())];
         names.into_iter().chain(replica).map(|(name, value)| (name.to_owned(), value)).collect()
     }
 
-    async fn on_this_host(&self, step: &Step, env: &Map<String>, occasion: &Occasion<'_>, timeout: Duration) -> Result<ToolOutput> {
+    async fn on_this_host(
+        &self,
+        step: &Step,
+        env: &Map<String>,
+        occasion: &Occasion<'_>,
+        timeout: Duration,
+    ) -> Result<ToolOutput> {
         let filling = &occasion.filling;
         let args = filling.texts(&step.args)?;
         let tool = match BuiltIn::parse(&step.tool, &args)? {
@@ -175,21 +222,29 @@ impl Runner {
             None => self.host_tool(&step.tool)?,
         };
         let mut call = self.host_call(tool, args, timeout);
-        self.tool_variables(occasion).into_iter().chain(filling.variables(env)?).for_each(|(name, value)| call.env.set(name, value));
+        self.tool_variables(occasion)
+            .into_iter()
+            .chain(filling.variables(env)?)
+            .for_each(|(name, value)| call.env.set(name, value));
         match &call.tool {
-            Tool::Check(BuiltIn::OpenPort(address)) if self.port_is_no_concern(filling.entry, address).await? => return Ok(ToolOutput::default()),
+            Tool::Check(BuiltIn::OpenPort(address)) if self.port_is_no_concern(filling.entry, address).await? => {
+                return Ok(ToolOutput::default());
+            }
             Tool::Check(BuiltIn::OpenPort(_)) => {}
             Tool::Check(check) => call.route = self.route(check.address(), occasion).await?,
             _ => {}
         }
-        let mentions_files = step.args.iter().chain(env.values()).any(|text| deferred::values(text).contains(&Value::Files));
-        let _lent = if mentions_files && occasion.instance.is_none() { Some(LentFiles::write(filling)?) } else { None };
+        let mentions_files =
+            step.args.iter().chain(env.values()).any(|text| deferred::values(text).contains(&Value::Files));
+        let _lent = if mentions_files && occasion.instance.is_none() { Some(lend_files(filling)?) } else { None };
         self.deployment.engine().plugins("run tools")?.run_tool(&call).await
     }
 
     fn host_tool(&self, name: &str) -> Result<Tool> {
         let executable = self.revision.tools.get(name).and_then(|tool| tool.executable.clone()).map(Tool::Executable);
-        executable.or((name == VAULT).then_some(Tool::Vault)).ok_or_else(|| Error::failed("it is not installed").with_hint("run `octoctl start`"))
+        executable
+            .or((name == VAULT).then_some(Tool::Vault))
+            .ok_or_else(|| Error::failed("it is not installed").with_hint("run `octoctl start`"))
     }
 
     pub fn host_call(&self, tool: Tool, args: Vec<String>, timeout: Duration) -> ToolCall {
@@ -217,8 +272,15 @@ impl Runner {
         let entry = occasion.filling.entry;
         let target = self.target(entry)?;
         match (address.own_port(&entry.name), occasion.instance, address) {
-            (Some(port), Some(instance), _) if !target.placement.layout.is_host() => target.operator.reach(instance, port).await.map(Some),
-            (Some(port), Some(instance), _) => Ok(instance.unit.listen.get(&port).filter(|listen| **listen != port).map(|listen| Route::direct("127.0.0.1", *listen))),
+            (Some(port), Some(instance), _) if !target.placement.layout.is_host() => {
+                target.operator.reach(instance, port).await.map(Some)
+            }
+            (Some(port), Some(instance), _) => Ok(instance
+                .unit
+                .listen
+                .get(&port)
+                .filter(|listen| **listen != port)
+                .map(|listen| Route::direct("127.0.0.1", *listen))),
             (None, _, Address::Tcp(host, port)) if !target.placement.layout.is_host() => {
                 match self.revision.entries.keys().find(|name| *name == host || text::dns_label(name) == *host) {
                     Some(service) => self.deployment.reach(service, Some(*port)).await.map(Some),
@@ -237,7 +299,11 @@ impl Runner {
         let sent = match (&to.webhook, &to.tool) {
             (Some(url), _) => plugins.post(&fill(url)?, &body).await,
             (None, Some(tool)) => {
-                let mut call = self.host_call(self.host_tool(tool)?, to.args.iter().map(fill).collect::<Result<_>>()?, Duration::from_secs(30));
+                let mut call = self.host_call(
+                    self.host_tool(tool)?,
+                    to.args.iter().map(fill).collect::<Result<_>>()?,
+                    Duration::from_secs(30),
+                );
                 call.env.set("OCTO_PROJECT", self.deployment.project());
                 call.env.set("OCTO_EVENT", body.to_string());
                 let answer = plugins.run_tool(&call).await.map(|output| Answer::read(&output));
@@ -254,7 +320,13 @@ impl Runner {
         Ok(ToolOutput { status, stdout: stdout.text(), stderr: stderr.text() })
     }
 
-    async fn capture_unit(&self, entry: &Entry, spec: &UnitSpec, input: Option<Arc<[u8]>>, timeout: Duration) -> Result<ToolOutput> {
+    async fn capture_unit(
+        &self,
+        entry: &Entry,
+        spec: &UnitSpec,
+        input: Option<Arc<[u8]>>,
+        timeout: Duration,
+    ) -> Result<ToolOutput> {
         let (mut io, stdout, stderr) = Io::captured();
         if let Some(input) = input {
             io = io.with_stdin(std::io::Cursor::new(input));
@@ -264,22 +336,12 @@ impl Runner {
     }
 }
 
-/// A unit's files, written for a tool of this host before the unit exists.
-struct LentFiles(std::path::PathBuf);
-
-impl LentFiles {
-    fn write(filling: &Filling<'_>) -> Result<Self> {
-        let lent = Self(filling.text(&Value::Files.placeholder())?.into());
-        for file in &filling.entry.files {
-            let file = filling.file(file)?;
-            files::replace(&file.path, &file.content, false)?;
-        }
-        Ok(lent)
+/// Writes a unit's files for a tool of this host, before the unit exists.
+fn lend_files(filling: &Filling<'_>) -> Result<files::Scratch> {
+    let lent = files::Scratch(filling.text(&Value::Files.placeholder())?.into());
+    for file in &filling.entry.files {
+        let file = filling.file(file)?;
+        files::replace(&file.path, &file.content, false)?;
     }
-}
-
-impl Drop for LentFiles {
-    fn drop(&mut self) {
-        let _ = files::remove(&self.0);
-    }
+    Ok(lent)
 }

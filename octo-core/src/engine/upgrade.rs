@@ -12,17 +12,23 @@ use crate::{Error, Result, config};
 fn version_of(tag: &str) -> Option<Version> {
     let text = &tag[tag.find(|c: char| c.is_ascii_digit())?..];
     let (numbers, rest) = text.split_at(text.find(['-', '+']).unwrap_or(text.len()));
-    Version::parse(&format!("{numbers}{}{rest}", ".0".repeat(2_usize.saturating_sub(numbers.matches('.').count())))).ok()
+    Version::parse(&format!("{numbers}{}{rest}", ".0".repeat(2_usize.saturating_sub(numbers.matches('.').count()))))
+        .ok()
 }
 
 /// The releases after the chart's own that its range allows, oldest first.
 fn newer(chart: &Chart, releases: Vec<Release>) -> Vec<(Version, Release)> {
     let current = chart.version.as_deref().and_then(version_of);
     // An exact version says where to begin, and is no bound.
-    let range = chart.range.as_deref().filter(|range| !range.trim_start_matches('v').starts_with(|c: char| c.is_ascii_digit()) || range.contains(['x', '*']));
+    let range = chart.range.as_deref().filter(|range| {
+        !range.trim_start_matches('v').starts_with(|c: char| c.is_ascii_digit()) || range.contains(['x', '*'])
+    });
     let range = range.and_then(|range| VersionReq::parse(range).ok());
-    let is_allowed = |version: &Version| range.as_ref().is_none_or(|range| range.matches(&Version::new(version.major, version.minor, version.patch)));
-    let mut newer: Vec<_> = releases.into_iter().filter_map(|release| Some((version_of(&release.version)?, release))).collect();
+    let is_allowed = |version: &Version| {
+        range.as_ref().is_none_or(|range| range.matches(&Version::new(version.major, version.minor, version.patch)))
+    };
+    let mut newer: Vec<_> =
+        releases.into_iter().filter_map(|release| Some((version_of(&release.version)?, release))).collect();
     newer.retain(|(version, _)| Some(version) > current.as_ref() && is_allowed(version));
     newer.sort_by(|a, b| a.0.cmp(&b.0));
     newer.dedup_by(|a, b| a.0 == b.0);
@@ -47,15 +53,25 @@ fn at_release(chart: &Chart, release: &Release) -> Result<Chart> {
         let path = chart.url.match_indices('/').nth(2).map_or(0, |(at, _)| at);
         Some(format!("{}{}", &chart.url[..path], chart.url[path..].replace(tag, &release.version)))
     };
-    let untagged = || Error::config(format!("{} holds no version to replace", chart.include)).with_hint("put a release's tag in the URL, or list the versions in an index");
+    let untagged = || {
+        Error::config(format!("{} holds no version to replace", chart.include))
+            .with_hint("put a release's tag in the URL, or list the versions in an index")
+    };
     let url = release.url.clone().or_else(by_tag).ok_or_else(untagged)?;
-    Ok(Chart { url, sha256: release.sha256.clone().unwrap_or_default(), version: Some(release.version.clone()), ..chart.clone() })
+    Ok(Chart {
+        url,
+        sha256: release.sha256.clone().unwrap_or_default(),
+        version: Some(release.version.clone()),
+        ..chart.clone()
+    })
 }
 
 impl Project {
     async fn newer_releases(&self) -> Result<Vec<(&Chart, Vec<(Version, Release)>)>> {
         let mut found = vec![];
-        for (chart, list) in self.stack().charts.iter().filter_map(|chart| Some((chart, chart.versions.as_ref()?))).collect::<Vec<_>>() {
+        for (chart, list) in
+            self.stack().charts.iter().filter_map(|chart| Some((chart, chart.versions.as_ref()?))).collect::<Vec<_>>()
+        {
             let releases = self.deployment.engine().plugins("list releases")?.releases(list).await?;
             found.push((chart, newer(chart, releases)));
         }
@@ -75,9 +91,12 @@ impl Project {
     pub async fn upgrade_path(&self, version: Option<&str>) -> Result<Vec<UpgradeStep>> {
         let charts = self.newer_releases().await?;
         if charts.is_empty() {
-            return Err(Error::usage("no include says where its versions are listed").with_hint("give it `versions: {format, url}`"));
+            return Err(Error::usage("no include says where its versions are listed")
+                .with_hint("give it `versions: {format, url}`"));
         }
-        let wanted = version.map(|text| version_of(text).ok_or_else(|| Error::usage(format!("`{text}` is not a version")))).transpose()?;
+        let wanted = version
+            .map(|text| version_of(text).ok_or_else(|| Error::usage(format!("`{text}` is not a version"))))
+            .transpose()?;
         let mut paths = vec![];
         for (chart, newer) in &charts {
             let goal = match &wanted {
@@ -93,9 +112,12 @@ impl Project {
         paths.retain(|steps| !steps.is_empty());
         let is_there = charts.iter().any(|(chart, _)| chart.version.as_deref().and_then(version_of) == wanted);
         match (version, paths.len()) {
-            (Some(version), 0) if !is_there => Err(Error::usage(format!("{version} is not a newer release that the include's `version` allows"))
-                .with_hint("`octoctl version --check` lists those, and `octoctl rollback` goes back")),
-            (Some(version), 2..) => Err(Error::usage(format!("several charts have a release {version}")).with_hint("bound each with its include's `version`, and upgrade with no version")),
+            (Some(version), 0) if !is_there => {
+                Err(Error::usage(format!("{version} is not a newer release that the include's `version` allows"))
+                    .with_hint("`octoctl version --check` lists those, and `octoctl rollback` goes back"))
+            }
+            (Some(version), 2..) => Err(Error::usage(format!("several charts have a release {version}"))
+                .with_hint("bound each with its include's `version`, and upgrade with no version")),
             _ => Ok(paths.concat()),
         }
     }
@@ -107,14 +129,23 @@ impl Project {
         let (engine, dir) = (self.deployment.engine(), &self.loaded.dir);
         let (mut reached, mut pins, mut applied) = (self.stack().charts.clone(), vec![], vec![]);
         for step in steps {
-            let about = |error: Error| error.context(format!("the upgrade to {}", step.to.version.as_deref().unwrap_or(&step.to.url)));
+            let about = |error: Error| {
+                error.context(format!("the upgrade to {}", step.to.version.as_deref().unwrap_or(&step.to.url)))
+            };
             pins.retain(|pin: &Chart| pin.include != step.to.include);
             pins.push(step.to.clone());
             let project = engine.load_pinned(&self.source, &pins).await.map_err(about)?;
             let before = self.deployment.intent().await?.current;
             // Pinned first, so that `start` finishes a step that is interrupted.
             config::write_lock(dir, &project.stack().charts)?;
-            match project.apply_as(&format!("upgrade to {}", step.to.version.as_deref().unwrap_or_default()), Mode::Start, options).await {
+            match project
+                .apply_as(
+                    &format!("upgrade to {}", step.to.version.as_deref().unwrap_or_default()),
+                    Mode::Start,
+                    options,
+                )
+                .await
+            {
                 Ok(step) => applied.extend(step),
                 Err(error) => {
                     if self.deployment.intent().await.is_ok_and(|intent| intent.current == before) {
@@ -139,7 +170,8 @@ mod tests {
         let releases = tags.iter().map(|tag| Release { version: (*tag).into(), ..Release::default() }).collect();
         let chart = Chart { version: Some("v1.0".into()), range: Some("<4".into()), ..Chart::default() };
         let newer = newer(&chart, releases);
-        let steps: Vec<&str> = path(&newer, newer.last().unwrap()).iter().map(|release| release.version.as_str()).collect();
+        let steps: Vec<&str> =
+            path(&newer, newer.last().unwrap()).iter().map(|release| release.version.as_str()).collect();
         assert_eq!(steps, ["v1.10.0", "v2.4", "v3.1"]);
     }
 }

@@ -13,15 +13,22 @@ use crate::{Error, Result};
 impl Project {
     /// Checks that the operators can run the stack, contacting none of them. Warnings go to the reporter.
     pub fn validate(&self) -> Result<()> {
-        self.validate_services(self.stack(), None)
+        self.validate_services(self.stack(), None, true)
     }
 
-    pub(super) fn validate_services(&self, stack: &Stack, selected: Option<&BTreeSet<String>>) -> Result<()> {
+    pub(super) fn validate_services(
+        &self,
+        stack: &Stack,
+        selected: Option<&BTreeSet<String>>,
+        warns: bool,
+    ) -> Result<()> {
         let mut findings = vec![];
         for (key, target) in &self.deployment.0.targets {
             let here = |(name, service): &(&String, &Service)| {
                 let own = &service.octocompose;
-                own.target.as_deref().unwrap_or_default() == key && !own.external && selected.is_none_or(|selected| selected.contains(*name))
+                own.target.as_deref().unwrap_or_default() == key
+                    && !own.external
+                    && selected.is_none_or(|selected| selected.contains(*name))
             };
             let names: Vec<&str> = stack.services.iter().filter(here).map(|(name, _)| name.as_str()).collect();
             for name in &names {
@@ -38,7 +45,8 @@ impl Project {
             let error = Error::config(deferred::masked(&message)).at(self.loaded.place(&path)).with_hint(hint);
             match severity {
                 Severity::Error => errors.push(error),
-                Severity::Warning => self.deployment.reporter().warn(error),
+                Severity::Warning if warns => self.deployment.reporter().warn(error),
+                Severity::Warning => {}
             }
         }
         Error::all(errors)
@@ -50,7 +58,10 @@ fn confinement(name: &str, service: &Service) -> Option<Finding> {
     let own = &service.octocompose;
     let elsewhere = own.validate.iter().chain(&own.init).map(|step| step.tool.as_str());
     let mut elsewhere = elsewhere.chain(own.actions.values().filter_map(|action| action.tool.as_deref()));
-    let outward = own.health.iter().any(|step| checks::NAMES.contains(&step.tool.as_str()) && super::health::native_check(name, step).is_none());
+    let outward = own
+        .health
+        .iter()
+        .any(|step| checks::NAMES.contains(&step.tool.as_str()) && super::health::native_check(name, step).is_none());
     (outward || elsewhere.any(|tool| checks::NAMES.contains(&tool))).then(|| {
         let message = format!("{name}: here a built-in check can only be a health check of the service's own port");
         Finding::error(&["services", name, "octocompose"], message, "use `run`, or a tool with an image")
@@ -74,7 +85,11 @@ impl Review<'_> {
         self.limits(&json);
         self.shared_ports();
         if text.contains(MASK) {
-            self.refuse("", format!("it holds the mask {MASK} instead of a secret"), "use the original files, or `config show --reveal`");
+            self.refuse(
+                "",
+                format!("it holds the mask {MASK} instead of a secret"),
+                "use the original files, or `config show --reveal`",
+            );
         }
         let mounted = self.service.secrets.iter().map(|reference| Value::Secret(reference.source.clone()));
         for value in deferred::values(&text).into_iter().chain(mounted).collect::<BTreeSet<_>>() {
@@ -82,7 +97,11 @@ impl Review<'_> {
                 && self.stack.secrets.get(&secret).is_some_and(|secret| secret.external)
                 && !self.target.placement.capabilities.external_secrets
             {
-                self.refuse("secrets", format!("{} has no external secrets such as `{secret}`", self.operator()), "give the secret a `file` or another source");
+                self.refuse(
+                    "secrets",
+                    format!("{} has no external secrets such as `{secret}`", self.operator()),
+                    "give the secret a `file` or another source",
+                );
             }
         }
     }
@@ -99,13 +118,21 @@ impl Review<'_> {
         let service = self.service;
         if self.target.placement.capabilities.images {
             if service.image.is_none() && service.build.is_none() {
-                self.refuse("", format!("{} needs an image", self.operator()), "add `image` or `build`, or choose `--operator baremetal`");
+                self.refuse(
+                    "",
+                    format!("{} needs an image", self.operator()),
+                    "add `image` or `build`, or choose `--operator baremetal`",
+                );
             }
             return;
         }
         let from_repos = self.stack.repos.services.get(self.name).is_some_and(|repo| repo.baremetal.is_some());
         if service.argv().is_empty() && !from_repos && service.octocompose.systemd.unit.is_none() {
-            self.refuse("", format!("{} needs a program to run", self.operator()), "add `command`, or a binary under `repos.services`");
+            self.refuse(
+                "",
+                format!("{} needs a program to run", self.operator()),
+                "add `command`, or a binary under `repos.services`",
+            );
         }
     }
 
@@ -124,22 +151,36 @@ impl Review<'_> {
         let (service, placement) = (self.service, &self.target.placement);
         let fronted = placement.front_ports(service);
         if service.replicas() > 1 && !self.target.has_workloads() {
-            let fixed = service.ports.iter().filter(|port| port.fixed().is_some()).map(|port| (port.target, port.protocol.unwrap_or_default()));
+            let fixed = service
+                .ports
+                .iter()
+                .filter(|port| port.fixed().is_some())
+                .map(|port| (port.target, port.protocol.unwrap_or_default()));
             let held: Vec<_> = if placement.layout.is_host() { service.container_ports() } else { fixed.collect() };
-            let shared = |(target, protocol): &&(u16, Protocol)| *protocol != Protocol::Tcp || !fronted.iter().any(|port| port.target == *target);
+            let shared = |(target, protocol): &&(u16, Protocol)| {
+                *protocol != Protocol::Tcp || !fronted.iter().any(|port| port.target == *target)
+            };
             if let Some((port, protocol)) = held.iter().find(shared) {
                 let hint = "only a service's TCP ports on this host can be shared; run one replica, or publish a range";
-                self.refuse("ports", format!("{} replicas can't share the port {port}/{protocol}", service.replicas()), hint);
+                self.refuse(
+                    "ports",
+                    format!("{} replicas can't share the port {port}/{protocol}", service.replicas()),
+                    hint,
+                );
             }
             if service.container_name.is_some() && placement.capabilities.images {
                 self.refuse("container_name", "replicas can't share a `container_name`".into(), "remove it");
             }
         }
         if placement.layout.is_host() && !fronted.is_empty() {
-            let told = (&service.entrypoint, &service.command, &service.environment, self.stack.rendered.get(self.name));
+            let told =
+                (&service.entrypoint, &service.command, &service.environment, self.stack.rendered.get(self.name));
             let told = deferred::values(&serde_json::to_string(&told).unwrap_or_default());
             if let Some(port) = fronted.iter().find(|port| !told.contains(&Value::Port(port.target))) {
-                let message = format!("the front holds the port {}, but the service is never told where to listen instead", port.port);
+                let message = format!(
+                    "the front holds the port {}, but the service is never told where to listen instead",
+                    port.port
+                );
                 self.refuse("ports", message, "pass `{{.service.port}}` in its command, environment or a config");
             }
         }

@@ -91,6 +91,11 @@ pub trait Operator: Send + Sync {
         Ok(())
     }
 
+    /// As [`Operator::stop`], with no grace period.
+    async fn kill(&self, unit: &Identity) -> Result<()> {
+        self.stop(unit).await
+    }
+
     /// Starts a stopped [foreign](Unit::foreign) unit again, when its replacement failed.
     async fn resume(&self, unit: &Identity) -> Result<()> {
         Err(Error::unsupported(format!("this operator can't resume {}", unit.name)))

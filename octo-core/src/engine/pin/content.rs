@@ -16,7 +16,8 @@ const LARGEST_MOUNTED: u64 = 16 << 20;
 pub(in crate::engine) fn read_mounted(path: &Path) -> Result<Vec<u8>> {
     let mut content = vec![];
     File::open(path).and_then(|file| file.take(LARGEST_MOUNTED + 1).read_to_end(&mut content)).map_err(|cause| {
-        Error::config(format!("can't read {}: {cause}", path.display())).with_hint("`file` names one file, relative to the file that it stands in")
+        Error::config(format!("can't read {}: {cause}", path.display()))
+            .with_hint("`file` names one file, relative to the file that it stands in")
     })?;
     if content.len() as u64 > LARGEST_MOUNTED {
         return Err(Error::config(format!("{} is larger than 16 MiB", path.display())).with_hint("put it in a volume"));
@@ -31,7 +32,8 @@ pub(super) fn inputs(service: &Service, copies: bool) -> Result<Map<String>> {
     let hash = |path: &Path| {
         let mut hasher = Sha256::new();
         add(&mut hasher, path, true).map_err(|cause| {
-            Error::config(format!("can't read the input {}: {cause}", path.display())).with_hint("`inputs` names files and folders that exist")
+            Error::config(format!("can't read the input {}: {cause}", path.display()))
+                .with_hint("`inputs` names files and folders that exist")
         })?;
         Ok((path.display().to_string(), hex::encode(hasher.finalize())))
     };

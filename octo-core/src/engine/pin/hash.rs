@@ -26,7 +26,8 @@ pub(super) fn assign(entries: &mut Map<Entry>, deployment: &Deployment) -> Resul
         entry.hashes = hashes(entry, &deployment.target(entry.target())?.placement)?;
     }
     let sharing = entries.values().any(|entry| !shared_with(&entry.service).is_empty());
-    let order = if sharing { order::start_order(entries.iter().map(|(name, entry)| (name, &entry.service))) } else { vec![] };
+    let order =
+        if sharing { order::start_order(entries.iter().map(|(name, entry)| (name, &entry.service))) } else { vec![] };
     for name in order.into_iter().map(str::to_owned).collect::<Vec<_>>() {
         let entry = &entries[&name];
         let is_sidecar = deployment.target(entry.target())?.placement.capabilities.sidecars;
@@ -34,7 +35,11 @@ pub(super) fn assign(entries: &mut Map<Entry>, deployment: &Deployment) -> Resul
             // A sidecar is part of its owner's unit. Elsewhere a unit can't outlive the one it borrows from.
             let (whole, part) = if is_sidecar { (&owner, &name) } else { (&name, &owner) };
             let Some(part) = entries.get(part).map(|part| part.hash(0).to_owned()) else { continue };
-            entries.get_mut(whole).into_iter().flat_map(|whole| &mut whole.hashes).for_each(|hash| *hash = digest(&[&*hash, &part]));
+            entries
+                .get_mut(whole)
+                .into_iter()
+                .flat_map(|whole| &mut whole.hashes)
+                .for_each(|hash| *hash = digest(&[&*hash, &part]));
         }
     }
     Ok(())
@@ -42,8 +47,11 @@ pub(super) fn assign(entries: &mut Map<Entry>, deployment: &Deployment) -> Resul
 
 /// The services whose namespaces or volumes `service` borrows.
 fn shared_with(service: &Service) -> Vec<String> {
-    let namespaces = [&service.network_mode, &service.pid, &service.ipc].into_iter().filter_map(|mode| mode.as_deref()?.strip_prefix("service:"));
-    let volumes = service.volumes_from.iter().filter_map(|from| from.split(':').next()).filter(|from| *from != "container");
+    let namespaces = [&service.network_mode, &service.pid, &service.ipc]
+        .into_iter()
+        .filter_map(|mode| mode.as_deref()?.strip_prefix("service:"));
+    let volumes =
+        service.volumes_from.iter().filter_map(|from| from.split(':').next()).filter(|from| *from != "container");
     namespaces.chain(volumes).map(str::to_owned).collect()
 }
 
@@ -51,7 +59,9 @@ fn hashes(entry: &Entry, placement: &Placement) -> Result<Vec<String>> {
     let service = running_form(&entry.service, placement);
     let files: Vec<_> = entry.files.iter().map(|file| (file.section, &file.reference, &file.content)).collect();
     let mut used = keys_in(&(&service, &files, &entry.joined));
-    used.extend(entry.files.iter().filter(|file| file.content == Content::Secret).map(|file| file.reference.source.clone()));
+    used.extend(
+        entry.files.iter().filter(|file| file.content == Content::Secret).map(|file| file.reference.source.clone()),
+    );
     let volumes: Map<_> = entry.volumes.iter().map(|(key, volume)| (key.clone(), volume)).collect();
     let mut form = json!({
         "v": 1,
@@ -73,13 +83,16 @@ fn hashes(entry: &Entry, placement: &Placement) -> Result<Vec<String>> {
     }
     form.sort_all_objects();
     let text = form.to_string();
-    let differs = deferred::values(&text).contains(&Value::Replica) && placement.capabilities.granularity == crate::operator::Granularity::Replica;
+    let differs = deferred::values(&text).contains(&Value::Replica)
+        && placement.capabilities.granularity == crate::operator::Granularity::Replica;
     if !differs {
         return Ok(vec![text::sha256(text)[..32].to_owned()]);
     }
     let of_replica = |replica: u32| {
         let mut form: Json = form.clone();
-        deferred::map_json(&mut form, &mut |text| deferred::expand(text, &|value| (*value == Value::Replica).then(|| replica.to_string())))?;
+        deferred::map_json(&mut form, &mut |text| {
+            deferred::expand(text, &|value| (*value == Value::Replica).then(|| replica.to_string()))
+        })?;
         Ok(digest(&form))
     };
     (0..entry.replicas().max(1)).map(of_replica).collect()
@@ -87,7 +100,16 @@ fn hashes(entry: &Entry, placement: &Placement) -> Result<Vec<String>> {
 
 /// `service` without the keys that only say how many run, when, and how they are changed or looked after.
 fn running_form(service: &Service, placement: &Placement) -> Service {
-    let mut form = Service { depends_on: Map::new(), scale: None, profiles: vec![], pull_policy: None, build: None, develop: None, attach: None, ..service.clone() };
+    let mut form = Service {
+        depends_on: Map::new(),
+        scale: None,
+        profiles: vec![],
+        pull_policy: None,
+        build: None,
+        develop: None,
+        attach: None,
+        ..service.clone()
+    };
     (form.deploy.replicas, form.deploy.update_config, form.deploy.rollback_config) = (None, None, None);
     let own = &service.octocompose;
     *form.octocompose = Extension {
@@ -110,7 +132,12 @@ mod tests {
 
     fn hash_of(service: Json) -> String {
         let entry = Entry { service: serde_json::from_value(service).unwrap(), ..Entry::default() };
-        let placement = Placement { names: vec![], layout: Layout::network("", false), capabilities: Capabilities::default(), address: None };
+        let placement = Placement {
+            names: vec![],
+            layout: Layout::network("", false),
+            capabilities: Capabilities::default(),
+            address: None,
+        };
         hashes(&entry, &placement).unwrap().remove(0)
     }
 
@@ -118,7 +145,10 @@ mod tests {
     fn the_hash_is_stable_and_leaves_out_count_and_order() {
         let plain = hash_of(json!({"image": "app", "environment": {"A": "1"}}));
         assert_eq!(plain, text::sha256(r#"{"service":{"environment":{"A":"1"},"image":"app"},"v":1}"#)[..32]);
-        assert_eq!(plain, hash_of(json!({"image": "app", "environment": {"A": "1"}, "scale": 3, "depends_on": {"db": {}}})));
+        assert_eq!(
+            plain,
+            hash_of(json!({"image": "app", "environment": {"A": "1"}, "scale": 3, "depends_on": {"db": {}}}))
+        );
         assert_ne!(plain, hash_of(json!({"image": "app", "environment": {"A": "2"}})));
     }
 }

@@ -12,13 +12,15 @@ use futures::{StreamExt, TryStreamExt};
 pub(super) use content::read_mounted;
 pub(super) use hash::digest;
 
+use super::deployment::Target;
 use super::revision::{Content, Entry, PinnedFile, Revision, Section};
 use super::secrets::{Reading, Secrets, key_of};
-use super::{Project, order};
+use super::{Deployment, Project, order};
+use crate::files::{self, Scratch};
 use crate::model::{FileReference, Map, Service, Stack};
-use crate::operator::{Prepare, PrepareMode};
+use crate::operator::{Prepare, PrepareMode, Prepared};
 use crate::plugin::Install;
-use crate::{Error, Result, deferred};
+use crate::{Error, Result, deferred, text};
 
 /// How many images are pulled or built at once.
 const AT_ONCE: usize = 8;
@@ -52,19 +54,28 @@ impl Pinning<'_> {
     pub async fn pin(&self) -> Result<Revision> {
         let chosen = |name: &String| self.selected.is_none_or(|selected| selected.contains(name));
         let services = self.stack.services.iter().filter(|(name, _)| chosen(name));
-        let (entries, errors): (Vec<_>, Vec<_>) = services.map(|(name, service)| self.entry(name, service)).partition(Result::is_ok);
+        let (entries, errors): (Vec<_>, Vec<_>) =
+            services.map(|(name, service)| self.entry(name, service)).partition(Result::is_ok);
         Error::all(errors.into_iter().filter_map(Result::err))?;
         let mut entries: Vec<Entry> = entries.into_iter().flatten().collect();
 
         let mut revision = Revision { tools: self.tools(&entries).await?, ..Revision::default() };
         revision.secrets = self.read_secrets(&mut entries, &revision).await?;
         if self.depth != Depth::Offline {
-            let fetches: Vec<_> = entries.iter_mut().map(|entry| self.fetch(entry)).collect();
-            futures::stream::iter(fetches).buffer_unordered(AT_ONCE).try_collect::<()>().await?;
+            // One service may run the image that another builds.
+            for builds in [true, false] {
+                let chosen = entries.iter_mut().filter(|entry| entry.service.build.is_some() == builds);
+                let fetches: Vec<_> = chosen.map(|entry| self.fetch(entry)).collect();
+                futures::stream::iter(fetches).buffer_unordered(AT_ONCE).try_collect::<()>().await?;
+            }
         }
         let mut entries: Map<Entry> = entries.into_iter().map(|entry| (entry.name.clone(), entry)).collect();
         for entry in entries.values_mut() {
-            entry.backend_checks = super::health::backend_checks(entry, &revision.tools, &self.project.deployment.target(entry.target())?.placement);
+            entry.backend_checks = super::health::backend_checks(
+                entry,
+                &revision.tools,
+                &self.project.deployment.target(entry.target())?.placement,
+            );
         }
         hash::assign(&mut entries, &self.project.deployment)?;
 
@@ -104,7 +115,8 @@ impl Pinning<'_> {
         };
         entry.joined.retain(|_, steps| !steps.is_empty());
         if self.depth != Depth::Offline {
-            entry.inputs = content::inputs(service, target.has_workloads()).map_err(|error| error.at(place("octocompose")))?;
+            entry.inputs =
+                content::inputs(service, target.has_workloads()).map_err(|error| error.at(place("octocompose")))?;
         }
         Ok(entry)
     }
@@ -115,36 +127,54 @@ impl Pinning<'_> {
         for reference in &service.secrets {
             let secret = self.stack.secrets.get(&reference.source).cloned().unwrap_or_default();
             let content = if secret.external { Content::External(secret.name) } else { Content::Secret };
-            files.push(PinnedFile { section: Section::Secrets, reference: reference.clone(), content, origin: secret.file });
+            files.push(PinnedFile {
+                section: Section::Secrets,
+                reference: reference.clone(),
+                content,
+                origin: secret.file,
+            });
         }
         for reference in &service.configs {
             let config = self.stack.configs.get(&reference.source).cloned().unwrap_or_default();
             let place = || self.project.loaded.place(&["configs", &reference.source]);
-            let (content, origin) = match (rendered.and_then(|rendered| rendered.configs.get(&reference.source)), config.file) {
-                (Some(text), _) => (Content::Text(text.clone()), None),
-                (None, Some(path)) => (Content::Bytes(read_mounted(&path).map_err(|error| error.at(place()))?), Some(path)),
-                (None, None) if config.external => (Content::External(config.name), None),
-                (None, None) => (Content::Text(config.content.unwrap_or_default()), None),
-            };
+            let (content, origin) =
+                match (rendered.and_then(|rendered| rendered.configs.get(&reference.source)), config.file) {
+                    (Some(text), _) => (Content::Text(text.clone()), None),
+                    (None, Some(path)) => {
+                        (Content::Bytes(read_mounted(&path).map_err(|error| error.at(place()))?), Some(path))
+                    }
+                    (None, None) if config.external => (Content::External(config.name), None),
+                    (None, None) => (Content::Text(config.content.unwrap_or_default()), None),
+                };
             files.push(PinnedFile { section: Section::Configs, reference: reference.clone(), content, origin });
         }
         if let Some(values) = rendered.and_then(|rendered| rendered.values.clone()) {
             let reference = FileReference { source: "config.json".into(), ..FileReference::default() };
-            files.push(PinnedFile { section: Section::Values, reference, content: Content::Text(values), origin: None });
+            files.push(PinnedFile {
+                section: Section::Values,
+                reference,
+                content: Content::Text(values),
+                origin: None,
+            });
         }
         Ok(files)
     }
 
     /// Fills in the entries' fingerprints, and gives those that notifications use.
     async fn read_secrets(&self, entries: &mut [Entry], revision: &Revision) -> Result<Map<String>> {
-        let mut wanted: Vec<BTreeSet<String>> = entries.iter().map(|entry| self.project.secret_keys(&entry.name)).collect();
+        let mut wanted: Vec<BTreeSet<String>> =
+            entries.iter().map(|entry| self.project.secret_keys(&entry.name)).collect();
         for (entry, keys) in entries.iter_mut().zip(&mut wanted) {
-            let external = keys.iter().filter_map(|key| self.stack.secrets.get_key_value(key)).filter(|(_, secret)| secret.external);
+            let external = keys
+                .iter()
+                .filter_map(|key| self.stack.secrets.get_key_value(key))
+                .filter(|(_, secret)| secret.external);
             entry.external_secrets = external.map(|(key, secret)| (key.clone(), secret.name.clone())).collect();
             keys.retain(|key| !entry.external_secrets.contains_key(key));
         }
         // A store that is part of the stack can't be asked on the way to starting it.
-        let notified = if self.selected.is_some() && self.previous.is_none() && self.project.store_services().is_some() {
+        let notified = if self.selected.is_some() && self.previous.is_none() && self.project.store_services().is_some()
+        {
             BTreeSet::new()
         } else {
             keys_in(&self.stack.octoctl.notify)
@@ -178,24 +208,41 @@ impl Pinning<'_> {
         }
         let (deployment, looks) = (&self.project.deployment, self.depth == Depth::Look);
         let target = deployment.target(entry.target())?;
-        let same_image = |before: &&Entry| (&before.service.image, &before.service.build, before.target()) == (&entry.service.image, &entry.service.build, entry.target());
+        let same_image = |before: &&Entry| {
+            (&before.service.image, &before.service.build, before.target())
+                == (&entry.service.image, &entry.service.build, entry.target())
+        };
         let request = Prepare {
             name: entry.name.clone(),
             service: entry.service.clone(),
             mode: if looks { PrepareMode::Look } else { PrepareMode::Ensure },
             previous: self.before(&entry.name).filter(same_image).map(|before| before.prepared.clone()),
+            ..Prepare::default()
         };
-        let about = |error: Error| error.context(&request.name);
-        entry.prepared = target.operator.prepare(&request, deployment.reporter()).await.map_err(about)?;
+        let name = entry.name.clone();
+        let about = |error: Error| error.context(&name);
+        entry.prepared = deployment.prepare(target, request, self.secrets, &entry.secrets).await?;
         entry.pending.extend(entry.prepared.pending.take().map(|work| format!("its image is known after a {work}")));
         if target.placement.capabilities.images {
             return Ok(());
         }
         match self.stack.repos.services.get(&entry.name).and_then(|repo| repo.baremetal.clone()) {
             Some(program) => {
-                let request = Install { name: entry.name.clone(), program, insecure: self.project.source.insecure, cached_only: looks };
-                entry.program = deployment.engine().plugins("install a program")?.install(&request, deployment.reporter()).await.map_err(about)?;
-                entry.pending.extend(entry.program.is_none().then(|| "its program is known after it is installed".to_owned()));
+                let request = Install {
+                    name: entry.name.clone(),
+                    program,
+                    insecure: self.project.source.insecure,
+                    cached_only: looks,
+                };
+                entry.program = deployment
+                    .engine()
+                    .plugins("install a program")?
+                    .install(&request, deployment.reporter())
+                    .await
+                    .map_err(about)?;
+                entry
+                    .pending
+                    .extend(entry.program.is_none().then(|| "its program is known after it is installed".to_owned()));
                 Ok(())
             }
             None => self.find_program(entry),
@@ -204,7 +251,9 @@ impl Pinning<'_> {
 
     fn find_program(&self, entry: &Entry) -> Result<()> {
         let service = &entry.service;
-        let Some(program) = service.argv().into_iter().next().filter(|word| !deferred::is_deferred(word)) else { return Ok(()) };
+        let Some(program) = service.argv().into_iter().next().filter(|word| !deferred::is_deferred(word)) else {
+            return Ok(());
+        };
         let mut environment = self.project.deployment.engine().environment().basic();
         service.variables().for_each(|(name, value)| environment.set(name, value));
         let dir = self.stack.dir.join(service.working_dir.clone().unwrap_or_default());
@@ -241,12 +290,42 @@ impl Project {
             return BTreeSet::new();
         }
         let mut keys = keys_in(&(service, stack.rendered.get(name)));
-        keys.extend(service.secrets.iter().map(|reference| reference.source.clone()));
+        keys.extend(service.secrets.iter().map(|reference| reference.source.clone()).chain(build_secrets(service)));
         keys
     }
 
     /// The services that the default secret store needs, if it needs any.
     pub(super) fn store_services(&self) -> Option<&[String]> {
-        self.stack().octoctl.secrets.as_ref().map(|store| store.depends.as_slice()).filter(|depends| !depends.is_empty())
+        self.stack()
+            .octoctl
+            .secrets
+            .as_ref()
+            .map(|store| store.depends.as_slice())
+            .filter(|depends| !depends.is_empty())
+    }
+}
+
+pub(super) fn build_secrets(service: &Service) -> BTreeSet<String> {
+    service.build.iter().flat_map(|build| &build.secrets).map(|reference| reference.source.clone()).collect()
+}
+
+impl Deployment {
+    /// Has the operator prepare a service, lending it the secrets of its build as files.
+    pub(super) async fn prepare(
+        &self,
+        target: &Target,
+        mut request: Prepare,
+        secrets: &Secrets,
+        pinned: &Map<String>,
+    ) -> Result<Prepared> {
+        let keys = build_secrets(&request.service);
+        let lent = (!keys.is_empty() && request.mode != PrepareMode::Look)
+            .then(|| Scratch(self.dir().join(format!("build-{}", text::random_id()))));
+        for (key, dir) in keys.iter().filter_map(|key| Some((key, &lent.as_ref()?.0))) {
+            let path = dir.join(text::sha256(key));
+            files::replace(&path, &secrets.bytes(key, pinned)?, false)?;
+            request.secrets.insert(key.clone(), path);
+        }
+        target.operator.prepare(&request, self.reporter()).await.map_err(|error| error.context(&request.name))
     }
 }

@@ -10,6 +10,7 @@ use crate::engine::Action;
 use crate::engine::observer::{Seen, Snapshot};
 use crate::engine::plan::Mode;
 use crate::engine::revision::Entry;
+use crate::engine::runner::Runner;
 use crate::event::{EventKind, Phase};
 use crate::model::{Moment, Span, UpdateOrder};
 use crate::operator::{Health, Identity, Role, State, UnitSpec};
@@ -33,21 +34,29 @@ async fn all(work: Vec<impl Future<Output = Result<()>>>) -> Result<()> {
 impl Rollout<'_> {
     /// Sees that a service which stays as it is, is ready.
     pub(super) async fn confirm(&self, entry: &Entry) -> Result<()> {
-        let live: Vec<&Seen> = self.before.members(&entry.name).filter(|seen| entry.is_current(seen) && !seen.unit.has_ended()).collect();
+        let live: Vec<&Seen> =
+            self.before.members(&entry.name).filter(|seen| entry.is_current(seen) && !seen.unit.has_ended()).collect();
         self.reach(&entry.name, Stage::Started);
         if live.is_empty() || self.mode == Mode::Repair || (entry.is_job() && !self.mode.runs_steps()) {
             return Ok(());
         }
         let fronted = self.runner.target(entry)?.placement.front_ports(&entry.service);
         // An interrupted change may have left a unit that was never seen to be good.
-        let unproved = self.previous.and_then(|previous| previous.revision.entries.get(&entry.name)).is_some_and(|old| old.hashes != entry.hashes);
+        let unproved = self.is_unproved(entry);
         for Seen { unit, .. } in live {
             let is_good = |instance: &crate::operator::Instance| {
-                instance.state == State::Running && !instance.outdated && matches!(self.deployment.health_of(entry, unit, instance).0, Health::Healthy | Health::None)
+                instance.state == State::Running
+                    && !instance.outdated
+                    && matches!(self.deployment.health_of(entry, unit, instance).0, Health::Healthy | Health::None)
             };
-            let settled = !unproved && !entry.is_job() && !unit.rolling && !unit.instances.is_empty() && unit.instances.iter().all(is_good);
+            let settled = !unproved
+                && !entry.is_job()
+                && !unit.rolling
+                && !unit.instances.is_empty()
+                && unit.instances.iter().all(is_good);
             if !settled && (self.is_awaited(entry) || !fronted.is_empty()) {
-                self.ready(entry, &unit.identity, if unproved { Expectation::Update } else { Expectation::Kept }).await?;
+                self.ready(entry, &unit.identity, if unproved { Expectation::Update } else { Expectation::Kept })
+                    .await?;
             }
             if !fronted.is_empty() {
                 self.deployment.front_admit(entry.target(), &unit.identity).await?;
@@ -58,7 +67,10 @@ impl Rollout<'_> {
 
     /// Whether the service's failure should undo the change, although this attempt didn't touch it.
     pub(super) fn is_unproved(&self, entry: &Entry) -> bool {
-        self.previous.is_some_and(|previous| previous.revision.entries.get(&entry.name).is_none_or(|old| old.hashes != entry.hashes))
+        let is_other = |previous: &Runner| {
+            previous.revision.entries.get(&entry.name).is_none_or(|old| old.hash(0) != entry.hash(0))
+        };
+        self.mode.runs_steps() && self.previous.is_some_and(is_other)
     }
 
     pub(super) async fn roll(&self, entry: &Entry, action: Action) -> Result<()> {
@@ -80,16 +92,25 @@ impl Rollout<'_> {
         let (kind, phase) = match (entry.is_job(), self.is_awaited(entry)) {
             (_, false) => (EventKind::Started, Phase::Starting),
             (true, true) => (EventKind::Completed, Phase::Completed),
-            (false, true) => (if action == Action::Restart { EventKind::Restarted } else { EventKind::Started }, Phase::Ready),
+            (false, true) => {
+                (if action == Action::Restart { EventKind::Restarted } else { EventKind::Started }, Phase::Ready)
+            }
         };
         reporter.phase(&entry.name, phase, "");
         self.deployment.emit(kind, Some(&entry.name), revision, format!("{} {kind}", entry.name));
         Ok(())
     }
 
-    async fn roll_workload(&self, entry: &Entry, action: Action, snapshot: &Snapshot, expectation: Expectation) -> Result<()> {
+    async fn roll_workload(
+        &self,
+        entry: &Entry,
+        action: Action,
+        snapshot: &Snapshot,
+        expectation: Expectation,
+    ) -> Result<()> {
         let identity = self.runner.member(entry, 0)?;
-        let (own, elsewhere): (Vec<&Seen>, Vec<&Seen>) = snapshot.members(&entry.name).partition(|seen| seen.target == entry.target());
+        let (own, elsewhere): (Vec<&Seen>, Vec<&Seen>) =
+            snapshot.members(&entry.name).partition(|seen| seen.target == entry.target());
         let stopped_first = elsewhere.into_iter().chain(own.iter().copied().filter(|_| action == Action::Restart));
         all(stopped_first.map(|seen| self.retire(seen)).collect()).await?;
         if !self.before.all_of(&entry.name).is_empty() {
@@ -97,23 +118,37 @@ impl Rollout<'_> {
         }
 
         let spec = self.runner.spec(entry, &identity)?;
-        let had = own.first().filter(|seen| !seen.unit.has_ended() && action != Action::Restart).and_then(|seen| seen.unit.desired);
+        let had = own
+            .first()
+            .filter(|seen| !seen.unit.has_ended() && action != Action::Restart)
+            .and_then(|seen| seen.unit.desired);
         let members = self.members_of(entry, had.is_some()).await?;
         for replica in (entry.replicas()..had.unwrap_or(0)).rev().filter(|replica| members.contains(replica)) {
             self.leave(entry, &Identity { replica, ..identity.clone() }).await?;
             self.launch(entry, &UnitSpec { replicas: replica, ..spec.clone() }).await?;
         }
-        for replica in (0..entry.replicas()).filter(|replica| self.has_membership(entry) && !members.contains(replica)) {
+        for replica in (0..entry.replicas()).filter(|replica| self.has_membership(entry) && !members.contains(replica))
+        {
             self.launch(entry, &UnitSpec { replicas: replica + 1, ..spec.clone() }).await?;
             self.join(entry, &Identity { replica, ..identity.clone() }).await?;
             self.ready_at(entry, &identity, Expectation::First, replica + 1).await?;
         }
         self.launch(entry, &spec).await?;
         self.reach(&entry.name, Stage::Started);
-        if expectation == Expectation::Update || self.is_awaited(entry) { self.ready(entry, &identity, expectation).await } else { Ok(()) }
+        if expectation == Expectation::Update || self.is_awaited(entry) {
+            self.ready(entry, &identity, expectation).await
+        } else {
+            Ok(())
+        }
     }
 
-    async fn roll_replicas(&self, entry: &Entry, action: Action, snapshot: &Snapshot, expectation: Expectation) -> Result<()> {
+    async fn roll_replicas(
+        &self,
+        entry: &Entry,
+        action: Action,
+        snapshot: &Snapshot,
+        expectation: Expectation,
+    ) -> Result<()> {
         let target = self.runner.target(entry)?;
         let (fronted, config) = (target.placement.front_ports(&entry.service), entry.service.update_config());
         let live = || snapshot.members(&entry.name).filter(|seen| !seen.unit.has_ended());
@@ -124,7 +159,8 @@ impl Rollout<'_> {
             let current = snapshot.members(&entry.name).filter(in_slot).find(|seen| entry.is_current(seen));
             let again = current.is_some_and(|seen| action == Action::Restart || seen.unit.drift.is_some());
             slots.push(Slot {
-                identity: current.map_or_else(|| self.new_member(entry, replica), |seen| Ok(seen.unit.identity.clone()))?,
+                identity: current
+                    .map_or_else(|| self.new_member(entry, replica), |seen| Ok(seen.unit.identity.clone()))?,
                 runs: current.is_some_and(|seen| !seen.unit.has_ended()) && !again,
                 olds: live().filter(in_slot).filter(|seen| again || !entry.is_current(seen)).collect(),
             });
@@ -146,7 +182,8 @@ impl Rollout<'_> {
         }
 
         let (replaced, fresh): (Vec<Slot>, Vec<Slot>) = slots.into_iter().partition(|slot| !slot.olds.is_empty());
-        let (joining, plain): (Vec<&Slot>, Vec<&Slot>) = fresh.iter().partition(|slot| self.has_membership(entry) && !members.contains(&slot.identity.replica));
+        let (joining, plain): (Vec<&Slot>, Vec<&Slot>) =
+            fresh.iter().partition(|slot| self.has_membership(entry) && !members.contains(&slot.identity.replica));
         all(plain.iter().map(|slot| self.start(entry, slot)).collect()).await?;
         if fronted.is_empty() && replaced.is_empty() {
             self.reach(&entry.name, Stage::Started);
@@ -155,10 +192,15 @@ impl Rollout<'_> {
 
         let may_overlap = entry.overlap_obstacle(target).is_none() && !entry.is_job();
         let starts_first = may_overlap && (config.order == Some(UpdateOrder::StartFirst) || blocks_front);
-        let at_once = config.parallelism.filter(|count| *count > 0).or(config.parallelism.map(|_| u32::MAX)).unwrap_or(1);
+        let at_once =
+            config.parallelism.filter(|count| *count > 0).or(config.parallelism.map(|_| u32::MAX)).unwrap_or(1);
         for (index, batch) in replaced.chunks(at_once as usize).enumerate() {
             if index > 0 {
-                self.unless_aborted(async { tokio::time::sleep(Span::or_seconds(config.delay, 0)).await; Ok(()) }).await?;
+                self.unless_aborted(async {
+                    tokio::time::sleep(Span::or_seconds(config.delay, 0)).await;
+                    Ok(())
+                })
+                .await?;
             }
             all(batch.iter().map(|slot| self.replace(entry, slot, starts_first, expectation)).collect()).await?;
         }
@@ -178,12 +220,21 @@ impl Rollout<'_> {
 
     /// Has the front give up the service's ports, once its connections have ended.
     async fn free_front(&self, entry: &Entry, slots: &[Slot<'_>]) -> Result<()> {
-        let drains = slots.iter().flat_map(|slot| &slot.olds).map(|old| self.deployment.front_drain(&old.unit.identity, entry.service.grace_period()));
+        let drains = slots
+            .iter()
+            .flat_map(|slot| &slot.olds)
+            .map(|old| self.deployment.front_drain(&old.unit.identity, entry.service.grace_period()));
         all(drains.collect()).await?;
         self.deployment.front_hold(&entry.name, &[]).await
     }
 
-    async fn replace(&self, entry: &Entry, slot: &Slot<'_>, starts_first: bool, expectation: Expectation) -> Result<()> {
+    async fn replace(
+        &self,
+        entry: &Entry,
+        slot: &Slot<'_>,
+        starts_first: bool,
+        expectation: Expectation,
+    ) -> Result<()> {
         self.go_on()?;
         let is_itself = slot.olds.iter().any(|old| old.unit.identity.name == slot.identity.name);
         let retire = || all(slot.olds.iter().map(|old| self.retire(old)).collect());
@@ -216,7 +267,12 @@ impl Rollout<'_> {
     }
 
     async fn start(&self, entry: &Entry, slot: &Slot<'_>) -> Result<()> {
-        if slot.runs && self.before.find(entry.target(), &slot.identity).is_some_and(|unit| unit.instances.iter().all(|instance| instance.state > State::Pending)) {
+        if slot.runs
+            && self
+                .before
+                .find(entry.target(), &slot.identity)
+                .is_some_and(|unit| unit.instances.iter().all(|instance| instance.state > State::Pending))
+        {
             return Ok(());
         }
         self.launch(entry, &self.runner.spec(entry, &slot.identity)?).await?;
@@ -242,7 +298,8 @@ impl Rollout<'_> {
     /// Whether replicas join and leave through actions.
     fn has_membership(&self, entry: &Entry) -> bool {
         let moments = entry.actions_on(Moment::AfterJoin).chain(entry.actions_on(Moment::BeforeLeave));
-        moments.into_iter().next().is_some() && self.runner.member(entry, 0).is_ok_and(|identity| identity.role == Role::Service)
+        moments.into_iter().next().is_some()
+            && self.runner.member(entry, 0).is_ok_and(|identity| identity.role == Role::Service)
     }
 
     /// The replicas that are members. Those that a service begins with need no action to join.
@@ -250,9 +307,12 @@ impl Rollout<'_> {
         if !self.has_membership(entry) {
             return Ok(BTreeSet::new());
         }
-        let earlier = self.previous.and_then(|previous| previous.revision.entries.get(&entry.name)).filter(|_| is_running);
+        let earlier =
+            self.previous.and_then(|previous| previous.revision.entries.get(&entry.name)).filter(|_| is_running);
         let founders = 0..earlier.map_or(entry.replicas(), |earlier| earlier.replicas());
-        self.change.update(|intent| drop(intent.members.entry(entry.name.clone()).or_insert_with(|| founders.collect()))).await?;
+        self.change
+            .update(|intent| _ = intent.members.entry(entry.name.clone()).or_insert_with(|| founders.collect()))
+            .await?;
         Ok(self.change.intent().await.members.remove(&entry.name).unwrap_or_default())
     }
 }

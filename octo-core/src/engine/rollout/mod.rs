@@ -70,22 +70,47 @@ impl<'a> Rollout<'a> {
         options: &'a ApplyOptions,
         before: Arc<Snapshot>,
     ) -> Self {
-        let stages = course.plan.services.iter().map(|planned| (planned.name.clone(), (planned.action, watch::Sender::new(Stage::Waiting))));
+        let stages = course
+            .plan
+            .services
+            .iter()
+            .map(|planned| (planned.name.clone(), (planned.action, watch::Sender::new(Stage::Waiting))));
         let ports = Mutex::new(before.units().flat_map(|seen| seen.unit.identity.listen.values().copied()).collect());
         let (deployment, abort) = (&change.deployment, CancellationToken::new());
-        Self { change, deployment, runner, previous, course, mode, options, before, stages: stages.collect(), abort, ports }
+        Self {
+            change,
+            deployment,
+            runner,
+            previous,
+            course,
+            mode,
+            options,
+            before,
+            stages: stages.collect(),
+            abort,
+            ports,
+        }
     }
 
     /// The services that start something, with their entries.
     fn starting(&self) -> impl Iterator<Item = (&'a PlannedService, &'a Entry)> + use<'a> {
-        let (planned, entries) = (self.course.plan.changes().filter(|planned| planned.action != Action::Remove), &self.runner.revision.entries);
+        let (planned, entries) = (
+            self.course.plan.changes().filter(|planned| planned.action != Action::Remove),
+            &self.runner.revision.entries,
+        );
         planned.filter_map(move |planned| Some((planned, &**entries.get(&planned.name)?)))
     }
 
     /// Gives what is the matter with services that the plan doesn't touch, which is no reason to go back.
     pub async fn run(&self) -> Result<Vec<Error>, Failure> {
         let whole = |error| Failure { service: None, error };
-        let removed = self.course.plan.services.iter().filter(|planned| planned.action == Action::Remove).map(|planned| planned.name.clone());
+        let removed = self
+            .course
+            .plan
+            .services
+            .iter()
+            .filter(|planned| planned.action == Action::Remove)
+            .map(|planned| planned.name.clone());
         let (in_the_way, others): (Vec<String>, Vec<String>) = removed.partition(|name| self.is_in_the_way(name));
         self.halt().services(&in_the_way, &self.before).await.map_err(whole)?;
 
@@ -97,8 +122,10 @@ impl<'a> Rollout<'a> {
             let Some(error) = result.err().filter(|error| error.kind() != ErrorKind::Cancelled) else { continue };
             self.deployment.reporter().phase(&planned.name, Phase::Failed, "");
             let entry = self.runner.revision.entries.get(&planned.name);
-            let goes_on = entry.is_some_and(|entry| entry.service.update_config().failure_action == Some(FailureAction::Continue));
-            if planned.action == Action::Keep || !self.mode.runs_steps() {
+            let goes_on = entry
+                .is_some_and(|entry| entry.service.update_config().failure_action == Some(FailureAction::Continue));
+            let is_bystander = planned.action == Action::Keep && !entry.is_some_and(|entry| self.is_unproved(entry));
+            if is_bystander || !self.mode.runs_steps() {
                 ailing.push(error);
             } else {
                 failure.get_or_insert(Failure { service: Some(planned.name.clone()), error });
@@ -108,14 +135,21 @@ impl<'a> Rollout<'a> {
             }
         }
         if let Some(failure) = failure {
-            return Err(Failure { error: Error::all([failure.error.clone()].into_iter().chain(ailing)).err().unwrap_or(failure.error), ..failure });
+            return Err(Failure {
+                error: Error::all([failure.error.clone()].into_iter().chain(ailing)).err().unwrap_or(failure.error),
+                ..failure
+            });
         }
         self.halt().services(&others, &self.before).await.map_err(whole)?;
         Ok(ailing)
     }
 
     fn halt(&self) -> Halt<'_> {
-        Halt { deployment: self.deployment, runners: self.previous.into_iter().chain([self.runner]).collect(), force: self.options.force && !self.mode.runs_steps() }
+        Halt {
+            deployment: self.deployment,
+            runners: self.previous.into_iter().chain([self.runner]).collect(),
+            force: self.options.force && !self.mode.runs_steps(),
+        }
     }
 
     /// Whether a service that is to go holds a port or a volume that another is about to need.
@@ -123,13 +157,19 @@ impl<'a> Rollout<'a> {
         let Some(old) = self.previous.and_then(|previous| previous.revision.entries.get(name)) else { return true };
         let held = self.deployment.ports_held_by(name, &self.before, self.previous.map(|previous| &*previous.revision));
         self.starting().any(|(_, new)| {
-            let same_name = new.service.container_name.is_some() && new.service.container_name == old.service.container_name;
-            same_name || new.volumes.keys().any(|key| old.volumes.contains_key(key)) || self.host_ports(new).iter().any(|port| held.contains(port))
+            let same_name =
+                new.service.container_name.is_some() && new.service.container_name == old.service.container_name;
+            same_name
+                || new.volumes.keys().any(|key| old.volumes.contains_key(key))
+                || self.host_ports(new).iter().any(|port| held.contains(port))
         })
     }
 
     async fn service(&self, planned: &PlannedService) -> Result<()> {
-        let Some(entry) = self.runner.revision.entries.get(&planned.name).filter(|_| planned.action != Action::Remove) else { return Ok(()) };
+        let Some(entry) = self.runner.revision.entries.get(&planned.name).filter(|_| planned.action != Action::Remove)
+        else {
+            return Ok(());
+        };
         if planned.action == Action::Keep {
             return self.confirm(entry).await;
         }
@@ -170,7 +210,9 @@ impl<'a> Rollout<'a> {
             self.deployment.reporter().phase(waiting, Phase::Waiting, format!("for {awaited}"));
         }
         let mut gate = gate.subscribe();
-        let reached = self.unless_aborted(async { Ok(gate.wait_for(|reached| *reached >= stage).await.map_or(Stage::Failed, |reached| *reached)) });
+        let reached = self.unless_aborted(async {
+            Ok(gate.wait_for(|reached| *reached >= stage).await.map_or(Stage::Failed, |reached| *reached))
+        });
         match reached.await? {
             Stage::Failed => Err(Error::failed(format!("{waiting} was not started, as {awaited} isn't ready"))),
             _ => Ok(()),
@@ -191,7 +233,13 @@ impl<'a> Rollout<'a> {
 
     /// Whether anything waits for the service to be ready.
     fn is_awaited(&self, entry: &Entry) -> bool {
-        let needs = |other: &Entry| other.service.depends_on.get(&entry.name).is_some_and(|on| on.condition.unwrap_or_default() != Condition::Started);
+        let needs = |other: &Entry| {
+            other
+                .service
+                .depends_on
+                .get(&entry.name)
+                .is_some_and(|on| on.condition.unwrap_or_default() != Condition::Started)
+        };
         !self.options.no_wait || self.starting().any(|(_, other)| needs(other))
     }
 }

@@ -22,10 +22,22 @@ pub(super) fn held_by(unit: &Unit) -> impl Iterator<Item = u16> {
 
 impl Deployment {
     /// The ports of this host that `service` holds, itself or through the front that `revision` gave it.
-    pub(in crate::engine) fn ports_held_by(&self, service: &str, snapshot: &Snapshot, revision: Option<&Revision>) -> BTreeSet<u16> {
-        let entry = revision.and_then(|revision| revision.entries.get(service)).filter(|_| snapshot.members(service).next().is_some());
-        let fronted = entry.and_then(|entry| Some(self.0.targets.get(entry.target())?.placement.front_ports(&entry.service)));
-        snapshot.members(service).flat_map(|seen| held_by(&seen.unit)).chain(fronted.into_iter().flatten().map(|port| port.port)).collect()
+    pub(in crate::engine) fn ports_held_by(
+        &self,
+        service: &str,
+        snapshot: &Snapshot,
+        revision: Option<&Revision>,
+    ) -> BTreeSet<u16> {
+        let entry = revision
+            .and_then(|revision| revision.entries.get(service))
+            .filter(|_| snapshot.members(service).next().is_some());
+        let fronted =
+            entry.and_then(|entry| Some(self.0.targets.get(entry.target())?.placement.front_ports(&entry.service)));
+        snapshot
+            .members(service)
+            .flat_map(|seen| held_by(&seen.unit))
+            .chain(fronted.into_iter().flatten().map(|port| port.port))
+            .collect()
     }
 }
 
@@ -45,17 +57,36 @@ impl Rollout<'_> {
         let mut needed = vec![];
         for (_, entry) in self.starting().filter(|(_, entry)| entry.service.octocompose.systemd.unit.is_none()) {
             let fronted = self.runner.target(entry)?.placement.front_ports(&entry.service);
-            let own = self.runner.member(entry, 0)?.listen.into_iter().filter(|(target, _)| !fronted.iter().any(|port| port.target == *target));
-            let own: Vec<_> = own.map(|(target, port)| {
-                let host = entry.service.ports.iter().find(|mapped| mapped.target == target).and_then(|mapped| mapped.host_ip.clone());
-                (host.unwrap_or_else(|| "127.0.0.1".into()), port)
-            }).collect();
-            needed.extend(fronted.into_iter().map(|port| (port.host_ip, port.port)).chain(own).map(|(host, port)| (&entry.name, host, port)));
+            let own = self
+                .runner
+                .member(entry, 0)?
+                .listen
+                .into_iter()
+                .filter(|(target, _)| !fronted.iter().any(|port| port.target == *target));
+            let own: Vec<_> = own
+                .map(|(target, port)| {
+                    let host = entry
+                        .service
+                        .ports
+                        .iter()
+                        .find(|mapped| mapped.target == target)
+                        .and_then(|mapped| mapped.host_ip.clone());
+                    (host.unwrap_or_else(|| "127.0.0.1".into()), port)
+                })
+                .collect();
+            needed.extend(
+                fronted
+                    .into_iter()
+                    .map(|port| (port.host_ip, port.port))
+                    .chain(own)
+                    .map(|(host, port)| (&entry.name, host, port)),
+            );
         }
         let mut claimed = std::collections::BTreeMap::new();
         for (service, host, port) in &needed {
             if let Some(other) = claimed.insert((host, port), service).filter(|other| *other != service) {
-                return Err(Error::config(format!("{other} and {service} both need the port {port}")).with_hint("publish one of them on another"));
+                return Err(Error::config(format!("{other} and {service} both need the port {port}"))
+                    .with_hint("publish one of them on another"));
             }
         }
         needed.retain(|(_, host, port)| is_taken(host, *port));
@@ -65,15 +96,32 @@ impl Rollout<'_> {
         // An interrupted change may have left the front on a port of its own.
         let interrupted = self.deployment.revision(self.change.intent().await.current).await.ok().flatten();
         let revisions = [self.previous.map(|previous| &*previous.revision), interrupted.as_deref()];
-        let yields = |name: &&String| self.stages.get(*name).is_some_and(|(action, _)| *action != crate::engine::Action::Keep);
-        let ours: BTreeSet<u16> = self.before.services.keys().filter(yields).flat_map(|name| revisions.map(|revision| self.deployment.ports_held_by(name, &self.before, revision))).flatten().collect();
+        let yields =
+            |name: &&String| self.stages.get(*name).is_some_and(|(action, _)| *action != crate::engine::Action::Keep);
+        let ours: BTreeSet<u16> = self
+            .before
+            .services
+            .keys()
+            .filter(yields)
+            .flat_map(|name| revisions.map(|revision| self.deployment.ports_held_by(name, &self.before, revision)))
+            .flatten()
+            .collect();
         let is_our_front = |service: &str, port: u16| {
             let entries = revisions.into_iter().flatten().filter_map(|revision| revision.entries.get(service));
-            entries.into_iter().any(|entry| self.runner.target(entry).is_ok_and(|target| target.placement.front_ports(&entry.service).iter().any(|front| front.port == port)))
+            entries.into_iter().any(|entry| {
+                self.runner.target(entry).is_ok_and(|target| {
+                    target.placement.front_ports(&entry.service).iter().any(|front| front.port == port)
+                })
+            })
         };
-        Error::all(needed.iter().filter(|(service, _, port)| !ours.contains(port) && !is_our_front(service, *port)).map(|(service, _, port)| {
-            Error::failed(format!("{service}: the port {port} is already in use by another process")).with_hint("end that process, or choose another port")
-        }))
+        Error::all(
+            needed.iter().filter(|(service, _, port)| !ours.contains(port) && !is_our_front(service, *port)).map(
+                |(service, _, port)| {
+                    Error::failed(format!("{service}: the port {port} is already in use by another process"))
+                        .with_hint("end that process, or choose another port")
+                },
+            ),
+        )
     }
 
     /// The identity of a new replica, which behind a front on a host layout listens on free ports.

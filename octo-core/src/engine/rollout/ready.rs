@@ -63,16 +63,48 @@ impl Rollout<'_> {
     }
 
     /// Waits until `wanted` instances of the unit are good, or its job is done.
-    pub(super) async fn ready_at(&self, entry: &Entry, identity: &Identity, expectation: Expectation, wanted: u32) -> Result<()> {
-        let known = self.before.find(entry.target(), identity).into_iter().flat_map(|unit| &unit.instances).filter(|instance| !instance.state.has_ended());
+    pub(super) async fn ready_at(
+        &self,
+        entry: &Entry,
+        identity: &Identity,
+        expectation: Expectation,
+        wanted: u32,
+    ) -> Result<()> {
+        let known = self
+            .before
+            .find(entry.target(), identity)
+            .into_iter()
+            .flat_map(|unit| &unit.instances)
+            .filter(|instance| !instance.state.has_ended());
         let earlier_restarts = known.map(|instance| (instance.id.clone(), instance.restarts)).collect();
         let checks = entry.health_checks();
-        let patience = checks.iter().map(|check| check.patience().saturating_add(2 * BACKEND_SLACK)).max().unwrap_or_default();
-        let default = if entry.is_job() { UNLIMITED } else { patience.max(Duration::from_secs(TIMEOUT)).saturating_mul(wanted.max(1)) };
-        let limit = self.options.timeout.or(self.runner.revision.stack.octoctl.engine.timeout.map(|span| span.0)).unwrap_or(default);
-        let mut vigil = Vigil { entry, identity, expectation, wanted, checks, earlier_restarts, unready_since: Map::new(), last: None, waiting_for: String::new() };
+        let patience =
+            checks.iter().map(|check| check.patience().saturating_add(2 * BACKEND_SLACK)).max().unwrap_or_default();
+        let default = if entry.is_job() {
+            UNLIMITED
+        } else {
+            patience.max(Duration::from_secs(TIMEOUT)).saturating_mul(wanted.max(1))
+        };
+        let limit = self
+            .options
+            .timeout
+            .or(self.runner.revision.stack.octoctl.engine.timeout.map(|span| span.0))
+            .unwrap_or(default);
+        let mut vigil = Vigil {
+            entry,
+            identity,
+            expectation,
+            wanted,
+            checks,
+            earlier_restarts,
+            unready_since: Map::new(),
+            last: None,
+            waiting_for: String::new(),
+        };
 
-        let watched = self.unless_aborted(async { tokio::time::timeout(limit, self.watch(&mut vigil)).await.unwrap_or_else(|_| Err(timed_out(limit))) });
+        let watched = self.unless_aborted(async {
+            tokio::time::timeout(limit, self.watch(&mut vigil)).await.unwrap_or_else(|_| Err(timed_out(limit)))
+        });
         match watched.await {
             Err(error) if error.kind() == crate::ErrorKind::Failed => {
                 let message = match error.hint().filter(|_| !vigil.waiting_for.is_empty()) {
@@ -100,7 +132,8 @@ impl Rollout<'_> {
                     continue;
                 }
             };
-            let (entry, expectation, checks, unit) = (vigil.entry, vigil.expectation, vigil.checks.clone(), vigil.last.clone().unwrap_or_default());
+            let (entry, expectation, checks, unit) =
+                (vigil.entry, vigil.expectation, vigil.checks.clone(), vigil.last.clone().unwrap_or_default());
             let (told, heard) = tokio::sync::watch::channel(String::new());
             let proving = self.prove(entry, expectation, &checks, &unit, &instances, &told);
             tokio::pin!(proving);
@@ -154,7 +187,10 @@ impl Rollout<'_> {
         told: &tokio::sync::watch::Sender<String>,
     ) -> Result<()> {
         let ours = checks.iter().filter(|check| !check.by_backend);
-        let probes: Vec<_> = instances.iter().flat_map(|instance| ours.clone().map(move |check| self.probe_eagerly(entry, check, unit, instance, told))).collect();
+        let probes: Vec<_> = instances
+            .iter()
+            .flat_map(|instance| ours.clone().map(move |check| self.probe_eagerly(entry, check, unit, instance, told)))
+            .collect();
         if !probes.is_empty() {
             futures::future::try_join_all(probes).await?;
             instances.iter().for_each(|instance| self.deployment.record_health(unit, instance, Health::Healthy, ""));
@@ -173,7 +209,14 @@ impl Rollout<'_> {
     }
 
     /// Early failures cost no retries: the check has as long as its own timing would give it.
-    async fn probe_eagerly(&self, entry: &Entry, check: &HealthCheck, unit: &Unit, instance: &Instance, told: &tokio::sync::watch::Sender<String>) -> Result<()> {
+    async fn probe_eagerly(
+        &self,
+        entry: &Entry,
+        check: &HealthCheck,
+        unit: &Unit,
+        instance: &Instance,
+        told: &tokio::sync::watch::Sender<String>,
+    ) -> Result<()> {
         let (began, mut pause, mut passes, mut failures) = (Instant::now(), Duration::from_millis(10), 0, 0);
         loop {
             match self.runner.probe(entry, check, unit, instance).await {
@@ -184,7 +227,8 @@ impl Rollout<'_> {
                 }
                 Err(error) if failures + 1 >= check.failures && began.elapsed() >= check.patience() => {
                     self.deployment.record_health(unit, instance, Health::Unhealthy, error.message());
-                    return Err(Error::failed(format!("is unhealthy: {}", error.message())).with_details(error.details().to_vec()));
+                    return Err(Error::failed(format!("is unhealthy: {}", error.message()))
+                        .with_details(error.details().to_vec()));
                 }
                 Err(error) => {
                     (passes, failures) = (0, failures + 1);
@@ -200,11 +244,24 @@ impl Rollout<'_> {
         let read = async {
             let unit = unit?;
             let newest = unit.instances.iter().filter(|instance| !instance.outdated);
-            let worst = newest.max_by_key(|instance| (instance.state != State::Running, instance.restarts, instance.health != Health::Healthy))?;
+            let worst = newest.max_by_key(|instance| {
+                (instance.state != State::Running, instance.restarts, instance.health != Health::Healthy)
+            })?;
             let options = LogOptions { tail: Some(SHOWN_LINES), ..LogOptions::default() };
             let lines = self.runner.target(entry).ok()?.operator.logs(&unit.refer_to(worst), &options).await.ok()?;
             let lines: Vec<_> = lines.filter_map(|line| async { line.ok() }).collect().await;
-            Some(lines.iter().map(|line| format!("{} | {}", entry.name, shorten(&self.runner.secrets.mask(&String::from_utf8_lossy(&line.bytes))))).collect())
+            Some(
+                lines
+                    .iter()
+                    .map(|line| {
+                        format!(
+                            "{} | {}",
+                            entry.name,
+                            shorten(&self.runner.secrets.mask(&String::from_utf8_lossy(&line.bytes)))
+                        )
+                    })
+                    .collect(),
+            )
         };
         tokio::time::timeout(Duration::from_secs(10), read).await.ok().flatten().unwrap_or_default()
     }
@@ -225,16 +282,24 @@ impl Vigil<'_> {
         if let Some(problem) = &unit.problem {
             return Err(Error::failed(format!("can't start: {problem}")));
         }
-        let instances: Vec<&Instance> = unit.instances.iter().filter(|instance| !instance.outdated && instance.state != State::Stopping).collect();
+        let instances: Vec<&Instance> =
+            unit.instances.iter().filter(|instance| !instance.outdated && instance.state != State::Stopping).collect();
         if let Some(stuck) = instances.iter().find(|instance| instance.stuck) {
-            return Err(Error::failed(format!("can't start: {}", stuck.reason.as_deref().unwrap_or("the backend gives no reason"))));
+            return Err(Error::failed(format!(
+                "can't start: {}",
+                stuck.reason.as_deref().unwrap_or("the backend gives no reason")
+            )));
         }
         let reason = instances.iter().find_map(|instance| instance.reason.clone());
         let waiting = |otherwise: &str| Ok(Sight::Waiting(reason.clone().unwrap_or_else(|| otherwise.to_owned())));
         let all_ended = !instances.is_empty() && instances.iter().all(|instance| instance.state.has_ended());
         if all_ended && !unit.rolling {
-            let ending = instances.iter().find(|instance| instance.state == State::Completed).unwrap_or(&instances[instances.len() - 1]);
-            let is_fine = ending.state == State::Completed && (self.entry.is_job() || self.expectation != Expectation::Update);
+            let ending = instances
+                .iter()
+                .find(|instance| instance.state == State::Completed)
+                .unwrap_or(&instances[instances.len() - 1]);
+            let is_fine =
+                ending.state == State::Completed && (self.entry.is_job() || self.expectation != Expectation::Update);
             return if is_fine { Ok(Sight::Done) } else { Err(ended(ending)) };
         }
         if self.entry.is_job() {
@@ -242,7 +307,8 @@ impl Vigil<'_> {
         }
         let is_lenient = self.expectation != Expectation::Update && self.entry.service.restart_policy() != Restart::No;
         for instance in &instances {
-            let restarts = instance.restarts.saturating_sub(self.earlier_restarts.get(&instance.id).copied().unwrap_or(0));
+            let restarts =
+                instance.restarts.saturating_sub(self.earlier_restarts.get(&instance.id).copied().unwrap_or(0));
             let crashes = restarts + u32::from(instance.state == State::Backoff);
             if crashes > if is_lenient { EARLY_CRASHES } else { 0 } {
                 return Err(ended(instance));
@@ -250,15 +316,27 @@ impl Vigil<'_> {
         }
         let patience = self.checks.iter().filter(|check| check.by_backend).map(HealthCheck::patience).max();
         let passes = |instance: &Instance| patience.is_none() || instance.health == Health::Healthy;
-        for instance in instances.iter().filter(|instance| matches!(instance.state, State::Starting | State::Running) && !passes(instance) && instance.started.is_some()) {
+        for instance in instances.iter().filter(|instance| {
+            matches!(instance.state, State::Starting | State::Running)
+                && !passes(instance)
+                && instance.started.is_some()
+        }) {
             let since = self.unready_since.entry(instance.id.clone()).or_insert_with(Instant::now);
             if since.elapsed() > patience.unwrap_or_default().saturating_add(BACKEND_SLACK) {
-                return Err(Error::failed(format!("is unhealthy: {}", instance.reason.as_deref().unwrap_or("its check doesn't pass"))));
+                return Err(Error::failed(format!(
+                    "is unhealthy: {}",
+                    instance.reason.as_deref().unwrap_or("its check doesn't pass")
+                )));
             }
         }
-        let is_counted_elsewhere = self.entry.is_on_every_node(target) || (target.has_workloads() && self.entry.service.network_owner().is_some());
+        let is_counted_elsewhere = self.entry.is_on_every_node(target)
+            || (target.has_workloads() && self.entry.service.network_owner().is_some());
         let wanted = unit.desired.filter(|_| is_counted_elsewhere).unwrap_or(self.wanted);
-        let up: Vec<Instance> = instances.iter().filter(|instance| instance.state == State::Running && passes(instance)).map(|instance| (*instance).clone()).collect();
+        let up: Vec<Instance> = instances
+            .iter()
+            .filter(|instance| instance.state == State::Running && passes(instance))
+            .map(|instance| (*instance).clone())
+            .collect();
         if unit.rolling || unit.identity.hash != self.identity.hash || (up.len() as u32) < wanted {
             return waiting(&format!("{} of {wanted} instances are up", up.len()));
         }

@@ -10,7 +10,7 @@ use crate::engine::action::Trigger;
 use crate::engine::observer::Seen;
 use crate::engine::revision::Entry;
 use crate::engine::state::{Initialised, Intent};
-use crate::engine::tool::{self, Answer, Occasion, UNLIMITED};
+use crate::engine::tool::{self, Answer, Occasion, UNLIMITED, VALIDATE_TIMEOUT};
 use crate::engine::{Action, Migration};
 use crate::event::Phase;
 use crate::model::{Map, Moment, Step};
@@ -18,7 +18,6 @@ use crate::operator::{Identity, Layout, LogOptions, Role, State};
 use crate::plugin::ToolOutput;
 use crate::{Error, Result, text};
 
-pub(in crate::engine) const VALIDATE_TIMEOUT: Duration = Duration::from_secs(60);
 const JOIN_TIMEOUT: Duration = Duration::from_secs(300);
 
 impl Rollout<'_> {
@@ -42,9 +41,13 @@ impl Rollout<'_> {
     pub async fn begin(&self) -> Result<()> {
         for (name, target) in &self.deployment.0.targets {
             let here = self.starting().filter(|(_, entry)| entry.target() == name);
-            let specs = here.map(|(_, entry)| self.runner.spec(entry, &self.runner.member(entry, 0)?)).collect::<Result<Vec<_>>>()?;
+            let specs = here
+                .map(|(_, entry)| self.runner.spec(entry, &self.runner.member(entry, 0)?))
+                .collect::<Result<Vec<_>>>()?;
             // Shared settings, such as a quota, may change although no unit does.
-            if !specs.is_empty() || (self.mode.runs_steps() && self.runner.revision.entries.values().any(|entry| entry.target() == name)) {
+            if !specs.is_empty()
+                || (self.mode.runs_steps() && self.runner.revision.entries.values().any(|entry| entry.target() == name))
+            {
                 target.operator.begin(&specs).await?;
             }
         }
@@ -54,8 +57,17 @@ impl Rollout<'_> {
     async fn validate(&self, entry: &Entry) -> Result<()> {
         for step in &entry.service.octocompose.validate {
             let identity = self.runner.one_off(entry, Role::Run, "validate")?;
-            let occasion = Occasion { filling: self.runner.filling(entry, &identity), instance: None, env: Map::new(), timeout: VALIDATE_TIMEOUT };
-            let answer = self.runner.pass(step, &occasion).await.map_err(|error| error.context(format!("{} is not valid", entry.name)))?;
+            let occasion = Occasion {
+                filling: self.runner.filling(entry, &identity),
+                instance: None,
+                env: Map::new(),
+                timeout: VALIDATE_TIMEOUT,
+            };
+            let answer = self
+                .runner
+                .pass(step, &occasion)
+                .await
+                .map_err(|error| error.context(format!("{} is not valid", entry.name)))?;
             self.runner.relay(&entry.name, step, &answer);
         }
         Ok(())
@@ -63,8 +75,13 @@ impl Rollout<'_> {
 
     /// Runs the old version's own actions, while all of it still runs.
     async fn before_upgrade(&self, entry: &Entry) -> Result<()> {
-        let Some((runner, old)) = self.previous.and_then(|previous| Some((previous, previous.revision.entries.get(&entry.name)?))) else { return Ok(()) };
-        let is_untouched = self.before.members(&entry.name).all(|seen| old.is_current(seen)) && !self.before.running(&entry.name).is_empty();
+        let Some((runner, old)) =
+            self.previous.and_then(|previous| Some((previous, previous.revision.entries.get(&entry.name)?)))
+        else {
+            return Ok(());
+        };
+        let is_untouched = self.before.members(&entry.name).all(|seen| old.is_current(seen))
+            && !self.before.running(&entry.name).is_empty();
         for action in old.actions_on(Moment::BeforeUpgrade).filter(|_| is_untouched && old.hash(0) != entry.hash(0)) {
             self.deployment.reporter().phase(&entry.name, Phase::Preparing, format!("action {action}"));
             let ran = runner.run_at_moment(old, action, Trigger::Moment(Moment::BeforeUpgrade), Map::new(), None).await;
@@ -88,8 +105,17 @@ impl Rollout<'_> {
                 self.deployment.reporter().phase(&entry.name, Phase::Initialising, format!("joining {name}"));
                 let identity = self.runner.one_off(&provider, Role::Step, "join")?;
                 let env = Map::from([("OCTO_CONSUMER".to_owned(), entry.name.clone())]);
-                let occasion = Occasion { filling: self.runner.filling(&provider, &identity), instance: None, env, timeout: JOIN_TIMEOUT };
-                let answer = self.runner.pass(step, &occasion).await.map_err(|error| error.context(format!("{} can't join {name}", entry.name)))?;
+                let occasion = Occasion {
+                    filling: self.runner.filling(&provider, &identity),
+                    instance: None,
+                    env,
+                    timeout: JOIN_TIMEOUT,
+                };
+                let answer = self
+                    .runner
+                    .pass(step, &occasion)
+                    .await
+                    .map_err(|error| error.context(format!("{} can't join {name}", entry.name)))?;
                 self.runner.relay(name, step, &answer);
             }
             self.change.update(|intent| drop(intent.joined.insert(key, entry.join_hash(name, steps)))).await?;
@@ -99,32 +125,56 @@ impl Rollout<'_> {
 
     pub(super) async fn initialise(&self, entry: &Entry) -> Result<()> {
         let (hash, number) = (entry.hash(0), self.runner.revision.number);
-        let done = self.change.intent().await.initialised.get(&entry.name).filter(|init| init.hash == hash).map_or(0, |init| init.done);
+        let done = self
+            .change
+            .intent()
+            .await
+            .initialised
+            .get(&entry.name)
+            .filter(|init| init.hash == hash)
+            .map_or(0, |init| init.done);
         let mut stopped = vec![];
         for (index, step) in entry.service.octocompose.init.iter().enumerate().skip(done) {
             self.go_on()?;
             if !step.stops.is_empty() {
                 let snapshot = self.change.observer.now().await?;
-                stopped.extend(step.stops.iter().flat_map(|name| snapshot.members(name)).filter(|seen| !seen.unit.has_ended()).cloned());
+                stopped.extend(
+                    step.stops
+                        .iter()
+                        .flat_map(|name| snapshot.members(name))
+                        .filter(|seen| !seen.unit.has_ended())
+                        .cloned(),
+                );
                 self.halt().services(&step.stops, &snapshot).await?;
             }
             let progress = |done| Initialised { hash: hash.to_owned(), done };
-            let migration = Migration { service: entry.name.clone(), step: tool::describe(step), irreversible: step.irreversible };
+            let migration =
+                Migration { service: entry.name.clone(), step: tool::describe(step), irreversible: step.irreversible };
             self.deployment.reporter().phase(&entry.name, Phase::Initialising, &migration.step);
             let begun = |intent: &mut Intent| {
                 intent.initialised.insert(entry.name.clone(), progress(index));
                 let migrations = intent.summary_mut(number).map(|summary| &mut summary.migrations);
-                migrations.filter(|known| !known.contains(&migration)).into_iter().for_each(|known| known.push(migration.clone()));
+                migrations
+                    .filter(|known| !known.contains(&migration))
+                    .into_iter()
+                    .for_each(|known| known.push(migration.clone()));
             };
             self.change.update(begun).await?;
-            let answer = self.migrate(entry, step, index).await.map_err(|error| error.context(format!("{}: init", entry.name)))?;
+            let answer = self
+                .migrate(entry, step, index)
+                .await
+                .map_err(|error| error.context(format!("{}: init", entry.name)))?;
             self.runner.relay(&entry.name, step, &answer);
             self.runner.secrets.give(hash, answer.env);
             self.runner.secrets.save(self.deployment).await?;
-            self.change.update(|intent| drop(intent.initialised.insert(entry.name.clone(), progress(index + 1)))).await?;
+            self.change
+                .update(|intent| drop(intent.initialised.insert(entry.name.clone(), progress(index + 1))))
+                .await?;
         }
         // Those that wait for these steps start by themselves.
-        let waits = |name: &String| *name == entry.name || self.course.held.get(name).is_some_and(|awaited| awaited.contains(&entry.name));
+        let waits = |name: &String| {
+            *name == entry.name || self.course.held.get(name).is_some_and(|awaited| awaited.contains(&entry.name))
+        };
         for seen in stopped.iter().filter(|seen| !waits(&seen.unit.identity.service)) {
             self.revive(seen).await?;
         }
@@ -136,31 +186,50 @@ impl Rollout<'_> {
         let name = format!("{}-init-{}-{}", entry.name, index + 1, &entry.hash(0)[..8]);
         let identity = Identity { name, ..self.runner.one_off(entry, Role::Step, "init")? };
         let operator = &self.runner.target(entry)?.operator;
-        for seen in self.before.all_of(&entry.name).iter().filter(|seen| seen.unit.identity.role == Role::Step && seen.target == entry.target()) {
+        for seen in self
+            .before
+            .all_of(&entry.name)
+            .iter()
+            .filter(|seen| seen.unit.identity.role == Role::Step && seen.target == entry.target())
+        {
             let mut updates = self.change.observer.updates();
             let ended = loop {
                 let found = updates.next().await?.find(&seen.target, &seen.unit.identity).cloned().unwrap_or_default();
-                if !found.instances.iter().any(|instance| matches!(instance.state, State::Starting | State::Running | State::Stopping) && !instance.stuck) {
+                if !found.instances.iter().any(|instance| {
+                    matches!(instance.state, State::Starting | State::Running | State::Stopping) && !instance.stuck
+                }) {
                     break found;
                 }
             };
-            let completed = ended.instances.iter().find(|instance| instance.state == State::Completed && ended.identity.name == identity.name);
+            let completed = ended
+                .instances
+                .iter()
+                .find(|instance| instance.state == State::Completed && ended.identity.name == identity.name);
             if let Some(instance) = completed {
-                let lines: Vec<_> = operator.logs(&ended.refer_to(instance), &LogOptions::default()).await?.try_collect().await?;
-                let stdout = lines.iter().map(|line| String::from_utf8_lossy(&line.bytes)).collect::<Vec<_>>().join("\n");
+                let lines: Vec<_> =
+                    operator.logs(&ended.refer_to(instance), &LogOptions::default()).await?.try_collect().await?;
+                let stdout =
+                    lines.iter().map(|line| String::from_utf8_lossy(&line.bytes)).collect::<Vec<_>>().join("\n");
                 return Ok(Answer::read(&ToolOutput { stdout, ..ToolOutput::default() }));
             }
             operator.remove(&seen.unit.identity).await?;
         }
         let env = self.runner.secrets.given(entry.hash(0));
-        self.runner.pass(step, &Occasion { filling: self.runner.filling(entry, &identity), instance: None, env, timeout: UNLIMITED }).await
+        self.runner
+            .pass(
+                step,
+                &Occasion { filling: self.runner.filling(entry, &identity), instance: None, env, timeout: UNLIMITED },
+            )
+            .await
     }
 
     /// Starts a unit that a step stopped, in the version that it had.
     async fn revive(&self, seen: &Seen) -> Result<()> {
         let identity = &seen.unit.identity;
         let halt = self.halt();
-        let Some((runner, entry)) = halt.owner(seen) else { return self.deployment.target(&seen.target)?.operator.resume(identity).await };
+        let Some((runner, entry)) = halt.owner(seen) else {
+            return self.deployment.target(&seen.target)?.operator.resume(identity).await;
+        };
         self.launch(entry, &runner.spec(entry, identity)?).await?;
         self.ready(entry, identity, Expectation::Kept).await?;
         let fronted = runner.target(entry)?.placement.front_ports(&entry.service);
@@ -177,19 +246,27 @@ impl Rollout<'_> {
         }
         let snapshot = self.change.observer.now().await?;
         match snapshot.find(entry.target(), identity) {
-            Some(unit) => self.runner.run_hooks(entry, &entry.service.post_start, unit).await.map_err(|error| error.context(format!("{}: post_start", entry.name))),
+            Some(unit) => self
+                .runner
+                .run_hooks(entry, &entry.service.post_start, unit)
+                .await
+                .map_err(|error| error.context(format!("{}: post_start", entry.name))),
             None => Ok(()),
         }
     }
 
     pub(super) async fn join(&self, entry: &Entry, replica: &Identity) -> Result<()> {
         self.membership(entry, replica, Moment::AfterJoin).await?;
-        self.change.update(|intent| drop(intent.members.entry(entry.name.clone()).or_default().insert(replica.replica))).await
+        self.change
+            .update(|intent| _ = intent.members.entry(entry.name.clone()).or_default().insert(replica.replica))
+            .await
     }
 
     pub(super) async fn leave(&self, entry: &Entry, replica: &Identity) -> Result<()> {
         self.membership(entry, replica, Moment::BeforeLeave).await?;
-        self.change.update(|intent| drop(intent.members.entry(entry.name.clone()).or_default().remove(&replica.replica))).await
+        self.change
+            .update(|intent| _ = intent.members.entry(entry.name.clone()).or_default().remove(&replica.replica))
+            .await
     }
 
     /// Runs the moment's actions in another replica, telling them about this one.
@@ -201,12 +278,23 @@ impl Rollout<'_> {
                 .replace("{replica}", &replica.replica.to_string())
                 .replace("{number}", &(replica.replica + 1).to_string()),
         };
-        let mut env = Map::from([("OCTO_REPLICA".to_owned(), replica.replica.to_string()), ("OCTO_REPLICA_HOST".to_owned(), host)]);
+        let mut env = Map::from([
+            ("OCTO_REPLICA".to_owned(), replica.replica.to_string()),
+            ("OCTO_REPLICA_HOST".to_owned(), host),
+        ]);
         let ports = entry.service.container_ports().into_iter();
-        env.extend(ports.map(|(port, _)| (format!("OCTO_REPLICA_PORT_{port}"), replica.listen.get(&port).unwrap_or(&port).to_string())));
+        env.extend(ports.map(|(port, _)| {
+            (format!("OCTO_REPLICA_PORT_{port}"), replica.listen.get(&port).unwrap_or(&port).to_string())
+        }));
         for action in entry.actions_on(moment) {
-            self.deployment.reporter().phase(&entry.name, Phase::Initialising, format!("action {action} for replica {}", replica.replica));
-            self.runner.run_at_moment(entry, action, Trigger::Moment(moment), env.clone(), Some(replica.replica)).await?;
+            self.deployment.reporter().phase(
+                &entry.name,
+                Phase::Initialising,
+                format!("action {action} for replica {}", replica.replica),
+            );
+            self.runner
+                .run_at_moment(entry, action, Trigger::Moment(moment), env.clone(), Some(replica.replica))
+                .await?;
         }
         Ok(())
     }

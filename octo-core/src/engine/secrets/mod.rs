@@ -62,7 +62,11 @@ impl Deployment {
         let stored: Option<Vault> = self.read("secrets").await?;
         let secrets = Secrets::offline(self);
         if let Some(vault) = &stored {
-            vault.values.values().filter_map(|value| STANDARD.decode(value).ok()).for_each(|value| secrets.hide_bytes(&value));
+            vault
+                .values
+                .values()
+                .filter_map(|value| STANDARD.decode(value).ok())
+                .for_each(|value| secrets.hide_bytes(&value));
             *locked(&secrets.vault) = vault.clone();
         }
         *secrets.stored.lock().await = stored;
@@ -90,8 +94,19 @@ impl Secrets {
         Ok(())
     }
 
+    /// Drops every value but `needed`, and stores the rest whatever was there.
+    pub async fn purge(&self, deployment: &Deployment, needed: &[&String]) -> Result<()> {
+        let mut vault = locked(&self.vault).clone();
+        vault.values.retain(|fingerprint, _| needed.contains(&fingerprint));
+        if vault.values.is_empty() {
+            return deployment.0.store.delete("secrets").await;
+        }
+        deployment.write("secrets", &Vault { key: vault.key, values: vault.values, ..Vault::default() }).await
+    }
+
     fn fingerprint(&self, value: &[u8]) -> String {
-        let mut mac = Hmac::<sha2::Sha256>::new_from_slice(locked(&self.vault).key.as_bytes()).expect("any key length suits HMAC");
+        let mut mac = Hmac::<sha2::Sha256>::new_from_slice(locked(&self.vault).key.as_bytes())
+            .expect("any key length suits HMAC");
         mac.update(value);
         hex::encode(&mac.finalize().into_bytes()[..16])
     }
@@ -114,12 +129,15 @@ impl Secrets {
     /// The value of the secret or prompt `key`, whose fingerprint is in `pinned`.
     pub fn bytes(&self, key: &str, pinned: &Map<String>) -> Result<Vec<u8>> {
         if let Some(variable) = key.strip_prefix('$') {
-            let unknown = || Error::usage(format!("{variable} is asked for and never stored")).with_hint("run `octoctl start`");
+            let unknown =
+                || Error::usage(format!("{variable} is asked for and never stored")).with_hint("run `octoctl start`");
             return locked(&self.answers).get(variable).map(|answer| answer.clone().into_bytes()).ok_or_else(unknown);
         }
-        let value = pinned.get(key).and_then(|fingerprint| STANDARD.decode(locked(&self.vault).values.get(fingerprint)?).ok());
+        let value =
+            pinned.get(key).and_then(|fingerprint| STANDARD.decode(locked(&self.vault).values.get(fingerprint)?).ok());
         value.ok_or_else(|| {
-            Error::state(format!("the value of the secret `{key}` is not in the store")).with_hint("run `octoctl start` to read it again")
+            Error::state(format!("the value of the secret `{key}` is not in the store"))
+                .with_hint("run `octoctl start` to read it again")
         })
     }
 
@@ -208,8 +226,10 @@ impl Secrets {
 
 /// A secret as it stands in text: without the newline that ends a file.
 fn as_text(name: &str, value: Vec<u8>) -> Result<String> {
-    let text = String::from_utf8(value).ok().filter(|text| !text.contains('\0') && !crate::deferred::has_reserved(text));
-    let binary = || Error::config(format!("the secret `{name}` is not text")).with_hint("mount it with the service's `secrets`");
+    let text =
+        String::from_utf8(value).ok().filter(|text| !text.contains('\0') && !crate::deferred::has_reserved(text));
+    let binary =
+        || Error::config(format!("the secret `{name}` is not text")).with_hint("mount it with the service's `secrets`");
     let text = text.ok_or_else(binary)?;
     Ok(text.strip_suffix("\r\n").or(text.strip_suffix('\n')).unwrap_or(&text).to_owned())
 }

@@ -37,7 +37,8 @@ impl Reading<'_> {
         let mut all = keys.clone();
         all.extend(arguments.flat_map(|text| deferred::values(text)).filter_map(|value| key_of(&value)));
         // A tool's arguments may hold the other kinds.
-        let (by_tool, direct): (Vec<_>, Vec<_>) = all.iter().partition(|key| source(key).is_some_and(|secret| secret.tool.is_some()));
+        let (by_tool, direct): (Vec<_>, Vec<_>) =
+            all.iter().partition(|key| source(key).is_some_and(|secret| secret.tool.is_some()));
         let (mut pinned, mut answers) = (Map::new(), Map::new());
         for key in direct.into_iter().chain(by_tool) {
             let read = match (key.strip_prefix('$'), source(key)) {
@@ -46,7 +47,8 @@ impl Reading<'_> {
                 (None, Some(secret)) => self.direct(key, secret).await,
                 (None, None) => Err(Error::config(format!("there is no secret `{key}`"))),
             };
-            let read = read.map_err(|error| self.secrets.mask_error(error).at(self.project.loaded.place(&["secrets", key])))?;
+            let read =
+                read.map_err(|error| self.secrets.mask_error(error).at(self.project.loaded.place(&["secrets", key])))?;
             pinned.extend(read.map(|fingerprint| (key.clone(), fingerprint)));
         }
         Ok(pinned)
@@ -91,7 +93,12 @@ impl Reading<'_> {
     /// With the store gone, a new password would lock a service out of its own data.
     async fn refuse_if_data_needs(&self, name: &str) -> Result<()> {
         let existing = self.project.deployment.existing_volumes().await?;
-        let users = self.project.stack().services.iter().filter(|(service, _)| self.project.secret_keys(service).contains(name));
+        let users = self
+            .project
+            .stack()
+            .services
+            .iter()
+            .filter(|(service, _)| self.project.secret_keys(service).contains(name));
         let mut mounted = users.flat_map(|(_, service)| &service.volumes).filter_map(|mount| mount.named_volume());
         match mounted.find(|volume| existing.contains(*volume)) {
             None => Ok(()),
@@ -102,7 +109,13 @@ impl Reading<'_> {
         }
     }
 
-    async fn by_tool(&self, name: &str, secret: &Secret, pinned: &Map<String>, answers: &mut Map<Answer>) -> Result<Option<String>> {
+    async fn by_tool(
+        &self,
+        name: &str,
+        secret: &Secret,
+        pinned: &Map<String>,
+        answers: &mut Map<Answer>,
+    ) -> Result<Option<String>> {
         let (stack, tool) = (self.project.stack(), secret.tool.as_deref().unwrap_or_default());
         let renamed = !secret.name.is_empty() && secret.name != format!("{}_{name}", stack.name);
         let key = if renamed { &secret.name } else { name };
@@ -118,7 +131,8 @@ impl Reading<'_> {
         }
         let given = answers.get(&call).map(|answer| &answer.secrets).into_iter().flatten();
         let value = given.clone().find(|(known, _)| *known == key).ok_or_else(|| {
-            Error::failed(format!("{tool} gave no secret `{key}`")).with_hint(text::suggest(key, given.map(|(known, _)| known.as_str())))
+            Error::failed(format!("{tool} gave no secret `{key}`"))
+                .with_hint(text::suggest(key, given.map(|(known, _)| known.as_str())))
         })?;
         Ok(Some(self.secrets.add(value.1.as_bytes())))
     }
@@ -160,7 +174,10 @@ impl Reading<'_> {
             let flag = &args[at..(at + if args[at].contains('=') { 1 } else { 2 }).min(args.len())];
             url::Url::parse(Flags::parse(flag, &["address"]).ok()?.get("address")?).ok()
         });
-        let Some((host, port)) = address.as_ref().and_then(|url| url.host_str().zip(url.port_or_known_default())) else { return Ok(None) };
+        let Some((host, port)) = address.as_ref().and_then(|url| url.host_str().zip(url.port_or_known_default()))
+        else {
+            return Ok(None);
+        };
         match self.project.stack().services.keys().find(|name| *name == host || text::dns_label(name) == host) {
             Some(service) => self.project.deployment.reach(service, Some(port)).await.map(Some),
             None => Ok(None),
@@ -170,12 +187,19 @@ impl Reading<'_> {
 
 impl Secrets {
     /// Gets the answer for one of `prompts`, from `environment` or the user, and gives its fingerprint.
-    async fn ask(&self, deployment: &Deployment, prompts: &[crate::model::Prompt], variable: &str, environment: &Environment) -> Result<String> {
+    async fn ask(
+        &self,
+        deployment: &Deployment,
+        prompts: &[crate::model::Prompt],
+        variable: &str,
+        environment: &Environment,
+    ) -> Result<String> {
         let known = locked(&self.answers).get(variable).cloned().or(environment.get(variable).map(str::to_owned));
         let answer = match (known, prompts.iter().find(|prompt| prompt.var == variable)) {
             (Some(answer), _) => answer,
             (None, prompt) => {
-                let question = prompt.map_or(variable, |prompt| if prompt.name.is_empty() { variable } else { &prompt.name });
+                let question =
+                    prompt.map_or(variable, |prompt| if prompt.name.is_empty() { variable } else { &prompt.name });
                 let hidden = prompt.is_none_or(|prompt| prompt.kind == PromptKind::Password);
                 ask(deployment, question, hidden, &format!("set {variable}, or run the command on a terminal")).await?
             }
@@ -186,7 +210,8 @@ impl Secrets {
     /// Gets the answers that `services` of a stored revision were started with.
     pub async fn ask_again(&self, deployment: &Deployment, revision: &Revision, services: &[String]) -> Result<()> {
         let entries = services.iter().filter_map(|name| revision.entries.get(name));
-        let variables: BTreeSet<&str> = entries.flat_map(|entry| entry.secrets.keys()).filter_map(|key| key.strip_prefix('$')).collect();
+        let variables: BTreeSet<&str> =
+            entries.flat_map(|entry| entry.secrets.keys()).filter_map(|key| key.strip_prefix('$')).collect();
         for variable in variables {
             self.ask(deployment, &revision.stack.octoctl.prompts, variable, deployment.engine().environment()).await?;
         }
@@ -206,7 +231,9 @@ async fn ask(deployment: &Deployment, question: &str, hidden: bool, hint: &str) 
 /// The value of a secret that comes from a file or a variable.
 fn local(name: &str, secret: &Secret, environment: &Environment) -> Result<Option<Vec<u8>>> {
     match (&secret.file, &secret.environment) {
-        (Some(path), _) => crate::engine::pin::read_mounted(path).map(Some).map_err(|error| error.context(format!("the secret `{name}`"))),
+        (Some(path), _) => crate::engine::pin::read_mounted(path)
+            .map(Some)
+            .map_err(|error| error.context(format!("the secret `{name}`"))),
         (None, Some(variable)) => match environment.get(variable) {
             Some(value) => Ok(Some(value.into())),
             None => Err(Error::config(format!("the secret `{name}` comes from {variable}, which is not set"))
@@ -230,7 +257,8 @@ pub(in crate::engine) fn expand_local(text: &str, loaded: &Loaded) -> Result<Str
                 .with_hint("the key is stored, so that `status` and `stop` work without the files")
         };
         let (name, secret) = found.ok_or_else(refusal)?;
-        let bytes = local(name, secret, &loaded.environment).map_err(|error| error.at(loaded.place(&["secrets", name])))?;
+        let bytes =
+            local(name, secret, &loaded.environment).map_err(|error| error.at(loaded.place(&["secrets", name])))?;
         known.insert(value.clone(), as_text(name, bytes.ok_or_else(refusal)?)?);
     }
     deferred::expand(text, &|value| known.get(value).cloned())
