@@ -61,29 +61,34 @@ impl Timing {
     }
 }
 
+/// In a check, zero stands for the default too.
+fn or_seconds(span: Option<Span>, default: u64) -> u64 {
+    seconds(Span::or_seconds(span.filter(|span| !span.0.is_zero()), default))
+}
+
 type Environment<'a> = Vec<(&'a str, &'a str)>;
 
 fn checks(member: &UnitSpec) -> Vec<(Check, Timing, Environment<'_>)> {
     let own = member.service.healthcheck.iter().filter_map(|check| {
-        let (period, failures) = (seconds(Span::or_seconds(check.interval, 30)), check.retries.unwrap_or(3).max(1));
+        let (period, failures) =
+            (or_seconds(check.interval, 30), check.retries.filter(|count| *count > 0).unwrap_or(3));
         let grace = check.start_period.map_or(0, |span| span.0.as_secs());
         let timing = Timing {
             period,
-            timeout: seconds(Span::or_seconds(check.timeout, 30)),
+            timeout: or_seconds(check.timeout, 30),
             successes: 1,
             failures,
-            start_period: seconds(Span::or_seconds(check.start_interval, 1)),
+            start_period: or_seconds(check.start_interval, 1),
             patience: grace + period * u64::from(failures),
         };
         Some((Check::Exec(check.command()?), timing, vec![]))
     });
     let steps = member.probes.iter().map(|probe| {
         let step = &probe.step;
-        let (period, failures) =
-            (seconds(Span::or_seconds(step.interval, 10)), step.failure_threshold.unwrap_or(3).max(1));
+        let (period, failures) = (or_seconds(step.interval, 10), step.failure_threshold.unwrap_or(3).max(1));
         let timing = Timing {
             period,
-            timeout: seconds(Span::or_seconds(step.timeout, 10)),
+            timeout: or_seconds(step.timeout, 10),
             successes: step.success_threshold.unwrap_or(1).max(1),
             failures,
             start_period: 1,

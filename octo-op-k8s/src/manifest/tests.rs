@@ -1,1 +1,89 @@
+use octo_core::deferred::Value as Late;
+use serde_json::json;
 
+use super::*;
+use crate::settings::Settings;
+
+fn scope() -> Scope {
+    Scope::new("shop", &Settings::default(), None).unwrap()
+}
+
+fn unit(mut keys: Value) -> UnitSpec {
+    let usual = json!({"identity": {"name": "web", "service": "web"}, "replicas": 2, "service": {"image": "web:1"}});
+    crate::json::merge(&mut keys, &usual);
+    serde_json::from_value(keys).unwrap()
+}
+
+fn made(keys: Value) -> Manifests {
+    translate(&scope(), &unit(keys), &Inputs::default()).unwrap()
+}
+
+#[test]
+fn secret_text_is_only_in_the_secret() {
+    let mixed = format!("hush-$(A)-{}", Late::Replica.placeholder());
+    let made = made(json!({
+        "sensitive": ["hush", mixed],
+        "service": {
+            "command": ["--key", "hush", "$(HOME)"],
+            "environment": {"A": "hush", "B": mixed},
+            "healthcheck": {"test": ["CMD-SHELL", "login", "hush"]},
+            "pre_stop": [{"command": ["leave", "hush"], "environment": {"KEY": "hush"}}],
+        },
+    }));
+    assert!(!made.workload.to_string().contains("hush"), "{}", made.workload);
+    let container = &made.workload["spec"]["template"]["spec"]["containers"][0];
+    assert_eq!(container["args"], json!(["--key", "$(OCTO_SECRET_2)", "$$(HOME)"]));
+    assert_eq!(container["env"].items().last().unwrap()["value"], "$(OCTO_SECRET_0)$(OCTO_REPLICA)");
+    assert_eq!(made.workload["kind"], "StatefulSet");
+}
+
+#[test]
+fn the_update_follows_its_config_unless_a_volume_has_one_writer() {
+    let strategy = |update: Value, volume: Value| {
+        let service = json!({"deploy": {"update_config": update}, "volumes": [{"source": "data", "target": "/data"}]});
+        let spec = &made(json!({"service": service, "volumes": {"data": {"octocompose": volume}}})).workload["spec"];
+        json!([spec["strategy"]["type"], spec["strategy"]["rollingUpdate"]])
+    };
+    let shared = || json!({"access_mode": "ReadWriteMany"});
+    assert_eq!(strategy(json!({}), shared()), json!(["RollingUpdate", {"maxSurge": 1, "maxUnavailable": 0}]));
+    let stop_first = json!({"order": "stop-first"});
+    assert_eq!(strategy(stop_first, shared()), json!(["RollingUpdate", {"maxSurge": 0, "maxUnavailable": 1}]));
+    assert_eq!(strategy(json!({"order": "start-first"}), json!({})), json!(["Recreate", null]));
+}
+
+#[test]
+fn a_patch_can_not_move_a_workload_or_take_its_marks() {
+    let patch = json!({"kind": "Pod", "metadata": {"name": "x", "namespace": "other", "labels": null}, "spec": {"template": {"metadata": 3}}});
+    let workload = made(json!({"service": {"octocompose": {"kubernetes": {"patch": patch}}}})).workload;
+    assert_eq!((reference(&workload).as_str(), workload["metadata"]["namespace"].text()), ("Deployment/web", "shop"));
+    assert_eq!(workload["spec"]["template"]["metadata"]["labels"], workload["spec"]["selector"]["matchLabels"]);
+}
+
+#[test]
+fn an_owned_stack_keeps_its_claims_and_reads_no_host_file() {
+    let mut scope = scope();
+    scope.owner = Some(json!({"uid": "stack"}));
+    let mut keys = json!({"service": {"volumes": [{"source": "data", "target": "/data"}]}, "volumes": {"data": {}}});
+    let made = translate(&scope, &unit(keys.clone()), &Inputs::default()).unwrap();
+    assert!(made.parts.iter().chain([&made.workload]).all(|object| object.is_owned_by("stack")));
+    assert!(!made.claims[0].is_owned_by("stack"));
+
+    keys["service"]["volumes"] =
+        json!([{"type": "bind", "source": concat!(env!("CARGO_MANIFEST_DIR"), "/Cargo.toml")}]);
+    assert!(bound::read_all(&self::scope(), &unit(keys.clone())).is_ok());
+    assert!(bound::read_all(&scope, &unit(keys)).is_err());
+}
+
+#[test]
+fn a_quota_reads_sizes_as_the_rest_of_the_file_does() {
+    let parse = |keys: Value| Quota::parse(&serde_json::from_value(keys).unwrap());
+    let objects =
+        parse(json!({"cpu": "1.5", "memory": "512m", "requests": {"cpu": "500m"}})).unwrap().objects(&scope());
+    assert_eq!(objects[0]["spec"]["limits"][0]["default"], json!({"cpu": "150m", "memory": "51Mi"}));
+    assert_eq!(
+        objects[1]["spec"]["hard"],
+        json!({"limits.cpu": "1500m", "limits.memory": "512Mi", "requests.cpu": "500m"})
+    );
+    assert_eq!(parse(json!({"memroy": "1g"})).err().unwrap().hint(), Some("did you mean `memory`?"));
+    assert!(parse(json!({"cpu": "lots"})).is_err());
+}
