@@ -1,10 +1,35 @@
 //! From files to a [`Stack`]: load and merge, then resolve.
-#![allow(unused, clippy::all)] // SKELETON: the bodies below are placeholders for the signatures that the engine calls.
+//!
+//! Loading parses each file into a positioned tree, substitutes its variables, checks it against the table of keys
+//! and merges it. Resolving renders templates, gives values their types and checks what spans several keys.
+
+mod confine;
+mod files;
+mod keys;
+mod limits;
+mod load;
+mod merge;
+mod normalize;
+mod operator_keys;
+mod output;
+mod read;
+mod resolve;
+mod schema;
+mod shapes;
+mod short;
+mod template;
+mod tree;
+mod typed;
+mod variables;
+mod words;
 
 use std::path::PathBuf;
-use std::sync::Arc;
 
-use serde::de::DeserializeOwned;
+pub(crate) use load::{load, locate, publisher_keys, with_tag, write_lock};
+pub(crate) use operator_keys::settings_from;
+pub(crate) use output::show;
+pub use output::to_yaml;
+pub use schema::schema;
 
 use crate::event::Reporter;
 use crate::model::{Chart, Map, Program, Secret, Settings, Stack};
@@ -69,11 +94,6 @@ pub enum StackFile {
     Text(PathBuf, String),
 }
 
-/// The stack's folder and the project's name, as far as they can be told when the files don't load.
-pub(crate) fn locate(source: &Source, environment: &Environment) -> (PathBuf, Option<String>) {
-    unimplemented!()
-}
-
 /// What loading may use besides files.
 pub(crate) struct Inputs<'a> {
     pub environment: &'a Environment,
@@ -92,6 +112,7 @@ pub(crate) struct Loaded {
     pub name: String,
     pub dir: PathBuf,
     /// With the operator chosen, and the keys that belong only to other built-in operators left out.
+    /// `secrets` and `notify` may need the operators, so only the resolved stack has them.
     pub settings: Settings,
     /// `secrets` with a `file` or `environment`, which operators' keys may refer to.
     pub local_secrets: Map<Secret>,
@@ -102,6 +123,7 @@ pub(crate) struct Loaded {
     pub files: Vec<PathBuf>,
     /// Every `key` that an include names.
     pub keys: Vec<String>,
+    merged: load::Merged,
 }
 
 /// A stack, and what is not stored with it.
@@ -120,50 +142,32 @@ pub(crate) struct Scale {
     pub over: Option<u32>,
 }
 
-pub(crate) async fn load(source: &Source, inputs: &Inputs<'_>) -> Result<Loaded> {
-    unimplemented!()
-}
-
-/// The `key` URLs that includes name, from the local files and from the remote ones that are already trusted.
-pub(crate) async fn publisher_keys(source: &Source, inputs: &Inputs<'_>) -> Result<Vec<String>> {
-    unimplemented!()
-}
-
-/// Writes `octo.lock` in `dir` if it would differ. No charts and no file means no file.
-pub(crate) fn write_lock(dir: &std::path::Path, charts: &[Chart]) -> Result<()> {
-    unimplemented!()
-}
-
 impl Loaded {
     /// Pure. `placements` has the top-level operator under `""`, and each target under its name.
     /// All errors are reported together.
     pub fn resolve(&self, placements: &Map<Placement>, scale: &Map<Scale>) -> Result<Resolved> {
-        unimplemented!()
+        resolve::resolve(self, placements, scale)
     }
 
     /// The place of the key at `path`, or of the nearest one above it.
     pub fn place(&self, path: &[&str]) -> Option<Place> {
-        unimplemented!()
+        self.merged.place(path)
     }
 }
 
-/// What `config show` prints. `text` turns each string with placeholders into what is shown; `$` is doubled after it.
-pub(crate) fn show(stack: &Stack, text: &dyn Fn(&str) -> String) -> serde_json::Value {
-    unimplemented!()
+/// The user's `text` for a message: masked, and cut short if it is long.
+fn brief(text: &str) -> String {
+    let text = crate::deferred::masked(text);
+    match text.char_indices().nth(120) {
+        Some((end, _)) => format!("{}…", &text[..end]),
+        None => text,
+    }
 }
 
-/// The JSON Schema of a stack file, for editors.
-pub fn schema() -> serde_json::Value {
-    unimplemented!()
-}
-
-/// `value` as a YAML document that YAML 1.1 and 1.2 readers read the same.
-pub fn to_yaml(value: &serde_json::Value) -> String {
-    unimplemented!()
-}
-
-/// An operator's keys as its own type. Where one key is at fault, the message begins with `` `octoctl.KEY` ``.
-pub(crate) fn settings_from<T: DeserializeOwned>(keys: &Map<serde_json::Value>) -> Result<T> {
-    // SKELETON: must read numbers and booleans from strings.
-    serde_json::from_value(serde_json::Value::Object(keys.clone().into_iter().collect())).map_err(Error::config)
+/// `a -> b -> c`, without the middle of a long chain.
+fn chain(names: &[String]) -> String {
+    match names.len() {
+        ..=20 => names.join(" -> "),
+        length => format!("{} -> … -> {}", names[..15].join(" -> "), names[length - 3..].join(" -> ")),
+    }
 }

@@ -86,6 +86,7 @@ record! {
         /// For Compose's provider services; kept as written.
         provider: Option<serde_json::Value>,
         pull_policy: Option<String>,
+        pull_refresh_after: Option<String>,
         read_only: bool,
         restart: Option<Restart>,
         runtime: Option<String>,

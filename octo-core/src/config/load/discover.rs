@@ -1,0 +1,179 @@
+//! Which files a [`Source`] means, the variables beside them, and the project's name.
+
+use std::path::{Path, PathBuf};
+
+use crate::config::files::{self, Location, clean};
+use crate::config::limits::{Budget, Reports};
+use crate::config::normalize::is_name;
+use crate::config::read::dotenv::EnvFile;
+use crate::config::variables::Variables;
+use crate::config::{Source, StackFile};
+use crate::model::Map;
+use crate::{Environment, Error, Result};
+
+const EXTENSIONS: [&str; 4] = ["yaml", "yml", "json", "toml"];
+const COMPOSE_NAMES: [&str; 4] = ["compose.yaml", "compose.yml", "docker-compose.yml", "docker-compose.yaml"];
+
+/// What is known before any stack file is opened.
+#[derive(Clone)]
+pub(super) struct Discovery {
+    pub dir: PathBuf,
+    /// With absolute paths.
+    pub files: Vec<StackFile>,
+    pub environment: Environment,
+    /// Every path that was read or looked for.
+    pub watched: Vec<PathBuf>,
+    pub reports: Reports,
+}
+
+impl StackFile {
+    pub(super) fn path(&self) -> &Path {
+        match self {
+            Self::Config(path) | Self::Compose(path) | Self::Text(path, _) => path,
+        }
+    }
+
+    fn under(mut self, dir: &Path) -> Self {
+        let (Self::Config(path) | Self::Compose(path) | Self::Text(path, _)) = &mut self;
+        *path = clean(&dir.join(&*path));
+        self
+    }
+}
+
+/// Whether the file of this name is a plain Compose file. `as_compose` says that it was reached the way Compose does.
+pub(super) fn is_plain(name: &str, as_compose: bool) -> bool {
+    let name = name.rsplit('/').next().unwrap_or(name);
+    !name.starts_with("octo.") && (as_compose || name.starts_with("compose") || name.starts_with("docker-compose"))
+}
+
+impl Discovery {
+    pub fn new(source: &Source, environment: &Environment) -> Result<Self> {
+        let files = source.files.iter().map(|file| file.clone().under(&source.dir)).collect();
+        let (dir, reports) = (clean(&source.dir), Reports::default());
+        let mut found = Self { dir, files, environment: Environment::default(), watched: vec![], reports };
+        if source.confined {
+            let only_text =
+                !found.files.is_empty() && found.files.iter().all(|file| matches!(file, StackFile::Text(..)));
+            return match only_text && source.env.is_none() && source.env_files.is_empty() {
+                true => Ok(found),
+                false => Err(Error::usage("a confined stack must be given as text, and can't have other files")),
+            };
+        }
+        let named = source.env.as_deref().or(environment.non_empty("OCTO_ENV"));
+        if named.is_some_and(|name| !is_name(name)) {
+            return Err(Error::usage("the name of the environment is not valid").with_hint("use one such as `prod`"));
+        }
+        if found.files.is_empty() {
+            found.read_variables(source, environment, named)?;
+            found.files = found.default_files()?;
+        }
+        let first_dir =
+            found.files[0].path().parent().filter(|dir| !dir.starts_with("/dev") || dir.starts_with("/dev/shm"));
+        found.dir = first_dir.map_or(found.dir, Path::to_owned);
+        let has_variables = found.read_variables(source, environment, named)?;
+        if let Some(name) = named {
+            match found.first(&found.dir.clone(), EXTENSIONS.map(|end| format!("octo.{name}.{end}"))) {
+                Some(path) => found.files.push(StackFile::Config(path)),
+                None if has_variables => {}
+                None => {
+                    let message = format!("there is no octo.{name}.yaml or .env.{name} in {}", found.dir.display());
+                    return Err(Error::config(message).with_hint("check the value of --env or OCTO_ENV"));
+                }
+            }
+        }
+        Ok(found)
+    }
+
+    fn first(&mut self, dir: &Path, names: impl IntoIterator<Item = impl AsRef<Path>>) -> Option<PathBuf> {
+        let paths = names.into_iter().map(|name| dir.join(name));
+        paths.inspect(|path| self.watched.push(path.clone())).find(|path| path.exists())
+    }
+
+    fn default_files(&mut self) -> Result<Vec<StackFile>> {
+        let start = self.dir.clone();
+        let own_names = || EXTENSIONS.map(|end| format!("octo.{end}"));
+        if let Some(listed) = self.environment.non_empty("COMPOSE_FILE").map(str::to_owned)
+            && self.first(&start, own_names()).is_none()
+        {
+            let separator = self.environment.non_empty("COMPOSE_PATH_SEPARATOR").unwrap_or(":");
+            return Ok(listed.split(separator).map(|path| StackFile::Compose(path.into()).under(&start)).collect());
+        }
+        for dir in start.ancestors() {
+            if let Some(path) = self.first(dir, own_names()) {
+                return Ok(vec![StackFile::Config(path)]);
+            }
+            if let Some(path) = self.first(dir, COMPOSE_NAMES) {
+                let stems = ["compose", "docker-compose"].into_iter();
+                let overrides = stems.flat_map(|stem| ["yml", "yaml"].map(|end| format!("{stem}.override.{end}")));
+                return Ok([Some(path), self.first(dir, overrides)]
+                    .into_iter()
+                    .flatten()
+                    .map(StackFile::Compose)
+                    .collect());
+            }
+        }
+        Err(Error::config(format!("there is no octo.yaml or compose.yaml in {} or above it", start.display()))
+            .with_hint("name a file with -c FILE, or a Compose file with -f FILE"))
+    }
+
+    /// Reads the `.env` files, and says whether there was one for the `named` environment.
+    fn read_variables(&mut self, source: &Source, caller: &Environment, named: Option<&str>) -> Result<bool> {
+        let listed = caller.non_empty("COMPOSE_ENV_FILES").into_iter().flat_map(|paths| paths.split(','));
+        let given: Vec<PathBuf> =
+            if source.env_files.is_empty() { listed.map(PathBuf::from).collect() } else { source.env_files.clone() };
+        let mut paths: Vec<_> = given.iter().map(|path| (clean(&source.dir.join(path)), true)).collect();
+        if paths.is_empty() && !matches!(caller.get("COMPOSE_DISABLE_ENV_FILE"), Some("1" | "true")) {
+            paths.push((self.dir.join(".env"), false));
+        }
+        let own = named.map(|name| self.dir.join(format!(".env.{name}")));
+        paths.extend(own.clone().map(|path| (path, false)));
+        self.watched.extend(paths.iter().map(|(path, _)| path.clone()));
+        self.reports = Reports::default();
+        self.environment = with_env_files(caller, &paths, &self.dir, &Budget::for_files(), &mut self.reports)?;
+        Ok(own.is_some_and(|path| path.is_file()))
+    }
+}
+
+/// `environment` over the variables of the files at `paths`, each of which is required or not.
+pub(super) fn with_env_files(
+    environment: &Environment,
+    paths: &[(PathBuf, bool)],
+    dir: &Path,
+    budget: &Budget,
+    reports: &mut Reports,
+) -> Result<Environment> {
+    let known = Variables { environment: environment.clone(), ..Variables::default() };
+    let mut values = Map::new();
+    // A Python environment is often a folder named `.env`.
+    for (path, required) in paths.iter().filter(|(path, required)| *required || !path.is_dir()) {
+        let name = Location::Local(path.clone()).shown(dir);
+        match files::read(path)? {
+            Some(bytes) => {
+                let text = files::decode(&name, &bytes)?;
+                let file = EnvFile { name: &name, text: &text, raw: false, lookup: &|name| known.get(name), budget };
+                file.read_into(&mut values, reports)?;
+            }
+            None if *required => return Err(files::missing(path)),
+            None => {}
+        }
+    }
+    Ok(values.iter().map(|(name, value)| (name.as_str(), value.as_str())).chain(environment.iter()).collect())
+}
+
+/// The project's name from what the caller gave, else from what the files say, else from the folder.
+pub(super) fn project_name(source: &Source, found: &Discovery, written: Option<&str>) -> Result<String> {
+    let normal = |name: &str| {
+        let name: String = name.to_lowercase().matches(|c| matches!(c, 'a'..='z' | '0'..='9' | '_' | '-')).collect();
+        name.trim_start_matches(['_', '-']).to_owned()
+    };
+    let given = source.project.as_deref().or(found.environment.non_empty("COMPOSE_PROJECT_NAME"));
+    let folder = found.dir.file_name().unwrap_or_default().to_string_lossy();
+    let text = given.or(written.filter(|name| !name.is_empty())).unwrap_or(&folder);
+    let name = normal(text);
+    if name.is_empty() || name.len() > 128 || given.is_some_and(|given| given != name) {
+        return Err(Error::config(format!("`{}` can't be a project's name", crate::config::brief(text))).with_hint(
+            "set `name` or -p to lower-case letters, digits, `_` and `-`, beginning with a letter or digit",
+        ));
+    }
+    Ok(name)
+}

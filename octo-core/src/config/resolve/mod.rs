@@ -1,0 +1,81 @@
+//! From the merged tree to a [`Stack`], for the operators that will run it.
+
+mod relations;
+mod resources;
+mod select;
+mod service;
+mod validate;
+mod values;
+
+pub(super) use select::{has_image, is_switched_off, may_run};
+
+use super::keys::ROOT;
+use super::limits::Reports;
+use super::template::{Context, Scope};
+use super::typed::Reader;
+use super::{Loaded, Resolved, Scale, confine};
+use crate::Result;
+use crate::model::{Map, RepoFile, Stack};
+use crate::operator::Placement;
+
+/// The stack so far, and what is wrong with it.
+struct Resolver<'r, 'a> {
+    context: &'r Context<'a>,
+    reports: Reports,
+    stack: Stack,
+}
+
+pub(super) fn resolve(loaded: &Loaded, placements: &Map<Placement>, scale: &Map<Scale>) -> Result<Resolved> {
+    let merged = &loaded.merged;
+    let mut reports = Reports { warnings: merged.warnings.clone(), ..Reports::default() };
+    let (slots, file_replicas) = select::place_services(loaded, placements, scale, &mut reports);
+    reports.check()?;
+    let mut context = Context::new(merged, &loaded.name, slots, placements.get(""));
+    context.operator = Some(&loaded.settings.operator);
+
+    let selection = select::select(&context, &mut reports);
+    reports.check()?;
+    let (name, dir, charts) = (loaded.name.clone(), loaded.dir.clone(), merged.charts.clone());
+    let mut stack = Stack { name, dir, charts, octoctl: loaded.settings.clone(), ..Stack::default() };
+    stack.repos.operators = loaded.operators.clone();
+    stack.inactive = selection.inactive;
+    let mut resolver = Resolver { context: &context, reports, stack };
+    for (index, draft) in selection.active {
+        resolver.add_service(index, draft, file_replicas.get(&index).copied());
+    }
+    resolver.add_settings();
+    resolver.add_resources();
+    resolver.add_values();
+    resolver.add_secrets();
+    let Resolver { mut reports, stack, .. } = resolver;
+    // A value that is wrong has been left out, which would make these report what isn't so.
+    reports.check()?;
+    validate::check(&stack, merged, &mut reports);
+    if merged.source.confined {
+        confine::check_stack(&stack, merged, &mut reports);
+    }
+    reports.check()?;
+    let repo_files = context.repo_files.take().into_values().collect();
+    Ok(Resolved { stack, warnings: reports.warnings, repo_files })
+}
+
+impl<'a> Resolver<'_, 'a> {
+    fn reader(&mut self, scope: Scope) -> Reader<'_, 'a> {
+        Reader::new(self.context, scope, &mut self.reports)
+    }
+
+    /// The parts of `octoctl` and `repos` that may depend on the operators.
+    fn add_settings(&mut self) {
+        let (context, tree) = (self.context, &self.context.merged.tree);
+        let mut reader = self.reader(Scope::default());
+        let secrets = reader.typed_at(tree, &ROOT, &["octoctl", "secrets"]);
+        let notify = reader.typed_at(tree, &ROOT, &["octoctl", "notify"]);
+        let tools = reader.typed_at(tree, &ROOT, &["repos", "tools"]);
+        let mut files: Map<RepoFile> = reader.typed_at(tree, &ROOT, &["repos", "files"]);
+        for (name, file) in &mut files {
+            file.path = self.reports.keep(context.repo_file(name)).unwrap_or_default();
+        }
+        let Stack { octoctl, repos, .. } = &mut self.stack;
+        (octoctl.secrets, octoctl.notify, repos.tools, repos.files) = (secrets, notify, tools, files);
+    }
+}

@@ -1,0 +1,141 @@
+//! One service: its keys, with what comes from env files, `repos` and relations.
+
+use std::path::PathBuf;
+
+use super::Resolver;
+use super::select::Draft;
+use crate::config::files;
+use crate::config::keys::{Kind, ROOT, SERVICE};
+use crate::config::load::Attachment;
+use crate::config::read::dotenv::EnvFile;
+use crate::config::template::Scope;
+use crate::config::tree::Node;
+use crate::model::{Build, JobPolicy, Map, Rendered, Repo, Service};
+use crate::{Error, Result};
+
+impl<'a> Resolver<'_, 'a> {
+    pub(super) fn add_service(&mut self, index: usize, draft: Draft, file_replicas: Option<u32>) {
+        let (context, merged) = (self.context, self.context.merged);
+        let (slot, scope) = (&context.services[index], Scope::of(index));
+        let mut service: Service = self.reader(scope).typed(&slot.node, &Kind::Service, slot.name);
+        (service.depends_on, service.octocompose.requires) = (draft.depends_on, draft.requires);
+        service.octocompose.target.take_if(|target| target.is_empty());
+        service.network_mode.take_if(|mode| mode.is_empty());
+        service.image.take_if(|image| image.is_empty());
+        if service.pull_policy.as_deref() == Some("if_not_present") {
+            service.pull_policy = Some("missing".into());
+        }
+        if service.networks.is_empty() && service.network_mode.is_none() && service.provider.is_none() {
+            service.networks.insert("default".into(), None);
+        }
+        for secret in &mut service.secrets {
+            secret.target.get_or_insert_with(|| format!("/run/secrets/{}", secret.source));
+        }
+        if context.wiring.get().is_some_and(|wiring| wiring.jobs.contains(&index)) {
+            let plain = merged.files.of(slot.node.at).plain;
+            service.octocompose.job.get_or_insert(if plain { JobPolicy::Always } else { JobPolicy::Changed });
+        }
+        for (name, value) in self.read_env_files(index, "env_file", &service) {
+            service.environment.entry(name).or_insert(Some(value));
+        }
+        for (name, value) in self.read_env_files(index, "label_file", &service) {
+            service.labels.entry(name).or_insert(value);
+        }
+        if let Some(build) = &mut service.build {
+            self.complete_build(build, slot.node.get("build").unwrap_or(&slot.node));
+        }
+        self.add_repo(index, &mut service);
+
+        let mut rendered = Rendered { file_replicas, ..Rendered::default() };
+        let bindings = context.wiring.get().and_then(|wiring| wiring.bindings.get(&index));
+        for (key, binding) in bindings.into_iter().flatten() {
+            let mut scope = Scope::of(binding.provider);
+            scope.consumer = Some(index);
+            let kind = SERVICE.at(&["octocompose", "provides", key]);
+            let steps: Vec<_> = self.reader(scope).typed_at(&binding.provision, kind, &["joined"]);
+            rendered.joined.extend((!steps.is_empty()).then(|| (key.clone(), steps)));
+        }
+        self.stack.rendered.insert(slot.name.to_owned(), rendered);
+        self.stack.services.insert(slot.name.to_owned(), service);
+    }
+
+    fn complete_build(&mut self, build: &mut Build, node: &Node) {
+        if build.context.is_empty() {
+            let mut reader = self.reader(Scope::default());
+            build.context = reader.keep(node.at, reader.path(node.at, ".")).unwrap_or_default();
+        }
+        if build.dockerfile_inline.is_none() {
+            build.dockerfile.get_or_insert_with(|| "Dockerfile".into());
+        }
+    }
+
+    /// The service's own keys win over those in `repos`.
+    fn add_repo(&mut self, index: usize, service: &mut Service) {
+        let slot = &self.context.services[index];
+        let path = ["repos", "services", slot.name];
+        let Some(node) = self.context.merged.tree.find(&path) else { return };
+        let mut repo: Repo = self.reader(Scope::of(index)).typed(node, ROOT.at(&path), slot.name);
+        if let Some(build) = repo.docker.as_mut().and_then(|image| image.build.as_mut()) {
+            self.complete_build(build, node);
+        }
+        if let Some(image) = repo.docker.as_ref().filter(|_| slot.placement.is_some_and(|at| at.capabilities.images)) {
+            service.image = service.image.take().or_else(|| image.reference());
+            service.entrypoint = service.entrypoint.take().or_else(|| image.entrypoint.clone());
+            service.command = service.command.take().or_else(|| image.command.clone());
+            service.build = service.build.take().or_else(|| image.build.clone().map(Box::new));
+        }
+        self.stack.repos.services.insert(slot.name.to_owned(), repo);
+    }
+
+    /// The file that loading read at `path`. `None` if there was none.
+    pub(super) fn attachment(&self, path: &PathBuf) -> Result<Option<&'a Attachment>> {
+        match self.context.merged.attachments.get(path) {
+            Some(read) => read.as_ref().map(Option::as_ref).map_err(Error::clone),
+            None => {
+                Err(Error::config("this file is read before the operator is known, so its path can't depend on that"))
+            }
+        }
+    }
+
+    /// The variables of the files that the service lists under `key`. Later files win.
+    fn read_env_files(&mut self, index: usize, key: &str, service: &Service) -> Map<String> {
+        let (context, mut values) = (self.context, Map::new());
+        for entry in context.services[index].node.get(key).into_iter().flat_map(Node::items) {
+            let Some(options) = self.reader(Scope::of(index)).read(entry, SERVICE.at(&[key]).item(), key) else {
+                continue;
+            };
+            let Some(path) = options["path"].as_str().map(PathBuf::from) else {
+                if entry.get("path").is_none() {
+                    self.reports
+                        .error(context.merged.files.error(entry.at, format!("an item of `{key}` needs `path`")));
+                }
+                continue;
+            };
+            let variables = &context.merged.files.of(entry.at).variables;
+            let lookup =
+                |name: &str| match variables.get(name)?.or_else(|| service.environment.get(name).cloned().flatten()) {
+                    Some(value) if key != "env_file" && crate::deferred::is_secret(&value) => {
+                        Err(Error::config("a label can't hold a secret"))
+                    }
+                    value => Ok(value),
+                };
+            let outcome = self.attachment(&path).and_then(|found| match found {
+                Some(Attachment { name, text }) => {
+                    context.budget.spend(1, text.len() / 4)?;
+                    let file = EnvFile {
+                        name,
+                        text,
+                        raw: options["format"] == "raw",
+                        lookup: &lookup,
+                        budget: &context.budget,
+                    };
+                    file.read_into(&mut values, &mut self.reports)
+                }
+                None if options["required"] == false => Ok(()),
+                None => Err(files::missing(&path).with_hint("create it, or write {path: …, required: false}")),
+            });
+            self.reports.keep(outcome.map_err(|error| context.merged.files.locate(entry.at, error)));
+        }
+        values
+    }
+}
