@@ -187,7 +187,8 @@ impl Agent {
                     let held = self.front.load(&deployment, &service).await;
                     let routed = match &look {
                         Ok(snapshot) => self.front.route(&service, &self.tracker, snapshot).await,
-                        Err(error) => Err(error.clone()),
+                        Err(error) if self.front.services().contains(&service) => Err(error.clone()),
+                        Err(_) => Ok(()),
                     };
                     call.answer(held.and(routed));
                 }
