@@ -83,6 +83,10 @@ impl Operator for Builtin {
         self.keeper.order_about(checked_name(&unit.name)?, Request::Stop).await
     }
 
+    async fn kill(&self, unit: &Identity) -> Result<()> {
+        self.keeper.order_about(checked_name(&unit.name)?, Request::Kill).await
+    }
+
     async fn remove(&self, unit: &Identity) -> Result<()> {
         // The record goes last: as long as it exists, the engine knows that there is more to remove.
         self.stop(unit).await?;

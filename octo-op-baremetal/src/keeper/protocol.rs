@@ -16,6 +16,8 @@ pub enum Request {
     Apply(Box<Recipe>),
     /// Answered when no process of the unit is left.
     Stop(String),
+    /// As `Stop`, with no grace period.
+    Kill(String),
     Remove(String),
     /// Asks what a running unit runs.
     Program(String),

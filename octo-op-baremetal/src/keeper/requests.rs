@@ -46,6 +46,12 @@ impl Keeper<'_> {
                 return self.reply(caller, &Reply::Done);
             }
             Request::Stop(name) => return self.enqueue(&name, caller, Intent::Stop),
+            Request::Kill(name) => {
+                if let Some(unit) = self.keys.get(&name).and_then(|key| self.units.get_mut(key)) {
+                    unit.kill(&mut self.tools);
+                }
+                return self.enqueue(&name, caller, Intent::Stop);
+            }
             Request::Remove(name) => return self.enqueue(&name, caller, Intent::Remove),
             Request::Apply(recipe) => {
                 self.create(&recipe).map(|name| self.enqueue(&name, caller, Intent::Apply(recipe)))

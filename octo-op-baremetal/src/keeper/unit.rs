@@ -250,6 +250,13 @@ impl Unit {
         self.begin_sweep(self.pid(), Signal::try_from(self.recipe.stop_signal).ok());
     }
 
+    /// As [`Unit::stop`] with no grace period. It cuts short one that has begun.
+    pub fn kill(&mut self, tools: &mut Tools) {
+        let session = self.sweep.as_ref().map_or(self.pid(), |sweep| sweep.session);
+        self.stop(tools);
+        self.begin_sweep(session, None);
+    }
+
     fn begin_sweep(&mut self, session: Option<i32>, signal: Option<Signal>) {
         let now = Instant::now();
         let kill_at = if signal.is_some() { now + self.recipe.grace } else { now };

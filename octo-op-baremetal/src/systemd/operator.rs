@@ -143,10 +143,15 @@ impl Systemd {
     }
 
     /// Stops the unit, and clears what systemd holds against it, such as its count of starts.
-    async fn halt(&self, record: &Record) -> Result<()> {
+    async fn halt(&self, record: &Record, at_once: bool) -> Result<()> {
         let (instance, shown) = self.show(record).await?;
         let is = |name: &str, value| shown.get(name).is_some_and(|found| found == value);
         if !is("ActiveState", "inactive") && !is("ActiveState", "failed") {
+            if at_once {
+                // Once it is stopping, the kill can't cause a restart. It fails if the unit has ended by then.
+                self.manager.systemctl(&["stop", "--no-block", "--", &record.unit]).await?;
+                let _ = self.manager.systemctl(&["kill", "--signal=KILL", "--", &record.unit]).await;
+            }
             self.manager.systemctl(&["stop", "--", &record.unit]).await?;
         }
         if !instance.state.has_ended() {
@@ -217,7 +222,7 @@ impl Operator for Systemd {
         if let Some(known) = &known {
             match self.show(known).await?.0.state {
                 State::Starting | State::Running | State::Backoff => return Ok(()),
-                _ => self.halt(known).await?,
+                _ => self.halt(known, false).await?,
             }
         }
         // A one-off of a service that stands for a unit has a command of its own.
@@ -243,7 +248,13 @@ impl Operator for Systemd {
     async fn stop(&self, unit: &Identity) -> Result<()> {
         let _turn = self.turns.acquire().await;
         let Some(record) = self.records.get(checked_name(&unit.name)?)? else { return Ok(()) };
-        self.halt(&record).await
+        self.halt(&record, false).await
+    }
+
+    async fn kill(&self, unit: &Identity) -> Result<()> {
+        let _turn = self.turns.acquire().await;
+        let Some(record) = self.records.get(checked_name(&unit.name)?)? else { return Ok(()) };
+        self.halt(&record, true).await
     }
 
     async fn remove(&self, unit: &Identity) -> Result<()> {

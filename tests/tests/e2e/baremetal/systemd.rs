@@ -5,9 +5,9 @@ use std::process::Command;
 use futures::{FutureExt, StreamExt};
 use octo_core::operator::{Context, OperatorFactory, Role, State};
 use octo_core::testing::conformance::Suite;
-use octo_tests::{Backend, Outcome, Sandbox, repository, run};
+use octo_tests::{Backend, Outcome, Sandbox, eventually_eq, repository, run};
 
-use super::{factory, unit};
+use super::{factory, instance, unit};
 
 /// A sandbox beside the lab's manager. Outside the lab, the calling test is run again inside, and this is `None`.
 fn beside_systemd() -> Option<Sandbox> {
@@ -68,4 +68,81 @@ async fn a_failed_exec_is_an_error_and_looking_wakes_no_watcher() {
     assert_eq!(wakeups.next().now_or_never(), None);
     operator.remove(&job.identity).await.unwrap();
     assert_eq!(tokio::time::timeout(octo_tests::PATIENCE, wakeups.next()).await, Ok(Some(())));
+}
+
+#[test]
+fn text_stays_text_and_secrets_stay_out_of_units() {
+    let Some(mut sandbox) = beside_systemd() else { return };
+    sandbox.set_env("TOKEN", "s3cr3t \"$x\" 100%");
+    sandbox.set_env("OCTO_STATE_DIR", sandbox.state_dir().join("a [b] %h $HOME"));
+    sandbox
+        .script("show", "printf '<%s>\\n' \"$@\"\ntr '\\0' '\\n' </proc/$$/environ >seen\nulimit -n\nexec sleep 300\n");
+    sandbox.stack(
+        r#"
+        octoctl: {supervisor: systemd}
+        secrets: {token: {environment: TOKEN}}
+        services:
+          app:
+            command: [./show, "$$HOME %h", ";", "", "--token={{.secrets.token}}"]
+            environment: {PW: "x$$$$y", REF: "$$(PW)", URL: "a%20b", DIR: 'c:\', TWO: "a\nUser=b", odd.name: " x ", KEY: "{{.secrets.token}}"}
+            ulimits: {nofile: 77}
+            mem_limit: 64m
+            cpus: 0.5
+        "#,
+    );
+    sandbox.run("render").ok().stdout_has("MemoryMax=67108864").lacks("s3cr3t");
+    sandbox.run("start").ok();
+    sandbox.await_log("app", "77");
+    let logged = sandbox.logs("app");
+    assert!(logged[..3] == ["<$HOME %h>", "<;>", "<>"] && logged[3].starts_with("<--token="), "{logged:?}");
+    let seen = sandbox.read("seen");
+    let mut seen: Vec<_> =
+        seen.lines().filter(|line| !line.starts_with("PATH=") && !line.starts_with("HOME=")).collect();
+    seen.sort_unstable();
+    let key = "KEY=s3cr3t \"$x\" 100%";
+    assert_eq!(seen, ["DIR=c:\\", key, "PW=x$$y", "REF=$(PW)", "TWO=a", "URL=a%20b", "User=b", "odd.name= x "]);
+    let units = format!("octo-{}.*", sandbox.project());
+    systemctl(&sandbox, &["cat", &units]).ok().stdout_has("ExecStart=").lacks("s3cr3t");
+    let shown = systemctl(&sandbox, &["show", &units]).ok().lacks("s3cr3t");
+    shown.stdout_has("MemoryMax=67108864").stdout_has("CPUQuotaPerSecUSec=500ms");
+
+    systemctl(&sandbox, &["stop", &units]).ok();
+    assert_eq!(instance(&sandbox, "app").state, "stopped");
+    sandbox.run("down").ok();
+}
+
+#[test]
+fn restart_limits_users_and_existing_units() {
+    let Some(sandbox) = beside_systemd() else { return };
+    let existing = format!("{}-existing.service", sandbox.project());
+    let file = sandbox.write(&existing, "[Service]\nExecStart=/bin/sleep 300\n");
+    systemctl(&sandbox, &["link", file.to_str().unwrap()]).ok();
+    sandbox.script("fail", "until [ -e go ]; do sleep 0.05; done\necho ran >>runs\nexit 3\n");
+    sandbox.stack(
+        "
+        octoctl: {supervisor: systemd}
+        services:
+          base: {octocompose: {systemd: {unit: '@PROJECT@-existing'}}}
+          limited: {command: [./fail], restart: 'on-failure:3', depends_on: [base]}
+          guest: {command: [sh, -c, \"trap '' TERM; id -un; exec sleep 300\"], user: nobody, stop_grace_period: 1h}
+        ",
+    );
+    sandbox.run("start").ok();
+    let pid = instance(&sandbox, "base").pid.unwrap();
+    systemctl(&sandbox, &["show", "-p", "MainPID", &existing]).stdout_has(&format!("MainPID={pid}\n"));
+    sandbox.await_log("guest", "nobody");
+    sandbox.run("stop --force guest").ok();
+    assert_eq!(instance(&sandbox, "guest").state, "stopped");
+
+    sandbox.write("go", "");
+    eventually_eq("it gives up", "failed", || instance(&sandbox, "limited").state);
+    let limited = instance(&sandbox, "limited");
+    assert_eq!((sandbox.read("runs").lines().count(), limited.restarts, limited.exit_code), (4, 3, Some(3)));
+    std::fs::remove_file(sandbox.path("go")).unwrap();
+    sandbox.run("start limited").ok();
+    assert_eq!(instance(&sandbox, "limited").restarts, 0);
+
+    sandbox.run("down").ok();
+    systemctl(&sandbox, &["is-active", &existing]).stdout_has("inactive");
+    systemctl(&sandbox, &["disable", &existing]).ok();
 }
