@@ -4,9 +4,11 @@ use std::collections::HashMap;
 use std::error::Error as _;
 use std::fmt;
 use std::sync::OnceLock;
+use std::time::Duration;
 
 use bollard::errors::Error as ApiError;
-use bollard::{API_DEFAULT_VERSION, Docker};
+use bollard::{API_DEFAULT_VERSION, BollardRequest, Docker};
+use futures::TryStreamExt;
 use octo_core::{Error, Result};
 use tokio::sync::OnceCell;
 
@@ -77,6 +79,19 @@ impl Client {
         }))
     }
 
+    /// The JSON at `path`, such as `/containers/json?all=1`, if there is such a thing.
+    ///
+    /// bollard refuses a whole answer for one word that Docker doesn't use, so this borrows its only call that gives
+    /// the bytes of a GET.
+    pub async fn get(&self, path: String, what: &str) -> Result<Option<serde_json::Value>> {
+        let api = self.api()?.clone().with_request_modifier(move |request| redirect(request, &path));
+        let chunks = api.export_container("-").try_collect::<Vec<_>>();
+        let chunks = tokio::time::timeout(Duration::from_secs(PATIENCE), chunks).await;
+        let chunks = found(chunks.unwrap_or(Err(ApiError::RequestTimeoutError))).map_err(self.fault(what))?;
+        let parsed = chunks.map(|chunks| serde_json::from_slice(&chunks.concat())).transpose();
+        parsed.map_err(|cause| self.fault(what)(cause.into()))
+    }
+
     pub async fn version(&self) -> Result<Version> {
         let ask = async || {
             let answer = self.api()?.version().await.map_err(self.fault("ask for the engine's version"))?;
@@ -115,6 +130,20 @@ impl Client {
             }
         }
     }
+}
+
+/// `request` with another path and query, which must be encoded.
+pub(crate) fn redirect(mut request: BollardRequest, path: &str) -> BollardRequest {
+    let mut parts = request.uri().clone().into_parts();
+    parts.path_and_query = path.parse().ok();
+    // A request that is too long for a URI gets none, and fails.
+    *request.uri_mut() = parts.try_into().unwrap_or_default();
+    request
+}
+
+/// `text` as a part of a path or query.
+pub(crate) fn encoded(text: &str) -> String {
+    url::form_urlencoded::byte_serialize(text.as_bytes()).collect()
 }
 
 fn unreachable(endpoint: &Endpoint, why: &str) -> Error {

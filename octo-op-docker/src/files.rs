@@ -6,14 +6,15 @@
 
 use std::io::Read;
 use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
 
-use bollard::query_parameters::{DownloadFromContainerOptions, ListContainersOptions, UploadToContainerOptions};
+use bollard::query_parameters::{DownloadFromContainerOptions, UploadToContainerOptions};
 use futures::TryStreamExt;
 use octo_core::operator::{Identity, UnitFile, UnitSpec};
 use octo_core::{Error, Result, Timestamp, text};
 use serde_json::json;
 
-use crate::client::{filters, found};
+use crate::client::{PATIENCE, found};
 use crate::labels;
 use crate::project::Project;
 use crate::translate::{Image, Surroundings};
@@ -71,12 +72,12 @@ impl Project {
             "Labels": {labels::STAGING: self.name, labels::PROJECT: ""},
             "HostConfig": {"Binds": [format!("{source}:{STAGE}")], "NetworkMode": "none"},
         });
-        let deadline = std::time::Instant::now() + std::time::Duration::from_secs(crate::client::PATIENCE);
+        let deadline = Instant::now() + Duration::from_secs(PATIENCE);
         while self.create_named(&name, unit.service.platform.as_deref(), &body).await?.is_none()
-            && std::time::Instant::now() < deadline
+            && Instant::now() < deadline
         {
             self.delete(&name, true).await?;
-            tokio::time::sleep(std::time::Duration::from_millis(50)).await;
+            tokio::time::sleep(Duration::from_millis(50)).await;
         }
         let copied = self.copy(&name, STAGE, files, unit, &around.image).await;
         self.delete(&name, true).await.and(copied)
@@ -165,10 +166,7 @@ impl Project {
 
     /// Removes whatever killed processes left of staging.
     pub async fn remove_staged_files(&self) -> Result<()> {
-        let filters = filters([self.labelled(labels::STAGING)]);
-        let options = ListContainersOptions { all: true, filters, ..Default::default() };
-        let fillers = self.client.api()?.list_containers(Some(options)).await;
-        for id in fillers.map_err(self.client.fault("list containers"))?.into_iter().filter_map(|filler| filler.id) {
+        for id in self.list(vec![self.labelled(labels::STAGING)]).await?.into_iter().filter_map(|filler| filler.id) {
             self.delete(&id, true).await?;
         }
         for volume in self.volumes_with(labels::STAGING).await? {

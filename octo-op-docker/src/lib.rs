@@ -5,6 +5,7 @@
 
 mod cli_config;
 mod client;
+mod containers;
 mod endpoint;
 mod exec;
 mod files;

@@ -9,7 +9,7 @@ use octo_core::{Error, Result};
 use serde_json::Value;
 
 use crate::client::{PATIENCE, found, status};
-use crate::labels::Container;
+use crate::containers::Container;
 use crate::notes::Topic;
 use crate::project::Project;
 use crate::translate::{self, Surroundings};

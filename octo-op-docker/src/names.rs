@@ -8,7 +8,8 @@ use octo_core::operator::UnitSpec;
 use octo_core::{Error, Result};
 
 use crate::client::found;
-use crate::labels::{self, Container, short};
+use crate::containers::{Container, short};
+use crate::labels;
 use crate::project::Project;
 
 impl Container {

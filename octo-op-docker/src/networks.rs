@@ -1,7 +1,7 @@
 //! The project's networks.
 
 use bollard::models::{Network as Existing, NetworkConnectRequest, NetworkCreateRequest};
-use bollard::query_parameters::{ListContainersOptions, ListNetworksOptions};
+use bollard::query_parameters::ListNetworksOptions;
 use octo_core::model::Network;
 use octo_core::operator::UnitSpec;
 use octo_core::{Error, Result};
@@ -100,10 +100,7 @@ impl Project {
 
     /// Whether any container is in the network. A stopped one could not start again without it.
     async fn is_in_use(&self, name: &str) -> Result<bool> {
-        let options =
-            ListContainersOptions { all: true, filters: filters([("network", name.into())]), ..Default::default() };
-        let users = self.client.api()?.list_containers(Some(options)).await;
-        Ok(!users.map_err(self.client.fault("list containers"))?.is_empty())
+        Ok(!self.list(vec![("network", name.into())]).await?.is_empty())
     }
 
     /// Connects a container to those of its networks that it has not `joined`. Before API 1.44 it is created in one.

@@ -15,14 +15,15 @@ use octo_core::operator::{Health, Instance, Published, State, Unit};
 use octo_core::{Result, Timestamp};
 
 use crate::client::filters;
-use crate::labels::{self, Container};
+use crate::containers::Container;
+use crate::labels;
 use crate::locked;
 use crate::notes::Topic;
 use crate::project::Project;
 
 /// The events after which a container may look different. Each probe's `exec` events are left out.
-const EVENTS: [&str; 11] =
-    ["create", "start", "restart", "die", "stop", "destroy", "rename", "pause", "unpause", "oom", "health_status"];
+/// The last three are Podman's.
+const EVENTS: &str = "create start restart die stop destroy rename pause unpause oom health_status died cleanup remove";
 
 /// Inspections that are known to be current. They are kept only while the engine's events are being read.
 #[derive(Default)]
@@ -159,7 +160,7 @@ impl Project {
     pub async fn wake_ups(&self) -> Result<BoxStream<'static, ()>> {
         let api = self.client.api()?.clone();
         api.ping().await.map_err(self.client.fault("watch the engine"))?;
-        let kinds = EVENTS.map(|event| ("event", event.to_owned()));
+        let kinds = EVENTS.split(' ').map(|event| ("event", event.to_owned()));
         let filters = filters([("type", "container".into()), self.labelled(labels::PROJECT)].into_iter().chain(kinds));
         // The request is only sent later. Asking for the recent past closes that gap, even if the clocks differ.
         let since = Some((Timestamp::now().as_second() - 300).to_string());

@@ -11,7 +11,8 @@ use octo_core::{Error, Result};
 use serde_json::{Value, json};
 
 use crate::client::{filters, found, status};
-use crate::labels::{self, Container};
+use crate::containers::Container;
+use crate::labels;
 use crate::notes::Topic;
 use crate::project::Project;
 use crate::translate::{Surroundings, compact};

@@ -16,6 +16,7 @@ use serde_json::json;
 
 use super::context::Context;
 use crate::cli_config::HUB;
+use crate::client::redirect;
 use crate::notes::Topic;
 use crate::project::Project;
 use crate::translate;
@@ -126,13 +127,9 @@ impl Project {
         }
         // bollard's options hold only one tag and one extra host, and no ulimits.
         let api = self.client.api()?.clone().with_timeout(Duration::from_secs(86_400));
-        let api = api.with_request_modifier(move |mut request| {
-            let plain = request.uri().to_string();
-            if let Some(Ok(uri)) = plain.split_once("/build?").map(|(base, _)| format!("{base}/build?{query}").parse())
-            {
-                *request.uri_mut() = uri;
-            }
-            request
+        let api = api.with_request_modifier(move |request| match request.uri().path() {
+            "/build" => redirect(request, &format!("/build?{query}")),
+            _ => request,
         });
         let (archive, writer) = context.map(Context::archive).unzip();
         let body = archive.map_or_else(|| bollard::body_full(bytes::Bytes::new()), bollard::body_stream);

@@ -1,0 +1,114 @@
+//! Finds the project's containers, ours and Compose's, by their labels.
+
+use std::collections::HashMap;
+
+use bollard::models::{ContainerInspectResponse, ContainerSummary, ContainerSummaryStateEnum};
+use octo_core::operator::Identity;
+use octo_core::{Result, text};
+use serde::de::DeserializeOwned;
+use serde_json::{Value, json};
+
+use crate::client::{encoded, filters};
+use crate::labels::{HASH, NUMBER, ONE_OFF, PROJECT, Record, SERVICE, UNIT};
+use crate::project::Project;
+
+/// A container of the project, as the engine lists it.
+#[derive(Clone, Debug)]
+pub(crate) struct Container {
+    pub id: String,
+    pub name: String,
+    /// For one that Compose made it holds only an identity, which is made up.
+    pub record: Record,
+    pub foreign: bool,
+    /// This may lag behind an inspection.
+    pub state: ContainerSummaryStateEnum,
+    pub created: i64,
+}
+
+impl Container {
+    fn listed(summary: ContainerSummary) -> Option<Self> {
+        let (id, labels) = (summary.id?, summary.labels?);
+        let own = labels.get(UNIT).and_then(|record| serde_json::from_str::<Record>(record).ok());
+        // Labels are inherited from an image, so one committed from our container gives Compose's a stale record.
+        let own = own.filter(|record| labels.get(HASH) == Some(&record.identity.hash));
+        let foreign = own.is_none();
+        let record = own.or_else(|| Some(Record { identity: of_compose(&id, &labels)?, ..Record::default() }))?;
+        // A legacy link adds a name such as `/web/db`.
+        let name =
+            summary.names?.iter().map(|name| name.trim_start_matches('/')).find(|name| !name.contains('/'))?.into();
+        let state = summary.state.unwrap_or(ContainerSummaryStateEnum::EMPTY);
+        Some(Self { id, name, record, foreign, state, created: summary.created.unwrap_or_default() })
+    }
+
+    pub fn identity(&self) -> &Identity {
+        &self.record.identity
+    }
+
+    pub fn is_running(&self) -> bool {
+        self.state == ContainerSummaryStateEnum::RUNNING
+    }
+}
+
+/// The identity of a service's container that Compose made. Its one-offs are none of our business.
+fn of_compose(id: &str, labels: &HashMap<String, String>) -> Option<Identity> {
+    labels.get(ONE_OFF).filter(|one_off| one_off.eq_ignore_ascii_case("false"))?;
+    let number: u32 = labels.get(NUMBER)?.parse().ok()?;
+    let mut identity = Identity::default();
+    identity.service = labels.get(SERVICE)?.clone();
+    identity.replica = number.saturating_sub(1);
+    identity.hash = text::sha256(id)[..32].to_owned();
+    identity.name = format!("{}-{number}-compose-{}", identity.service, short(id));
+    Some(identity)
+}
+
+/// An id as `docker ps` shows it.
+pub(crate) fn short(id: &str) -> &str {
+    id.get(..12).unwrap_or(id)
+}
+
+/// Replaces a state that only Podman has with Docker's nearest.
+fn translate_state(state: Option<&mut Value>) {
+    let Some(state) = state else { return };
+    match state.as_str() {
+        Some("configured" | "initialized") => *state = json!("created"),
+        Some("stopped") => *state = json!("exited"),
+        Some("unknown") => *state = json!("dead"),
+        _ => {}
+    }
+}
+
+impl Project {
+    /// The filter for things whose `label` names this project.
+    pub fn labelled(&self, label: &str) -> (&'static str, String) {
+        ("label", format!("{label}={}", self.name))
+    }
+
+    /// The containers of any project, running or not, that pass all these filters.
+    pub async fn list(&self, wanted: Vec<(&str, String)>) -> Result<Vec<ContainerSummary>> {
+        let path = format!("/containers/json?all=1&filters={}", encoded(&json!(filters(wanted)).to_string()));
+        let mut listed = self.client.get(path, "list containers").await?.unwrap_or_default();
+        listed.as_array_mut().into_iter().flatten().for_each(|summary| translate_state(summary.get_mut("State")));
+        self.typed(listed, "list containers")
+    }
+
+    /// The containers of the project or of one service: running ones first, then the newest.
+    pub async fn containers(&self, service: Option<&str>) -> Result<Vec<Container>> {
+        let service = service.map(|service| ("label", format!("{SERVICE}={service}")));
+        let listed = self.list([self.labelled(PROJECT)].into_iter().chain(service).collect()).await?;
+        let mut containers: Vec<_> = listed.into_iter().filter_map(Container::listed).collect();
+        containers.sort_by_key(|container| (!container.is_running(), -container.created));
+        Ok(containers)
+    }
+
+    /// All about a container, if it exists.
+    pub async fn inspect(&self, id: &str) -> Result<Option<ContainerInspectResponse>> {
+        let (path, what) = (format!("/containers/{}/json", encoded(id)), format!("inspect the container {id}"));
+        let Some(mut seen) = self.client.get(path, &what).await? else { return Ok(None) };
+        translate_state(seen.pointer_mut("/State/Status"));
+        self.typed(seen, &what).map(Some)
+    }
+
+    fn typed<T: DeserializeOwned>(&self, answer: Value, what: &str) -> Result<T> {
+        serde_json::from_value(answer).map_err(|cause| self.client.fault(what)(cause.into()))
+    }
+}
