@@ -40,7 +40,7 @@ impl Project {
         if let Ok(ended) = tokio::time::timeout(timeout.0, self.attend(&exec, io)).await {
             return ended;
         }
-        self.kill(Running { container, exec: &exec, mark: &mark, command }).await?;
+        self.kill_command(Running { container, exec: &exec, mark: &mark, command }).await?;
         Err(Error::failed(format!("the command timed out after {timeout}")))
     }
 

@@ -38,7 +38,7 @@ pub(crate) struct Running<'a> {
 }
 
 impl Project {
-    pub async fn kill(&self, running: Running<'_>) -> Result<()> {
+    pub async fn kill_command(&self, running: Running<'_>) -> Result<()> {
         let Some(pid) = self.pid_of(running.exec).await? else { return Ok(()) };
         if !(self.is_local() && kill_from_here(pid, running.container)) {
             let mut sweep = Command::new(["/bin/sh", "-c", SWEEP, "sh", running.mark]);

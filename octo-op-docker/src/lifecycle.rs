@@ -3,7 +3,7 @@
 use std::time::{Duration, Instant};
 
 use bollard::models::{ContainerCreateBody, ContainerInspectResponse, ContainerStateStatusEnum as Status};
-use bollard::query_parameters::{CreateContainerOptions, RemoveContainerOptions};
+use bollard::query_parameters::{CreateContainerOptions, RemoveContainerOptions, StopContainerOptions};
 use octo_core::operator::{Identity, UnitSpec};
 use octo_core::{Error, Result};
 use serde_json::Value;
@@ -98,7 +98,7 @@ impl Project {
             Status::PAUSED => self.client.api()?.unpause_container(id).await.map_err(self.client.fault("unpause"))?,
             // A killed process may have asked for a stop that the engine is still carrying out.
             Status::RUNNING if self.notes.get(Topic::Stopped, id).as_deref() == Some("") => {
-                self.halt(container).await?
+                self.halt(container, None).await?
             }
             _ => {}
         }
@@ -140,11 +140,11 @@ impl Project {
         self.notes.forget(Topic::Stopped, id)
     }
 
-    pub async fn stop_unit(&self, unit: &Identity) -> Result<()> {
-        let _turn = self.replica_turn(unit).await;
+    /// `grace`, in seconds, overrides the container's own.
+    pub async fn stop_unit(&self, unit: &Identity, grace: Option<i32>) -> Result<()> {
         let siblings = self.containers(Some(&unit.service)).await?;
         match siblings.iter().find(|container| container.identity().name == unit.name) {
-            Some(container) => self.halt(container).await,
+            Some(container) => self.halt(container, grace).await,
             None => Ok(()),
         }
     }
@@ -172,7 +172,7 @@ impl Project {
         self.unstage_files(unit).await
     }
 
-    async fn halt(&self, container: &Container) -> Result<()> {
+    async fn halt(&self, container: &Container, grace: Option<i32>) -> Result<()> {
         let (id, _changing) = (&container.id, self.inspections.changing(&container.id));
         let Some(seen) = self.inspect(id).await? else { return Ok(()) };
         if matches!(observe::status(&seen), Status::EXITED | Status::DEAD | Status::REMOVING) {
@@ -180,9 +180,10 @@ impl Project {
         }
         self.notes.try_set(Topic::Stopped, id, "");
         // The engine answers when the container has ended. A negative grace period has no end.
+        let options = StopContainerOptions { t: grace, signal: None };
         let grace = seen.config.and_then(|config| config.stop_timeout).unwrap_or(10);
         let patience = Duration::from_secs(u64::try_from(grace).unwrap_or(u32::MAX.into()) + PATIENCE);
-        let stopped = self.client.api()?.clone().with_timeout(patience).stop_container(id, None).await;
+        let stopped = self.client.api()?.clone().with_timeout(patience).stop_container(id, Some(options)).await;
         found(stopped).map_err(self.client.fault(format!("stop {}", container.proper_name())))?;
         if let Some(ended) = self.inspect(id).await?.and_then(|seen| seen.state?.finished_at) {
             self.notes.try_set(Topic::Stopped, id, &ended);
@@ -192,7 +193,7 @@ impl Project {
 
     /// Stops and removes a container. Only a one-off's anonymous volumes go with it.
     async fn discard(&self, container: &Container) -> Result<()> {
-        self.halt(container).await?;
+        self.halt(container, None).await?;
         let member = container.identity().role.is_member();
         if member && let Some(seen) = self.inspect(&container.id).await? {
             for (_, volume) in volumes::anonymous(container, &seen) {

@@ -164,7 +164,12 @@ impl Operator for Project {
     }
 
     async fn stop(&self, unit: &Identity) -> Result<()> {
-        self.stop_unit(unit).await
+        let _turn = self.replica_turn(unit).await;
+        self.stop_unit(unit, None).await
+    }
+
+    async fn kill(&self, unit: &Identity) -> Result<()> {
+        self.stop_unit(unit, Some(0)).await
     }
 
     async fn remove(&self, unit: &Identity) -> Result<()> {
