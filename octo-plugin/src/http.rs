@@ -19,17 +19,28 @@ const BUNDLES: [&str; 4] = [
 /// How often a request is tried.
 pub(crate) const TRIES: u32 = 3;
 
-/// A client that is built when it is first used. Clones share it.
+/// Clients that are built when they are first used. Clones share them.
 #[derive(Clone, Debug)]
-pub(crate) struct Http(Arc<(Environment, OnceLock<Result<Client>>)>);
+pub(crate) struct Http(Arc<Clients>);
+
+#[derive(Debug)]
+struct Clients {
+    environment: Environment,
+    downloads: OnceLock<Result<Client>>,
+    webhooks: OnceLock<Result<Client>>,
+}
 
 impl Http {
     pub fn new(environment: &Environment) -> Self {
-        Self(Arc::new((environment.clone(), OnceLock::new())))
+        Self(Arc::new(Clients { environment: environment.clone(), downloads: OnceLock::new(), webhooks: OnceLock::new() }))
     }
 
     pub fn client(&self) -> Result<&Client> {
-        let (environment, client) = &*self.0;
+        self.built(&self.0.downloads, builder)
+    }
+
+    fn built<'a>(&self, client: &'a OnceLock<Result<Client>>, builder: fn() -> ClientBuilder) -> Result<&'a Client> {
+        let environment = &self.0.environment;
         let build = || finish(with_proxies(with_roots(builder(), environment)?, environment)?);
         client.get_or_init(build).as_ref().map_err(Error::clone)
     }
@@ -48,12 +59,14 @@ impl Http {
 
     pub async fn post(&self, url: &str, body: &serde_json::Value) -> Result<()> {
         let url = parse(url).map_err(|_| Error::config("a webhook must be an http:// or https:// URL"))?;
-        let request = self.client()?.post(url).json(body).timeout(Duration::from_secs(10));
+        // Most redirects turn a POST into a GET, whose success would hide that the event was lost.
+        let client = self.built(&self.0.webhooks, || builder().redirect(redirect::Policy::none()))?;
+        let request = client.post(url).json(body).timeout(Duration::from_secs(10));
         // The cause of a failed handshake may name the host.
         let failed = |cause: reqwest::Error| match (cause.is_timeout(), unreachable(&cause).kind()) {
             (true, _) => Error::unavailable("the webhook didn't answer in time"),
             (_, ErrorKind::Unavailable) => Error::unavailable("the webhook can't be reached"),
-            _ => Error::failed("the webhook's certificate or redirect was refused"),
+            _ => Error::failed("the webhook's certificate was refused"),
         };
         match request.send().await.map_err(failed)?.status() {
             status if status.is_success() => Ok(()),

@@ -1,9 +1,14 @@
 //! Tools, downloads, signatures, secret stores, charts and executable operators.
 
+mod charts;
 mod checks;
 mod install;
+mod notify;
+mod operators;
 pub mod publisher;
+mod secrets;
 mod signatures;
+mod steps;
 mod tools;
 mod vault;
 mod versions;
@@ -50,4 +55,10 @@ fn example(page: &str, text: &str) -> String {
     let page = std::fs::read_to_string(octo_tests::repository().join("docs").join(page)).unwrap();
     let block = page.split("```").skip(1).step_by(2).find(|block| block.contains(text)).expect(text);
     block.split_once('\n').unwrap().1.to_owned()
+}
+
+/// Puts an executable on the sandbox's PATH.
+fn put_on_path(sandbox: &mut Sandbox, name: &str, script: &str) {
+    sandbox.script(&format!("bin/{name}"), script);
+    sandbox.set_env("PATH", format!("{}:{}", sandbox.path("bin").display(), std::env::var("PATH").unwrap()));
 }
