@@ -1,5 +1,4 @@
 //! OctoCompose's configuration model, operator contract, planner and engine.
-#![allow(dead_code)] // SKELETON
 
 pub mod checks;
 pub mod config;

@@ -32,7 +32,11 @@ struct Clients {
 
 impl Http {
     pub fn new(environment: &Environment) -> Self {
-        Self(Arc::new(Clients { environment: environment.clone(), downloads: OnceLock::new(), webhooks: OnceLock::new() }))
+        Self(Arc::new(Clients {
+            environment: environment.clone(),
+            downloads: OnceLock::new(),
+            webhooks: OnceLock::new(),
+        }))
     }
 
     pub fn client(&self) -> Result<&Client> {

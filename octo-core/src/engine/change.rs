@@ -19,7 +19,8 @@ pub(super) struct Change {
     pub deployment: Deployment,
     pub observer: Observer,
     lock: Box<dyn Lock>,
-    intent: tokio::sync::Mutex<Intent>,
+    /// An error if the stored one can't be read, so that it is never overwritten.
+    intent: tokio::sync::Mutex<Result<Intent>>,
     cancel: Cancel,
 }
 
@@ -50,16 +51,16 @@ impl Change {
             deployment: deployment.clone(),
             observer: Observer::start(deployment),
             lock,
-            intent: Default::default(),
+            intent: Ok(Intent::default()).into(),
             cancel: cancel.clone(),
         })
     }
 
     /// Reads the intent.
     pub async fn load(&self) -> Result<Intent> {
-        let intent = self.deployment.intent().await?;
+        let intent = self.deployment.intent().await;
         *self.intent.lock().await = intent.clone();
-        Ok(intent)
+        intent
     }
 
     /// Names the deployment, before anything is touched.
@@ -90,12 +91,13 @@ impl Change {
     }
 
     pub async fn intent(&self) -> Intent {
-        self.intent.lock().await.clone()
+        self.intent.lock().await.clone().unwrap_or_default()
     }
 
     /// Edits the intent, and stores it if that changed it.
     pub async fn update(&self, edit: impl FnOnce(&mut Intent)) -> Result<()> {
-        let mut intent = self.intent.lock().await;
+        let mut stored = self.intent.lock().await;
+        let intent = stored.as_mut().map_err(|error| error.clone())?;
         let mut edited = intent.clone();
         edit(&mut edited);
         if edited != *intent {

@@ -315,7 +315,7 @@ pub(super) fn stay_applied(summaries: &[&RevisionSummary]) -> Vec<String> {
     let steps = summaries.iter().flat_map(|summary| summary.migrations.iter().map(|step| (summary.revision, step)));
     steps
         .map(|(revision, step)| {
-            format!("`{}` of {} ran for revision {revision}, and is not undone", step.step, step.service)
+            format!("the init step `{}` of {} ran for revision {revision}, and is not undone", step.step, step.service)
         })
         .collect()
 }

@@ -37,6 +37,8 @@ mod secrets;
 mod state;
 mod status;
 mod stop;
+#[cfg(test)]
+mod tests;
 mod tool;
 mod tracker;
 mod upgrade;

@@ -309,7 +309,7 @@ impl Deployment {
                 ..Intent::default()
             };
         };
-        change.update(clear).await?;
+        self.even_if_full(change.update(clear).await)?;
         self.even_if_full(self.settle_agent(None).await)?;
         if volumes {
             self.remove_host_volumes(&intent).await?;

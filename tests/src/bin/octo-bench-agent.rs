@@ -133,7 +133,7 @@ fn reconcile(backend: Backend, count: u64) {
         ["drifted", "repaired"].map(|kind| {
             let event = events.iter().find(|event| event["event"] == kind && event["service"] == name.as_str());
             let time: Timestamp = event.unwrap()["time"].as_str().unwrap().parse().unwrap();
-            time.duration_since(destroyed).try_into().unwrap_or_default()
+            Duration::try_from(time.duration_since(destroyed)).unwrap_or_default()
         })
     });
     let (begun, ready) = delays.map(|[begun, ready]| (begun, ready)).unzip();

@@ -1,6 +1,7 @@
 //! The example programs in one, which saves the tests a second build of every dependency.
 //!
 //! The name it is run by chooses: `embedding`, `octo-operator-tmux`, or else an octoctl with the tmux operator.
+//! With `--serve NAME` it is that built-in operator as an executable one.
 
 #[path = "../../../examples/embedding/src/main.rs"]
 mod embedding;
@@ -10,7 +11,10 @@ mod tmux;
 use std::process::{ExitCode, Termination};
 
 fn main() -> ExitCode {
-    match std::env::args().next().unwrap_or_default().rsplit('/').next() {
+    let args: Vec<String> = std::env::args().collect();
+    match args[0].rsplit('/').next() {
+        _ if args[1..] == ["--serve", "docker-compose"] => octo_plugin::operator::serve(octo_op_docker::Docker::new()),
+        _ if args[1..] == ["--serve", "kubernetes"] => octo_plugin::operator::serve(octo_op_k8s::Kubernetes::new()),
         Some("embedding") => embedding::main().report(),
         Some("octo-operator-tmux") => octo_plugin::operator::serve(tmux::Tmux),
         _ => octo_cli::Octoctl::new().with_operator(tmux::Tmux).main(),

@@ -16,7 +16,7 @@ fn the_guestbook_compiles_itself_and_keeps_its_entries() {
     let address = format!("127.0.0.1:{port}");
     let page = || http::get(&address, "/").unwrap().text();
 
-    sandbox.run_bare("start").ok().says(&address);
+    sandbox.run_bare("start").ok().says(&format!("http://localhost:{port}"));
     assert_eq!(http::request(&address, "POST", "/", "entry=caf%C3%A9+%3Cb%3E").unwrap().status, 303);
     let before = Status::new(sandbox.run_bare("status --json").ok().json());
     sandbox.run_bare("--set configs.web.title=Visitors start").ok();

@@ -250,7 +250,7 @@ fn followed_logs_survive_a_restart(backend: Backend) {
     let counter = |name: &str| {
         let count = format!("while [ -z \"$done\" ]; do n=$((n + 1)); echo {name} $run $n; sleep 0.1; done");
         sh(&format!(
-            "trap done=1 TERM; read run < /proc/sys/kernel/random/uuid; {count}; echo {name} $run end; sleep 1"
+            "exec 2>/dev/null; trap done=1 TERM; read run < /proc/sys/kernel/random/uuid; {count}; echo {name} $run end; sleep 1"
         ))
     };
     sandbox.stack(&format!(

@@ -11,7 +11,8 @@ use super::publisher::Publisher;
 
 #[test]
 fn a_signed_chart_runs_and_each_kind_of_tampering_is_refused() {
-    let (user, acme, stranger, server) = (Sandbox::new(Backend::BareMetal), Publisher::new(), Publisher::new(), Server::empty());
+    let (user, acme, stranger, server) =
+        (Sandbox::new(Backend::BareMetal), Publisher::new(), Publisher::new(), Server::empty());
     let network = Relay::to(&format!("127.0.0.1:{}", server.port()));
     user.script("shop", r#"echo "$1 $(cat "$2") $STAMP"; exec sleep 300"#);
     shell(&user, "tar czf shop.tgz shop; rm shop");
@@ -63,7 +64,10 @@ fn a_signed_chart_runs_and_each_kind_of_tampering_is_refused() {
     let (path, chart) = &files[0];
     stranger.publish(&server, path, chart);
     refused(&stranger.fingerprint);
-    server.serve("/shop.yaml.asc", acme.sign(chart, &["--faked-system-time", "20200102T000000", "--default-sig-expire", "1d"]));
+    server.serve(
+        "/shop.yaml.asc",
+        acme.sign(chart, &["--faked-system-time", "20200102T000000", "--default-sig-expire", "1d"]),
+    );
     refused("has expired");
     acme.publish(&server, path, format!("include: [{{url: '{}'}}]", server.serve("/unsigned.yaml", "{}")));
     refused("unsigned.yaml has no signature");
@@ -98,7 +102,10 @@ fn an_upgrade_by_tags_keeps_to_its_range_and_stops_at_the_first_failure() {
         acme.publish(&server, &format!("/{tag}/shop.yaml"), json!({"services": {"app": app}}).to_string());
     }
     let versions = json!({"format": "git", "url": user.expand("file://@DIR@/tags")});
-    user.stack(&json!({"include": [{"url": server.url("/v1.0.0/shop.yaml"), "versions": versions, "version": "<4"}]}).to_string());
+    user.stack(
+        &json!({"include": [{"url": server.url("/v1.0.0/shop.yaml"), "versions": versions, "version": "<4"}]})
+            .to_string(),
+    );
     acme.be_trusted(&user);
     user.run("start").ok();
 

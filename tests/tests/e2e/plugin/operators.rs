@@ -37,7 +37,9 @@ fn the_manuals_shell_operator_runs_a_stack() {
     for word in ["one", "two"] {
         sandbox.stack(&STACK.replace("one", word));
         sandbox.run_bare("start").ok();
-        eventually("the line is logged", || sandbox.run_bare("logs").ok().stdout.contains(&format!("says it's {word}")));
+        eventually("the line is logged", || {
+            sandbox.run_bare("logs").ok().stdout.contains(&format!("says it's {word}"))
+        });
     }
     assert_eq!(sandbox.run_bare("status --json").ok().json()["services"][0]["state"], "running");
     sandbox.run_bare("down").ok();
@@ -64,7 +66,8 @@ fn a_broken_operator_gives_a_clear_error_and_is_ended() {
         eventually_eq("it has ended", vec![], || sandbox.processes());
     }
 
-    let crashes_once = format!(r#"{OPEN}; read -r _; mkdir crashed && exit 1; echo '{{"id": 2, "result": []}}'; sleep 300"#);
+    let crashes_once =
+        format!(r#"{OPEN}; read -r _; mkdir crashed && exit 1; echo '{{"id": 2, "result": []}}'; sleep 300"#);
     let operator = open(&sandbox, &crashes_once).unwrap();
     refused(wait(operator.observe()), "exited with status 1");
     assert_eq!(wait(operator.observe()).unwrap(), []);
@@ -79,7 +82,8 @@ fn a_broken_operator_gives_a_clear_error_and_is_ended() {
 fn an_operator_from_repos_ends_with_octoctl() {
     let sandbox = Sandbox::new(Backend::BareMetal);
     sandbox.script("operator", "sleep 300 & touch started; sleep 300");
-    let repos = format!("    repos: {{operators: {{mine: {{binary: {{{}: {{path: operator}}}}}}}}}}\n", super::platform());
+    let repos =
+        format!("    repos: {{operators: {{mine: {{binary: {{{}: {{path: operator}}}}}}}}}}\n", super::platform());
     sandbox.stack(&format!("{STACK}{repos}"));
     let mut start = octo_tests::spawn(sandbox.bare_command().arg("start"));
     eventually("the operator has started", || sandbox.path("started").exists());
@@ -89,7 +93,7 @@ fn an_operator_from_repos_ends_with_octoctl() {
 
 /// Runs a built-in operator behind `serve`.
 fn served(backend: Backend) -> String {
-    format!("exec '{}' {}", env!("CARGO_BIN_EXE_octo-served"), backend.operator())
+    format!("exec '{}' --serve {}", env!("CARGO_BIN_EXE_octo-examples"), backend.operator())
 }
 
 #[test]
@@ -121,7 +125,8 @@ fn the_kubernetes_operator_runs_a_stack_as_an_executable() {
     sandbox.run_bare("check").ok();
     let input = "0123456789abcde\n".repeat(200_000);
     let mut echo = sandbox.bare_command();
-    let echoed = Running::with_input(echo.args(["exec", "-T", "web", "head", "-n", "200000"]), input.as_bytes()).wait().ok();
+    let echoed =
+        Running::with_input(echo.args(["exec", "-T", "web", "head", "-n", "200000"]), input.as_bytes()).wait().ok();
     assert!(echoed.stdout == input, "{} of {} bytes came back", echoed.stdout.len(), input.len());
     std::fs::remove_dir_all(sandbox.state_dir()).unwrap();
     assert_eq!(sandbox.run_bare("status --json").ok().json()["revision"], 1);

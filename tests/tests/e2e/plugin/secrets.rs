@@ -117,7 +117,10 @@ fn a_canary_shows_nowhere(backend: Backend) {
     let mut sandbox = Sandbox::new(backend);
     put_on_path(&mut sandbox, "pass", &format!("echo {CANARY}"));
     sandbox.script("source", &example("secrets.md", "pass show"));
-    sandbox.script("blab", r#"cat >input; echo "{\"level\": \"warn\", \"message\": \"saw $1\"}"; printf %s "$1" | base64 >&2; exit "$2""#);
+    sandbox.script(
+        "blab",
+        r#"cat >input; echo "{\"level\": \"warn\", \"message\": \"saw $1\"}"; printf %s "$1" | base64 >&2; exit "$2""#,
+    );
     sandbox.script("page", r#"echo "$OCTO_EVENT" >>paged"#);
     sandbox.stack(
         r#"
@@ -157,17 +160,30 @@ fn a_canary_shows_nowhere(backend: Backend) {
     sandbox.edit("octo.yaml", r#""0"]"#, r#""1"]"#);
     silent("plan --json", 0);
     silent("start", 1);
-    let readers = ["plan", "config show", "config diff", "render", "status --json", "history", "history --json", "events --json"];
-    readers.into_iter().chain(["config diff 1 2", "logs", "secrets list", "ls", "check"]).for_each(|line| silent(line, 0));
+    let readers =
+        ["plan", "config show", "config diff", "render", "status --json", "history", "history --json", "events --json"];
+    readers
+        .into_iter()
+        .chain(["config diff 1 2", "logs", "secrets list", "ls", "check"])
+        .for_each(|line| silent(line, 0));
     sandbox.run("config show --reveal").ok().stdout_has(CANARY);
     eventually("an event was sent", || sandbox.read("paged").contains("failed"));
     clean("a tool's input or an event", &(sandbox.read("input") + &sandbox.read("paged")));
 
-    let holders = run(sandbox.program("grep").args(["-rlF", "-D", "skip", "-e", CANARY, "-e", CANARY_IN_BASE64]).arg(sandbox.state_dir()));
+    let holders = run(sandbox
+        .program("grep")
+        .args(["-rlF", "-D", "skip", "-e", CANARY, "-e", CANARY_IN_BASE64])
+        .arg(sandbox.state_dir()));
     for file in holders.lines() {
         let name = file.strip_prefix(sandbox.state_dir().to_str().unwrap()).unwrap();
-        assert!(!["log", "event", "revision", "history"].iter().any(|word| name.replace(sandbox.project(), "").contains(word)), "{name}");
-        let private = |path: &std::path::Path| path.metadata().is_ok_and(|found| found.permissions().mode() & 0o077 == 0);
+        assert!(
+            !["log", "event", "revision", "history"]
+                .iter()
+                .any(|word| name.replace(sandbox.project(), "").contains(word)),
+            "{name}"
+        );
+        let private =
+            |path: &std::path::Path| path.metadata().is_ok_and(|found| found.permissions().mode() & 0o077 == 0);
         assert!(std::path::Path::new(&file).ancestors().any(private), "others can read {name}");
     }
     match backend {
@@ -175,13 +191,19 @@ fn a_canary_shows_nowhere(backend: Backend) {
         Backend::Docker => {
             assert!(!sandbox.containers().is_empty());
             for container in sandbox.containers() {
-                clean("labels", &lab::docker(&["inspect", "--format", "{{json .Config.Labels}}", &container]).ok().stdout);
+                clean(
+                    "labels",
+                    &lab::docker(&["inspect", "--format", "{{json .Config.Labels}}", &container]).ok().stdout,
+                );
             }
         }
         Backend::Kubernetes => {
             let kinds = "all,configmaps,events,leases,persistentvolumeclaims,serviceaccounts,controllerrevisions";
             clean("the cluster", &sandbox.kubectl(&["get", kinds, "-o", "json"]).ok().stdout_has("Deployment").stdout);
-            clean("a Secret's labels", &sandbox.kubectl(&["get", "secrets", "-o", "jsonpath={..metadata}"]).ok().stdout);
+            clean(
+                "a Secret's labels",
+                &sandbox.kubectl(&["get", "secrets", "-o", "jsonpath={..metadata}"]).ok().stdout,
+            );
         }
     }
 }
@@ -202,7 +224,10 @@ fn prompts_are_asked_on_a_terminal_and_a_variable_is_never_stored() {
     sandbox.run("start").exits(2).stderr_has("set PIN");
     let line = format!("'{}' start", octo_tests::octoctl().display());
     let mut terminal = sandbox.program("script");
-    Running::with_input(terminal.args(["-qec", &line, "/dev/null"]), format!("{CANARY}\n").as_bytes()).wait().ok().says("The pin");
+    Running::with_input(terminal.args(["-qec", &line, "/dev/null"]), format!("{CANARY}\n").as_bytes())
+        .wait()
+        .ok()
+        .says("The pin");
     sandbox.await_log("app", &format!("got {}", CANARY.len()));
     let mut search = sandbox.program("grep");
     run(search.args(["-rlF", "-D", "skip", "-e", CANARY, "-e", CANARY_IN_BASE64]).arg(sandbox.state_dir())).exits(1);

@@ -67,7 +67,8 @@ fn tools_validate_prepare_and_probe_a_service(backend: Backend) {
 fn a_tool_that_hangs_ends_at_its_timeout_or_with_octoctl() {
     let sandbox = Sandbox::new(Backend::BareMetal);
     sandbox.script("hang", "sleep 300 & touch started; sleep 300");
-    sandbox.stack("services: {app: {command: [sleep, '300'], octocompose: {validate: [{tool: ./hang, timeout: 300s}]}}}");
+    sandbox
+        .stack("services: {app: {command: [sleep, '300'], octocompose: {validate: [{tool: ./hang, timeout: 300s}]}}}");
     let none_left = || eventually_eq("the tool has ended", vec![], || sandbox.processes());
     let mut start = sandbox.spawn("start");
     eventually("the tool has started", || sandbox.path("started").exists());

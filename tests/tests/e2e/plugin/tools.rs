@@ -20,8 +20,7 @@ fn call(sandbox: &Sandbox, script: &str) -> ToolCall {
 #[test]
 fn output_is_bounded_and_nothing_is_left_running() {
     let sandbox = Sandbox::new(Backend::BareMetal);
-    let (plugins, none_left) =
-        (plugins(&sandbox), || eventually_eq("all have ended", vec![], || sandbox.processes()));
+    let (plugins, none_left) = (plugins(&sandbox), || eventually_eq("all have ended", vec![], || sandbox.processes()));
 
     let mut chatty = call(&sandbox, r#"sleep 300 & head -c 5000000 /dev/zero; echo "$1"; head -c 2 >&2; kill -9 $$"#);
     (chatty.args, chatty.stdin) = (vec!["a $b".into()], vec![b'x'; 1 << 20].into());
