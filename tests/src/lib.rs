@@ -22,6 +22,7 @@
 mod cleanup;
 pub mod http;
 pub mod lab;
+mod load;
 mod ports;
 mod process;
 mod relay;
@@ -29,6 +30,7 @@ mod sandbox;
 mod status;
 mod wait;
 
+pub use load::Load;
 pub use ports::free_port;
 pub use process::{Outcome, Running, is_alive, run, spawn};
 pub use relay::Relay;

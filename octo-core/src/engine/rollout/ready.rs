@@ -50,6 +50,8 @@ struct Vigil<'a> {
     checks: Vec<HealthCheck>,
     /// Restarts from before the change, by instance.
     earlier_restarts: Map<u32>,
+    /// The instances that had ended before the change.
+    earlier_ended: Vec<String>,
     /// Since when each instance has run without passing the backend's checks.
     unready_since: Map<Instant>,
     last: Option<Unit>,
@@ -70,13 +72,10 @@ impl Rollout<'_> {
         expectation: Expectation,
         wanted: u32,
     ) -> Result<()> {
-        let known = self
-            .before
-            .find(entry.target(), identity)
-            .into_iter()
-            .flat_map(|unit| &unit.instances)
-            .filter(|instance| !instance.state.has_ended());
-        let earlier_restarts = known.map(|instance| (instance.id.clone(), instance.restarts)).collect();
+        let known = self.before.find(entry.target(), identity).into_iter().flat_map(|unit| &unit.instances);
+        let (ended, live): (Vec<_>, Vec<_>) = known.partition(|instance| instance.state.has_ended());
+        let earlier_ended = ended.iter().map(|instance| instance.id.clone()).collect();
+        let earlier_restarts = live.iter().map(|instance| (instance.id.clone(), instance.restarts)).collect();
         let checks = entry.health_checks();
         let patience =
             checks.iter().map(|check| check.patience().saturating_add(2 * BACKEND_SLACK)).max().unwrap_or_default();
@@ -97,6 +96,7 @@ impl Rollout<'_> {
             wanted,
             checks,
             earlier_restarts,
+            earlier_ended,
             unready_since: Map::new(),
             last: None,
             waiting_for: String::new(),
@@ -310,7 +310,8 @@ impl Vigil<'_> {
             let restarts =
                 instance.restarts.saturating_sub(self.earlier_restarts.get(&instance.id).copied().unwrap_or(0));
             let crashes = restarts + u32::from(instance.state == State::Backoff);
-            if crashes > if is_lenient { EARLY_CRASHES } else { 0 } {
+            let has_given_up = instance.state == State::Failed && !self.earlier_ended.contains(&instance.id);
+            if has_given_up || crashes > if is_lenient { EARLY_CRASHES } else { 0 } {
                 return Err(ended(instance));
             }
         }

@@ -35,7 +35,7 @@ impl Rig {
 
     /// Writes the stack. A service that merges `*quick` is an image whose check passes at once.
     fn write(&self, text: &str) {
-        let head = "octoctl: {operator: memory}\nx-quick: &quick {image: app, command: [sleep, '1000'], \
+        let head = "octoctl: {operator: memory, engine: {timeout: 1m}}\nx-quick: &quick {image: app, command: [sleep, '1000'], \
                     healthcheck: {test: [CMD, 'true'], interval: 10ms, timeout: 10ms, retries: 2}}\n";
         let body = text.replace("\n        ", "\n");
         std::fs::write(self.dir().join("octo.yaml"), format!("{head}{body}")).unwrap();

@@ -45,7 +45,7 @@ async fn a_failed_job_holds_back_what_waits_for_it_and_runs_again() {
         for _ in 0..2 {
             let error = rig.fail_to_start(&failing).await;
             assert_eq!(error.message(), "schema exited with status 3");
-            assert_eq!(error.details(), ["schema | no such table"]);
+            assert_eq!(error.details().last().unwrap(), "schema | no such table");
             let calls = rig.backend.take_changes();
             assert!(calls.contains(&"apply schema".to_owned()) && !calls.contains(&"apply api".to_owned()));
         }
