@@ -74,6 +74,10 @@ pub(super) enum Shape {
     Names,
     /// A record whose other keys belong to an operator.
     Open,
+    /// As in Compose, 0 and empty text mean that it is not set.
+    Optional,
+    /// Address pools, of which a later file's replace the earlier ones.
+    Pools,
     Port,
     Repos,
     Repository,
@@ -134,6 +138,9 @@ impl Kind {
 
 const TEXTS: Kind = List(&Text);
 const NUMBER: Kind = Int(i64::MIN, i64::MAX);
+const AMOUNT: Kind = Shaped(Shape::Optional, &NUMBER);
+const BYTES: Kind = Shaped(Shape::Optional, &Size);
+const SHARE: Kind = Shaped(Shape::Optional, &Float);
 const COUNT: Kind = Int(0, u32::MAX as i64);
 const PORT_NUMBER: Kind = Int(1, 65_535);
 const ARGS: Kind = Sensitive(&Args);
@@ -172,22 +179,25 @@ pub(super) static SERVICE: Kind = Record(&[
     ("env_file", Later(&ENV_FILES)), ("label_file", Later(&ENV_FILES)),
     ("annotations", Pairs), ("attach", Bool), ("blkio_config", BLKIO), ("cap_add", TEXTS), ("cap_drop", TEXTS),
     ("cgroup", Word(&["host", "private"])), ("cgroup_parent", Text), ("container_name", Text),
-    ("cpu_count", COUNT), ("cpu_percent", Float), ("cpu_period", NUMBER), ("cpu_quota", NUMBER),
+    ("cpu_count", Shaped(Shape::Optional, &COUNT)), ("cpu_percent", SHARE),
+    ("cpu_period", AMOUNT), ("cpu_quota", AMOUNT),
     ("cpu_rt_period", Shaped(Shape::Count, &Span)), ("cpu_rt_runtime", Shaped(Shape::Count, &Span)),
-    ("cpu_shares", NUMBER), ("cpus", Float), ("cpuset", Text),
+    ("cpu_shares", AMOUNT), ("cpus", SHARE), ("cpuset", Text),
     ("credential_spec", Record(&[("config", Text), ("file", Text), ("registry", Text)])),
     ("develop", DEVELOP), ("device_cgroup_rules", TEXTS),
     ("devices", List(&Shaped(Shape::Device, &Record(&[("source", Text), ("target", Text), ("permissions", Text)])))),
-    ("dns", TEXTS), ("dns_opt", TEXTS), ("dns_search", TEXTS), ("domainname", Text), ("external_links", TEXTS),
+    ("dns", List(&Shaped(Shape::Optional, &Text))), ("dns_opt", TEXTS), ("dns_search", TEXTS),
+    ("domainname", Text), ("external_links", TEXTS),
     ("extra_hosts", Hosts), ("gpus", DEVICE_REQUESTS), ("group_add", TEXTS), ("hostname", Text), ("init", Bool),
     ("ipc", Text), ("isolation", Text), ("links", TEXTS),
     ("logging", Shaped(Shape::Logging, &Record(&[("driver", Text), ("options", Pairs)]))),
-    ("mac_address", Text), ("mem_limit", Size), ("mem_reservation", Size), ("mem_swappiness", Size),
-    ("memswap_limit", Size), ("models", Shaped(Shape::Names, &Table(&Any))), ("network_mode", Text),
-    ("oom_kill_disable", Bool), ("oom_score_adj", Int(-1000, 1000)), ("pid", Text), ("pids_limit", NUMBER),
-    ("platform", Text), ("post_start", HOOKS), ("pre_stop", HOOKS), ("privileged", Bool), ("provider", Any),
+    ("mac_address", Text), ("mem_limit", BYTES), ("mem_reservation", BYTES), ("mem_swappiness", BYTES),
+    ("memswap_limit", BYTES), ("models", Shaped(Shape::Names, &Table(&Any))), ("network_mode", Text),
+    ("oom_kill_disable", Bool), ("oom_score_adj", Shaped(Shape::Optional, &Int(-1000, 1000))),
+    ("pid", Text), ("pids_limit", AMOUNT), ("platform", Text), ("privileged", Bool), ("provider", Any),
+    ("pre_start", Later(&INIT_HOOKS)), ("post_start", HOOKS), ("pre_stop", HOOKS),
     ("pull_policy", Text), ("pull_refresh_after", Text), ("read_only", Bool), ("runtime", Text),
-    ("security_opt", TEXTS), ("shm_size", Size), ("stdin_open", Bool), ("stop_grace_period", Span),
+    ("security_opt", TEXTS), ("shm_size", BYTES), ("stdin_open", Bool), ("stop_grace_period", Span),
     ("stop_signal", Text), ("storage_opt", Pairs), ("sysctls", Pairs), ("tmpfs", TEXTS), ("tty", Bool),
     ("ulimits", ULIMITS), ("use_api_socket", Bool), ("user", Text), ("userns_mode", Text), ("uts", Text),
     ("volume_driver", Text), ("volumes_from", TEXTS), ("working_dir", Text),
@@ -213,7 +223,7 @@ const MOUNT: Kind = Shaped(Shape::Mount, &Record(&[
         ("recursive", Word(&["enabled", "disabled", "writable", "readonly"])),
     ])),
     ("volume", Record(&[("labels", Pairs), ("nocopy", Bool), ("subpath", Text)])),
-    ("tmpfs", Record(&[("size", Size), ("mode", Shaped(Shape::ModeNumber, &Text))])),
+    ("tmpfs", Record(&[("size", BYTES), ("mode", Shaped(Shape::ModeNumber, &Text))])),
     ("image", Record(&[("subpath", Text)])),
 ]));
 
@@ -224,9 +234,9 @@ const FILE_REFERENCES: Kind = List(&Lift("source", &Record(&[
 
 #[rustfmt::skip]
 const ATTACHMENT: Kind = Record(&[
-    ("aliases", TEXTS), ("driver_opts", Pairs), ("gw_priority", NUMBER), ("interface_name", Text),
+    ("aliases", TEXTS), ("driver_opts", Pairs), ("gw_priority", AMOUNT), ("interface_name", Text),
     ("ipv4_address", Text), ("ipv6_address", Text), ("link_local_ips", TEXTS), ("mac_address", Text),
-    ("priority", NUMBER),
+    ("priority", AMOUNT),
 ]);
 
 #[rustfmt::skip]
@@ -241,13 +251,19 @@ const HOOKS: Kind = List(&Record(&[
 ]));
 
 #[rustfmt::skip]
+const INIT_HOOKS: Kind = List(&Record(&[
+    ("command", COMMAND), ("user", Text), ("privileged", Bool), ("working_dir", Text), ("environment", ENVIRONMENT),
+    ("image", Text), ("per_replica", Bool),
+]));
+
+#[rustfmt::skip]
 const BUILD: Kind = Lift("context", &Record(&[
     ("context", Shaped(Shape::BuildContext, &Text)), ("dockerfile", Text), ("dockerfile_inline", Text),
     ("args", Shaped(Shape::Environment, &Pairs)), ("target", Text),
     ("additional_contexts", Shaped(Shape::BuildContext, &Pairs)), ("cache_from", TEXTS), ("cache_to", TEXTS),
     ("entitlements", TEXTS), ("extra_hosts", Hosts), ("isolation", Text), ("labels", Pairs), ("network", Text),
     ("no_cache", Bool), ("no_cache_filter", TEXTS), ("platforms", TEXTS), ("privileged", Bool), ("provenance", Text),
-    ("pull", Bool), ("sbom", Text), ("secrets", FILE_REFERENCES), ("shm_size", Size),
+    ("pull", Bool), ("sbom", Text), ("secrets", FILE_REFERENCES), ("shm_size", BYTES),
     ("ssh", Shaped(Shape::Ssh, &Pairs)), ("tags", TEXTS), ("ulimits", ULIMITS),
 ]));
 
@@ -267,22 +283,25 @@ const DEVICE_REQUESTS: Kind = List(&Shaped(Shape::Gpus, &Record(&[
 
 #[rustfmt::skip]
 const RESOURCE: Kind = Record(&[
-    ("cpus", Float), ("memory", Size), ("pids", NUMBER), ("devices", DEVICE_REQUESTS), ("generic_resources", Any),
+    ("cpus", SHARE), ("memory", BYTES), ("pids", AMOUNT), ("devices", DEVICE_REQUESTS), ("generic_resources", Any),
 ]);
 
 #[rustfmt::skip]
 const UPDATE: Kind = Record(&[
     ("parallelism", COUNT), ("delay", Span), ("failure_action", Word(&["rollback", "pause", "continue"])),
-    ("monitor", Span), ("max_failure_ratio", Float), ("order", Word(&["stop-first", "start-first"])),
+    ("monitor", Span), ("max_failure_ratio", SHARE), ("order", Word(&["stop-first", "start-first"])),
 ]);
 
 #[rustfmt::skip]
 const DEPLOY: Kind = Record(&[
     ("mode", Word(&["replicated", "global", "replicated-job", "global-job"])), ("replicas", Int(0, REPLICAS)),
-    ("labels", Pairs), ("update_config", UPDATE), ("rollback_config", UPDATE), ("placement", Any),
+    ("labels", Pairs), ("update_config", UPDATE), ("rollback_config", UPDATE),
+    ("placement", Record(&[
+        ("constraints", TEXTS), ("preferences", List(&Record(&[("spread", Text)]))), ("max_replicas_per_node", COUNT),
+    ])),
     ("resources", Record(&[("limits", RESOURCE), ("reservations", RESOURCE)])), ("endpoint_mode", Text),
     ("restart_policy", Record(&[
-        ("condition", Word(&["any", "on-failure", "unless-stopped", "none"])), ("delay", Span),
+        ("condition", Word(&["any", "on-failure", "unless-stopped", "none", "always", "no"])), ("delay", Span),
         ("max_attempts", COUNT), ("window", Span),
     ])),
 ]);
@@ -345,9 +364,9 @@ const KUBERNETES: Kind = Record(&[
 const NETWORK: Kind = Shaped(Shape::Resource, &Record(&[
     ("name", Text), ("attachable", Bool), ("driver", Text), ("driver_opts", Pairs), ("enable_ipv4", Bool),
     ("enable_ipv6", Bool), ("external", Bool), ("internal", Bool), ("labels", Pairs),
-    ("ipam", Record(&[("driver", Text), ("options", Pairs), ("config", List(&Record(&[
+    ("ipam", Record(&[("driver", Text), ("options", Pairs), ("config", Shaped(Shape::Pools, &List(&Record(&[
         ("subnet", Text), ("gateway", Text), ("ip_range", Text), ("aux_addresses", Pairs),
-    ])))])),
+    ]))))])),
 ]));
 
 #[rustfmt::skip]
@@ -363,14 +382,14 @@ const VOLUME: Kind = Shaped(Shape::Resource, &Record(&[
 const SECRET: Kind = Shaped(Shape::Secret, &Record(&[
     ("name", Text), ("file", Path), ("environment", Text), ("prompt", Text), ("tool", TOOL), ("args", ARGS),
     ("generate", Shaped(Shape::Generate, &Record(&[("length", Int(1, 4096)), ("alphabet", Text)]))),
-    ("external", Bool), ("labels", Pairs),
+    ("external", Bool), ("labels", Pairs), ("driver", Text), ("driver_opts", Pairs), ("template_driver", Text),
 ]));
 
 /// An entry of `configs` that a service mounts.
 #[rustfmt::skip]
 pub(super) static CONFIG: Kind = Shaped(Shape::Resource, &Record(&[
     ("name", Text), ("file", Path), ("template", Bool), ("content", Later(&Sensitive(&Text))), ("environment", Text),
-    ("external", Bool), ("labels", Pairs),
+    ("external", Bool), ("labels", Pairs), ("template_driver", Text),
 ]));
 
 #[rustfmt::skip]

@@ -1,5 +1,6 @@
 //! Lays one tree over another by Compose's rules. Lists only grow here: their repeats go once they are rendered.
 
+use std::collections::HashMap;
 use std::sync::Arc;
 
 use super::keys::{Kind, Shape};
@@ -27,6 +28,16 @@ pub(super) fn merge(base: &mut Node, over: Node, kind: &Kind) {
                     _ => drop(entries.insert(key, value)),
                 }
             }
+        }
+        (Data::List(pools), Data::List(later), Kind::List(item)) if kind.shape() == Some(Shape::Pools) => {
+            let subnet = |pool: &Node| pool.get("subnet").and_then(Node::text).map(str::to_owned);
+            let mut earlier: HashMap<_, _> = pools.iter().map(|pool| (subnet(pool), pool.clone())).collect();
+            let merged = later.iter().map(|pool| {
+                let mut merged = earlier.remove(&subnet(pool)).unwrap_or_default();
+                merge(&mut merged, pool.clone(), item);
+                merged
+            });
+            *pools = Arc::new(merged.collect());
         }
         (Data::List(items), Data::List(later), Kind::List(_)) => {
             Arc::make_mut(items).extend(Arc::unwrap_or_clone(later));

@@ -117,10 +117,12 @@ impl Normalizer<'_> {
             // These short forms may be templates, so they are read once they are rendered.
             (Shape::Port | Shape::Mount | Shape::Device | Shape::Ulimit, Data::Scalar(..))
             | (Shape::Gpus | Shape::HealthTest | Shape::Generate, Data::Scalar(..)) => return,
+            (Shape::Pools, Data::Scalar(..)) => return self.mismatch(node, key, "a list"),
             (Shape::Open, Data::Map(_)) => return self.entries(node, kind),
             (Shape::Names, Data::List(_)) => self.names(node, key, &|item| Node::new(Data::Null, item.at)),
             (Shape::Dependencies, Data::List(_)) => self.names(node, key, &|item| {
-                Node::map([("condition", Node::scalar("service_started", Style::Text, item.at))], item.at)
+                let defaults = [("condition", "service_started"), ("required", "true")];
+                Node::map(defaults.map(|(key, text)| (key, Node::scalar(text, Style::Plain, item.at))), item.at)
             }),
             (Shape::Resource | Shape::Secret, Data::Map(_)) => {
                 if let Some(external) = node.get("external").filter(|external| external.is_map()).cloned() {

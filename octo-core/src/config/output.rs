@@ -8,7 +8,7 @@ use crate::model::{Service, Stack};
 /// What `config show` prints. `text` turns each string with placeholders into what is shown; `$` is doubled after it.
 pub(crate) fn show(stack: &Stack, text: &dyn Fn(&str) -> String) -> Json {
     let services: serde_json::Map<_, _> =
-        stack.services.iter().map(|(name, service)| (name.clone(), show_service(service))).collect();
+        stack.services.iter().map(|(name, service)| (name.clone(), show_service(service, stack.shown.get(name)))).collect();
     let values = stack.values.iter().map(|(name, values)| (name.clone(), values.clone()));
     let configs = stack.configs.iter().map(|(name, config)| (name.clone(), json!(config))).chain(values);
     let sections = [
@@ -27,11 +27,28 @@ pub(crate) fn show(stack: &Stack, text: &dyn Fn(&str) -> String) -> Json {
     shown
 }
 
-fn show_service(service: &Service) -> Json {
+fn show_service(service: &Service, used_up: Option<&Json>) -> Json {
     let mut shown = json!(service);
+    if let Some(used_up) = used_up {
+        lay_over(&mut shown, used_up);
+    }
+    if let Some((count, deploy)) = service.scale.zip(shown.get_mut("deploy")) {
+        deploy["replicas"] = count.into();
+    }
+    // The first `init` steps were made from these hooks.
+    if let Some(hooks) = shown["pre_start"].as_array().map(Vec::len).filter(|hooks| *hooks > 0) {
+        shown["octocompose"]["init"] = json!(service.octocompose.init.get(hooks..));
+    }
     // The globals are already laid under the service's values.
     shown.pointer_mut("/octocompose/config").and_then(Json::as_object_mut).map(|options| options.remove("globals"));
     shown
+}
+
+fn lay_over(base: &mut Json, over: &Json) {
+    match over {
+        Json::Object(fields) if !fields.is_empty() => fields.iter().for_each(|(key, value)| lay_over(&mut base[key], value)),
+        other => base.clone_from(other),
+    }
 }
 
 fn finish(json: &mut Json, shown: &dyn Fn(&str) -> String) {

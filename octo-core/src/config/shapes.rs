@@ -7,7 +7,7 @@ use super::keys::{Kind, Shape};
 use super::tree::{At, Data, Node, Style};
 use super::typed::{Reader, boolean};
 use super::{brief, confine, short};
-use crate::model::{Restart, Span};
+use crate::model::{ByteSize, Restart, Span};
 use crate::{Error, Result};
 
 impl Reader<'_, '_> {
@@ -17,7 +17,8 @@ impl Reader<'_, '_> {
             (Shape::HealthTest, Data::Scalar(..)) => Some(json!(["CMD-SHELL", self.text(node, key)?])),
             (_, Data::Scalar(_, style)) => {
                 let text = self.known(node, key)?;
-                self.keep(node.at, self.short_form(&text, *style, shape, kind, key, node.at))?
+                let json = self.short_form(&text, *style, shape, kind, key, node.at);
+                self.keep(node.at, json)?
             }
             (Shape::Environment | Shape::BuildContext | Shape::Ssh, _) => Some(self.shaped_pairs(node, shape, key)),
             (Shape::Step, _) if !self.step_applies(node, kind) => None,
@@ -42,7 +43,7 @@ impl Reader<'_, '_> {
     }
 
     fn short_form(
-        &self,
+        &mut self,
         text: &str,
         style: Style,
         shape: Shape,
@@ -66,12 +67,23 @@ impl Reader<'_, '_> {
             }
             Shape::Expose => {
                 let range = short::protocol(text).and_then(|(ports, _)| short::port_range(ports));
-                let range =
-                    range.filter(|range| *range.start() > 0).ok_or_else(|| wrong("a port or a range of ports"))?;
-                self.context.budget.spend(range.len() * 4, 0)?;
+                match range.filter(|range| *range.start() > 0) {
+                    Some(range) => self.context.budget.spend(range.len() * 4, 0)?,
+                    None => self.tolerate(at, wrong("a port or a range").with_hint("to publish a port, use `ports`")),
+                }
                 text.to_ascii_lowercase().into()
             }
-            Shape::Mount => self.long_form(short::mount(text)?, shape, at)?,
+            Shape::Mount => {
+                let (mount, ignored) = short::mount(text)?;
+                ignored.into_iter().for_each(|fault| self.tolerate(at, fault));
+                self.long_form(mount, shape, at)?
+            }
+            Shape::Optional if text.is_empty() && matches!(kind.core(), Kind::Text) => return Ok(None),
+            Shape::Optional => {
+                let json = self.scalar(text, kind.core(), key, at)?;
+                let no_bytes = matches!(kind.core(), Kind::Size) && text.parse() == Ok(ByteSize(0));
+                return Ok((!no_bytes && json.as_f64() != Some(0.0)).then_some(json));
+            }
             Shape::Device => short::device(text)?,
             Shape::Ulimit => self.scalar(text, &Kind::Int(-1, i64::MAX), key, at)?,
             Shape::Gpus if text == "all" => json!({"count": -1}),
@@ -112,9 +124,6 @@ impl Reader<'_, '_> {
         match shape {
             Shape::Port => {
                 need(&json, "target", "a port")?;
-                if json["published"] == "" {
-                    json["published"] = Json::Null;
-                }
                 if let Some(text) = json["published"].as_str().filter(|text| short::port_range(text).is_none()) {
                     return Err(Error::config(format!("`published` takes a port or a range, not `{}`", brief(text))));
                 }
@@ -127,6 +136,9 @@ impl Reader<'_, '_> {
             Shape::Mount => {
                 need(&json, "target", "a mount")?;
                 need(&json, "type", "a mount")?;
+                if let Some(bind) = json.get_mut("bind").and_then(Json::as_object_mut) {
+                    bind.retain(|key, value| key != "create_host_path" || *value != true);
+                }
                 if let Some(target) = json["target"].as_str().filter(|target| target.starts_with('/')) {
                     json["target"] = clean(target.as_ref()).to_string_lossy().into();
                 }
@@ -135,7 +147,6 @@ impl Reader<'_, '_> {
                         json["source"] = self.path(at, source)?.into();
                     }
                     (Some("bind" | "npipe"), _) => return Err(Error::config("a bind mount needs a fixed `source`")),
-                    (_, Some("")) => json["source"] = Json::Null,
                     _ => {}
                 }
             }
@@ -147,6 +158,9 @@ impl Reader<'_, '_> {
             }
             Shape::Ulimit => need(&json, "soft", "a limit").and(need(&json, "hard", "a limit"))?,
             Shape::Gpus if json.get("device_ids").is_none() => or_default(&mut json, "count", -1),
+            Shape::Gpus if json.get("count").is_some() => {
+                return Err(Error::config("a request for devices can't have both `count` and `device_ids`"));
+            }
             Shape::Step => need(&json, "tool", "a step")?,
             Shape::HealthTest if json[0].as_str().is_some_and(|form| !["CMD", "CMD-SHELL", "NONE"].contains(&form)) => {
                 return Err(Error::config("a `test` that is a list begins with CMD, CMD-SHELL or NONE")
@@ -163,8 +177,8 @@ impl Reader<'_, '_> {
             }
             Shape::Resource => {
                 let options = &json["driver_opts"];
-                let binds =
-                    options["o"].as_str().is_some_and(|flags| flags.split(',').any(|flag| flag.ends_with("bind")));
+                let binds = json["driver"].as_str().is_none_or(|driver| driver == "local")
+                    && options["o"].as_str().is_some_and(|flags| flags.split(',').any(|flag| flag.ends_with("bind")));
                 if let Some(device) = options["device"].as_str().filter(|_| binds) {
                     json["driver_opts"]["device"] = self.path(at, device)?.into();
                 }

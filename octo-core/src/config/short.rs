@@ -16,7 +16,8 @@ pub(super) fn port_range(text: &str) -> Option<RangeInclusive<u16>> {
 
 /// The text before `/PROTOCOL`, and the protocol.
 pub(super) fn protocol(text: &str) -> Option<(&str, &'static str)> {
-    let (rest, word) = text.split_once('/').unwrap_or((text, "tcp"));
+    let (rest, word) = text.split_once('/').unwrap_or((text, ""));
+    let word = if word.is_empty() { "tcp" } else { word };
     Some((rest, ["tcp", "udp", "sctp"].into_iter().find(|known| known.eq_ignore_ascii_case(word))?))
 }
 
@@ -54,14 +55,17 @@ pub(super) fn ports(text: &str) -> Result<Vec<Json>> {
     Ok(targets.clone().map(entry).collect())
 }
 
-/// `[SOURCE:]TARGET[:OPTIONS]`
-pub(super) fn mount(text: &str) -> Result<Json> {
+/// `[SOURCE:]TARGET[:OPTIONS]`, and what is wrong with an option that was passed over.
+pub(super) fn mount(text: &str) -> Result<(Json, Option<Error>)> {
     let wrong = |why: String| {
         Error::config(format!("`{}` is not a mount: {why}", brief(text)))
             .with_hint("write VOLUME:/path or ./folder:/path, perhaps with :ro")
     };
     let (source, target, options) = match *text.splitn(4, ':').collect::<Vec<_>>() {
-        [target] if !target.is_empty() => return Ok(json!({"type": "volume", "target": target, "volume": {}})),
+        [target] if !target.is_empty() => return Ok((json!({"type": "volume", "target": target, "volume": {}}), None)),
+        [drive, path, ..] if drive.len() == 1 && path.starts_with('\\') => {
+            return Err(wrong("it begins with a drive of Windows".into()));
+        }
         [source, target] => (source, target, ""),
         [source, target, options] => (source, target, options),
         _ => return Err(wrong("it has one to three parts".into())),
@@ -71,6 +75,7 @@ pub(super) fn mount(text: &str) -> Result<Json> {
     }
     let kind = if source.starts_with(['.', '/', '~']) { "bind" } else { "volume" };
     let mut mount = json!({"type": kind, "source": source, "target": target, kind: {}});
+    let mut unknown = None;
     for option in options.split(',') {
         match option {
             "ro" | "rw" => mount["read_only"] = (option == "ro").into(),
@@ -81,10 +86,11 @@ pub(super) fn mount(text: &str) -> Result<Json> {
             }
             // These tune Docker Desktop's old file sharing, and Compose ignores them too.
             "" | "cached" | "delegated" | "consistent" => {}
-            other => return Err(wrong(format!("there is no option `{}`", brief(other)))),
+            other => unknown = Some(other),
         }
     }
-    Ok(mount)
+    let hint = "the options are ro, rw, nocopy, z, Z and the modes of propagation, such as rshared";
+    Ok((mount, unknown.map(|option| Error::config(format!("a mount has no option `{}`", brief(option))).with_hint(hint))))
 }
 
 /// `SOURCE[:TARGET[:PERMISSIONS]]`

@@ -31,6 +31,16 @@ pub(super) fn boolean(text: &str) -> Option<bool> {
     }
 }
 
+/// A whole number as YAML spells it.
+fn integer(text: &str) -> Option<i64> {
+    let digits = text.replace('_', "");
+    match digits.split_at_checked(2) {
+        Some(("0x", rest)) => i64::from_str_radix(rest, 16).ok(),
+        Some(("0o", rest)) => i64::from_str_radix(rest, 8).ok(),
+        _ => digits.parse().ok(),
+    }
+}
+
 impl<'r, 'a> Reader<'r, 'a> {
     pub fn new(context: &'r Context<'a>, scope: Scope, reports: &'r mut Reports) -> Self {
         Self { context, scope, reports, sensitive: false }
@@ -121,11 +131,11 @@ impl<'r, 'a> Reader<'r, 'a> {
         let short = |error: Error, wanted| wrong(wanted).with_hint(error.hint().unwrap_or_default());
         Ok(match kind {
             Kind::Bool => boolean(text).ok_or_else(|| wrong("true or false"))?.into(),
-            Kind::Int(least, most) => match text.parse::<i64>() {
-                Ok(number) if (*least..=*most).contains(&number) => number.into(),
-                Ok(_) if *most < i64::MAX => return Err(wrong(&format!("a number from {least} to {most}"))),
-                Ok(_) => return Err(wrong(&format!("a number from {least} up"))),
-                Err(_) => return Err(wrong("a whole number")),
+            Kind::Int(least, most) => match integer(text) {
+                Some(number) if (*least..=*most).contains(&number) => number.into(),
+                Some(_) if *most < i64::MAX => return Err(wrong(&format!("a number from {least} to {most}"))),
+                Some(_) => return Err(wrong(&format!("a number from {least} up"))),
+                None => return Err(wrong("a whole number")),
             },
             Kind::Float => {
                 let number = text.parse().ok().filter(|number: &f64| number.is_finite() && *number >= 0.0);
@@ -135,7 +145,8 @@ impl<'r, 'a> Reader<'r, 'a> {
             Kind::Size => text.parse::<ByteSize>().map(|_| text).map_err(|error| short(error, "a size"))?.into(),
             Kind::Word(words) if !words.contains(&text) => {
                 let error = Error::config(format!("`{}` is not a value of `{key}`", brief(text)));
-                return Err(error.with_hint(suggest(text, words.iter().copied())));
+                let known = words.iter().copied().find(|word| word.eq_ignore_ascii_case(text));
+                known.ok_or_else(|| error.with_hint(suggest(text, words.iter().copied())))?.into()
             }
             Kind::Path => self.path(at, text)?.into(),
             Kind::Url => self.context.merged.files.location(at, text)?.as_text().into(),
@@ -150,17 +161,27 @@ impl<'r, 'a> Reader<'r, 'a> {
             return Err(confine::refused("name a file or folder of the host"));
         }
         let is_repo_file = self.context.repo_files.borrow().values().any(|(path, _)| path.as_os_str() == text);
-        if is_repo_file { Ok(text.to_owned()) } else { Ok(merged.files.path(at, text)?.to_string_lossy().into_owned()) }
+        if is_repo_file {
+            return Ok(text.to_owned());
+        }
+        let path = merged.files.path(at, text)?;
+        // An absolute path stays as it is written, as in Compose: `..` after a link can't be worked out from text.
+        Ok(if text.starts_with('/') { text.to_owned() } else { path.to_string_lossy().into_owned() })
+    }
+
+    /// Reports what Compose lets pass: as a warning in a plain Compose file, and as an error elsewhere.
+    pub fn tolerate(&mut self, at: At, fault: Error) {
+        let files = &self.context.merged.files;
+        let fault = files.locate(at, fault);
+        if files.of(at).plain { self.reports.warn(fault) } else { self.reports.error(fault) }
     }
 
     fn command(&mut self, node: &Node, key: &str) -> Option<Json> {
         let line = self.text(node, key)?;
         let (words, cut_at) = self.keep(node.at, words::split(&line))?;
         if let Some(mark) = cut_at {
-            let files = &self.context.merged.files;
-            let message = format!("`{key}` is not run by a shell, so it ends at the unquoted `{mark}`");
-            let fault = files.error(node.at, message).with_hint("write it as [sh, -c, \"…\"], or quote that character");
-            if files.of(node.at).plain { self.reports.warn(fault) } else { self.reports.error(fault) }
+            let fault = Error::config(format!("`{key}` is not run by a shell, so it ends at the unquoted `{mark}`"));
+            self.tolerate(node.at, fault.with_hint("write it as sh -c '…', or quote that character"));
         }
         Some(words.into())
     }
@@ -174,8 +195,8 @@ impl<'r, 'a> Reader<'r, 'a> {
                 one => Vec::from_iter(one),
             };
             for item in read {
-                match *positions.entry(identity(&item, kind)).or_insert(items.len()) {
-                    position if position < items.len() => items[position] = item,
+                match identity(&item, kind, key).map(|same| *positions.entry(same).or_insert(items.len())) {
+                    Some(position) if position < items.len() => items[position] = item,
                     _ => items.push(item),
                 }
             }
@@ -193,6 +214,10 @@ impl<'r, 'a> Reader<'r, 'a> {
                 Kind::Table(_) if is_empty && kind.shape() == Some(Shape::Names) => Some(Json::Null),
                 _ => self.read(value, field, key),
             };
+            // As in Compose, empty text is as good as none: `user: ${OWNER:-}`. A default may well be empty.
+            if json.as_ref().is_some_and(|json| json == "") && matches!(field.core(), Kind::Text) && key != "default" {
+                continue;
+            }
             let name = if value.tag == Tag::Unsplit { self.known(value, "a name") } else { Some(key.to_owned()) };
             object.extend(name.zip(json));
         }
@@ -208,6 +233,7 @@ impl<'r, 'a> Reader<'r, 'a> {
                 (Tag::Unsplit, Some((name, text))) => (name.to_owned(), Some(text.to_owned())),
                 (Tag::Unsplit, None) if text.is_empty() => continue,
                 (Tag::Unsplit, None) => (text, None),
+                _ if name.is_empty() && value.is_null() => continue,
                 _ => (name.to_owned(), (!value.is_null()).then_some(text)),
             };
             if name.is_empty() || name.contains(['=', '\n']) || deferred::is_deferred(&name) {
@@ -229,29 +255,31 @@ impl<'r, 'a> Reader<'r, 'a> {
                 let Some(text) = self.known(address, key) else { continue };
                 let split = unsplit.and_then(|_| text.split_once('=').or(text.split_once(':')));
                 let (name, ip) = split.unwrap_or((name, if unsplit.is_some() { "" } else { &text }));
-                let entry = match ip.is_empty() || name.is_empty() {
-                    true => Err(Error::config(format!("an entry of `{key}` is not HOST=ADDRESS"))),
-                    false => Ok(format!("{name}={}", ip.trim_matches(['[', ']']))),
-                };
-                hosts.extend(self.keep(address.at, entry));
+                if ip.is_empty() || name.is_empty() || name.contains(char::is_control) || ip.contains(char::is_control) {
+                    self.keep::<()>(address.at, Err(Error::config(format!("an entry of `{key}` is not HOST=ADDRESS"))));
+                } else if self.keep(address.at, self.context.budget.spend(1, name.len() * ip.split(',').count())).is_some() {
+                    hosts.extend(ip.split(',').map(|ip| format!("{name}={}", ip.trim_matches(['[', ']']))));
+                }
             }
         }
         json!(hosts)
     }
 }
 
-/// What makes two items of a list the same.
-fn identity(item: &Json, kind: &Kind) -> String {
-    match (kind.shape(), kind) {
+/// What makes two items of the list `key` the same. What is run may be meant to run twice, and so has nothing.
+fn identity(item: &Json, kind: &Kind, key: &str) -> Option<String> {
+    Some(match (kind.shape(), key) {
+        (Some(Shape::Step), _) | (_, "pre_start" | "post_start" | "pre_stop") => return None,
         (Some(Shape::Port), _) => {
             let host = item["host_ip"].as_str().unwrap_or("0.0.0.0");
             format!("{host} {} {} {}", item["published"], item["target"], item["protocol"])
         }
         (Some(Shape::Mount | Shape::Device), _) => item["target"].to_string(),
-        (_, Kind::Lift("source", _)) => {
+        (_, "secrets" | "configs") => {
             let target = item["target"].as_str().or(item["source"].as_str()).unwrap_or_default();
-            target.strip_prefix("/run/secrets/").unwrap_or(target).to_owned()
+            target.strip_prefix(if key == "secrets" { "/run/secrets/" } else { "/" }).unwrap_or(target).to_owned()
         }
+        (_, "tmpfs") => item.as_str()?.split(':').next()?.to_owned(),
         _ => item.to_string(),
-    }
+    })
 }

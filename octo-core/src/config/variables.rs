@@ -142,10 +142,12 @@ fn name_length(text: &str) -> usize {
 
 fn closing_brace(text: &str) -> Option<usize> {
     let mut depth = 0_usize;
-    text.bytes().position(|byte| {
+    let matching = text.bytes().position(|byte| {
         depth = (depth + usize::from(byte == b'{')).saturating_sub(usize::from(byte == b'}'));
         byte == b'}' && depth == 0
-    })
+    });
+    // A default may hold a `{` of its own.
+    matching.or_else(|| text.rfind('}'))
 }
 
 /// The length of the `{{…}}` that `text` begins with, or of all of it if that never ends.

@@ -24,6 +24,11 @@ pub(super) fn split(line: &str) -> Result<(Vec<String>, Option<char>)> {
                     quote = Some(c);
                     word.get_or_insert_default();
                 }
+                // Backticks hold a word together, and stay in it.
+                ('`', None | Some('`')) if !in_parentheses => {
+                    quote = quote.xor(Some(c));
+                    word.get_or_insert_default().push(c);
+                }
                 _ if quote == Some(c) => quote = None,
                 (' ' | '\t' | '\r' | '\n', None) if !in_parentheses => words.extend(word.take()),
                 (';' | '&' | '|' | '<' | '>', None) if !in_parentheses => {

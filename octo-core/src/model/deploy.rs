@@ -107,5 +107,7 @@ words! {
         OnFailure = "on-failure",
         UnlessStopped = "unless-stopped",
         None = "none",
+        Always = "always",
+        No = "no",
     }
 }

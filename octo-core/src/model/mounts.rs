@@ -82,6 +82,8 @@ record! {
         environment: Option<String>,
         external: bool,
         labels: Map<String>,
+        /// For Swarm; kept as written.
+        template_driver: Option<String>,
     }
 
     /// Where a secret comes from. Exactly one source is set; `octoctl.secrets` is already filled in as the default.
@@ -97,6 +99,12 @@ record! {
         /// It exists at the backend, and OctoCompose never reads it.
         external: bool,
         labels: Map<String>,
+        /// For Swarm; kept as written.
+        driver: Option<String>,
+        /// For Swarm; kept as written.
+        driver_opts: Map<String>,
+        /// For Swarm; kept as written.
+        template_driver: Option<String>,
     }
 
     /// How a secret is made.

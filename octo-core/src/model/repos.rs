@@ -72,6 +72,7 @@ record! {
         include: String,
         /// Where this version was fetched from.
         url: String,
+        /// Empty if only `--insecure` let it through.
         sha256: String,
         version: Option<String>,
         /// The range of versions that the including file allows.

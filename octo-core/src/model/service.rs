@@ -232,10 +232,10 @@ impl Service {
     pub fn restart_policy(&self) -> Restart {
         let Some(policy) = &self.deploy.restart_policy else { return self.restart.unwrap_or_default() };
         match policy.condition.unwrap_or_default() {
-            RestartCondition::Any => Restart::Always,
+            RestartCondition::Any | RestartCondition::Always => Restart::Always,
             RestartCondition::OnFailure => Restart::OnFailure(policy.max_attempts.filter(|limit| *limit > 0)),
             RestartCondition::UnlessStopped => Restart::UnlessStopped,
-            RestartCondition::None => Restart::No,
+            RestartCondition::None | RestartCondition::No => Restart::No,
         }
     }
 

@@ -16,6 +16,8 @@ record! {
         inactive: Vec<String>,
         /// What templates gave for each service, beyond its own keys.
         rendered: Map<Rendered>,
+        /// For each service, what `config show` lays over it: keys that resolving has used up.
+        shown: Map<serde_json::Value>,
         networks: Map<Network>,
         volumes: Map<Volume>,
         secrets: Map<Secret>,

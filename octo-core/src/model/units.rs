@@ -151,8 +151,8 @@ impl FromStr for Restart {
     fn from_str(text: &str) -> Result<Self, Error> {
         let limit = text.strip_prefix("on-failure:").and_then(|limit| limit.parse().ok());
         match text {
-            "no" | "false" | "" => Ok(Self::No),
-            "always" => Ok(Self::Always),
+            "no" | "none" | "false" | "" => Ok(Self::No),
+            "always" | "any" => Ok(Self::Always),
             "unless-stopped" => Ok(Self::UnlessStopped),
             _ if text == "on-failure" || limit.is_some() => Ok(Self::OnFailure(limit.filter(|limit| *limit > 0))),
             _ => Err(Error::config(format!("`{text}` is not a restart policy"))

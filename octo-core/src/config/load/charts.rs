@@ -24,13 +24,18 @@ pub(super) struct Lock(Vec<Chart>);
 /// Writes `octo.lock` in `dir` if it would differ. No charts and no file means no file.
 pub(crate) fn write_lock(dir: &Path, charts: &[Chart]) -> Result<()> {
     let entry = |chart: &Chart| {
-        let mut entry = json!({"include": chart.include, "url": chart.url, "sha256": chart.sha256});
+        let mut entry = json!({"include": chart.include, "url": chart.url});
+        if !chart.sha256.is_empty() {
+            entry["sha256"] = chart.sha256.as_str().into();
+        }
         if let Some(version) = &chart.version {
             entry["version"] = version.as_str().into();
         }
         entry
     };
-    let charts_text = to_yaml(&json!({"charts": charts.iter().map(entry).collect::<Vec<_>>()}));
+    // An unverified chart is listed only to keep it at the version that it was moved to.
+    let charts: Vec<_> = charts.iter().filter(|chart| !chart.sha256.is_empty() || chart.url != chart.include).map(entry).collect();
+    let charts_text = to_yaml(&json!({"charts": charts}));
     let text = format!("# Written by octoctl. Keep it under version control.\nversion: {LOCK_FORMAT}\n{charts_text}");
     let path = dir.join(LOCK_FILE);
     match crate::files::read(&path)? {
@@ -105,7 +110,7 @@ impl Loader<'_> {
         let document = document.unwrap_or_default();
         let text = |node: &Node, key: &str| Some(node.get(key)?.text()?.to_owned());
         let chart = |entry: &Node| {
-            let (include, url, sha256) = (text(entry, "include")?, text(entry, "url")?, text(entry, "sha256")?);
+            let (include, url, sha256) = (text(entry, "include")?, text(entry, "url")?, text(entry, "sha256").unwrap_or_default());
             Some(Chart { include, url, sha256, version: text(entry, "version"), ..Chart::default() })
         };
         let charts = document.get("charts").and_then(|charts| charts.items().map(chart).collect());
@@ -191,15 +196,20 @@ impl Loader<'_> {
             _ => Some(url),
         });
         let sha256 = Some(chart.sha256.clone()).filter(|sum| !sum.is_empty());
-        let fetch =
-            Fetch { url: chart.url.clone(), signature, sha256, key: chart.key.clone(), insecure: self.source.insecure };
-        let bytes = plugins.fetch(&fetch, inputs.reporter).await.map_err(|error| match error.kind() {
-            crate::ErrorKind::Untrusted if pin.is_none() && locked.is_some() => {
+        let fetch = Fetch { url: chart.url.clone(), signature, sha256, key: chart.key.clone(), insecure: false };
+        let mut fetched = plugins.fetch(&fetch, inputs.reporter).await;
+        // A checksum in the lock stands in for a signature, so it must be known whether the waiver was needed.
+        if self.source.insecure && fetch.sha256.is_none() && fetched.as_ref().is_err_and(|error| error.kind() == crate::ErrorKind::Untrusted) {
+            request.unverified = true;
+            fetched = plugins.fetch(&Fetch { insecure: true, ..fetch }, inputs.reporter).await;
+        }
+        let bytes = fetched.map_err(|error| match error.kind() {
+            crate::ErrorKind::Untrusted if pin.is_none() && locked.is_some_and(|locked| !locked.sha256.is_empty()) => {
                 error.with_hint("octo.lock pins its checksum; if the change is expected, delete its entry there")
             }
             _ => error,
         })?;
-        chart.sha256 = crate::text::sha256(&bytes);
+        chart.sha256 = if request.unverified { String::new() } else { crate::text::sha256(&bytes) };
         self.charts.push(chart);
         Ok(bytes)
     }

@@ -130,6 +130,9 @@ impl Discovery {
         self.watched.extend(paths.iter().map(|(path, _)| path.clone()));
         self.reports = Reports::default();
         self.environment = with_env_files(caller, &paths, &self.dir, &Budget::for_files(), &mut self.reports)?;
+        if self.environment.get("PWD").is_none() {
+            self.environment.set("PWD", source.dir.to_string_lossy());
+        }
         Ok(own.is_some_and(|path| path.is_file()))
     }
 }

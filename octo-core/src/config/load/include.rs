@@ -165,6 +165,7 @@ impl Loader<'_> {
             variables: self.files.of(file.at).variables.clone(),
             include: Some(file.clone()),
             unlocked: false,
+            unverified: false,
         };
         self.watched.push(path.clone());
         let (at, documents) = self.parse(&request, &self.read_local(&request)?)?;

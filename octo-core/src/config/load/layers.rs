@@ -12,6 +12,7 @@ use crate::config::limits::{Budget, INCLUDED_FILES, NESTING, Reports};
 use crate::config::merge::merge;
 use crate::config::normalize::Normalizer;
 use crate::config::tree::{At, Node, Style};
+use crate::config::typed::boolean;
 use crate::config::variables::{Interpolation, Variables, refuse_reserved, unescape};
 use crate::config::{Inputs, Source, StackFile, brief, confine, read};
 use crate::model::Chart;
@@ -33,6 +34,8 @@ pub(super) struct Request {
     pub include: Option<Node>,
     /// A chart above it is being moved to another version, so the lock says nothing about it.
     pub unlocked: bool,
+    /// Only `--insecure` let it, or a chart above it, through.
+    pub unverified: bool,
 }
 
 enum Task {
@@ -105,6 +108,7 @@ impl<'a> Loader<'a> {
             variables: self.variables(),
             include: None,
             unlocked: false,
+            unverified: false,
         }
     }
 
@@ -293,9 +297,15 @@ impl<'a> Loader<'a> {
         }
         let file = self.files.of(document.at);
         let lookup = |name: &str| file.variables.get(name);
+        let literal = if file.plain { untemplated_values(document) } else { HashSet::new() };
         document.each_scalar(&mut |text, style, at| {
             let braces = text.contains("{{");
-            if braces && file.plain && ["secrets.", "service.", "endpoints."].iter().any(|name| uses(text, name)) {
+            if file.plain && ["<replica>", "<files>", "<computed>", "<port ", "<param "].iter().any(|mark| text.contains(mark)) {
+                let warning = self.files.error(at, "this looks like what `config show` prints for a value that is known late");
+                self.reports.warn(warning.with_hint("here it is plain text; start the stack from its original files"));
+            }
+            let is_template = || ["secrets.", "service.", "endpoints."].iter().any(|name| uses(text, name));
+            if braces && file.plain && is_template() && !literal.contains(&at) {
                 let hint = "name the file octo.yaml, or give it with -c under a name that doesn't begin with `compose`";
                 self.reports.error(self.files.error(at, "a plain Compose file can't hold templates").with_hint(hint));
             }
@@ -342,6 +352,18 @@ impl<'a> Loader<'a> {
         names.extend(layer.entries_at(&[section]).map(|(name, _)| name.to_owned()));
         merge(&mut self.tree, layer, &ROOT);
     }
+}
+
+/// Where the values of services with `noTemplate` stand.
+fn untemplated_values(document: &Node) -> HashSet<At> {
+    let mut places = HashSet::new();
+    for (name, service) in document.entries_at(&["services"]) {
+        if service.find(&["octocompose", "config", "noTemplate"]).and_then(Node::text).and_then(boolean) == Some(true) {
+            let mut values = document.find(&["configs", name]).cloned().unwrap_or_default();
+            values.each_scalar(&mut |_, _, at| places.extend([at]));
+        }
+    }
+    places
 }
 
 /// Whether `text` has an action that begins with the field `name`.

@@ -64,7 +64,7 @@ impl EnvFile<'_> {
                 (value, quote == '\'', rest)
             }
             _ => {
-                let value = &line[end + 1..];
+                let value = line[end + 1..].trim_start();
                 (value.split(" #").next().unwrap_or(value).trim().to_owned(), false, next_line)
             }
         };
@@ -97,6 +97,14 @@ fn quoted(text: &str, quote: char) -> Result<(String, &str)> {
                 (Some('n'), '"') => value.push('\n'),
                 (Some('r'), '"') => value.push('\r'),
                 (Some('t'), '"') => value.push('\t'),
+                (Some('a'), '"') => value.push('\x07'),
+                (Some('b'), '"') => value.push('\x08'),
+                (Some('f'), '"') => value.push('\x0c'),
+                (Some('v'), '"') => value.push('\x0b'),
+                (Some('0'), '"') if let Some(code) = octal(chars.as_str()) => {
+                    value.push(code);
+                    chars.nth(2);
+                }
                 (Some('\\'), '"') => value.push('\\'),
                 (Some('$'), '"') => value.push_str("$$"),
                 (other, _) => value.extend(std::iter::once('\\').chain(other)),
@@ -106,4 +114,9 @@ fn quoted(text: &str, quote: char) -> Result<(String, &str)> {
     }
     Err(Error::config("the quote that opens on this line is never closed")
         .with_hint(format!("end the value with {quote}")))
+}
+
+/// The character that three octal digits at the start of `text` stand for, unless it is NUL.
+fn octal(text: &str) -> Option<char> {
+    u8::from_str_radix(text.get(..3)?, 8).ok().filter(|code| *code != 0).map(char::from)
 }

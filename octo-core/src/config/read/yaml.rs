@@ -64,8 +64,12 @@ fn syntax_error(text: &str, cause: &str, at: At, files: &Files) -> Error {
         error.with_hint("YAML is indented with spaces, not tabs")
     } else if line.contains(['\u{A0}', '“', '”']) {
         error.with_hint("the line holds a non-breaking space or a curly quote; retype it")
+    } else if cause.contains("comments must be separated") {
+        error.with_hint("put a space before the `#`")
+    } else if cause.contains("plain scalar cannot start") || cause.contains("unexpected character") {
+        error.with_hint("put the value in quotes")
     } else {
-        error
+        error.with_hint("check the indentation and the quotes here and on the line before")
     }
 }
 

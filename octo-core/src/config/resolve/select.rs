@@ -19,6 +19,8 @@ use crate::text::suggest;
 #[derive(Default)]
 pub(super) struct Draft {
     pub depends_on: Map<Dependency>,
+    /// Those with `required: false` whose services don't run.
+    pub unmet: Map<Dependency>,
     pub requires: Map<Requirement>,
 }
 
@@ -141,10 +143,18 @@ pub(super) fn select(context: &Context<'_>, reports: &mut Reports) -> Selection 
                 wiring.jobs.extend((dependency.condition == Some(Condition::Completed)).then_some(found));
                 return true;
             }
+            let at = slot.node.get("depends_on").and_then(|all| all.entry(name)).unwrap_or(&slot.node).at;
+            let fault = |why| merged.files.error(at, format!("`{}` depends on `{}`, which {why}", slot.name, brief(name)));
+            if dependency.required == Some(false) {
+                if found.is_none() {
+                    reports.warn(fault("doesn't exist").with_hint("it isn't required, so nothing waits for it"));
+                }
+                draft.unmet.insert(name.clone(), dependency.clone());
+                return false;
+            }
             let (why, hint) = match found {
                 None if reports.is_full() => return false,
                 None => ("doesn't exist", suggest(name, context.services.iter().map(|slot| slot.name))),
-                Some(_) if dependency.required == Some(false) => return false,
                 Some(found) if wiring.absent.contains(&found) => {
                     ("is left out", "enable it, or set `required: false`".into())
                 }
@@ -152,9 +162,7 @@ pub(super) fn select(context: &Context<'_>, reports: &mut Reports) -> Selection 
                     ("is in no active profile", "give its profile with --profile, or set `required: false`".into())
                 }
             };
-            let at = slot.node.get("depends_on").and_then(|all| all.entry(name)).unwrap_or(&slot.node).at;
-            let message = format!("`{}` depends on `{}`, which {why}", slot.name, brief(name));
-            reports.error(merged.files.error(at, message).with_hint(hint));
+            reports.error(fault(why).with_hint(hint));
             false
         });
         wiring.jobs.extend(slot.node.find(&["octocompose", "job"]).map(|_| *index));

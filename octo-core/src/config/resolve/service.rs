@@ -2,6 +2,8 @@
 
 use std::path::PathBuf;
 
+use serde_json::{Value as Json, json};
+
 use super::Resolver;
 use super::select::Draft;
 use crate::config::files;
@@ -9,8 +11,10 @@ use crate::config::keys::{Kind, ROOT, SERVICE};
 use crate::config::load::Attachment;
 use crate::config::read::dotenv::EnvFile;
 use crate::config::template::Scope;
+use crate::config::limits::Reports;
 use crate::config::tree::Node;
-use crate::model::{Build, JobPolicy, Map, Rendered, Repo, Service};
+use crate::config::typed::Reader;
+use crate::model::{Build, Dependency, JobPolicy, Map, Rendered, Repo, Service, Step};
 use crate::{Error, Result};
 
 impl<'a> Resolver<'_, 'a> {
@@ -19,9 +23,13 @@ impl<'a> Resolver<'_, 'a> {
         let (slot, scope) = (&context.services[index], Scope::of(index));
         let mut service: Service = self.reader(scope).typed(&slot.node, &Kind::Service, slot.name);
         (service.depends_on, service.octocompose.requires) = (draft.depends_on, draft.requires);
-        service.octocompose.target.take_if(|target| target.is_empty());
-        service.network_mode.take_if(|mode| mode.is_empty());
-        service.image.take_if(|image| image.is_empty());
+        let mut shown = self.used_up_keys(index, &draft.unmet);
+        if let Some(hooks) = self.reader(scope).field(&slot.node, &SERVICE, "pre_start") {
+            let steps = self.reader(scope).keep(slot.node.get("pre_start").unwrap_or(&slot.node).at, init_steps(&hooks));
+            service.octocompose.init.splice(..0, steps.unwrap_or_default());
+            shown["pre_start"] = hooks;
+        }
+        self.stack.shown.extend((!shown.is_null()).then(|| (slot.name.to_owned(), shown)));
         if service.pull_policy.as_deref() == Some("if_not_present") {
             service.pull_policy = Some("missing".into());
         }
@@ -42,7 +50,9 @@ impl<'a> Resolver<'_, 'a> {
             service.labels.entry(name).or_insert(value);
         }
         if let Some(build) = &mut service.build {
-            self.complete_build(build, slot.node.get("build").unwrap_or(&slot.node));
+            // Compose takes the default context from the service's own file, not from the one that it extends.
+            let written = slot.node.get("build").filter(|build| !merged.files.of(build.at).plain);
+            self.complete_build(build, written.unwrap_or(&slot.node));
         }
         self.add_repo(index, &mut service);
 
@@ -57,6 +67,28 @@ impl<'a> Resolver<'_, 'a> {
         }
         self.stack.rendered.insert(slot.name.to_owned(), rendered);
         self.stack.services.insert(slot.name.to_owned(), service);
+    }
+
+    /// The keys that the model has no use for once they are resolved, as `config show` prints them.
+    fn used_up_keys(&mut self, index: usize, unmet: &Map<Dependency>) -> Json {
+        let (node, mut shown) = (&self.context.services[index].node, Json::Null);
+        if !unmet.is_empty() {
+            shown["depends_on"] = json!(unmet);
+        }
+        if let Some(Json::Array(files)) = self.reader(Scope::of(index)).field(node, &SERVICE, "label_file") {
+            shown["label_file"] = files.into_iter().map(|file| if file["required"] == false { file } else { file["path"].clone() }).collect();
+        }
+        for (key, provision) in node.entries_at(&["octocompose", "provides"]) {
+            let mut scope = Scope::only_shown();
+            scope.service = Some(index);
+            // What is wrong with the data is reported where a consumer reads it.
+            let mut ignored = Reports::default();
+            let mut reader = Reader { sensitive: true, ..Reader::new(self.context, scope, &mut ignored) };
+            if let Some(data) = reader.field(provision, SERVICE.at(&["octocompose", "provides", key]), "data") {
+                shown["octocompose"]["provides"][key]["data"] = data;
+            }
+        }
+        shown
     }
 
     fn complete_build(&mut self, build: &mut Build, node: &Node) {
@@ -138,4 +170,21 @@ impl<'a> Resolver<'_, 'a> {
         }
         values
     }
+}
+
+/// Compose's `pre_start` hooks, as the `init` steps that they amount to.
+fn init_steps(hooks: &Json) -> Result<Vec<Step>> {
+    let step = |hook: &Json| {
+        let is_set = |key: &&str| hook.get(key).is_some_and(|value| *value != false);
+        if let Some(key) = ["image", "user", "privileged", "working_dir", "per_replica"].into_iter().find(is_set) {
+            return Err(Error::config(format!("`{key}` in `pre_start` is not supported"))
+                .with_hint("make the hook a service, and wait for its `service_completed_successfully`"));
+        }
+        let variables = hook["environment"].as_object().into_iter().flatten();
+        let env = variables.filter_map(|(name, value)| Some((name.clone(), value.as_str()?.to_owned()))).collect();
+        let words = hook["command"].as_array().into_iter().flatten();
+        let args = words.filter_map(|word| word.as_str().map(str::to_owned)).collect();
+        Ok(Step { tool: "run".into(), args, env, ..Step::default() })
+    };
+    hooks.as_array().into_iter().flatten().map(step).collect()
 }

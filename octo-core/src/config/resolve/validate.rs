@@ -8,9 +8,10 @@ use petgraph::graph::{DiGraph, NodeIndex};
 use crate::checks::{BuiltIn, NAMES};
 use crate::config::limits::Reports;
 use crate::config::load::Merged;
+use crate::config::normalize::{NAME_RULE, is_name};
 use crate::config::{brief, chain};
 use crate::deferred::{self, Value};
-use crate::model::{Action, Param, ParamKind, Service, Stack};
+use crate::model::{Action, Param, ParamKind, Service, Span, Stack};
 use crate::text::suggest;
 use crate::{Error, Result};
 
@@ -28,6 +29,8 @@ pub(super) fn check(stack: &Stack, merged: &Merged, reports: &mut Reports) {
         checker.service(name, service);
     }
     checker.cycles();
+    checker.container_names();
+    checker.resources();
     for notify in &stack.octoctl.notify {
         let fault = notify.webhook.is_some() == notify.tool.is_some();
         checker.require(!fault, &["octoctl", "notify"], "an item of `notify` needs either `webhook` or `tool`");
@@ -69,20 +72,41 @@ impl Checker<'_> {
 
     fn service(&mut self, name: &str, service: &Service) {
         let path = |key| ["services", name, key];
-        let counts_agree = service.scale.zip(service.deploy.replicas).is_none_or(|(scale, replicas)| scale == replicas);
+        let counts_agree = agree(service.scale, service.deploy.replicas);
         self.require(counts_agree, &path("scale"), "`scale` and `deploy.replicas` differ; keep one of them");
         let is_single = service.container_name.is_none() || service.replicas() <= 1;
         self.require(is_single, &path("container_name"), "a service with a `container_name` can have only one replica");
         let has_one_way = service.network_mode.is_none() || service.networks.is_empty();
         self.require(has_one_way, &path("network_mode"), "a service can't have both `network_mode` and `networks`");
         let is_policy = |policy: &str| {
-            ["always", "never", "missing", "build", "refresh", "daily", "weekly", ""].contains(&policy)
-                || policy.starts_with("every_")
+            ["always", "never", "missing", "build", "refresh", "daily", "weekly"].contains(&policy)
+                || policy.strip_prefix("every_").is_some_and(|span| span.parse::<Span>().is_ok())
         };
         let message = "`pull_policy` is one of always, never, missing, build, daily, weekly and every_DURATION";
         self.require(service.pull_policy.as_deref().is_none_or(is_policy), &path("pull_policy"), message);
         let hooks_run = service.post_start.iter().chain(&service.pre_stop).all(|hook| !hook.command.is_empty());
         self.require(hooks_run, &["services", name], "a hook needs a `command`");
+
+        let limits = service.deploy.resources.limits.clone().unwrap_or_default();
+        let reserved = service.deploy.resources.reservations.as_ref().and_then(|reserved| reserved.memory);
+        for (key, other, agree) in [
+            ("cpus", "limits.cpus", agree(service.cpus, limits.cpus)),
+            ("mem_limit", "limits.memory", agree(service.mem_limit, limits.memory)),
+            ("pids_limit", "limits.pids", agree(service.pids_limit, limits.pids)),
+            ("mem_reservation", "reservations.memory", agree(service.mem_reservation, reserved)),
+        ] {
+            if !agree {
+                let error = Error::config(format!("`{key}` and `deploy.resources.{other}` differ"));
+                self.report(&path(key), Err(error.with_hint("keep one of them")));
+            }
+        }
+        if let Some(build) = &service.build {
+            let has_one = build.dockerfile.is_none() || build.dockerfile_inline.is_none();
+            self.require(has_one, &path("build"), "a build can't have both `dockerfile` and `dockerfile_inline`");
+            let fits = |platform| build.platforms.is_empty() || build.platforms.contains(platform);
+            let message = "`build.platforms` must include the service's `platform`";
+            self.require(service.platform.as_ref().is_none_or(fits), &path("platform"), message);
+        }
 
         let own = &service.octocompose;
         for (key, steps) in [("validate", &own.validate), ("init", &own.init), ("health", &own.health)] {
@@ -102,6 +126,46 @@ impl Checker<'_> {
                     &path,
                     "an action that runs by itself needs a `default` for each parameter",
                 );
+            }
+        }
+    }
+
+    fn container_names(&mut self) {
+        let mut owners = HashMap::new();
+        for (name, service) in &self.stack.services {
+            let Some(wanted) = &service.container_name else { continue };
+            let path = ["services", name, "container_name"];
+            let fault = match owners.insert((&service.octocompose.target, wanted), name) {
+                _ if !is_name(wanted) => Error::config(format!("`{}` is not a valid name", brief(wanted))).with_hint(NAME_RULE),
+                Some(other) => Error::config(format!("`{name}` and `{other}` have the same `container_name`")).with_hint("change or remove one"),
+                None => continue,
+            };
+            self.report(&path, Err(fault));
+        }
+    }
+
+    fn resources(&mut self) {
+        let Stack { networks, volumes, secrets, configs, .. } = self.stack;
+        let names = networks.iter().map(|(key, network)| ("networks", key, &network.name));
+        let names = names.chain(volumes.iter().map(|(key, volume)| ("volumes", key, &volume.name)));
+        let names = names.chain(secrets.iter().map(|(key, secret)| ("secrets", key, &secret.name)));
+        for (section, key, name) in names.chain(configs.iter().map(|(key, config)| ("configs", key, &config.name))) {
+            // Some drivers take names with slashes, but none may lead out of a folder or a URL.
+            let escapes = name.split('/').any(|part| ["", ".", ".."].contains(&part));
+            let is_safe = !escapes && !name.contains(char::is_control) && !deferred::is_deferred(name);
+            self.require(is_safe, &[section, key, "name"], "a name can't be a path, or hold control codes");
+        }
+        for (key, volume) in volumes.iter().filter(|(_, volume)| volume.external) {
+            let is_bare = volume.driver.is_none() && volume.driver_opts.is_empty() && volume.labels.is_empty();
+            let message = "an external volume is made elsewhere, so it can't have a driver or labels";
+            self.require(is_bare, &["volumes", key, "external"], message);
+        }
+        let for_swarm = [("secrets", "driver"), ("secrets", "driver_opts"), ("secrets", "template_driver")];
+        let of_secrets = for_swarm.into_iter().flat_map(|(section, key)| secrets.keys().map(move |name| [section, name, key]));
+        for path in of_secrets.chain(configs.keys().map(|name| ["configs", name, "template_driver"])) {
+            if self.merged.tree.find(&path).is_some() {
+                let warning = self.merged.error(&path, format!("`{}` is ignored", path[2]));
+                self.reports.warn(warning.with_hint("it is for Docker Swarm; remove it"));
             }
         }
     }
@@ -129,6 +193,10 @@ impl Checker<'_> {
             self.report(&path, Err(error.with_hint("remove one of the dependencies or relations")));
         }
     }
+}
+
+fn agree<T: PartialEq>(first: Option<T>, second: Option<T>) -> bool {
+    first.zip(second).is_none_or(|(first, second)| first == second)
 }
 
 /// From `start` back to it.
