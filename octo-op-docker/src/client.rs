@@ -9,10 +9,11 @@ use std::time::Duration;
 use bollard::errors::Error as ApiError;
 use bollard::{API_DEFAULT_VERSION, BollardRequest, Docker};
 use futures::TryStreamExt;
-use octo_core::{Error, Result};
+use octo_core::{Environment, Error, Result};
 use tokio::sync::OnceCell;
 
 use crate::endpoint::Endpoint;
+use crate::ssh::Tunnels;
 
 /// Seconds in which the engine must begin to answer an ordinary request.
 pub(crate) const PATIENCE: u64 = 120;
@@ -42,13 +43,14 @@ impl fmt::Display for Version {
 
 pub(crate) struct Client {
     pub endpoint: Endpoint,
+    environment: Environment,
     api: OnceLock<Docker>,
     version: OnceCell<Version>,
 }
 
 impl Client {
-    pub fn new(endpoint: Endpoint) -> Self {
-        Self { endpoint, api: OnceLock::new(), version: OnceCell::new() }
+    pub fn new(endpoint: Endpoint, environment: Environment) -> Self {
+        Self { endpoint, environment, api: OnceLock::new(), version: OnceCell::new() }
     }
 
     pub fn api(&self) -> Result<&Docker> {
@@ -63,7 +65,14 @@ impl Client {
                 let [key, cert, ca] = ["key.pem", "cert.pem", "ca.pem"].map(|name| dir.join(name));
                 Docker::connect_with_ssl(&url, &key, &cert, &ca, PATIENCE, version)
             }
-            Endpoint::Ssh { .. } => Docker::connect_with_ssh(&url, PATIENCE, version, None),
+            Endpoint::Ssh { .. } => {
+                let tunnels = Tunnels::new(url, self.environment.clone());
+                let send = move |request| {
+                    let tunnels = tunnels.clone();
+                    async move { Ok(tunnels.send(request).await?) }
+                };
+                Docker::connect_with_custom_transport(send, Some("http://docker"), PATIENCE, version)
+            }
         };
         let api = api.map_err(self.fault("connect"))?;
         Ok(self.api.get_or_init(|| api))

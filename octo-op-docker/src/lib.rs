@@ -20,8 +20,10 @@ mod notes;
 mod observe;
 mod project;
 mod reach;
+mod ssh;
 mod translate;
 mod volumes;
+mod watch;
 
 use std::sync::Arc;
 

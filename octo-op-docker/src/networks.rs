@@ -60,6 +60,10 @@ impl Project {
     /// Creates a network unless it exists.
     pub async fn ensure_network(&self, key: &str, network: &Network) -> Result<()> {
         let name = self.network_name(key, network);
+        if self.find_network(&name).await?.is_some() {
+            return Ok(());
+        }
+        // Docker 20.10 would make two of one name.
         let _turn = self.turn("network", &name).await;
         if self.find_network(&name).await?.is_some() {
             return Ok(());

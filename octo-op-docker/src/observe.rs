@@ -1,87 +1,20 @@
-//! Reports the project's containers as units, and tells when they change.
+//! Reports the project's containers as units.
 
-use std::collections::{HashMap, HashSet};
-use std::sync::{Arc, Mutex};
+use std::collections::HashMap;
+use std::sync::Arc;
 
 use bollard::models::{
     ContainerInspectResponse, ContainerState, ContainerStateStatusEnum as Status, ContainerSummaryStateEnum as Listed,
     HealthStatusEnum,
 };
-use bollard::query_parameters::EventsOptions;
-use futures::stream::BoxStream;
 use futures::{StreamExt, TryStreamExt, stream};
 use octo_core::model::Protocol;
 use octo_core::operator::{Health, Instance, Published, State, Unit};
 use octo_core::{Result, Timestamp};
 
-use crate::client::filters;
 use crate::containers::Container;
-use crate::labels;
-use crate::locked;
 use crate::notes::Topic;
 use crate::project::Project;
-
-/// The events after which a container may look different. Each probe's `exec` events are left out.
-/// The last three are Podman's.
-const EVENTS: &str = "create start restart die stop destroy rename pause unpause oom health_status died cleanup remove";
-
-/// Inspections that are known to be current. They are kept only while the engine's events are being read.
-#[derive(Default)]
-pub(crate) struct Inspections(Mutex<Known>);
-
-#[derive(Default)]
-struct Known {
-    watchers: usize,
-    /// An entry is made before its container is inspected, and a change removes it. So an answer that a change
-    /// overtook is put in a slot that is no longer here.
-    slots: HashMap<String, Slot>,
-    /// Containers that this process is starting. The engine answers no inspection meanwhile.
-    starting: HashSet<String>,
-}
-
-type Slot = Arc<std::sync::OnceLock<Arc<ContainerInspectResponse>>>;
-
-/// Calls a function when dropped, so also when the work is cancelled.
-struct OnDrop<F: FnMut()>(F);
-
-impl<F: FnMut()> Drop for OnDrop<F> {
-    fn drop(&mut self) {
-        self.0();
-    }
-}
-
-impl Inspections {
-    /// Call it before changing a container, and drop the result afterwards.
-    pub fn changing(&self, id: &str) -> impl Drop {
-        let id = id.to_owned();
-        OnDrop(move || drop(locked(&self.0).slots.remove(&id)))
-    }
-
-    /// As `changing`, for a start.
-    pub fn starting(&self, id: &str) -> impl Drop {
-        let id = id.to_owned();
-        locked(&self.0).starting.insert(id.clone());
-        OnDrop(move || {
-            let mut known = locked(&self.0);
-            known.starting.remove(&id);
-            known.slots.remove(&id);
-        })
-    }
-
-    fn slot(&self, container: &Container) -> Slot {
-        let mut known = locked(&self.0);
-        if known.watchers == 0 {
-            return Slot::default();
-        }
-        let slot = known.slots.entry(container.id.clone()).or_default();
-        // A failed start sends no event, and the end of a removal may come after the last one.
-        let lasting = !matches!(container.state, Listed::CREATED | Listed::REMOVING | Listed::RESTARTING);
-        if slot.get().is_some_and(|seen| !lasting || status(seen).as_ref() != container.state.as_ref()) {
-            *slot = Slot::default();
-        }
-        Arc::clone(slot)
-    }
-}
 
 pub(crate) fn status(container: &ContainerInspectResponse) -> Status {
     container.state.as_ref().and_then(|state| state.status).unwrap_or(Status::EMPTY)
@@ -98,7 +31,7 @@ impl Project {
     async fn unit(&self, container: &Container, all: &[Container]) -> Result<Option<Unit>> {
         let mut unit = Unit::new(container.identity().clone(), []);
         unit.foreign = container.foreign;
-        if container.state == Listed::CREATED && locked(&self.inspections.0).starting.contains(&container.id) {
+        if container.state == Listed::CREATED && self.inspections.is_starting(&container.id) {
             unit.instances.push(Instance::new(&container.id, State::Starting));
             return Ok(Some(unit));
         }
@@ -120,6 +53,8 @@ impl Project {
         let state = seen.state.as_ref().unwrap_or(&unknown);
         let code = state.exit_code.unwrap_or_default() as i32;
         let error = state.error.clone().filter(|error| !error.is_empty());
+        let started = state.started_at.as_ref().and_then(|time| time.parse::<Timestamp>().ok());
+        let started = started.filter(|time| time.as_second() > 0);
         let stopped_by_us = || {
             let note = self.notes.get(Topic::Stopped, &container.id);
             note.is_some_and(|ended| ended.is_empty() || Some(ended) == state.finished_at)
@@ -130,15 +65,16 @@ impl Project {
             Status::STOPPING | Status::REMOVING => State::Stopping,
             _ if error.is_some() => State::Failed,
             _ if stopped_by_us() => State::Stopped,
+            Status::EXITED if self.inspections.was_stopped(container, started) => State::Stopped,
             Status::EXITED => State::after(code),
             Status::DEAD => State::Failed,
             Status::CREATED | Status::EMPTY => State::Pending,
         };
         let mut instance = Instance::new(&container.id, phase);
         instance.restarts = seen.restart_count.unwrap_or_default() as u32;
-        let started = state.started_at.as_ref().and_then(|time| time.parse::<Timestamp>().ok());
-        instance.started = started.filter(|time| time.as_second() > 0);
+        instance.started = started;
         if phase == State::Running {
+            self.inspections.seen_running(&container.id);
             instance.pid = state.pid.filter(|pid| *pid > 0 && self.is_local()).map(|pid| pid as u32);
             instance.ports = published(seen, self.client.endpoint.host());
             instance
@@ -155,34 +91,6 @@ impl Project {
             instance.reason = error.or((state.oom_killed == Some(true)).then(|| "OOMKilled".into()));
         }
         instance
-    }
-
-    pub async fn wake_ups(&self) -> Result<BoxStream<'static, ()>> {
-        let api = self.client.api()?.clone();
-        api.ping().await.map_err(self.client.fault("watch the engine"))?;
-        let kinds = EVENTS.split(' ').map(|event| ("event", event.to_owned()));
-        let filters = filters([("type", "container".into()), self.labelled(labels::PROJECT)].into_iter().chain(kinds));
-        // The request is only sent later. Asking for the recent past closes that gap, even if the clocks differ.
-        let since = Some((Timestamp::now().as_second() - 300).to_string());
-        let (wake, woken) = tokio::sync::mpsc::channel(1);
-        let inspections = Arc::clone(&self.inspections);
-        locked(&inspections.0).watchers += 1;
-        tokio::spawn(async move {
-            let _watching = OnDrop(|| {
-                let mut known = locked(&inspections.0);
-                known.watchers -= 1;
-                known.slots.clear();
-            });
-            let mut events = api.events(Some(EventsOptions { since, until: None, filters }));
-            let read = async {
-                while let Some(Ok(event)) = events.next().await {
-                    locked(&inspections.0).slots.remove(&event.actor.and_then(|actor| actor.id).unwrap_or_default());
-                    let _ = wake.try_send(());
-                }
-            };
-            tokio::select! { () = read => {}, () = wake.closed() => {} }
-        });
-        Ok(stream::unfold(woken, async |mut woken| Some((woken.recv().await?, woken))).boxed())
     }
 
     pub fn is_local(&self) -> bool {

@@ -21,8 +21,8 @@ use crate::cli_config::CliConfig;
 use crate::client::Client;
 use crate::endpoint::Endpoint;
 use crate::notes::Notes;
-use crate::observe::Inspections;
 use crate::translate::{self, Surroundings};
+use crate::watch::Inspections;
 use crate::{image, kill, locked};
 
 /// The operator's keys of `octoctl`.
@@ -55,7 +55,7 @@ impl Project {
             name: context.project.clone(),
             default_network: settings.network.filter(|name| !name.is_empty()),
             volume_path: settings.volume_path.map(|path| context.dir.join(path).components().collect()),
-            client: Client::new(Endpoint::find(settings.host.as_deref(), &config)?),
+            client: Client::new(Endpoint::find(settings.host.as_deref(), &config)?, context.environment.clone()),
             config,
             notes: Notes::new(&context.state_dir),
             inspections: Arc::default(),

@@ -93,12 +93,17 @@ impl Project {
         };
         if request.mode == PrepareMode::Look {
             let mut prepared = image.as_ref().map(|image| describe(&name, image)).unwrap_or_default();
-            prepared.pending = match work {
-                Work::Nothing => None,
-                Work::Build => Some("build".into()),
+            prepared.pending = match (work, &image) {
+                (Work::Nothing, _) => None,
+                (Work::Build, Some(image)) if self.is_built(&name, service, image).await? => None,
+                (Work::Build, _) => Some("build".into()),
                 _ if self.is_newest(&name, prepared.digest.as_deref()).await => None,
-                Work::Pull | Work::PullOrBuild => Some("pull".into()),
+                (Work::Pull | Work::PullOrBuild, _) => Some("pull".into()),
             };
+            if prepared.pending.is_some() {
+                // The image that is there is not the one that would run.
+                (prepared.image_id, prepared.digest) = (None, None);
+            }
             return Ok(prepared);
         }
         match work {

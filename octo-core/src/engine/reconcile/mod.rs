@@ -11,10 +11,11 @@ use tokio::time::{MissedTickBehavior, sleep};
 use self::metrics::Metrics;
 use self::watch::Files;
 use super::backoff::Backoff;
+use super::change::REPAIR;
 use super::events::Lookout;
 use super::observer::Snapshot;
 use super::tracker::Tracker;
-use super::{ApplyOptions, Deployment, Plan, Project, ReconcileOptions};
+use super::{ApplyOptions, Deployment, Outcome, Plan, Project, ReconcileOptions};
 use crate::event::{EventKind, Progress};
 use crate::model::Map;
 use crate::{Error, ErrorKind, Result, locked};
@@ -43,6 +44,7 @@ impl Project {
             unapplied: (!options.report_only).then(Backoff::default),
             repairs: Map::new(),
             drifted: Map::new(),
+            unfinished: None,
             held_back: false,
             trouble: None,
         };
@@ -83,6 +85,8 @@ struct Loop<'a> {
     repairs: Map<Backoff>,
     /// The drift that has been told of, by service.
     drifted: Map<String>,
+    /// Set while the current revision's change has not ended. Its command may have been killed.
+    unfinished: Option<Backoff>,
     /// Another command was at work when drift was last seen.
     held_back: bool,
     trouble: Option<Error>,
@@ -133,11 +137,16 @@ impl Loop<'_> {
             (self.edited, self.trouble) = (Some(project), None);
         }
         self.apply().await?;
-        let is_due = |service| self.repairs.get(service).is_none_or(Backoff::is_due);
-        if std::mem::take(&mut self.held_back) || (!self.options.report_only && self.drifted.keys().any(is_due)) {
+        if std::mem::take(&mut self.held_back) || self.is_repair_due() {
             self.tracker.look_again();
         }
         Ok(())
+    }
+
+    fn is_repair_due(&self) -> bool {
+        let is_due = |service| self.repairs.get(service).is_none_or(Backoff::is_due);
+        !self.options.report_only
+            && (self.drifted.keys().any(is_due) || self.unfinished.as_ref().is_some_and(Backoff::is_due))
     }
 
     async fn tell_plan(&mut self, project: &Project) {
@@ -189,14 +198,17 @@ impl Loop<'_> {
         let (mut drift, deployment) = (causes(&plan.unwrap_or_default()), deployment.clone());
         if drift.keys().any(|service| !self.drifted.contains_key(service)) {
             // What another command is in the middle of looks like drift too.
-            match deployment.0.store.lock("reconcile").await {
+            let holder = format!("the look before {REPAIR} (process {})", std::process::id());
+            let lock = match deployment.0.store.lock(&holder).await {
                 Err(error) if error.kind() == ErrorKind::Locked => {
                     self.held_back = true;
                     return Ok(());
                 }
-                lock => lock?.release().await,
-            }
-            drift = causes(&deployment.drift().await?);
+                lock => lock?,
+            };
+            let confirmed = deployment.drift().await;
+            lock.release().await;
+            drift = causes(&confirmed?);
         }
         for (service, cause) in drift.iter().filter(|(service, _)| !self.drifted.contains_key(*service)) {
             deployment.emit(
@@ -209,11 +221,9 @@ impl Loop<'_> {
         self.drifted = drift;
         self.repairs.retain(|_, backoff| !backoff.is_forgotten());
         locked(self.metrics).update(&deployment, &self.drifted);
-        let is_due = |service| self.repairs.get(service).is_none_or(Backoff::is_due);
-        if self.options.report_only || !self.drifted.keys().any(is_due) {
-            return Ok(());
-        }
-        self.repair(&deployment).await
+        let is_unfinished = intent.outcome() == Some(Outcome::Unfinished) && self.unapplied.is_none();
+        self.unfinished = is_unfinished.then(|| self.unfinished.take().unwrap_or_default());
+        if self.is_repair_due() { self.repair(&deployment).await } else { Ok(()) }
     }
 
     async fn repair(&mut self, deployment: &Deployment) -> Result<()> {
@@ -222,6 +232,7 @@ impl Loop<'_> {
             return Ok(());
         }
         locked(self.metrics).count_repair(result.is_ok());
+        self.unfinished.iter_mut().for_each(|backoff| backoff.attempted(0));
         for service in self.drifted.keys() {
             self.repairs.entry(service.clone()).or_default().attempted(if result.is_ok() { PROMPT_REPAIRS } else { 0 });
         }

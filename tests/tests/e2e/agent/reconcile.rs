@@ -90,16 +90,40 @@ fn edits_are_applied_unless_broken_or_rolled_back(backend: Backend) {
     serves("v4");
 }
 
+/// The units of such an update are all there, so it shows as no drift.
+#[test]
+fn the_loop_finishes_an_update_whose_command_was_killed() {
+    let sandbox = Sandbox::new(Backend::BareMetal);
+    sandbox.script("probe", "test -e well");
+    sandbox.write("well", "");
+    sandbox.stack(
+        "
+        services:
+          idle:
+            command: [sh, -c, 'echo v1; exec sleep 600']
+            octocompose: {health: [{tool: ./probe, interval: 1s, failureThreshold: 1000}]}
+        ",
+    );
+    let running = sandbox.spawn("reconcile");
+    running.await_output("revision 1 is ready");
+    std::fs::remove_file(sandbox.path("well")).unwrap();
+    sandbox.edit("octo.yaml", "v1", "v2");
+    let update = sandbox.spawn("start");
+    sandbox.await_log("idle", "v2");
+    update.kill();
+    sandbox.write("well", "");
+    running.await_output("revision 2 is ready");
+}
+
 #[test]
 fn the_loop_rides_out_a_lost_kubernetes_api() {
     let mut sandbox = Sandbox::new(Backend::Kubernetes);
-    let config = std::fs::read_to_string(lab::kubeconfig()).unwrap();
-    let server = config.split("https://").nth(1).unwrap().split([' ', '\n', '"', ',', '}']).next().unwrap();
-    let relay = Relay::to(server);
-    // Beside the original, since it may name its keys by relative paths.
-    let copy = tempfile::NamedTempFile::new_in(lab::kubeconfig().parent().unwrap()).unwrap();
-    std::fs::write(&copy, config.replace(server, &relay.address())).unwrap();
-    sandbox.set_env("KUBECONFIG", copy.path());
+    let mut config = lab::kubectl(&["config", "view", "--flatten", "--minify", "--output=json"]).ok().json();
+    let cluster = &mut config["clusters"][0]["cluster"];
+    let relay = Relay::to(cluster["server"].as_str().unwrap().trim_start_matches("https://"));
+    cluster["server"] = format!("https://{}", relay.address()).into();
+    cluster["tls-server-name"] = "kubernetes.default.svc".into();
+    sandbox.set_env("KUBECONFIG", sandbox.write("kubeconfig", &config.to_string()));
     web(&sandbox, free_port(), &[]);
     sandbox.run("start").ok();
     let (mut running, metrics) = reconcile(&sandbox, "");

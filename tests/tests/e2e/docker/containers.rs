@@ -123,3 +123,31 @@ fn what_is_not_the_projects_is_required_and_left_alone() {
         lab::docker(&["network", "ls", "--format", "{{.Name}}", "-f", &format!("name={}", sandbox.project())]);
     assert_eq!(networks.ok().lines(), [outer]);
 }
+
+#[test]
+fn the_loop_undoes_docker_stop_pause_and_disconnect_and_hooks_run() {
+    let sandbox = Sandbox::new(Backend::Docker);
+    sandbox.stack(
+        r#"
+        services:
+          app:
+            image: "@BUSYBOX@"
+            command: [sh, -c, "trap 'exit 0' TERM; sleep 600 & wait"]
+            stop_grace_period: 5s
+            volumes: [./out:/out]
+            post_start: [{command: [sh, -c, "echo $$WORD >>/out/hooks"], environment: {WORD: started}}]
+            pre_stop: [{command: [sh, -c, "echo stopping >>/out/hooks"]}]
+        "#,
+    );
+    let running = sandbox.spawn("reconcile");
+    running.await_output("revision 1 is ready");
+    let (name, network) = (format!("{}-app-1", sandbox.project()), format!("{}_default", sandbox.project()));
+    let deeds: [&[&str]; 3] = [&["stop"], &["network", "disconnect", &network], &["pause"]];
+    for (done, deed) in deeds.into_iter().enumerate() {
+        lab::docker(&[deed, &[&name]].concat()).ok();
+        eventually_eq("it is repaired", done + 1, || running.stderr().matches("app was repaired").count());
+        shell(&sandbox, "app-1", "ping -c1 app").ok();
+    }
+    running.interrupt().stderr_has("it is stopped").stderr_has("disconnected").stderr_has("paused");
+    assert!(sandbox.read("out/hooks").starts_with("started\nstarted\nstopping\nstarted\n"));
+}

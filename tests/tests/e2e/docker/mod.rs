@@ -4,6 +4,7 @@ mod beside_compose;
 mod containers;
 mod images;
 mod operator;
+mod own_engine;
 mod remote;
 
 use octo_tests::{Outcome, Sandbox, lab, run};

@@ -5,7 +5,9 @@ use std::net::{Shutdown, TcpListener, TcpStream};
 use std::os::unix::net::UnixStream;
 use std::thread;
 
-use octo_tests::{Backend, Relay, Sandbox, eventually, free_port, lab};
+use octo_core::operator::OperatorFactory;
+use octo_op_docker::Docker;
+use octo_tests::{Backend, Relay, Running, Sandbox, eventually, eventually_eq, free_port, lab};
 
 use super::{containers, inspect, shell};
 
@@ -111,4 +113,56 @@ fn an_engine_that_is_down_is_named_and_one_lost_midway_leaves_work_that_the_next
     assert_eq!(containers(&sandbox), ["web-1"]);
     shell(&sandbox, "web-1", "cat /own/x /proc/1/cmdline").ok().stdout_has("kept");
     assert!(inspect(&sandbox, "web-1")["Config"]["Cmd"].to_string().contains("/gate/two"));
+}
+
+#[test]
+fn the_loop_catches_up_with_what_happened_while_it_was_cut_off() {
+    let mut sandbox = Sandbox::new(Backend::Docker);
+    let relay = over_tcp(&mut sandbox);
+    sandbox.stack(
+        r#"
+        services:
+          edited: {image: "@BUSYBOX@", command: [sleep, "600"], stop_grace_period: 0s}
+          removed: {image: "@BUSYBOX@", command: [sleep, "900"], stop_grace_period: 0s}
+        "#,
+    );
+    let mut running = sandbox.spawn("reconcile --watch");
+    running.await_output("revision 1 is ready");
+
+    relay.cut();
+    running.await_output("can't reach the Docker engine");
+    lab::docker(&["rm", "--force", &format!("{}-removed-1", sandbox.project())]).ok();
+    sandbox.edit("octo.yaml", "600", "601");
+    relay.mend();
+    running.await_output("revision 2 is ready");
+    eventually_eq("each service has one container", ["edited-1", "removed-1"], || containers(&sandbox));
+    assert_eq!(inspect(&sandbox, "edited-1")["Config"]["Cmd"][1], "601");
+    assert!(!running.has_ended());
+}
+
+/// A script stands in for `ssh`, and runs the command on this host.
+#[tokio::test]
+async fn one_ssh_login_serves_many_requests_and_a_refusal_is_passed_on() {
+    let mut sandbox = Sandbox::new(Backend::Docker);
+    sandbox.set_env("DOCKER_HOST", "ssh://me@far:2222");
+    sandbox.set_env("PATH", format!("{}:{}", sandbox.path("bin").display(), std::env::var("PATH").unwrap()));
+    sandbox.stack("services: {app: {image: '@BUSYBOX@', command: [sleep, '600'], stop_grace_period: 0s}}");
+    sandbox.script("bin/ssh", "echo 'me@far: Permission denied (publickey).' >&2; exit 255");
+    sandbox.run("start").exits(1).stderr_has("ssh://me@far:2222: me@far: Permission denied (publickey).");
+
+    let login = r#"until [ "$1" = -- ]; do shift; done; echo "$2" >>"@DIR@/logins"; shift 2"#;
+    sandbox.script("bin/ssh", &format!("{login}; DOCKER_HOST={} exec \"$@\"", lab::DOCKER_HOST));
+    let operator = Docker::new().open(&sandbox.context()).await.unwrap();
+    for _ in 0..20 {
+        assert_eq!(operator.observe().await.unwrap(), []);
+    }
+    let logins = sandbox.read("logins");
+    assert!(logins.starts_with("ssh://me@far:2222\n") && logins.lines().count() < 10, "{logins}");
+
+    sandbox.run("start").ok();
+    let mut piped = sandbox.command();
+    Running::with_input(piped.args(["exec", "-T", "app", "tr", "a-z", "A-Z"]), b"hello")
+        .wait()
+        .ok()
+        .stdout_has("HELLO");
 }

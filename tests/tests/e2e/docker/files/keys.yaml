@@ -57,6 +57,8 @@ services:
     mem_swappiness: 10
     pids_limit: 100
     blkio_config: {weight: 300}
+    # Not in `stored`: Docker 20.10 can't pass such a mount on through `volumes_from`.
+    volumes: [{type: tmpfs, target: /small, tmpfs: {size: 2m, mode: 0o700}}]
 
   deployed:
     <<: *base
@@ -80,7 +82,6 @@ services:
       - ./made:/made:ro
       - {type: bind, source: ., target: /strict, bind: {create_host_path: false, propagation: rprivate}}
       - {type: volume, source: memory, target: /memory, volume: {nocopy: true}}
-      - {type: tmpfs, target: /small, tmpfs: {size: 2m, mode: 0o700}}
 
   connected:
     <<: *base

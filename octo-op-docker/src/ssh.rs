@@ -1,0 +1,128 @@
+//! Reaches an engine through the user's `ssh`, as the docker CLI does.
+//!
+//! bollard's own transport logs in again for every request. That is slow, and a server turns away a burst of logins.
+
+use std::io;
+use std::path::Path;
+use std::pin::Pin;
+use std::process::Stdio;
+use std::sync::{Arc, Mutex};
+use std::task::{Context, Poll};
+use std::time::Duration;
+
+use bollard::BollardRequest;
+use futures::FutureExt;
+use hyper::body::Incoming;
+use hyper::client::conn::http1::{self, SendRequest};
+use hyper::{Request, Response, header};
+use hyper_util::rt::TokioIo;
+use octo_core::Environment;
+use tokio::io::{AsyncReadExt, AsyncWrite};
+use tokio::sync::Semaphore;
+
+use crate::locked;
+
+/// OpenSSH begins to refuse at ten.
+const LOGINS_AT_ONCE: usize = 4;
+const HOST: header::HeaderValue = header::HeaderValue::from_static("docker");
+
+/// Names the body of a request, which bollard keeps to itself.
+pub(crate) trait HasBody {
+    type Body;
+}
+
+impl<B> HasBody for Request<B> {
+    type Body = B;
+}
+
+type Connection = SendRequest<<BollardRequest as HasBody>::Body>;
+
+/// Connections to one engine, each an `ssh` process, which take one request after another.
+pub(crate) struct Tunnels {
+    destination: String,
+    environment: Environment,
+    open: Mutex<Vec<Connection>>,
+    logins: Semaphore,
+}
+
+impl Tunnels {
+    /// `destination` is `ssh://[USER@]HOST[:PORT]`.
+    pub fn new(destination: String, environment: Environment) -> Arc<Self> {
+        Arc::new(Self { destination, environment, open: Mutex::default(), logins: Semaphore::new(LOGINS_AT_ONCE) })
+    }
+
+    pub async fn send(&self, mut request: BollardRequest) -> io::Result<Response<Incoming>> {
+        let path = request.uri().path_and_query().cloned();
+        *request.uri_mut() = path.map(Into::into).unwrap_or_default();
+        request.headers_mut().insert(header::HOST, HOST);
+        let mut connection = match self.idle() {
+            Some(connection) => connection,
+            None => {
+                let _turn = self.logins.acquire().await;
+                if let Some(connection) = self.idle() { connection } else { self.log_in().await? }
+            }
+        };
+        let response = connection.send_request(request).await.map_err(io::Error::other)?;
+        // It is ready again once the answer has been read.
+        locked(&self.open).push(connection);
+        Ok(response)
+    }
+
+    fn idle(&self) -> Option<Connection> {
+        let mut open = locked(&self.open);
+        open.retain(|connection| !connection.is_closed());
+        open.iter().position(Connection::is_ready).map(|at| open.swap_remove(at))
+    }
+
+    async fn log_in(&self) -> io::Result<Connection> {
+        let ssh = self.environment.find_program("ssh", Path::new("/"));
+        let mut command = tokio::process::Command::new(ssh.ok_or_else(|| io::Error::other("ssh is not on PATH"))?);
+        command.args(["-T", "-o", "BatchMode=yes", "-o", "ConnectTimeout=30", "-o", "ServerAliveInterval=15", "--"]);
+        command.args([&self.destination, "docker", "system", "dial-stdio"]).env_clear().envs(self.environment.iter());
+        // In a group of its own, so that Ctrl-C leaves it for the requests that clean up. It ends with its input.
+        command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).process_group(0);
+        let mut child = command.kill_on_drop(true).spawn()?;
+        let (Some(input), Some(output), Some(mut errors)) =
+            (child.stdin.take(), child.stdout.take(), child.stderr.take())
+        else {
+            return Err(io::ErrorKind::BrokenPipe.into());
+        };
+        let pipes = TokioIo::new(tokio::io::join(output, Closing(Some(input))));
+        let (mut connection, driver) = http1::handshake(pipes).await.map_err(io::Error::other)?;
+        tokio::spawn(driver.with_upgrades().map(drop));
+        let mut ping =
+            Request::head("/_ping").body(bollard::body_full(bytes::Bytes::new())).map_err(io::Error::other)?;
+        ping.headers_mut().insert(header::HOST, HOST);
+        if let Err(cause) = async { connection.send_request(ping).await.and(connection.ready().await) }.await {
+            let mut said = String::new();
+            let _ = tokio::time::timeout(Duration::from_secs(5), errors.read_to_string(&mut said)).await;
+            return Err(io::Error::other(said.trim().lines().next_back().map_or(cause.to_string(), str::to_owned)));
+        }
+        tokio::spawn(async move {
+            let _ = tokio::io::copy(&mut errors, &mut tokio::io::sink()).await;
+            child.wait().await
+        });
+        Ok(connection)
+    }
+}
+
+/// A pipe that is closed when it is shut down, which is how a command in a container learns that its input has ended.
+struct Closing(Option<tokio::process::ChildStdin>);
+
+impl AsyncWrite for Closing {
+    fn poll_write(mut self: Pin<&mut Self>, context: &mut Context<'_>, bytes: &[u8]) -> Poll<io::Result<usize>> {
+        match &mut self.0 {
+            Some(pipe) => Pin::new(pipe).poll_write(context, bytes),
+            None => Poll::Ready(Err(io::ErrorKind::BrokenPipe.into())),
+        }
+    }
+
+    fn poll_flush(self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<io::Result<()>> {
+        Poll::Ready(Ok(()))
+    }
+
+    fn poll_shutdown(mut self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<io::Result<()>> {
+        self.0 = None;
+        Poll::Ready(Ok(()))
+    }
+}
