@@ -91,7 +91,7 @@ struct Agents {
 #[async_trait]
 impl AgentHost for Agents {
     async fn ensure(&self, deployment: &Deployment) -> Result<()> {
-        let prompted = Vec::<String>::new(); // WIRE prompted
+        let prompted = deployment.prompted().await?;
         let variables = self.environment.iter().filter(|(name, _)| !prompted.iter().any(|prompted| prompted == name));
         let environment = anchored(variables.collect(), &self.state_dir)?;
         self.host.keep_running(&own_command("agent", deployment)?, &environment, deployment.agent_dir()).await

@@ -1,9 +1,11 @@
 use std::path::{Path, PathBuf};
 use std::process::Stdio;
 
+use nix::sys::resource::{Resource, getrlimit};
 use octo_core::{Error, Result};
 
-/// The first argument of a process that is to be a supervisor. The second is its folder.
+/// The first argument of a process that is to be a supervisor. Its folder follows, then the soft limit on open
+/// files that services get.
 const FLAG: &str = "--octo-keeper";
 
 /// The program that is started as the supervisor of a deployment.
@@ -11,6 +13,9 @@ const FLAG: &str = "--octo-keeper";
 pub struct Launcher {
     program: PathBuf,
     shown_as: PathBuf,
+    /// The soft limit on open files when this was made. A program may raise its own later, which would break the
+    /// services that use `select`.
+    open_files: u64,
 }
 
 impl Launcher {
@@ -24,16 +29,17 @@ impl Launcher {
         if args.next().is_some_and(|arg| arg == FLAG)
             && let Some(dir) = args.next()
         {
-            crate::keeper::launch(Path::new(&dir));
+            let open_files = args.next().and_then(|limit| limit.to_str()?.parse().ok());
+            crate::keeper::launch(Path::new(&dir), open_files);
         }
         // This path still works after an upgrade has replaced the program's file.
-        Self { program: "/proc/self/exe".into(), shown_as }
+        Self { program: "/proc/self/exe".into(), shown_as, open_files: open_files() }
     }
 
     /// Uses another program that calls [`Launcher::hook`], such as this crate's `octo-keeper`.
     pub fn helper(path: impl Into<PathBuf>) -> Self {
         let program = path.into();
-        Self { shown_as: program.clone(), program }
+        Self { shown_as: program.clone(), program, open_files: open_files() }
     }
 
     /// Starts a supervisor in `dir`, unless one runs there.
@@ -44,7 +50,7 @@ impl Launcher {
             Error::unavailable(format!("can't start the supervisor {}: {cause}", self.shown_as.display()))
         };
         let mut command = tokio::process::Command::new(&self.program);
-        command.arg0(&self.shown_as).arg(FLAG).arg(dir).env_clear();
+        command.arg0(&self.shown_as).arg(FLAG).arg(dir).arg(self.open_files.to_string()).env_clear();
         command.stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::piped());
         let mut child = command.spawn().map_err(|cause| failed(&cause))?;
         let mut complaint = String::new();
@@ -58,4 +64,8 @@ impl Launcher {
             _ => Ok(()),
         }
     }
+}
+
+fn open_files() -> u64 {
+    getrlimit(Resource::RLIMIT_NOFILE).map_or(1024, |(soft, _)| soft)
 }

@@ -50,6 +50,14 @@ pub fn end_processes(root: &Path) {
     }
 }
 
+/// Removes what the links under `root` lead to in shared memory, where a killed supervisor leaves it.
+pub fn shared_memory(root: &Path) {
+    let links = ["-type", "l", "-lname", "/dev/shm/octocompose-*", "-printf", "%l\n"];
+    for target in words(Command::new("find").arg(root).args(links)) {
+        let _ = octo_core::files::remove(Path::new(&target));
+    }
+}
+
 pub fn docker(project: &str) {
     let filters = [format!("name={project}"), format!("label=com.docker.compose.project={project}")];
     let kinds: [(&str, &str, &[&str]); 3] =

@@ -28,6 +28,7 @@ mod process;
 mod relay;
 mod sandbox;
 mod status;
+mod systemd;
 mod wait;
 
 pub use load::Load;
@@ -36,6 +37,7 @@ pub use process::{Outcome, Running, is_alive, run, spawn};
 pub use relay::Relay;
 pub use sandbox::{Backend, Sandbox, dedent, fixture, octoctl, repository};
 pub use status::{InstanceStatus, ServiceStatus, Status};
+pub use systemd::beside_systemd;
 pub use wait::{PATIENCE, eventually, eventually_eq, eventually_ok};
 
 /// Makes the tests `NAME::baremetal`, `NAME::docker` and `NAME::kubernetes` of each `fn NAME(Backend)`.

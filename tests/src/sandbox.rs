@@ -315,6 +315,7 @@ impl Drop for Sandbox {
     fn drop(&mut self) {
         // Not through `octoctl down`: a test may have failed because that is broken.
         cleanup::end_processes(self.root.path());
+        cleanup::shared_memory(self.root.path());
         for backend in &self.others {
             match backend {
                 Backend::BareMetal => {}

@@ -42,6 +42,9 @@ pub enum Command {
         /// Also remove the named volumes and generated secrets
         #[arg(short, long)]
         volumes: bool,
+        /// Compose's flag for what always happens.
+        #[arg(long = "remove-orphans", hide = true)]
+        _remove_orphans: bool,
     },
     /// Show the state and health of services
     #[command(visible_alias = "ps")]
@@ -53,6 +56,9 @@ pub enum Command {
         /// Show it again whenever it changes
         #[arg(short, long)]
         watch: bool,
+        /// Compose's flag for what always happens.
+        #[arg(short = 'a', long = "all", hide = true)]
+        _all: bool,
     },
     /// Print the output of services
     Logs(Logs),
@@ -145,9 +151,11 @@ pub enum Command {
         #[arg(long, default_value = "tree")]
         format: Drawing,
     },
-    /// Check, print and compare the merged configuration
-    #[command(subcommand)]
-    Config(Config),
+    /// Check, print and compare the merged configuration; alone, it is `config show`
+    Config {
+        #[command(subcommand)]
+        command: Option<Config>,
+    },
     /// Print what the operator would create, without contacting it
     Render(Document),
     /// List the revisions and the runs of actions
@@ -173,7 +181,7 @@ pub enum Command {
         #[arg(id = "release", value_name = "VERSION")]
         version: Option<String>,
         /// Only show the steps
-        #[arg(long)]
+        #[arg(long, visible_alias = "check")]
         dry_run: bool,
         #[command(flatten)]
         wait: Wait,
@@ -271,6 +279,9 @@ pub struct Wait {
 pub struct Start {
     #[command(flatten)]
     pub scope: Scope,
+    /// Run `build` first
+    #[arg(long, conflicts_with = "dry_run")]
+    pub build: bool,
     /// Don't wait for new services that nothing depends on
     #[arg(long)]
     pub no_wait: bool,
@@ -290,6 +301,12 @@ pub struct Start {
     /// Compose's flag for what always happens.
     #[arg(short = 'd', long = "detach", hide = true, conflicts_with = "foreground")]
     _detach: bool,
+    /// Compose's flag for what always happens.
+    #[arg(long = "wait", hide = true, conflicts_with = "no_wait")]
+    _wait: bool,
+    /// Compose's flag for what always happens.
+    #[arg(long = "remove-orphans", hide = true)]
+    _remove_orphans: bool,
 }
 
 #[derive(Args)]

@@ -1,5 +1,6 @@
 //! The command line. The doc comments here are the help text.
 
+mod advice;
 mod commands;
 mod values;
 
@@ -83,7 +84,8 @@ pub enum Level {
 impl Cli {
     /// Exits on bad usage, and after printing help.
     pub fn from_process() -> Self {
-        Self::from_matches(&Self::command().get_matches()).unwrap_or_else(|error| error.exit())
+        let parsed = Self::command().try_get_matches().and_then(|matches| Self::from_matches(&matches));
+        parsed.unwrap_or_else(|error| advice::improve(error).exit())
     }
 
     fn from_matches(matches: &ArgMatches) -> Result<Self, clap::Error> {

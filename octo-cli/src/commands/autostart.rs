@@ -35,7 +35,7 @@ impl Session {
             return Err(Error::usage("a stack on Kubernetes needs no autostart")
                 .with_hint("the cluster brings it back by itself"));
         }
-        let mut prompted = Vec::<String>::new(); // WIRE prompted
+        let mut prompted = deployment.prompted().await?;
         if let Ok(project) = self.load(&[]).await {
             prompted.extend(project.stack().octoctl.prompts.iter().map(|prompt| prompt.var.clone()));
         }
@@ -80,13 +80,14 @@ impl Session {
     pub(super) async fn boot(&self, dir: &Path) -> Result<()> {
         let Some(deployment) = self.unless_down(dir).await? else { return Ok(()) };
         let cancel = self.cancel()?;
-        let applied = patiently(async || deployment.repair(&cancel).await).await?;
+        let applied = patiently(async || deployment.restore(&cancel).await).await?;
         self.applied(&deployment, &applied, Json { on: false })
     }
 
     pub(super) async fn shutdown(&self, dir: &Path) -> Result<()> {
         let Some(deployment) = self.unless_down(dir).await? else { return Ok(()) };
-        let options = StopOptions::default(); // WIRE transient
+        let mut options = StopOptions::default();
+        options.transient = true;
         patiently(async || deployment.stop(&options).await).await.map(drop)
     }
 

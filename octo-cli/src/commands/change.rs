@@ -35,8 +35,17 @@ impl Stop {
 }
 
 impl Session {
-    pub(super) async fn start(&self, start: &Start) -> Result<()> {
+    /// The project that `start` is about, built if that was asked for.
+    pub(super) async fn load_to_start(&self, start: &Start) -> Result<Project> {
         let project = self.load(&start.scope.services).await?;
+        if start.build {
+            project.prepare(&start.scope.services, PrepareMode::Build).await?;
+        }
+        Ok(project)
+    }
+
+    pub(super) async fn start(&self, start: &Start) -> Result<()> {
+        let project = self.load_to_start(start).await?;
         let mut options = start.options();
         options.cancel = self.cancel()?;
         let applied = project.apply(&options).await?;

@@ -12,8 +12,10 @@ use crate::console::Console;
 use crate::console::style::plural;
 
 impl Session {
-    pub(super) async fn config(&self, command: Config) -> Result<()> {
-        match command {
+    pub(super) async fn config(&self, command: Option<Config>) -> Result<()> {
+        // As with Compose, where `config --quiet` only checks.
+        let show = Config::Show { service: None, document: Document { format: Format::Yaml, reveal: false } };
+        match command.unwrap_or(if self.console.is_quiet() { Config::Validate } else { show }) {
             Config::Validate => {
                 let project = self.load(&[]).await?;
                 project.validate()?;

@@ -16,6 +16,7 @@ use tokio::time::{sleep, timeout};
 use super::Session;
 use super::exec::exit_status;
 use super::logs::{BATCH, Printer};
+use super::status::processes;
 use crate::args::{Json, Start};
 use crate::console::Console;
 use crate::{reaper, signals};
@@ -36,7 +37,7 @@ impl Session {
         for signal in reaper::FORWARDED {
             signals.push((signal, signals::listen(SignalKind::from_raw(signal as i32))?));
         }
-        let project = self.load(&start.scope.services).await?;
+        let project = self.load_to_start(start).await?;
         let deployment = project.deployment();
         let (stop, hurry) = requests_to_stop(self.console.clone())?;
         for (signal, mut arrivals) in signals {
@@ -126,11 +127,8 @@ fn requests_to_stop(console: Console) -> Result<(Cancel, Cancel)> {
 
 async fn pass_on(signal: Signal, deployment: &Deployment) -> Result<()> {
     let status = deployment.status(&[]).await?;
-    // An engine's process ids are of its own namespace, which may not be ours.
-    let local =
-        status.services.iter().filter(|service| !matches!(service.operator.as_str(), "docker-compose" | "kubernetes"));
-    let running = local.flat_map(|service| &service.instances).filter(|instance| instance.state == State::Running);
-    for pid in running.filter_map(|instance| i32::try_from(instance.pid?).ok()).filter(|pid| *pid > 1) {
+    let pids = status.services.iter().flat_map(processes);
+    for pid in pids.filter_map(|pid| i32::try_from(pid).ok()).filter(|pid| *pid > 1) {
         let _ = kill(Pid::from_raw(pid), signal);
     }
     Ok(())
@@ -165,7 +163,7 @@ async fn ending(project: &Project) -> Ending {
                 continue;
             }
             // Another command's change passes through states that look like the end.
-            match deployment.status(&[]).await.map(|status| verdict(project, &status)) {
+            match deployment.status_at_rest().await.map(|status| verdict(project, &status)) {
                 Ok(Some(ending)) => return ending,
                 _ => break,
             }

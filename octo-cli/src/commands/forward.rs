@@ -9,6 +9,7 @@ use tokio::net::{TcpListener, TcpStream};
 
 use super::Session;
 use super::change::is_local;
+use super::status::started_status;
 use crate::args::{Mapping, mapping};
 use crate::console::Console;
 use crate::console::style::one_line;
@@ -28,12 +29,7 @@ impl Session {
         }
         let services: Vec<String> = named.iter().map(|(service, _)| service.clone()).collect();
         let deployment = self.attach(&services).await?;
-        let status = deployment.status(&services).await?;
-        if status.revision.is_none() {
-            return Err(
-                Error::not_found(format!("{} has not been started", status.project)).with_hint("run `octoctl start`")
-            );
-        }
+        let status = started_status(&deployment, &services).await?;
         // A port that the user chose must be had; one from the files may give way to a free one.
         let mut forwards: Vec<(String, Mapping, bool)> = vec![];
         for (service, mappings) in &named {

@@ -36,7 +36,9 @@ pub fn run_without_engine(command: &Command, console: &Console) -> Option<Result
         Command::Man { dir } => manual::pages(dir, console),
         Command::Reference => console.write(manual::reference()),
         Command::Version { check: false, json } => history::version(None, *json, console),
-        Command::Config(Config::Schema { format }) => config::print(&octo_core::config::schema(), *format, console),
+        Command::Config { command: Some(Config::Schema { format }) } => {
+            config::print(&octo_core::config::schema(), *format, console)
+        }
         _ => return None,
     };
     Some(done.map(|()| 0))
@@ -59,8 +61,8 @@ impl Session {
             Command::Stop(stop) => self.stop(stop).await,
             Command::Restart(stop) => self.restart(stop).await,
             Command::Scale { counts, force, wait } => self.scale(counts, force, &wait).await,
-            Command::Down { volumes } => self.down(volumes).await,
-            Command::Status { only, json, watch } => self.status(&only.services, json, watch).await,
+            Command::Down { volumes, .. } => self.down(volumes).await,
+            Command::Status { only, json, watch, .. } => self.status(&only.services, json, watch).await,
             Command::Logs(logs) => self.logs(&logs).await,
             Command::Ls(json) => self.list(json).await,
             Command::Port { service, port } => self.port(service, port.as_deref()).await,
@@ -71,7 +73,7 @@ impl Session {
             Command::Check { only, json } => self.check(&only.services, json).await,
             Command::Events { follow, since, json } => self.events(follow, since, json).await,
             Command::Graph { format } => self.graph(format).await,
-            Command::Config(command) => self.config(command).await,
+            Command::Config { command } => self.config(command).await,
             Command::Render(document) => self.render(&document).await,
             Command::History(json) => self.history(json).await,
             Command::Rollback { revision, force, dry_run, wait, json } => {

@@ -7,7 +7,7 @@ use futures::StreamExt;
 use octo_core::engine::{Listing, Outcome, ServiceStatus, Status};
 use octo_core::model::Protocol;
 use octo_core::operator::{Health, Published, State};
-use octo_core::{Error, Result};
+use octo_core::{Deployment, Error, Result};
 use serde_json::json;
 
 use super::Session;
@@ -71,7 +71,7 @@ impl Session {
     pub(super) async fn port(&self, service: String, port: Option<&str>) -> Result<()> {
         let services = slice::from_ref(&service);
         let deployment = self.attach(services).await?;
-        let status = deployment.status(services).await?;
+        let status = started_status(&deployment, services).await?;
         let (number, protocol) = match port.map(|port| port.split_once('/').unwrap_or((port, "tcp"))) {
             None => (None, None),
             Some((number, protocol)) => match number.parse::<u16>() {
@@ -131,6 +131,16 @@ impl Session {
     }
 }
 
+/// The status of `services`, for a command that needs a started stack.
+pub(super) async fn started_status(deployment: &Deployment, services: &[String]) -> Result<Status> {
+    let status = deployment.status(&[]).await?;
+    if status.revision.is_none() {
+        let message = format!("{} has not been started on {}", status.project, status.destination);
+        return Err(Error::not_found(message).with_hint("run `octoctl start`"));
+    }
+    if services.is_empty() { Ok(status) } else { deployment.status(services).await }
+}
+
 fn describe(status: &Status, palette: Palette) -> String {
     let revision = match (status.revision, status.outcome) {
         (None, _) => "not started".to_owned(),
@@ -160,18 +170,38 @@ fn describe(status: &Status, palette: Palette) -> String {
             cell(service.target.as_deref().unwrap_or_default()),
             toned(state, tone),
             health,
-            cell(format!("{}/{}", service.ready, service.desired)),
+            cell(if service.state == State::Completed {
+                String::new()
+            } else {
+                format!("{}/{}", service.ready, service.desired)
+            }),
             cell(restarts),
             cell(running.filter_map(|instance| instance.started).max().map(age).unwrap_or_default()),
+            cell(match Vec::from_iter(processes(service)).as_slice() {
+                [] => String::new(),
+                [pid] => pid.to_string(),
+                [first, rest @ ..] => format!("{first} +{}", rest.len()),
+            }),
             cell(ports_of(service)),
             cell(service.runs.as_deref().unwrap_or_default()),
         ]
     });
-    text += &table(["SERVICE", "TARGET", "STATE", "HEALTH", "READY", "RESTARTS", "UP", "PORTS", "RUNS"], rows, palette);
+    text += &table(
+        ["SERVICE", "TARGET", "STATE", "HEALTH", "READY", "RESTARTS", "UP", "PID", "PORTS", "RUNS"],
+        rows,
+        palette,
+    );
     for service in &status.services {
         text.extend(service.reason.iter().map(|reason| one_line(&format!("{}: {reason}", service.name)) + "\n"));
     }
     text
+}
+
+/// The main processes of a service that runs as plain ones. An engine's ids are of a namespace that may not be ours.
+pub(super) fn processes(service: &ServiceStatus) -> impl Iterator<Item = u32> {
+    let is_plain = !matches!(service.operator.as_str(), "docker-compose" | "kubernetes");
+    let running = service.instances.iter().filter(move |instance| is_plain && instance.state == State::Running);
+    running.filter_map(|instance| instance.pid)
 }
 
 fn state_of(service: &ServiceStatus) -> (String, Tone) {
@@ -192,7 +222,7 @@ fn ports_of(service: &ServiceStatus) -> String {
             host => address(host, port.port),
         };
         let protocol = if port.protocol == Protocol::Tcp { String::new() } else { format!("/{}", port.protocol) };
-        format!("{place}->{}{protocol}", port.target)
+        if port.port == port.target { place + &protocol } else { format!("{place}->{}{protocol}", port.target) }
     };
     let mut ports: Vec<String> = service.ports.iter().map(describe).collect();
     ports.dedup();

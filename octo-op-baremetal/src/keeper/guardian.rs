@@ -18,7 +18,7 @@ use nix::unistd::{ForkResult, Pid, dup2_stderr, dup2_stdin, dup2_stdout, fork, s
 use super::link::{Link, Note, Received};
 use super::process::{self, Children};
 use super::server::{Keeper, Outcome};
-use super::{SOCKET, spawn};
+use super::{SOCKET, Store, spawn};
 
 /// The pipes of the units that run, by name.
 pub type Pipes = HashMap<String, File>;
@@ -26,15 +26,15 @@ pub type Pipes = HashMap<String, File>;
 /// What guardian and keeper both hold, so that it outlives either.
 pub struct Post {
     pub listener: UnixListener,
-    /// The limit on open files that services get: the one we were started with.
+    /// The limit on open files that services get: the one that our launcher was started with.
     pub open_files: (u64, u64),
     _lock: File,
 }
 
 /// Leaves a guardian and a keeper behind in `dir`, unless there are some, and exits. The socket exists by then.
-pub fn launch(dir: &Path) -> ! {
+pub fn launch(dir: &Path, open_files: Option<u64>) -> ! {
     let detach = || -> io::Result<()> {
-        let Some(post) = take_post(dir)? else { return Ok(()) };
+        let Some(post) = take_post(dir, open_files)? else { return Ok(()) };
         let null = File::options().read(true).write(true).open("/dev/null")?;
         setsid()?;
         // SAFETY: the process has one thread.
@@ -49,7 +49,7 @@ pub fn launch(dir: &Path) -> ! {
     std::process::exit(result.is_err().into())
 }
 
-fn take_post(dir: &Path) -> io::Result<Option<Post>> {
+fn take_post(dir: &Path, open_files: Option<u64>) -> io::Result<Option<Post>> {
     spawn::forget_caller();
     umask(Mode::S_IRWXG | Mode::S_IRWXO);
     // All paths are relative from here on, so a folder that is removed and made anew is not ours.
@@ -59,8 +59,11 @@ fn take_post(dir: &Path) -> io::Result<Option<Post>> {
         Err(TryLockError::WouldBlock) => return Ok(None),
         other => other?,
     }
-    let open_files = getrlimit(Resource::RLIMIT_NOFILE)?;
-    let _ = setrlimit(Resource::RLIMIT_NOFILE, open_files.1, open_files.1);
+    // A keeper that can't read the records has nobody to tell, and its clients would wait for ever.
+    Store::new(Path::new("")).load_all().map_err(|error| io::Error::other(error.message()))?;
+    let (soft, hard) = getrlimit(Resource::RLIMIT_NOFILE)?;
+    let open_files = (open_files.unwrap_or(soft).min(hard), hard);
+    let _ = setrlimit(Resource::RLIMIT_NOFILE, hard, hard);
     let _ = fs::remove_file(SOCKET);
     let listener = UnixListener::bind(SOCKET)?;
     listener.set_nonblocking(true)?;

@@ -12,7 +12,7 @@ use nix::sys::resource::{RLIM_INFINITY, Resource, getrlimit, setrlimit};
 use nix::sys::signal::SigSet;
 use nix::sys::stat::{Mode, umask};
 use nix::unistd::{self, ForkResult, Gid, Uid};
-use octo_core::{Error, Result};
+use octo_core::{Environment, Error, Result};
 
 use super::process::Mark;
 use crate::program::{LIMITS, Program};
@@ -39,9 +39,13 @@ pub struct Child {
 impl Child {
     /// Waits until the program is executed, or gives the reason why it wasn't.
     pub fn executed(mut self) -> Result<()> {
-        let mut complaint = String::new();
-        let _ = self.complaint.read_to_string(&mut complaint);
-        if complaint.is_empty() { Ok(()) } else { Err(Error::failed(complaint)) }
+        let mut complaint = vec![];
+        let _ = self.complaint.read_to_end(&mut complaint);
+        if complaint.is_empty() {
+            Ok(())
+        } else {
+            Err(serde_json::from_slice(&complaint).unwrap_or_else(Error::failed))
+        }
     }
 }
 
@@ -56,18 +60,15 @@ pub fn spawn(program: &Program, setup: &Setup, announce: impl FnOnce()) -> Resul
             let _ = unistd::setsid();
             announce();
             let Err(reason) = enter(program, setup);
-            let _ = File::from(sink).write_all(reason.as_bytes());
+            let _ = File::from(sink).write_all(&serde_json::to_vec(&reason).unwrap_or_default());
             // SAFETY: it ends the child without running any of the keeper's clean-up.
             unsafe { libc::_exit(NOT_EXECUTED) }
         }
     }
 }
 
-fn enter(program: &Program, setup: &Setup) -> Result<Infallible, String> {
-    fn cant<E: Into<io::Error>>(what: String) -> impl FnOnce(E) -> String {
-        move |cause| format!("can't {what}: {}", cause.into())
-    }
-    let (name, args) = program.argv.split_first().ok_or("there is no command to run")?;
+fn enter(program: &Program, setup: &Setup) -> Result<Infallible> {
+    let (name, args) = program.argv.split_first().ok_or_else(|| Error::failed("there is no command to run"))?;
     let _ = SigSet::empty().thread_set_mask();
     umask(Mode::S_IWGRP | Mode::S_IWOTH);
     connect(program, setup).map_err(cant("connect the output".into()))?;
@@ -77,7 +78,9 @@ fn enter(program: &Program, setup: &Setup) -> Result<Infallible, String> {
     for (key, resource) in LIMITS {
         let Some((soft, hard)) = program.limits.get(key) else { continue };
         let amount = |limit: &i64| (*limit).try_into().unwrap_or(RLIM_INFINITY);
-        setrlimit(resource, amount(soft), amount(hard)).map_err(cant(format!("set the limit `{key}` to {hard}")))?;
+        let set =
+            setrlimit(resource, amount(soft), amount(hard)).map_err(cant(format!("set the limit `{key}` to {hard}")));
+        set.map_err(|error| error.with_hint("lower it, or raise the hard limit of whoever starts the stack"))?;
     }
     if let Some(account) = &program.account {
         let groups: Vec<_> = account.groups.iter().copied().map(Gid::from_raw).collect();
@@ -85,9 +88,30 @@ fn enter(program: &Program, setup: &Setup) -> Result<Infallible, String> {
         let switch = switch.and_then(|()| unistd::setuid(account.uid.into()));
         switch.map_err(cant(format!("become user {}", account.uid)))?;
     }
-    unistd::chdir(&program.dir).map_err(cant(format!("enter {}", program.dir.display())))?;
+    let entered = unistd::chdir(&program.dir).map_err(cant(format!("enter {}", program.dir.display())));
+    entered.map_err(|error| error.with_hint("the working folder must exist on this host, and be open to the user"))?;
     let cause = std::process::Command::new(name).args(args).env_clear().envs(&program.env).exec();
-    Err(cant(format!("run {name}"))(cause))
+    match interpreter(name, program).filter(|_| cause.kind() == io::ErrorKind::NotFound) {
+        Some(path) => Err(Error::failed(format!("can't run {name}: there is no {path:?}, which its first line names"))
+            .with_hint(if path.ends_with('\r') { "save it with Unix line ends" } else { "install that interpreter" })),
+        None => Err(cant(format!("run {name}"))(cause)),
+    }
+}
+
+fn cant<E: Into<io::Error>>(what: String) -> impl FnOnce(E) -> Error {
+    move |cause| {
+        let cause = cause.into().to_string();
+        Error::failed(format!("can't {what}: {}", cause.split(" (os error").next().unwrap_or_default()))
+    }
+}
+
+/// The program that the script `name` begins with. When that is missing, the kernel says that the script is.
+fn interpreter(name: &str, program: &Program) -> Option<String> {
+    let path = Environment::from_iter(program.env.clone()).find_program(name, &program.dir)?;
+    let mut head = vec![];
+    File::open(path).ok()?.take(256).read_to_end(&mut head).ok()?;
+    let line = String::from_utf8_lossy(head.strip_prefix(b"#!")?);
+    line.trim_start_matches([' ', '\t']).split([' ', '\t', '\n']).next().map(str::to_owned)
 }
 
 fn connect(program: &Program, setup: &Setup) -> nix::Result<()> {

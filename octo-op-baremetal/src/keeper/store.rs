@@ -209,8 +209,13 @@ impl Store {
         let _ = record.and_then(|record| record.write_all_at(&status.encode(), 0));
     }
 
+    /// Removes what a volatile unit keeps in memory.
+    pub fn forget_program(&self, name: &str) -> Result<()> {
+        volatile::remove(&self.program_link(name))
+    }
+
     pub fn remove(&self, name: &str) -> Result<()> {
-        volatile::remove(&self.program_link(name))?;
+        self.forget_program(name)?;
         files::remove(&self.folder(name))
     }
 }

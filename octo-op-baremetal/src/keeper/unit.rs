@@ -33,6 +33,12 @@ pub enum Intent {
     Remove,
 }
 
+impl Intent {
+    fn is_ending(&self) -> bool {
+        matches!(self, Self::Stop | Self::Remove)
+    }
+}
+
 /// The ending of all of a unit's processes. Nothing else happens to the unit meanwhile.
 struct Sweep {
     session: Option<i32>,
@@ -266,8 +272,8 @@ impl Unit {
     /// Takes the sweep a step further if it is time. `census` is shared by all units that need one.
     pub fn sweep(&mut self, census: &std::cell::LazyCell<Census>, tools: &mut Tools) {
         let (now, has_main) = (Instant::now(), self.pid().is_some());
-        let mark = Some(Mark::of(&self.recipe.identity.name));
         let Some(sweep) = self.sweep.as_mut().filter(|sweep| sweep.look_at <= now) else { return };
+        let mark = Some(Mark::of(&self.recipe.identity.name));
         let signal = sweep.signal.take().or((now >= sweep.kill_at).then_some(Signal::SIGKILL));
         let has_members = census.signal(Family { mark, session: sweep.session }, signal);
         if has_main {
@@ -286,8 +292,16 @@ impl Unit {
             self.status.state = State::Stopped;
             self.save(tools);
         }
+        if self.status.state.has_ended()
+            && self.recipe.volatile
+            && self.intents.iter().all(|(_, intent)| intent.is_ending())
+        {
+            // The next start brings its own recipe, so the secrets needn't stay in memory.
+            let _ = tools.store.forget_program(self.name());
+        }
         if self.status.state.has_ended() && self.pipe.is_some() {
             tools.forget(self.pipe.take());
+            self.log.forget_pipe();
             let _ = std::fs::remove_file(tools.store.folder(self.name()).join("pipe"));
             tools.guardian.send(&Note::Hold(self.name().to_owned()), None);
         }

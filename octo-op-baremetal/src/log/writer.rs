@@ -2,6 +2,7 @@ use std::fs::{self, File, OpenOptions};
 use std::io::{self, Read};
 use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use nix::errno::Errno;
 use nix::fcntl::{FcntlArg, SpliceFFlags, fcntl, splice};
@@ -21,7 +22,31 @@ pub struct Writer {
     last_nanos: i64,
     /// Bytes that were dropped because they couldn't be stored, and that the log doesn't mention yet.
     dropped: u64,
-    pipe_is_large: bool,
+    large_pipe: Option<LargePipe>,
+}
+
+/// The right to one enlarged pipe. They are few, because all of a user's new pipes are tiny once the user's pipes
+/// hold 64 MiB together.
+struct LargePipe;
+
+static LARGE_PIPES: AtomicUsize = AtomicUsize::new(0);
+
+impl LargePipe {
+    const MOST: usize = 8;
+
+    fn make(pipe: &File) -> Option<Self> {
+        let is_made = LARGE_PIPES.load(Relaxed) < Self::MOST && fcntl(pipe, FcntlArg::F_SETPIPE_SZ(1 << 20)).is_ok();
+        is_made.then(|| {
+            LARGE_PIPES.fetch_add(1, Relaxed);
+            Self
+        })
+    }
+}
+
+impl Drop for LargePipe {
+    fn drop(&mut self) {
+        LARGE_PIPES.fetch_sub(1, Relaxed);
+    }
 }
 
 impl Writer {
@@ -32,7 +57,7 @@ impl Writer {
         let stamps = length(&index) / Stamp::SIZE;
         let last = stamps.checked_sub(1).and_then(|last| Stamp::read(&File::open(&index).ok()?, last));
         let (length, last_nanos) = (length(&text_path(&folder, start)), last.map_or(0, |stamp| stamp.nanos));
-        Self { folder, retention, start, length, stamps, last_nanos, dropped: 0, pipe_is_large: false }
+        Self { folder, retention, start, length, stamps, last_nanos, dropped: 0, large_pipe: None }
     }
 
     /// The offset after the last byte.
@@ -44,8 +69,8 @@ impl Writer {
     /// block the service.
     pub fn drain(&mut self, mut pipe: &File) -> u64 {
         let waiting = rustix::io::ioctl_fionread(pipe).unwrap_or(0);
-        if waiting >= 16 << 10 && !std::mem::replace(&mut self.pipe_is_large, true) {
-            let _ = fcntl(pipe, FcntlArg::F_SETPIPE_SZ(1 << 20));
+        if waiting >= 32 << 10 && self.large_pipe.is_none() {
+            self.large_pipe = LargePipe::make(pipe);
         }
         let mut left = waiting;
         while left > 0 {
@@ -59,6 +84,11 @@ impl Writer {
             }
         }
         waiting
+    }
+
+    /// The pipe is closed, and the next will be another.
+    pub fn forget_pipe(&mut self) {
+        self.large_pipe = None;
     }
 
     /// Ends a line that a process left open, so that the next one doesn't continue it.

@@ -53,13 +53,19 @@ impl Systemd {
         }
     }
 
-    fn files(&self, unit: &UnitSpec, program: &Program, inherited: &[String]) -> Result<service::Files> {
+    fn files(
+        &self,
+        unit: &UnitSpec,
+        program: &Program,
+        inherited: &[String],
+        others: &[Record],
+    ) -> Result<service::Files> {
         let name = &unit.identity.name;
         let (folder, variables_file) = (&self.folder(name), &self.vault(name, unit.volatile).join("variables"));
         service::files(
             unit,
             program,
-            &Surroundings { name: &self.records.unit_name(name), folder, variables_file, inherited },
+            &Surroundings { name: &self.records.unit_name(name), folder, variables_file, inherited, others },
         )
     }
 
@@ -95,7 +101,8 @@ impl Systemd {
         let (name, inherited) = (&unit.identity.name, self.inherited().await?);
         let (folder, vault) = (self.folder(name), self.vault(name, unit.volatile));
         let program = self.host.program(unit)?;
-        let generated = (!record.is_borrowed).then(|| self.files(unit, &program, inherited)).transpose()?;
+        let others = self.records.all()?;
+        let generated = (!record.is_borrowed).then(|| self.files(unit, &program, inherited, &others)).transpose()?;
         record.write(&folder)?;
         self.host.furnish(unit)?;
         files::remove(&folder.join(ENDED)).and_then(|()| files::remove(&folder.join(STOPPED)))?;
@@ -240,6 +247,7 @@ impl Operator for Systemd {
             created,
             ports: published(unit),
             volatile: unit.volatile,
+            depends_on: unit.service.depends_on.keys().cloned().collect(),
         };
         self.install(unit, &record).await?;
         self.start(&record).await
@@ -307,7 +315,7 @@ impl Operator for Systemd {
             }
             let program = self.host.program(unit)?;
             let path = self.manager.unit_path(&self.records.unit_name(&unit.identity.name));
-            Ok(json!({"path": path, "content": self.files(unit, &program, &[])?.unit, "environment": program.env}))
+            Ok(json!({"path": path, "content": self.files(unit, &program, &[], &[])?.unit, "environment": program.env}))
         };
         units.iter().map(describe).collect()
     }

@@ -34,6 +34,8 @@ pub struct Record {
     pub created: Timestamp,
     pub ports: Vec<Published>,
     pub volatile: bool,
+    /// The services that it depended on when it was applied.
+    pub depends_on: Vec<String>,
 }
 
 impl Record {
@@ -57,6 +59,7 @@ impl Record {
             ("active", _) if self.identity.role.ends() && property("SubState") == "exited" => State::Completed,
             ("active" | "reloading" | "refreshing", _) => State::Running,
             ("activating", _) if property("SubState").contains("auto-restart") => State::Backoff,
+            ("activating", _) if property("SubState") == "condition" && endings > 0 => State::Backoff,
             ("activating", _) => State::Starting,
             ("deactivating", _) => State::Stopping,
             _ if was_stopped() => State::Stopped,
@@ -75,7 +78,9 @@ impl Record {
         };
         instance.started = time(property("ExecMainStartTimestamp"));
         instance.reason = Some(property("Result"))
-            .filter(|result| state != State::Stopped && !["", "success", "exit-code", "signal"].contains(result))
+            .filter(|result| {
+                state != State::Stopped && !["", "success", "exit-code", "signal", "exec-condition"].contains(result)
+            })
             .map(str::to_owned);
         if !state.has_ended() {
             instance.ports.clone_from(&self.ports);

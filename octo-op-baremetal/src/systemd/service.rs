@@ -7,7 +7,7 @@ use octo_core::model::{Restart, Service, Stack, UpdateOrder};
 use octo_core::operator::{Finding, KeyLimit, UnitSpec};
 use octo_core::{Environment, Error, Result};
 
-use super::record::{ENDED, STOPPED};
+use super::record::{ENDED, Record, STOPPED};
 use super::{UnitText, command_line, quoted, text};
 use crate::program::{LIMITS, Program, stop_signal};
 
@@ -33,6 +33,8 @@ pub struct Surroundings<'a> {
     pub folder: &'a Path,
     pub variables_file: &'a Path,
     pub inherited: &'a [String],
+    /// The project's other units.
+    pub others: &'a [Record],
 }
 
 pub struct Files {
@@ -50,6 +52,15 @@ pub fn files(spec: &UnitSpec, program: &Program, around: &Surroundings) -> Resul
     let (start, variables) = command(spec, program)?;
     let restart = service.restart_policy();
     unit.section("Unit").set("Description", text(&format!("{} (OctoCompose)", spec.identity.service))?);
+    // For a shutdown, when systemd stops all units at once. Of any two, the one that is written later names the other.
+    for other in around.others.iter().filter(|other| spec.identity.role.is_member() && other.identity.role.is_member())
+    {
+        if service.depends_on.contains_key(&other.identity.service) {
+            unit.set("After", &other.unit);
+        } else if other.depends_on.contains(&spec.identity.service) && !other.is_borrowed {
+            unit.set("Before", &other.unit);
+        }
+    }
     match restart {
         Restart::OnFailure(Some(limit)) => {
             unit.set("StartLimitIntervalSec", "infinity").set("StartLimitBurst", limit.saturating_add(1))
@@ -78,17 +89,27 @@ pub fn files(spec: &UnitSpec, program: &Program, around: &Surroundings) -> Resul
         .set("SyslogIdentifier", identifier(around.name));
     unit.set("SyslogLevelPrefix", "no").set("LogRateLimitIntervalSec", 0);
 
-    // Only a unit that is told to stop still has a main process by then.
-    let note = |script: &str, file| {
-        let path = around.folder.join(file).to_string_lossy().into_owned();
-        format!("-+{}", command_line(&["/bin/sh".into(), "-c".into(), format!("umask 77; {script} >\"$0\""), path]))
-    };
-    unit.set("ExecStop", note("echo $MAINPID", STOPPED));
-    unit.set(
-        "ExecStopPost",
-        note("n=0; [ -s \"$0\" ] && read n _ <\"$0\"; echo $((n+1)) $EXIT_CODE $EXIT_STATUS", ENDED),
-    );
+    bookkeeping(&mut unit, restart, around.folder);
     Ok(Files { unit: unit.finish(), variables })
+}
+
+/// Has the unit keep the files [`STOPPED`] and [`ENDED`] in `folder`.
+fn bookkeeping(unit: &mut UnitText, restart: Restart, folder: &Path) {
+    const COUNT: &str = r#"n=0; [ -s "$0" ] && read n _ <"$0""#;
+
+    let shell = |script: String, file| {
+        command_line(&["/bin/sh".into(), "-c".into(), script, folder.join(file).to_string_lossy().into_owned()])
+    };
+    // Only a unit that is told to stop still has a main process by then.
+    unit.set("ExecStop", format!("-+{}", shell(r#"umask 77; echo $MAINPID >"$0""#.into(), STOPPED)));
+    let ending = format!(
+        r#"[ "$SERVICE_RESULT" = exec-condition ] && exit; umask 77; {COUNT}; echo $((n+1)) $EXIT_CODE $EXIT_STATUS >"$0""#
+    );
+    unit.set("ExecStopPost", format!("-+{}", shell(ending, ENDED)));
+    if let Restart::OnFailure(Some(limit)) = restart {
+        // systemd forgets its own count of starts whenever anyone has it reload.
+        unit.set("ExecCondition", format!("+{}", shell(format!("{COUNT}; [ $n -le {limit} ]"), ENDED)));
+    }
 }
 
 /// The value of `ExecStart=`, and the file of variables.
@@ -117,6 +138,8 @@ fn command(spec: &UnitSpec, program: &Program) -> Result<(String, String)> {
     } else {
         words.push("/usr/bin/env".to_owned());
         words.extend(carried.iter().map(|(name, _)| format!("-u {name}")).chain(["--".into()]).chain(settings));
+        // `env` would take such a path for a variable.
+        words.extend(path.contains('=').then(|| "/usr/bin/nice -n 0 --".to_owned()));
         words.push(path_word);
     }
     words.extend(args);

@@ -34,6 +34,15 @@ async fn looking_at_nothing_writes_nothing() {
 }
 
 #[tokio::test]
+async fn a_record_of_a_newer_release_is_an_error_and_no_hang() {
+    let sandbox = Sandbox::new(Backend::BareMetal);
+    let record = sandbox.state_dir().join("keeper/units/later/record");
+    octo_core::files::replace(&record, br#"{"format": 99}"#, false).unwrap();
+    let error = open(&sandbox).await.apply(&unit(&sandbox, "app", &["true"])).await.unwrap_err();
+    assert!(error.message().contains("a newer OctoCompose"), "{error}");
+}
+
+#[tokio::test]
 async fn a_program_that_cant_be_executed_is_an_error_and_is_not_retried() {
     let sandbox = Sandbox::new(Backend::BareMetal);
     let operator = open(&sandbox).await;
@@ -43,6 +52,12 @@ async fn a_program_that_cant_be_executed_is_an_error_and_is_not_retried() {
     assert!(error.message().starts_with("can't run no-such-program: No such file"), "{error}");
     let instance = operator.observe().await.unwrap().remove(0).instances.remove(0);
     assert_eq!((instance.state, instance.exit_code), (State::Failed, Some(127)));
+
+    sandbox.script("unix", "");
+    octo_tests::run(sandbox.program("sh").args(["-c", r"sed 's/$/\r/' unix >windows; chmod +x windows"])).ok();
+    let error = operator.apply(&unit(&sandbox, "windows", &["./windows"])).await.unwrap_err();
+    assert!(error.message().contains(r#"no "/bin/sh\r""#), "{error}");
+    assert_eq!(error.hint(), Some("save it with Unix line ends"));
 
     let mut lost = unit(&sandbox, "lost", &["true"]);
     lost.service.working_dir = Some("nowhere".into());
@@ -122,6 +137,7 @@ async fn a_background_program_comes_back_after_a_kill_but_not_after_success() {
     eventually_eq("it starts again", 3, || pids().len());
     kill(pids()[2], Signal::SIGUSR1).unwrap();
     eventually("it and the supervisor exit", || sandbox.processes().is_empty());
+    assert!(!sandbox.state_dir().join("keeper/units/_background/program").is_symlink(), "its variables are forgotten");
     Background::new(launcher(), sandbox.state_dir()).stop().await.unwrap();
     assert_eq!(pids().len(), 3);
 }

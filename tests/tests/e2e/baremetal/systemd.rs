@@ -1,29 +1,11 @@
 //! `supervisor: systemd` and autostart, under a real user manager.
 
-use std::process::Command;
-
 use futures::{FutureExt, StreamExt};
 use octo_core::operator::{Context, OperatorFactory, Role, State};
 use octo_core::testing::conformance::Suite;
-use octo_tests::{Backend, Outcome, Sandbox, eventually_eq, repository, run};
+use octo_tests::{Outcome, Sandbox, beside_systemd, eventually_eq, run};
 
 use super::{factory, instance, unit};
-
-/// A sandbox beside the lab's manager. Outside the lab, the calling test is run again inside, and this is `None`.
-fn beside_systemd() -> Option<Sandbox> {
-    let variable = |name| std::env::var(name).unwrap_or_default();
-    let (config, runtime) = (variable("XDG_CONFIG_HOME"), variable("XDG_RUNTIME_DIR"));
-    if runtime != format!("{config}/run") {
-        let mut again = Command::new(repository().join("tests/lab/with-systemd"));
-        again.arg(std::env::current_exe().unwrap()).args(["--exact", std::thread::current().name().unwrap()]);
-        run(&mut again).ok().stdout_has("1 passed");
-        return None;
-    }
-    let mut sandbox = Sandbox::new(Backend::BareMetal);
-    sandbox.set_env("XDG_CONFIG_HOME", config);
-    sandbox.set_env("XDG_RUNTIME_DIR", runtime);
-    Some(sandbox)
-}
 
 fn context(sandbox: &Sandbox) -> Context {
     let mut context = sandbox.context();
@@ -75,15 +57,17 @@ fn text_stays_text_and_secrets_stay_out_of_units() {
     let Some(mut sandbox) = beside_systemd() else { return };
     sandbox.set_env("TOKEN", "s3cr3t \"$x\" 100%");
     sandbox.set_env("OCTO_STATE_DIR", sandbox.state_dir().join("a [b] %h $HOME"));
-    sandbox
-        .script("show", "printf '<%s>\\n' \"$@\"\ntr '\\0' '\\n' </proc/$$/environ >seen\nulimit -n\nexec sleep 300\n");
+    sandbox.script(
+        "a=b/show",
+        "printf '<%s>\\n' \"$@\"\ntr '\\0' '\\n' </proc/$$/environ >seen\nulimit -n\nexec sleep 300\n",
+    );
     sandbox.stack(
         r#"
         octoctl: {supervisor: systemd}
         secrets: {token: {environment: TOKEN}}
         services:
           app:
-            command: [./show, "$$HOME %h", ";", "", "--token={{.secrets.token}}"]
+            command: [./a=b/show, "$$HOME %h", ";", "", "--token={{.secrets.token}}"]
             environment: {PW: "x$$$$y", REF: "$$(PW)", URL: "a%20b", DIR: 'c:\', TWO: "a\nUser=b", odd.name: " x ", KEY: "{{.secrets.token}}"}
             ulimits: {nofile: 77}
             mem_limit: 64m
@@ -117,13 +101,17 @@ fn restart_limits_users_and_existing_units() {
     let existing = format!("{}-existing.service", sandbox.project());
     let file = sandbox.write(&existing, "[Service]\nExecStart=/bin/sleep 300\n");
     systemctl(&sandbox, &["link", file.to_str().unwrap()]).ok();
-    sandbox.script("fail", "until [ -e go ]; do sleep 0.05; done\necho ran >>runs\nexit 3\n");
+    // A reload makes systemd forget how often it has started a unit.
+    sandbox.script(
+        "fail",
+        "until [ -e go ]; do sleep 0.05; done\necho ran >>runs\nsystemctl --user daemon-reload\nexit 3\n",
+    );
     sandbox.stack(
         "
         octoctl: {supervisor: systemd}
         services:
           base: {octocompose: {systemd: {unit: '@PROJECT@-existing'}}}
-          limited: {command: [./fail], restart: 'on-failure:3', depends_on: [base]}
+          limited: {command: [./fail], restart: 'on-failure:3', depends_on: [base], environment: [XDG_RUNTIME_DIR]}
           guest: {command: [sh, -c, \"trap '' TERM; id -un; exec sleep 300\"], user: nobody, stop_grace_period: 1h}
         ",
     );
@@ -145,4 +133,33 @@ fn restart_limits_users_and_existing_units() {
     sandbox.run("down").ok();
     systemctl(&sandbox, &["is-active", &existing]).stdout_has("inactive");
     systemctl(&sandbox, &["disable", &existing]).ok();
+}
+
+#[test]
+fn systemd_stops_dependants_first_whichever_was_applied_last() {
+    let Some(sandbox) = beside_systemd() else { return };
+    sandbox.script(
+        "serve",
+        "trap 'sleep $2; echo $1 >>stopped; exit' TERM; echo \"up $3\"; while :; do sleep 300 & wait; done",
+    );
+    sandbox.stack(
+        "
+        octoctl: {supervisor: systemd}
+        services:
+          db: {command: [./serve, db, '0', v1], stop_grace_period: 1m}
+          api: {command: [./serve, api, '0.3'], depends_on: [db], stop_grace_period: 1m}
+          web: {command: [./serve, web, '0.6'], depends_on: [api], stop_grace_period: 1m}
+        ",
+    );
+    sandbox.run("start").ok();
+    sandbox.edit("octo.yaml", "v1", "v2");
+    sandbox.run("start").ok();
+    for (service, text) in [("db", "up v2"), ("api", "up"), ("web", "up")] {
+        sandbox.await_log(service, text);
+    }
+    sandbox.write("stopped", "");
+    // As a shutdown does.
+    systemctl(&sandbox, &["exit"]).ok();
+    eventually_eq("all have stopped", 3, || sandbox.read("stopped").lines().count());
+    assert_eq!(sandbox.read("stopped"), "web\napi\ndb\n");
 }

@@ -32,11 +32,17 @@ fn a_day_with_a_stack() {
     sandbox.run("start --dry-run").ok().stdout_has("+ create db");
     sandbox.run("status").ok().stdout_has("not started");
 
-    let started = sandbox.run("up -d").ok().stderr_has("web: ready").lacks("\x1b");
+    let started = sandbox.run("up -d --build --wait --remove-orphans").ok().stderr_has("web: ready").lacks("\x1b");
     started.stdout_has("revision 1").stdout_has(&format!("web  http://localhost:{port}"));
     sandbox.run("plan --exit-code").ok().stdout_has("No changes.");
     assert_eq!(sandbox.run("start --quiet").ok().lacks("web").stdout, "");
-    sandbox.run("ps").ok().stdout_has("running  healthy  1/1").stdout_has(&format!("{port}->80"));
+    let pid = sandbox.status().service("web").instances[0].pid.unwrap();
+    sandbox
+        .run("ps -a")
+        .ok()
+        .stdout_has(&format!(" {pid} "))
+        .stdout_has("running  healthy  1/1")
+        .stdout_has(&format!("{port}->80"));
     for line in ["port web", "port web 80", "port web 80/tcp", "port web site"] {
         sandbox.run(line).ok().stdout_has(&format!(":{port}\n"));
     }
@@ -88,6 +94,16 @@ fn exit_statuses_tell_usage_from_failure() {
     for line in ["strat", "start --timeout soon", "scale app", "exec app", "logs --since never", "-c none.yaml start"] {
         assert_eq!(sandbox.run(line).exits(2).stdout, "", "{line}");
     }
+    for (line, tip) in [
+        ("start -f octo.yaml", "it stands before the command"),
+        ("down --profile x", "it stands before the command"),
+        ("down -t 3", "stop_grace_period"),
+        ("kill", "octoctl stop --force"),
+    ] {
+        sandbox.run(line).exits(2).stderr_has(tip);
+    }
+    sandbox.run("port app").exits(1).stderr_has("has not been started");
+    sandbox.run("config").ok().stdout_has("services:");
     sandbox.run("start ap").exits(2).stderr_has("did you mean `app`?");
     sandbox.run_bare("--operator nomad start").exits(2).stderr_has("baremetal");
     sandbox.run("--quiet config validate").ok().stderr_has("warning").stderr_has("mem_limit");

@@ -1,24 +1,29 @@
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
-use octo_tests::{Sandbox, eventually, run};
+use octo_tests::{beside_systemd, eventually, run};
 
-fn sandbox(stack: &str) -> Sandbox {
-    let mut sandbox = super::sandbox(stack);
-    for name in ["XDG_RUNTIME_DIR", "XDG_CONFIG_HOME"] {
-        sandbox.set_env(name, std::env::var(name).expect("run this under tests/lab/with-systemd"));
-    }
-    sandbox
+#[test]
+fn the_unit_brings_back_plain_processes_without_the_files() {
+    bring_back("builtin");
 }
 
 #[test]
-fn the_unit_brings_back_the_last_good_revision_without_the_files() {
-    let sandbox = sandbox(
-        r#"
+fn the_unit_brings_back_units_without_the_files() {
+    bring_back("systemd");
+}
+
+fn bring_back(supervisor: &str) {
+    let Some(sandbox) = beside_systemd() else { return };
+    sandbox.script("serve", super::SERVICE);
+    sandbox.stack(
+        &r#"
+        octoctl: {supervisor: SUPERVISOR}
         services:
           db: {command: [./serve, db]}
           web: {command: [./serve, web, "0.3"], depends_on: [db]}
           idle: {command: [./serve, idle]}
-        "#,
+        "#
+        .replace("SUPERVISOR", supervisor),
     );
     sandbox.run("autostart enable").exits(1).stderr_has("octoctl start");
     sandbox.run("start").ok();
@@ -65,7 +70,7 @@ fn the_unit_brings_back_the_last_good_revision_without_the_files() {
 
 #[test]
 fn a_stack_that_prompts_is_refused() {
-    let sandbox = sandbox(
+    let sandbox = super::sandbox(
         r#"
         octoctl: {prompts: [{name: Passphrase, type: password, var: PHRASE}]}
         services: {app: {command: [./serve, app]}}
