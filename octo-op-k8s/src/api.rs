@@ -22,6 +22,9 @@ const CONCURRENCY: usize = 16;
 const ATTEMPTS: u32 = 6;
 const METADATA: &str = "application/json;as=PartialObjectMetadata;g=meta.k8s.io;v=v1,application/json";
 const METADATA_LIST: &str = "application/json;as=PartialObjectMetadataList;g=meta.k8s.io;v=v1,application/json";
+/// The events that this leaves out are many, and tell nothing that we show.
+const NOT_ROUTINE: &str = "reason!=Scheduled,reason!=Pulling,reason!=Pulled,reason!=Created,reason!=Started,\
+                           reason!=Killing,reason!=SuccessfulCreate,reason!=SuccessfulDelete,reason!=ScalingReplicaSet";
 
 macro_rules! kinds {
     ($($kind:ident: $version:literal $plural:literal,)*) => {
@@ -155,8 +158,7 @@ impl Api {
     /// The objects that the label `selector` picks.
     pub async fn list(&self, kind: Kind, selector: &str) -> Reply<Vec<Value>> {
         let accept = if kind.is_listed_briefly() { METADATA_LIST } else { "application/json" };
-        // Events of this type are many, and tell nothing that we show.
-        let fields = if kind == Kind::Event { "reason!=Pulled,reason!=Created,reason!=Started" } else { "" };
+        let fields = if kind == Kind::Event { NOT_ROUTINE } else { "" };
         let query = format!("labelSelector={}&fieldSelector={}&limit=500", encode(selector), encode(fields));
         let (mut objects, mut next) = (vec![], String::new());
         loop {
@@ -308,12 +310,18 @@ impl Api {
     }
 
     fn refusal(&self, code: u16, message: &str) -> Refusal {
-        let server = &self.access.server;
+        let (server, code) = (&self.access.server, meant(code, message));
         let error = match code {
             0 if message.contains("certificate") => Error::unavailable(format!("can't trust {server}: {message}"))
                 .with_hint("give the cluster's certificate authority in `octoctl.ca` or the kubeconfig"),
-            0 | 429 | 502..=504 => Error::unavailable(format!("can't reach Kubernetes at {server}: {message}"))
+            0 | 502 => Error::unavailable(format!("can't reach Kubernetes at {server}: {message}"))
                 .with_hint("check the address and the network, then run the command again"),
+            429 | 503 | 504 => Error::unavailable(format!("Kubernetes at {server} can't serve now: {message}"))
+                .with_hint("run the command again in a moment"),
+            400 | 422 if message.contains(UNFIT) || message.contains("strict decoding") => Error::failed(format!(
+                "Kubernetes refused: {message}"
+            ))
+            .with_hint("check `octocompose.kubernetes.patch`; `octoctl render` shows the manifests that it gives"),
             401 => Error::failed(format!("{server} did not accept the credentials"))
                 .with_hint("renew `octoctl.token`, or log in to the cluster again"),
             403 if message.contains("exceeded quota") => Error::failed(message).with_hint(QUOTA_HINT),
@@ -327,6 +335,21 @@ impl Api {
 }
 
 const QUOTA_HINT: &str = "raise `octoctl.quota`, or ask for less";
+const UNFIT: &str = "failed to create typed patch object";
+
+/// The status that tells whether to try again. The server's own doesn't in these cases.
+fn meant(code: u16, message: &str) -> u16 {
+    let has = |words: &[&str]| words.iter().any(|word| message.contains(word));
+    match code {
+        // A new quota has not been counted yet, or the server has only just started.
+        403 if has(&["status unknown for quota", "not yet ready to handle request"]) => 503,
+        // Charging an object to a quota raced with another write to that quota.
+        409 if has(&["cannot be fulfilled on resourcequotas"]) => 503,
+        500 if has(&[UNFIT]) => 400,
+        500 if has(&["etcdserver:", "rpc error:", "context deadline exceeded", "shutting down"]) => 503,
+        _ => code,
+    }
+}
 
 impl Call<'_> {
     fn request(&self) -> Reply<http::Request<Vec<u8>>> {
@@ -382,4 +405,18 @@ where
         pause = (pause * 3 / 2).min(Duration::from_millis(300));
     }
     Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::meant;
+
+    #[test]
+    fn a_refusal_that_will_pass_is_told_from_one_that_will_not() {
+        assert_eq!(meant(403, r#"secrets "a" is forbidden: status unknown for quota: q, resources: secrets"#), 503);
+        assert_eq!(meant(403, r#"secrets "a" is forbidden: exceeded quota: q, requested: secrets=1"#), 403);
+        assert_eq!(meant(409, r#"Operation cannot be fulfilled on resourcequotas "q": it has been modified"#), 503);
+        assert_eq!(meant(409, r#"Operation cannot be fulfilled on leases.coordination.k8s.io "lock""#), 409);
+        assert_eq!(meant(500, "etcdserver: leader changed"), 503);
+    }
 }

@@ -4,6 +4,8 @@ use std::collections::BTreeSet;
 use std::time::Duration;
 
 use futures::future::try_join_all;
+use jiff::Timestamp;
+use octo_core::model::Condition;
 use octo_core::operator::UnitSpec;
 use octo_core::{Error, Result};
 use serde_json::{Value, json};
@@ -56,6 +58,7 @@ impl Cluster {
             try_join_all(claims.iter().map(|claim| self.put_claim(unit, claim, snapshot))),
             try_join_all(parts.iter().map(|part| self.put(part, snapshot))),
         )?;
+        tokio::time::sleep(until_routed(unit, snapshot, self.api.now())).await;
         match &kept {
             Some(old) if old.kind == Kind::Job => {}
             Some(old) => {
@@ -186,6 +189,23 @@ impl Cluster {
         try_join_all(old.into_iter().map(|object| self.api.delete(object))).await?;
         Ok(())
     }
+}
+
+/// How long until the dependencies that must be healthy are also reached through their Services.
+///
+/// Nothing tells when the nodes have learnt of a ready pod. They update their routes at most once a second.
+fn until_routed(unit: &UnitSpec, snapshot: &Snapshot, now: Timestamp) -> Duration {
+    /// That second, and the one which a pod's times are cut to.
+    const ROUTING: Duration = Duration::from_secs(2);
+    let needed = manifest::members(unit).flat_map(|member| &member.service.depends_on);
+    let needed = needed.filter(|(_, dependency)| dependency.condition == Some(Condition::Healthy));
+    let waits = needed.filter_map(|(name, _)| {
+        let pods = snapshot.of_unit(name, &[Kind::Pod]).into_iter().map(|pod| pod.condition("Ready"));
+        let ready =
+            pods.filter(|ready| ready["status"] == "True").filter_map(|ready| ready["lastTransitionTime"].time());
+        Some(ROUTING.saturating_sub(now.duration_since(ready.min()?).try_into().unwrap_or_default()))
+    });
+    waits.max().unwrap_or_default()
 }
 
 /// Whether `old` can become `new` in place. A Job never changes, so only the same one, still at work, is kept.

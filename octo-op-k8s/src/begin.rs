@@ -8,7 +8,7 @@ use octo_core::{Error, Result};
 use serde_json::{Value, json};
 
 use crate::api::{Kind, MANAGER, unless, until};
-use crate::json::{Json, tidy};
+use crate::json::{Json, merge, tidy};
 use crate::manifest::{self, network, quantity, storage};
 use crate::names::{REPLICA, VOLUME};
 use crate::operator::Cluster;
@@ -20,11 +20,15 @@ pub(crate) const QUOTA_KINDS: [Kind; 2] = [Kind::ResourceQuota, Kind::LimitRange
 impl Cluster {
     pub async fn begin_change(&self, units: &[UnitSpec]) -> Result<()> {
         let selector = self.scope.selector();
-        let (snapshot, quotas, ()) = futures::try_join!(
-            self.snapshot(),
-            Snapshot::take(&self.api, &selector, &QUOTA_KINDS),
-            self.api.ensure_namespace(),
-        )?;
+        let snapshot = async {
+            // With nothing to write, the look that the plan was made from will do.
+            match self.snapshots.last().await.filter(|_| units.is_empty()) {
+                Some(last) => Ok(last),
+                None => self.snapshot().await,
+            }
+        };
+        let quotas = Snapshot::take(&self.api, &selector, &QUOTA_KINDS);
+        let (snapshot, quotas, ()) = futures::try_join!(snapshot, quotas, self.api.ensure_namespace())?;
         let units: Vec<&UnitSpec> = units.iter().filter(|unit| !manifest::is_sidecar(unit)).collect();
         let claims = units
             .iter()
@@ -68,12 +72,15 @@ impl Cluster {
         let evidence = Evidence::none(&self.api);
         for workload in status::workloads(snapshot, &evidence).filter(|workload| workload.is_unsettled()) {
             let identities = identities_on(workload.object);
-            let Some(unit) = units.iter().find(|unit| manifest::identities(unit) == identities) else { continue };
+            let Some(own) = identities.first().filter(|own| own.role.is_member()) else { continue };
+            if units.iter().any(|unit| unit.identity.name == own.name && manifest::identities(unit) != identities) {
+                continue;
+            }
             let stuck: Vec<_> = workload.pods.iter().filter(|pod| status::never_started(pod)).collect();
             if workload.kind == Kind::Job && !stuck.is_empty() {
                 // A deleted pod would count as a failed attempt, so the Job is made anew.
                 self.remove_workload(workload.object, snapshot).await?;
-                self.apply_unit(unit).await?;
+                self.api.apply(&unused_copy(workload.object)).await?;
                 continue;
             }
             try_join_all(stuck.into_iter().map(|pod| self.api.delete(pod))).await?;
@@ -85,6 +92,17 @@ impl Cluster {
         }
         Ok(())
     }
+}
+
+/// A Job as it was applied, without what ties it to its pods.
+fn unused_copy(job: &Value) -> Value {
+    let mut copy = json!({"apiVersion": Kind::Job.version(), "kind": "Job", "metadata": {}, "spec": job["spec"]});
+    for field in ["name", "namespace", "labels", "annotations", "ownerReferences"] {
+        merge(&mut copy["metadata"], &json!({field: job["metadata"][field]}));
+    }
+    let labels = json!({"controller-uid": null, "batch.kubernetes.io/controller-uid": null});
+    merge(&mut copy["spec"], &json!({"selector": null, "template": {"metadata": {"labels": labels}}}));
+    copy
 }
 
 pub(crate) fn size(claim: &Value) -> Option<f64> {

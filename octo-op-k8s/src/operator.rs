@@ -29,7 +29,7 @@ use crate::{check, forward, logs};
 pub(crate) struct Cluster {
     pub api: Arc<Api>,
     pub scope: Arc<Scope>,
-    snapshots: Snapshots,
+    pub snapshots: Snapshots,
     /// When the latest change began.
     began: tokio::sync::Mutex<Option<Timestamp>>,
     alarm: Alarm,

@@ -93,6 +93,11 @@ pub(crate) fn identities_on(object: &Value) -> Vec<Identity> {
 pub(crate) struct Snapshots(Mutex<Option<(Instant, Arc<Snapshot>)>>);
 
 impl Snapshots {
+    /// The last snapshot that anyone took.
+    pub async fn last(&self) -> Option<Arc<Snapshot>> {
+        self.0.lock().await.as_ref().map(|(_, snapshot)| snapshot.clone())
+    }
+
     /// A snapshot that was begun after this call.
     pub async fn fresh(&self, api: &Api, scope: &Scope) -> Result<Arc<Snapshot>> {
         let asked = Instant::now();
@@ -103,6 +108,10 @@ impl Snapshots {
         let begun = Instant::now();
         let kinds = [&Kind::WORKLOADS[..], &Kind::PARTS, &[Kind::Pod, Kind::PersistentVolumeClaim]].concat();
         let snapshot = Arc::new(Snapshot::take(api, &scope.selector(), &kinds).await?);
+        if let Some((_, earlier)) = last.as_ref() {
+            // A server that is starting forbids everything for a moment. That must not make units look deleted.
+            kinds.iter().filter(|kind| !earlier.all(**kind).is_empty()).try_for_each(|kind| snapshot.require(*kind))?;
+        }
         *last = Some((begun, snapshot.clone()));
         Ok(snapshot)
     }

@@ -76,6 +76,8 @@ impl Store for NamespaceStore {
             let asked = Instant::now();
             let found = self.api.get(Kind::Lease, &lease.name).await?;
             if let Some(found) = found.as_ref().filter(|found| lease.is_anothers(found)) {
+                // Only a renewal shows that a holder lives. One that has just taken over may be gone in a moment.
+                first_seen.take_if(|(spec, _)| spec["holderIdentity"] != found["spec"]["holderIdentity"]);
                 let (spec, since) = first_seen.get_or_insert_with(|| (found["spec"].clone(), Instant::now()));
                 if *spec != found["spec"] {
                     return Err(Error::locked(found.annotation(HOLDER)));

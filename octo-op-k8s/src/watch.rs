@@ -18,7 +18,9 @@ use crate::snapshot::ESSENTIAL;
 /// The server ends a watch after this many seconds, so one that is silent for longer has lost its connection.
 const LIFE: u64 = 240;
 /// Changes come in bursts, and each wake-up costs a round of requests.
-const QUIET: Duration = Duration::from_millis(100);
+const QUIET: Duration = Duration::from_millis(150);
+/// A command with nothing to change ends within this time, and is spared a connection for each kind.
+const DELAY: Duration = Duration::from_millis(400);
 const RECHECK: Duration = Duration::from_secs(1);
 
 /// Wakes watchers soon. While a pod is starting, time and events change the verdict on it, but none of our objects.
@@ -37,6 +39,7 @@ impl Alarm {
 }
 
 pub(crate) async fn changes(api: &Arc<Api>, scope: &Scope, alarm: &Alarm) -> Result<BoxStream<'static, ()>> {
+    sleep(DELAY).await;
     let (selector, kinds) = (scope.selector(), [&Kind::WORKLOADS[..], &Kind::PARTS, &[Kind::Pod]].concat());
     let opened = join_all(kinds.iter().map(|kind| api.watch(*kind, &selector, LIFE))).await;
     let (wake, woken) = watch::channel(());

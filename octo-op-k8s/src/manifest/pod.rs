@@ -14,7 +14,7 @@ use crate::json::merge;
 use crate::names::{PATIENCE, ROLE, is_label_key, is_label_value};
 
 /// For how many seconds a pod that is being replaced goes on serving, while the nodes learn to avoid it.
-pub(super) const DRAIN: u64 = 3;
+pub(super) const DRAIN: u64 = 5;
 
 /// A user's labels: as labels where Kubernetes takes their values, otherwise as annotations.
 pub(super) fn labels_and_annotations(labels: &Map<String>) -> (Map<String>, Map<String>) {

@@ -106,7 +106,10 @@ impl<'a> Workload<'a> {
             _ => &status["updatedReplicas"],
         };
         let live = self.pods.iter().filter(|pod| is_live(pod)).count();
-        self.is_stale() || updated.count() < desired as i64 || self.current().count() != desired || live != desired
+        // The pods were listed apart from the workload, so each must say that no other is left.
+        let has_others = self.kind == Kind::Deployment && status["replicas"].count() > updated.count();
+        let is_counted = updated.count() >= desired as i64 && !has_others;
+        self.is_stale() || !is_counted || self.current().count() != desired || live != desired
     }
 
     /// How a Job ended, by its controller's word.

@@ -13,6 +13,8 @@ use crate::names::Scope;
 
 /// The seconds that an autoscaler or a provisioner gets to show that it is at work.
 const BENEFIT_OF_DOUBT: i64 = 15;
+/// The seconds that a refusal must last. Quotas, accounts and defaults reach admission a little after they change.
+const LASTING: i64 = 3;
 const REVISION: &str = "deployment.kubernetes.io/revision";
 
 /// What explains a workload's state, beyond the deployment's own objects.
@@ -23,19 +25,18 @@ pub(crate) struct Evidence {
     /// Newest first.
     events: Vec<(Timestamp, Value)>,
     replica_sets: Vec<Value>,
-    quotas: Vec<Value>,
+    /// `None` if they aren't known.
+    quotas: Option<Vec<Value>>,
 }
 
 impl Evidence {
     pub fn none(api: &Api) -> Self {
-        Self { now: api.now(), began: None, events: vec![], replica_sets: vec![], quotas: vec![] }
+        Self { now: api.now(), began: None, events: vec![], replica_sets: vec![], quotas: None }
     }
 
     /// An account that may not list these gets fewer explanations.
     pub async fn gather(api: &Api, scope: &Scope, began: Option<Timestamp>) -> Result<Self> {
-        let list = async |kind, selector: String| {
-            unless(&[403], api.list(kind, &selector).await).map(Option::unwrap_or_default)
-        };
+        let list = async |kind, selector: String| unless(&[403], api.list(kind, &selector).await);
         let (events, replica_sets, quotas) = futures::try_join!(
             list(Kind::Event, String::new()),
             list(Kind::ReplicaSet, scope.selector()),
@@ -46,9 +47,9 @@ impl Evidence {
             let at = times.into_iter().find_map(Json::time)?;
             Some((at, event))
         };
-        let mut events: Vec<_> = events.into_iter().filter_map(timed).collect();
+        let mut events: Vec<_> = events.into_iter().flatten().filter_map(timed).collect();
         events.sort_by_key(|(at, _)| std::cmp::Reverse(*at));
-        Ok(Self { now: api.now(), began, events, replica_sets, quotas })
+        Ok(Self { now: api.now(), began, events, replica_sets: replica_sets.unwrap_or_default(), quotas })
     }
 
     /// The events with this reason about the object `uid`, newest first.
@@ -67,9 +68,7 @@ impl Evidence {
     fn is_still_exceeded(&self, complaint: &str) -> Option<bool> {
         let (name, rest) = complaint.split_once("exceeded quota: ")?.1.split_once(", requested: ")?;
         let (used, limited) = rest.split_once(", used: ")?.1.split_once(", limited: ")?;
-        let Some(quota) = self.quotas.iter().find(|quota| quota.name() == name) else {
-            return (!self.quotas.is_empty()).then_some(false);
-        };
+        let Some(quota) = self.quotas.as_ref()?.iter().find(|quota| quota.name() == name) else { return Some(false) };
         let holds = |figures: &str, now: &Value| {
             let mut pairs = figures.split(',').filter_map(|pair| pair.trim().split_once('='));
             pairs.all(|(resource, then)| now[resource] == then)
@@ -97,23 +96,26 @@ impl Workload<'_> {
         let newest_pod = self.current().filter_map(|pod| pod["metadata"]["creationTimestamp"].time()).max();
         let since = [applied_at(self.object), self.evidence.began, newest_pod].into_iter().max()?;
 
-        let events = self.evidence.events(creator.uid(), "FailedCreate").take(1);
+        let events = || self.evidence.events(creator.uid(), "FailedCreate");
         let condition = self.object.condition("ReplicaFailure");
         let condition = condition["lastUpdateTime"].time().map(|at| (at, condition));
         let rejected = self.pods.iter().filter(|pod| pod["status"]["phase"] == "Failed" && !self.is_outdated(pod));
         let rejected = rejected.filter(|pod| pod["status"]["message"].text().starts_with("Pod was rejected"));
         let rejected = rejected.filter_map(|pod| Some((pod["metadata"]["creationTimestamp"].time()?, &pod["status"])));
-        events.chain(condition).chain(rejected).find_map(|(at, said)| {
+
+        let times = events().chain(condition).chain(rejected.clone()).map(|(at, _)| at);
+        let first = times.filter(|at| Some(*at) >= since).min().or(since)?;
+        if self.evidence.now.duration_since(first).as_secs() < LASTING {
+            return None;
+        }
+        events().take(1).chain(condition).chain(rejected).find_map(|(at, said)| {
             let message = said["message"].text();
             let message = message.split_once("is forbidden: ").map_or(message, |(_, cause)| cause);
-            // A new namespace gets these within moments.
-            let will_pass = message.contains("serviceaccount \"default\" not found")
-                || message.contains("status unknown for quota");
-            let is_over_quota = message.contains("exceeded quota");
             // Times are whole seconds, and the controller tries again, so one of the same second isn't counted.
-            let holds = Some(at) > since && self.evidence.is_still_exceeded(message).unwrap_or(true);
-            let holds = holds && !will_pass && !(is_over_quota && self.is_room_coming());
-            holds.then(|| format!("can't create a pod: {message}"))
+            // The cluster stops repeating itself, though, and a quota's figures tell by themselves.
+            let holds = self.evidence.is_still_exceeded(message).unwrap_or(Some(at) > since);
+            let is_relieved = message.contains("exceeded quota") && self.is_room_coming();
+            (holds && !will_pass(message) && !is_relieved).then(|| format!("can't create a pod: {message}"))
         })
     }
 
@@ -149,4 +151,12 @@ impl Workload<'_> {
         let is_lasting = at.duration_since(since).as_secs() >= BENEFIT_OF_DOUBT;
         Some((message.to_owned(), is_lasting && (message.contains("not found") || message.contains("non-existent"))))
     }
+}
+
+/// Whether a pod was refused only for want of what a new namespace or quota gets within moments.
+fn will_pass(complaint: &str) -> bool {
+    let lacks_our_defaults = complaint.contains("failed quota: octocompose.") && complaint.contains("must specify");
+    lacks_our_defaults
+        || complaint.contains("serviceaccount \"default\" not found")
+        || complaint.contains("status unknown for quota")
 }

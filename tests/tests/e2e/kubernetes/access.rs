@@ -2,13 +2,11 @@
 
 use octo_tests::{Running, Sandbox, eventually, free_port, http, lab};
 
-use super::{await_answer, create_namespace, inside, ours, sandbox, write};
+use super::{await_answer, certify, create_namespace, inside, ours, sandbox, write};
 
 /// nginx, passing `/k8s/clusters/local` on to the API server. Its certificate is `proxy.crt`.
 fn reverse_proxy(sandbox: &Sandbox, port: u16) -> Running {
-    let certificate = "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:prime256v1 -nodes -days 1 -subj /CN=proxy \
-                       -addext basicConstraints=CA:FALSE -addext subjectAltName=IP:127.0.0.1 -keyout proxy.key -out proxy.crt";
-    octo_tests::run(sandbox.program("openssl").args(certificate.split_whitespace())).ok();
+    certify(sandbox, "proxy");
     let scratch =
         ["client_body", "proxy", "fastcgi", "uwsgi", "scgi"].map(|kind| format!("{kind}_temp_path @DIR@/nginx;"));
     let configuration = format!(

@@ -1,6 +1,6 @@
 //! Hand edits, and a cluster that goes away.
 
-use octo_tests::{Relay, eventually, lab};
+use octo_tests::{Relay, Sandbox, eventually, eventually_eq, lab};
 
 use super::{inside, object, ours, sandbox};
 
@@ -47,6 +47,15 @@ fn hand_edits_and_deletions_are_drift_and_are_undone() {
     sandbox.run("plan --exit-code").ok();
 }
 
+fn connect_through_relay(sandbox: &mut Sandbox) -> Relay {
+    let relay = Relay::to(&format!("{}:6443", lab::node()));
+    let mut config = lab::kubectl(&["config", "view", "--flatten", "--minify", "-o", "json"]).ok().json();
+    config["clusters"][0]["cluster"]["server"] = format!("https://{}", relay.address()).into();
+    config["clusters"][0]["cluster"]["tls-server-name"] = lab::node().into();
+    sandbox.set_env("KUBECONFIG", sandbox.write_bytes("kubeconfig", config.to_string().as_bytes()));
+    relay
+}
+
 #[test]
 fn a_cut_connection_is_ridden_out_or_named_and_the_next_start_finishes() {
     let mut sandbox = sandbox(
@@ -58,11 +67,7 @@ fn a_cut_connection_is_ridden_out_or_named_and_the_next_start_finishes() {
             healthcheck: {test: "[ $$VERSION = one -o -e /tmp/go ]", start_period: 5m}
         "#,
     );
-    let relay = Relay::to(&format!("{}:6443", lab::node()));
-    let mut config = lab::kubectl(&["config", "view", "--flatten", "--minify", "-o", "json"]).ok().json();
-    config["clusters"][0]["cluster"]["server"] = format!("https://{}", relay.address()).into();
-    config["clusters"][0]["cluster"]["tls-server-name"] = lab::node().into();
-    sandbox.set_env("KUBECONFIG", sandbox.write_bytes("kubeconfig", config.to_string().as_bytes()));
+    let relay = connect_through_relay(&mut sandbox);
     sandbox.run("start").ok();
 
     // Each update waits for its new pod, which the test lets pass.
@@ -91,6 +96,57 @@ fn a_cut_connection_is_ridden_out_or_named_and_the_next_start_finishes() {
     relay.mend();
     let_pass(&pod);
     sandbox.run("start").ok();
-    assert_eq!(ours(&sandbox, "pods"), [pod]);
+    eventually_eq("the new pod alone is left", [pod], || ours(&sandbox, "pods"));
     sandbox.run("plan --exit-code").ok();
+}
+
+#[test]
+fn reconcile_repairs_what_happened_while_it_was_cut_off() {
+    let mut sandbox = sandbox("services: {app: *idle, other: *idle}");
+    let relay = connect_through_relay(&mut sandbox);
+    sandbox.run("start").ok();
+    let before = sandbox.status();
+    let mut reconcile = sandbox.spawn("reconcile");
+    let await_service = || eventually("the Service is back", || ours(&sandbox, "services").len() == 2);
+    sandbox.kubectl(&["delete", "service/app"]).ok();
+    await_service();
+
+    relay.cut();
+    reconcile.await_output("warning");
+    sandbox.kubectl(&["delete", "service/app"]).ok();
+    relay.mend();
+    await_service();
+    assert!(!reconcile.has_ended(), "{}", reconcile.stderr());
+    let after = sandbox.status();
+    assert_eq!((after.replaced_since(&before), after.revision), (vec![], before.revision));
+}
+
+#[test]
+fn what_the_cluster_lacked_is_named_and_tried_again_once_it_is_there() {
+    let sandbox = sandbox(
+        r#"
+        services:
+          app: {<<: *idle, octocompose: {kubernetes: {service_account: app, pull_secrets: [registry]}}}
+          seed:
+            image: "@BUSYBOX@"
+            command: [sh, -c, "echo $$word"]
+            octocompose:
+              job: changed
+              kubernetes: {patch: {spec: {template: {spec: {containers: [{name: seed, envFrom: [{configMapRef: {name: words}}]}]}}}}}
+        "#,
+    );
+    sandbox.run("start app").exits(1).stderr_has("serviceaccount \"app\" not found");
+    sandbox.kubectl(&["create", "serviceaccount", "app"]).ok();
+    sandbox.run("start").exits(1).stderr_has("configmap \"words\" not found");
+    sandbox.kubectl(&["create", "configmap", "words", "--from-literal=word=sown"]).ok();
+    sandbox.run("start").ok();
+    assert_eq!(sandbox.logs("seed"), ["sown"]);
+    assert_eq!(inside(&sandbox, "app", "cat /var/run/secrets/kubernetes.io/*/namespace"), [sandbox.project()]);
+    assert_eq!(
+        object(&sandbox, "deployment/app")["spec"]["template"]["spec"]["imagePullSecrets"][0]["name"],
+        "registry"
+    );
+
+    sandbox.edit("octo.yaml", "pull_secrets: [registry]", "patch: {spec: {replica: 2}}");
+    sandbox.run("start").exits(1).stderr_has("spec.replica").stderr_has("`octocompose.kubernetes.patch`");
 }

@@ -4,6 +4,7 @@ mod access;
 mod faults;
 mod operator;
 mod resources;
+mod restart;
 mod runtime;
 
 use octo_tests::{Backend, Sandbox, eventually_ok};
@@ -56,6 +57,15 @@ fn object(sandbox: &Sandbox, name: &str) -> Value {
 fn ours(sandbox: &Sandbox, kinds: &str) -> Vec<String> {
     let selector = "app.kubernetes.io/managed-by=octocompose,!octocompose.dev/store";
     sandbox.kubectl(&["get", kinds, "-l", selector, "-o", "name"]).ok().lines()
+}
+
+/// Writes `NAME.crt`, a certificate for the loopback address that signs itself, and `NAME.key`.
+fn certify(sandbox: &Sandbox, name: &str) {
+    let request = format!(
+        "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:prime256v1 -nodes -days 1 -subj /CN={name} \
+         -addext basicConstraints=CA:FALSE -addext subjectAltName=IP:127.0.0.1 -keyout {name}.key -out {name}.crt"
+    );
+    octo_tests::run(sandbox.program("openssl").args(request.split_whitespace())).ok();
 }
 
 fn create_namespace(sandbox: &Sandbox) {

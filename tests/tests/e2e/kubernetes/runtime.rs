@@ -1,6 +1,6 @@
 //! Faults that users of other tools met on Kubernetes.
 
-use octo_tests::eventually_ok;
+use octo_tests::{eventually_eq, eventually_ok};
 
 use super::{await_answer, create_namespace, inside, object, ours, sandbox};
 
@@ -61,8 +61,8 @@ fn files_variables_and_commands_arrive_as_written() {
     let expected =
         ["canary-$(PLAIN)", "canary-two", "outside", "good \u{85}", "page", "db://canary-two:outside@$(PLAIN) a$$b"];
     assert_eq!(inside(&sandbox, "app", script), expected);
-    let printed = sandbox.kubectl(&["logs", "deployment/app"]).ok().lines();
-    assert_eq!(printed, ["--key=canary-$(PLAIN)", "$(PLAIN)"]);
+    let printed = || sandbox.kubectl(&["logs", "deployment/app"]).ok().lines();
+    eventually_eq("the arguments are printed", ["--key=canary-$(PLAIN)", "$(PLAIN)"], printed);
     let container = &object(&sandbox, "deployment/app")["spec"]["template"]["spec"]["containers"][0];
     assert_eq!((container["command"][0].as_str(), container["args"].as_array().map(Vec::len)), (Some("sh"), Some(2)));
     sandbox.kubectl(&["get", "all,configmaps,events,leases", "-o", "yaml"]).ok().lacks("canary");
