@@ -144,16 +144,30 @@ async fn github_page(plugins: &Standard, url: &Url) -> Result<(Vec<Entry>, Optio
             let hint = if token.is_some() { "try again later" } else { "set GITHUB_TOKEN for a higher limit" };
             return Err(Error::failed(format!("GitHub's rate limit is used up{until}")).with_hint(hint));
         }
-        (401 | 403 | 404, ..) => {
-            let hint = "check the URL; a private repository needs a GITHUB_TOKEN that is valid and may read it";
-            return Err(http::refusal(response.status()).with_hint(hint));
-        }
-        _ => return Err(http::refusal(response.status())),
+        // GitHub lists only the newest 1,000, and still links to the page after them.
+        (422, ..) if url.query_pairs().any(|(name, page)| name == "page" && page != "1") => return Ok((vec![], None)),
+        _ => return Err(github_refusal(response).await),
     }
     let links = http::header(&response, "link").unwrap_or_default().split('<').filter_map(|link| link.split_once('>'));
     let next = links.filter(|(_, about)| about.contains("rel=\"next\"")).find_map(|(next, _)| url.join(next).ok());
     let entries = serde_json::from_slice(&http::body(response, 64 << 20).await?);
     Ok((entries.map_err(|cause| Error::failed(format!("the answer is not a list of releases: {cause}")))?, next))
+}
+
+/// A secondary rate limit may show only in the answer's message.
+async fn github_refusal(response: reqwest::Response) -> Error {
+    let status = response.status();
+    let body = http::body(response, 64 << 10).await.unwrap_or_default();
+    let answer: serde_json::Value = serde_json::from_slice(&body).unwrap_or_default();
+    match (status.as_u16(), answer["message"].as_str().unwrap_or_default()) {
+        (403, message) if message.contains("rate limit") => {
+            Error::failed("GitHub's rate limit is used up").with_hint("wait at least a minute")
+        }
+        (401 | 403 | 404, message) => http::refusal(status)
+            .with_details(crate::process::last_lines(message))
+            .with_hint("check the URL; a private repository needs a GITHUB_TOKEN that is valid and may read it"),
+        _ => http::refusal(status),
+    }
 }
 
 #[cfg(test)]

@@ -145,8 +145,11 @@ impl Vault {
             Err(error) if error.kind() == ErrorKind::Unavailable => return Err(error),
             other => other.unwrap_or_default(),
         };
-        let prefix = mount["data"]["path"].as_str().filter(|_| mount["data"]["options"]["version"] == "2");
-        match prefix.and_then(|prefix| Some((prefix, path.strip_prefix(prefix)?))) {
+        let full = mount["data"]["path"].as_str().filter(|_| mount["data"]["options"]["version"] == "2");
+        // The mount's path may begin with namespaces that `path` leaves to the header.
+        let mut prefixes =
+            std::iter::successors(full, |full| Some(full.split_once('/')?.1).filter(|rest| !rest.is_empty()));
+        match prefixes.find_map(|prefix| Some((prefix, path.strip_prefix(prefix)?))) {
             Some((prefix, rest)) if !rest.starts_with("data/") => {
                 self.send(Method::GET, &format!("{prefix}data/{rest}"), None).await
             }
@@ -175,15 +178,21 @@ impl Vault {
             })?;
             let status = response.status();
             // The engine keeps a MiB of a tool's output.
-            let answer: Value = serde_json::from_slice(&http::body(response, 1 << 20).await?).unwrap_or_default();
+            let body = http::body(response, 1 << 20).await.map_err(|error| error.context("Vault's answer"))?;
+            let answer: Value = serde_json::from_slice(&body).unwrap_or_default();
             let reasons = answer["errors"].as_array().into_iter().flatten().filter_map(Value::as_str);
             let reasons = reasons.flat_map(str::split_whitespace).collect::<Vec<_>>().join(" ");
             let message = format!("Vault at {} answered {status} for {path}: {reasons}", self.shown);
             let message = message.trim_end_matches([':', ' ']);
             match status.as_u16() {
+                200 if !answer.is_object() => {
+                    Err(Error::failed(format!("{} doesn't answer as Vault does", self.shown))
+                        .with_hint("check --address or VAULT_ADDR"))
+                }
                 200..300 => Ok(answer),
                 403 => Err(Error::failed(message).with_hint("the token has expired, or its policy doesn't allow this")),
-                404 => Err(Error::not_found(format!("Vault has no secret at {path}"))),
+                404 if reasons.is_empty() => Err(Error::not_found(format!("Vault has no secret at {path}"))),
+                501 | 503 => Err(Error::unavailable(message).with_hint("it must be initialised and unsealed")),
                 // 412: a standby hasn't caught up yet.
                 412 | 429 | 500.. => Err(Error::unavailable(message)),
                 _ => Err(Error::failed(message)),

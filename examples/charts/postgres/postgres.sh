@@ -27,6 +27,10 @@ serve() {
     echo 'host all all all scram-sha-256' >>"$FOLDER/new/pg_hba.conf"
     rm "$FOLDER/password"
     mv "$FOLDER/new" "$FOLDER/cluster"
+  else
+    # The secret may have been rotated, and nobody knows the old one.
+    printf "ALTER ROLE CURRENT_USER PASSWORD '%s'\n" "$(printf '%s\n' "$PGPASSWORD" | sed "s/'/''/g")" |
+      "$@" postgres --single -D "$FOLDER/cluster" -c exit_on_error=on -c log_min_error_statement=panic postgres >/dev/null
   fi
   exec "$@" postgres -D "$FOLDER/cluster" -h "$LISTEN" -k '' -c jit=off
 }

@@ -38,9 +38,15 @@ struct Request<'a> {
 }
 
 impl Deployment {
-    /// The actions of a service, as it was last deployed. Secrets in them are placeholders.
+    /// The actions of a service, as it was last deployed. Secrets in them are masked.
     pub async fn actions(&self, service: &str) -> Result<Map<Action>> {
-        Ok(self.started().await?.entry(service)?.service.octocompose.actions.clone())
+        let mut actions = self.started().await?.entry(service)?.service.octocompose.actions.clone();
+        for action in actions.values_mut() {
+            let defaults = action.params.values_mut().filter_map(|param| param.default.as_mut());
+            let texts = action.command.iter_mut().chain(&mut action.args).chain(action.env.values_mut());
+            texts.chain(defaults).for_each(|text| *text = deferred::masked(text));
+        }
+        Ok(actions)
     }
 
     /// Runs an action and records it. Its output goes to `io` as it comes. A run that exits non-zero is `Ok`.

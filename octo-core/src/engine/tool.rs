@@ -63,6 +63,7 @@ impl Answer {
                 !name.is_empty()
                     && !name.contains(['=', '\0'])
                     && !value.contains('\0')
+                    && !deferred::has_reserved(name)
                     && !deferred::has_reserved(value)
             };
             answer.env.extend(pairs("env").into_iter().filter(usable));
@@ -215,6 +216,8 @@ impl Runner {
         occasion: &Occasion<'_>,
         timeout: Duration,
     ) -> Result<ToolOutput> {
+        // An engine without plugins must refuse before any file is lent or any route is opened.
+        let plugins = self.deployment.engine().plugins("run tools")?;
         let filling = &occasion.filling;
         let args = filling.texts(&step.args)?;
         let tool = match BuiltIn::parse(&step.tool, &args)? {
@@ -237,7 +240,7 @@ impl Runner {
         let mentions_files =
             step.args.iter().chain(env.values()).any(|text| deferred::values(text).contains(&Value::Files));
         let _lent = if mentions_files && occasion.instance.is_none() { Some(lend_files(filling)?) } else { None };
-        self.deployment.engine().plugins("run tools")?.run_tool(&call).await
+        plugins.run_tool(&call).await
     }
 
     fn host_tool(&self, name: &str) -> Result<Tool> {
@@ -344,4 +347,52 @@ fn lend_files(filling: &Filling<'_>) -> Result<files::Scratch> {
         files::replace(&file.path, &file.content, false)?;
     }
     Ok(lent)
+}
+
+#[cfg(test)]
+mod tests {
+    use proptest::prelude::*;
+    use proptest::test_runner::TestRunner;
+    use serde_json::json;
+
+    use super::*;
+
+    fn any_json() -> impl Strategy<Value = Json> {
+        let text = "(level|message|env|secrets|warn|[a=\\x00\\x1b\\n é\u{FDD0}-\u{FDD2}]{0,6})";
+        let leaf = prop_oneof![Just(Json::Null), any::<f64>().prop_map(Json::from), text.prop_map(Json::from)];
+        leaf.prop_recursive(3, 24, 4, move |inner| {
+            prop_oneof![
+                1 => prop::collection::vec(inner.clone(), 0..3).prop_map(Json::from),
+                4 => prop::collection::vec((text, inner), 0..5).prop_map(|pairs| pairs.into_iter().collect()),
+            ]
+        })
+    }
+
+    #[test]
+    fn no_reply_gives_a_variable_that_a_process_could_not_have() {
+        let line = (any_json(), any::<prop::sample::Index>(), 0..4).prop_map(|(json, cut, kind)| {
+            let text = if kind == 0 { json!({"env": json}) } else { json }.to_string();
+            if kind == 1 { text.chars().take(cut.index(text.len())).collect() } else { text }
+        });
+        let fuzzed = TestRunner::deterministic().run(&prop::collection::vec(line, 0..12), |lines| {
+            let answer = Answer::read(&ToolOutput { status: 1, stdout: lines.join("\n"), stderr: String::new() });
+            for (name, value) in &answer.env {
+                prop_assert!(!name.is_empty() && !name.contains('='));
+                prop_assert!([name, value].iter().all(|text| !text.contains('\0') && !deferred::has_reserved(text)));
+            }
+            prop_assert!(!answer.failure("tool").report(false).contains('\x1b'));
+            Ok(())
+        });
+        fuzzed.unwrap();
+    }
+
+    #[test]
+    fn a_huge_or_deep_reply_gives_a_short_error() {
+        for stdout in
+            ["{\"env\":".repeat(100_000), "é\n".repeat(300_000), json!({"message": "é ".repeat(300_000)}).to_string()]
+        {
+            let answer = Answer::read(&ToolOutput { status: 1, stdout, stderr: String::new() });
+            assert!(answer.failure("tool").report(false).len() < 8000);
+        }
+    }
 }

@@ -2,35 +2,43 @@
 
 use semver::{Version, VersionReq};
 
+use super::action::Trigger;
 use super::plan::Mode;
-use super::{Applied, ApplyOptions, ChartUpdates, Project, UpgradeStep};
-use crate::model::Chart;
+use super::{Action, Applied, ApplyOptions, ChartUpdates, Project, UpgradeStep};
+use crate::model::{Chart, Map, Moment};
 use crate::plugin::Release;
 use crate::{Error, Result, config};
 
 /// A tag as a version: `v1.2` is 1.2.0.
 fn version_of(tag: &str) -> Option<Version> {
-    let text = &tag[tag.find(|c: char| c.is_ascii_digit())?..];
+    let text = tag.strip_prefix('v').unwrap_or(tag);
     let (numbers, rest) = text.split_at(text.find(['-', '+']).unwrap_or(text.len()));
     Version::parse(&format!("{numbers}{}{rest}", ".0".repeat(2_usize.saturating_sub(numbers.matches('.').count()))))
         .ok()
 }
 
+/// What stands before the version in the chart's tags, such as `shop-` in a repository of several charts.
+fn tag_prefix(chart: &Chart, releases: &[Release]) -> String {
+    let in_url = releases.iter().map(|release| &release.version).filter(|tag| chart.url.contains(*tag));
+    let prefixes = in_url.filter_map(|tag| tag.strip_suffix(chart.version.as_deref()?));
+    let whole = prefixes.filter(|prefix| prefix.ends_with(['-', '_', '@', '/']));
+    whole.max_by_key(|prefix| prefix.len()).unwrap_or_default().to_owned()
+}
+
 /// The releases after the chart's own that its range allows, oldest first.
 fn newer(chart: &Chart, releases: Vec<Release>) -> Vec<(Version, Release)> {
-    let current = chart.version.as_deref().and_then(version_of);
-    // An exact version says where to begin, and is no bound.
-    let range = chart.range.as_deref().filter(|range| {
-        !range.trim_start_matches('v').starts_with(|c: char| c.is_ascii_digit()) || range.contains(['x', '*'])
-    });
-    let range = range.and_then(|range| VersionReq::parse(range).ok());
-    let is_allowed = |version: &Version| {
-        range.as_ref().is_none_or(|range| range.matches(&Version::new(version.major, version.minor, version.patch)))
+    let (current, prefix) = (chart.version.as_deref().and_then(version_of), tag_prefix(chart, &releases));
+    // Exactly what loading allows, or the next `start` would ignore `octo.lock` and go back.
+    let range = chart.range.as_deref().and_then(|range| VersionReq::parse(range).ok());
+    let is_allowed = |version: &Version| range.as_ref().is_none_or(|range| range.matches(version));
+    let own = |release: Release| {
+        let version = release.version.strip_prefix(&prefix)?.to_owned();
+        Some((version_of(&version)?, Release { version, ..release }))
     };
-    let mut newer: Vec<_> =
-        releases.into_iter().filter_map(|release| Some((version_of(&release.version)?, release))).collect();
+    let mut newer: Vec<_> = releases.into_iter().filter_map(own).collect();
     newer.retain(|(version, _)| Some(version) > current.as_ref() && is_allowed(version));
-    newer.sort_by(|a, b| a.0.cmp(&b.0));
+    // Of `v2` and `v2.0.0`, the first is usually a tag that moves.
+    newer.sort_by(|a, b| a.0.cmp(&b.0).then(b.1.version.len().cmp(&a.1.version.len())));
     newer.dedup_by(|a, b| a.0 == b.0);
     newer
 }
@@ -47,12 +55,7 @@ fn path<'a>(newer: &'a [(Version, Release)], goal: &'a (Version, Release)) -> Ve
 }
 
 fn at_release(chart: &Chart, release: &Release) -> Result<Chart> {
-    let by_tag = || {
-        let tag = chart.version.as_deref().filter(|tag| chart.url.contains(tag))?;
-        // The tag may also be part of the host's name.
-        let path = chart.url.match_indices('/').nth(2).map_or(0, |(at, _)| at);
-        Some(format!("{}{}", &chart.url[..path], chart.url[path..].replace(tag, &release.version)))
-    };
+    let by_tag = || config::with_tag(&chart.url, &release.version);
     let untagged = || {
         Error::config(format!("{} holds no version to replace", chart.include))
             .with_hint("put a release's tag in the URL, or list the versions in an index")
@@ -67,21 +70,30 @@ fn at_release(chart: &Chart, release: &Release) -> Result<Chart> {
 }
 
 impl Project {
-    async fn newer_releases(&self) -> Result<Vec<(&Chart, Vec<(Version, Release)>)>> {
+    async fn newer_releases(&self) -> Result<Vec<(Chart, Vec<(Version, Release)>)>> {
         let mut found = vec![];
         for (chart, list) in
             self.stack().charts.iter().filter_map(|chart| Some((chart, chart.versions.as_ref()?))).collect::<Vec<_>>()
         {
             let releases = self.deployment.engine().plugins("list releases")?.releases(list).await?;
-            found.push((chart, newer(chart, releases)));
+            // An index can tell the version of a URL that doesn't.
+            let is_own = |release: &&Release| release.url.as_ref() == Some(&chart.url);
+            let listed = releases.iter().find(is_own).map(|release| release.version.clone());
+            let unknown = || {
+                Error::config(format!("the version of {} is not known", chart.include))
+                    .with_hint("put a release's tag, such as v1.2.0, in the include's URL")
+            };
+            let chart = Chart { version: Some(chart.version.clone().or(listed).ok_or_else(unknown)?), ..chart.clone() };
+            let newer = newer(&chart, releases);
+            found.push((chart, newer));
         }
         Ok(found)
     }
 
     /// For each chart whose versions are listed, its newer releases.
     pub async fn updates(&self) -> Result<Vec<ChartUpdates>> {
-        let updates = |(chart, newer): (&Chart, Vec<(Version, Release)>)| ChartUpdates {
-            chart: chart.clone(),
+        let updates = |(chart, newer): (Chart, Vec<(Version, Release)>)| ChartUpdates {
+            chart,
             newer: newer.iter().filter(is_stable).map(|(_, release)| release.version.clone()).collect(),
         };
         Ok(self.newer_releases().await?.into_iter().map(updates).collect())
@@ -135,6 +147,7 @@ impl Project {
             pins.retain(|pin: &Chart| pin.include != step.to.include);
             pins.push(step.to.clone());
             let project = engine.load_pinned(&self.source, &pins).await.map_err(about)?;
+            project.prepare_bystanders(options).await.map_err(about)?;
             let before = self.deployment.intent().await?.current;
             // Pinned first, so that `start` finishes a step that is interrupted.
             config::write_lock(dir, &project.stack().charts)?;
@@ -158,6 +171,31 @@ impl Project {
         }
         Ok(applied)
     }
+
+    /// Runs the `before-upgrade` actions of the services that a step keeps: a database's backup is needed most when
+    /// only the application that migrates it changes. The rollout runs those of the services that it replaces.
+    async fn prepare_bystanders(&self, options: &ApplyOptions) -> Result<()> {
+        let Some(current) = self.deployment.current().await?.1 else { return Ok(()) };
+        let actions = current.entries.values().flat_map(|entry| {
+            entry.actions_on(Moment::BeforeUpgrade).map(move |action| (entry.name.clone(), action.clone()))
+        });
+        let actions: Vec<_> = actions.collect();
+        if actions.is_empty() {
+            return Ok(());
+        }
+        let (plan, snapshot) = futures::try_join!(self.plan(options), self.deployment.snapshot())?;
+        let runner = self.deployment.runner(current.clone()).await?;
+        for (name, action) in actions {
+            let is_replaced = plan.changes().any(|planned| planned.name == name && planned.action == Action::Replace);
+            if !is_replaced && !snapshot.running(&name).is_empty() {
+                runner.secrets.ask_again(&self.deployment, &current, std::slice::from_ref(&name)).await?;
+                let trigger = Trigger::Moment(Moment::BeforeUpgrade);
+                let ran = runner.run_at_moment(current.entry(&name)?, &action, trigger, Map::new(), None).await;
+                ran.map_err(|error| error.with_hint("this step changed nothing"))?;
+            }
+        }
+        Ok(())
+    }
 }
 
 #[cfg(test)]
@@ -173,5 +211,21 @@ mod tests {
         let steps: Vec<&str> =
             path(&newer, newer.last().unwrap()).iter().map(|release| release.version.as_str()).collect();
         assert_eq!(steps, ["v1.10.0", "v2.4", "v3.1"]);
+    }
+
+    #[test]
+    fn the_tags_of_other_charts_and_moving_tags_are_passed_over() {
+        let tags = ["shop-v1.0.0", "shop-v1.1.0", "blog-v9.0.0", "v1.0.0", "v2", "v2.0.0", "v2.1.0-rc1"];
+        let next = |url: &str, range: Option<&str>| {
+            let (version, range) = (Some("v1.0.0".into()), range.map(Into::into));
+            let chart = Chart { url: url.into(), version, range, ..Chart::default() };
+            let releases = tags.iter().map(|tag| Release { version: (*tag).into(), ..Release::default() }).collect();
+            newer(&chart, releases)
+                .iter()
+                .map(|(_, release)| at_release(&chart, release).unwrap().url)
+                .collect::<Vec<_>>()
+        };
+        assert_eq!(next("http://h/shop-v1.0.0/a.yaml", None), ["http://h/shop-v1.1.0/a.yaml"]);
+        assert_eq!(next("http://h/v1.0.0/a.yaml", Some("<3")), ["http://h/v2.0.0/a.yaml"]);
     }
 }

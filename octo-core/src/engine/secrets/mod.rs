@@ -202,6 +202,7 @@ impl Secrets {
             self.hide(text.trim());
             self.hide(&STANDARD_NO_PAD.encode(value));
             self.hide(&STANDARD_NO_PAD.encode(text.trim_end()));
+            within_base64(text.trim().as_bytes()).filter(|part| part.len() >= 8).for_each(|part| self.hide(&part));
         }
     }
 
@@ -232,4 +233,28 @@ fn as_text(name: &str, value: Vec<u8>) -> Result<String> {
         || Error::config(format!("the secret `{name}` is not text")).with_hint("mount it with the service's `secrets`");
     let text = text.ok_or_else(binary)?;
     Ok(text.strip_suffix("\r\n").or(text.strip_suffix('\n')).unwrap_or(&text).to_owned())
+}
+
+/// What shows of `value` in the base64 of a longer text, such as `user:value`, for each of its three alignments.
+fn within_base64(value: &[u8]) -> impl Iterator<Item = String> {
+    (0..3_usize).filter_map(|before| {
+        let encoded = STANDARD_NO_PAD.encode([&[0; 2][..before], value].concat());
+        encoded.get((before * 8).div_ceil(6)..(before + value.len()) * 8 / 6).map(str::to_owned)
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_secret_is_masked_inside_other_base64() {
+        let secrets = Secrets::default();
+        secrets.add(b"correct horse\n");
+        for user in ["", "a", "ab", "abc"] {
+            let encoded = STANDARD.encode(format!("{user}:correct horse@db"));
+            let masked = secrets.mask(&encoded);
+            assert!(masked.replace(MASK, "").len() <= encoded.len() - 16, "{masked}");
+        }
+    }
 }

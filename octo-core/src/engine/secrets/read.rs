@@ -3,17 +3,18 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
-use super::{Secrets, as_text, key_of};
+use super::{Secrets, as_text};
 use crate::checks::Flags;
 use crate::config::Loaded;
 use crate::deferred::{self, Value};
+use crate::engine::pin::keys_in;
 use crate::engine::revision::{FoundTool, Revision};
 use crate::engine::tool::{Answer, VAULT};
 use crate::engine::{Deployment, Project};
 use crate::model::{Generate, Map, PromptKind, Secret};
 use crate::operator::Route;
 use crate::plugin::{Tool, ToolCall};
-use crate::{Environment, Error, Result, locked, text};
+use crate::{Environment, Error, ErrorKind, Result, locked, text};
 
 const ALPHANUMERIC: &str = "ABCDEFGHIJKLMNOPQRSTUVWXYZabcdefghijklmnopqrstuvwxyz0123456789";
 const STORE_TIMEOUT: Duration = Duration::from_secs(60);
@@ -33,9 +34,8 @@ impl Reading<'_> {
     pub async fn read(&self, keys: &BTreeSet<String>) -> Result<Map<String>> {
         let stack = self.project.stack();
         let source = |key: &String| stack.secrets.get(key);
-        let arguments = keys.iter().filter_map(source).flat_map(|secret| &secret.args);
         let mut all = keys.clone();
-        all.extend(arguments.flat_map(|text| deferred::values(text)).filter_map(|value| key_of(&value)));
+        all.extend(keys.iter().filter_map(source).flat_map(|secret| keys_in(&secret.args)));
         // A tool's arguments may hold the other kinds.
         let (by_tool, direct): (Vec<_>, Vec<_>) =
             all.iter().partition(|key| source(key).is_some_and(|secret| secret.tool.is_some()));
@@ -121,11 +121,15 @@ impl Reading<'_> {
         let key = if renamed { &secret.name } else { name };
         let call = format!("{tool} {:?}", secret.args);
         if !answers.get(&call).is_some_and(|answer| answer.secrets.contains_key(key)) {
-            let in_stack = stack.octoctl.secrets.as_ref().is_some_and(|store| !store.depends.is_empty());
-            let waits = in_stack || secret.args.iter().any(|text| deferred::is_secret(text));
+            let is_installed = tool == VAULT || self.tools.get(tool).is_some_and(|tool| tool.executable.is_some());
+            let lacks_secret = keys_in(&secret.args).iter().any(|key| !pinned.contains_key(key));
+            if !self.may_create && (!is_installed || lacks_secret) {
+                return Ok(None);
+            }
+            self.ask_for_sources().await?;
             match self.call(tool, key, &secret.args, pinned).await {
                 Ok(answer) => answers.insert(call.clone(), answer),
-                Err(_) if waits && !self.may_create => return Ok(None),
+                Err(_) if !self.may_create && self.store_is_down().await => return Ok(None),
                 Err(error) => return Err(error.context(format!("can't read the secret `{name}`"))),
             };
         }
@@ -135,6 +139,26 @@ impl Reading<'_> {
                 .with_hint(text::suggest(key, given.map(|(known, _)| known.as_str())))
         })?;
         Ok(Some(self.secrets.add(value.1.as_bytes())))
+    }
+
+    /// A source finds every prompted variable in its environment, whether or not a template names it.
+    async fn ask_for_sources(&self) -> Result<()> {
+        let (Project { deployment, loaded, .. }, prompts) = (self.project, &self.project.stack().octoctl.prompts);
+        for prompt in prompts {
+            match self.secrets.ask(deployment, prompts, &prompt.var, &loaded.environment).await {
+                // A mere look does without, and the source says if it can't.
+                Err(error) if self.may_create || error.kind() == ErrorKind::Cancelled => return Err(error),
+                _ => {}
+            }
+        }
+        Ok(())
+    }
+
+    /// Whether the store is part of the stack, and has yet to be started.
+    async fn store_is_down(&self) -> bool {
+        let Some(services) = self.project.store_services() else { return false };
+        let snapshot = self.project.deployment.snapshot().await;
+        snapshot.is_ok_and(|snapshot| services.iter().any(|name| snapshot.running(name).is_empty()))
     }
 
     async fn call(&self, name: &str, key: &str, args: &[String], pinned: &Map<String>) -> Result<Answer> {

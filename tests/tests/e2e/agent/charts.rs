@@ -83,6 +83,36 @@ fn the_debian_charts_back_up_restore_and_give_way_to_an_external_database(backen
 }
 
 #[test]
+fn the_debian_postgres_chart_keeps_consumers_apart_and_survives_a_rotation() {
+    let sandbox = Sandbox::new(Backend::BareMetal);
+    let [.., port] = copy_charts(&sandbox, false);
+    let layer = r#"
+        services:
+          reports:
+            command: [sleep, "300"]
+            environment:
+              PGHOST: "{{.relations.sql.host}}"
+              PGPORT: "{{.relations.sql.port}}"
+              PGUSER: "{{.relations.sql.user}}"
+              PGPASSWORD: "{{.relations.sql.password}}"
+            octocompose: {requires: {sql: {interface: postgres}}}
+    "#;
+    sandbox.write("octo.yaml", &(sandbox.read("octo.yaml") + &octo_tests::dedent(layer)));
+    let connect = |database: &str| sandbox.run(&format!("exec -T reports psql -c SELECT {database}"));
+    let visit = |count: u32| http::await_body(&format!("127.0.0.1:{port}"), "/", &format!("stored {count}, "));
+    sandbox.run("start").ok();
+    visit(1);
+    connect("reports").ok();
+    connect("app").exits(2).says("permission denied");
+
+    let before = sandbox.status();
+    sandbox.run("secrets rotate postgres_password").ok();
+    assert_eq!(sandbox.status().replaced_since(&before), ["app", "db", "reports"]);
+    visit(2);
+    sandbox.run("action db backup").ok().stdout_has("saved reports");
+}
+
+#[test]
 fn one_debian_stack_spans_a_process_docker_and_kubernetes() {
     let sandbox = Sandbox::new(Backend::BareMetal).also(Backend::Docker).also(Backend::Kubernetes);
     let [db, cache, _] = copy_charts(&sandbox, true);

@@ -102,21 +102,30 @@ fn an_upgrade_by_tags_keeps_to_its_range_and_stops_at_the_first_failure() {
         acme.publish(&server, &format!("/{tag}/shop.yaml"), json!({"services": {"app": app}}).to_string());
     }
     let versions = json!({"format": "git", "url": user.expand("file://@DIR@/tags")});
-    user.stack(
-        &json!({"include": [{"url": server.url("/v1.0.0/shop.yaml"), "versions": versions, "version": "<4"}]})
-            .to_string(),
-    );
+    let backup = json!({"command": ["sh", "-c", "echo backup >>steps; test ! -e full"], "on": ["before-upgrade"]});
+    let db = json!({"command": ["sleep", "300"], "octocompose": {"actions": {"backup": backup}}});
+    let include = json!({"url": server.url("/v1.0.0/shop.yaml"), "versions": versions, "version": "<4"});
+    user.stack(&json!({"include": [include], "services": {"db": db}}).to_string());
     acme.be_trusted(&user);
     user.run("start").ok();
 
     user.run("version --check").ok().stdout_has("v3.0.0");
     user.run("upgrade --dry-run").ok().says("v1.10.0").says("v2.0.0").says("v3.0.0");
 
+    let full = user.write("full", "");
+    user.run("upgrade").exits(1).stderr_has("`backup` failed");
+    assert!(!user.read("octo.lock").contains("v1.10.0"));
+    std::fs::remove_file(full).unwrap();
+
     let broken = user.write("broken-v2.0.0", "");
     user.run("upgrade").exits(1).stderr_has("v2.0.0");
     assert!(user.read("octo.lock").contains("v1.10.0"));
     std::fs::remove_file(broken).unwrap();
     user.run("upgrade").ok();
-    assert_eq!(user.read("steps"), "v1.0.0\nv1.10.0\nv2.0.0\nv2.0.0\nv3.0.0\n");
+    let steps = user.read("steps").replace('\n', " ");
+    assert_eq!(steps, "v1.0.0 backup backup v1.10.0 backup v2.0.0 backup v2.0.0 backup v3.0.0 ");
+    user.run("plan --exit-code").ok();
+    user.run("status").ok().stdout_has("at v3.0.0");
+    user.run("history").ok().stdout_has("upgrade to v1.10.0");
     assert_ne!(user.run("upgrade v4.0.0").code, 0);
 }

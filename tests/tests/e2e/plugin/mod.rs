@@ -1,11 +1,14 @@
 //! Tools, downloads, signatures, secret stores, charts and executable operators.
 
+mod actions;
 mod charts;
 mod checks;
 mod install;
 mod notify;
 mod operators;
 pub mod publisher;
+mod relations;
+mod replies;
 mod secrets;
 mod signatures;
 mod steps;

@@ -144,6 +144,9 @@ fn a_canary_shows_nowhere(backend: Backend) {
             healthcheck: {test: [CMD, test, -n, "{{.secrets.canary}}"], interval: 1s, timeout: 30s}
             octocompose:
               init: [{tool: ./blab, args: ["{{.secrets.canary}}", "0"]}]
+              actions:
+                blab: {tool: ./blab, args: ["user:{{.secrets.canary}}", "3"]}
+                nightly: {command: [test, -n, "{{.secrets.canary}}"], in: unit, schedule: "0 0 29 2 *"}
         "#,
     );
     let clean = |place: &str, text: &str| {
@@ -156,6 +159,9 @@ fn a_canary_shows_nowhere(backend: Backend) {
     silent("plan", 0);
     silent("start", 0);
     sandbox.await_log("app", &format!("got {}", CANARY.len()));
+    silent("action app --json", 0);
+    silent("action app blab", 1);
+    silent("action app nightly", 0);
     sandbox.edit("octo.yaml", "@db", "@other");
     sandbox.edit("octo.yaml", r#""0"]"#, r#""1"]"#);
     silent("plan --json", 0);
@@ -231,4 +237,60 @@ fn prompts_are_asked_on_a_terminal_and_a_variable_is_never_stored() {
     sandbox.await_log("app", &format!("got {}", CANARY.len()));
     let mut search = sandbox.program("grep");
     run(search.args(["-rlF", "-D", "skip", "-e", CANARY, "-e", CANARY_IN_BASE64]).arg(sandbox.state_dir())).exits(1);
+}
+
+#[test]
+fn a_source_gets_prompted_variables_and_is_installed_only_by_a_change() {
+    let sandbox = Sandbox::new(Backend::BareMetal);
+    sandbox.script("source", r#"echo "{\"secrets\": {\"api\": \"for-$TOKEN\"}}""#);
+    let stack = r#"
+        octoctl:
+          prompts: [{name: The token, type: text, var: TOKEN}]
+        repos:
+          tools: {source: {baremetal: {binary: {PLATFORM: {path: source}}}}}
+        secrets:
+          api: {tool: source}
+        services:
+          app:
+            command: [sh, -c, 'echo "has $$API"; exec sleep 300']
+            environment: {API: "{{.secrets.api}}"}
+    "#;
+    sandbox.stack(&stack.replace("PLATFORM", &super::platform()));
+    sandbox.run("plan").ok().stdout_has("create app");
+    sandbox.run("start").exits(2).stderr_has("set TOKEN");
+    let line = format!("'{}' start", octo_tests::octoctl().display());
+    Running::with_input(sandbox.program("script").args(["-qec", &line, "/dev/null"]), b"typed\n").wait().ok();
+    sandbox.await_log("app", "has for-typed");
+}
+
+#[test]
+fn a_generated_secret_lasts_as_long_as_the_volumes() {
+    let sandbox = Sandbox::new(Backend::BareMetal);
+    sandbox.stack(
+        r#"
+        octoctl: {volume_path: data}
+        secrets:
+          password: {generate: {length: 20, alphabet: abc}}
+        volumes: {db: }
+        services:
+          db: {command: [sleep, "300"], environment: {PASSWORD: "{{.secrets.password}}"}, volumes: ["db:/data"]}
+        "#,
+    );
+    let after = |lines: &[&str]| {
+        lines.iter().for_each(|line| drop(sandbox.run(line).ok()));
+        sandbox.run("secrets get password").ok().stdout
+    };
+    sandbox.run("secrets get password").exits(1).stderr_has("no value yet");
+    let first = after(&["start"]);
+    assert!(first.len() == 20 && first.chars().all(|c| "abc".contains(c)), "{first}");
+    assert_eq!(after(&["down", "start"]), first);
+    assert_ne!(after(&["secrets rotate password"]), first);
+    assert_eq!(after(&["rollback"]), first);
+    assert_ne!(after(&["down --volumes", "start"]), first);
+
+    sandbox.run("down").ok();
+    eventually("nothing writes to the state any more", || sandbox.processes().is_empty());
+    std::fs::remove_dir_all(sandbox.state_dir()).unwrap();
+    sandbox.run("start").exits(1).stderr_has("is lost, but the volume `db` still exists");
+    after(&["secrets rotate password"]);
 }

@@ -75,6 +75,6 @@ fn a_tool_that_hangs_ends_at_its_timeout_or_with_octoctl() {
     start.signal(nix::sys::signal::Signal::SIGKILL);
     none_left();
     sandbox.edit("octo.yaml", "300s", "200ms");
-    sandbox.run("start").exits(1).stderr_has("./hang").stderr_has("timed out after 200ms");
+    sandbox.run("start").exits(1).stderr_has("/hang").stderr_has("timed out after 200ms");
     none_left();
 }

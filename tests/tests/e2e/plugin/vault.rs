@@ -5,7 +5,7 @@ use std::time::Duration;
 use octo_core::operator::Route;
 use octo_core::plugin::{Plugins, Tool, ToolCall};
 use octo_core::{ErrorKind, Result};
-use octo_tests::http::{Response, Server};
+use octo_tests::http::Server;
 use octo_tests::{Backend, Running, Sandbox, eventually_ok, free_port, lab, spawn};
 use serde_json::{Value, json};
 
@@ -100,13 +100,20 @@ fn both_kv_versions_are_read_by_token_and_by_approle() {
     refused(secrets(&sandbox, &routed), "VAULT_CACERT");
     routed.env.set("VAULT_CACERT", "ca.pem");
     assert_eq!(secrets(&sandbox, &routed).unwrap(), shop);
+
+    vault.write("secret/delete/shop", json!({"versions": [1]}));
+    refused(read("--path secret/shop", &root), "no secret at secret/data/shop");
+    vault.write("sys/seal", json!({}));
+    assert_eq!(refused(read("--path secret/shop", &root), "Vault is sealed").kind(), ErrorKind::Unavailable);
 }
 
 /// Only Vault's paid edition has namespaces.
 #[test]
 fn a_namespace_is_sent_with_every_request() {
-    let (sandbox, server) =
-        (Sandbox::new(Backend::BareMetal), Server::new(|_| Response::new(200, r#"{"data": {"a": "b"}}"#)));
+    let (sandbox, server) = (Sandbox::new(Backend::BareMetal), Server::empty());
+    server
+        .serve("/v1/sys/internal/ui/mounts/kv/shop", r#"{"data": {"path": "team/kv/", "options": {"version": "2"}}}"#);
+    server.serve("/v1/kv/data/shop", r#"{"data": {"data": {"a": "b"}, "metadata": {"created_time": ""}}}"#);
     let args = format!("--address {} --namespace team --path kv/shop", server.url(""));
     assert_eq!(secrets(&sandbox, &call(&sandbox, &args, &[("VAULT_TOKEN", "t")])).unwrap(), json!({"a": "b"}));
     assert!(server.requests().iter().all(|request| request.headers["x-vault-namespace"] == "team"));

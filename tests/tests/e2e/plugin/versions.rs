@@ -32,7 +32,12 @@ fn github_is_paged_and_rate_limited() {
         "/pages?page=2" if limited.swap(false, Ordering::SeqCst) => {
             Response::new(403, "").with_header("retry-after", "1")
         }
-        "/pages?page=2" => Response::new(200, r#"[{"tag_name": "v1.0.0", "name": null}]"#),
+        "/pages?page=2" => Response::new(200, r#"[{"tag_name": "v1.0.0", "name": null}]"#)
+            .with_header("link", r#"</pages?page=3>; rel="next""#),
+        "/pages?page=3" => Response::new(422, r#"{"message": "Only the first 1000 results are available."}"#),
+        "/repos/acme/burst/releases?per_page=100" => {
+            Response::new(403, r#"{"message": "You have exceeded a secondary rate limit."}"#)
+        }
         _ => Response::new(403, "")
             .with_header("x-ratelimit-remaining", "0")
             .with_header("x-ratelimit-reset", "2000000000"),
@@ -41,6 +46,8 @@ fn github_is_paged_and_rate_limited() {
     refused(releases(&user, "github", &github.url("/repos/acme/busy")), "used up until 2033-05-18");
     assert_eq!(github.requests().len(), 1);
     assert!(!github.requests()[0].headers.contains_key("authorization"), "the token went to a stranger");
+    refused(releases(&user, "github", &github.url("/repos/acme/burst")), "wait at least a minute");
+    assert_eq!(github.requests().len(), 2);
 
     user.set_env("GITHUB_API_URL", github.url(""));
     let listed = releases(&user, "github", &github.url("/repos/acme/shop")).unwrap();
