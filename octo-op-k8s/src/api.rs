@@ -45,7 +45,7 @@ macro_rules! kinds {
                 match self { $(Self::$kind => $version,)* }
             }
 
-            fn plural(self) -> &'static str {
+            pub fn plural(self) -> &'static str {
                 match self { $(Self::$kind => $plural,)* }
             }
         }
@@ -364,7 +364,7 @@ impl Call<'_> {
 }
 
 /// JSON that is also YAML, as which the server reads an apply: that refuses or folds some characters unescaped.
-fn encode_body(body: &Value) -> Vec<u8> {
+pub(crate) fn encode_body(body: &Value) -> Vec<u8> {
     let mut text = String::new();
     for c in body.to_string().chars() {
         match c {
@@ -382,7 +382,7 @@ pub(crate) fn namespace(name: &str) -> Value {
     json!({"apiVersion": "v1", "kind": "Namespace", "metadata": {"name": name, "labels": labels}})
 }
 
-fn encode(text: &str) -> String {
+pub(crate) fn encode(text: &str) -> String {
     let escape = |byte: u8| match byte {
         b'-' | b'.' | b'_' | b'0'..=b'9' | b'a'..=b'z' | b'A'..=b'Z' => char::from(byte).to_string(),
         _ => format!("%{byte:02X}"),

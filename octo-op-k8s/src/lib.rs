@@ -10,6 +10,7 @@ mod apply;
 mod begin;
 mod check;
 mod connect;
+pub mod controller;
 mod drift;
 mod exec;
 mod forward;
@@ -33,6 +34,7 @@ use octo_core::operator::{Context, Operator, OperatorFactory};
 
 use crate::api::Api;
 use crate::connect::Access;
+use crate::controller::Policy;
 use crate::names::Scope;
 use crate::operator::Cluster;
 use crate::settings::Settings;
@@ -53,6 +55,7 @@ struct Confined {
     client: kube::Client,
     namespace: String,
     owner: serde_json::Value,
+    policy: Arc<Policy>,
 }
 
 impl Kubernetes {
@@ -63,9 +66,8 @@ impl Kubernetes {
 
     /// A factory whose operators use `client`, stay in `namespace` and read no file of this host. The owner
     /// reference `owner` goes on everything but volume claims and the store's Secrets.
-    #[allow(dead_code)] // CONTROLLER
-    pub(crate) fn confined(client: kube::Client, namespace: &str, owner: serde_json::Value) -> Self {
-        Self { confined: Some(Confined { client, namespace: namespace.to_owned(), owner }) }
+    pub(crate) fn confined(client: kube::Client, namespace: &str, owner: serde_json::Value, policy: Policy) -> Self {
+        Self { confined: Some(Confined { client, namespace: namespace.to_owned(), owner, policy: Arc::new(policy) }) }
     }
 }
 
@@ -97,6 +99,7 @@ impl OperatorFactory for Kubernetes {
         };
         let mut scope = Scope::new(&context.project, &settings, access.namespace.as_deref())?;
         scope.owner = self.confined.as_ref().map(|confined| confined.owner.clone());
+        scope.policy = self.confined.as_ref().map(|confined| confined.policy.clone());
         let api = Api::new(access, &scope.namespace);
         Ok(Arc::new(Cluster::new(api, scope)))
     }

@@ -44,6 +44,8 @@ pub(crate) struct Scope {
     pub quota: Quota,
     /// The owner reference of a controller's stack. Such a stack may not read this host's files.
     pub owner: Option<Value>,
+    /// What the workloads of a controller's stack are held to.
+    pub policy: Option<std::sync::Arc<crate::controller::Policy>>,
     /// The value of the [`STACK`] label.
     pub id: String,
 }
@@ -62,6 +64,7 @@ impl Scope {
             storage_class: settings.storage_class.clone(),
             quota: Quota::parse(&settings.quota)?,
             owner: None,
+            policy: None,
             id,
         })
     }

@@ -20,6 +20,7 @@
 //! Helpers panic, with what is known, where a test should fail.
 
 mod cleanup;
+pub mod controller;
 pub mod http;
 pub mod lab;
 mod load;

@@ -217,6 +217,10 @@ pub enum Command {
     /// Bring the stack back after a reboot, through systemd
     #[command(subcommand)]
     Autostart(Autostart),
+    /// Run stacks that are Kubernetes resources
+    #[cfg(feature = "kubernetes")]
+    #[command(subcommand)]
+    Controller(crate::commands::controller::Command),
     /// Print a shell's completion script
     Completions {
         /// The shell

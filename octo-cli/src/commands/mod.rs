@@ -3,6 +3,8 @@
 mod autostart;
 mod change;
 mod config;
+#[cfg(feature = "kubernetes")]
+pub mod controller;
 mod exec;
 mod foreground;
 mod forward;
@@ -38,6 +40,10 @@ pub fn run_without_engine(command: &Command, console: &Console) -> Option<Result
         Command::Version { check: false, json } => history::version(None, *json, console),
         Command::Config { command: Some(Config::Schema { format }) } => {
             config::print(&octo_core::config::schema(), *format, console)
+        }
+        #[cfg(feature = "kubernetes")]
+        Command::Controller(controller::Command::Manifests { image, installation }) => {
+            controller::manifests(image, installation, console)
         }
         _ => return None,
     };
@@ -95,6 +101,8 @@ impl Session {
                 project.reconcile(&options).await
             }
             Command::Autostart(command) => self.autostart(command).await,
+            #[cfg(feature = "kubernetes")]
+            Command::Controller(command) => self.controller(command).await,
             Command::Agent { dir } => {
                 self.console.plain();
                 self.engine.reopen(&dir).await?.run_agent().await

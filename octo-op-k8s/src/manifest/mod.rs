@@ -71,6 +71,7 @@ pub(crate) fn translate(scope: &Scope, unit: &UnitSpec, inputs: &Inputs) -> Resu
         patience: Map::new(),
     };
     let mut workload = translation.workload().map_err(|error| error.context(&unit.identity.service))?;
+    scope.policy.iter().try_for_each(|policy| policy.admit(&unit.identity.service, &workload))?;
     let parts = [translation.file_objects()?, network::objects(scope, unit)].concat();
     let names: Vec<String> = parts.iter().map(reference).collect();
     workload["metadata"]["annotations"][PARTS] = names.join(" ").into();

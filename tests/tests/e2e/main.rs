@@ -7,6 +7,7 @@ mod agent;
 mod baremetal;
 mod cli;
 mod config;
+mod controller;
 mod docker;
 mod everywhere;
 mod kubernetes;

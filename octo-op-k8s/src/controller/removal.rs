@@ -1,0 +1,47 @@
+//! The finalizer: takes a deleted Stack's services down in order, and keeps its volumes.
+
+use octo_core::{ErrorKind, Result};
+
+use super::dispatch::Shared;
+use super::resources::{Collection, Meta, Resource};
+use super::status::Verdict;
+use super::tenant::Tenant;
+use super::worker::{Board, in_turn};
+use crate::api::Kind;
+
+pub(super) async fn remove(board: &mut Board<'_>, stack: &Resource) -> Result<()> {
+    let (shared, meta) = (board.shared, &stack.metadata);
+    if !meta.has_finalizer() {
+        return Ok(());
+    }
+    if !is_orphaning(shared, meta).await? {
+        board.show(&Verdict::Deleting, None, None, |_| {}).await?;
+        match in_turn(shared, async { Tenant::attach(shared, stack, None).await?.down(false).await }).await {
+            Ok(()) => shared.news.tell(meta, "Removed", "the services were removed; volumes and their secrets stay"),
+            Err(error) if matches!(error.kind(), ErrorKind::Locked | ErrorKind::Unavailable) && !is_doomed(&error) => {
+                return Err(error);
+            }
+            // Holding on would only keep the Stack, and perhaps its namespace, from ever going.
+            Err(error) => shared.news.warn(meta, "Abandoned", &format!("{error}; the cluster removes what is left")),
+        }
+    }
+    Ok(shared.resources.set_finalizer(meta, false).await?)
+}
+
+/// Whether the namespace is going too, so that no lock can be had in it.
+fn is_doomed(error: &octo_core::Error) -> bool {
+    error.message().ends_with("is being deleted")
+}
+
+/// Whether it was deleted with `--cascade=orphan`. The mark of that goes once the cluster has taken the owner
+/// reference off its objects, and so off its lock.
+async fn is_orphaning(shared: &Shared, stack: &Meta) -> Result<bool> {
+    if stack.finalizers.iter().any(|finalizer| finalizer == "orphan") {
+        return Ok(true);
+    }
+    let selector = format!("app.kubernetes.io/part-of={}", stack.name);
+    let locks = shared.resources.list(&Collection::built_in(Kind::Lease, Some(&stack.namespace), &selector)).await?;
+    let locks = locks.items.unwrap_or_default();
+    let mut owners = locks.iter().flat_map(|lock| &lock.metadata.owner_references);
+    Ok(!locks.is_empty() && !owners.any(|owner| owner.uid == stack.uid))
+}

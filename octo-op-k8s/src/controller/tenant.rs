@@ -1,0 +1,147 @@
+//! An engine for one Stack, with nothing of the controller's in it.
+//!
+//! It has no variables, and no plugins, so it can run no tool and contact nothing but the cluster. Its only
+//! operator is tied to the Stack's namespace and to the [`Policy`].
+
+use std::collections::BTreeSet;
+use std::path::PathBuf;
+use std::sync::{Arc, Mutex, Weak};
+
+use async_trait::async_trait;
+use octo_core::engine::AgentHost;
+use octo_core::event::{Progress, Reporter};
+use octo_core::model::Map;
+use octo_core::operator::{Context, Operator, OperatorFactory};
+use octo_core::{Deployment, Engine, Environment, Error, Project, Result};
+use serde_json::Value;
+use tokio::runtime::Handle;
+use tokio::sync::Notify;
+
+use super::dispatch::Shared;
+use super::resources::{Meta, Resource, STACKS};
+use super::spec::Spec;
+use super::status::shorten;
+use super::{Policy, Task, locked};
+use crate::Kubernetes;
+
+const KEPT_WARNINGS: usize = 20;
+const WARNING_LIMIT: usize = 500;
+
+/// What a Stack has in the leader for as long as it exists, through all its edits.
+pub(super) struct Home {
+    /// Told when one of its objects has changed.
+    pub wake: Notify,
+    agent: Mutex<Option<Task>>,
+    state_dir: PathBuf,
+}
+
+impl Home {
+    pub fn new(shared: &Shared, stack: &Meta) -> Self {
+        Self { wake: Notify::new(), agent: Mutex::default(), state_dir: state_dir(shared, stack) }
+    }
+}
+
+impl Drop for Home {
+    fn drop(&mut self) {
+        let _ = octo_core::files::remove(&self.state_dir);
+    }
+}
+
+fn state_dir(shared: &Shared, stack: &Meta) -> PathBuf {
+    shared.state_dir.join(&stack.uid)
+}
+
+pub(super) struct Tenant {
+    engine: Engine,
+    name: String,
+    pub spec: Arc<Spec>,
+    warnings: Arc<Mutex<BTreeSet<String>>>,
+}
+
+impl Tenant {
+    /// With `home`, the stack's agent is run there when a change finds that it needs one.
+    pub fn new(shared: &Shared, stack: &Meta, spec: Spec, home: Option<&Arc<Home>>) -> Result<Self> {
+        if stack.namespace == shared.controller.namespace {
+            return Err(
+                Error::config("no Stack runs in the controller's own namespace").with_hint("create it in another one")
+            );
+        }
+        let mut owner = STACKS.reference(stack);
+        owner["controller"] = true.into();
+        let policy = Policy::new(&stack.namespace, &shared.controller.service_accounts);
+        let operator = WithKeys {
+            factory: Kubernetes::confined(shared.client.clone(), &stack.namespace, owner, policy),
+            keys: spec.operator_keys.clone(),
+        };
+        let (spec, warnings) = (Arc::new(spec), Arc::<Mutex<BTreeSet<String>>>::default());
+        let (news, meta, source, noted) = (shared.news.clone(), stack.clone(), spec.clone(), warnings.clone());
+        let reporter = Reporter::new(move |progress| match progress {
+            Progress::Event(event) => news.relay(&meta, &event),
+            Progress::Warning(warning) if locked(&noted).len() < KEPT_WARNINGS => {
+                locked(&noted).insert(shorten(&source.describe(&warning), WARNING_LIMIT));
+            }
+            _ => {}
+        });
+        let environment = Environment::from_iter([("OCTO_STATE_DIR", state_dir(shared, stack).to_string_lossy())]);
+        let mut engine = Engine::new(environment)?.with_operator(operator).with_reporter(reporter);
+        if let Some(home) = home {
+            engine = engine.with_agent_host(InHome(Arc::downgrade(home)));
+        }
+        Ok(Self { engine, name: stack.name.clone(), spec, warnings })
+    }
+
+    /// What runs for a Stack, whatever is wrong with its spec.
+    pub async fn attach(shared: &Shared, stack: &Resource, home: Option<&Arc<Home>>) -> Result<Deployment> {
+        let tenant = Self::new(shared, &stack.metadata, Spec::bare(&stack.spec), home)?;
+        tenant.engine.attach(&tenant.spec.source(&tenant.name)).await
+    }
+
+    /// The project, unless the engine, the operator or the policy refuses it. The cluster is not contacted.
+    pub fn load(&self) -> Result<Project> {
+        let load = async {
+            let project = self.engine.load(&self.spec.source(&self.name)).await?;
+            project.render(false).await.map(|_| project)
+        };
+        // A large spec takes its time, and never yields.
+        tokio::task::block_in_place(|| Handle::current().block_on(load))
+    }
+
+    pub fn warnings(&self) -> Vec<String> {
+        locked(&self.warnings).iter().cloned().collect()
+    }
+}
+
+/// Gives the operator the keys that the spec may set.
+struct WithKeys {
+    factory: Kubernetes,
+    keys: Map<Value>,
+}
+
+#[async_trait]
+impl OperatorFactory for WithKeys {
+    fn name(&self) -> &str {
+        self.factory.name()
+    }
+
+    async fn open(&self, context: &Context) -> Result<Arc<dyn Operator>> {
+        let mut context = context.clone();
+        context.keys.clone_from(&self.keys);
+        self.factory.open(&context).await
+    }
+}
+
+/// Runs the agent as a task. On Kubernetes it is needed only for schedules that no CronJob can keep.
+struct InHome(Weak<Home>);
+
+#[async_trait]
+impl AgentHost for InHome {
+    async fn ensure(&self, deployment: &Deployment) -> Result<()> {
+        let home = self.0.upgrade().ok_or_else(|| Error::not_found("the Stack has gone"))?;
+        let (mut agent, deployment) = (locked(&home.agent), deployment.clone());
+        if agent.as_ref().is_none_or(|task| task.0.is_finished()) {
+            // Whoever asked for it finds that it doesn't answer, and tells of that.
+            *agent = Some(Task::spawn(async move { drop(deployment.run_agent().await) }));
+        }
+        Ok(())
+    }
+}

@@ -1,0 +1,320 @@
+//! The task of one generation of a Stack: applies it, then makes one pass for each wake-up.
+
+use std::sync::Arc;
+use std::time::Duration;
+
+use octo_core::engine::{ApplyOptions, Cancel, History, Outcome, RevisionSummary, Status};
+use octo_core::{Deployment, Error, ErrorKind, Project, Result};
+use serde_json::Value;
+use tokio::time::{Instant, sleep, timeout_at};
+
+use super::dispatch::Shared;
+use super::resources::{Meta, Resource, STACKS};
+use super::spec::Spec;
+use super::status::{self, Standing, Verdict};
+use super::tenant::{Home, Tenant};
+use super::{Backoff, removal};
+
+/// Changes come in bursts, and each pass costs a round of requests.
+const QUIET: Duration = Duration::from_millis(200);
+/// A pass without a wake-up. While a pod is starting, time alone changes the verdict on it.
+const RESYNC: Duration = Duration::from_secs(300);
+const RECHECK: Duration = Duration::from_secs(15);
+/// How long a change may keep other stacks from beginning theirs.
+const TURN: Duration = Duration::from_secs(15);
+/// How many repairs in a row come at once, and how long a rest makes up for them.
+const PROMPT_REPAIRS: u32 = 3;
+const REST: Duration = Duration::from_secs(60);
+const RETRY_HINT: &str = "edit the Stack, or give its annotation octocompose.dev/retry a new value";
+
+/// Returns when there is nothing left to do for this generation.
+pub(super) async fn serve(shared: &Shared, meta: &Meta, home: &Arc<Home>) -> Result<()> {
+    let Some(stack) = shared.resources.refresh(STACKS, meta).await? else { return Ok(()) };
+    let mut board = Board { shared, meta: stack.metadata.clone(), written: stack.status.clone() };
+    if stack.metadata.is_deleted() {
+        return removal::remove(&mut board, &stack).await;
+    }
+    let tenant = Spec::read(&stack.spec).and_then(|spec| Tenant::new(shared, meta, spec, Some(home)));
+    let project = match &tenant {
+        Ok(tenant) => tenant.load().map_err(|error| tenant.spec.describe(&error)),
+        Err(error) => Err(Spec::default().describe(error)),
+    };
+    let is_new = stack.status["observedGeneration"] != stack.metadata.generation;
+    let (deployment, verdict) = match &project {
+        Ok(project) => (project.deployment().clone(), Verdict::Applying),
+        Err(message) => {
+            if is_new {
+                shared.news.warn(meta, "Invalid", message);
+            }
+            let verdict = Verdict::Invalid(message.clone());
+            // Without the finalizer nothing was ever started for it.
+            if !stack.metadata.has_finalizer() {
+                return board.show(&verdict, None, None, |_| {}).await;
+            }
+            (Tenant::attach(shared, &stack, Some(home)).await?, verdict)
+        }
+    };
+    let Resource { metadata, status, .. } = stack;
+    let retry = metadata.annotations.retry.clone().filter(|retry| status["observedRetry"] != retry.as_str());
+    if project.is_ok() {
+        shared.resources.set_finalizer(meta, true).await?;
+        if is_new || retry.is_some() {
+            board.show(&verdict, None, None, |_| {}).await?;
+        }
+    }
+    let worker = Worker {
+        board,
+        apply_at: project.is_ok().then(Instant::now),
+        input: tenant.ok().zip(project.ok()),
+        deployment,
+        verdict,
+        is_retry: retry.is_some(),
+        attempts: Backoff::from_seconds(2),
+        repairs: Repairs { backoff: Backoff::from_seconds(1), in_a_row: 0, next: Instant::now() },
+        has_settled: false,
+    };
+    worker.run(home).await
+}
+
+/// Where a Stack's status is shown.
+pub(super) struct Board<'a> {
+    pub shared: &'a Shared,
+    meta: Meta,
+    written: Value,
+}
+
+impl Board<'_> {
+    /// Writes the status, if it differs from what is there.
+    pub async fn show(
+        &mut self,
+        verdict: &Verdict,
+        seen: Option<&Status>,
+        drift: Option<&str>,
+        complete: impl FnOnce(&mut Value),
+    ) -> Result<()> {
+        let mut status = Standing { generation: self.meta.generation, verdict, seen, drift }.after(&self.written);
+        complete(&mut status);
+        if status != self.written {
+            self.shared.resources.set_status(STACKS, &self.meta, None, &status).await?;
+            self.written = status;
+        }
+        Ok(())
+    }
+}
+
+struct Worker<'a> {
+    board: Board<'a>,
+    /// Unset if the spec is invalid. The last good revision is then kept running.
+    input: Option<(Tenant, Project)>,
+    deployment: Deployment,
+    verdict: Verdict,
+    apply_at: Option<Instant>,
+    /// The spec is to be applied even if it was the last to fail.
+    is_retry: bool,
+    attempts: Backoff,
+    repairs: Repairs,
+    /// The engine has ended a change in this task, and so has started the agent if one is needed.
+    has_settled: bool,
+}
+
+/// Spaces out repairs, so that the controller doesn't race whatever else keeps changing an object.
+struct Repairs {
+    backoff: Backoff,
+    in_a_row: u32,
+    next: Instant,
+}
+
+impl Repairs {
+    fn note(&mut self, succeeded: bool) {
+        self.in_a_row = self.in_a_row.saturating_add(1);
+        let is_prompt = succeeded && self.in_a_row < PROMPT_REPAIRS;
+        self.next = Instant::now() + if is_prompt { Duration::ZERO } else { self.backoff.next() };
+    }
+
+    fn forget_after_a_rest(&mut self) {
+        if self.next.elapsed() > REST {
+            self.in_a_row = 0;
+            self.backoff.reset();
+        }
+    }
+}
+
+impl Worker<'_> {
+    async fn run(mut self, home: &Home) -> ! {
+        let mut troubles = Backoff::from_seconds(1);
+        loop {
+            let next = match self.pass().await {
+                Ok(next) => {
+                    troubles.reset();
+                    next
+                }
+                // Someone is at work with octoctl, and what they are in the middle of looks like drift.
+                Err(error) if error.kind() == ErrorKind::Locked => Instant::now() + Duration::from_secs(1),
+                Err(error) => {
+                    if troubles.attempts == 0 {
+                        self.board.shared.news.warn(&self.board.meta, "Trouble", error.message());
+                    }
+                    Instant::now() + troubles.next().min(RECHECK)
+                }
+            };
+            let _ = timeout_at(self.apply_at.map_or(next, |at| at.min(next)), home.wake.notified()).await;
+            sleep(QUIET).await;
+        }
+    }
+
+    /// Gives the time of the next pass, should nothing come before.
+    async fn pass(&mut self) -> Result<Instant> {
+        if self.apply_at.take_if(|at| *at <= Instant::now()).is_some() {
+            self.apply().await;
+        }
+        let (plan, seen) = {
+            let _turn = self.board.shared.looks.acquire().await;
+            futures::try_join!(self.deployment.drift(), self.deployment.status(&[]))?
+        };
+        if matches!(self.verdict, Verdict::Applied(number) if seen.revision != Some(number)) {
+            // Someone ran `octoctl start`, `rollback` or `down`, but the Stack has the last word.
+            (self.verdict, self.apply_at) = (Verdict::Applying, Some(Instant::now()));
+        }
+        let causes: Vec<String> = plan.changes().map(|change| format!("{}: {}", change.name, change.cause)).collect();
+        let drift = Some(causes.join("; ")).filter(|drift| !drift.is_empty());
+        let is_unsettled = seen.outcome == Some(Outcome::Unfinished) || !self.has_settled;
+        let needs_repair = (drift.is_some() || is_unsettled) && seen.revision.is_some();
+        let is_due = needs_repair && self.verdict != Verdict::Applying && self.repairs.next <= Instant::now();
+        if is_due {
+            self.deployment.status_at_rest().await?;
+        }
+        self.show(&seen, drift.as_deref()).await?;
+        if is_due {
+            self.repair(drift.as_deref()).await?;
+        }
+        let is_waiting = seen.revision.is_some() && status::unready(&seen).is_some();
+        Ok(if needs_repair { self.repairs.next } else { Instant::now() + if is_waiting { RECHECK } else { RESYNC } })
+    }
+
+    async fn show(&mut self, seen: &Status, drift: Option<&str>) -> Result<()> {
+        let warnings = self.input.as_ref().map(|(tenant, _)| tenant.warnings()).unwrap_or_default();
+        let retry = self.board.meta.annotations.retry.clone().filter(|_| !self.is_retry);
+        let complete = |status: &mut Value| {
+            status["warnings"] = warnings.into();
+            if let Some(retry) = retry {
+                status["observedRetry"] = retry.into();
+            }
+        };
+        self.board.show(&self.verdict, Some(seen), drift, complete).await
+    }
+
+    async fn apply(&mut self) {
+        let Some((tenant, project)) = &self.input else { return };
+        let (verdict, tries_again) = match in_turn(self.board.shared, attempt(project, self.is_retry)).await {
+            Ok(Attempt::Applied(number)) => (Verdict::Applied(number), false),
+            Ok(Attempt::Failed { history, error }) => {
+                self.is_retry = false;
+                let last = history.revisions.last().cloned().unwrap_or_default();
+                let cause = error.map(|error| tenant.spec.describe(&error)).or(last.error).unwrap_or_default();
+                let (number, tries_again) = (last.revision, is_harmless_to_repeat(&history));
+                let verdict = match (last.outcome, history.current) {
+                    (Outcome::RolledBack, Some(good)) => Verdict::RolledBack(format!(
+                        "revision {number} failed, and was rolled back to revision {good}; {RETRY_HINT}: {cause}"
+                    )),
+                    _ if tries_again => Verdict::Failed(format!("the start failed, and will be tried again: {cause}")),
+                    _ => Verdict::Failed(format!(
+                        "revision {number} failed, and is left as it is; {RETRY_HINT}: {cause}"
+                    )),
+                };
+                (verdict, tries_again)
+            }
+            Err(error) => {
+                let verdict = Verdict::Retrying(tenant.spec.describe(&error));
+                if verdict != self.verdict {
+                    self.board.shared.news.warn(&self.board.meta, "Retrying", &tenant.spec.describe(&error));
+                }
+                (verdict, true)
+            }
+        };
+        if matches!(verdict, Verdict::Applied(_)) {
+            (self.is_retry, self.has_settled) = (false, true);
+            self.attempts.reset();
+        }
+        self.apply_at = tries_again.then(|| Instant::now() + self.attempts.next());
+        self.verdict = verdict;
+    }
+
+    async fn repair(&mut self, drift: Option<&str>) -> Result<()> {
+        let (shared, meta) = (self.board.shared, &self.board.meta);
+        if let Some(drift) = drift {
+            shared.news.warn(meta, "Drifted", drift);
+        }
+        self.repairs.forget_after_a_rest();
+        match in_turn(shared, self.deployment.repair(&Cancel::default())).await {
+            Err(error) if error.kind() == ErrorKind::Locked => return Err(error),
+            Err(error) => {
+                shared.news.warn(meta, "RepairFailed", error.message());
+                self.repairs.note(false);
+            }
+            Ok(applied) => {
+                if !applied.changed.is_empty() {
+                    shared.news.tell(meta, "Repaired", &applied.changed.join(", "));
+                }
+                self.repairs.note(true);
+                self.has_settled = true;
+            }
+        }
+        Ok(())
+    }
+}
+
+enum Attempt {
+    Applied(u32),
+    /// The spec is the history's last revision, which failed: now, with `error`, or before.
+    Failed {
+        history: History,
+        error: Option<Error>,
+    },
+}
+
+/// An error means that no revision has failed, so there is no reason not to try again.
+async fn attempt(project: &Project, is_retry: bool) -> Result<Attempt> {
+    let (before, options) = (project.deployment().history().await?, ApplyOptions::default());
+    // With no current revision, what failed was an earlier Stack of this name.
+    let outcome = if is_retry || before.current.is_none() || is_harmless_to_repeat(&before) {
+        project.apply(&options).await.map(Some)
+    } else {
+        project.converge(&options).await
+    };
+    let error = match outcome {
+        Ok(Some(applied)) => return Ok(Attempt::Applied(applied.revision)),
+        Ok(None) => return Ok(Attempt::Failed { history: before, error: None }),
+        Err(error) => error,
+    };
+    let history = project.deployment().history().await?;
+    let last = history.revisions.last();
+    if last.is_some_and(has_failed) && last != before.revisions.last() {
+        return Ok(Attempt::Failed { history, error: Some(error) });
+    }
+    Err(error)
+}
+
+fn has_failed(summary: &RevisionSummary) -> bool {
+    matches!(summary.outcome, Outcome::Failed | Outcome::RolledBack)
+}
+
+/// Whether a stack has failed without ever having run. What it lacks, such as a Secret or an image, often comes a
+/// moment after it, and there is nothing yet to disturb.
+fn is_harmless_to_repeat(history: &History) -> bool {
+    let is_harmless = |summary: &RevisionSummary| {
+        matches!(summary.outcome, Outcome::Failed | Outcome::Unfinished)
+            && !summary.migrations.iter().any(|step| step.irreversible)
+    };
+    let ended_badly = history.revisions.last().is_some_and(|last| last.outcome == Outcome::Failed);
+    ended_badly && history.revisions.iter().all(is_harmless)
+}
+
+/// Does a change once fewer than the most are under way. One that takes long goes on, but no longer counts.
+pub(super) async fn in_turn<T>(shared: &Shared, change: impl Future<Output = T>) -> T {
+    let (turn, mut change) = (shared.changes.acquire().await, Box::pin(change));
+    if let Ok(done) = tokio::time::timeout(TURN, &mut change).await {
+        return done;
+    }
+    drop(turn);
+    change.await
+}
