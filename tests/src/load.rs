@@ -47,4 +47,3 @@ impl Drop for Load {
         self.done.store(true, Ordering::SeqCst);
     }
 }
-

@@ -47,7 +47,9 @@ pub fn fixture() -> PathBuf {
 }
 
 fn built(name: &str) -> PathBuf {
-    let path = std::env::current_exe().unwrap().ancestors().nth(2).unwrap().join(name);
+    // Tests are in `deps`, one folder below the programs and the benchmarks.
+    let me = std::env::current_exe().unwrap();
+    let path = me.ancestors().skip(1).find(|dir| !dir.ends_with("deps")).unwrap().join(name);
     assert!(path.exists(), "{} is missing: run `cargo build --workspace` first", path.display());
     path
 }

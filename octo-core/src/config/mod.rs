@@ -121,8 +121,6 @@ pub(crate) struct Loaded {
     pub environment: Environment,
     /// Every local file that was read, or looked for in vain, for `reconcile --watch`.
     pub files: Vec<PathBuf>,
-    /// Every `key` that an include names.
-    pub keys: Vec<String>,
     merged: load::Merged,
 }
 

@@ -7,8 +7,11 @@ use crate::model::{Service, Stack};
 
 /// What `config show` prints. `text` turns each string with placeholders into what is shown; `$` is doubled after it.
 pub(crate) fn show(stack: &Stack, text: &dyn Fn(&str) -> String) -> Json {
-    let services: serde_json::Map<_, _> =
-        stack.services.iter().map(|(name, service)| (name.clone(), show_service(service, stack.shown.get(name)))).collect();
+    let services: serde_json::Map<_, _> = stack
+        .services
+        .iter()
+        .map(|(name, service)| (name.clone(), show_service(service, stack.shown.get(name))))
+        .collect();
     let values = stack.values.iter().map(|(name, values)| (name.clone(), values.clone()));
     let configs = stack.configs.iter().map(|(name, config)| (name.clone(), json!(config))).chain(values);
     let sections = [
@@ -46,7 +49,9 @@ fn show_service(service: &Service, used_up: Option<&Json>) -> Json {
 
 fn lay_over(base: &mut Json, over: &Json) {
     match over {
-        Json::Object(fields) if !fields.is_empty() => fields.iter().for_each(|(key, value)| lay_over(&mut base[key], value)),
+        Json::Object(fields) if !fields.is_empty() => {
+            fields.iter().for_each(|(key, value)| lay_over(&mut base[key], value))
+        }
         other => base.clone_from(other),
     }
 }

@@ -90,7 +90,10 @@ pub(super) fn mount(text: &str) -> Result<(Json, Option<Error>)> {
         }
     }
     let hint = "the options are ro, rw, nocopy, z, Z and the modes of propagation, such as rshared";
-    Ok((mount, unknown.map(|option| Error::config(format!("a mount has no option `{}`", brief(option))).with_hint(hint))))
+    Ok((
+        mount,
+        unknown.map(|option| Error::config(format!("a mount has no option `{}`", brief(option))).with_hint(hint)),
+    ))
 }
 
 /// `SOURCE[:TARGET[:PERMISSIONS]]`

@@ -255,9 +255,13 @@ impl<'r, 'a> Reader<'r, 'a> {
                 let Some(text) = self.known(address, key) else { continue };
                 let split = unsplit.and_then(|_| text.split_once('=').or(text.split_once(':')));
                 let (name, ip) = split.unwrap_or((name, if unsplit.is_some() { "" } else { &text }));
-                if ip.is_empty() || name.is_empty() || name.contains(char::is_control) || ip.contains(char::is_control) {
+                if ip.is_empty() || name.is_empty() || name.contains(char::is_control) || ip.contains(char::is_control)
+                {
                     self.keep::<()>(address.at, Err(Error::config(format!("an entry of `{key}` is not HOST=ADDRESS"))));
-                } else if self.keep(address.at, self.context.budget.spend(1, name.len() * ip.split(',').count())).is_some() {
+                } else if self
+                    .keep(address.at, self.context.budget.spend(1, name.len() * ip.split(',').count()))
+                    .is_some()
+                {
                     hosts.extend(ip.split(',').map(|ip| format!("{name}={}", ip.trim_matches(['[', ']']))));
                 }
             }

@@ -19,13 +19,18 @@ pub(super) enum Mode {
     Converge,
     /// A control loop with no new input: as `Converge`, and no step or job runs.
     Repair,
-    /// After a reboot, or back to an earlier revision: manual stops stay, and no step or job runs.
+    /// After a reboot, or back to an earlier revision: manual stops stay, and no `init` step or job runs.
     Restore,
 }
 
 impl Mode {
     pub fn runs_steps(self) -> bool {
         matches!(self, Self::Start | Self::Converge)
+    }
+
+    /// Going back to an earlier secret must tell the provider too, or the consumer is locked out.
+    pub fn runs_joins(self) -> bool {
+        self != Self::Repair
     }
 }
 
@@ -226,6 +231,8 @@ impl Planner<'_> {
                     .flat_map(|old| old.actions_on(Moment::BeforeUpgrade))
                     .map(|name| format!("action {name}")),
             );
+        }
+        if self.mode.runs_joins() {
             for (_, provider, steps) in entry.due_joins(self.intent) {
                 planned.steps.extend(steps.iter().map(|step| format!("join {provider}: {}", tool::describe(step))));
             }

@@ -34,7 +34,8 @@ pub(crate) fn write_lock(dir: &Path, charts: &[Chart]) -> Result<()> {
         entry
     };
     // An unverified chart is listed only to keep it at the version that it was moved to.
-    let charts: Vec<_> = charts.iter().filter(|chart| !chart.sha256.is_empty() || chart.url != chart.include).map(entry).collect();
+    let charts: Vec<_> =
+        charts.iter().filter(|chart| !chart.sha256.is_empty() || chart.url != chart.include).map(entry).collect();
     let charts_text = to_yaml(&json!({"charts": charts}));
     let text = format!("# Written by octoctl. Keep it under version control.\nversion: {LOCK_FORMAT}\n{charts_text}");
     let path = dir.join(LOCK_FILE);
@@ -110,7 +111,8 @@ impl Loader<'_> {
         let document = document.unwrap_or_default();
         let text = |node: &Node, key: &str| Some(node.get(key)?.text()?.to_owned());
         let chart = |entry: &Node| {
-            let (include, url, sha256) = (text(entry, "include")?, text(entry, "url")?, text(entry, "sha256").unwrap_or_default());
+            let (include, url, sha256) =
+                (text(entry, "include")?, text(entry, "url")?, text(entry, "sha256").unwrap_or_default());
             Some(Chart { include, url, sha256, version: text(entry, "version"), ..Chart::default() })
         };
         let charts = document.get("charts").and_then(|charts| charts.items().map(chart).collect());
@@ -199,7 +201,10 @@ impl Loader<'_> {
         let fetch = Fetch { url: chart.url.clone(), signature, sha256, key: chart.key.clone(), insecure: false };
         let mut fetched = plugins.fetch(&fetch, inputs.reporter).await;
         // A checksum in the lock stands in for a signature, so it must be known whether the waiver was needed.
-        if self.source.insecure && fetch.sha256.is_none() && fetched.as_ref().is_err_and(|error| error.kind() == crate::ErrorKind::Untrusted) {
+        if self.source.insecure
+            && fetch.sha256.is_none()
+            && fetched.as_ref().is_err_and(|error| error.kind() == crate::ErrorKind::Untrusted)
+        {
             request.unverified = true;
             fetched = plugins.fetch(&Fetch { insecure: true, ..fetch }, inputs.reporter).await;
         }

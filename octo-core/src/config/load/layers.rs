@@ -300,8 +300,11 @@ impl<'a> Loader<'a> {
         let literal = if file.plain { untemplated_values(document) } else { HashSet::new() };
         document.each_scalar(&mut |text, style, at| {
             let braces = text.contains("{{");
-            if file.plain && ["<replica>", "<files>", "<computed>", "<port ", "<param "].iter().any(|mark| text.contains(mark)) {
-                let warning = self.files.error(at, "this looks like what `config show` prints for a value that is known late");
+            if file.plain
+                && ["<replica>", "<files>", "<computed>", "<port ", "<param "].iter().any(|mark| text.contains(mark))
+            {
+                let warning =
+                    self.files.error(at, "this looks like what `config show` prints for a value that is known late");
                 self.reports.warn(warning.with_hint("here it is plain text; start the stack from its original files"));
             }
             let is_template = || ["secrets.", "service.", "endpoints."].iter().any(|name| uses(text, name));

@@ -119,7 +119,7 @@ pub(crate) async fn load(source: &Source, inputs: &Inputs<'_>) -> Result<Loaded>
     if let Some((_, service)) = loader.tree.entries_at(&["services"]).nth(SERVICES) {
         return Err(loader.files.error(service.at, "a stack can't have more than 10,000 services"));
     }
-    let (variables, keys, mut watched) = (loader.variables(), loader.keys, loader.watched);
+    let (variables, mut watched) = (loader.variables(), loader.watched);
     let mut merged = Merged {
         source: source.clone(),
         dir: found.dir.clone(),
@@ -159,7 +159,6 @@ pub(crate) async fn load(source: &Source, inputs: &Inputs<'_>) -> Result<Loaded>
         operators: early.operators,
         environment: found.environment.clone(),
         files: watched,
-        keys,
         merged,
     })
 }

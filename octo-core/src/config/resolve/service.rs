@@ -8,10 +8,10 @@ use super::Resolver;
 use super::select::Draft;
 use crate::config::files;
 use crate::config::keys::{Kind, ROOT, SERVICE};
+use crate::config::limits::Reports;
 use crate::config::load::Attachment;
 use crate::config::read::dotenv::EnvFile;
 use crate::config::template::Scope;
-use crate::config::limits::Reports;
 use crate::config::tree::Node;
 use crate::config::typed::Reader;
 use crate::model::{Build, Dependency, JobPolicy, Map, Rendered, Repo, Service, Step};
@@ -25,7 +25,8 @@ impl<'a> Resolver<'_, 'a> {
         (service.depends_on, service.octocompose.requires) = (draft.depends_on, draft.requires);
         let mut shown = self.used_up_keys(index, &draft.unmet);
         if let Some(hooks) = self.reader(scope).field(&slot.node, &SERVICE, "pre_start") {
-            let steps = self.reader(scope).keep(slot.node.get("pre_start").unwrap_or(&slot.node).at, init_steps(&hooks));
+            let steps =
+                self.reader(scope).keep(slot.node.get("pre_start").unwrap_or(&slot.node).at, init_steps(&hooks));
             service.octocompose.init.splice(..0, steps.unwrap_or_default());
             shown["pre_start"] = hooks;
         }
@@ -76,7 +77,10 @@ impl<'a> Resolver<'_, 'a> {
             shown["depends_on"] = json!(unmet);
         }
         if let Some(Json::Array(files)) = self.reader(Scope::of(index)).field(node, &SERVICE, "label_file") {
-            shown["label_file"] = files.into_iter().map(|file| if file["required"] == false { file } else { file["path"].clone() }).collect();
+            shown["label_file"] = files
+                .into_iter()
+                .map(|file| if file["required"] == false { file } else { file["path"].clone() })
+                .collect();
         }
         for (key, provision) in node.entries_at(&["octocompose", "provides"]) {
             let mut scope = Scope::only_shown();

@@ -136,8 +136,11 @@ impl Checker<'_> {
             let Some(wanted) = &service.container_name else { continue };
             let path = ["services", name, "container_name"];
             let fault = match owners.insert((&service.octocompose.target, wanted), name) {
-                _ if !is_name(wanted) => Error::config(format!("`{}` is not a valid name", brief(wanted))).with_hint(NAME_RULE),
-                Some(other) => Error::config(format!("`{name}` and `{other}` have the same `container_name`")).with_hint("change or remove one"),
+                _ if !is_name(wanted) => {
+                    Error::config(format!("`{}` is not a valid name", brief(wanted))).with_hint(NAME_RULE)
+                }
+                Some(other) => Error::config(format!("`{name}` and `{other}` have the same `container_name`"))
+                    .with_hint("change or remove one"),
                 None => continue,
             };
             self.report(&path, Err(fault));
@@ -161,7 +164,8 @@ impl Checker<'_> {
             self.require(is_bare, &["volumes", key, "external"], message);
         }
         let for_swarm = [("secrets", "driver"), ("secrets", "driver_opts"), ("secrets", "template_driver")];
-        let of_secrets = for_swarm.into_iter().flat_map(|(section, key)| secrets.keys().map(move |name| [section, name, key]));
+        let of_secrets =
+            for_swarm.into_iter().flat_map(|(section, key)| secrets.keys().map(move |name| [section, name, key]));
         for path in of_secrets.chain(configs.keys().map(|name| ["configs", name, "template_driver"])) {
             if self.merged.tree.find(&path).is_some() {
                 let warning = self.merged.error(&path, format!("`{}` is ignored", path[2]));

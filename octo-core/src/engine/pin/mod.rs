@@ -270,9 +270,14 @@ impl Pinning<'_> {
             return Ok(());
         }
         let key = if service.entrypoint.is_some() { "entrypoint" } else { "command" };
+        let hint = match (dir.join(&program).is_file(), program.contains('/')) {
+            (true, true) => format!("make it executable: chmod +x {program}"),
+            (true, false) => format!("for the file in this folder, write ./{program}"),
+            (false, _) => "install it, give its path, or name it under `repos.services`".to_owned(),
+        };
         Err(Error::config(format!("{}: there is no executable `{program}`", entry.name))
             .at(self.project.loaded.place(&["services", &entry.name, key]))
-            .with_hint("install it, give its path, or name it under `repos.services`"))
+            .with_hint(hint))
     }
 }
 

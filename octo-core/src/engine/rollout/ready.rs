@@ -3,6 +3,7 @@
 use std::time::{Duration, Instant};
 
 use futures::StreamExt;
+use tokio::sync::watch;
 
 use super::Rollout;
 use crate::engine::health::HealthCheck;
@@ -55,7 +56,8 @@ struct Vigil<'a> {
     /// Since when each instance has run without passing the backend's checks.
     unready_since: Map<Instant>,
     last: Option<Unit>,
-    waiting_for: String,
+    /// Probes tell of their last failure here while they run.
+    waiting_for: watch::Sender<String>,
 }
 
 impl Rollout<'_> {
@@ -99,7 +101,7 @@ impl Rollout<'_> {
             earlier_ended,
             unready_since: Map::new(),
             last: None,
-            waiting_for: String::new(),
+            waiting_for: watch::Sender::default(),
         };
 
         let watched = self.unless_aborted(async {
@@ -107,8 +109,9 @@ impl Rollout<'_> {
         });
         match watched.await {
             Err(error) if error.kind() == crate::ErrorKind::Failed => {
-                let message = match error.hint().filter(|_| !vigil.waiting_for.is_empty()) {
-                    Some(_) => format!("{} {}: {}", entry.name, error.message(), vigil.waiting_for),
+                let waiting_for = vigil.waiting_for.send_replace(String::new());
+                let message = match error.hint().filter(|_| !waiting_for.is_empty()) {
+                    Some(_) => format!("{} {}: {waiting_for}", entry.name, error.message()),
                     None => format!("{} {}", entry.name, error.message()),
                 };
                 let lines = error.details().iter().cloned().chain(self.last_lines(entry, vigil.last.as_ref()).await);
@@ -127,14 +130,15 @@ impl Rollout<'_> {
                 Sight::Done => return Ok(()),
                 Sight::Up(instances) => instances,
                 Sight::Waiting(what) => {
-                    vigil.waiting_for = what;
+                    vigil.waiting_for.send_replace(what);
                     sight = self.look(vigil, &mut updates).await?;
                     continue;
                 }
             };
             let (entry, expectation, checks, unit) =
                 (vigil.entry, vigil.expectation, vigil.checks.clone(), vigil.last.clone().unwrap_or_default());
-            let (told, heard) = tokio::sync::watch::channel(String::new());
+            let told = vigil.waiting_for.clone();
+            told.send_replace(String::new());
             let proving = self.prove(entry, expectation, &checks, &unit, &instances, &told);
             tokio::pin!(proving);
             let is_same = |now: &[Instance]| now.iter().map(run_of).eq(instances.iter().map(run_of));
@@ -152,7 +156,7 @@ impl Rollout<'_> {
                     }
                     next = self.look(vigil, &mut updates) => match next? {
                         Sight::Up(now) if is_same(&now) && has_looked_since => return Ok(()),
-                        Sight::Up(now) if is_same(&now) => vigil.waiting_for.clone_from(&heard.borrow()),
+                        Sight::Up(now) if is_same(&now) => {}
                         other => break other,
                     },
                 }
@@ -184,7 +188,7 @@ impl Rollout<'_> {
         checks: &[HealthCheck],
         unit: &Unit,
         instances: &[Instance],
-        told: &tokio::sync::watch::Sender<String>,
+        told: &watch::Sender<String>,
     ) -> Result<()> {
         let ours = checks.iter().filter(|check| !check.by_backend);
         let probes: Vec<_> = instances
@@ -215,7 +219,7 @@ impl Rollout<'_> {
         check: &HealthCheck,
         unit: &Unit,
         instance: &Instance,
-        told: &tokio::sync::watch::Sender<String>,
+        told: &watch::Sender<String>,
     ) -> Result<()> {
         let (began, mut pause, mut passes, mut failures) = (Instant::now(), Duration::from_millis(10), 0, 0);
         loop {

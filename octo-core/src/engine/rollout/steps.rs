@@ -92,7 +92,7 @@ impl Rollout<'_> {
 
     /// Runs each provider's `joined` steps for this consumer, unless they have run as they are.
     pub(super) async fn join_providers(&self, entry: &Entry) -> Result<()> {
-        if entry.joined.is_empty() || !self.mode.runs_steps() {
+        if entry.joined.is_empty() || !self.mode.runs_joins() {
             return Ok(());
         }
         for (key, name, steps) in entry.due_joins(&self.change.intent().await) {

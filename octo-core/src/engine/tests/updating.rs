@@ -161,3 +161,27 @@ async fn history_is_bounded() {
     let files = std::fs::read_dir(deployment.dir()).unwrap().flatten();
     assert_eq!(files.filter(|file| file.file_name().to_string_lossy().starts_with("revision-")).count(), 20);
 }
+
+#[tokio::test]
+async fn a_timeout_tells_why_the_check_last_failed() {
+    let rig = Rig::new(Granularity::Replica);
+    rig.write("services: {api: {<<: *quick, healthcheck: {test: [CMD, 'false'], start_period: 1h}}}");
+    let options = ApplyOptions { timeout: Some(std::time::Duration::from_secs(2)), ..ApplyOptions::default() };
+    let error = rig.try_start(&options).await.unwrap_err();
+    assert!(error.message().starts_with("api was not ready within 2s: "), "{error:?}");
+    assert!(error.message().contains("status 1"), "{error:?}");
+}
+
+#[tokio::test]
+async fn a_rollback_joins_the_provider_as_the_earlier_revision_did() {
+    let stack = |password: &str| {
+        let joined = format!("[{{tool: run, args: [sh, -c, 'echo {password} >> /granted']}}]");
+        let provides = format!("octocompose: {{provides: {{sql: {{interface: sql, joined: {joined}}}}}}}");
+        pair("one", password, &provides).replace("depends_on", "octocompose: {requires: {sql: sql}}, depends_on")
+    };
+    let rig = Rig::new(Granularity::Replica);
+    rig.start(&stack("old")).await;
+    rig.fail_to_start(&crashing(&stack("new"))).await;
+    assert_eq!(rig.versions("web"), ["old"]);
+    assert_eq!(rig.backend.file("/granted").unwrap(), "old\nnew\nold\n");
+}

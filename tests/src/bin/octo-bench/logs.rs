@@ -16,7 +16,9 @@ fn capture(bytes: u64) -> (Duration, Duration, f64) {
     let sandbox = Sandbox::new(Backend::BareMetal);
     // Big enough that nothing is rotated away.
     let logging = "logging: {options: {max-size: 2g}}";
-    sandbox.stack(&services(1, |_| format!("command: [sh, -c, '{}'], octocompose: {{job: always}}, {logging}", flood(bytes))));
+    sandbox.stack(&services(1, |_| {
+        format!("command: [sh, -c, '{}'], octocompose: {{job: always}}, {logging}", flood(bytes))
+    }));
     let took = time_ours(&sandbox, "start");
     let peak = our_processes(&sandbox).into_iter().map(|pid| figure(pid, "status", "\nVmHWM:")).max().unwrap_or(0);
     assert_eq!(sandbox.run("logs --tail 100").ok().lines().len(), 100);

@@ -41,7 +41,11 @@ fn on(backend: Backend) {
     let share = 100.0 * cpu_time(running.pid()).saturating_sub(used).as_secs_f64() / idle.as_secs_f64();
     let wrote = files != changed();
     let idling = format!("{share:.2}% of a core, {}", if wrote { "writes" } else { "no writes" });
-    state(&format!("`reconcile` idle over {count} services, {operator}"), &idling, Some(("1%, no writes", share < 1.0 && !wrote)));
+    state(
+        &format!("`reconcile` idle over {count} services, {operator}"),
+        &idling,
+        Some(("1%, no writes", share < 1.0 && !wrote)),
+    );
 
     let delays = (0..5).map(|n| {
         let (name, status) = (format!("s{n}"), sandbox.status());

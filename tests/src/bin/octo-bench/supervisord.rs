@@ -28,7 +28,13 @@ pub fn run() {
         compare(&what("`status`"), status, ("supervisord", their_status), Some(0.1));
         compare(&what("restart after a crash"), restart, ("supervisord", their_restart), Some(0.05));
         let [ours, theirs] = memory;
-        ratio(&what("memory"), &format!("{ours:.1} MB"), &format!("supervisord {theirs:.1} MB"), ours / theirs, Some(0.5));
+        ratio(
+            &what("memory"),
+            &format!("{ours:.1} MB"),
+            &format!("supervisord {theirs:.1} MB"),
+            ours / theirs,
+            Some(0.5),
+        );
     }
 }
 
