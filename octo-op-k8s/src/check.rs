@@ -46,7 +46,6 @@ pub(crate) fn limits() -> Vec<KeyLimit> {
     [
         KeyLimit::everywhere(),
         KeyLimit::ignored(&of_the_node, &format!("the cluster decides that; {elsewhere}")),
-        KeyLimit::ignored(&["deploy.rollback_config"], "a rollback follows that revision's `deploy.update_config`"),
         KeyLimit::refused(&["volumes_from", "volume_driver"], "mount named volumes in each service that needs them"),
         KeyLimit::refused(
             &["devices", "device_cgroup_rules"],
