@@ -78,7 +78,9 @@ fn node<'a>(tag: &str, arguments: impl IntoIterator<Item = &'a str>) -> String {
 
 /// Text that is `variants[replica]`, for a template that branches on the replica's number.
 pub(crate) fn per_replica(variants: &[String]) -> String {
-    node("each", variants.iter().map(String::as_str))
+    // The last one holds for all further replicas. Without its repeats, scaling leaves a workload's hash as it is.
+    let repeats = variants.windows(2).rev().take_while(|pair| pair[0] == pair[1]).count();
+    node("each", variants[..variants.len() - repeats].iter().map(String::as_str))
 }
 
 /// Applies a template function to text: at once if its arguments are known, otherwise when they are.

@@ -86,6 +86,7 @@ impl Project {
                 Some(HealthStatusEnum::UNHEALTHY) => Health::Unhealthy,
                 _ => Health::None,
             };
+            instance.failing_since = failing_since(seen).filter(|_| instance.health == Health::Starting);
         } else {
             instance.exit_code = (instance.started.is_some() || error.is_some()).then_some(code);
             instance.reason = error.or((state.oom_killed == Some(true)).then(|| "OOMKilled".into()));
@@ -96,6 +97,15 @@ impl Project {
     pub fn is_local(&self) -> bool {
         self.client.endpoint.socket().is_some()
     }
+}
+
+/// When the first of the latest probes began, if as many as its `retries` have failed. The engine keeps five.
+fn failing_since(seen: &ContainerInspectResponse) -> Option<Timestamp> {
+    let retries = seen.config.as_ref()?.healthcheck.as_ref()?.retries.filter(|retries| *retries > 0).unwrap_or(3);
+    let probes = seen.state.as_ref()?.health.as_ref()?.log.as_ref()?;
+    let failed = probes.iter().rev().take_while(|probe| probe.exit_code != Some(0));
+    let began = failed.take(5).nth(retries.min(5) as usize - 1)?.start?;
+    Timestamp::from_nanosecond(began.unix_timestamp_nanos()).ok()
 }
 
 /// Where a container's ports are published. One bound to every address is found at `engine_host`.

@@ -55,6 +55,23 @@ impl Installed {
         run(lab::kubectl_command().args(["--namespace", &self.home]).args(args))
     }
 
+    /// The process of one of its pods. The lab's node is this host.
+    #[track_caller]
+    pub fn process_of(&self, pod: &str) -> u32 {
+        let holds = |pid: u32, file: &str, entry: String| {
+            let content = std::fs::read(format!("/proc/{pid}/{file}")).unwrap_or_default();
+            content.split(|byte| *byte == 0).any(|found| found == entry.as_bytes())
+        };
+        let is_it = |pid: &u32| {
+            holds(*pid, "cmdline", format!("--namespace={}", self.home))
+                && holds(*pid, "environ", format!("HOSTNAME={pod}"))
+        };
+        let pids =
+            std::fs::read_dir("/proc").unwrap().flatten().filter_map(|entry| entry.file_name().to_str()?.parse().ok());
+        let [pid] = pids.filter(is_it).collect::<Vec<_>>()[..] else { panic!("{pod} has not exactly one process") };
+        pid
+    }
+
     /// The name of the pod that holds the Lease, or held it last.
     #[track_caller]
     pub fn leader(&self) -> String {

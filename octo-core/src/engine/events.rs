@@ -81,7 +81,7 @@ impl Lookout {
                 let key = (unit.identity.name.clone(), instance.id.clone());
                 let name = match entry.filter(|entry| entry.replicas() > 1) {
                     Some(_) if is_workload => format!("{service} ({})", instance.id),
-                    Some(_) => format!("{service}-{}", unit.identity.replica + 1),
+                    Some(_) => format!("{service}-{}", unit.identity.replica.saturating_add(1)),
                     None => service.clone(),
                 };
                 let mut tell = |kind: EventKind, subject: String, run: &Instance, what: String| {

@@ -145,9 +145,10 @@ impl Runner {
 }
 
 /// A verdict on one run of one instance. Losing it only costs a probe.
-#[derive(Serialize, Deserialize, PartialEq)]
+#[derive(Serialize, Deserialize)]
 struct Recorded {
     started: Option<Timestamp>,
+    since: Timestamp,
     health: Health,
     reason: String,
 }
@@ -165,8 +166,9 @@ impl Deployment {
 
     /// Records a verdict for `status`.
     pub(super) fn record_health(&self, unit: &Unit, instance: &Instance, health: Health, reason: &str) {
-        let verdict = Recorded { started: instance.started, health, reason: reason.to_owned() };
-        if self.recorded_health(unit, instance).as_ref() != Some(&verdict) {
+        let verdict =
+            Recorded { started: instance.started, since: Timestamp::now(), health, reason: reason.to_owned() };
+        if self.recorded_health(unit, instance).is_none_or(|known| known.health != health || known.reason != reason) {
             let _ = files::replace(
                 &self.verdict_file(unit, instance),
                 &serde_json::to_vec(&verdict).unwrap_or_default(),
@@ -195,6 +197,10 @@ impl Deployment {
             return backends;
         }
         match self.recorded_health(unit, instance) {
+            // The backend never saw the check pass, so it still excuses the failures as those of a slow start.
+            Some(Recorded { since, .. }) if instance.failing_since.is_some_and(|failing| failing > since) => {
+                (Health::Unhealthy, None)
+            }
             Some(Recorded { health, reason, .. }) => (health, Some(reason).filter(|reason| !reason.is_empty())),
             None => (Health::Starting, None),
         }

@@ -118,7 +118,7 @@ impl Finder {
                     if !known.contains(&key) {
                         let label = match (several, target.has_workloads()) {
                             (false, _) => service.clone(),
-                            (true, false) => format!("{service}-{}", seen.unit.identity.replica + 1),
+                            (true, false) => format!("{service}-{}", seen.unit.identity.replica.saturating_add(1)),
                             (true, true) if instance.id.contains(service.as_str()) => instance.id.clone(),
                             (true, true) => format!("{service}-{}", instance.id),
                         };

@@ -31,6 +31,8 @@ record! {
         state: State,
         /// The backend's own verdict, if it has one.
         health: Health,
+        /// While that verdict is still `starting`: since when the backend's check has failed as often as it may.
+        failing_since: Option<Timestamp>,
         /// How often the backend has restarted it since it was last applied.
         restarts: u32,
         /// Of the last time it ended; 128 plus the number for a signal.

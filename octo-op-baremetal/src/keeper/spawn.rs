@@ -138,11 +138,14 @@ pub fn forget_caller() {
         // SAFETY: this runs at the top of `main`, where nothing owns a descriptor, and never returns there.
         unsafe { libc::close(fd) };
     }
-    for signal in 1..=libc::SIGRTMAX() {
-        let action = if signal == libc::SIGPIPE { libc::SIG_IGN } else { libc::SIG_DFL };
-        // SAFETY: neither action is a handler.
-        unsafe { libc::signal(signal, action) };
+    // Not through libc, which refuses to reset the two signals that its `posix_spawn` leaves ignored.
+    let (default_action, set_size) = ([0_u64; 4], size_of::<u64>());
+    for signal in (1..=libc::SIGRTMAX()).filter(|signal| *signal != libc::SIGPIPE) {
+        // SAFETY: all zeros is the default action in the kernel's layout, and no old action is asked for.
+        unsafe { libc::syscall(libc::SYS_rt_sigaction, signal, &raw const default_action, 0_usize, set_size) };
     }
+    // SAFETY: this installs no handler.
+    unsafe { libc::signal(libc::SIGPIPE, libc::SIG_IGN) };
     let _ = SigSet::empty().thread_set_mask();
     let _ = getrlimit(Resource::RLIMIT_LOCKS).and_then(|(_, hard)| setrlimit(Resource::RLIMIT_LOCKS, hard, hard));
 }

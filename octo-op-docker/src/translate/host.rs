@@ -7,6 +7,12 @@ use serde_json::{Value, json};
 
 use super::{Surroundings, some};
 
+/// The names as the engine's own client spells them.
+fn capabilities(names: &[String]) -> Vec<String> {
+    let spelt = |name: String| if name == "ALL" || name.starts_with("CAP_") { name } else { format!("CAP_{name}") };
+    names.iter().map(|name| spelt(name.to_uppercase())).collect()
+}
+
 pub(super) fn translate(unit: &UnitSpec, around: &Surroundings) -> Result<Value> {
     let service = &unit.service;
     let tmpfs = service.tmpfs.iter().map(|entry| entry.split_once(':').unwrap_or((entry, "")));
@@ -22,8 +28,8 @@ pub(super) fn translate(unit: &UnitSpec, around: &Surroundings) -> Result<Value>
     let sysctls = service.sysctls.iter().filter(|(name, _)| unit.beside.is_none() || !name.starts_with("net."));
     let mut host = json!({
         "Annotations": some(&service.annotations),
-        "CapAdd": some(&service.cap_add),
-        "CapDrop": some(&service.cap_drop),
+        "CapAdd": some(capabilities(&service.cap_add)),
+        "CapDrop": some(capabilities(&service.cap_drop)),
         "CgroupnsMode": service.cgroup,
         "GroupAdd": some(&service.group_add),
         "Init": service.init,

@@ -25,7 +25,10 @@ pub(super) fn parse(text: &str, file: u32, files: &Files, budget: &Budget) -> Re
     let builder = Builder { file, files, budget, line_starts };
     let table = DeTable::parse(text).map_err(|cause| {
         let at = builder.at(cause.span().map_or(0, |span| span.start));
-        files.error(at, format!("the file's syntax is wrong: {}", cause.message()))
+        match cause.message() {
+            deep if deep.contains("recursion") => files.error(at, "values are nested too deeply for a TOML file"),
+            other => files.error(at, format!("the file's syntax is wrong: {other}")),
+        }
     })?;
     builder.node(&DeValue::Table(table.into_inner()), builder.at(0), 0)
 }

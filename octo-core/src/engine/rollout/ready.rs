@@ -313,7 +313,7 @@ impl Vigil<'_> {
         for instance in &instances {
             let restarts =
                 instance.restarts.saturating_sub(self.earlier_restarts.get(&instance.id).copied().unwrap_or(0));
-            let crashes = restarts + u32::from(instance.state == State::Backoff);
+            let crashes = restarts.saturating_add(u32::from(instance.state == State::Backoff));
             let has_given_up = instance.state == State::Failed && !self.earlier_ended.contains(&instance.id);
             if has_given_up || crashes > if is_lenient { EARLY_CRASHES } else { 0 } {
                 return Err(ended(instance));

@@ -276,7 +276,7 @@ impl Rollout<'_> {
             Layout::Network { instance_host, dns_labels } => instance_host
                 .replace("{service}", &if *dns_labels { text::dns_label(&entry.name) } else { entry.name.clone() })
                 .replace("{replica}", &replica.replica.to_string())
-                .replace("{number}", &(replica.replica + 1).to_string()),
+                .replace("{number}", &replica.replica.saturating_add(1).to_string()),
         };
         let mut env = Map::from([
             ("OCTO_REPLICA".to_owned(), replica.replica.to_string()),

@@ -2,6 +2,7 @@
 
 mod faults;
 mod starting;
+mod stored;
 mod updating;
 
 use std::path::PathBuf;

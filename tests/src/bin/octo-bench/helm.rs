@@ -37,7 +37,11 @@ fn helm(sandbox: &Sandbox) -> Duration {
 pub fn await_removal(sandbox: Sandbox) {
     let namespace = sandbox.project().to_owned();
     drop(sandbox);
-    lab::kubectl(&["wait", "--for=delete", "--timeout=3m", "namespace", &namespace]);
+    await_gone(&namespace);
+}
+
+pub fn await_gone(namespace: &str) {
+    lab::kubectl(&["wait", "--for=delete", "--timeout=3m", "namespace", namespace]);
 }
 
 pub fn run() {

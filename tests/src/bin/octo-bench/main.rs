@@ -1,6 +1,7 @@
 //! Measures the `octoctl` that was built beside it, and its peers. `tests/bench` runs it; see docs/benchmarks.md.
 
 mod compose;
+mod controller;
 mod front;
 mod helm;
 mod logs;
@@ -21,6 +22,7 @@ const BENCHMARKS: &[(&str, fn())] = &[
     ("update", compose::update_under_load),
     ("helm", helm::run),
     ("reconcile", reconcile::run),
+    ("controller", controller::run),
     ("soak", soak::run),
 ];
 

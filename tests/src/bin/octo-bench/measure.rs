@@ -51,6 +51,13 @@ pub fn figure(pid: u32, file: &str, key: &str) -> u64 {
     text.split_once(key).map_or(0, |(_, rest)| rest.split_whitespace().next().unwrap().parse().unwrap())
 }
 
+/// The time for which a process's live threads have run.
+pub fn cpu_time(pid: u32) -> Duration {
+    let threads = std::fs::read_dir(format!("/proc/{pid}/task")).unwrap().flatten();
+    let nanos = threads.filter_map(|thread| std::fs::read_to_string(thread.path().join("schedstat")).ok());
+    Duration::from_nanos(nanos.map(|text| text.split(' ').next().unwrap().parse::<u64>().unwrap()).sum())
+}
+
 /// The proportional set size of these processes together.
 pub fn megabytes(pids: impl IntoIterator<Item = u32>) -> f64 {
     pids.into_iter().map(|pid| figure(pid, "smaps_rollup", "\nPss:")).sum::<u64>() as f64 / 1024.0

@@ -11,12 +11,6 @@ use octo_tests::{Backend, Sandbox, lab};
 
 use crate::measure::*;
 
-fn cpu_time(pid: u32) -> Duration {
-    let threads = std::fs::read_dir(format!("/proc/{pid}/task")).unwrap().flatten();
-    let nanos = threads.filter_map(|thread| std::fs::read_to_string(thread.path().join("schedstat")).ok());
-    Duration::from_nanos(nanos.map(|text| text.split(' ').next().unwrap().parse::<u64>().unwrap()).sum())
-}
-
 pub fn events(sandbox: &Sandbox) -> Vec<serde_json::Value> {
     sandbox.run("events --json").ok().lines().iter().map(|line| serde_json::from_str(line).unwrap()).collect()
 }

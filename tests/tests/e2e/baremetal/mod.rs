@@ -2,6 +2,7 @@
 
 mod operator;
 mod services;
+mod state;
 mod supervisor;
 mod systemd;
 mod users;

@@ -144,7 +144,7 @@ fn a_service_gets_its_limits_and_folder_and_nothing_of_the_supervisors() {
     octo_tests::run(sandbox.program("sh").args(["-c", start]).arg(octo_tests::octoctl())).ok();
     assert_eq!(sandbox.logs("plain"), [&format!("200 900 0022 {}", sandbox.project()), "0", "1", "2", "3"]);
     assert_eq!(sandbox.logs("limited")[0], "77 99 0022 inner");
-    assert!(sandbox.logs("signals").iter().all(|line| line.ends_with("00000000")), "{:?}", sandbox.logs("signals"));
+    assert_eq!(sandbox.logs("signals"), ["SigBlk:\t0000000000000000", "SigIgn:\t0000000000000000"]);
 }
 
 #[test]

@@ -69,7 +69,9 @@ fn survives(files: impl Strategy<Value = Vec<(&'static str, String)>>) {
 }
 
 fn with_key(key: &str) -> String {
-    format!("configs: {{a: [1, {{b: c}}]}}\nsecrets: {{key: {{generate: 8}}}}\nservices: {{app: {{image: a, {key}}}}}")
+    format!(
+        "configs: {{a: [1, {{b: c}}]}}\nsecrets: {{key: {{generate: {{}}}}}}\nservices: {{app: {{image: a, {key}}}}}"
+    )
 }
 
 #[test]

@@ -29,7 +29,7 @@ fn the_table_of_keys_is_what_the_operators_say() {
         let nested = path.rsplit('.').fold(value.to_string(), |inner, key| format!("{{{key}: {inner}}}"));
         sandbox.stack(&format!(
             "x-base: &base {{image: 'app:1', command: [app]}}\nservices: {{other: *base, app: {{<<: [{nested}, *base]}}}}\n\
-             volumes: {{data: }}\nnetworks: {{back: }}\nconfigs: {{motd: {{content: hi}}}}\nsecrets: {{key: {{generate: 8}}}}\n"
+             volumes: {{data: }}\nnetworks: {{back: }}\nconfigs: {{motd: {{content: hi}}}}\nsecrets: {{key: {{generate: {{}}}}}}\n"
         ));
         let verdicts = OPERATORS.map(|operator| {
             sandbox.run_bare(&format!("{operator} config show")).ok();

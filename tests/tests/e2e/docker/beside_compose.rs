@@ -25,6 +25,9 @@ fn flatten(path: &str, value: &Value, leaves: &mut BTreeMap<String, String>) {
                 flatten(&format!("{path}/{index}"), item, leaves);
             }
         }
+        Value::String(list) if path.ends_with("depends_on") => {
+            flatten(path, &list.split(',').filter(|item| !item.is_empty()).map(|item| json!([item])).collect(), leaves);
+        }
         _ if [json!(null), json!(""), json!(0), json!(false)].contains(value) => {}
         _ => drop(leaves.insert(path.to_owned(), value.to_string())),
     }
@@ -80,7 +83,15 @@ fn inspect_agrees_with_compose_on_every_service_key() {
     let theirs = snapshot(&sandbox);
     compose(&sandbox, "down --volumes").ok();
     sandbox.run("start").ok();
-    let ours = snapshot(&sandbox);
+    let mut ours = snapshot(&sandbox);
+
+    // Before API 1.44 an address for one network must be set on the container, which Compose doesn't do.
+    let address = "/connected-1/Config/MacAddress";
+    assert_eq!(ours[address], r#""02:42:ac:11:65:43""#);
+    ours.retain(|path, _| path != address || theirs.contains_key(address));
+    // `.endpoints.S.instances` finds a replica by this name, whatever its `container_name`.
+    let alias = ours.remove(&sandbox.expand("/named/@PROJECT@_default/Aliases/4"));
+    assert_eq!(alias, Some(sandbox.expand(r#""@PROJECT@-process-1""#)));
 
     let paths: std::collections::BTreeSet<_> = theirs.keys().chain(ours.keys()).collect();
     let differing = paths.into_iter().filter(|path| theirs.get(*path) != ours.get(*path));

@@ -13,13 +13,13 @@ fn reverse_proxy(sandbox: &Sandbox, port: u16) -> Running {
         "daemon off; master_process off; pid @DIR@/nginx.pid; user root; events {{}}
         http {{
           access_log off; {}
-          map $http_upgrade $connection {{ default upgrade; '' ''; }}
+          map $http_upgrade $wish {{ default upgrade; '' ''; }}
           server {{
             listen 127.0.0.1:{port} ssl; ssl_certificate @DIR@/proxy.crt; ssl_certificate_key @DIR@/proxy.key;
             location / {{ return 404; }}
             location /k8s/clusters/local/ {{
               proxy_pass https://{}:6443/; proxy_http_version 1.1; proxy_buffering off;
-              proxy_set_header Upgrade $http_upgrade; proxy_set_header Connection $connection;
+              proxy_set_header Upgrade $http_upgrade; proxy_set_header Connection $wish;
             }}
           }}
         }}",

@@ -67,7 +67,7 @@ const EVERYTHING: &str = r#"
         octocompose:
           health: [{tool: check-server-url, args: ["http://localhost:80/"], interval: 1s, failureThreshold: 10}]
           actions:
-            tidy: {command: ["true"], schedule: "0 3 * * *"}
+            tidy: {command: ["true"], in: unit, schedule: "0 3 * * *"}
           kubernetes:
             service_type: NodePort
             ingress: {host: shop.example.test, class: nginx, tls_secret: shop}

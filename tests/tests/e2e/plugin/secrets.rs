@@ -288,6 +288,7 @@ fn a_generated_secret_lasts_as_long_as_the_volumes() {
     assert_eq!(after(&["rollback"]), first);
     assert_ne!(after(&["down --volumes", "start"]), first);
 
+    sandbox.write(&format!("data/{}/db/table", sandbox.project()), "rows");
     sandbox.run("down").ok();
     eventually("nothing writes to the state any more", || sandbox.processes().is_empty());
     std::fs::remove_dir_all(sandbox.state_dir()).unwrap();

@@ -48,7 +48,8 @@ fn an_action_resource_runs_its_action_once() {
 
     let note = ended(&installed, "note", "Complete");
     assert_eq!((&note["phase"], &note["exitCode"]), (&"Succeeded".into(), &0.into()));
-    let password = installed.sandbox.kubectl(&["exec", "deployment/db", "--", "printenv", "PASSWORD"]).ok().stdout;
+    let password =
+        installed.sandbox.kubectl(&["exec", "deployment/db", "--", "sh", "-c", "echo $PASSWORD"]).ok().stdout;
     let output = note["output"].as_str().unwrap();
     assert!(output.starts_with("a; b $(c)\n") && !output.contains(password.trim()), "{output}");
     let failed = ended(&installed, "fail", "Failed");

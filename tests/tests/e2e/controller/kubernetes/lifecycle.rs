@@ -1,4 +1,5 @@
-use nix::sys::signal::Signal;
+use nix::sys::signal::{Signal, kill};
+use nix::unistd::Pid;
 use octo_tests::controller::Installed;
 use octo_tests::{eventually, eventually_eq, spawn};
 
@@ -97,7 +98,7 @@ fn another_replica_finishes_the_update_of_a_leader_that_dies() {
     eventually_eq("db is being updated", 2, || installed.get("deployment/db")["metadata"]["generation"].clone());
 
     let dead = installed.leader();
-    kill_process_of(&dead, &installed.home);
+    kill(Pid::from_raw(installed.process_of(&dead).cast_signed()), Signal::SIGKILL).unwrap();
     installed.at_home(&["delete", "pod", &dead, "--wait=false"]).ok();
     eventually("another pod leads", || installed.leader() != dead);
     assert_eq!(await_reason(&installed, "shop", "Applying"), "the spec is being applied");
@@ -113,21 +114,6 @@ fn another_replica_finishes_the_update_of_a_leader_that_dies() {
     wait(&installed, "condition=Ready", "stack/shop");
     assert_eq!(installed.get("stack/shop")["status"]["revision"], 2);
     await_inside(&installed, "web", "echo $WORD", "two");
-}
-
-/// Sends SIGKILL to the process of this test's pod. The lab's node is this host, and nothing inside a pod can.
-fn kill_process_of(pod: &str, home: &str) {
-    let holds = |pid: i32, file: &str, entry: String| {
-        let content = std::fs::read(format!("/proc/{pid}/{file}")).unwrap_or_default();
-        content.split(|byte| *byte == 0).any(|found| found == entry.as_bytes())
-    };
-    let pids =
-        std::fs::read_dir("/proc").unwrap().flatten().filter_map(|entry| entry.file_name().to_str()?.parse().ok());
-    let is_it = |pid: &i32| {
-        holds(*pid, "cmdline", format!("--namespace={home}")) && holds(*pid, "environ", format!("HOSTNAME={pod}"))
-    };
-    let [pid] = pids.filter(is_it).collect::<Vec<_>>()[..] else { panic!("{pod} has not exactly one process") };
-    nix::sys::signal::kill(nix::unistd::Pid::from_raw(pid), Signal::SIGKILL).unwrap();
 }
 
 #[test]
