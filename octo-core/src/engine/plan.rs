@@ -291,6 +291,11 @@ impl Planner<'_> {
         if count != wanted || (!target.has_workloads() && current.len() as u32 != wanted) {
             return (verb(Action::Scale), format!("from {count} to {wanted} replicas"));
         }
+        // A workload's instances are the backend's to start. A replica's `apply` was cut short.
+        let mut instances = current.iter().flat_map(|seen| &seen.unit.instances);
+        if !target.has_workloads() && instances.any(|instance| instance.state == State::Pending) {
+            return (verb(Action::Start), "it was created, but never started".to_owned());
+        }
         match current
             .iter()
             .filter(|seen| seen.unit.has_ended())

@@ -22,6 +22,14 @@ impl Project {
         selected: Option<&BTreeSet<String>>,
         warns: bool,
     ) -> Result<()> {
+        // A file that was saved empty must not remove all that runs.
+        if stack.services.is_empty() {
+            let hint = match stack.inactive.is_empty() {
+                true => "add one under `services`; to remove all that runs, use `octoctl down`",
+                false => "each is disabled, or in a profile; choose one with --profile",
+            };
+            return Err(Error::config("the stack has no service to run").with_hint(hint));
+        }
         let mut findings = vec![];
         for (key, target) in &self.deployment.0.targets {
             let here = |(name, service): &(&String, &Service)| {

@@ -19,24 +19,6 @@ const STACK: &str = "
           web: {<<: *quick, environment: {V: VERSION}, depends_on: [db], scale: 2}";
 
 #[tokio::test]
-async fn dump() {
-    let rig = Rig::new(Granularity::Replica);
-    rig.start(&STACK.replace("VERSION", "one")).await;
-    rig.start(&STACK.replace("VERSION", "two")).await;
-    let d = rig.deployment().await;
-    d.run_action("db", "backup", &Default::default(), crate::operator::Io::new(tokio::io::sink(), tokio::io::sink()))
-        .await
-        .unwrap();
-    let out = std::path::Path::new("/work/main/octo-core/src/engine/tests/stored/1");
-    std::fs::create_dir_all(out).unwrap();
-    for name in ["state", "revision-1", "revision-2", "secrets", "actions", "deployment"] {
-        let text = std::fs::read_to_string(d.dir().join(name)).unwrap();
-        std::fs::write(out.join(name), text.replace(rig.root.path().to_str().unwrap(), "@ROOT@")).unwrap();
-    }
-    println!("{:?} {:?}", rig.versions("db"), d.dir());
-}
-
-#[tokio::test]
 async fn format_1_opens_whole_and_its_services_are_not_replaced() {
     let rig = Rig::new(Granularity::Replica);
     rig.write(&STACK.replace("VERSION", "one"));
@@ -54,7 +36,7 @@ async fn format_1_opens_whole_and_its_services_are_not_replaced() {
     assert!(history.revisions[0].migrations[0].irreversible);
     assert_eq!(deployment.diff(1, 2).await.unwrap()[0].path, "services.web.environment.V");
     deployment.rollback(None, &ApplyOptions::default()).await.unwrap();
-    assert_eq!(rig.versions("db"), ["@KEY@"]);
+    assert_eq!(rig.versions("db"), ["N6wjEcUfQ7xJq6h1"]);
     assert_eq!(rig.versions("web"), ["one", "one"]);
     rig.assert_settled().await;
 }

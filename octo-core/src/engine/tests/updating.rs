@@ -185,3 +185,17 @@ async fn a_rollback_joins_the_provider_as_the_earlier_revision_did() {
     assert_eq!(rig.versions("web"), ["old"]);
     assert_eq!(rig.backend.file("/granted").unwrap(), "old\nnew\nold\n");
 }
+
+#[tokio::test]
+async fn a_file_that_has_lost_all_its_services_removes_none() {
+    let rig = Rig::new(Granularity::Replica);
+    rig.start(&pair("one", "one", "")).await;
+    for (text, hint) in [("", "octoctl down"), ("services: {a: {<<: *quick, profiles: [debug]}}", "--profile")] {
+        assert!(rig.fail_to_start(text).await.hint().unwrap().contains(hint));
+        assert_eq!(
+            rig.project().await.converge(&ApplyOptions::default()).await.unwrap_err().kind(),
+            crate::ErrorKind::Config
+        );
+    }
+    assert_eq!(rig.backend.take_changes(), NOTHING);
+}

@@ -76,7 +76,7 @@ fn octoctl(count: usize) -> ([Duration; 3], f64) {
     let start = time_ours(&sandbox, "start --no-wait");
     assert_eq!(sandbox.processes().iter().filter(|(pid, _)| is_sleep(pid)).count(), count);
     let status = median((0..5).map(|_| time_ours(&sandbox, "status")));
-    let service = sandbox.status().service("s0").instances[0].pid.unwrap() as u32;
+    let service = sandbox.status().service("s0").instances[0].pid.unwrap();
     let restart = restart_time(figure(service, "status", "\nPPid:") as u32);
     ([start, status, restart], megabytes(our_processes(&sandbox)))
 }

@@ -23,7 +23,9 @@ fn completed(mut example: Value) -> Value {
     }
     keys.remove("include");
     keys.get_mut("repos").and_then(Value::as_object_mut).map(|repos| repos.remove("files"));
-    for service in keys.entry("services").or_insert(json!({"vault": {"expose": [8200]}})).as_object_mut().unwrap().values_mut() {
+    for service in
+        keys.entry("services").or_insert(json!({"vault": {"expose": [8200]}})).as_object_mut().unwrap().values_mut()
+    {
         service.as_object_mut().unwrap().entry("image").or_insert("app".into());
     }
     if !keys.contains_key("secrets") {

@@ -151,3 +151,22 @@ fn the_loop_undoes_docker_stop_pause_and_disconnect_and_hooks_run() {
     running.interrupt().stderr_has("it is stopped").stderr_has("disconnected").stderr_has("paused");
     assert!(sandbox.read("out/hooks").starts_with("started\nstarted\nstopping\nstarted\n"));
 }
+
+#[test]
+fn a_container_that_was_created_but_never_started_is_started() {
+    let sandbox = Sandbox::new(Backend::Docker);
+    sandbox.stack("services: {app: {image: '@BUSYBOX@', command: [sleep, '3000'], stop_signal: SIGKILL}}");
+    sandbox.run("start").ok();
+    // What is left when octoctl is killed between the two requests.
+    let (name, seen) = (sandbox.expand("@PROJECT@-app-1"), inspect(&sandbox, "app-1"));
+    lab::docker(&["rm", "--force", &name]).ok();
+    let labels = seen["Config"]["Labels"].as_object().unwrap().iter();
+    let mut create = lab::docker_command();
+    create.args(["create", "--name", &name, "--network", &sandbox.expand("@PROJECT@_default")]);
+    create.args(labels.map(|(key, value)| format!("--label={key}={}", value.as_str().unwrap())));
+    octo_tests::run(create.args([&lab::busybox(), "sleep", "3000"])).ok();
+
+    sandbox.run("plan").ok().stdout_has("never started");
+    sandbox.run("start").ok();
+    assert_eq!(sandbox.status().service("app").ready, 1);
+}
