@@ -29,7 +29,7 @@ impl Budget {
             steps: Cell::new(2_000_000),
             bytes: Cell::new(64 << 20),
             message: "the files hold too much once their aliases and variables are expanded",
-            hint: "the limits are about a million values and 64 MiB of text; look for aliases of aliases",
+            hint: "the limits are about a million keys and values, and 64 MiB of text; look for aliases of aliases",
         }
     }
 

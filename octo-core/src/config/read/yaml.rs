@@ -96,7 +96,8 @@ impl Builder<'_> {
                     "" | "~" | "null" | "Null" | "NULL" if plain && !is_key => Data::Null,
                     text => Data::Scalar(text.into(), if plain { Style::Plain } else { Style::Text }),
                 };
-                self.budget.spend(1, value.len())?;
+                // Parsing a scalar takes about as long as all that happens to it later, which is what an alias costs.
+                self.budget.spend(2, value.len())?;
                 let weight = Weight { values: 1, bytes: value.len(), depth: 0 };
                 self.add(Node { data, at, tag: tag_of(tag.as_deref())? }, anchor_id, weight)
             }

@@ -54,10 +54,18 @@ pub(super) struct Rollout<'a> {
     /// What the plan was made from.
     before: Arc<Snapshot>,
     stages: Map<(Action, watch::Sender<Stage>)>,
+    /// The services that one which starts needs ready, and not only started.
+    awaited: BTreeSet<&'a str>,
     /// Ends all waiting after a failure. Calls to the backend and steps run to their end.
     abort: CancellationToken,
     /// Handed to replicas behind the front.
     ports: Mutex<BTreeSet<u16>>,
+}
+
+/// The services that start something, with their entries.
+fn starting<'a>(course: &'a Course, runner: &'a Runner) -> impl Iterator<Item = (&'a PlannedService, &'a Entry)> {
+    let planned = course.plan.changes().filter(|planned| planned.action != Action::Remove);
+    planned.filter_map(|planned| Some((planned, &**runner.revision.entries.get(&planned.name)?)))
 }
 
 impl<'a> Rollout<'a> {
@@ -76,6 +84,8 @@ impl<'a> Rollout<'a> {
             .iter()
             .map(|planned| (planned.name.clone(), (planned.action, watch::Sender::new(Stage::Waiting))));
         let ports = Mutex::new(before.units().flat_map(|seen| seen.unit.identity.listen.values().copied()).collect());
+        let dependencies = starting(course, runner).flat_map(|(_, entry)| &entry.service.depends_on);
+        let awaited = dependencies.filter(|(_, on)| on.condition.unwrap_or_default() != Condition::Started);
         let (deployment, abort) = (&change.deployment, CancellationToken::new());
         Self {
             change,
@@ -87,18 +97,14 @@ impl<'a> Rollout<'a> {
             options,
             before,
             stages: stages.collect(),
+            awaited: awaited.map(|(name, _)| name.as_str()).collect(),
             abort,
             ports,
         }
     }
 
-    /// The services that start something, with their entries.
     fn starting(&self) -> impl Iterator<Item = (&'a PlannedService, &'a Entry)> + use<'a> {
-        let (planned, entries) = (
-            self.course.plan.changes().filter(|planned| planned.action != Action::Remove),
-            &self.runner.revision.entries,
-        );
-        planned.filter_map(move |planned| Some((planned, &**entries.get(&planned.name)?)))
+        starting(self.course, self.runner)
     }
 
     /// Gives what is the matter with services that the plan doesn't touch, which is no reason to go back.
@@ -233,13 +239,6 @@ impl<'a> Rollout<'a> {
 
     /// Whether anything waits for the service to be ready.
     fn is_awaited(&self, entry: &Entry) -> bool {
-        let needs = |other: &Entry| {
-            other
-                .service
-                .depends_on
-                .get(&entry.name)
-                .is_some_and(|on| on.condition.unwrap_or_default() != Condition::Started)
-        };
-        !self.options.no_wait || self.starting().any(|(_, other)| needs(other))
+        !self.options.no_wait || self.awaited.contains(entry.name.as_str())
     }
 }

@@ -16,11 +16,14 @@ fn capture(bytes: u64) -> (Duration, Duration, f64) {
     let sandbox = Sandbox::new(Backend::BareMetal);
     // Big enough that nothing is rotated away.
     let logging = "logging: {options: {max-size: 2g}}";
-    sandbox.stack(&services(1, |_| {
-        format!("command: [sh, -c, '{}'], octocompose: {{job: always}}, {logging}", flood(bytes))
-    }));
+    // `idle` keeps the supervisor there to be measured.
+    sandbox.stack(&format!(
+        "services: {{idle: {{command: [sleep, '3600']}}, flood: {{command: [sh, -c, '{}'], octocompose: {{job: always}}, {logging}}}}}",
+        flood(bytes)
+    ));
+    sandbox.run("start idle").ok();
     let took = time_ours(&sandbox, "start");
-    let peak = our_processes(&sandbox).into_iter().map(|pid| figure(pid, "status", "\nVmHWM:")).max().unwrap_or(0);
+    let peak = our_processes(&sandbox).into_iter().map(|pid| figure(pid, "status", "\nVmHWM:")).max().unwrap();
     assert_eq!(sandbox.run("logs --tail 100").ok().lines().len(), 100);
     (took, median((0..9).map(|_| time_ours(&sandbox, "logs --tail 100"))), peak as f64 / 1024.0)
 }
