@@ -87,11 +87,11 @@ fn inspect_agrees_with_compose_on_every_service_key() {
 
     // Before API 1.44 an address for one network must be set on the container, which Compose doesn't do.
     let address = "/connected-1/Config/MacAddress";
-    assert_eq!(ours[address], r#""02:42:ac:11:65:43""#);
+    assert!(inspect(&sandbox, "connected-1")["NetworkSettings"].to_string().contains("02:42:ac:11:65:43"));
     ours.retain(|path, _| path != address || theirs.contains_key(address));
     // `.endpoints.S.instances` finds a replica by this name, whatever its `container_name`.
-    let alias = ours.remove(&sandbox.expand("/named/@PROJECT@_default/Aliases/4"));
-    assert_eq!(alias, Some(sandbox.expand(r#""@PROJECT@-process-1""#)));
+    let alias = sandbox.expand(r#""@PROJECT@-process-1""#);
+    assert_eq!(ours.extract_if(.., |path, value| path.contains("/Aliases/") && *value == alias).count(), 1);
 
     let paths: std::collections::BTreeSet<_> = theirs.keys().chain(ours.keys()).collect();
     let differing = paths.into_iter().filter(|path| theirs.get(*path) != ours.get(*path));
@@ -107,7 +107,6 @@ fn inspect_agrees_with_compose_on_every_service_key() {
     assert_eq!(containers(&sandbox), [""; 0]);
 }
 
-/// Runtime case 23.
 #[test]
 fn a_project_begun_under_compose_keeps_its_data_and_survives_a_failed_takeover() {
     let sandbox = Sandbox::new(Backend::Docker);

@@ -4,7 +4,6 @@ use octo_tests::{Backend, Running, Sandbox, eventually_eq, lab, octoctl, run};
 
 use super::{containers, inspect, shell, volume_exists};
 
-/// Runtime case 22.
 #[test]
 fn logs_are_whole_with_a_terminal_and_across_frames() {
     let sandbox = Sandbox::new(Backend::Docker);

@@ -24,7 +24,6 @@ fn private_registry() -> Server {
     })
 }
 
-/// Runtime case 20.
 #[test]
 fn a_private_registry_gets_its_own_login_and_is_asked_for_latest_alone() {
     let (mut sandbox, registry) = (Sandbox::new(Backend::Docker), private_registry());
@@ -59,7 +58,6 @@ fn a_private_registry_gets_its_own_login_and_is_asked_for_latest_alone() {
     assert!(registry.requests().iter().any(|request| request.path == "/v2/app/manifests/latest"));
 }
 
-/// Runtime case 21.
 #[test]
 fn a_pull_or_build_that_fails_after_it_has_begun_gives_the_engines_text() {
     let sandbox = Sandbox::new(Backend::Docker);
