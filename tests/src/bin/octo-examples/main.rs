@@ -3,9 +3,8 @@
 //! The name it is run by chooses: `embedding`, `octo-operator-tmux`, or else an octoctl with the tmux operator.
 //! With `--serve NAME` it is that built-in operator as an executable one.
 
-#[path = "../../../examples/embedding/src/main.rs"]
+// Links into examples/, which `cargo package` follows.
 mod embedding;
-#[path = "../../../examples/tmux-operator/src/lib.rs"]
 mod tmux;
 
 use std::process::{ExitCode, Termination};

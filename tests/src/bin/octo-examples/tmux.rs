@@ -1,0 +1,1 @@
+../../../../examples/tmux-operator/src/lib.rs
