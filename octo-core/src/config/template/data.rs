@@ -193,8 +193,10 @@ impl Context<'_> {
         let keys = self.keys(parent, scope).unwrap_or_default();
         let names = || keys.iter().map(String::as_str);
         let (what, hint) = match (parent, key.as_str()) {
-            (Value::Object(Object::Service | Object::Endpoint(..)), "port" | "address") => {
-                return Error::config("the service has no port").with_hint("give it `ports` or `expose`");
+            (Value::Object(object @ (Object::Service | Object::Endpoint(..))), "port" | "address") => {
+                let meant = if let Object::Endpoint(index, _) = object { Some(*index) } else { scope.service };
+                let name = meant.map_or("the service", |index| self.services[index].name);
+                return Error::config(format!("{name} has no port")).with_hint("give it `ports` or `expose`");
             }
             (Value::Object(Object::Root), "consumer") => ("name", "it works under `provides`".to_owned()),
             (Value::Object(Object::Root), "params") => ("name", "it works in an action".to_owned()),
