@@ -92,7 +92,8 @@ impl Drop for Installed {
         let (home, project) = (self.home.as_str(), self.sandbox.project());
         if std::thread::panicking() {
             let log = kubectl(home, "logs --prefix --tail=60 -l app.kubernetes.io/name=octocompose-controller");
-            eprintln!("{}{}{log}", kubectl(project, "get stacks,stackactions,pods -o wide"), kubectl(home, "get pods"));
+            let (stacks, own) = ("get stacks,stackactions,pods -o wide", "get pods,events");
+            eprintln!("{}{}{log}", kubectl(project, stacks), kubectl(home, own));
         }
         // A finalizer would keep its namespace for ever, and a Stack that is being deleted can't get a new one.
         kubectl(home, "delete --wait=false deployment octocompose-controller");

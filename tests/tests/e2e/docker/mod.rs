@@ -3,6 +3,7 @@
 mod beside_compose;
 mod containers;
 mod images;
+mod lab_images;
 mod operator;
 mod own_engine;
 mod remote;
