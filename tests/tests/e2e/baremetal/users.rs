@@ -67,7 +67,8 @@ fn a_services_user_reaches_its_own_files_and_nothing_else_of_the_state() {
         volumes: {data: {}}
     "#;
     sandbox.stack(&stack.replace("NAME", &user.name));
-    sandbox.run("start").ok();
+    // The modes must not depend on the caller's umask.
+    run(sandbox.program("sh").args(["-c", r#"umask 077; exec "$0" start"#]).arg(octoctl())).ok();
     sandbox.await_log("app", &format!("{} {} 5", user.uid, user.gid));
     sandbox.run("exec app id -un").ok().stdout_has(&user.name);
 
