@@ -1,11 +1,13 @@
 //! Owner-only files that are replaced whole or not at all.
 
-use std::fs::{self, DirBuilder, OpenOptions};
+use std::fs::{self, DirBuilder, OpenOptions, Permissions};
 use std::io::{self, Write};
-use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
+use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt, PermissionsExt};
 use std::path::Path;
 
 use crate::{Error, Result};
+
+const OWNER_ONLY: u32 = 0o600;
 
 /// Creates a folder and its parents, for the owner only.
 pub fn create_private_dir(path: &Path) -> Result<()> {
@@ -16,12 +18,20 @@ pub fn create_private_dir(path: &Path) -> Result<()> {
 ///
 /// With `durable`, the new content also survives a power cut.
 pub fn replace(path: &Path, content: &[u8], durable: bool) -> Result<()> {
+    replace_with_mode(path, content, durable, OWNER_ONLY)
+}
+
+/// As [`replace`], with a file of this mode whatever the umask.
+pub(crate) fn replace_with_mode(path: &Path, content: &[u8], durable: bool, mode: u32) -> Result<()> {
     let folder = path.parent().unwrap_or(Path::new("."));
     create_private_dir(folder)?;
     let draft = folder.join(format!(".draft-{}", crate::text::random_id()));
     let write = || {
-        let mut file = OpenOptions::new().write(true).create_new(true).mode(0o600).open(&draft)?;
+        let mut file = OpenOptions::new().write(true).create_new(true).mode(OWNER_ONLY).open(&draft)?;
         file.write_all(content)?;
+        if mode != OWNER_ONLY {
+            file.set_permissions(Permissions::from_mode(mode))?;
+        }
         if durable {
             file.sync_data()?;
         }

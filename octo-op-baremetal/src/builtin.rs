@@ -131,7 +131,7 @@ impl Operator for Builtin {
             self.keeper.revive().await?;
         }
         let missing = || Error::not_found(format!("{} is not running", instance.unit.service));
-        let program = self.keeper.program(name).await?.ok_or_else(missing)?.running(command, &self.host.caller)?;
+        let program = self.host.command(self.keeper.program(name).await?.ok_or_else(missing)?, command)?;
         attach::exec(&self.keeper, program, Some(name), command.timeout, io).await
     }
 

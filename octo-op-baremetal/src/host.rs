@@ -7,10 +7,11 @@ use std::path::{Component, Path, PathBuf};
 
 use nix::unistd::geteuid;
 use octo_core::model::Protocol;
-use octo_core::operator::{Context, Layout, Published, UnitFile, UnitSpec};
+use octo_core::operator::{Command, Context, Layout, Published, UnitFile, UnitSpec};
 use octo_core::{Environment, Error, Result, files, text};
 
 use crate::account::Account;
+use crate::loan::Loan;
 use crate::program::{Program, stop_signal};
 use crate::volatile;
 
@@ -20,9 +21,12 @@ const SHARED: &str = "/var/lib/octocompose";
 #[derive(Clone)]
 pub struct Host {
     /// The variables of whoever called us.
-    pub caller: Environment,
+    caller: Environment,
     volumes: PathBuf,
     files: PathBuf,
+    cache: Option<PathBuf>,
+    /// What other users need of the cache.
+    loans: PathBuf,
     /// Folders in these are ours, so we may let other users pass through them.
     own: Vec<PathBuf>,
 }
@@ -39,7 +43,8 @@ impl Host {
         let chosen = volume_path.map(|path| context.dir.join(path).join(&context.project).components().collect());
         let volumes = chosen.unwrap_or_else(|| base.join("volumes"));
         let own = [SHARED.into(), base.clone(), volumes.clone()].into_iter().chain(context.environment.state_dir());
-        Self { caller: context.environment.clone(), own: own.collect(), volumes, files: base.join("files") }
+        let (files, loans, cache) = (base.join("files"), base.join("lent"), context.cache_dir.clone());
+        Self { caller: context.environment.clone(), own: own.collect(), volumes, files, cache, loans }
     }
 
     pub fn layout(&self) -> Layout {
@@ -48,9 +53,36 @@ impl Host {
 
     /// What `unit` runs, or why it can't.
     pub fn program(&self, unit: &UnitSpec) -> Result<Program> {
+        Ok(self.program_and_loan(unit)?.0)
+    }
+
+    fn program_and_loan(&self, unit: &UnitSpec) -> Result<(Program, Option<Loan>)> {
         checked_name(&unit.identity.name)?;
         stop_signal(&unit.service)?;
-        Program::of(unit).with_user(unit.service.user.as_deref(), &self.caller)
+        let mut program = Program::of(unit).with_user(unit.service.user.as_deref(), &self.caller)?;
+        let loan = self.borrow(&mut program);
+        Ok((program, loan))
+    }
+
+    /// `command`, ready to run in the surroundings of a unit's program.
+    pub fn command(&self, within: Program, command: &Command) -> Result<Program> {
+        let mut program = within.running(command, &self.caller)?;
+        let loan = self.borrow(&mut program);
+        program.guest().map_or(Ok(()), |guest| self.lend(loan, guest))?;
+        Ok(program)
+    }
+
+    /// Points a program of another user away from the cache, at what it is lent.
+    fn borrow(&self, program: &mut Program) -> Option<Loan> {
+        let mut loan = Loan::new(self.cache.as_ref()?, &self.loans, program.guest()?.gid);
+        loan.redirect_program(program);
+        Some(loan)
+    }
+
+    fn lend(&self, loan: Option<Loan>, guest: &Account) -> Result<()> {
+        let Some(loan) = loan.filter(|loan| !loan.is_empty()) else { return Ok(()) };
+        loan.grant()?;
+        self.open_way(&self.loans, guest)
     }
 
     /// Refuses a change in which a unit could never start.
@@ -60,14 +92,21 @@ impl Host {
 
     /// Writes the unit's files and hands its volumes to its user.
     pub fn furnish(&self, unit: &UnitSpec) -> Result<Program> {
-        let program = self.program(unit)?;
-        let guest = program.account.as_ref().filter(|account| account.uid != geteuid().as_raw());
+        let (program, mut loan) = self.program_and_loan(unit)?;
+        let guest = program.guest();
         if !unit.files.is_empty() {
+            let mut wanted = unit.files.clone();
+            for file in &mut wanted {
+                if let (Some(loan), Ok(text)) = (&mut loan, str::from_utf8(&file.content)) {
+                    file.content = loan.redirect(text).into_bytes();
+                }
+            }
             files::create_private_dir(&self.files)?;
             guest.map_or(Ok(()), |guest| self.open_way(&self.files, guest))?;
-            self.write_files(unit, guest)?;
+            self.write_files(unit, &wanted, guest)?;
         }
         let Some(guest) = guest else { return Ok(program) };
+        self.lend(loan, guest)?;
         for (key, volume) in &unit.volumes {
             let mut folder = self.volumes.join(key);
             if volume.octocompose.per_replica {
@@ -89,8 +128,9 @@ impl Host {
         volatile::remove(&self.files.join(checked_name(name)?))
     }
 
-    /// Removes our folders if they are empty.
+    /// Removes what was lent, and our folders if they are empty.
     pub fn tidy(&self) {
+        let _ = files::remove(&self.loans);
         let _ = fs::remove_dir(&self.files);
         if let Some(base) = self.files.parent().filter(|base| base.starts_with(SHARED)) {
             let _ = fs::remove_dir(base.join("volumes"));
@@ -121,16 +161,16 @@ impl Host {
     }
 
     /// Builds the unit's folder where only we can write, and hands it over last: its user can't redirect a write.
-    fn write_files(&self, unit: &UnitSpec, guest: Option<&Account>) -> Result<()> {
+    fn write_files(&self, unit: &UnitSpec, wanted: &[UnitFile], guest: Option<&Account>) -> Result<()> {
         let folder = self.files.join(&unit.identity.name);
         let owner = guest.map_or(geteuid().as_raw(), |guest| guest.uid);
-        if folder.metadata().is_ok_and(|found| found.uid() == owner) && unit.files.iter().all(is_current) {
+        if folder.metadata().is_ok_and(|found| found.uid() == owner) && wanted.iter().all(is_current) {
             return Ok(());
         }
         volatile::remove(&folder)?;
         let real = if unit.volatile { volatile::link(&folder)? } else { folder.clone() };
         DirBuilder::new().mode(0o700).create(&real).map_err(|cause| Error::io("create", &real, &cause))?;
-        for file in &unit.files {
+        for file in wanted {
             let inside = file.path.strip_prefix(&folder).ok();
             let inside = inside.filter(|path| path.components().all(|part| matches!(part, Component::Normal(_))));
             let outside = || Error::failed(format!("{} lies outside {}", file.path.display(), folder.display()));

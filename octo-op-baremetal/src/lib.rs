@@ -21,6 +21,7 @@ mod factory;
 mod host;
 mod keeper;
 mod launcher;
+mod loan;
 mod log;
 mod program;
 mod systemd;

@@ -4,6 +4,7 @@ use std::path::PathBuf;
 
 use nix::sys::resource::Resource;
 use nix::sys::signal::Signal;
+use nix::unistd::geteuid;
 use octo_core::model::{Map, Service};
 use octo_core::operator::{Command, UnitSpec};
 use octo_core::{Environment, Error, Result, text};
@@ -63,6 +64,11 @@ impl Program {
             }
         }
         Ok(Self { account: Some(account), ..self })
+    }
+
+    /// Its account, unless that is our own user.
+    pub fn guest(&self) -> Option<&Account> {
+        self.account.as_ref().filter(|account| account.uid != geteuid().as_raw())
     }
 
     /// `command`, in the surroundings of this program.

@@ -128,8 +128,17 @@ pub(crate) struct Loaded {
 pub(crate) struct Resolved {
     pub stack: Stack,
     pub warnings: Vec<Error>,
-    /// The content of each of `repos.files`, by the path that it must be written to before a change.
-    pub repo_files: std::collections::BTreeMap<PathBuf, Vec<u8>>,
+    /// The content of each of `repos.files`, by its path in the cache.
+    repo_files: std::collections::BTreeMap<PathBuf, Vec<u8>>,
+}
+
+impl Resolved {
+    /// Writes those of `repos.files` that the cache lacks.
+    pub fn cache_files(&self) -> Result<()> {
+        let mut missing = self.repo_files.iter().filter(|(path, _)| !path.exists());
+        // Their folders are owner-only. A container that mounts one may run as any user.
+        missing.try_for_each(|(path, content)| crate::files::replace_with_mode(path, content, false, 0o644))
+    }
 }
 
 /// A count of replicas from `scale`, which holds while the files' own count is `over`.
@@ -144,7 +153,10 @@ impl Loaded {
     /// Pure. `placements` has the top-level operator under `""`, and each target under its name.
     /// All errors are reported together.
     pub fn resolve(&self, placements: &Map<Placement>, scale: &Map<Scale>) -> Result<Resolved> {
-        resolve::resolve(self, placements, scale)
+        let resolved = resolve::resolve(self, placements, scale)?;
+        // Operators look at what a service mounts. Loading must work without a state folder; a change tries again.
+        let _ = resolved.cache_files();
+        Ok(resolved)
     }
 
     /// The place of the key at `path`, or of the nearest one above it.

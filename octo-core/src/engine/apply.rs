@@ -14,7 +14,7 @@ use super::state::Intent;
 use super::{Applied, ApplyOptions, Plan, Project, order};
 use crate::config::{self, Resolved, Scale};
 use crate::model::{Map, Stack};
-use crate::{Error, Result, files};
+use crate::{Error, Result};
 
 /// A request, with the counts of replicas that hold for it worked in.
 pub(super) struct Wish<'a> {
@@ -88,9 +88,7 @@ impl Project {
         let secrets = Arc::new(secrets);
         self.refuse_a_namesake(change).await?;
         change.announce(if cause == "scale" { "Scaling" } else { "Starting" });
-        for (path, content) in self.resolved.repo_files.iter().filter(|(path, _)| !path.exists()) {
-            files::replace(path, content, false)?;
-        }
+        self.resolved.cache_files()?;
         let mut changed = vec![];
         if let Some(services) = self.store_services().filter(|_| self.asks_store(options)) {
             let first = ApplyOptions {

@@ -129,7 +129,11 @@ impl Engine {
 
     fn inputs<'a>(&'a self, pins: &'a [Chart], reporter: &'a Reporter) -> Inputs<'a> {
         let (environment, plugins) = (&*self.environment, self.plugins.as_deref());
-        Inputs { environment, plugins, reporter, cache_dir: self.state_dir.join("cache"), pins }
+        Inputs { environment, plugins, reporter, cache_dir: self.cache_dir(), pins }
+    }
+
+    fn cache_dir(&self) -> PathBuf {
+        self.state_dir.join("cache")
     }
 
     pub(super) async fn load_files(&self, source: &Source, pins: &[Chart], reporter: &Reporter) -> Result<Loaded> {
@@ -271,7 +275,7 @@ impl Engine {
         let state_dir = self.state_dir.join("projects").join(project).join(text::dns_label(factory.name()));
         let mut context = Context::new(project, dir, &state_dir);
         (context.operator, context.keys) = (choice.operator.clone(), choice.keys.clone());
-        context.environment = (*self.environment).clone();
+        (context.environment, context.cache_dir) = ((*self.environment).clone(), Some(self.cache_dir()));
         let secret = factory.secret_keys().iter().filter_map(|key| Some(choice.keys.get(*key)?.as_str()?.to_owned()));
         choice.secret.extend(secret);
         choice.secret.sort();

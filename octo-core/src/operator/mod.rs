@@ -186,6 +186,9 @@ pub struct Context {
     pub dir: PathBuf,
     /// A private folder for this project and operator. It may not exist yet.
     pub state_dir: PathBuf,
+    /// The owner-only folder in which programs and files from `repos` lie, each in `programs/SHA256` or
+    /// `files/SHA256`. An executable operator isn't told.
+    pub cache_dir: Option<PathBuf>,
     /// The caller's variables.
     pub environment: Environment,
     /// The operator's keys of `octoctl`, without those that belong to another built-in operator.

@@ -295,7 +295,7 @@ impl Operator for Systemd {
         let program = stored.and_then(|bytes| serde_json::from_slice::<Program>(&bytes).ok());
         let damaged =
             || Error::state(format!("the record of {} is damaged", instance.unit.service)).with_hint("restart it");
-        let program = program.ok_or_else(damaged)?.running(command, &self.host.caller)?;
+        let program = self.host.command(program.ok_or_else(damaged)?, command)?;
         attach::exec(&self.keeper, program, None, command.timeout, io).await
     }
 

@@ -43,12 +43,9 @@ pub(crate) fn write_lock(dir: &Path, charts: &[Chart]) -> Result<()> {
         None if charts.is_empty() => Ok(()),
         Some(old) if old == text.as_bytes() => Ok(()),
         _ => {
-            use std::os::unix::fs::PermissionsExt;
-            crate::files::replace(&path, text.as_bytes(), true)?;
             // It is shared like the stack's other files, unless a URL in it may hold a credential.
             let mode = if text.contains(['@', '?']) { 0o600 } else { 0o644 };
-            let shared = std::fs::set_permissions(&path, std::fs::Permissions::from_mode(mode));
-            shared.map_err(|cause| Error::io("write", &path, &cause))
+            crate::files::replace_with_mode(&path, text.as_bytes(), true, mode)
         }
     }
 }

@@ -13,6 +13,7 @@ mod secrets;
 mod signatures;
 mod steps;
 mod tools;
+mod users;
 mod vault;
 mod versions;
 
