@@ -91,6 +91,11 @@ fn enter(program: &Program, setup: &Setup) -> Result<Infallible> {
     let entered = unistd::chdir(&program.dir).map_err(cant(format!("enter {}", program.dir.display())));
     entered.map_err(|error| error.with_hint("the working folder must exist on this host, and be open to the user"))?;
     let cause = std::process::Command::new(name).args(args).env_clear().envs(&program.env).exec();
+    // The search also ends in this error when it has only passed a closed folder, such as one in root's home.
+    if cause.kind() == io::ErrorKind::PermissionDenied && !name.contains('/') && !is_on_path(name, program) {
+        return Err(Error::failed(format!("can't run {name}: it is in no folder of PATH that its user can enter"))
+            .with_hint("check the name, or install it where that user can reach it"));
+    }
     match interpreter(name, program).filter(|_| cause.kind() == io::ErrorKind::NotFound) {
         Some(path) => Err(Error::failed(format!("can't run {name}: there is no {path:?}, which its first line names"))
             .with_hint(if path.ends_with('\r') { "save it with Unix line ends" } else { "install that interpreter" })),
@@ -103,6 +108,10 @@ fn cant<E: Into<io::Error>>(what: String) -> impl FnOnce(E) -> Error {
         let cause = cause.into().to_string();
         Error::failed(format!("can't {what}: {}", cause.split(" (os error").next().unwrap_or_default()))
     }
+}
+
+fn is_on_path(name: &str, program: &Program) -> bool {
+    program.env.get("PATH").into_iter().flat_map(std::env::split_paths).any(|folder| folder.join(name).exists())
 }
 
 /// The program that the script `name` begins with. When that is missing, the kernel says that the script is.

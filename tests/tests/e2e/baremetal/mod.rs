@@ -5,7 +5,7 @@ mod services;
 mod state;
 mod supervisor;
 mod systemd;
-mod users;
+pub mod users;
 
 use std::sync::Arc;
 

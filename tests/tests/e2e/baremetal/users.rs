@@ -10,6 +10,11 @@ fn nobody() -> User {
     User::from_name("nobody").unwrap().unwrap()
 }
 
+/// Whom a service's `user` can name.
+pub fn service_user() -> User {
+    if geteuid().is_root() { nobody() } else { User::from_uid(geteuid()).unwrap().unwrap() }
+}
+
 fn as_ordinary(mut command: Command) -> Command {
     if geteuid().is_root() {
         command.uid(nobody().uid.as_raw()).gid(nobody().gid.as_raw());
@@ -50,7 +55,7 @@ fn an_ordinary_user_runs_a_stack_but_not_as_someone_else() {
 #[test]
 fn a_services_user_reaches_its_own_files_and_nothing_else_of_the_state() {
     let sandbox = Sandbox::new(Backend::BareMetal);
-    let user = if geteuid().is_root() { nobody() } else { User::from_uid(geteuid()).unwrap().unwrap() };
+    let user = service_user();
     sandbox.script(
         "show",
         "set -e; touch \"$2/file\"; echo \"$(id -u) $(id -g) $(wc -c <\"$1\")\" >/dev/stdout; exec sleep 300",
@@ -83,4 +88,17 @@ fn a_services_user_reaches_its_own_files_and_nothing_else_of_the_state() {
     }
     sandbox.edit("octo.yaml", &format!("user: {}", user.name), "user: no-such-user");
     sandbox.run("start").exits(2).stderr_has("this host has no user `no-such-user`");
+}
+
+#[test]
+fn a_closed_folder_of_path_is_not_mistaken_for_a_closed_program() {
+    let sandbox = Sandbox::new(Backend::BareMetal);
+    run(sandbox.program("mkdir").args(["-m", "600", "closed"])).ok();
+    sandbox.write("open/text", "");
+    let app = "{command: [/bin/sleep, '300'], user: USER, environment: {PATH: '@DIR@/closed:@DIR@/open'}}";
+    sandbox.stack(&format!("services: {{app: {}}}", app.replace("USER", &service_user().name)));
+    sandbox.run("start").ok();
+    for (name, cause) in [("misspelt", "it is in no folder of PATH"), ("text", "Permission denied")] {
+        sandbox.run(&format!("exec app {name}")).exits(1).stderr_has(&format!("can't run {name}: {cause}"));
+    }
 }

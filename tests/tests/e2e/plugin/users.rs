@@ -2,11 +2,12 @@
 
 use std::os::unix::process::CommandExt;
 
-use nix::unistd::{User, geteuid};
+use nix::unistd::geteuid;
 use octo_tests::{Backend, Sandbox, beside_systemd, octoctl, run};
 
 use super::install::shell;
 use super::platform;
+use crate::baremetal::users::service_user;
 
 const STACK: &str = r#"
     octoctl: {supervisor: SUPERVISOR}
@@ -29,8 +30,7 @@ const STACK: &str = r#"
 "#;
 
 fn another_user_gets_its_programs_and_files(sandbox: &Sandbox, supervisor: &str) {
-    let user = if geteuid().is_root() { User::from_name("nobody") } else { User::from_uid(geteuid()) };
-    let user = user.unwrap().unwrap().name;
+    let user = service_user().name;
     for (name, content) in [("motto", "moin"), ("notice", "wet paint"), ("sign", "open"), ("pkg/share/a", "beside")] {
         sandbox.write(name, content);
     }
