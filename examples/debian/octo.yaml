@@ -9,6 +9,13 @@ configs:
     greeting: Hello from nginx
   nginx: {file: nginx.conf, template: true}
   postgres: {file: postgres.sh}
+  redis:
+    content: |
+      bind {{.service.host}}
+      port {{.service.port}}
+      dir {{quote .service.volumes.cache}}
+      appendonly yes
+      requirepass {{.secrets.cache_password}}
 
 secrets:
   cache_password: {generate: {length: 32}}
@@ -19,27 +26,14 @@ volumes:
   db:
   scratch:
 
-# Processes share the host's addresses, so there they listen on loopback only.
-x-listen: &listen '{{if eq .octoctl.operator "baremetal"}}127.0.0.1{{else}}0.0.0.0{{end}}'
-
 services:
   cache:
     image: ${REGISTRY:-localhost:5000}/debian-redis:local
-    entrypoint: [redis-server]
-    command:
-      - --bind
-      - *listen
-      - --port
-      - "{{.service.port}}"
-      - --dir
-      - "{{.service.volumes.cache}}"
-      - --appendonly
-      - "yes"
-      - --requirepass
-      - "{{.secrets.cache_password}}"
+    entrypoint: [redis-server, "{{.service.configs.redis}}"]
     environment:
       REDISCLI_AUTH: "{{.secrets.cache_password}}"
     expose: ["${CACHE_PORT:-6380}"]
+    configs: [redis]
     volumes: [cache:/data]
     restart: always
     octocompose:
@@ -48,7 +42,7 @@ services:
   db:
     image: ${REGISTRY:-localhost:5000}/debian-postgres:local
     entrypoint: [sh, "{{.service.configs.postgres}}"]
-    command: ['{{.service.volumes.db}}', *listen]
+    command: ["{{.service.volumes.db}}", "{{.service.host}}"]
     environment:
       PGHOST: 127.0.0.1
       PGPORT: "{{.service.port}}"

@@ -24,7 +24,7 @@ services:
       inputs: *source
 
   store:
-    command: ["{{.service.volumes.programs}}/guestbook", store, "127.0.0.1:{{.service.port}}"]
+    command: ["{{.service.volumes.programs}}/guestbook", store, "{{.service.address}}"]
     expose: ["${STORE_PORT:-8081}"]
     environment:
       ENTRIES: "{{.service.volumes.entries}}/entries.txt"
@@ -38,7 +38,7 @@ services:
       health: [{tool: check-tcp, args: ["{{.service.port}}"]}]
 
   web:
-    command: ["{{.service.volumes.programs}}/guestbook", web, "127.0.0.1:{{.service.port}}"]
+    command: ["{{.service.volumes.programs}}/guestbook", web, "{{.service.address}}"]
     ports: ["127.0.0.1:${WEB_PORT:-8080}:80"]
     environment:
       TITLE: "{{.configs.web.title}}"

@@ -5,26 +5,30 @@ use std::time::Duration;
 use futures::stream::{self, BoxStream, StreamExt};
 use octo_core::model::{Restart, Stack};
 use octo_core::operator::{
-    Capabilities, Command, Finding, Identity, InstanceRef, Io, KeyLimit, Layout, LogOptions, LogStream, Operator, Unit,
-    UnitSpec,
+    Capabilities, Command, Destination, Finding, Identity, InstanceRef, Io, KeyLimit, Layout, LogOptions, LogStream,
+    Operator, Stray, Unit, UnitSpec,
 };
 use octo_core::{Error, Result, async_trait};
 use serde_json::{Value, json};
 
+use crate::factory::Supervisor;
 use crate::host::{Host, checked_name, published};
-use crate::keeper::{BACKGROUND, Client, Recipe, Reply, Request, Store};
+use crate::keeper::{Client, Recipe, Reply, Request, Store, marked_like};
 use crate::log::{Reader, Retention};
 use crate::program::{Program, stop_signal};
+use crate::systemd::Systemd;
 use crate::{attach, check};
 
 pub struct Builtin {
     host: Host,
     keeper: Client,
+    /// The project may still run under that supervisor.
+    systemd: Systemd,
 }
 
 impl Builtin {
-    pub fn new(host: Host, keeper: Client) -> Self {
-        Self { host, keeper }
+    pub fn new(host: Host, keeper: Client, systemd: Systemd) -> Self {
+        Self { host, keeper, systemd }
     }
 
     fn recipe(&self, unit: &UnitSpec) -> Result<Recipe> {
@@ -47,10 +51,15 @@ impl Operator for Builtin {
     fn capabilities(&self) -> Capabilities {
         let mut can = Capabilities::default();
         (can.restarts, can.exec, can.watch, can.front) = (true, true, true, true);
+        can.isolates = vec!["user".into()];
         can.limits = KeyLimit::for_processes();
         can.limits.retain(|limit| limit.key != "logging");
         can.limits.extend(KeyLimit::refused(&["octocompose.systemd.unit"], "set `octoctl.supervisor: systemd`"));
         can
+    }
+
+    fn destination(&self) -> Destination {
+        Supervisor::Builtin.destination()
     }
 
     fn layout(&self) -> Option<Layout> {
@@ -63,16 +72,25 @@ impl Operator for Builtin {
     }
 
     async fn begin(&self, units: &[UnitSpec]) -> Result<()> {
-        self.host.admit(units)
+        self.host.admit(units)?;
+        self.host.close_volumes(|| {
+            let recipes = Store::new(self.keeper.dir()).load_all().unwrap_or_default().into_iter();
+            recipes.filter_map(|(recipe, _)| Some(recipe.program.account?.uid)).collect()
+        })
+    }
+
+    async fn strays(&self) -> Result<Vec<Stray>> {
+        // Where systemd doesn't answer, as after a move to another machine, it runs nothing.
+        let units = if self.systemd.has_records() { self.systemd.observe().await.unwrap_or_default() } else { vec![] };
+        Ok(self.host.tags.strays(Supervisor::Systemd, &units))
+    }
+
+    fn processes(&self, pid: u32) -> Vec<u32> {
+        marked_like(pid.cast_signed()).into_iter().map(i32::cast_unsigned).collect()
     }
 
     async fn observe(&self) -> Result<Vec<Unit>> {
-        let mut units = match self.keeper.ask(&Request::Observe).await? {
-            Some(Reply::Units(units)) => units,
-            _ => Store::new(self.keeper.dir()).survey()?,
-        };
-        units.retain(|unit| unit.identity.name != BACKGROUND);
-        Ok(units)
+        self.keeper.units().await
     }
 
     async fn apply(&self, unit: &UnitSpec) -> Result<()> {

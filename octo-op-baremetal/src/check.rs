@@ -12,30 +12,17 @@ const MOVE_IT: &str = "move it under `octocompose.operators.docker-compose`";
 /// The findings about `services` that hold under either supervisor.
 pub fn findings(stack: &Stack, services: &[&str]) -> Vec<Finding> {
     let known = services.iter().filter_map(|name| Some((*name, stack.services.get(*name)?)));
-    let all = known.flat_map(|(name, service)| {
-        [mounts(stack, name, service), network(stack, name, service), process(name, service)]
-    });
+    let all = known.flat_map(|(name, service)| [mounts(name, service), network(name, service), process(name, service)]);
     all.flatten().collect()
 }
 
-fn mounts(stack: &Stack, name: &str, service: &Service) -> Vec<Finding> {
+fn mounts(name: &str, service: &Service) -> Vec<Finding> {
     let mut found = vec![];
     for (index, mount) in service.volumes.iter().enumerate() {
         let (path, target) = (["services", name, "volumes", &index.to_string()], &mount.target);
         match (mount.kind.unwrap_or_default(), &mount.source) {
-            (MountKind::Volume, Some(key)) => {
-                let special = |volume: &&octo_core::model::Volume| {
-                    !volume.driver_opts.is_empty() || volume.driver.as_ref().is_some_and(|driver| driver != "local")
-                };
-                if stack.volumes.get(key).filter(special).is_some() {
-                    let message = format!("the volume `{key}` needs a driver, and would be a plain local folder here");
-                    found.push(Finding::error(
-                        &path,
-                        message,
-                        "mount the storage on the host, and set `octoctl.volume_path`",
-                    ));
-                }
-            }
+            // The engine checks that the process is told where those are.
+            (MountKind::Volume, _) => {}
             (MountKind::Bind, Some(source)) if source.trim_end_matches('/') == target.trim_end_matches('/') => {}
             (MountKind::Bind, Some(source)) => {
                 let message = format!("a process finds {source} there, and not at {target}");
@@ -54,23 +41,13 @@ fn mounts(stack: &Stack, name: &str, service: &Service) -> Vec<Finding> {
     found
 }
 
-fn network(stack: &Stack, name: &str, service: &Service) -> Vec<Finding> {
-    let mut found = vec![];
-    if service.network_mode.as_deref() == Some("none") {
-        let path = ["services", name, "network_mode"];
-        found.push(Finding::error(&path, "a process can't be cut off from the host's network", MOVE_IT));
-    }
-    let path = ["services", name, "networks"];
-    let is_internal = |key: &String| stack.networks.get(key).is_some_and(|network| network.internal);
+fn network(name: &str, service: &Service) -> Vec<Finding> {
     let is_plain = |(key, attachment): (&String, &Option<_>)| {
         key == "default" && attachment.as_ref().is_none_or(|set| *set == octo_core::model::Attachment::default())
     };
-    if !service.networks.is_empty() && service.networks.keys().all(is_internal) {
-        found.push(Finding::error(&path, "a process can't be confined to an internal network", MOVE_IT));
-    } else if !service.networks.iter().all(is_plain) {
-        found.push(Finding::warning(&path, "all processes share the host's network", MOVE_IT));
-    }
-    found
+    let warning =
+        || Finding::warning(&["services", name, "networks"], "all processes share the host's network", MOVE_IT);
+    Vec::from_iter((!service.networks.iter().all(is_plain)).then(warning))
 }
 
 fn process(name: &str, service: &Service) -> Vec<Finding> {

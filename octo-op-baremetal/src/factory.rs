@@ -1,7 +1,7 @@
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use octo_core::operator::{Context, Operator, OperatorFactory};
+use octo_core::operator::{Context, Destination, Operator, OperatorFactory};
 use octo_core::{Result, async_trait};
 use serde::Deserialize;
 
@@ -31,12 +31,37 @@ struct Settings {
     volume_path: Option<PathBuf>,
 }
 
-#[derive(Default, Deserialize)]
+#[derive(Clone, Copy, Default, Deserialize)]
 #[serde(rename_all = "lowercase")]
-enum Supervisor {
+pub(crate) enum Supervisor {
     #[default]
     Builtin,
     Systemd,
+}
+
+impl Supervisor {
+    /// As `octoctl.supervisor` spells it.
+    pub fn name(self) -> &'static str {
+        match self {
+            Self::Builtin => "builtin",
+            Self::Systemd => "systemd",
+        }
+    }
+
+    /// The folder of its records, within the operator's.
+    pub fn folder(self) -> &'static str {
+        match self {
+            Self::Builtin => "keeper",
+            Self::Systemd => "systemd",
+        }
+    }
+
+    pub fn destination(self) -> Destination {
+        match self {
+            Self::Builtin => Destination::new("local", ""),
+            Self::Systemd => Destination::new("systemd", "systemd"),
+        }
+    }
 }
 
 #[async_trait]
@@ -47,11 +72,12 @@ impl OperatorFactory for BareMetal {
 
     async fn open(&self, context: &Context) -> Result<Arc<dyn Operator>> {
         let settings: Settings = context.settings()?;
-        let host = Host::new(context, settings.volume_path.as_deref());
+        let host = Host::new(context, settings.volume_path.as_deref(), settings.supervisor);
         let keeper = Client::new(self.launcher.clone(), &context.state_dir);
+        let systemd = Systemd::new(context, host.clone(), keeper.clone());
         Ok(match settings.supervisor {
-            Supervisor::Builtin => Arc::new(Builtin::new(host, keeper)),
-            Supervisor::Systemd => Arc::new(Systemd::new(context, host, keeper)),
+            Supervisor::Builtin => Arc::new(Builtin::new(host, keeper, systemd)),
+            Supervisor::Systemd => Arc::new(systemd),
         })
     }
 }

@@ -11,9 +11,11 @@ use octo_core::operator::{Command, Context, Layout, Published, UnitFile, UnitSpe
 use octo_core::{Environment, Error, Result, files, text};
 
 use crate::account::Account;
+use crate::factory::Supervisor;
 use crate::loan::Loan;
 use crate::program::{Program, stop_signal};
-use crate::volatile;
+use crate::strays::Tags;
+use crate::{acl, volatile};
 
 /// Where root's volumes and files go instead of its home folder, which no other user can enter.
 const SHARED: &str = "/var/lib/octocompose";
@@ -29,10 +31,14 @@ pub struct Host {
     loans: PathBuf,
     /// Folders in these are ours, so we may let other users pass through them.
     own: Vec<PathBuf>,
+    /// Exists once no volume is open to every user any more.
+    closed: PathBuf,
+    supervisor: Supervisor,
+    pub tags: Tags,
 }
 
 impl Host {
-    pub fn new(context: &Context, volume_path: Option<&Path>) -> Self {
+    pub fn new(context: &Context, volume_path: Option<&Path>, supervisor: Supervisor) -> Self {
         let state = &context.state_dir;
         let base = if geteuid().is_root() && state.starts_with("/root") {
             let id = text::sha256(state.as_os_str().as_encoded_bytes());
@@ -41,10 +47,22 @@ impl Host {
             state.clone()
         };
         let chosen = volume_path.map(|path| context.dir.join(path).join(&context.project).components().collect());
-        let volumes = chosen.unwrap_or_else(|| base.join("volumes"));
+        let volumes: PathBuf = chosen.unwrap_or_else(|| base.join("volumes"));
         let own = [SHARED.into(), base.clone(), volumes.clone()].into_iter().chain(context.environment.state_dir());
         let (files, loans, cache) = (base.join("files"), base.join("lent"), context.cache_dir.clone());
-        Self { caller: context.environment.clone(), own: own.collect(), volumes, files, cache, loans }
+        let tags = Tags::new(&context.project, state, &volumes);
+        let closed = state.join(format!("closed-{}", &text::sha256(volumes.as_os_str().as_encoded_bytes())[..8]));
+        Self {
+            caller: context.environment.clone(),
+            own: own.collect(),
+            volumes,
+            files,
+            cache,
+            loans,
+            closed,
+            supervisor,
+            tags,
+        }
     }
 
     pub fn layout(&self) -> Layout {
@@ -92,7 +110,8 @@ impl Host {
 
     /// Writes the unit's files and hands its volumes to its user.
     pub fn furnish(&self, unit: &UnitSpec) -> Result<Program> {
-        let (program, mut loan) = self.program_and_loan(unit)?;
+        let (mut program, mut loan) = self.program_and_loan(unit)?;
+        program.tag = Some(self.tags.of(self.supervisor)?);
         let guest = program.guest();
         if !unit.files.is_empty() {
             let mut wanted = unit.files.clone();
@@ -118,9 +137,36 @@ impl Host {
             if found.is_dir() && found.uid() == geteuid().as_raw() {
                 lchown(&folder, Some(guest.uid), Some(guest.gid))
                     .map_err(|cause| Error::io("hand over", &folder, &cause))?;
+            } else if found.is_dir() && found.uid() != guest.uid {
+                acl::grant(&folder, guest.uid, acl::READ).map_err(|cause| {
+                    Error::io("share", &folder, &cause).with_hint(
+                        "run the volume's services as one user, or keep it on a file system with access lists",
+                    )
+                })?;
             }
         }
         Ok(program)
+    }
+
+    /// Closes the volumes that every user of the host can read, as the first release made them. The `users` that the
+    /// stack's services run as keep what they had. It is done once, so a service may open its own volume again.
+    pub fn close_volumes(&self, users: impl FnOnce() -> Vec<u32>) -> Result<()> {
+        if self.closed.exists() {
+            return Ok(());
+        }
+        let entries = fs::read_dir(&self.volumes).into_iter().flatten().flatten();
+        let found = entries.filter_map(|entry| Some((entry.path(), entry.metadata().ok()?)));
+        let open: Vec<_> = found.filter(|(_, found)| found.is_dir() && found.mode() & 0o007 != 0).collect();
+        let users = if open.is_empty() { vec![] } else { users() };
+        for (folder, found) in open {
+            fs::set_permissions(&folder, Permissions::from_mode(found.mode() & !0o077))
+                .map_err(|cause| Error::io("close", &folder, &cause))?;
+            for user in users.iter().filter(|user| **user != found.uid()) {
+                // Where that can't be done, the user's next start says so.
+                let _ = acl::grant(&folder, *user, (found.mode() & 0o007) as u16);
+            }
+        }
+        files::replace(&self.closed, b"", false)
     }
 
     /// Removes the unit's files.
@@ -147,15 +193,22 @@ impl Host {
                 (_, true) => 0o010,
                 _ => 0o001,
             };
-            if found.mode() & bit != 0 {
+            let is_ours = self.own.iter().any(|own| step.starts_with(own));
+            // With an access list, the group's bits only bound what that list gives.
+            if found.mode() & bit != 0 && !(is_ours && bit == 0o010) {
                 continue;
             }
-            if !self.own.iter().any(|own| step.starts_with(own)) {
+            if !is_ours {
                 return Err(Error::failed(format!("its user can't enter {}", step.display()))
                     .with_hint("allow that with `chmod o+x`, or move OCTO_STATE_DIR or `octoctl.volume_path`"));
             }
-            fs::set_permissions(step, Permissions::from_mode(found.mode() | 0o011))
-                .map_err(|cause| Error::io("open up", step, &cause))?;
+            let opened = match acl::grant(step, guest.uid, acl::PASS) {
+                Err(cause) if cause.kind() == io::ErrorKind::Unsupported => {
+                    fs::set_permissions(step, Permissions::from_mode(found.mode() | 0o011))
+                }
+                granted => granted,
+            };
+            opened.map_err(|cause| Error::io("open up", step, &cause))?;
         }
         Ok(())
     }

@@ -12,6 +12,7 @@
 //! ```
 
 mod account;
+mod acl;
 mod attach;
 mod autostart;
 mod background;
@@ -24,6 +25,7 @@ mod launcher;
 mod loan;
 mod log;
 mod program;
+mod strays;
 mod systemd;
 mod volatile;
 

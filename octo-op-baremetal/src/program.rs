@@ -39,6 +39,8 @@ pub struct Program {
     pub account: Option<Account>,
     /// The soft and hard limit by Compose's name; negative means none.
     pub limits: Map<(i64, i64)>,
+    /// What it is [tagged](crate::strays) with.
+    pub tag: Option<u64>,
 }
 
 impl Program {
@@ -51,6 +53,7 @@ impl Program {
             dir: service.working_dir.as_ref().map_or_else(|| unit.dir.clone(), |dir| unit.dir.join(dir)),
             account: None,
             limits: service.ulimits.iter().map(|(name, limit)| (name.clone(), limit.limits())).collect(),
+            tag: None,
         }
     }
 

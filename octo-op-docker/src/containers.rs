@@ -3,13 +3,13 @@
 use std::collections::HashMap;
 
 use bollard::models::{ContainerInspectResponse, ContainerSummary, ContainerSummaryStateEnum};
-use octo_core::operator::Identity;
+use octo_core::operator::{Identity, Origin};
 use octo_core::{Result, text};
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
 use crate::client::{encoded, filters};
-use crate::labels::{HASH, NUMBER, ONE_OFF, PROJECT, Record, SERVICE, UNIT};
+use crate::labels::{CONFIG_FILES, HASH, NUMBER, ONE_OFF, PROJECT, Record, SERVICE, UNIT, WORKING_DIR};
 use crate::project::Project;
 
 /// A container of the project, as the engine lists it.
@@ -17,7 +17,7 @@ use crate::project::Project;
 pub(crate) struct Container {
     pub id: String,
     pub name: String,
-    /// For one that Compose made it holds only an identity, which is made up.
+    /// For one that Compose made it holds only its origin, and an identity that is made up.
     pub record: Record,
     pub foreign: bool,
     /// This may lag behind an inspection.
@@ -32,7 +32,11 @@ impl Container {
         // Labels are inherited from an image, so one committed from our container gives Compose's a stale record.
         let own = own.filter(|record| labels.get(HASH) == Some(&record.identity.hash));
         let foreign = own.is_none();
-        let record = own.or_else(|| Some(Record { identity: of_compose(&id, &labels)?, ..Record::default() }))?;
+        let mut record = own.or_else(|| Some(Record { identity: of_compose(&id, &labels)?, ..Record::default() }))?;
+        // Our own containers name a Compose file of their folder there, whichever files they came from.
+        let files = labels.get(CONFIG_FILES).filter(|_| foreign).into_iter().flat_map(|files| files.split(','));
+        let dir = labels.get(WORKING_DIR).filter(|dir| !dir.is_empty());
+        record.origin = record.origin.or_else(|| Some(Origin::new(dir?, files.filter(|file| !file.is_empty()))));
         // A legacy link adds a name such as `/web/db`.
         let name =
             summary.names?.iter().map(|name| name.trim_start_matches('/')).find(|name| !name.contains('/'))?.into();

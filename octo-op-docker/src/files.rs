@@ -157,9 +157,9 @@ impl Project {
     /// Removes the volume of a unit whose container is gone.
     pub async fn unstage_files(&self, unit: &Identity) -> Result<()> {
         let volume = self.staging_volume(unit);
-        if !self.remove_volume(&volume).await? {
+        if !self.delete_volume(&volume).await? {
             self.delete(&filler_name(&volume), true).await?;
-            self.remove_volume(&volume).await?;
+            self.delete_volume(&volume).await?;
         }
         Ok(())
     }
@@ -170,7 +170,7 @@ impl Project {
             self.delete(&id, true).await?;
         }
         for volume in self.volumes_with(labels::STAGING).await? {
-            self.remove_volume(&volume.name).await?;
+            self.delete_volume(&volume.name).await?;
         }
         Ok(())
     }

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use bollard::models::ContainerInspectResponse;
-use octo_core::operator::Identity;
+use octo_core::operator::{Identity, Origin};
 use serde::{Deserialize, Serialize};
 
 pub(crate) const PROJECT: &str = "com.docker.compose.project";
@@ -11,6 +11,8 @@ pub(crate) const SERVICE: &str = "com.docker.compose.service";
 pub(crate) const NUMBER: &str = "com.docker.compose.container-number";
 pub(crate) const ONE_OFF: &str = "com.docker.compose.oneoff";
 pub(crate) const HASH: &str = "com.docker.compose.config-hash";
+pub(crate) const WORKING_DIR: &str = "com.docker.compose.project.working_dir";
+pub(crate) const CONFIG_FILES: &str = "com.docker.compose.project.config_files";
 pub(crate) const NETWORK: &str = "com.docker.compose.network";
 pub(crate) const VOLUME: &str = "com.docker.compose.volume";
 /// On a container: its [`Record`], as JSON.
@@ -27,6 +29,8 @@ pub(crate) const FOLDER: &str = "dev.octocompose.folder";
 #[serde(default)]
 pub(crate) struct Record {
     pub identity: Identity,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub origin: Option<Origin>,
     /// Where its own anonymous volumes are mounted.
     #[serde(skip_serializing_if = "BTreeSet::is_empty")]
     pub anonymous: BTreeSet<String>,

@@ -3,6 +3,7 @@
 //! A unit is one container, with the names and labels that Docker Compose would give it. Register [`Docker`] with
 //! the engine to make `octoctl.operator: docker-compose` available.
 
+mod anonymous;
 mod cli_config;
 mod client;
 mod containers;

@@ -13,7 +13,7 @@ use crate::containers::Container;
 use crate::notes::Topic;
 use crate::project::Project;
 use crate::translate::{self, Surroundings};
-use crate::{observe, volumes};
+use crate::{anonymous, observe};
 
 /// How often to look whether the engine has finished a request of a process that was killed.
 const PAUSE: Duration = Duration::from_millis(50);
@@ -56,9 +56,12 @@ impl Project {
                 };
                 // The holder of the name was applied last.
                 let predecessor = own.or(siblings.iter().filter(same_replica).min_by_key(|other| other.is_aside()));
+                if identity.role.is_member() {
+                    around.inherited = self.left_by(identity);
+                }
                 if let Some(predecessor) = predecessor {
                     let seen = self.inspect(&predecessor.id).await?;
-                    around.inherited.extend(seen.iter().flat_map(|seen| volumes::anonymous(predecessor, seen)));
+                    around.inherited.extend(seen.iter().flat_map(|seen| anonymous::of(predecessor, seen)));
                 }
                 // A container is tied for good to the ones whose namespaces it shares.
                 if let Some(stale) = own {
@@ -196,9 +199,7 @@ impl Project {
         self.halt(container, None).await?;
         let member = container.identity().role.is_member();
         if member && let Some(seen) = self.inspect(&container.id).await? {
-            for (_, volume) in volumes::anonymous(container, &seen) {
-                self.notes.try_set(Topic::Anonymous, &volume, &volume);
-            }
+            self.detach(container, &seen)?;
         }
         self.delete(&container.id, !member).await?;
         self.notes.forget(Topic::Stopped, &container.id)

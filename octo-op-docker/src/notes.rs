@@ -10,10 +10,8 @@ use octo_core::{Result, files, text};
 pub(crate) enum Topic {
     /// By container id: the time at which it ended because we stopped it; empty while we are stopping it.
     Stopped,
-    /// By name, holding the name: an anonymous volume of a container that we removed.
+    /// By name: an anonymous volume of a container that we removed, and whose it was.
     Anonymous,
-    /// By name: a volume that the stack calls `external`, whatever its labels say.
-    External,
     /// By image name: the fingerprint of what it was last built from, and the resulting id.
     Built,
     /// By image name: when it was last pulled.
@@ -31,7 +29,6 @@ impl Notes {
         self.0.join(match topic {
             Topic::Stopped => "stopped",
             Topic::Anonymous => "anonymous",
-            Topic::External => "external",
             Topic::Built => "built",
             Topic::Pulled => "pulled",
         })

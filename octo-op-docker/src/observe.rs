@@ -12,6 +12,7 @@ use octo_core::model::Protocol;
 use octo_core::operator::{Health, Instance, Published, State, Unit};
 use octo_core::{Result, Timestamp};
 
+use crate::anonymous;
 use crate::containers::Container;
 use crate::notes::Topic;
 use crate::project::Project;
@@ -31,6 +32,7 @@ impl Project {
     async fn unit(&self, container: &Container, all: &[Container]) -> Result<Option<Unit>> {
         let mut unit = Unit::new(container.identity().clone(), []);
         unit.foreign = container.foreign;
+        unit.origin.clone_from(&container.record.origin);
         if container.state == Listed::CREATED && self.inspections.is_starting(&container.id) {
             unit.instances.push(Instance::new(&container.id, State::Starting));
             return Ok(Some(unit));
@@ -45,6 +47,11 @@ impl Project {
         };
         unit.instances.push(self.instance(container, seen));
         unit.drift = drift(container, seen, all);
+        let anonymous = anonymous::of(container, seen);
+        for mount in seen.mounts.iter().flatten().filter(|mount| mount.rw != Some(false)) {
+            unit.volumes.extend(mount.name.clone());
+            unit.anonymous_volumes.extend(mount.destination.clone().filter(|path| anonymous.contains_key(path)));
+        }
         Ok(Some(unit))
     }
 

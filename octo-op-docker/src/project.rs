@@ -8,10 +8,10 @@ use async_trait::async_trait;
 use futures::stream::BoxStream;
 use octo_core::Result;
 use octo_core::event::Reporter;
-use octo_core::model::{MountKind, Stack};
+use octo_core::model::{MountKind, Stack, Volume};
 use octo_core::operator::{
-    Capabilities, Command, Context, Destination, Finding, Identity, InstanceRef, Io, KeyLimit, Layout, LogOptions,
-    LogStream, Operator, Prepare, Prepared, Route, Unit, UnitSpec,
+    AnonymousVolume, Capabilities, Command, Context, Destination, Finding, Identity, InstanceRef, Io, KeyLimit, Layout,
+    LogOptions, LogStream, Operator, Prepare, Prepared, Route, Unit, UnitSpec,
 };
 use serde::Deserialize;
 use serde_json::{Value, json};
@@ -184,10 +184,21 @@ impl Operator for Project {
         self.volume_keys().await
     }
 
-    async fn teardown(&self, volumes: bool) -> Result<()> {
+    async fn remove_volume(&self, key: &str, volume: &Volume) -> Result<bool> {
+        self.remove_named(key, volume).await
+    }
+
+    async fn anonymous_volumes(&self) -> Result<Vec<AnonymousVolume>> {
+        self.unattached().await
+    }
+
+    async fn remove_anonymous_volume(&self, name: &str) -> Result<bool> {
+        self.remove_anonymous(name).await
+    }
+
+    async fn teardown(&self, _volumes: bool) -> Result<()> {
         self.remove_staged_files().await?;
-        self.remove_networks().await?;
-        if volumes { self.remove_volumes().await } else { Ok(()) }
+        self.remove_networks().await
     }
 
     async fn logs(&self, instance: &InstanceRef, options: &LogOptions) -> Result<LogStream> {

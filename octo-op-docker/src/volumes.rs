@@ -1,19 +1,17 @@
-//! Named and anonymous volumes.
+//! Named volumes.
 
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
-use bollard::models::{ContainerInspectResponse, Volume as Existing, VolumeCreateRequest};
+use bollard::models::{Volume as Existing, VolumeCreateRequest};
 use bollard::query_parameters::{ListVolumesOptions, RemoveVolumeOptions};
-use octo_core::model::{Map, Volume};
+use octo_core::model::Volume;
 use octo_core::operator::UnitSpec;
 use octo_core::{Error, Result};
 use serde_json::{Value, json};
 
 use crate::client::{filters, found, status};
-use crate::containers::Container;
 use crate::labels;
-use crate::notes::Topic;
 use crate::project::Project;
 use crate::translate::{Surroundings, compact};
 
@@ -23,25 +21,6 @@ pub(crate) fn name(volume: &Volume, replica: u32) -> String {
         true => format!("{}-{}", volume.name, replica + 1),
         false => volume.name.clone(),
     }
-}
-
-/// A container's own anonymous volumes, by the path at which they are mounted.
-pub(crate) fn anonymous(container: &Container, seen: &ContainerInspectResponse) -> Map<String> {
-    let host = seen.host_config.clone().unwrap_or_default();
-    let own = |path: &String, name: &String| {
-        if !container.foreign {
-            return container.record.anonymous.contains(path);
-        }
-        // Compose leaves no record. It mounts named volumes as binds, and the engine names the others at random.
-        let of_image = seen.config.iter().flat_map(|config| &config.volumes).flatten().any(|volume| volume == path);
-        let asked = host.mounts.iter().flatten().any(|mount| mount.target.as_ref() == Some(path));
-        (asked || (of_image && host.volumes_from.iter().flatten().next().is_none()))
-            && name.len() == 64
-            && name.bytes().all(|byte| byte.is_ascii_hexdigit())
-            && !host.binds.iter().flatten().any(|bind| bind.starts_with(name))
-    };
-    let mounts = seen.mounts.iter().flatten().filter_map(|mount| mount.destination.clone().zip(mount.name.clone()));
-    mounts.filter(|(path, name)| own(path, name)).collect()
 }
 
 impl Project {
@@ -64,7 +43,7 @@ impl Project {
         )
     }
 
-    async fn find_volume(&self, name: &str) -> Result<Option<Existing>> {
+    pub async fn find_volume(&self, name: &str) -> Result<Option<Existing>> {
         let answer = self.client.api()?.inspect_volume(name).await;
         found(answer).map_err(self.client.fault(format!("inspect the volume {name}")))
     }
@@ -79,7 +58,6 @@ impl Project {
         let name = name(volume, 0);
         match self.find_volume(&name).await? {
             None if volume.external => Err(missing(&name)),
-            _ if volume.external => self.notes.set(Topic::External, &name, ""),
             Some(existing)
                 if let Some(folder) = self.folder(key, volume, 0)
                     && existing.options.get("device").map(Path::new) != Some(&folder) =>
@@ -88,7 +66,7 @@ impl Project {
                 Err(Error::failed(format!("the volume {name} exists, and is not in {}", folder.display()))
                     .with_hint(hint))
             }
-            _ => self.notes.forget(Topic::External, &name),
+            _ => Ok(()),
         }
     }
 
@@ -99,6 +77,8 @@ impl Project {
             let _turn = self.turn("volume", &name).await;
             match self.folder(key, volume, replica) {
                 Some(folder) if self.is_local() => {
+                    // The engine needs no way in, and other users of the host must have none.
+                    self.volume_path.iter().try_for_each(|root| octo_core::files::create_private_dir(root))?;
                     std::fs::create_dir_all(&folder).map_err(|cause| Error::io("create", &folder, &cause))?;
                 }
                 // The engine creates a missing folder that is bound, as soon as files are copied to the container.
@@ -127,32 +107,32 @@ impl Project {
         Ok(keys.into_iter().collect())
     }
 
-    pub async fn remove_volumes(&self) -> Result<()> {
-        let external = |name: &str| self.notes.get(Topic::External, name).is_some();
-        let mut anonymous: BTreeSet<_> = self.notes.all(Topic::Anonymous).into_iter().collect();
-        anonymous.extend(self.volumes_with(labels::ANONYMOUS).await?.into_iter().map(|volume| volume.name));
-        for name in anonymous.iter().filter(|name| !name.is_empty() && !external(name)) {
-            // One that is in use has been taken over, through `volumes_from` for example.
-            self.remove_volume(name).await?;
-            self.notes.forget(Topic::Anonymous, name)?;
-        }
-        let mut errors = vec![];
-        for volume in self.volumes_with(labels::PROJECT).await?.iter().filter(|volume| !external(&volume.name)) {
-            if !self.remove_volume(&volume.name).await? {
-                let message = format!("the volume {} is in use by a container of another project", volume.name);
-                errors.push(Error::failed(message).with_hint("remove that container, then run the command again"));
-            } else if let Some(folder) = volume.labels.get(labels::FOLDER).map(Path::new)
+    /// Deletes the project's own volumes that `volume` names, and tells whether there were any.
+    pub async fn remove_named(&self, key: &str, volume: &Volume) -> Result<bool> {
+        let is_replicas = |existing: &Existing| {
+            let number = existing.name.strip_prefix(&volume.name).and_then(|rest| rest.strip_prefix('-'));
+            number.is_some_and(|number| number.parse::<u32>().is_ok())
+                && existing.labels.get(labels::VOLUME).is_some_and(|own| own == key)
+        };
+        let mut named = self.volumes_with(labels::PROJECT).await?;
+        named.retain(|existing| existing.name == volume.name || is_replicas(existing));
+        for existing in &named {
+            if !self.delete_volume(&existing.name).await? {
+                let message = format!("the volume {} is in use by a container that wasn't taken down", existing.name);
+                return Err(Error::failed(message).with_hint("remove that container, then run the command again"));
+            }
+            if let Some(folder) = existing.labels.get(labels::FOLDER).map(Path::new)
                 && self.is_local()
                 && self.volume_path.as_ref().is_some_and(|root| folder.starts_with(root) && folder != root)
             {
-                errors.extend(octo_core::files::remove(folder).err());
+                octo_core::files::remove(folder)?;
             }
         }
-        Error::all(errors)
+        Ok(!named.is_empty())
     }
 
     /// `false` means that it is in use, and stays.
-    pub async fn remove_volume(&self, name: &str) -> Result<bool> {
+    pub async fn delete_volume(&self, name: &str) -> Result<bool> {
         match found(self.client.api()?.remove_volume(name, None::<RemoveVolumeOptions>).await) {
             Ok(_) => Ok(true),
             Err(error) if status(&error) == Some(409) => Ok(false),

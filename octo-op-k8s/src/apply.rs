@@ -162,7 +162,7 @@ impl Cluster {
         .await
     }
 
-    /// Deletes pods that serve nobody and would hold the new attempt up: those of this version that are backing
+    /// Replaces pods that serve nobody and would hold the new attempt up: those of this version that are backing
     /// off, and a StatefulSet's broken ones of another version, which its controller may wait for without end.
     async fn replace_broken_pods(&self, old: &Workload<'_>, new: &Value) -> Result<()> {
         let is_broken = |pod: &&&Value| {
@@ -175,8 +175,7 @@ impl Cluster {
             }
         };
         let broken = old.pods.iter().filter(|pod| is_live(pod) && !pod.is_deleted()).filter(is_broken);
-        try_join_all(broken.map(|pod| self.api.delete(pod))).await?;
-        Ok(())
+        self.renew_pods(new, &broken.copied().collect::<Vec<_>>()).await
     }
 
     /// Deletes the unit's other objects, except the files of versions that still run or were the last to.

@@ -10,7 +10,7 @@ use serde_json::{Value, json};
 use crate::api::{Kind, MANAGER, unless, until};
 use crate::json::{Json, merge, tidy};
 use crate::manifest::{self, network, quantity, storage};
-use crate::names::{REPLICA, VOLUME};
+use crate::names::{REPLICA, RETRIED, VOLUME};
 use crate::operator::Cluster;
 use crate::snapshot::{Snapshot, identities_on};
 use crate::status::{self, Evidence};
@@ -76,17 +76,16 @@ impl Cluster {
             if units.iter().any(|unit| unit.identity.name == own.name && manifest::identities(unit) != identities) {
                 continue;
             }
-            let stuck: Vec<_> = workload.pods.iter().filter(|pod| status::never_started(pod)).collect();
+            let stuck: Vec<_> = workload.pods.iter().copied().filter(|pod| status::never_started(pod)).collect();
             if workload.kind == Kind::Job && !stuck.is_empty() {
                 // A deleted pod would count as a failed attempt, so the Job is made anew.
                 self.remove_workload(workload.object, snapshot).await?;
                 self.api.apply(&unused_copy(workload.object)).await?;
                 continue;
             }
-            try_join_all(stuck.into_iter().map(|pod| self.api.delete(pod))).await?;
+            self.renew_pods(workload.object, &stuck).await?;
             if workload.is_short() {
-                let nudge =
-                    json!({"metadata": {"annotations": {"octocompose.dev/retried": self.api.now().to_string()}}});
+                let nudge = json!({"metadata": {"annotations": {RETRIED: self.api.now().to_string()}}});
                 unless(&[404], self.api.patch(workload.kind, workload.object.name(), MANAGER, &nudge).await)?;
             }
         }

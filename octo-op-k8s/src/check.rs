@@ -320,6 +320,15 @@ impl Review<'_> {
                 "add it to `ports`",
             );
         }
+        let is_outer = options.service_type.is_some_and(|kind| kind != ServiceType::ClusterIp);
+        for port in service.ports.iter().filter(|port| is_outer && !network::is_public(port)) {
+            let message = format!(
+                "the port {} of `{name}` is published only on {}, so it stays inside the cluster",
+                port.target,
+                port.host()
+            );
+            self.warn(name, "ports", message, "reach it with `octoctl forward`, or remove the address to open it");
+        }
         let is_served = |wanted: Option<u16>| ports.iter().any(|(port, _)| wanted.is_none_or(|wanted| wanted == *port));
         if options.ingress.as_ref().is_some_and(|ingress| !is_served(ingress.port)) {
             self.refuse(

@@ -14,6 +14,7 @@ use octo_core::text::{dns_label, random_id};
 use octo_core::{Error, Result};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 use tokio_util::compat::FuturesAsyncReadCompatExt;
+use tokio_util::io::StreamReader;
 
 use crate::api::{Api, Reply, unless};
 use crate::operator::Cluster;
@@ -21,6 +22,27 @@ use crate::status::pod_name;
 
 /// Kills every process whose environment holds `$0`. Closing the connection ends none.
 const KILL_MARKED: &str = r#"for p in /proc/[0-9]*; do grep -qs "$0" "$p/environ" && kill -9 "${p#/proc/}"; done"#;
+
+/// Each reads one line, which [`script`] gives. `read` takes no byte beyond it from the command's own input.
+const RUN_SCRIPT: &str = "octo_nl='\n'; IFS= read -r octo_line && eval \"$octo_line\"";
+const SAVE_SCRIPT: &str = r#"umask 077; IFS= read -r line && printf '%s\n' "$line" >"$0""#;
+const RUN_SAVED_SCRIPT: &str =
+    "octo_nl='\n'; IFS= read -r octo_line <\"$0\" && : >\"$0\" && { rm -f \"$0\" 2>/dev/null; eval \"$octo_line\"; }";
+
+/// One line of shell that sets the command's variables and becomes it.
+fn script(command: &Command, has_input: bool) -> String {
+    let quote = |text: &str| format!("'{}'", text.replace('\'', r"'\''").replace('\n', r#"'"$octo_nl"'"#));
+    let exports = command.env.iter().map(|(name, value)| format!("export {}; ", quote(&format!("{name}={value}"))));
+    let words: Vec<String> = command.argv.iter().map(|word| quote(word)).collect();
+    format!("{}exec {}{}\n", exports.collect::<String>(), words.join(" "), if has_input { "" } else { " </dev/null" })
+}
+
+/// Puts `line` before the input. Where there is none, the input stays open: an older server ends the command with it.
+fn send_first(line: String, io: &mut Io) {
+    let silence = || Box::pin(StreamReader::new(futures::stream::pending::<std::io::Result<&[u8]>>())) as _;
+    let rest = io.stdin.take().unwrap_or_else(silence);
+    io.stdin = Some(Box::pin(AsyncReadExt::chain(std::io::Cursor::new(line), rest)));
+}
 
 pub(crate) async fn pods(api: &Api) -> Reply<kube::Api<Pod>> {
     Ok(kube::Api::namespaced(api.client().await?, &api.namespace))
@@ -64,10 +86,26 @@ impl Cluster {
         }
         let (pod, container) = (pod_name(&instance.id), dns_label(&instance.unit.service));
         let mark = command.timeout.map(|_| random_id());
-        let variables = command.env.iter().map(|(name, value)| (name.as_str(), value.as_str()));
-        let variables = variables.chain(mark.as_deref().map(|mark| ("OCTO_EXEC", mark)));
-        let argv = wrapped(&command.argv, variables, command.working_dir.as_deref());
         let pods = pods(&self.api).await?;
+        let marked = |argv: &[String]| {
+            wrapped(argv, mark.as_deref().map(|mark| ("OCTO_EXEC", mark)).into_iter(), command.working_dir.as_deref())
+        };
+        // The words of a command are in the request's URL, which proxies and the audit log record.
+        let argv = if command.env.is_empty() && !command.sensitive {
+            marked(&command.argv)
+        } else if io.terminal.is_some() {
+            // A terminal would echo its input, so that goes ahead, into a file in memory.
+            let file = format!("/dev/shm/octo-{}", random_id());
+            let mut ahead = Io::new(tokio::io::sink(), tokio::io::sink());
+            send_first(script(command, true), &mut ahead);
+            let words = ["/bin/sh", "-c", SAVE_SCRIPT, &file];
+            let saver = self.api.within_deadline(pods.exec(pod, words, &streams(&container, &ahead))).await?;
+            converse(saver, &mut ahead).await;
+            marked(&["/bin/sh".into(), "-c".into(), RUN_SAVED_SCRIPT.into(), file])
+        } else {
+            send_first(script(command, io.stdin.is_some()), &mut io);
+            marked(&["/bin/sh".into(), "-c".into(), RUN_SCRIPT.into()])
+        };
         let process = self.api.within_deadline(pods.exec(pod, argv, &streams(&container, &io))).await?;
 
         let limit = command.timeout.map_or(Duration::MAX, |span| span.0);

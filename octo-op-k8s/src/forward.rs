@@ -31,7 +31,9 @@ pub(crate) async fn open(api: Arc<Api>, pod: &str, port: u16) -> Result<Route> {
             }
         }
     });
-    Ok(Route::relayed("127.0.0.1", local, listening))
+    let mut route = Route::relayed("127.0.0.1", local, listening);
+    route.ends_on_loopback = true;
+    Ok(route)
 }
 
 async fn relay(api: Arc<Api>, pod: Arc<str>, port: u16, mut client: TcpStream) -> Option<()> {

@@ -23,6 +23,8 @@ pub(crate) const UNITS: &str = "octocompose.dev/units";
 pub(crate) const PARTS: &str = "octocompose.dev/parts";
 /// Annotation of a workload that was stopped.
 pub(crate) const STOPPED: &str = "octocompose.dev/stopped";
+/// Annotation of a workload or its pods: when it was last told to try again.
+pub(crate) const RETRIED: &str = "octocompose.dev/retried";
 /// Annotation of a pod: how many seconds each container with a check has to pass it first.
 pub(crate) const PATIENCE: &str = "octocompose.dev/patience";
 /// Annotation of a claim: its key in `volumes`.

@@ -4,10 +4,13 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use async_trait::async_trait;
+use base64::Engine as _;
+use base64::engine::general_purpose::STANDARD;
 use futures::stream::BoxStream;
 use jiff::Timestamp;
+use octo_core::deferred::MASK;
 use octo_core::event::Reporter;
-use octo_core::model::Stack;
+use octo_core::model::{Stack, Volume};
 use octo_core::operator::{
     Capabilities, Command, Destination, Finding, Granularity, Identity, InstanceRef, Io, Layout, LogOptions, LogStream,
     Operator, Prepare, PrepareMode, Prepared, Route, Unit, UnitSpec,
@@ -44,6 +47,37 @@ impl Cluster {
     pub async fn snapshot(&self) -> Result<Arc<Snapshot>> {
         self.snapshots.fresh(&self.api, &self.scope).await
     }
+
+    /// All that these units become, each object once.
+    fn objects(&self, units: &[UnitSpec]) -> Result<Vec<Value>> {
+        let mut objects = vec![api::namespace(&self.scope.namespace)];
+        objects.extend(manifest::shared(&self.scope));
+        for unit in units.iter().filter(|unit| !manifest::is_sidecar(unit)) {
+            let inputs = Inputs { bound: bound::read_all(&self.scope, unit)?, ..Inputs::default() };
+            let made = manifest::translate(&self.scope, unit, &inputs)?;
+            objects.extend(made.claims.into_iter().chain(made.parts).chain([made.workload]));
+        }
+        let mut seen = BTreeSet::new();
+        objects.retain(|object| seen.insert(manifest::reference(object)));
+        Ok(objects)
+    }
+}
+
+/// A Secret with masks in it would apply, and its pods would run with those as their passwords.
+fn is_withheld(object: &Value, units: &[UnitSpec]) -> bool {
+    Kind::of(object) == Kind::Secret && units.iter().any(|unit| unit.masked)
+}
+
+/// A Secret's name and keys, each with the secrets that it is made from.
+fn describe_secret(secret: &Value) -> String {
+    let describe = |(key, content): (&String, &Value)| {
+        let text = STANDARD.decode(content.text()).ok().and_then(|bytes| String::from_utf8(bytes).ok());
+        let masks = text.iter().flat_map(|text| text.split(MASK).skip(1));
+        let names: Vec<&str> = masks.filter_map(|rest| Some(rest.strip_prefix('[')?.split_once(']')?.0)).collect();
+        if names.is_empty() { key.clone() } else { format!("{key} (made from {})", names.join(", ")) }
+    };
+    let keys: Vec<String> = secret["data"].as_object().into_iter().flatten().map(describe).collect();
+    format!("{} with the keys {}", manifest::reference(secret), keys.join(", "))
 }
 
 #[async_trait]
@@ -129,8 +163,12 @@ impl Operator for Cluster {
         Ok(claims.map(|claim| claim.annotation(VOLUME).to_owned()).collect::<BTreeSet<_>>().into_iter().collect())
     }
 
-    async fn teardown(&self, volumes: bool) -> Result<()> {
-        self.remove_rest(volumes).await
+    async fn remove_volume(&self, key: &str, volume: &Volume) -> Result<bool> {
+        self.remove_claims(key, volume).await
+    }
+
+    async fn teardown(&self, _volumes: bool) -> Result<()> {
+        self.remove_rest().await
     }
 
     async fn exec(&self, instance: &InstanceRef, command: &Command, io: Io) -> Result<i32> {
@@ -146,16 +184,15 @@ impl Operator for Cluster {
     }
 
     fn render(&self, units: &[UnitSpec]) -> Result<Vec<Value>> {
-        let mut objects = vec![api::namespace(&self.scope.namespace)];
-        objects.extend(manifest::shared(&self.scope));
-        for unit in units.iter().filter(|unit| !manifest::is_sidecar(unit)) {
-            let inputs = Inputs { bound: bound::read_all(&self.scope, unit)?, ..Inputs::default() };
-            let made = manifest::translate(&self.scope, unit, &inputs)?;
-            objects.extend(made.claims.into_iter().chain(made.parts).chain([made.workload]));
-        }
-        let mut seen = BTreeSet::new();
-        objects.retain(|object| seen.insert(manifest::reference(object)));
+        let mut objects = self.objects(units)?;
+        objects.retain(|object| !is_withheld(object, units));
         Ok(objects)
+    }
+
+    fn withheld(&self, units: &[UnitSpec]) -> Result<Vec<String>> {
+        // The controller renders a Stack only to check it.
+        let objects = if self.scope.owner.is_some() { vec![] } else { self.objects(units)? };
+        Ok(objects.iter().filter(|object| is_withheld(object, units)).map(describe_secret).collect())
     }
 
     async fn watch(&self) -> Result<BoxStream<'static, ()>> {

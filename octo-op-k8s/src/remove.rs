@@ -3,15 +3,17 @@
 use std::time::Duration;
 
 use futures::future::try_join_all;
+use jiff::Timestamp;
 use octo_core::Result;
+use octo_core::model::Volume;
 use serde_json::{Value, json};
 
-use crate::api::{Kind, unless, until};
+use crate::api::{Kind, MANAGER, unless, until};
 use crate::begin::QUOTA_KINDS;
 use crate::drift::STOPPER;
 use crate::json::Json;
-use crate::manifest::reference;
-use crate::names::{STOPPED, UNIT, tag};
+use crate::manifest::{reference, storage};
+use crate::names::{REPLICA, RETRIED, STOPPED, UNIT, VOLUME, tag};
 use crate::operator::Cluster;
 use crate::snapshot::{Snapshot, identities_on};
 use crate::status::{Evidence, Workload, is_live, is_overdue};
@@ -45,15 +47,42 @@ impl Cluster {
         self.delete_and_wait(workload).await
     }
 
-    pub async fn remove_rest(&self, volumes: bool) -> Result<()> {
+    pub async fn remove_rest(&self) -> Result<()> {
         let selector = self.scope.selector();
         let (snapshot, quotas) =
             futures::try_join!(self.snapshot(), Snapshot::take(&self.api, &selector, &QUOTA_KINDS))?;
         let parts = Kind::PARTS.iter().flat_map(|kind| snapshot.all(*kind));
         let rest = snapshot.workloads().chain(parts).chain(QUOTA_KINDS.iter().flat_map(|kind| quotas.all(*kind)));
         try_join_all(rest.map(|object| self.api.delete(object))).await?;
-        let claims = snapshot.all(Kind::PersistentVolumeClaim).iter().filter(|_| volumes);
-        try_join_all(claims.map(|claim| self.delete_and_wait(claim))).await.map(drop)
+        Ok(())
+    }
+
+    /// Deletes the claims of the volume `key`, and tells whether there were any.
+    pub async fn remove_claims(&self, key: &str, volume: &Volume) -> Result<bool> {
+        let claims = Snapshot::take(&self.api, &self.scope.selector(), &[Kind::PersistentVolumeClaim]).await?;
+        let name = storage::claim_name(&self.scope, key, volume);
+        let is_named = |claim: &&Value| match claim.annotation(REPLICA) {
+            "" => claim.name() == name,
+            _ => claim.annotation(VOLUME) == key,
+        };
+        let named: Vec<&Value> = claims.all(Kind::PersistentVolumeClaim).iter().filter(is_named).collect();
+        try_join_all(named.iter().map(|claim| self.delete_and_wait(claim))).await?;
+        Ok(!named.is_empty())
+    }
+
+    /// Has new pods take the place of these.
+    ///
+    /// A ReplicaSet replaces a deleted pod at once, while that may still be writing. A Deployment that recreates
+    /// waits for its pods' end, so it is given a new template instead.
+    pub async fn renew_pods(&self, workload: &Value, pods: &[&Value]) -> Result<()> {
+        if pods.is_empty() || workload["spec"]["strategy"]["type"] != "Recreate" {
+            try_join_all(pods.iter().map(|pod| self.api.delete(pod))).await?;
+            return Ok(());
+        }
+        let renewed = json!({"metadata": {"annotations": {RETRIED: Timestamp::now().to_string()}}});
+        let patch = json!({"spec": {"template": renewed}});
+        unless(&[404], self.api.patch(Kind::of(workload), workload.name(), MANAGER, &patch).await)?;
+        Ok(())
     }
 
     async fn stop_workload(&self, workload: &Value, snapshot: &Snapshot) -> Result<()> {

@@ -9,7 +9,7 @@
 //!         services:
 //!           web:
 //!             image: "@IMAGE@"
-//!             command: ["@FIXTURE@", "{{.service.port}}", v1]
+//!             command: ["@FIXTURE@", "{{.service.address}}", v1]
 //!             ports: ["127.0.0.1:PORT:8080"]
 //!     "#.replace("PORT", &port.to_string()));
 //!     sandbox.run("start").ok();

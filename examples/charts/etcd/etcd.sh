@@ -48,8 +48,8 @@ serve() {
     done
   fi
   exec etcd --name "$SELF" --data-dir "$FOLDER/data" --initial-cluster "$cluster" --initial-cluster-state "$state" \
-    --listen-client-urls http://0.0.0.0:2379 --advertise-client-urls "http://$SELF:2379" \
-    --listen-peer-urls http://0.0.0.0:2380 --initial-advertise-peer-urls "http://$SELF:2380"
+    --listen-client-urls "http://$LISTEN:2379" --advertise-client-urls "http://$SELF:2379" \
+    --listen-peer-urls "http://$LISTEN:2380" --initial-advertise-peer-urls "http://$SELF:2380"
 }
 
 case $1 in

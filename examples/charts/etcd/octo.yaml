@@ -16,6 +16,7 @@ services:
     command: [serve]
     environment:
       FOLDER: "{{.service.volumes.etcd}}"
+      LISTEN: "{{.service.host}}"
       FIRST: "{{(index .endpoints.etcd.instances 0).host}}"
       SELF: "{{(index .endpoints.etcd.instances .service.replica).host}}"
     expose: [2379, 2380]

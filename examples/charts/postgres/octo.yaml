@@ -3,8 +3,6 @@ configs:
   postgres:
     image: ${REGISTRY:-localhost:5000}/debian-postgres:local
     port: 5432
-    # Where it listens as a process. In a container it listens on every address.
-    listen: 127.0.0.1
   postgres_script: {file: postgres.sh}
 
 secrets:
@@ -23,7 +21,7 @@ services:
     command: [serve]
     environment:
       FOLDER: "{{.service.volumes.postgres}}"
-      LISTEN: 0.0.0.0
+      LISTEN: "{{.service.host}}"
       PGHOST: 127.0.0.1
       PGPORT: "{{.service.port}}"
       PGUSER: postgres
@@ -40,9 +38,6 @@ services:
       timeout: 10s
       start_period: 2m
     octocompose:
-      operators:
-        baremetal:
-          environment: {LISTEN: "{{.configs.postgres.listen}}"}
       provides:
         sql:
           interface: postgres

@@ -3,10 +3,9 @@ configs:
   redis:
     image: ${REGISTRY:-localhost:5000}/debian-redis:local
     port: 6379
-    # Where it listens as a process. In a container it listens on every address.
-    listen: 127.0.0.1
   redis_settings:
     content: |
+      bind {{.service.host}}
       port {{.service.port}}
       dir {{quote .service.volumes.redis}}
       appendonly yes
@@ -22,7 +21,6 @@ services:
   cache:
     image: "{{.configs.redis.image}}"
     entrypoint: [redis-server, "{{.service.configs.redis_settings}}"]
-    command: [--bind, 0.0.0.0]
     environment:
       REDISCLI_AUTH: "{{.secrets.redis_password}}"
     expose: ["{{.configs.redis.port}}"]
@@ -30,9 +28,6 @@ services:
     volumes: [redis:/data]
     restart: always
     octocompose:
-      operators:
-        baremetal:
-          command: [--bind, "{{.configs.redis.listen}}"]
       health: [{tool: check-tcp, args: ["{{.service.port}}"], interval: 2s, failureThreshold: 30}]
       provides:
         cache:

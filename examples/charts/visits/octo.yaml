@@ -12,7 +12,7 @@ services:
     entrypoint: [sh, "{{.service.configs.visits_script}}"]
     command: [serve]
     environment:
-      LISTEN: "0.0.0.0:{{.service.port}}"
+      LISTEN: "{{.service.address}}"
       PGHOST: "{{.relations.sql.host}}"
       PGPORT: "{{.relations.sql.port}}"
       PGDATABASE: "{{.relations.sql.database}}"
@@ -26,9 +26,6 @@ services:
     configs: [visits_script]
     restart: always
     octocompose:
-      operators:
-        baremetal:
-          environment: {LISTEN: "127.0.0.1:{{.service.port}}"}
       requires:
         sql: {interface: postgres}
         cache: {interface: redis}

@@ -61,7 +61,7 @@ impl Operator for Server {
     fn capabilities(&self) -> Capabilities {
         let mut can = Capabilities::default();
         can.limits = KeyLimit::for_processes();
-        can.limits.extend(KeyLimit::refused(&["user", "ulimits"], "a window runs as you do; remove it"));
+        can.limits.extend(KeyLimit::refused(&["ulimits"], "a window has your own limits; remove it"));
         can
     }
 

@@ -18,6 +18,8 @@ pub enum Command {
         scope: Scope,
         #[command(flatten)]
         json: Json,
+        #[command(flatten)]
+        reveal: Reveal,
         /// Exit with status 3 if there are changes
         #[arg(long)]
         exit_code: bool,
@@ -37,14 +39,16 @@ pub enum Command {
         #[command(flatten)]
         wait: Wait,
     },
-    /// Stop and remove all services
+    /// Stop and remove services; data stays
     Down {
-        /// Also remove the named volumes and generated secrets
+        #[command(flatten)]
+        only: Only,
+        /// Also delete their volumes, as far as the files declare them, and with the last one the generated secrets
         #[arg(short, long)]
         volumes: bool,
-        /// Compose's flag for what always happens.
-        #[arg(long = "remove-orphans", hide = true)]
-        _remove_orphans: bool,
+        /// Also take down the services that were started from other files
+        #[arg(long)]
+        remove_orphans: bool,
     },
     /// Show the state and health of services
     #[command(visible_alias = "ps")]
@@ -171,6 +175,8 @@ pub enum Command {
         #[arg(long)]
         dry_run: bool,
         #[command(flatten)]
+        reveal: Reveal,
+        #[command(flatten)]
         wait: Wait,
         #[command(flatten)]
         json: Json,
@@ -270,6 +276,16 @@ pub struct Scope {
     /// Replace services even if nothing differs
     #[arg(long, alias = "force-recreate")]
     pub force: bool,
+    /// Also remove the services that were started from other files
+    #[arg(long)]
+    pub remove_orphans: bool,
+}
+
+#[derive(Args, Clone, Copy)]
+pub struct Reveal {
+    /// In differences, show the values that came from variables and env files
+    #[arg(long = "reveal", id = "reveal")]
+    pub on: bool,
 }
 
 #[derive(Args)]
@@ -294,10 +310,12 @@ pub struct Start {
     /// Only show what would change
     #[arg(long)]
     pub dry_run: bool,
+    #[command(flatten)]
+    pub reveal: Reveal,
     /// Leave a failed update as it is
     #[arg(long)]
     pub no_rollback: bool,
-    /// Stay, print the logs, and stop the stack on SIGTERM or Ctrl-C; works as a container's init
+    /// Stay, print the logs, and stop what it named or started on SIGTERM or Ctrl-C; works as a container's init
     #[arg(long, conflicts_with_all = ["dry_run", "json"])]
     pub foreground: bool,
     #[command(flatten)]
@@ -308,9 +326,6 @@ pub struct Start {
     /// Compose's flag for what always happens.
     #[arg(long = "wait", hide = true, conflicts_with = "no_wait")]
     _wait: bool,
-    /// Compose's flag for what always happens.
-    #[arg(long = "remove-orphans", hide = true)]
-    _remove_orphans: bool,
 }
 
 #[derive(Args)]
@@ -329,6 +344,12 @@ pub struct Logs {
     /// Go on with new lines
     #[arg(short, long)]
     pub follow: bool,
+    /// Show the instances that were last replaced, rolled back or taken down
+    #[arg(long, conflicts_with_all = ["follow", "revision"])]
+    pub previous: bool,
+    /// Show the instances that ran this revision's version, even if they are gone
+    #[arg(long, value_name = "N", conflicts_with = "follow")]
+    pub revision: Option<u32>,
     /// Begin with this many of each instance's last lines
     #[arg(short = 'n', long, value_name = "N", value_parser = values::tail)]
     pub tail: Option<usize>,
@@ -411,6 +432,8 @@ pub enum Config {
         #[arg(value_name = "B")]
         to: Option<u32>,
         #[command(flatten)]
+        reveal: Reveal,
+        #[command(flatten)]
         json: Json,
     },
     /// Print the JSON Schema of a stack file, for editors
@@ -463,6 +486,9 @@ pub enum Secrets {
         /// The secrets
         #[arg(required = true, value_name = "NAME")]
         names: Vec<String>,
+        /// Replace a generated secret even though a volume may hold the old value
+        #[arg(long)]
+        force: bool,
         #[command(flatten)]
         wait: Wait,
     },

@@ -15,6 +15,9 @@ impl Session {
         // The hash tells apart one project's destinations and state folders.
         let hash = octo_core::text::sha256(deployment.dir().as_os_str().as_encoded_bytes());
         let unit = octo_op_baremetal::Autostart::new(format!("{}-{}", deployment.project(), &hash[..8]), environment);
+        if !matches!(command, Autostart::Status(_)) {
+            deployment.check_origin().await?;
+        }
         match command {
             Autostart::Enable => self.enable(&deployment, &unit).await?,
             Autostart::Disable => {

@@ -1,6 +1,6 @@
 //! `start`, `stop`, `restart`, `scale`, `down`, `build` and `pull`.
 
-use octo_core::engine::{Applied, ApplyOptions, Status, StopOptions};
+use octo_core::engine::{Applied, ApplyOptions, DownOptions, Kept, Status, StopOptions};
 use octo_core::model::{Port, Protocol};
 use octo_core::operator::{PrepareMode, Published};
 use octo_core::{Deployment, Project, Result};
@@ -14,6 +14,7 @@ const MOST_ADDRESSES: usize = 20;
 impl Scope {
     pub fn narrow(&self, mut options: ApplyOptions) -> ApplyOptions {
         (options.services, options.no_deps, options.force) = (self.services.clone(), self.no_deps, self.force);
+        options.remove_orphans = self.remove_orphans;
         options
     }
 }
@@ -56,7 +57,7 @@ impl Session {
     pub(super) async fn scale(&self, counts: Vec<(String, u32)>, force: bool, wait: &Wait) -> Result<()> {
         let services: Vec<String> = counts.iter().map(|(service, _)| service.clone()).collect();
         let project = self.load(&services).await?;
-        let mut options = Scope { services, no_deps: true, force }.narrow(self.options(wait)?);
+        let mut options = Scope { services, no_deps: true, force, remove_orphans: false }.narrow(self.options(wait)?);
         options.scale = counts.into_iter().collect();
         self.applied(project.deployment(), &project.apply(&options).await?, Json { on: false })
     }
@@ -79,11 +80,34 @@ impl Session {
         self.notes(&applied)
     }
 
-    pub(super) async fn down(&self, volumes: bool) -> Result<()> {
-        let deployment = self.attach(&[]).await?;
-        self.interruptible(deployment.down(volumes)).await?;
-        let data = if volumes { "its volumes are removed" } else { "any data is kept" };
-        self.summary(&format!("{} is down; {data}.", deployment.project()))
+    pub(super) async fn down(&self, services: Vec<String>, volumes: bool, remove_orphans: bool) -> Result<()> {
+        let deployment = self.attach(&services).await?;
+        let mut options = DownOptions::default();
+        options.services = services;
+        options.volumes = volumes;
+        options.remove_orphans = remove_orphans;
+        let report = self.interruptible(deployment.take_down(&options)).await?;
+        let done = match (report.removed.as_slice(), report.left.as_slice()) {
+            (_, []) => format!("{} is down", deployment.project()),
+            ([], left) => format!("Took nothing down, and left {}", few(left)),
+            (removed, left) => format!("Took down {}, and left {}", few(removed), few(left)),
+        };
+        self.summary(&match (volumes, report.deleted_volumes.is_empty()) {
+            (false, _) => format!("{done}; any data is kept."),
+            (true, true) => format!("{done}; no volume was deleted."),
+            (true, false) => format!("{done}."),
+        })?;
+        report.deleted_volumes.iter().try_for_each(|volume| self.summary(&format!("Deleted the volume {volume}.")))?;
+        for (volume, kept) in &report.kept_volumes {
+            let reason = match kept {
+                Kept::External => "it is external",
+                Kept::UsedBy(service) => &format!("{service} has it too"),
+                Kept::InUse => "it is in use",
+                _ => "these files don't give it to an active service that was taken down",
+            };
+            self.summary(&format!("Kept the volume {volume}: {reason}."))?;
+        }
+        Ok(())
     }
 
     pub(super) async fn prepare(&self, services: &[String], mode: PrepareMode) -> Result<()> {

@@ -31,10 +31,10 @@ impl Session {
                 let shown = self.interruptible(project.show(service.as_deref(), document.reveal)).await?;
                 print(&shown, document.format, &self.console)
             }
-            Config::Diff { from, to, json } => {
+            Config::Diff { from, to, reveal, json } => {
                 let changes = match from.zip(to) {
-                    Some((from, to)) => self.attach(&[]).await?.diff(from, to).await?,
-                    None => self.load(&[]).await?.diff(from).await?,
+                    Some((from, to)) => self.attach(&[]).await?.compare(from, to, reveal.on).await?,
+                    None => self.load(&[]).await?.compare(from, reveal.on).await?,
                 };
                 match changes.as_slice() {
                     _ if json.on => self.console.json(&changes),

@@ -1,13 +1,13 @@
 //! `start --foreground`: the stack lives as long as this command, which may be a container's init.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::sync::Arc;
 use std::time::Duration;
 
 use futures::StreamExt;
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
-use octo_core::engine::{Cancel, ServiceLine, ServiceStatus, Status, StopOptions};
+use octo_core::engine::{ApplyOptions, Cancel, ServiceLine, ServiceStatus, Status, StopOptions};
 use octo_core::operator::{LogOptions, State};
 use octo_core::{Deployment, Error, ErrorKind, Project, Result, Timestamp};
 use tokio::signal::unix::SignalKind;
@@ -40,19 +40,21 @@ impl Session {
         let project = self.load_to_start(start).await?;
         let deployment = project.deployment();
         let (stop, hurry) = requests_to_stop(self.console.clone())?;
+        let mut options = start.options();
+        let before = deployment.status(&[]).await?;
+        let own = Own::of(&project, &options, &before);
         for (signal, mut arrivals) in signals {
-            let (deployment, console) = (deployment.clone(), self.console.clone());
+            let (deployment, console, own) = (deployment.clone(), self.console.clone(), own.clone());
             tokio::spawn(async move {
                 while arrivals.recv().await.is_some() {
-                    pass_on(signal, &deployment).await.unwrap_or_else(|error| console.warn(&error));
+                    pass_on(signal, &deployment, &own).await.unwrap_or_else(|error| console.warn(&error));
                 }
             });
         }
-        let was_running = deployment.status(&[]).await?.services.iter().any(|service| service.state == State::Running);
+        let was_running = own.within(&before).any(|service| service.state == State::Running);
         let over = Cancel::default();
         let logs = tokio::spawn(Tail::new(&project, &self.console).run(over.clone()));
 
-        let mut options = start.options();
         options.cancel = stop.clone();
         // With nothing to go back to, what failed stays to give its exit status.
         options.no_rollback |= !was_running;
@@ -63,7 +65,7 @@ impl Session {
                     self.addresses(&project).await
                 };
                 told.await.unwrap_or_else(|error| self.console.warn(&error));
-                signals::until(&stop, async { Ok(ending(&project).await) }).await.unwrap_or(Ending::Asked)
+                signals::until(&stop, async { Ok(ending(&project, &own).await) }).await.unwrap_or(Ending::Asked)
             }
             Err(error) if error.kind() == ErrorKind::Cancelled => Ending::Asked,
             // These are not this command's services to stop.
@@ -74,11 +76,11 @@ impl Session {
             }
             Err(error) => {
                 let status = deployment.status(&[]).await.unwrap_or_default();
-                let code = status.services.iter().find_map(failure);
+                let code = own.within(&status).find_map(failure);
                 Ending::Failed(error, code.unwrap_or(1))
             }
         };
-        let stopped = if matches!(ending, Ending::Down) { Ok(()) } else { stop_all(deployment, &hurry).await };
+        let stopped = if matches!(ending, Ending::Down) { Ok(()) } else { stop_own(deployment, &own, &hurry).await };
         over.cancel();
         let _ = timeout(LAST_LINES, logs).await;
         match ending {
@@ -92,6 +94,24 @@ impl Session {
             Ending::Asked => {}
         }
         stopped.map(|()| 0)
+    }
+}
+
+/// The services that live as long as this command: those that it names, and those that it starts for them.
+#[derive(Clone)]
+struct Own(BTreeSet<String>);
+
+impl Own {
+    fn of(project: &Project, options: &ApplyOptions, before: &Status) -> Self {
+        let running = before.services.iter().filter(|service| service.instances.iter().any(|it| !it.state.has_ended()));
+        let running: BTreeSet<&String> = running.map(|service| &service.name).collect();
+        let is_own =
+            |name: &String| options.services.is_empty() || options.services.contains(name) || !running.contains(name);
+        Self(project.covered_by(options).into_iter().filter(is_own).collect())
+    }
+
+    fn within<'a>(&self, status: &'a Status) -> impl Iterator<Item = &'a ServiceStatus> {
+        status.services.iter().filter(|service| self.0.contains(&service.name))
     }
 }
 
@@ -125,9 +145,9 @@ fn requests_to_stop(console: Console) -> Result<(Cancel, Cancel)> {
     Ok(requests)
 }
 
-async fn pass_on(signal: Signal, deployment: &Deployment) -> Result<()> {
+async fn pass_on(signal: Signal, deployment: &Deployment, own: &Own) -> Result<()> {
     let status = deployment.status(&[]).await?;
-    let pids = status.services.iter().flat_map(processes);
+    let pids = own.within(&status).flat_map(processes);
     for pid in pids.filter_map(|pid| i32::try_from(pid).ok()).filter(|pid| *pid > 1) {
         let _ = kill(Pid::from_raw(pid), signal);
     }
@@ -135,17 +155,20 @@ async fn pass_on(signal: Signal, deployment: &Deployment) -> Result<()> {
 }
 
 /// Stops in order, waiting for another command's lock; once `hurry` is cancelled, kills.
-async fn stop_all(deployment: &Deployment, hurry: &Cancel) -> Result<()> {
+async fn stop_own(deployment: &Deployment, own: &Own, hurry: &Cancel) -> Result<()> {
     let stop = async |force| {
         let mut options = StopOptions::default();
         options.force = force;
-        loop {
+        // A start that was cut short may not have got to all of them.
+        options.services = own.within(&deployment.status(&[]).await?).map(|service| service.name.clone()).collect();
+        while !options.services.is_empty() {
             match deployment.stop(&options).await {
                 Err(error) if error.kind() == ErrorKind::Locked => sleep(PAUSE).await,
                 Err(error) if error.kind() == ErrorKind::NotFound => return Ok(()),
                 stopped => return stopped.map(drop),
             }
         }
+        Ok(())
     };
     match signals::until(hurry, stop(false)).await {
         Err(error) if error.kind() == ErrorKind::Cancelled => stop(true).await,
@@ -154,16 +177,16 @@ async fn stop_all(deployment: &Deployment, hurry: &Cancel) -> Result<()> {
 }
 
 /// Waits until the stack is over. A backend that is lost is waited for.
-async fn ending(project: &Project) -> Ending {
+async fn ending(project: &Project, own: &Own) -> Ending {
     let deployment = project.deployment();
     loop {
         let mut statuses = deployment.watch_status(&[]);
         while let Some(Ok(status)) = statuses.next().await {
-            if verdict(project, &status).is_none() {
+            if verdict(project, own, &status).is_none() {
                 continue;
             }
             // Another command's change passes through states that look like the end.
-            match deployment.status_at_rest().await.map(|status| verdict(project, &status)) {
+            match deployment.status_at_rest().await.map(|status| verdict(project, own, &status)) {
                 Ok(Some(ending)) => return ending,
                 _ => break,
             }
@@ -172,13 +195,13 @@ async fn ending(project: &Project) -> Ending {
     }
 }
 
-fn verdict(project: &Project, status: &Status) -> Option<Ending> {
-    if status.revision.is_none() || status.services.is_empty() {
+fn verdict(project: &Project, own: &Own, status: &Status) -> Option<Ending> {
+    if status.revision.is_none() || own.within(status).next().is_none() {
         return Some(Ending::Down);
     }
     let is_job =
         |name: &String| project.stack().services.get(name).is_some_and(|service| service.octocompose.job.is_some());
-    let wanted = || status.services.iter().filter(|service| !service.instances.is_empty());
+    let wanted = || own.within(status).filter(|service| !service.instances.is_empty());
     // A service that was stopped by hand may be started again.
     let over =
         wanted().count() > 0 && wanted().all(|service| matches!(service.state, State::Completed | State::Failed));

@@ -107,7 +107,7 @@ async fn serve(listener: TcpListener, deployment: Deployment, service: String, t
 /// The instance is looked up for each connection, so forwarding outlasts updates.
 async fn pass(mut client: TcpStream, deployment: &Deployment, service: &str, target: u16) -> Result<()> {
     let route = deployment.reach(service, Some(target)).await?;
-    let mut server = TcpStream::connect((route.host.as_str(), route.port)).await.map_err(Error::unavailable)?;
+    let mut server = route.connect_for(&client).await.map_err(Error::unavailable)?;
     if server.peer_addr().ok() == client.local_addr().ok() {
         return Err(Error::failed("it leads back to the forwarded port").with_hint("choose another local port"));
     }

@@ -5,7 +5,7 @@ use octo_core::engine::{ChartUpdates, Outcome};
 use serde_json::json;
 
 use super::Session;
-use crate::args::{Json, Wait};
+use crate::args::{Json, Reveal, Wait};
 use crate::console::Console;
 use crate::console::style::{Tone, few, local_time, one_line};
 use crate::console::table::{cell, table, toned};
@@ -68,11 +68,13 @@ impl Session {
         revision: Option<u32>,
         force: bool,
         dry_run: bool,
+        reveal: Reveal,
         wait: &Wait,
         json: Json,
     ) -> Result<()> {
         let (deployment, mut options) = (self.attach(&[]).await?, self.options(wait)?);
         options.force = force;
+        options.reveal = reveal.on;
         if dry_run {
             return self.print_plan(&self.interruptible(deployment.plan_rollback(revision, &options)).await?, json);
         }

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 use std::sync::Arc;
 
 use futures::StreamExt;
-use octo_core::engine::{EventOptions, ServiceLine};
+use octo_core::engine::{EventOptions, PastInstances, ServiceLine};
 use octo_core::operator::LogOptions;
 use octo_core::{Result, Timestamp};
 
@@ -23,6 +23,11 @@ impl Session {
         (options.follow, options.since) = (logs.follow, logs.since);
         options.tail = logs.tail.filter(|lines| *lines < usize::MAX);
         let mut printer = Printer::new(&self.console, !logs.no_prefix, logs.timestamps);
+        if let Some(which) =
+            logs.revision.map(PastInstances::OfRevision).or(logs.previous.then_some(PastInstances::Previous))
+        {
+            return printer.print(deployment.past_logs(&logs.only.services, which, &options).await?.iter());
+        }
         let mut batches = deployment.logs(&logs.only.services, &options).await?.ready_chunks(BATCH);
         while !self.console.is_closed()
             && let Some(batch) = batches.next().await

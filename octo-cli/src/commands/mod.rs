@@ -55,19 +55,23 @@ impl Session {
     pub async fn run(&self, command: Command) -> Result<u8> {
         let done = match command {
             Command::Start(start) if start.foreground => return self.foreground(&start).await,
-            Command::Plan { scope, json, exit_code } => return self.plan(&scope, json, exit_code).await,
+            Command::Plan { scope, json, reveal, exit_code } => {
+                return self.plan(&scope, json, reveal, exit_code).await;
+            }
             Command::Exec { attach, index, command } => return self.exec(attach, index, command).await,
             Command::Run { attach, no_deps, command, .. } => return self.run_once(attach, no_deps, command).await,
             Command::Action { service, name: Some(name), param, json } => {
                 return self.action(&service, &name, param, json).await;
             }
             Command::Action { service, name: None, json, .. } => self.actions(&service, json).await,
-            Command::Start(start) if start.dry_run => self.plan(&start.scope, start.json, false).await.map(drop),
+            Command::Start(start) if start.dry_run => {
+                self.plan(&start.scope, start.json, start.reveal, false).await.map(drop)
+            }
             Command::Start(start) => self.start(&start).await,
             Command::Stop(stop) => self.stop(stop).await,
             Command::Restart(stop) => self.restart(stop).await,
             Command::Scale { counts, force, wait } => self.scale(counts, force, &wait).await,
-            Command::Down { volumes, .. } => self.down(volumes).await,
+            Command::Down { only, volumes, remove_orphans } => self.down(only.services, volumes, remove_orphans).await,
             Command::Status { only, json, watch, .. } => self.status(&only.services, json, watch).await,
             Command::Logs(logs) => self.logs(&logs).await,
             Command::Ls(json) => self.list(json).await,
@@ -82,8 +86,8 @@ impl Session {
             Command::Config { command } => self.config(command).await,
             Command::Render(document) => self.render(&document).await,
             Command::History(json) => self.history(json).await,
-            Command::Rollback { revision, force, dry_run, wait, json } => {
-                self.rollback(revision, force, dry_run, &wait, json).await
+            Command::Rollback { revision, force, dry_run, reveal, wait, json } => {
+                self.rollback(revision, force, dry_run, reveal, &wait, json).await
             }
             Command::Upgrade { version, dry_run, wait, json } => {
                 self.upgrade(version.as_deref(), dry_run, &wait, json).await

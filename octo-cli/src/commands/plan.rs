@@ -5,15 +5,17 @@ use octo_core::engine::{Action, ApplyOptions, FieldChange, Plan};
 use octo_core::text::printable;
 
 use super::Session;
-use crate::args::{Json, Scope};
+use crate::args::{Json, Reveal, Scope};
 use crate::console::style::{Palette, Tone, one_line};
 
 const CHANGES_FOUND: u8 = 3;
 
 impl Session {
-    pub(super) async fn plan(&self, scope: &Scope, json: Json, exit_code: bool) -> Result<u8> {
+    pub(super) async fn plan(&self, scope: &Scope, json: Json, reveal: Reveal, exit_code: bool) -> Result<u8> {
         let project = self.load(&scope.services).await?;
-        let plan = self.interruptible(project.plan(&scope.narrow(ApplyOptions::default()))).await?;
+        let mut options = scope.narrow(ApplyOptions::default());
+        options.reveal = reveal.on;
+        let plan = self.interruptible(project.plan(&options)).await?;
         self.print_plan(&plan, json)?;
         Ok(if exit_code && plan.changes().next().is_some() { CHANGES_FOUND } else { 0 })
     }

@@ -22,9 +22,10 @@ impl Session {
                 // A file or a program gets exactly the value.
                 value => console.write(value),
             },
-            Secrets::Rotate { names, wait } => {
+            Secrets::Rotate { names, force, wait } => {
                 let mut options = self.options(&wait)?;
                 options.rotate = names;
+                options.force_rotate = force;
                 self.applied(project.deployment(), &project.apply(&options).await?, Json { on: false })
             }
         }

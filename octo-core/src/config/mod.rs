@@ -23,9 +23,11 @@ mod typed;
 mod variables;
 mod words;
 
+use std::collections::BTreeSet;
 use std::path::PathBuf;
 
 pub(crate) use load::{load, locate, publisher_keys, with_tag, write_lock};
+pub(crate) use normalize::is_name;
 pub(crate) use operator_keys::settings_from;
 pub(crate) use output::show;
 pub use output::to_yaml;
@@ -33,7 +35,7 @@ pub use schema::schema;
 
 use crate::event::Reporter;
 use crate::model::{Chart, Map, Program, Secret, Settings, Stack};
-use crate::operator::Placement;
+use crate::operator::{Origin, Placement};
 use crate::plugin::Plugins;
 use crate::{Environment, Error, Place, Result};
 
@@ -107,10 +109,33 @@ pub(crate) struct Inputs<'a> {
     pub pins: &'a [Chart],
 }
 
+/// What gave a project its name. With neither, its folder did.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Naming {
+    /// `-p` or `COMPOSE_PROJECT_NAME`.
+    pub by_user: bool,
+    /// The files' own `name` is the project's.
+    pub by_files: bool,
+}
+
+/// What can be told of a source whose files don't load.
+pub(crate) struct Located {
+    /// The stack's folder.
+    pub dir: PathBuf,
+    /// It has no files if none was named or found.
+    pub origin: Origin,
+    /// The project's name, from `-p` or `COMPOSE_PROJECT_NAME`.
+    pub given_name: Option<String>,
+    /// The name that the files or the folder give it.
+    pub likely_name: Option<String>,
+}
+
 /// The merged files, with as much resolved as is needed to open the operators.
 pub(crate) struct Loaded {
     pub name: String,
     pub dir: PathBuf,
+    pub origin: Origin,
+    pub naming: Naming,
     /// With the operator chosen, and the keys that belong only to other built-in operators left out.
     /// `secrets` and `notify` may need the operators, so only the resolved stack has them.
     pub settings: Settings,
@@ -128,6 +153,8 @@ pub(crate) struct Loaded {
 pub(crate) struct Resolved {
     pub stack: Stack,
     pub warnings: Vec<Error>,
+    /// The texts in the stack that were made from a variable or an env file.
+    pub from_variables: BTreeSet<String>,
     /// The content of each of `repos.files`, by its path in the cache.
     repo_files: std::collections::BTreeMap<PathBuf, Vec<u8>>,
 }
@@ -157,6 +184,16 @@ impl Loaded {
         // Operators look at what a service mounts. Loading must work without a state folder; a change tries again.
         let _ = resolved.cache_files();
         Ok(resolved)
+    }
+
+    /// Whether the files have a service of this name, active or not.
+    pub fn declares(&self, service: &str) -> bool {
+        self.merged.tree.get("services").is_some_and(|services| services.entry(service).is_some())
+    }
+
+    /// Whether a variable such as `COMPOSE_REMOVE_ORPHANS` is set to true.
+    pub fn is_switched_on(&self, variable: &str) -> bool {
+        self.environment.get(variable).is_some_and(|value| value == "1" || typed::boolean(value) == Some(true))
     }
 
     /// The place of the key at `path`, or of the nearest one above it.

@@ -16,7 +16,7 @@ pub(super) struct Normalizer<'a> {
 }
 
 /// Whether `name` is safe in paths, labels and host names.
-pub(super) fn is_name(name: &str) -> bool {
+pub(crate) fn is_name(name: &str) -> bool {
     let fits = |byte: u8| byte.is_ascii_alphanumeric() || b"._-".contains(&byte);
     (1..=128).contains(&name.len()) && name.bytes().all(fits) && !name.starts_with(['.', '-'])
 }

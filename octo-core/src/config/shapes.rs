@@ -199,7 +199,10 @@ impl Reader<'_, '_> {
                     Some(text) if !self.sensitive && crate::deferred::is_secret(&text) => {
                         Err(Error::config(format!("`{key}` can't hold a variable that is asked for")))
                     }
-                    value => Ok(value),
+                    value => {
+                        self.context.from_variables.borrow_mut().extend(value.clone());
+                        Ok(value)
+                    }
                 }),
                 (Shape::BuildContext, value) => self.build_context(&value.unwrap_or_default(), at).map(Some),
                 (Shape::Ssh, Some(path)) => self.path(at, &path).map(Some),

@@ -105,7 +105,9 @@ impl<'r, 'a> Reader<'r, 'a> {
             }
             (Kind::Later(inner) | Kind::Lift(_, inner), _) => self.read(node, inner, key),
             (Kind::Shaped(shape, _), _) => self.shaped(node, *shape, kind, key),
-            (Kind::Any, Data::Scalar(text, Style::Plain)) if !deferred::is_deferred(text) => Some(plain_value(text)),
+            (Kind::Any, Data::Scalar(text, Style::Plain)) if !deferred::is_deferred(text) => {
+                self.text(node, key).map(|text| plain_value(&text))
+            }
             (Kind::Text | Kind::Any | Kind::Raw, Data::Scalar(..)) => self.text(node, key).map(Json::from),
             (Kind::Command, Data::Scalar(..)) => self.command(node, key),
             (_, Data::Scalar(..)) => {
@@ -179,6 +181,7 @@ impl<'r, 'a> Reader<'r, 'a> {
     fn command(&mut self, node: &Node, key: &str) -> Option<Json> {
         let line = self.text(node, key)?;
         let (words, cut_at) = self.keep(node.at, words::split(&line))?;
+        self.context.note_parts(&line, &words);
         if let Some(mark) = cut_at {
             let fault = Error::config(format!("`{key}` is not run by a shell, so it ends at the unquoted `{mark}`"));
             self.tolerate(node.at, fault.with_hint("write it as sh -c '…', or quote that character"));
@@ -230,7 +233,11 @@ impl<'r, 'a> Reader<'r, 'a> {
         for (name, value) in node.entries() {
             let Some(text) = self.text(value, key) else { continue };
             let (name, text) = match (value.tag, text.split_once('=')) {
-                (Tag::Unsplit, Some((name, text))) => (name.to_owned(), Some(text.to_owned())),
+                (Tag::Unsplit, Some((name, rest))) => {
+                    let rest = rest.to_owned();
+                    self.context.note_parts(&text, [&rest]);
+                    (name.to_owned(), Some(rest))
+                }
                 (Tag::Unsplit, None) if text.is_empty() => continue,
                 (Tag::Unsplit, None) => (text, None),
                 _ if name.is_empty() && value.is_null() => continue,

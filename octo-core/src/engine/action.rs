@@ -53,17 +53,21 @@ impl Deployment {
     ///
     /// While the same action runs on this host, the error is [`Locked`](ErrorKind::Locked).
     pub async fn run_action(&self, service: &str, action: &str, params: &Map<String>, io: Io) -> Result<ActionRun> {
-        let runner = self.runner(self.started().await?).await?;
-        let request = Request {
-            entry: runner.revision.entry(service)?,
-            name: action,
-            params: params.clone(),
-            env: Map::new(),
-            trigger: Trigger::User,
-            avoid: None,
-        };
-        runner.secrets.ask_again(self, &runner.revision, &[service.to_owned()]).await?;
-        runner.perform(request, io).await
+        self.masked(async {
+            self.check_origin().await?;
+            let runner = self.runner(self.started().await?).await?;
+            let request = Request {
+                entry: runner.revision.entry(service)?,
+                name: action,
+                params: params.clone(),
+                env: Map::new(),
+                trigger: Trigger::User,
+                avoid: None,
+            };
+            runner.secrets.ask_again(self, &runner.revision, &[service.to_owned()]).await?;
+            runner.perform(request, io).await
+        })
+        .await
     }
 
     /// Whether the backend keeps this action's schedule, so that the agent must not.
@@ -165,10 +169,10 @@ impl Runner {
         let ran = self
             .carry_out(action, &request, io)
             .await
-            .map_err(|error| self.secrets.mask_error(error.context(format!("{}: the action `{name}`", entry.name))));
-        let output = self.secrets.mask(&output.text());
-        let lines: Vec<String> =
-            output.lines().map(shorten).chain(ran.as_ref().err().map(|error| error.message().to_owned())).collect();
+            .map_err(|error| error.context(format!("{}: the action `{name}`", entry.name)));
+        let masker = self.deployment.masker();
+        let failure = ran.as_ref().err().map(|error| masker.text(error.message()));
+        let lines: Vec<String> = masker.text(&output.text()).lines().map(shorten).chain(failure).collect();
         let run = ActionRun {
             time,
             service: entry.name.clone(),
@@ -178,7 +182,7 @@ impl Runner {
                 Trigger::Schedule => "schedule".to_owned(),
                 Trigger::Moment(moment) => moment.to_string(),
             },
-            params: request.params.iter().map(|(name, value)| (name.clone(), self.secrets.mask(value))).collect(),
+            params: request.params.iter().map(|(name, value)| (name.clone(), masker.text(value))).collect(),
             exit_code: *ran.as_ref().unwrap_or(&1),
             output: lines[lines.len().saturating_sub(SHOWN_LINES)..].join("\n"),
         };
@@ -205,7 +209,7 @@ impl Runner {
             // A reader that has gone away changes nothing about how the action ended.
             let _ = io
                 .stdout
-                .write_all(lines.map(|line| self.secrets.mask(line) + "\n").collect::<String>().as_bytes())
+                .write_all(lines.map(|line| self.deployment.masker().text(line) + "\n").collect::<String>().as_bytes())
                 .await;
             let _ = io.stdout.flush().await;
             return Ok(answer.status);
@@ -217,12 +221,8 @@ impl Runner {
         // A workload's instances share one identity, whose replica's number only the backend knows.
         let identity = Identity { role: Role::Run, ..instance.unit.clone() };
         let filling = Filling { params, ..self.filling(entry, &identity) };
-        let command = Command {
-            argv: filling.texts(&action.command)?,
-            env: filling.variables(&variables(action, params, env))?,
-            timeout: action.timeout,
-            ..Command::default()
-        };
+        let command =
+            Command { timeout: action.timeout, ..filling.command(&action.command, &variables(action, params, env))? };
         self.exec(entry, &instance, &command, io).await
     }
 

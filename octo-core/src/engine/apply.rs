@@ -6,19 +6,21 @@ use std::sync::Arc;
 
 use super::change::{Change, REPAIR};
 use super::deploy::{Deploy, NONE};
+use super::origin::Provenance;
 use super::pin::{Depth, Pinning};
 use super::plan::{Mode, Planner};
-use super::revision::Revision;
+use super::revision::{Revision, text_digest};
 use super::secrets::Secrets;
 use super::state::Intent;
 use super::{Applied, ApplyOptions, Plan, Project, order};
 use crate::config::{self, Resolved, Scale};
-use crate::model::{Map, Stack};
+use crate::model::{Map, MountKind, Service, Stack};
 use crate::{Error, Result};
 
 /// A request, with the counts of replicas that hold for it worked in.
 pub(super) struct Wish<'a> {
     pub stack: Cow<'a, Stack>,
+    from_variables: Cow<'a, BTreeSet<String>>,
     scale: Map<Scale>,
     /// `None` is all services.
     selected: Option<BTreeSet<String>>,
@@ -29,25 +31,32 @@ pub(super) struct Wish<'a> {
 impl Project {
     /// What [`Project::apply`] would do, and why. It writes nothing, here or at the backend.
     pub async fn plan(&self, options: &ApplyOptions) -> Result<Plan> {
+        self.deployment.masked(self.look_ahead(options)).await
+    }
+
+    async fn look_ahead(&self, options: &ApplyOptions) -> Result<Plan> {
         let deployment = &self.deployment;
         self.check_request(options)?;
         let (intent, secrets, snapshot) =
             futures::try_join!(deployment.intent(), deployment.open_secrets(), deployment.snapshot())?;
-        let (wish, previous) = (self.wish(&intent, options)?, self.baseline(&intent).await?);
-        let revision = self.pin(&wish, &secrets, previous.as_deref(), Depth::Look).await?;
-        let (previous, scope) = (previous.as_deref(), wish.selected.as_ref());
-        Ok(Planner {
+        deployment.check_origin_in(&Ok(intent.clone())).await?;
+        let mut wish = self.wish(&intent, options)?;
+        let previous = self.baseline(&intent).await?;
+        let previous = previous.as_deref();
+        let mut revision = self.pin(&wish, &secrets, previous, Depth::Look).await?;
+        let provenance = Provenance { intent: &intent, revision: previous, snapshot: &snapshot };
+        self.settle_orphans(&mut revision, &mut wish.selected, provenance, options).warn(self);
+        let planner = Planner {
             deployment,
             revision: &revision,
             previous,
             snapshot: &snapshot,
             intent: &intent,
             mode: Mode::Start,
-            scope,
+            scope: wish.selected.as_ref(),
             restarts: &NONE,
-        }
-        .course()
-        .plan)
+        };
+        Ok(planner.explained(options.reveal))
     }
 
     /// Brings the deployment to what the files say, touching only what differs, and returns when it is ready.
@@ -62,6 +71,11 @@ impl Project {
         Ok(self.apply_as(cause, Mode::Start, options).await?.unwrap_or_default())
     }
 
+    /// The services that [`Project::apply`] would bring up for `options`.
+    pub fn covered_by(&self, options: &ApplyOptions) -> BTreeSet<String> {
+        select(self.stack(), options).unwrap_or_else(|| self.stack().services.keys().cloned().collect())
+    }
+
     /// As [`Project::apply`], for a control loop: it leaves manual stops alone and reruns no finished job.
     ///
     /// It gives `None`, without trying, if these very inputs were the last to fail.
@@ -70,6 +84,7 @@ impl Project {
     }
 
     pub(super) async fn apply_as(&self, cause: &str, mode: Mode, options: &ApplyOptions) -> Result<Option<Applied>> {
+        let options = &self.narrowed_to_rotation(options);
         self.check_request(options)?;
         let purpose = if mode == Mode::Converge { format!("{REPAIR} with new input") } else { cause.to_owned() };
         let change = Change::begin(&self.deployment, &purpose, &options.cancel).await?;
@@ -86,7 +101,7 @@ impl Project {
     ) -> Result<Option<Applied>> {
         let (_, secrets) = futures::try_join!(change.load(), self.deployment.open_secrets())?;
         let secrets = Arc::new(secrets);
-        self.refuse_a_namesake(change).await?;
+        self.refuse_moved_target()?;
         change.announce(if cause == "scale" { "Scaling" } else { "Starting" });
         self.resolved.cache_files()?;
         let mut changed = vec![];
@@ -128,19 +143,22 @@ impl Project {
         only_if_needed: bool,
     ) -> Result<Option<Applied>> {
         let (deployment, intent) = (&self.deployment, change.intent().await);
-        let (wish, good) = (self.wish(&intent, options)?, deployment.revision(intent.good).await?);
+        let mut wish = self.wish(&intent, options)?;
+        let good = deployment.revision(intent.good).await?;
         let baseline = if good.is_some() && intent.good == intent.current {
             good.clone()
         } else {
             deployment.revision(intent.current).await?
         };
-        let revision = self.pin(&wish, secrets, baseline.as_deref(), Depth::Ensure).await?;
+        let mut revision = self.pin(&wish, secrets, baseline.as_deref(), Depth::Ensure).await?;
+        let snapshot = change.observer.now().await?;
+        let provenance = Provenance { intent: &intent, revision: baseline.as_deref(), snapshot: &snapshot };
+        let claim = self.settle_orphans(&mut revision, &mut wish.selected, provenance, options);
         let scope = wish.selected.as_ref();
         if mode == Mode::Converge && intent.has_rejected(&revision.fingerprint()) {
             return Ok(None);
         }
         if only_if_needed {
-            let snapshot = change.observer.now().await?;
             let planner = Planner {
                 deployment,
                 revision: &revision,
@@ -154,6 +172,8 @@ impl Project {
             if planner.course().plan.changes().next().is_none() {
                 return Ok(None);
             }
+        } else {
+            claim.warn(self);
         }
         let deploy = Deploy {
             change,
@@ -164,8 +184,9 @@ impl Project {
             scope,
             cause: cause.to_owned(),
             scale: Some(wish.scale.clone()),
+            claim: Some(claim),
         };
-        deploy.run(revision).await.map(Some)
+        deploy.run(revision, snapshot).await.map(Some)
     }
 
     /// Whether a service that the request covers gets a secret from a tool.
@@ -184,8 +205,37 @@ impl Project {
     fn check_request(&self, options: &ApplyOptions) -> Result<()> {
         let stack = self.stack();
         options.services.iter().chain(options.scale.keys()).try_for_each(|name| stack.service(name).map(drop))?;
-        options.rotate.iter().try_for_each(|name| self.secret_source(name).map(drop))?;
+        options.rotate.iter().try_for_each(|name| self.check_rotation(name, options.force_rotate))?;
         self.validate_services(stack, select(stack, options).as_ref(), true)
+    }
+
+    /// A database keeps the password that it was first given, so a new one would lock its clients out.
+    fn check_rotation(&self, secret: &str, force: bool) -> Result<()> {
+        if self.secret_source(secret)?.generate.is_none() || force {
+            return Ok(());
+        }
+        let has_volume =
+            |service: &Service| service.volumes.iter().any(|mount| mount.kind.unwrap_or_default() == MountKind::Volume);
+        let mut services = self.stack().services.iter();
+        match services.find(|(name, service)| has_volume(service) && self.secret_keys(name).contains(secret)) {
+            Some((name, _)) => {
+                Err(Error::usage(format!("{name} gets the secret `{secret}`, and its volume may hold the old value"))
+                    .with_hint(format!(
+                        "add --force if {name} takes a new value when it starts, or if you will tell it yourself"
+                    )))
+            }
+            None => Ok(()),
+        }
+    }
+
+    /// A rotation that names no service is about those that get the secrets, if any do.
+    fn narrowed_to_rotation(&self, options: &ApplyOptions) -> ApplyOptions {
+        let mut options = options.clone();
+        if options.services.is_empty() && !options.rotate.is_empty() {
+            let is_user = |name: &&String| self.secret_keys(name).iter().any(|key| options.rotate.contains(key));
+            options.services = self.stack().services.keys().filter(is_user).cloned().collect();
+        }
+        options
     }
 
     pub(super) fn wish<'a>(&'a self, intent: &Intent, options: &'a ApplyOptions) -> Result<Wish<'a>> {
@@ -196,12 +246,12 @@ impl Project {
         );
         scale
             .retain(|name, scale| in_files(name).is_none_or(|count| scale.over == Some(count) && scale.count != count));
-        let stack = if scale.is_empty() {
-            Cow::Borrowed(self.stack())
+        let (stack, from_variables) = if scale.is_empty() {
+            (Cow::Borrowed(self.stack()), Cow::Borrowed(&self.resolved.from_variables))
         } else {
-            let Resolved { stack, .. } = self.loaded.resolve(&self.deployment.placements(), &scale)?;
+            let Resolved { stack, from_variables, .. } = self.loaded.resolve(&self.deployment.placements(), &scale)?;
             self.validate_services(&stack, select(&stack, options).as_ref(), false)?;
-            Cow::Owned(stack)
+            (Cow::Owned(stack), Cow::Owned(from_variables))
         };
         let named = if options.services.is_empty() {
             stack.services.keys().collect::<Vec<_>>()
@@ -209,7 +259,7 @@ impl Project {
             options.services.iter().collect()
         };
         let forced = named.into_iter().filter(|_| options.force).cloned().collect();
-        Ok(Wish { selected: select(&stack, options), stack, scale, forced, rotate: &options.rotate })
+        Ok(Wish { selected: select(&stack, options), stack, from_variables, scale, forced, rotate: &options.rotate })
     }
 
     pub(super) async fn pin(
@@ -230,8 +280,12 @@ impl Project {
             rotate,
             depth,
         };
-        let revision = pinning.pin().await.map_err(|error| secrets.mask_error(error))?;
-        Ok(Revision { scale: wish.scale.clone(), ..revision })
+        let mut revision = pinning.pin().await?;
+        revision
+            .from_variables
+            .get_or_insert_default()
+            .extend(wish.from_variables.iter().map(|text| text_digest(text)));
+        Ok(Revision { scale: wish.scale.clone(), origin: Some(self.loaded.origin.clone()), ..revision })
     }
 
     /// The revision that the files are compared with.
@@ -239,27 +293,10 @@ impl Project {
         self.deployment.revision(intent.current).await
     }
 
-    /// Two folders with one name are more often two projects than one that moved.
-    async fn refuse_a_namesake(&self, change: &Change) -> Result<()> {
-        let deployment = &self.deployment;
-        if let Some(target) = deployment.moved_target() {
-            return Err(Error::usage(format!(
-                "the target `{target}` now leads to another place than where it was started"
-            ))
-            .with_hint("give the new place another name, or run `octoctl down` with the old settings first"));
-        }
-        let other = deployment
-            .recorded()
-            .map(|record| record.dir)
-            .filter(|dir| *dir != self.loaded.dir && self.source.project.is_none());
-        match other {
-            Some(dir) if change.observer.now().await?.units().any(|seen| !seen.unit.has_ended()) => {
-                let name = deployment.project();
-                Err(Error::usage(format!("a stack named {name} already runs from {}", dir.display()))
-                    .with_hint(format!("choose another name with -p, or replace that one with `-p {name}`")))
-            }
-            _ => Ok(()),
-        }
+    fn refuse_moved_target(&self) -> Result<()> {
+        let Some(target) = self.deployment.moved_target() else { return Ok(()) };
+        Err(Error::usage(format!("the target `{target}` now leads to another place than where it was started"))
+            .with_hint("give the new place another name, or run `octoctl down` with the old settings first"))
     }
 }
 

@@ -2,7 +2,8 @@
 
 use std::time::{Duration, Instant};
 
-use super::observer::Observer;
+use super::archive::Archive;
+use super::observer::{Observer, Seen};
 use super::state::Intent;
 use super::{Cancel, Deployment};
 use crate::event::Progress;
@@ -18,6 +19,7 @@ const WAIT_FOR_REPAIR: Duration = Duration::from_secs(120);
 pub(super) struct Change {
     pub deployment: Deployment,
     pub observer: Observer,
+    pub archive: Archive,
     lock: Box<dyn Lock>,
     /// An error if the stored one can't be read, so that it is never overwritten.
     intent: tokio::sync::Mutex<Result<Intent>>,
@@ -25,7 +27,7 @@ pub(super) struct Change {
 }
 
 impl Change {
-    /// Takes the lock for `purpose`, such as `start`.
+    /// Takes the lock for `purpose`, such as `start`, if the caller may change this deployment.
     pub async fn begin(deployment: &Deployment, purpose: &str, cancel: &Cancel) -> Result<Self> {
         let (holder, began) = (format!("{purpose} (process {})", std::process::id()), Instant::now());
         let acquire = async {
@@ -47,20 +49,34 @@ impl Change {
             lock = acquire => lock?,
             () = cancel.cancelled() => return Err(cancelled()),
         };
+        let admit = async {
+            let intent = deployment.intent().await;
+            deployment.check_origin_in(&intent).await.map(|()| intent)
+        };
+        let admitted = tokio::select! {
+            admitted = admit => admitted,
+            () = cancel.cancelled() => Err(cancelled()),
+        };
+        let intent = match admitted {
+            Ok(intent) => intent,
+            Err(error) => {
+                lock.release().await;
+                return Err(error);
+            }
+        };
         Ok(Self {
             deployment: deployment.clone(),
             observer: Observer::start(deployment),
+            archive: Archive::new(deployment),
             lock,
-            intent: Ok(Intent::default()).into(),
+            intent: intent.into(),
             cancel: cancel.clone(),
         })
     }
 
-    /// Reads the intent.
+    /// The intent, or why it can't be read.
     pub async fn load(&self) -> Result<Intent> {
-        let intent = self.deployment.intent().await;
-        *self.intent.lock().await = intent.clone();
-        intent
+        self.intent.lock().await.clone()
     }
 
     /// Names the deployment, before anything is touched.
@@ -76,7 +92,7 @@ impl Change {
     /// Does `work` until it ends, is cancelled or the lock is lost.
     pub async fn guard<T>(&self, work: impl Future<Output = Result<T>>) -> Result<T> {
         tokio::select! {
-            result = Box::pin(work) => result,
+            result = self.deployment.masked(work) => result,
             () = self.cancel.cancelled() => Err(cancelled()),
             () = self.lock.lost() => Err(Error::unavailable("the lock could not be kept, so the change was left unfinished")
                 .with_hint("run the command again once the backend answers")),
@@ -86,8 +102,20 @@ impl Change {
     /// Frees the lock, and passes `result` on.
     pub async fn end<T>(self, result: Result<T>) -> Result<T> {
         drop(self.observer);
+        self.archive.finish().await;
         self.lock.release().await;
         result
+    }
+
+    /// Removes a unit, and keeps the end of its log.
+    pub async fn remove_unit(&self, seen: &Seen) -> Result<()> {
+        let (deployment, identity) = (&self.deployment, &seen.unit.identity);
+        let target = deployment.target(&seen.target)?;
+        deployment.front_drain(identity, Duration::ZERO).await?;
+        self.archive.keep(seen).await;
+        target.operator.remove(identity).await.map_err(|error| error.context(&identity.service))?;
+        deployment.forget_health(identity);
+        target.remove_files(identity)
     }
 
     pub async fn intent(&self) -> Intent {

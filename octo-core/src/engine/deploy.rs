@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use super::change::Change;
 use super::observer::Snapshot;
+use super::orphans::Claim;
 use super::plan::{Course, Mode, Planner};
 use super::revision::Revision;
 use super::rollout::{Failure, Rollout};
@@ -33,19 +34,11 @@ pub(super) struct Deploy<'a> {
     pub cause: String,
     /// The counts of replicas that hold once it has succeeded, if they are to change.
     pub scale: Option<Map<Scale>>,
-}
-
-impl Revision {
-    pub fn fingerprint(&self) -> String {
-        crate::text::sha256(serde_json::to_vec(self).unwrap_or_default())[..32].to_owned()
-    }
+    /// Set if the revision comes from files.
+    pub claim: Option<Claim>,
 }
 
 impl Deploy<'_> {
-    pub async fn run(&self, revision: Revision) -> Result<Applied> {
-        self.attempt(revision).await.map_err(|error| self.secrets.mask_error(error))
-    }
-
     fn runner(&self, revision: Arc<Revision>) -> Runner {
         Runner::new(&self.change.deployment, revision, self.secrets.clone())
     }
@@ -65,10 +58,11 @@ impl Deploy<'_> {
         .course()
     }
 
-    async fn attempt(&self, mut revision: Revision) -> Result<Applied> {
+    /// `snapshot` is a look that was taken under this change's lock.
+    pub async fn run(&self, mut revision: Revision, snapshot: Arc<Snapshot>) -> Result<Applied> {
         let (change, deployment) = (self.change, &self.change.deployment);
-        let (intent, snapshot, fingerprint) =
-            (change.intent().await, change.observer.now().await?, revision.fingerprint());
+        let intent = change.intent().await;
+        let fingerprint = revision.fingerprint();
         // The same input again goes on with its revision, unless that failed.
         let same = |summary: &&RevisionSummary| {
             summary.fingerprint == fingerprint && matches!(summary.outcome, Outcome::Good | Outcome::Unfinished)
@@ -90,11 +84,15 @@ impl Deploy<'_> {
         } else {
             self.secrets.save(deployment).await?;
         }
-        if self.mode == Mode::Start {
-            change
-                .update(|intent| intent.stopped.retain(|name| self.scope.is_some_and(|scope| !scope.contains(name))))
-                .await?;
-        }
+        let is_started = |name: &String| {
+            let is_covered = self.scope.is_none_or(|scope| scope.contains(name));
+            self.mode == Mode::Start && is_covered && !runner.revision.stack.inactive.contains(name)
+        };
+        let take_over = |intent: &mut Intent| {
+            self.stake(intent);
+            intent.release(is_started);
+        };
+        change.update(take_over).await?;
 
         let outcome = rollout.run().await.and_then(|mut ailing| match self.mode {
             // Going back is a change too, and isn't good if it fails.
@@ -125,6 +123,13 @@ impl Deploy<'_> {
         Ok(Applied { revision: number, changed, notes: vec![] })
     }
 
+    fn stake(&self, intent: &mut Intent) {
+        if let Some(Claim { origin, orphans }) = self.claim.clone() {
+            intent.origin = Some(origin);
+            intent.orphans = orphans;
+        }
+    }
+
     /// Stores the revision and makes it the current one. Without `fingerprint` it is in the history already.
     async fn record(&self, revision: &Revision, fingerprint: Option<String>, changed: &[String]) -> Result<()> {
         let (deployment, mut intent) = (&self.change.deployment, self.change.intent().await);
@@ -145,6 +150,7 @@ impl Deploy<'_> {
             }
         }));
         intent.current = Some(revision.number);
+        self.stake(&mut intent);
         let limit = revision.stack.octoctl.engine.history.unwrap_or(HISTORY).max(1);
         // A rollback must still know of an irreversible step since the last good revision.
         let bars = |summary: &RevisionSummary| {
@@ -170,7 +176,7 @@ impl Deploy<'_> {
     /// Goes back from a failed revision as far as is allowed, and gives the error that tells of it all.
     async fn recover(&self, failed: &Runner, rollout: &Rollout<'_>, changed: &[String], failure: Failure) -> Error {
         let (change, number) = (self.change, failed.revision.number);
-        let error = self.secrets.mask_error(failure.error);
+        let error = change.deployment.masker().error(failure.error);
         if error.kind() == ErrorKind::Unavailable {
             return error.with_hint(format!(
                 "revision {number} is unfinished; run `octoctl start` again once the backend answers"
@@ -300,12 +306,15 @@ impl Restore<'_> {
         let rollout = Rollout::new(change, runner, self.other, &course, mode, self.options, snapshot.clone());
         let work = async {
             runner.secrets.ask_again(&change.deployment, revision, &starting).await?;
+            if !starting.is_empty() {
+                change.deployment.refuse_strays().await?;
+            }
             rollout.begin().await?;
             let ailing = rollout.run().await.map_err(|failure| failure.error)?;
             rollout.tidy().await?;
             Error::all(ailing)
         };
-        work.await.map_err(|error| runner.secrets.mask_error(error))?;
+        work.await?;
         Ok(Applied { revision: revision.number, changed, notes: vec![] })
     }
 }

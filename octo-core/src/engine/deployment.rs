@@ -4,15 +4,17 @@ use std::sync::Arc;
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-use super::Engine;
+use super::mask::Masker;
 use super::open::Record;
+use super::origin::Caller;
 use super::revision::Revision;
 use super::state::{self, Intent};
+use super::{Engine, Outcome};
 use crate::event::Reporter;
 use crate::model::Map;
-use crate::operator::{Granularity, Operator, Placement};
+use crate::operator::{Granularity, Identity, Layout, Operator, Placement};
 use crate::store::Store;
-use crate::{Error, Result};
+use crate::{Error, Result, config};
 
 /// A project at a destination: what runs there, and its history and secrets. Cloning is cheap.
 ///
@@ -28,6 +30,11 @@ pub(super) struct Parts {
     /// The top-level operator under `""`, and each target under its name.
     pub targets: Map<Target>,
     pub store: Arc<dyn Store>,
+    /// The files that it was opened from. Without any, all of it is meant.
+    pub caller: Option<Caller>,
+    pub masker: Masker,
+    /// The engine's, masked.
+    pub reporter: Reporter,
 }
 
 /// One of a deployment's operators.
@@ -40,6 +47,14 @@ pub(super) struct Target {
 impl Target {
     pub fn has_workloads(&self) -> bool {
         self.placement.capabilities.granularity == Granularity::Workload
+    }
+
+    /// Removes the secrets and configs of a unit that is gone, in case its operator has left them on this host.
+    pub fn remove_files(&self, unit: &Identity) -> Result<()> {
+        match &self.placement.layout {
+            Layout::Host { files, .. } if config::is_name(&unit.name) => crate::files::remove(&files.join(&unit.name)),
+            Layout::Host { .. } | Layout::Network { .. } => Ok(()),
+        }
     }
 }
 
@@ -70,7 +85,7 @@ impl Deployment {
     }
 
     pub(super) fn reporter(&self) -> &Reporter {
-        &self.0.engine.reporter
+        &self.0.reporter
     }
 
     pub(super) fn target(&self, name: &str) -> Result<&Target> {
@@ -108,6 +123,12 @@ impl Deployment {
         let intent = self.intent().await?;
         let revision = self.revision(intent.current).await?;
         Ok((intent, revision))
+    }
+
+    /// The revision that should run or, after `down`, the last that did.
+    pub(super) async fn last_revision(&self, intent: &Intent) -> Result<Option<Arc<Revision>>> {
+        let last_run = intent.revisions.iter().rfind(|summary| summary.outcome != Outcome::RolledBack);
+        self.revision(intent.current.or(last_run.map(|summary| summary.revision))).await
     }
 
     /// The revision that should run, for a command that can't do without.

@@ -1,52 +1,155 @@
 //! What differs between two configurations, field by field.
 
+use std::collections::{BTreeMap, BTreeSet};
+
 use serde_json::Value as Json;
 
-use super::FieldChange;
-use super::revision::{Content, Entry};
+use super::revision::{Content, Entry, Revision};
+use super::{Action, FieldChange, Plan};
 use crate::model::Map;
 use crate::{deferred, text};
 
-/// The values that differ. Lists of plain values count as one.
-pub(super) fn between(old: &Json, new: &Json) -> Vec<FieldChange> {
-    let (mut before, mut after) = (Map::new(), Map::new());
-    flatten(old, String::new(), &mut before);
-    flatten(new, String::new(), &mut after);
-    let paths: std::collections::BTreeSet<&String> = before.keys().chain(after.keys()).collect();
-    let change = |path: &String| {
-        let shown = |side: &Map<String>| side.get(path).map(|value| deferred::masked(value));
-        (before.get(path) != after.get(path)).then(|| FieldChange {
-            path: path.clone(),
-            old: shown(&before),
-            new: shown(&after),
-        })
-    };
-    paths.into_iter().filter_map(change).collect()
+/// What a value that came from a variable or an env file is shown as.
+pub(super) const HIDDEN: &str = "<hidden>";
+
+/// The keys of a service that say what runs and where. They hold no password, so their values are always shown.
+const PUBLIC: [&str; 11] = [
+    "container_name",
+    "deploy",
+    "expose",
+    "hostname",
+    "image",
+    "platform",
+    "ports",
+    "restart",
+    "user",
+    "volumes",
+    "working_dir",
+];
+
+type Path = Vec<String>;
+
+/// Two revisions, for a person.
+pub(super) struct Comparison<'a> {
+    pub old: &'a Revision,
+    pub new: &'a Revision,
+    /// Show the values that came from variables and env files too.
+    pub reveal: bool,
 }
 
-fn flatten(value: &Json, path: String, leaves: &mut Map<String>) {
-    let below = |key: &dyn std::fmt::Display| if path.is_empty() { key.to_string() } else { format!("{path}.{key}") };
-    match value {
-        Json::Object(fields) => fields.iter().for_each(|(key, value)| flatten(value, below(key), leaves)),
-        Json::Array(items) if items.iter().any(Json::is_object) => {
-            items.iter().enumerate().for_each(|(index, item)| flatten(item, below(&index), leaves))
+impl Comparison<'_> {
+    /// All that differs, with what was pinned for each service.
+    pub fn all(&self) -> Vec<FieldChange> {
+        let in_both = |name: &String| self.old.entries.contains_key(name) && self.new.entries.contains_key(name);
+        let shown = |revision: &Revision| {
+            let mut shown = revision.show();
+            shown["services"]
+                .as_object_mut()
+                .into_iter()
+                .for_each(|services| services.retain(|name, _| !in_both(name)));
+            shown
+        };
+        let mut changes = self.between(&shown(self.old), &shown(self.new), &[]);
+        for name in self.old.entries.keys().filter(|name| in_both(name)) {
+            let within =
+                |change: FieldChange| FieldChange { path: format!("services.{name}.{}", change.path), ..change };
+            changes.extend(self.service(name).into_iter().map(within));
         }
-        Json::Null => {}
-        Json::String(text) => drop(leaves.insert(path, text.clone())),
-        other => drop(leaves.insert(path, other.to_string())),
+        changes
+    }
+
+    /// Gives each service that `plan` touches its differences.
+    pub fn explain(&self, plan: &mut Plan) {
+        for planned in
+            plan.services.iter_mut().filter(|planned| !matches!(planned.action, Action::Keep | Action::Remove))
+        {
+            planned.diff = self.service(&planned.name);
+        }
+    }
+
+    fn service(&self, name: &str) -> Vec<FieldChange> {
+        let Some((old, new)) = self.old.entries.get(name).zip(self.new.entries.get(name)) else { return vec![] };
+        let mut changes = self.between(&pinned_form(old), &pinned_form(new), &["services", name]);
+        for (key, fingerprint) in &new.secrets {
+            if old.secrets.get(key).is_some_and(|before| before != fingerprint) {
+                let path = format!("secret.{}", key.trim_start_matches('$'));
+                changes.push(field_change(path, Some(deferred::MASK.into()), Some(deferred::MASK.into())));
+            }
+        }
+        changes
+    }
+
+    /// The values that differ under the keys `above`. Lists of plain values count as one.
+    fn between(&self, old: &Json, new: &Json, above: &[&str]) -> Vec<FieldChange> {
+        let (before, after) = (leaves(old), leaves(new));
+        let paths: BTreeSet<&Path> = before.keys().chain(after.keys()).collect();
+        let change = |path: &Path| {
+            let whole: Vec<&str> = above.iter().copied().chain(path.iter().map(String::as_str)).collect();
+            let old = before.get(path).map(|value| self.show(value, &whole, self.old));
+            let new = after.get(path).map(|value| self.show(value, &whole, self.new));
+            field_change(path.join("."), old, new)
+        };
+        paths.into_iter().filter(|path| before.get(*path) != after.get(*path)).map(change).collect()
+    }
+
+    /// `value`, which stands at `path` in the revision `side`.
+    fn show(&self, value: &Json, path: &[&str], side: &Revision) -> String {
+        let shown = |value: &Json| if self.hides(value, path, side) { HIDDEN.into() } else { value.clone() };
+        let shown = value.as_array().map_or_else(|| shown(value), |items| items.iter().map(shown).collect());
+        deferred::masked(&plain(&shown))
+    }
+
+    fn hides(&self, value: &Json, path: &[&str], side: &Revision) -> bool {
+        let is_public = match path {
+            ["services", _, key, ..] => PUBLIC.contains(key) || !value.is_string(),
+            _ => path == ["name"],
+        };
+        if self.reveal || is_public {
+            return false;
+        }
+        // Where it isn't known which values came from variables, any that a service is given may have.
+        let is_given =
+            path.iter().any(|key| ["args", "command", "entrypoint", "env", "environment", "test"].contains(key));
+        // `Revision::show` writes `$` as `$$`.
+        let spellings = [plain(value), plain(value).replace("$$", "$")];
+        (side.from_variables.is_none() && is_given)
+            || spellings.iter().any(|text| self.old.has_from_variable(text) || self.new.has_from_variable(text))
     }
 }
 
-/// What differs between two versions of a service, with what was pinned for them.
-pub(super) fn of_entries(old: &Entry, new: &Entry) -> Vec<FieldChange> {
-    let mut changes = between(&pinned_form(old), &pinned_form(new));
-    for (key, fingerprint) in &new.secrets {
-        if old.secrets.get(key).is_some_and(|before| before != fingerprint) {
-            let (old, new) = (Some(deferred::MASK.to_owned()), Some(format!("{} (another value)", deferred::MASK)));
-            changes.push(FieldChange { path: format!("secret.{}", key.trim_start_matches('$')), old, new });
+/// A change that shows as one even if both of its sides are masked alike.
+fn field_change(path: String, old: Option<String>, new: Option<String>) -> FieldChange {
+    let new = new.map(|new| if old.as_ref() == Some(&new) { format!("{new} (another value)") } else { new });
+    FieldChange { path, old, new }
+}
+
+fn plain(value: &Json) -> String {
+    value.as_str().map_or_else(|| value.to_string(), str::to_owned)
+}
+
+fn leaves(value: &Json) -> BTreeMap<Path, &Json> {
+    let mut leaves = BTreeMap::new();
+    let mut waiting = vec![(Path::new(), value)];
+    while let Some((path, value)) = waiting.pop() {
+        let below = |key: String| [path.as_slice(), &[key]].concat();
+        match value {
+            Json::Object(fields) => waiting.extend(fields.iter().map(|(key, value)| (below(key.clone()), value))),
+            Json::Array(items) if items.iter().any(Json::is_object) => {
+                waiting.extend(items.iter().enumerate().map(|(index, item)| (below(index.to_string()), item)));
+            }
+            Json::Null => {}
+            leaf => drop(leaves.insert(path, leaf)),
         }
     }
-    changes
+    leaves
+}
+
+/// Every text of `entry` that a comparison may show.
+pub(super) fn texts_of(entry: &Entry) -> Vec<String> {
+    let form = pinned_form(entry);
+    let values =
+        leaves(&form).into_values().flat_map(|leaf| leaf.as_array().map_or(std::slice::from_ref(leaf), Vec::as_slice));
+    values.filter_map(Json::as_str).map(str::to_owned).collect()
 }
 
 fn pinned_form(entry: &Entry) -> Json {

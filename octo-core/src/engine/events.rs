@@ -47,7 +47,7 @@ impl Deployment {
         }
     }
 
-    /// Records an event (already free of secrets) and tells the reporter. Never fails.
+    /// Records an event and tells the reporter. Never fails.
     pub(super) fn emit(&self, kind: EventKind, service: Option<&str>, revision: Option<u32>, message: String) {
         let event = self.event(kind, service, revision, message);
         // A full disk must not fail a change.
@@ -57,7 +57,7 @@ impl Deployment {
 
     fn event(&self, kind: EventKind, service: Option<&str>, revision: Option<u32>, message: String) -> Event {
         let (project, service) = (self.project().to_owned(), service.map(str::to_owned));
-        Event { time: Timestamp::now(), project, kind, service, revision, message }
+        Event { time: Timestamp::now(), project, kind, service, revision, message: self.masker().text(&message) }
     }
 }
 
@@ -92,7 +92,11 @@ impl Lookout {
                     events.push(event);
                 };
                 if let Some(last) = &self.last {
-                    for (kind, run, what) in endings(last.get(&key), instance) {
+                    // A unit of a revision that hasn't been read yet may have secrets that the masker lacks.
+                    let own = entry.filter(|entry| entry.is_current(seen));
+                    let reason =
+                        own.zip(instance.reason.as_ref()).map(|(entry, it)| deployment.masker().reason(entry, it));
+                    for (kind, run, what) in endings(last.get(&key), instance, reason.as_deref()) {
                         tell(kind, format!("{kind} {} {}", instance.id, run_of(run)), run, what);
                     }
                 }
@@ -102,6 +106,7 @@ impl Lookout {
                 let (health, reason) =
                     checked.map(|entry| deployment.health_of(entry, unit, instance)).unwrap_or_default();
                 if health == Health::Unhealthy && !was_unhealthy && self.last.is_some() {
+                    let reason = reason.filter(|_| entry.is_some_and(|entry| entry.is_current(seen)));
                     let reason = reason.map(|reason| format!(": {reason}")).unwrap_or_default();
                     tell(EventKind::Unhealthy, subject.clone(), instance, format!("is unhealthy{reason}"));
                 } else if health == Health::Healthy && was_unhealthy {
@@ -129,11 +134,15 @@ pub(super) fn run_of(instance: &Instance) -> i128 {
 }
 
 /// The ends and restarts between two looks at an instance, each with the run that it concerns.
-fn endings<'a>(before: Option<&'a Instance>, now: &'a Instance) -> Vec<(EventKind, &'a Instance, String)> {
+fn endings<'a>(
+    before: Option<&'a Instance>,
+    now: &'a Instance,
+    reason: Option<&str>,
+) -> Vec<(EventKind, &'a Instance, String)> {
     let is_down = |run: &Instance| matches!(run.state, State::Backoff | State::Failed | State::Completed);
     let how = || {
         let status = now.exit_code.map(|code| format!(" with status {code}")).unwrap_or_default();
-        format!("exited{status}{}", now.reason.as_ref().map(|reason| format!(" ({reason})")).unwrap_or_default())
+        format!("exited{status}{}", reason.map(|reason| format!(" ({reason})")).unwrap_or_default())
     };
     let mut found = vec![];
     // Backends differ in whether they count a restart before or after its backoff.
@@ -179,7 +188,8 @@ mod tests {
             ((State::Backoff, 1, 1), (State::Running, 1, 2), &[Restarted]),
             ((State::Backoff, 0, 1), (State::Backoff, 1, 2), &[Restarted, Crashed]),
         ] {
-            let kinds: Vec<_> = endings(Some(&run(before)), &run(now)).into_iter().map(|(kind, ..)| kind).collect();
+            let kinds: Vec<_> =
+                endings(Some(&run(before)), &run(now), None).into_iter().map(|(kind, ..)| kind).collect();
             assert_eq!(kinds, expected, "{before:?} to {now:?}");
         }
     }

@@ -28,8 +28,13 @@ impl Snapshot {
 impl Deployment {
     /// Runs a command in a running instance, and gives its exit status.
     pub async fn exec(&self, options: &ExecOptions, io: Io) -> Result<i32> {
-        let (target, instance) = self.running_instance(&options.service, options.index).await?;
-        self.target(&target)?.operator.exec(&instance, &options.command, io).await
+        self.masked(async {
+            let running = self.running_instance(&options.service, options.index);
+            let (allowed, running) = futures::join!(self.check_origin(), running);
+            let (target, instance) = allowed.and(running)?;
+            self.target(&target)?.operator.exec(&instance, &options.command, io).await
+        })
+        .await
     }
 
     /// How this host reaches a container port of a running instance. Without `port`, the service's first.
@@ -94,14 +99,15 @@ impl Runner {
 
     /// Runs a one-off unit to its end, and removes it.
     pub async fn run_unit(&self, entry: &Entry, spec: &UnitSpec, io: Io, timeout: Duration) -> Result<i32> {
-        let operator = &self.target(entry)?.operator;
+        let target = self.target(entry)?;
+        let operator = &target.operator;
         self.create_volumes(entry, spec)?;
         // An engine's step outlives a cancelled change, so that a migration isn't cut short. The next change waits for it.
         let mut litter = Litter(
             (spec.identity.role != crate::operator::Role::Step).then(|| (operator.clone(), spec.identity.clone())),
         );
         let ran = tokio::time::timeout(timeout, operator.run(spec, io)).await;
-        let removed = operator.remove(&spec.identity).await;
+        let removed = operator.remove(&spec.identity).await.and_then(|()| target.remove_files(&spec.identity));
         litter.0 = None;
         let status = ran.unwrap_or_else(|_| Err(Error::failed(format!("it didn't end within {}", Span(timeout)))))?;
         removed.map(|()| status)

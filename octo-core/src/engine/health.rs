@@ -5,9 +5,9 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use super::Deployment;
-use super::revision::{Entry, FoundTool};
+use super::revision::{Entry, FoundTool, Revision};
 use super::runner::Runner;
-use super::tool::{self, Answer, Occasion, RUN};
+use super::tool::{Answer, Occasion, RUN};
 use crate::checks::BuiltIn;
 use crate::model::{Healthcheck, Map, Service, Span, Step};
 use crate::operator::{Check, Command, Health, Instance, Placement, State, Unit};
@@ -35,8 +35,8 @@ impl HealthCheck {
         self.start_period.saturating_add(self.interval.saturating_mul(self.failures))
     }
 
-    pub fn describe(&self) -> String {
-        tool::describe(&self.step)
+    pub fn describe(&self, revision: &Revision) -> String {
+        revision.describe(&self.step)
     }
 }
 
@@ -130,17 +130,12 @@ impl Runner {
             let occasion = Occasion { filling, instance: Some(&instance), env: Map::new(), timeout: check.timeout };
             return self.pass(&check.step, &occasion).await.map(drop);
         }
-        let command = Command {
-            argv: filling.texts(&check.step.args)?,
-            timeout: Some(Span(check.timeout)),
-            ..Command::default()
-        };
-        let failure = match self.capture_exec(entry, &instance, &command).await {
-            Ok(output) if output.status == 0 => return Ok(()),
-            Ok(output) => Answer::read(&output).failure("healthcheck"),
-            Err(error) => error.context("healthcheck"),
-        };
-        Err(self.secrets.mask_error(failure))
+        let command = Command { timeout: Some(Span(check.timeout)), ..filling.command(&check.step.args, &Map::new())? };
+        match self.capture_exec(entry, &instance, &command).await {
+            Ok(output) if output.status == 0 => Ok(()),
+            Ok(output) => Err(Answer::read(&output).failure("healthcheck")),
+            Err(error) => Err(error.context("healthcheck")),
+        }
     }
 }
 
@@ -166,8 +161,8 @@ impl Deployment {
 
     /// Records a verdict for `status`.
     pub(super) fn record_health(&self, unit: &Unit, instance: &Instance, health: Health, reason: &str) {
-        let verdict =
-            Recorded { started: instance.started, since: Timestamp::now(), health, reason: reason.to_owned() };
+        let reason = self.masker().text(reason);
+        let verdict = Recorded { started: instance.started, since: Timestamp::now(), health, reason: reason.clone() };
         if self.recorded_health(unit, instance).is_none_or(|known| known.health != health || known.reason != reason) {
             let _ = files::replace(
                 &self.verdict_file(unit, instance),
@@ -187,7 +182,8 @@ impl Deployment {
         if checks.is_empty() || instance.state != State::Running {
             return (if instance.state == State::Running { instance.health } else { Health::None }, None);
         }
-        let backends = (instance.health, instance.reason.clone().filter(|_| instance.health != Health::Healthy));
+        let reason = instance.reason.as_ref().filter(|_| instance.health != Health::Healthy);
+        let backends = (instance.health, reason.map(|reason| self.masker().reason(entry, reason)));
         let decided = matches!(instance.health, Health::Healthy | Health::Unhealthy);
         let backend_knows_all = checks.iter().all(|check| check.by_backend || (check.is_composes && decided));
         if backend_knows_all

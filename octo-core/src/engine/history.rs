@@ -1,13 +1,16 @@
 //! Earlier revisions: listing them, comparing them, and going back to one.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use super::change::Change;
 use super::deploy::{Deploy, NONE, stay_applied};
+use super::diff::Comparison;
+use super::origin::Provenance;
 use super::plan::{Mode, Planner};
 use super::revision::Revision;
 use super::state::{ActionLog, Intent};
-use super::{Applied, ApplyOptions, Deployment, FieldChange, History, Outcome, Plan, RevisionSummary, diff};
+use super::{Applied, ApplyOptions, Deployment, FieldChange, History, Outcome, Plan, RevisionSummary};
 use crate::event::EventKind;
 use crate::{Error, Result};
 
@@ -18,29 +21,59 @@ impl Deployment {
         Ok(History { current: intent.current, revisions: intent.revisions, actions: log.unwrap_or_default().runs })
     }
 
-    /// What differs between two revisions.
+    /// What differs between two revisions. Values that came from variables and env files are hidden.
     pub async fn diff(&self, from: u32, to: u32) -> Result<Vec<FieldChange>> {
+        self.compare(from, to, false).await
+    }
+
+    /// As [`Deployment::diff`]. With `reveal` no value is hidden but a secret's.
+    pub async fn compare(&self, from: u32, to: u32, reveal: bool) -> Result<Vec<FieldChange>> {
         let intent = self.intent().await?;
-        Ok(self.kept(&intent, from).await?.diff(&*self.kept(&intent, to).await?))
+        let (old, new) = futures::try_join!(self.kept(&intent, from), self.kept(&intent, to))?;
+        Ok(Comparison { old: &old, new: &new, reveal }.all())
     }
 
     /// What [`Deployment::rollback`] would do. It writes nothing.
     pub async fn plan_rollback(&self, revision: Option<u32>, options: &ApplyOptions) -> Result<Plan> {
         let ((intent, current), snapshot) = futures::try_join!(self.current(), self.snapshot())?;
+        self.check_origin_in(&Ok(intent.clone())).await?;
         let (revision, _) = self.rollback_target(&intent, revision, options.force).await?;
-        let (previous, mode) = (current.as_deref(), Mode::Restore);
-        Ok(Planner {
+        let provenance = Provenance { intent: &intent, revision: current.as_deref(), snapshot: &snapshot };
+        let scope = self.rollback_scope(&revision, provenance)?;
+        let planner = Planner {
             deployment: self,
             revision: &revision,
-            previous,
+            previous: current.as_deref(),
             snapshot: &snapshot,
             intent: &intent,
-            mode,
-            scope: None,
+            mode: Mode::Restore,
+            scope: Some(&scope),
             restarts: &NONE,
+        };
+        Ok(planner.explained(options.reveal))
+    }
+
+    /// The services that going back to `target` may touch. A revision is whole, so it is refused if it has another
+    /// version of one that the caller's files don't stand for.
+    fn rollback_scope(&self, target: &Revision, provenance: Provenance<'_>) -> Result<BTreeSet<String>> {
+        let all: BTreeSet<&String> = target.entries.keys().chain(provenance.snapshot.services.keys()).collect();
+        let (scope, others): (BTreeSet<_>, BTreeSet<_>) =
+            all.into_iter().cloned().partition(|name| self.covers(name, provenance));
+        let version = |revision: &Revision, name: &String| {
+            revision.entries.get(name).map(|it| (it.hashes.clone(), it.replicas()))
+        };
+        let differs =
+            |name: &String| version(target, name) != provenance.revision.and_then(|current| version(current, name));
+        let touched: Vec<String> = others.into_iter().filter(differs).collect();
+        if touched.is_empty() {
+            return Ok(scope);
         }
-        .course()
-        .plan)
+        let message = format!(
+            "going back to revision {} would change {}, which these files don't declare",
+            target.number,
+            touched.join(", ")
+        );
+        Err(Error::usage(message).with_hint("give the files that the stack was started with"))
     }
 
     /// Goes back to `revision`, or to the last good one before the current, as a new revision.
@@ -51,6 +84,9 @@ impl Deployment {
         let work = async {
             let intent = change.load().await?;
             let (revision, notes) = self.rollback_target(&intent, revision, options.force).await?;
+            let (current, snapshot) = futures::try_join!(self.revision(intent.current), change.observer.now())?;
+            let provenance = Provenance { intent: &intent, revision: current.as_deref(), snapshot: &snapshot };
+            let scope = self.rollback_scope(&revision, provenance)?;
             change.announce(&format!("Rolling back to revision {} of", revision.number));
             let secrets = Arc::new(self.open_secrets().await?);
             secrets.ask_again(self, &revision, &revision.entries.keys().cloned().collect::<Vec<_>>()).await?;
@@ -63,11 +99,12 @@ impl Deployment {
                 good,
                 options: &options,
                 mode: Mode::Restore,
-                scope: None,
+                scope: Some(&scope),
                 cause,
                 scale: Some(revision.scale.clone()),
+                claim: None,
             };
-            let applied = deploy.run(Revision::clone(&revision)).await?;
+            let applied = deploy.run(Revision::clone(&revision), snapshot).await?;
             self.emit(
                 EventKind::RolledBack,
                 None,
@@ -121,27 +158,5 @@ impl Deployment {
                 format!("there are: {}", kept.join(", "))
             })
         })
-    }
-}
-
-impl Revision {
-    /// What differs in `new`, with what was pinned for each service.
-    pub fn diff(&self, new: &Self) -> Vec<FieldChange> {
-        let shown = |revision: &Self| {
-            let mut shown = revision.show();
-            if let Some(services) = shown["services"].as_object_mut() {
-                services.retain(|name, _| !(self.entries.contains_key(name) && new.entries.contains_key(name)));
-            }
-            shown
-        };
-        let mut changes = diff::between(&shown(self), &shown(new));
-        for (name, (old, new)) in
-            self.entries.iter().filter_map(|(name, old)| Some((name, (old, new.entries.get(name)?))))
-        {
-            let within =
-                |change: FieldChange| FieldChange { path: format!("services.{name}.{}", change.path), ..change };
-            changes.extend(diff::of_entries(old, new).into_iter().map(within));
-        }
-        changes
     }
 }

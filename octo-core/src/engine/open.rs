@@ -6,11 +6,13 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use super::deployment::{Parts, Target};
+use super::mask::Masker;
+use super::origin::{Caller, Files};
 use super::{Deployment, Engine, Listing, state};
-use crate::config::{self, Inputs, Loaded, Source};
+use crate::config::{self, Inputs, Loaded, Located, Naming, Source};
 use crate::event::Reporter;
 use crate::model::{Chart, Map};
-use crate::operator::{Context, Layout, OperatorFactory, Placement};
+use crate::operator::{Context, Layout, OperatorFactory, Origin, Placement};
 use crate::plugin::Install;
 use crate::store::FileStore;
 use crate::{Error, Result, deferred, files, text};
@@ -24,6 +26,9 @@ pub(super) struct Record {
     pub project: String,
     pub destination: String,
     pub dir: PathBuf,
+    /// `dir` as the user named it.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub named_dir: Option<PathBuf>,
     /// It was taken down. The record stays for the agent's last notifications, and for `down --volumes`.
     pub is_down: bool,
     pub targets: Map<Choice>,
@@ -47,18 +52,21 @@ impl Engine {
     /// The deployment that `source` means. If its files no longer load, the one last changed from them.
     pub async fn attach(&self, source: &Source) -> Result<Deployment> {
         let error = match self.load_files(source, &[], &Reporter::default()).await {
-            Ok(loaded) => match self.deployment_of(&loaded, source).await {
+            Ok(loaded) => match self.deployment_of(&Arc::new(loaded), source).await {
                 Ok(deployment) => return Ok(deployment),
                 Err(error) => error,
             },
             Err(error) => error,
         };
-        let (dir, guess) = config::locate(source, &self.environment);
+        let Located { dir, origin, given_name, likely_name: guess } = config::locate(source, &self.environment);
         let operator = source.operator.as_deref().map(|name| self.canonical(name));
         let mut records = self.records();
         records.retain(|(_, record)| {
             let top = record.targets.get("").map(|top| self.canonical(&top.operator));
-            let named = source.project.as_ref().map_or(record.dir == dir, |project| *project == record.project);
+            let named = given_name.as_ref().map_or_else(
+                || record.dir == dir || record.named_dir.as_ref() == Some(&origin.dir),
+                |project| *project == record.project,
+            );
             named && (operator.is_none() || operator == top)
         });
         // Several stacks may share a folder, and a guess among them could stop the wrong one.
@@ -71,12 +79,16 @@ impl Engine {
         match records.as_slice() {
             [] => Err(error),
             [(dir, _)] => {
-                if source.project.is_none() {
-                    self.reporter.warn(Error::config(format!(
-                        "using the recorded deployment, as the files don't load: {error}"
-                    )));
+                let has_no_files = source.files.is_empty() && origin.files.is_empty();
+                if given_name.is_some() && has_no_files {
+                    return self.reopen(dir).await;
                 }
-                self.reopen(dir).await
+                self.reporter
+                    .warn(Error::config(format!("using the recorded deployment, as the files don't load: {error}")));
+                // It was found by this folder, which is as good as a `name`.
+                let naming = Naming { by_user: given_name.is_some(), by_files: given_name.is_none() };
+                let files = Files::Broken { error, are_default: source.files.is_empty() };
+                self.reopen_for(dir, Some(Caller { origin, naming, files })).await
             }
             several => {
                 let found = several.iter().map(|(_, record)| format!("{} on {}", record.project, record.destination));
@@ -89,9 +101,13 @@ impl Engine {
 
     /// The deployment whose [`Deployment::dir`] this is.
     pub async fn reopen(&self, dir: &Path) -> Result<Deployment> {
+        self.reopen_for(dir, None).await
+    }
+
+    async fn reopen_for(&self, dir: &Path, caller: Option<Caller>) -> Result<Deployment> {
         let record =
             read_record(dir)?.ok_or_else(|| Error::not_found(format!("{} holds no deployment", dir.display())))?;
-        let deployment = self.open(record.clone(), None).await?;
+        let deployment = self.open(record.clone(), None, caller).await?;
         if deployment.dir().file_name() != dir.file_name() {
             let now = deployment.destination();
             return Err(Error::usage(format!(
@@ -140,7 +156,7 @@ impl Engine {
         config::load(source, &self.inputs(pins, reporter)).await
     }
 
-    pub(super) async fn deployment_of(&self, loaded: &Loaded, source: &Source) -> Result<Deployment> {
+    pub(super) async fn deployment_of(&self, loaded: &Arc<Loaded>, source: &Source) -> Result<Deployment> {
         let settings = &loaded.settings;
         let top = (String::new(), &settings.operator, &settings.engine.address, &settings.keys);
         let others = settings
@@ -148,6 +164,7 @@ impl Engine {
             .iter()
             .map(|(name, target)| (name.clone(), &target.operator, &target.address, &target.keys));
         let mut record = Record { project: loaded.name.clone(), dir: loaded.dir.clone(), ..Record::default() };
+        record.named_dir = Some(loaded.origin.dir.clone()).filter(|named| *named != loaded.dir);
         for (target, operator, address, keys) in [top].into_iter().chain(others) {
             let place = || {
                 if target.is_empty() {
@@ -173,7 +190,17 @@ impl Engine {
             }
             record.targets.insert(target, choice);
         }
-        self.open(record, Some(loaded)).await
+        let deployment = self.open(record, Some(loaded), Some(Caller::of(loaded))).await?;
+        let on_this_host =
+            |target: &&Target| !target.placement.capabilities.images || target.placement.layout.is_host();
+        match deployment.0.targets.values().find(on_this_host).filter(|_| source.confined) {
+            Some(target) => Err(Error::config(format!(
+                "a confined stack can't run on {}, whose services are programs of this host",
+                target.placement.names[0]
+            ))
+            .with_hint("give each service an `image`, and choose an operator that runs images")),
+            None => Ok(deployment),
+        }
     }
 
     fn factory(&self, name: &str) -> Option<&Arc<dyn OperatorFactory>> {
@@ -222,7 +249,7 @@ impl Engine {
         ))
     }
 
-    async fn open(&self, mut record: Record, loaded: Option<&Loaded>) -> Result<Deployment> {
+    async fn open(&self, mut record: Record, loaded: Option<&Loaded>, caller: Option<Caller>) -> Result<Deployment> {
         let mut targets = Map::new();
         for (name, choice) in &mut record.targets {
             let opened = self.open_target(&record.project, &record.dir, name, choice).await;
@@ -261,7 +288,10 @@ impl Engine {
                     ));
             }
         }
-        Ok(Deployment(Arc::new(Parts { engine: self.clone(), record, dir, targets, store })))
+        let masker = Masker::default();
+        record.targets.values().flat_map(|choice| &choice.secret).for_each(|value| masker.hide(value.as_bytes()));
+        let reporter = masker.reporter(self.reporter.clone());
+        Ok(Deployment(Arc::new(Parts { engine: self.clone(), record, dir, targets, store, caller, masker, reporter })))
     }
 
     async fn open_target(&self, project: &str, dir: &Path, name: &str, choice: &mut Choice) -> Result<Target> {
@@ -313,6 +343,12 @@ impl Deployment {
     /// What this host recorded at the last change. A damaged record is none, since the files give a new one.
     pub(super) fn recorded(&self) -> Option<Record> {
         read_record(self.dir()).ok().flatten().filter(|record| !record.is_down)
+    }
+
+    /// The folder from which this host last changed it, even if it is down by now.
+    pub(super) fn started_from(&self) -> Option<Origin> {
+        let record = read_record(self.dir()).ok().flatten()?;
+        Some(Origin { dir: record.named_dir.unwrap_or(record.dir), ..Origin::default() })
     }
 
     /// A target whose keys now lead elsewhere than where its units were started.

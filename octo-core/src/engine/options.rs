@@ -42,15 +42,43 @@ pub struct ApplyOptions {
     pub scale: Map<u32>,
     /// Secrets to make, or ask for, anew.
     pub rotate: Vec<String>,
+    /// Rotate a generated secret even though the data of a service that gets it may hold the old value.
+    pub force_rotate: bool,
+    /// Also remove the services that were started from another set of files.
+    pub remove_orphans: bool,
+    /// For a plan: show the values that came from variables and env files.
+    pub reveal: bool,
     /// Ends the change early.
     pub cancel: Cancel,
+}
+
+/// What is taken down.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct DownOptions {
+    /// Empty means all that the files stand for.
+    pub services: Vec<String>,
+    /// Also delete those services' volumes, as far as the files declare them.
+    pub volumes: bool,
+    /// Also take down the services that were started from another set of files. Their volumes stay.
+    pub remove_orphans: bool,
+}
+
+/// Instances that may be gone, whose logs are wanted.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub enum PastInstances {
+    /// For each service, those that were last replaced or removed.
+    Previous,
+    /// Those that ran what this revision has for their service.
+    OfRevision(u32),
 }
 
 /// Which services are stopped or restarted, and how.
 #[derive(Clone, Debug, Default)]
 #[non_exhaustive]
 pub struct StopOptions {
-    /// Empty means all.
+    /// Empty means all that the files stand for.
     pub services: Vec<String>,
     /// Kill them, without their grace period.
     pub force: bool,

@@ -3,11 +3,12 @@
 use std::collections::BTreeSet;
 
 use super::deployment::Target;
+use super::diff::Comparison;
 use super::observer::{Seen, Snapshot};
 use super::revision::{Entry, Revision};
 use super::state::Intent;
-use super::{Action, Deployment, Plan, PlannedService, diff, order, pin, tool};
-use crate::model::{DeployMode, JobPolicy, Map, Moment, Restart, Step, UpdateOrder, WorkloadKind};
+use super::{Action, Deployment, Plan, PlannedService, order, pin};
+use crate::model::{DeployMode, JobPolicy, Map, Moment, Restart, Step, UpdateOrder, Volume, WorkloadKind};
 use crate::operator::{State, Unit};
 
 /// Who asks for a change, which decides what it leaves alone.
@@ -69,19 +70,18 @@ impl Entry {
             && identity.replica < self.replicas().max(1)
     }
 
-    /// Why an old and a new replica can't run side by side, if they can't.
-    pub fn overlap_obstacle(&self, target: &Target) -> Option<String> {
+    /// Why a new replica can't run beside the `olds` that it replaces, if it can't.
+    pub fn overlap_obstacle<'a>(&self, target: &Target, olds: impl IntoIterator<Item = &'a Seen>) -> Option<String> {
         let service = &self.service;
-        let written = service
-            .volumes
-            .iter()
-            .filter(|mount| !mount.read_only)
-            .filter_map(|mount| self.volumes.get_key_value(mount.named_volume()?));
-        if let Some((key, _)) = written
-            .into_iter()
-            .find(|(_, volume)| volume.is_single_writer() && (self.replicas() == 1 || volume.octocompose.per_replica))
-        {
+        let is_one_replicas = |volume: &Volume| self.replicas() == 1 || volume.octocompose.per_replica;
+        if let Some((key, _)) = self.single_writer_volumes().find(|(_, volume)| is_one_replicas(volume)) {
             return Some(format!("only one version at a time may write to the volume `{key}`"));
+        }
+        if let Some(path) = olds.into_iter().find_map(|old| old.unit.anonymous_volumes.first()) {
+            return Some(format!("only one version at a time may write to the volume at {path}"));
+        }
+        if let Some(lender) = service.volumes_from.iter().find(|from| !from.ends_with(":ro") && self.replicas() == 1) {
+            return Some(format!("only one version at a time may write to the volumes from {lender}"));
         }
         if target.has_workloads() {
             return None;
@@ -149,8 +149,20 @@ impl Entry {
 }
 
 impl Planner<'_> {
+    /// The plan for a person, with what differs from the previous revision.
+    pub fn explained(&self, reveal: bool) -> Plan {
+        let mut plan = self.course().plan;
+        if let Some(old) = self.previous {
+            Comparison { old, new: self.revision, reveal }.explain(&mut plan);
+        }
+        plan
+    }
+
     pub fn course(&self) -> Course {
-        let covered = |name: &str| self.scope.is_none_or(|scope| scope.contains(name));
+        // Files say nothing about orphans, or the services of a profile that isn't active.
+        let inactive: BTreeSet<&str> = self.revision.stack.inactive.iter().map(String::as_str).collect();
+        let is_unnamed = |name: &str| self.mode.runs_steps() && inactive.contains(name);
+        let covered = |name: &str| self.scope.is_none_or(|scope| scope.contains(name)) && !is_unnamed(name);
         let mut course = Course::default();
         let mut actions: Map<Action> = Map::new();
         for name in order::start_order(self.revision.entries.iter().map(|(name, entry)| (name, &entry.service))) {
@@ -166,7 +178,9 @@ impl Planner<'_> {
                     .get(name)
                     .filter(|init| init.hash == entry.hash(0))
                     .map_or(0, |init| init.done);
-                planned.steps.extend(entry.service.octocompose.init.iter().skip(done).map(describe_init));
+                planned.steps.extend(
+                    entry.service.octocompose.init.iter().skip(done).map(|step| describe_init(self.revision, step)),
+                );
                 course.initialises.insert(name.to_owned());
             }
             actions.insert(name.to_owned(), planned.action);
@@ -176,9 +190,12 @@ impl Planner<'_> {
         for name in
             self.snapshot.services.keys().filter(|name| covered(name) && !self.revision.entries.contains_key(*name))
         {
-            // Like Compose, leave alone what an inactive profile or another tool runs.
-            if !self.revision.stack.inactive.contains(name)
-                && self.snapshot.members(name).any(|seen| !seen.unit.foreign)
+            let is_evicted = self.revision.undeclared.evicted.contains(name);
+            // An older revision doesn't know of the orphans that have been found since.
+            let is_orphan = self.mode == Mode::Repair && self.intent.orphans.contains_key(name);
+            if !inactive.contains(name.as_str())
+                && !is_orphan
+                && self.snapshot.members(name).any(|seen| is_evicted || !seen.unit.foreign)
             {
                 let (name, cause) = (name.clone(), "it is not in the stack".to_owned());
                 course.plan.services.push(PlannedService {
@@ -218,7 +235,6 @@ impl Planner<'_> {
         if action == Action::Keep {
             return planned;
         }
-        planned.diff = self.before(entry).map(|before| diff::of_entries(before, entry)).unwrap_or_default();
         if action == Action::Replace && runs {
             planned.gap = self.gap(entry, target);
         }
@@ -234,7 +250,9 @@ impl Planner<'_> {
         }
         if self.mode.runs_joins() {
             for (_, provider, steps) in entry.due_joins(self.intent) {
-                planned.steps.extend(steps.iter().map(|step| format!("join {provider}: {}", tool::describe(step))));
+                planned
+                    .steps
+                    .extend(steps.iter().map(|step| format!("join {provider}: {}", self.revision.describe(step))));
             }
         }
         planned
@@ -248,6 +266,9 @@ impl Planner<'_> {
         if self.mode != Mode::Start && self.intent.stopped.contains(&entry.name) && !self.restarts.contains(&entry.name)
         {
             return keep("it was stopped by hand");
+        }
+        if let Some(reason) = self.intent.exposure_of(entry).filter(|_| self.mode != Mode::Start) {
+            return keep(reason);
         }
         if entry.is_job() && !self.mode.runs_steps() && !self.restarts.contains(&entry.name) {
             return keep("");
@@ -352,7 +373,7 @@ impl Planner<'_> {
             target.placement.front_ports(&before.service).is_empty()
                 == target.placement.front_ports(&entry.service).is_empty()
         });
-        match entry.overlap_obstacle(target) {
+        match entry.overlap_obstacle(target, self.snapshot.members(&entry.name)) {
             Some(obstacle) if all_at_once => Some(obstacle),
             _ if !had_front => Some("its port passes between the service and the front".to_owned()),
             None if all_at_once && !starts_first && !entry.service.container_ports().is_empty() => {
@@ -366,7 +387,8 @@ impl Planner<'_> {
         let steps = entry.service.octocompose.init.len();
         let known = self.intent.initialised.get(&entry.name).filter(|init| init.hash == entry.hash(0));
         let unchanged =
-            self.before(entry).is_some_and(|before| before.hash(0) == entry.hash(0) && before.replicas() > 0);
+            self.before(entry).is_some_and(|before| before.hash(0) == entry.hash(0) && before.replicas() > 0)
+                && !self.intent.removed.contains(&entry.name);
         let starts = !matches!(action, Action::Keep | Action::Remove);
         self.mode.runs_steps() && steps > 0 && starts && known.map_or(!unchanged, |init| init.done < steps)
     }
@@ -396,11 +418,11 @@ impl Planner<'_> {
     }
 }
 
-fn describe_init(step: &Step) -> String {
+fn describe_init(revision: &Revision, step: &Step) -> String {
     let stops = (!step.stops.is_empty()).then(|| format!(" (stops {})", step.stops.join(", ")));
     format!(
         "init {}{}{}",
-        tool::describe(step),
+        revision.describe(step),
         stops.unwrap_or_default(),
         if step.irreversible { " (irreversible)" } else { "" }
     )

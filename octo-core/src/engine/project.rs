@@ -7,6 +7,7 @@ use futures::{StreamExt, TryStreamExt};
 use serde_json::Value as Json;
 
 use super::change::{Change, cancelled};
+use super::diff::Comparison;
 use super::pin::{Depth, Pinning, build_secrets};
 use super::runner::Runner;
 use super::secrets::{Reading, Secrets};
@@ -14,13 +15,13 @@ use super::tool::{self, Occasion, UNLIMITED};
 use super::{ApplyOptions, Deployment, Engine, ExecOptions, FieldChange, SecretInfo, Verdict, deploy};
 use crate::config::{self, Loaded, Resolved, Source};
 use crate::model::{Chart, Map, Secret, Service, Stack};
-use crate::operator::{Health, Io, Placement, Prepare, PrepareMode, Role, State};
+use crate::operator::{Health, Io, Origin, Placement, Prepare, PrepareMode, Role, State};
 use crate::{Error, Result, deferred, text};
 
 /// A stack's files, resolved for their operators. It doesn't change when the files do: load them again.
 pub struct Project {
     pub(super) source: Source,
-    pub(super) loaded: Loaded,
+    pub(super) loaded: Arc<Loaded>,
     pub(super) resolved: Resolved,
     pub(super) deployment: Deployment,
 }
@@ -32,7 +33,7 @@ impl Engine {
     }
 
     pub(super) async fn load_pinned(&self, source: &Source, pins: &[Chart]) -> Result<Project> {
-        let loaded = self.load_files(source, pins, &self.reporter).await?;
+        let loaded = Arc::new(self.load_files(source, pins, &self.reporter).await?);
         let deployment = self.deployment_of(&loaded, source).await?;
         let mut resolved = loaded.resolve(&deployment.placements(), &Map::new())?;
         resolved.warnings.drain(..).for_each(|warning| self.reporter.warn(warning));
@@ -88,48 +89,25 @@ impl Project {
         Ok(shown)
     }
 
-    /// What the operators would create, one document each. Without `reveal` it needs no backend or secret.
-    pub async fn render(&self, reveal: bool) -> Result<Vec<Json>> {
-        self.validate()?;
-        let options = ApplyOptions::default();
-        let mut revision = self
-            .pin(&self.wish(&Default::default(), &options)?, &Secrets::offline(&self.deployment), None, Depth::Offline)
-            .await?;
-        let keys =
-            revision.entries.values().flat_map(|entry| entry.secrets.keys().cloned()).filter(|_| reveal).collect();
-        let (secrets, pinned) =
-            if reveal { self.read_secrets(&keys).await? } else { (Secrets::offline(&self.deployment), Map::new()) };
-        for entry in revision.entries.values_mut().filter(|_| reveal) {
-            for (key, fingerprint) in &mut Arc::make_mut(entry).secrets {
-                *fingerprint = pinned.get(key).cloned().ok_or_else(|| not_yet(key))?;
-            }
-        }
-        let runner = Runner { masks: !reveal, ..Runner::new(&self.deployment, Arc::new(revision), Arc::new(secrets)) };
-        let mut documents = vec![];
-        for (name, target) in &self.deployment.0.targets {
-            let mut units = vec![];
-            for entry in runner.revision.entries.values().filter(|entry| entry.target() == name) {
-                for replica in 0..entry.replicas().min(if target.has_workloads() { 1 } else { u32::MAX }) {
-                    units.push(runner.spec(entry, &runner.member(entry, replica)?)?);
-                }
-                units.extend(runner.schedules(entry)?);
-            }
-            if !units.is_empty() {
-                documents.extend(target.operator.render(&units)?);
-            }
-        }
-        Ok(documents)
+    /// What differs between a revision, or the current one, and the files. Values that came from variables and env
+    /// files are hidden.
+    pub async fn diff(&self, from: Option<u32>) -> Result<Vec<FieldChange>> {
+        self.compare(from, false).await
     }
 
-    /// What differs between a revision, or the current one, and the files.
-    pub async fn diff(&self, from: Option<u32>) -> Result<Vec<FieldChange>> {
-        let (intent, secrets) = futures::try_join!(self.deployment.intent(), self.deployment.open_secrets())?;
-        let old = self
-            .deployment
-            .kept(&intent, from.or(intent.current).ok_or_else(|| self.deployment.not_started())?)
-            .await?;
-        let options = ApplyOptions::default();
-        Ok(old.diff(&self.pin(&self.wish(&intent, &options)?, &secrets, Some(&old), Depth::Look).await?))
+    /// As [`Project::diff`]. With `reveal` no value is hidden but a secret's.
+    pub async fn compare(&self, from: Option<u32>, reveal: bool) -> Result<Vec<FieldChange>> {
+        let deployment = &self.deployment;
+        deployment
+            .masked(async {
+                let (intent, secrets) = futures::try_join!(deployment.intent(), deployment.open_secrets())?;
+                let old =
+                    deployment.kept(&intent, from.or(intent.current).ok_or_else(|| deployment.not_started())?).await?;
+                let options = ApplyOptions::default();
+                let new = self.pin(&self.wish(&intent, &options)?, &secrets, Some(&old), Depth::Look).await?;
+                Ok(Comparison { old: &old, new: &new, reveal }.all())
+            })
+            .await
     }
 
     /// Builds or pulls the images of `services`, or of all. Gives those that have one to build or pull.
@@ -150,11 +128,19 @@ impl Project {
                 });
             }
         }
-        futures::stream::iter(work).buffered(4).try_collect().await
+        if !work.is_empty() {
+            // A built image is named after its project.
+            self.deployment.check_origin().await?;
+        }
+        self.deployment.masked(futures::stream::iter(work).buffered(4).try_collect()).await
     }
 
     /// Runs the `validate` steps of `services`, or of all, and the health checks of their running instances, once each.
     pub async fn check(&self, services: &[String]) -> Result<Vec<Verdict>> {
+        self.deployment.masked(self.verdicts(services)).await
+    }
+
+    async fn verdicts(&self, services: &[String]) -> Result<Vec<Verdict>> {
         let names: Vec<String> = self.named(services)?.into_iter().map(|(name, _)| name.clone()).collect();
         let validated: Vec<String> = names
             .iter()
@@ -163,7 +149,8 @@ impl Project {
             .collect();
         let mut verdicts = vec![];
         let mut note = |service: &str, health, check, result: Result<()>| {
-            let message = result.as_ref().err().map(|error| error.message().to_owned()).unwrap_or_default();
+            let message =
+                result.as_ref().err().map(|error| self.deployment.masker().text(error.message())).unwrap_or_default();
             verdicts.push(Verdict { service: service.to_owned(), health, check, passed: result.is_ok(), message });
         };
         if !validated.is_empty() {
@@ -181,7 +168,7 @@ impl Project {
                     env: Map::new(),
                     timeout: tool::VALIDATE_TIMEOUT,
                 };
-                note(&entry.name, false, tool::describe(step), runner.pass(step, &occasion).await.map(drop));
+                note(&entry.name, false, runner.revision.describe(step), runner.pass(step, &occasion).await.map(drop));
             }
         }
         let ((_, current), snapshot) = futures::try_join!(self.deployment.current(), self.deployment.snapshot())?;
@@ -203,7 +190,7 @@ impl Project {
                     };
                     result = result.and(own);
                 }
-                note(&entry.name, true, check.describe(), result);
+                note(&entry.name, true, check.describe(&runner.revision), result);
             }
         }
         verdicts.sort_by(|a, b| a.service.cmp(&b.service));
@@ -212,6 +199,10 @@ impl Project {
 
     /// Runs a disposable instance of a service, once what it depends on is ready, and gives its exit status.
     pub async fn run(&self, options: &ExecOptions, io: Io) -> Result<i32> {
+        self.deployment.masked(self.run_once(options, io)).await
+    }
+
+    async fn run_once(&self, options: &ExecOptions, io: Io) -> Result<i32> {
         let own = self.stack().service(&options.service)?;
         let dependencies: Vec<String> =
             own.depends_on.keys().filter(|name| self.stack().services.contains_key(*name)).cloned().collect();
@@ -240,7 +231,7 @@ impl Project {
             (spec.service.tty, spec.service.stdin_open) = (false, false);
         }
         tokio::select! {
-            status = runner.run_unit(entry, &spec, io, command.timeout.map_or(UNLIMITED, |span| span.0)) => status.map_err(|error| runner.secrets.mask_error(error)),
+            status = runner.run_unit(entry, &spec, io, command.timeout.map_or(UNLIMITED, |span| span.0)) => status,
             () = options.cancel.cancelled() => runner.target(entry)?.operator.remove(&identity).await.and(Err(cancelled().with_hint("the instance was removed"))),
         }
     }
@@ -256,6 +247,7 @@ impl Project {
             let revision = self
                 .pin(&self.wish(&intent, &options)?, &secrets, self.baseline(&intent).await?.as_deref(), Depth::Ensure)
                 .await?;
+            deployment.refuse_strays().await?;
             secrets.save(deployment).await?;
             let runner = Runner::new(deployment, Arc::new(revision), Arc::new(secrets));
             for entry in services.iter().filter_map(|name| runner.revision.entries.get(name)) {
@@ -263,6 +255,14 @@ impl Project {
             }
             if deployment.recorded().is_none() {
                 deployment.remember(|_| true)?;
+            }
+            // A one-off may be the first to put data into a volume.
+            if intent.revisions.is_empty() {
+                change
+                    .update(|intent| {
+                        intent.origin = Some(Origin { files: BTreeSet::new(), ..self.loaded.origin.clone() })
+                    })
+                    .await?;
             }
             Ok(runner)
         };
@@ -310,7 +310,7 @@ impl Project {
     }
 
     /// Reads those of `keys` that exist, making none.
-    async fn read_secrets(&self, keys: &BTreeSet<String>) -> Result<(Secrets, Map<String>)> {
+    pub(super) async fn read_secrets(&self, keys: &BTreeSet<String>) -> Result<(Secrets, Map<String>)> {
         if keys.is_empty() {
             return Ok((Secrets::offline(&self.deployment), Map::new()));
         }
@@ -333,9 +333,8 @@ impl Project {
             depth: Depth::Look,
         };
         let tools = pinning.tools(&[]).await?;
-        let pinned = Reading { project: self, secrets: &secrets, tools: &tools, may_create: false, rotate: &[] }
-            .read(keys)
-            .await?;
+        let reading = Reading { project: self, secrets: &secrets, tools: &tools, may_create: false, rotate: &[] };
+        let pinned = self.deployment.masked(reading.read(keys)).await?;
         Ok((secrets, pinned))
     }
 
@@ -346,7 +345,7 @@ impl Project {
     }
 }
 
-fn not_yet(name: &str) -> Error {
+pub(super) fn not_yet(name: &str) -> Error {
     Error::not_found(format!("the secret `{}` has no value yet", name.trim_start_matches('$')))
         .with_hint("it gets one at `octoctl start`")
 }

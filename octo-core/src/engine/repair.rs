@@ -82,8 +82,9 @@ impl Deployment {
                         scope: None,
                         cause,
                         scale: Some(revision.scale.clone()),
+                        claim: None,
                     };
-                    deploy.run(Revision::clone(&revision)).await
+                    deploy.run(Revision::clone(&revision), change.observer.now().await?).await
                 }
                 Some((Outcome::Failed, _)) if mode == Mode::Repair => {
                     Ok(Applied { revision: revision.number, ..Applied::default() })

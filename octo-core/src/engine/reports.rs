@@ -38,7 +38,7 @@ report! {
         action: Action,
         /// Why, for a person.
         cause: String,
-        /// What differs from the last revision. Secrets are masked.
+        /// What differs from the last revision. Secrets are masked, and so are values from variables.
         diff: Vec<FieldChange>,
         /// The `init` and `joined` steps and the actions that would run first, for a person.
         steps: Vec<String>,
@@ -64,6 +64,18 @@ report! {
         changed: Vec<String>,
         /// What else the user should know, such as which migrations stay applied after a rollback.
         notes: Vec<String>,
+    }
+
+    /// What taking services down did.
+    pub struct TakenDown {
+        /// The services that were removed.
+        removed: Vec<String>,
+        /// The services that stay.
+        left: Vec<String>,
+        /// The volumes that were deleted.
+        deleted_volumes: Vec<String>,
+        /// If volumes were to be deleted: those that stay, each with the reason.
+        kept_volumes: Map<Kept>,
     }
 
     /// A deployment as it is.
@@ -272,6 +284,21 @@ words! {
         Mermaid = "mermaid",
         Dot = "dot",
     }
+}
+
+/// Why a volume was not deleted.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum Kept {
+    /// It is `external`.
+    External,
+    /// This service, which wasn't taken down, has it too.
+    UsedBy(String),
+    /// Something outside the project has it.
+    InUse,
+    /// The files don't declare it for an active service that was taken down.
+    Unnamed,
 }
 
 impl Plan {

@@ -1,12 +1,13 @@
 //! A stack with everything pinned, so that it runs again with no files and no network.
 
+use std::collections::BTreeSet;
 use std::path::PathBuf;
 use std::sync::{Arc, OnceLock};
 
 use serde::{Deserialize, Serialize};
 
 use crate::model::{FileReference, Map, Network, Service, Stack, Step, Volume, is_default};
-use crate::operator::{Prepared, as_base64};
+use crate::operator::{Origin, Prepared, as_base64};
 use crate::plugin::Installed;
 use crate::{Error, Result, deferred};
 
@@ -24,8 +25,28 @@ pub(super) struct Revision {
     pub secrets: Map<String>,
     /// The counts of replicas that `scale` had set.
     pub scale: Map<crate::config::Scale>,
+    /// Where its files came from. It is no part of the fingerprint.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub origin: Option<Origin>,
+    /// A digest of each text that was made from a variable or an env file. It is no part of the fingerprint, and
+    /// unset where that isn't known.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub from_variables: Option<BTreeSet<String>>,
+    /// The services that run and that its files don't declare, while it is being applied.
+    #[serde(skip)]
+    pub undeclared: Undeclared,
     #[serde(skip)]
     pub shown: OnceLock<Arc<[u8]>>,
+}
+
+/// What becomes of the services that a change finds, and that its files don't declare.
+#[derive(Clone, Debug, Default)]
+pub(super) struct Undeclared {
+    pub kept: BTreeSet<String>,
+    /// The user asked for their removal, so they go even if another tool started them.
+    pub evicted: BTreeSet<String>,
+    /// The services outside the change that still have a volume which the files have taken from them, with its key.
+    pub mounts: Vec<(String, String)>,
 }
 
 /// All that one service's units are built from.
@@ -124,12 +145,57 @@ impl Entry {
         if self.service.octocompose.external { 0 } else { self.service.replicas() }
     }
 
+    /// The named volumes that it writes to and that have one writer at a time, by key.
+    pub fn single_writer_volumes(&self) -> impl Iterator<Item = (&String, &Volume)> {
+        let written = self.service.volumes.iter().filter(|mount| !mount.read_only);
+        let volumes = written.filter_map(|mount| self.volumes.get_key_value(mount.named_volume()?));
+        volumes.filter(|(_, volume)| volume.is_single_writer())
+    }
+
     pub fn hash(&self, replica: u32) -> &str {
         self.hashes.get(replica as usize).or(self.hashes.last()).map_or("", String::as_str)
     }
 }
 
+/// What stands for `text` in [`Revision::from_variables`].
+pub(super) fn text_digest(text: &str) -> String {
+    crate::text::sha256(deferred::masked(text))[..16].to_owned()
+}
+
 impl Revision {
+    /// Equal for two revisions exactly when they run the same.
+    pub fn fingerprint(&self) -> String {
+        let bare = Self { origin: None, from_variables: None, ..self.clone() };
+        crate::text::sha256(serde_json::to_vec(&bare).unwrap_or_default())[..32].to_owned()
+    }
+
+    /// Whether `text` is known to have been made from a variable or an env file.
+    pub fn has_from_variable(&self, text: &str) -> bool {
+        !text.is_empty() && self.from_variables.as_ref().is_some_and(|digests| digests.contains(&text_digest(text)))
+    }
+
+    /// Takes over those services of `previous` that `stays` accepts, as they are.
+    pub fn carry(&mut self, previous: &Self, stays: impl Fn(&String) -> bool) {
+        let carried: Vec<_> = previous.entries.values().filter(|entry| stays(&entry.name)).collect();
+        if carried.is_empty() {
+            return;
+        }
+        for (name, tool) in &previous.tools {
+            self.tools.entry(name.clone()).or_insert_with(|| tool.clone());
+        }
+        let digests = self.from_variables.get_or_insert_default();
+        for entry in carried {
+            let texts = match previous.from_variables {
+                Some(_) => {
+                    super::diff::texts_of(entry).into_iter().filter(|text| previous.has_from_variable(text)).collect()
+                }
+                None => Vec::from_iter(entry.service.variables().map(|(_, value)| value.to_owned())),
+            };
+            digests.extend(texts.iter().map(|text| text_digest(text)));
+            self.entries.insert(entry.name.clone(), entry.clone());
+        }
+    }
+
     pub fn entry(&self, name: &str) -> Result<&Arc<Entry>> {
         self.entries.get(name).ok_or_else(|| {
             let hint = crate::text::suggest(name, self.entries.keys().map(String::as_str));

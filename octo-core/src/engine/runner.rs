@@ -10,7 +10,7 @@ use super::revision::{Content, Entry, PinnedFile, Revision, Section};
 use super::secrets::Secrets;
 use crate::deferred::{self, Value};
 use crate::model::{Extension, Map, Protocol, Restart, Service};
-use crate::operator::{Identity, Layout, Probe, Role, UnitFile, UnitSpec};
+use crate::operator::{Command, Identity, Layout, Probe, Role, UnitFile, UnitSpec};
 use crate::{Error, Result, files, text};
 
 /// Runs a revision's checks, tools and actions.
@@ -107,7 +107,9 @@ impl Runner {
             if volumes.starts_with(self.deployment.engine().state_dir()) {
                 files::create_private_dir(volumes)?;
             }
-            std::fs::create_dir_all(&dir).map_err(|cause| Error::io("create", &dir, &cause))?;
+            // Only the volume itself is closed: a service that gives up root must still get to it.
+            std::fs::create_dir_all(volumes).map_err(|cause| Error::io("create", volumes, &cause))?;
+            files::create_private_dir(&dir)?;
         }
         Ok(())
     }
@@ -136,18 +138,29 @@ impl Filling<'_> {
         if !self.runner.masks {
             return self.runner.secrets.expand(text, &self.entry.secrets, &lookup);
         }
-        let is_ours =
-            |value: &Value| super::secrets::key_of(value).is_some_and(|key| self.entry.secrets.contains_key(&key));
+        let ours = |text: &str| {
+            let keys = deferred::values(text).into_iter().filter_map(|value| super::secrets::key_of(&value));
+            keys.filter(|key| self.entry.secrets.contains_key(key)).collect::<Vec<_>>()
+        };
         let show = |part| match part {
             deferred::Part::Text(text) => Ok(text.to_owned()),
-            deferred::Part::Value(value) if is_ours(&value) => Ok(deferred::MASK.to_owned()),
-            deferred::Part::Value(value) => Ok(lookup(&value).unwrap_or_else(|| value.placeholder())),
-            deferred::Part::Computed(text) if deferred::values(text).iter().any(is_ours) => {
-                Ok(deferred::MASK.to_owned())
+            deferred::Part::Value(value) => Ok(match ours(&value.placeholder()).first() {
+                Some(key) => self.mask(key)?,
+                None => lookup(&value).unwrap_or_else(|| value.placeholder()),
+            }),
+            deferred::Part::Computed(text) if !ours(text).is_empty() => {
+                self.mask(&format!("{} #{}", ours(text).join(", "), &text::sha256(text)[..6]))
             }
             deferred::Part::Computed(text) => deferred::expand(text, &lookup),
         };
         deferred::parts(text).into_iter().map(show).collect()
+    }
+
+    /// What stands for a secret in a unit that is only shown. A backend of workloads keeps equal values once, so
+    /// there each has a mask of its own.
+    fn mask(&self, which: &str) -> Result<String> {
+        let is_workload = self.runner.target(self.entry)?.has_workloads();
+        Ok(if is_workload { format!("{}[{which}]", deferred::MASK) } else { deferred::MASK.to_owned() })
     }
 
     pub fn texts(&self, texts: &[String]) -> Result<Vec<String>> {
@@ -156,6 +169,12 @@ impl Filling<'_> {
 
     pub fn variables(&self, variables: &Map<String>) -> Result<Map<String>> {
         variables.iter().map(|(name, text)| Ok((name.clone(), self.text(text)?))).collect()
+    }
+
+    /// A command for one of its instances.
+    pub fn command(&self, argv: &[String], env: &Map<String>) -> Result<Command> {
+        let sensitive = argv.iter().any(|word| deferred::is_secret(word));
+        Ok(Command { argv: self.texts(argv)?, env: self.variables(env)?, sensitive, ..Command::default() })
     }
 
     /// The unit that runs `service`, which is the entry's own or a one-off made from it.
@@ -171,6 +190,8 @@ impl Filling<'_> {
         let mut spec = UnitSpec {
             identity: self.identity.clone(),
             dir: self.runner.revision.stack.dir.clone(),
+            origin: self.runner.revision.origin.clone(),
+            masked: self.runner.masks,
             replicas: if target.has_workloads() && role.is_member() { entry.replicas() } else { 1 },
             prepared: entry.prepared.clone(),
             files: entry.files.iter().map(|file| self.file(file)).collect::<Result<_>>()?,
@@ -238,7 +259,7 @@ impl Filling<'_> {
         let (content, secret, external) = match &file.content {
             Content::Text(text) => (self.text(text)?.into_bytes(), deferred::is_secret(text), None),
             Content::Bytes(bytes) => (bytes.clone(), false, None),
-            Content::Secret if self.runner.masks => (deferred::MASK.into(), true, None),
+            Content::Secret if self.runner.masks => (self.mask(&reference.source)?.into(), true, None),
             Content::Secret => (self.runner.secrets.bytes(&reference.source, &self.entry.secrets)?, true, None),
             Content::External(name) => (vec![], file.section == Section::Secrets, Some(name.clone())),
         };

@@ -5,9 +5,11 @@ use std::collections::BTreeSet;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
+use super::revision::Entry;
 use super::{ActionRun, Outcome, RevisionSummary};
 use crate::config::Scale;
-use crate::model::Map;
+use crate::model::{Map, is_default};
+use crate::operator::Origin;
 use crate::{Error, Result};
 
 /// The version of every stored document. A later release reads this one, and this one refuses a later one.
@@ -31,6 +33,26 @@ pub(super) struct Intent {
     pub joined: Map<String>,
     /// For each service with join or leave actions, the replicas that are members.
     pub members: Map<BTreeSet<u32>>,
+    /// Where it was last started from.
+    #[serde(skip_serializing_if = "is_default")]
+    pub origin: Option<Origin>,
+    /// The origin of each service that `origin` doesn't declare, and that another one does.
+    #[serde(skip_serializing_if = "is_default")]
+    pub orphans: Map<Origin>,
+    /// Those of `stopped` that a `down` of some services has removed.
+    #[serde(skip_serializing_if = "is_default")]
+    pub removed: BTreeSet<String>,
+    /// The services that were stopped for listening too widely.
+    #[serde(skip_serializing_if = "is_default")]
+    pub exposed: Map<Exposed>,
+}
+
+/// A version of a service that only a person may start again.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub(super) struct Exposed {
+    pub hash: String,
+    pub reason: String,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -54,6 +76,19 @@ impl Intent {
 
     pub fn summary_mut(&mut self, number: u32) -> Option<&mut RevisionSummary> {
         self.revisions.iter_mut().find(|summary| summary.revision == number)
+    }
+
+    /// Why this version of the service was stopped, if it was for listening too widely.
+    pub fn exposure_of(&self, entry: &Entry) -> Option<&str> {
+        let exposed = self.exposed.get(&entry.name).filter(|exposed| exposed.hash == entry.hash(0))?;
+        Some(&exposed.reason)
+    }
+
+    /// Forgets what kept the services that a person now starts from running.
+    pub fn release(&mut self, is_started: impl Fn(&String) -> bool) {
+        self.stopped.retain(|name| !is_started(name));
+        self.removed.retain(|name| !is_started(name));
+        self.exposed.retain(|name, _| !is_started(name));
     }
 
     /// How the change to the current revision ended.

@@ -22,7 +22,7 @@ impl Deployment {
     /// The state and health of `services`, or of all. It writes nothing.
     pub async fn status(&self, services: &[String]) -> Result<Status> {
         let (stored, snapshot) = futures::try_join!(self.current_if_readable(), self.snapshot())?;
-        self.status_of(services, &stored.0, stored.1.as_deref(), &snapshot)
+        self.status_of(services, &stored.0, stored.1.as_deref(), &snapshot).await
     }
 
     /// The status of all services while no change is under way. During one the error is [`Locked`](ErrorKind::Locked).
@@ -49,7 +49,7 @@ impl Deployment {
                             let status = match (look.clone(), deployment.current().await) {
                                 (None, _) => continue,
                                 (Some(Ok(snapshot)), Ok((intent, revision))) => {
-                                    deployment.status_of(&services, &intent, revision.as_deref(), &snapshot)
+                                    deployment.status_of(&services, &intent, revision.as_deref(), &snapshot).await
                                 }
                                 (Some(Err(error)), _) | (_, Err(error)) => Err(error),
                             };
@@ -74,13 +74,18 @@ impl Deployment {
         }
     }
 
-    fn status_of(
+    async fn status_of(
         &self,
         asked: &[String],
         intent: &Intent,
         revision: Option<&Revision>,
         snapshot: &Snapshot,
     ) -> Result<Status> {
+        let has_reason =
+            |seen: &Seen| seen.unit.problem.is_some() || seen.unit.instances.iter().any(|it| it.reason.is_some());
+        if let Some(revision) = revision.filter(|_| snapshot.units().any(has_reason)) {
+            self.learn_secrets(revision).await;
+        }
         let service = |name: String| {
             let entry = revision.and_then(|revision| revision.entries.get(&name));
             let members: Vec<&Seen> = snapshot.members(&name).collect();
@@ -90,7 +95,8 @@ impl Deployment {
             if entry.is_none() {
                 status.desired = members.iter().map(|seen| seen.unit.desired.unwrap_or(1)).sum();
             }
-            (entry.is_some() || !members.is_empty()).then_some(status)
+            let is_listed = !members.is_empty() || (entry.is_some() && !intent.removed.contains(&name));
+            is_listed.then_some(status)
         };
         Ok(Status {
             project: self.project().to_owned(),
@@ -224,7 +230,10 @@ impl Deployment {
                 .iter()
                 .filter_map(|(name, bound)| Some((name.clone(), bound.from.clone()?)))
                 .collect(),
-            reason: reasons.into_iter().next(),
+            reason: intent
+                .exposure_of(entry)
+                .map(str::to_owned)
+                .or(reasons.first().map(|it| self.masker().reason(entry, it))),
             instances,
         }
     }

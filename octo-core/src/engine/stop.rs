@@ -1,4 +1,4 @@
-//! Stopping, restarting and taking down, which need none of the stack's files.
+//! Stopping and restarting, which need none of the stack's files.
 
 use std::collections::BTreeSet;
 use std::time::Duration;
@@ -11,22 +11,22 @@ use tokio::sync::watch;
 use super::change::{Change, REPAIR};
 use super::deploy::Restore;
 use super::observer::{Seen, Snapshot};
+use super::origin::Provenance;
 use super::plan::Mode;
 use super::revision::{Entry, Revision};
 use super::runner::Runner;
-use super::state::Intent;
 use super::tool::Answer;
 use super::{Applied, ApplyOptions, Cancel, Deployment, StopOptions, order};
 use crate::event::{EventKind, Phase};
 use crate::model::{Hook, Map, Span};
-use crate::operator::{Command, Identity, Layout, Role, State, Unit};
-use crate::{Error, ErrorKind, Result, files, text};
+use crate::operator::{Command, Identity, Role, State, Unit};
+use crate::{Error, ErrorKind, Result, text};
 
 const HOOK_TIMEOUT: Duration = Duration::from_secs(300);
 
 /// Stops units with the care that their revisions ask for.
 pub(super) struct Halt<'a> {
-    pub deployment: &'a Deployment,
+    pub change: &'a Change,
     /// The revisions that the units may belong to.
     pub runners: Vec<&'a Runner>,
     pub force: bool,
@@ -50,17 +50,21 @@ impl Halt<'_> {
     }
 
     pub async fn unit(&self, seen: &Seen) -> Result<()> {
-        let (target, identity) = (self.deployment.target(&seen.target)?, &seen.unit.identity);
+        let (target, identity) = (self.change.deployment.target(&seen.target)?, &seen.unit.identity);
         let owner = self.owner(seen);
         let grace = owner.map_or(Duration::from_secs(10), |(_, entry)| entry.service.grace_period());
-        self.deployment.front_drain(identity, if self.force { Duration::ZERO } else { grace }).await?;
+        self.change.deployment.front_drain(identity, if self.force { Duration::ZERO } else { grace }).await?;
+        if target.has_workloads() {
+            // Its instances go when it stops, and their logs with them.
+            self.change.archive.keep_to_the_end(seen).await;
+        }
         if self.force {
             return target.operator.kill(identity).await;
         }
         if let Some((runner, entry)) = owner.filter(|_| !target.has_workloads() && identity.role.is_member())
             && let Err(error) = runner.run_hooks(entry, &entry.service.pre_stop, &seen.unit).await
         {
-            self.deployment.reporter().warn(error.context(format!("{}: pre_stop", entry.name)));
+            self.change.deployment.reporter().warn(error.context(format!("{}: pre_stop", entry.name)));
         }
         target.operator.stop(identity).await.map_err(|error| error.context(&identity.service))
     }
@@ -120,16 +124,16 @@ impl Halt<'_> {
             })
             .collect();
         if !live.is_empty() {
-            self.deployment.reporter().phase(name, Phase::Stopping, "");
+            self.change.deployment.reporter().phase(name, Phase::Stopping, "");
         }
         join_all(live.iter().map(|seen| self.unit(seen)).collect::<Vec<_>>())
             .await
             .into_iter()
             .collect::<Result<()>>()?;
-        self.deployment.front_hold(name, &[]).await?;
+        self.change.deployment.front_hold(name, &[]).await?;
         if !live.is_empty() {
-            self.deployment.reporter().phase(name, Phase::Stopped, "");
-            self.deployment.emit(EventKind::Stopped, Some(name), None, format!("{name} stopped"));
+            self.change.deployment.reporter().phase(name, Phase::Stopped, "");
+            self.change.deployment.emit(EventKind::Stopped, Some(name), None, format!("{name} stopped"));
         }
         Ok(!live.is_empty())
     }
@@ -149,16 +153,15 @@ impl Runner {
             let env =
                 hook.environment.iter().filter_map(|(name, value)| Some((name.clone(), value.clone()?))).collect();
             let command = Command {
-                argv: filling.texts(&hook.command)?,
-                env: filling.variables(&env)?,
                 user: hook.user.clone(),
                 working_dir: hook.working_dir.clone(),
                 privileged: hook.privileged,
                 timeout: Some(Span(HOOK_TIMEOUT)),
+                ..filling.command(&hook.command, &env)?
             };
             let output = self.capture_exec(entry, &unit.refer_to(instance), &command).await?;
             if output.status != 0 {
-                return Err(self.secrets.mask_error(Answer::read(&output).failure("the hook")));
+                return Err(Answer::read(&output).failure("the hook"));
             }
         }
         Ok(())
@@ -173,7 +176,12 @@ impl Deployment {
         let change = Change::begin(self, "stop", &Cancel::default()).await?;
         let work = async {
             let (runner, snapshot) = (self.runner_if_readable(&change).await?, change.observer.now().await?);
-            let names = known_services(&options.services, runner.as_ref().map(|runner| &*runner.revision), &snapshot)?;
+            let revision = runner.as_ref().map(|runner| &*runner.revision);
+            let mut names = known_services(&options.services, revision, &snapshot)?;
+            if options.services.is_empty() {
+                let intent = change.intent().await;
+                names = self.covered(names, Provenance { intent: &intent, revision, snapshot: &snapshot })?;
+            }
             change.announce("Stopping");
             if runner.is_some() && !options.transient {
                 self.even_if_full(change.update(|intent| intent.stopped.extend(names.clone())).await)?;
@@ -182,11 +190,14 @@ impl Deployment {
                 .iter()
                 .flat_map(|name| snapshot.all_of(name))
                 .filter(|seen| seen.unit.identity.role == Role::Schedule);
-            try_join_all(schedules.map(|seen| self.remove_unit(seen)).collect::<Vec<_>>()).await?;
-            let stopped = Halt { deployment: self, runners: runner.iter().collect(), force: options.force }
+            try_join_all(schedules.map(|seen| change.remove_unit(seen)).collect::<Vec<_>>()).await?;
+            let stopped = Halt { change: &change, runners: runner.iter().collect(), force: options.force }
                 .services(&names, &snapshot)
                 .await;
-            self.even_if_full(self.settle_agent(runner.as_ref().map(|runner| &*runner.revision)).await)?;
+            self.even_if_full(self.settle_agent(revision).await)?;
+            if !options.transient {
+                self.refuse_strays().await?;
+            }
             stopped
         };
         let result = change.guard(work).await;
@@ -197,11 +208,18 @@ impl Deployment {
     pub async fn restart(&self, options: &StopOptions) -> Result<Applied> {
         let change = Change::begin(self, "restart", &Cancel::default()).await?;
         let work = async {
-            let revision = self.revision(change.load().await?.current).await?.ok_or_else(|| self.not_started())?;
+            let intent = change.load().await?;
+            let revision = self.revision(intent.current).await?.ok_or_else(|| self.not_started())?;
             options.services.iter().try_for_each(|name| revision.entry(name).map(drop))?;
-            let all = revision.entries.values().filter(|entry| !entry.is_job()).map(|entry| entry.name.clone());
-            let restarts: BTreeSet<String> =
-                if options.services.is_empty() { all.collect() } else { options.services.iter().cloned().collect() };
+            let snapshot = change.observer.now().await?;
+            let restarts: BTreeSet<String> = if options.services.is_empty() {
+                let all =
+                    revision.entries.values().filter(|entry| !entry.is_job() && !intent.removed.contains(&entry.name));
+                let provenance = Provenance { intent: &intent, revision: Some(&revision), snapshot: &snapshot };
+                self.covered(all.map(|entry| entry.name.clone()).collect(), provenance)?.into_iter().collect()
+            } else {
+                options.services.iter().cloned().collect()
+            };
             let followers = |name: &str| {
                 let follows = revision
                     .entries
@@ -215,13 +233,12 @@ impl Deployment {
                 order::closure(restarts.clone(), followers)
             };
             // One that never started must still wait for what it depends on.
-            let snapshot = change.observer.now().await?;
             let unstarted = restarts.iter().filter(|name| snapshot.members(name).next().is_none()).cloned();
             scope.extend(order::closure(unstarted, |name| {
                 revision.entries.get(name).into_iter().flat_map(|entry| entry.service.depends_on.keys().cloned())
             }));
             change.announce("Restarting");
-            change.update(|intent| intent.stopped.retain(|name| !restarts.contains(name))).await?;
+            change.update(|intent| intent.release(|name| restarts.contains(name))).await?;
             let (runner, options) = (
                 self.runner(revision.clone()).await?,
                 ApplyOptions { force: options.force, ..ApplyOptions::default() },
@@ -254,7 +271,7 @@ impl Deployment {
                 .find(|seen| seen.unit.identity.name == unit.name && entry.is_current(seen));
             let Some(seen) = wanted.filter(|_| !intent.stopped.contains(&unit.service)) else { return Ok(()) };
             runner.secrets.ask_again(self, &runner.revision, std::slice::from_ref(&unit.service)).await?;
-            Halt { deployment: self, runners: vec![&runner], force: false }.unit(seen).await?;
+            Halt { change: &change, runners: vec![&runner], force: false }.unit(seen).await?;
             let (scope, options) = (BTreeSet::from([unit.service.clone()]), ApplyOptions::default());
             let restarts = &super::deploy::NONE;
             Restore {
@@ -275,109 +292,15 @@ impl Deployment {
         change.end(result).await
     }
 
-    /// Stops and removes everything, dependants first. Data, and generated secrets, go only with `volumes`.
-    pub async fn down(&self, volumes: bool) -> Result<()> {
-        let change = Change::begin(self, "down", &Cancel::default()).await?;
-        let result = change.guard(self.take_down(&change, volumes)).await;
-        change.end(result).await
-    }
-
-    async fn take_down(&self, change: &Change, volumes: bool) -> Result<()> {
-        let (runner, snapshot) = (self.runner_if_readable(change).await?, change.observer.now().await?);
-        change.announce("Taking down");
-        let names = known_services(&[], runner.as_ref().map(|runner| &*runner.revision), &snapshot)?;
-        // Recorded first, so that a control loop leaves alone what an interrupted `down` has removed.
-        self.even_if_full(change.update(|intent| intent.stopped.extend(names.clone())).await)?;
-        Halt { deployment: self, runners: runner.iter().collect(), force: false }.services(&names, &snapshot).await?;
-        try_join_all(snapshot.units().map(|seen| self.remove_unit(seen)).collect::<Vec<_>>()).await?;
-        // A probe's unit may have appeared meanwhile.
-        try_join_all(change.observer.now().await?.units().map(|seen| self.remove_unit(seen)).collect::<Vec<_>>())
-            .await?;
-        for name in snapshot.services.keys() {
-            self.reporter().phase(name, Phase::Removed, "");
-            self.emit(EventKind::Removed, Some(name), None, format!("{name} removed"));
-        }
-        let intent = change.intent().await;
-        let clear = |intent: &mut Intent| {
-            let kept = if volumes { Intent::default() } else { intent.clone() };
-            let revisions = intent.revisions.clone();
-            *intent = Intent {
-                revisions,
-                joined: kept.joined,
-                members: kept.members,
-                scale: kept.scale,
-                ..Intent::default()
-            };
-        };
-        self.even_if_full(change.update(clear).await)?;
-        self.even_if_full(self.settle_agent(None).await)?;
-        if volumes {
-            self.remove_host_volumes(&intent).await?;
-        }
-        for target in self.0.targets.values() {
-            target.operator.teardown(volumes).await?;
-        }
-        // Last, as data must never outlive its password. What the last notifications need stays.
-        if volumes {
-            let secrets = self.open_secrets().await.unwrap_or_else(|_| super::secrets::Secrets::offline(self));
-            secrets
-                .purge(self, &runner.iter().flat_map(|runner| runner.revision.secrets.values()).collect::<Vec<_>>())
-                .await?;
-        }
-        self.forget()
-    }
-
-    /// Removes the folders of the volumes that any kept revision names, and nothing else beside them.
-    async fn remove_host_volumes(&self, intent: &Intent) -> Result<()> {
-        let mut revisions = vec![];
-        for target in self.0.targets.values() {
-            let Layout::Host { volumes, .. } = &target.placement.layout else { continue };
-            if volumes.starts_with(self.engine().state_dir()) {
-                files::remove(volumes)?;
-                continue;
-            }
-            for summary in intent.revisions.iter().skip(revisions.len()) {
-                revisions.push(self.revision(Some(summary.revision)).await?);
-            }
-            let named = revisions
-                .iter()
-                .flatten()
-                .flat_map(|revision| revision.entries.values())
-                .flat_map(|entry| &entry.volumes);
-            named.filter(|(_, volume)| !volume.external).try_for_each(|(key, _)| files::remove(&volumes.join(key)))?;
-        }
-        Ok(())
-    }
-
-    /// The keys of the named volumes that hold something.
-    pub(super) async fn existing_volumes(&self) -> Result<BTreeSet<String>> {
-        let mut existing = BTreeSet::new();
-        for target in self.0.targets.values() {
-            existing.extend(target.operator.volumes().await?);
-            if let Layout::Host { volumes, .. } = &target.placement.layout {
-                let folders = std::fs::read_dir(volumes).into_iter().flatten().flatten();
-                let used = folders.filter(|folder| {
-                    std::fs::read_dir(folder.path()).map_or(true, |mut inside| inside.next().is_some())
-                });
-                existing.extend(used.filter_map(|folder| folder.file_name().into_string().ok()));
-            }
-        }
-        Ok(existing)
-    }
-
-    pub(super) async fn remove_unit(&self, seen: &Seen) -> Result<()> {
-        let identity = &seen.unit.identity;
-        self.front_drain(identity, Duration::ZERO).await?;
-        self.target(&seen.target)?.operator.remove(identity).await.map_err(|error| error.context(&identity.service))?;
-        self.forget_health(identity);
-        Ok(())
-    }
-
     /// The current revision. Damaged state must not keep services from being stopped, so it only costs their order.
-    async fn runner_if_readable(&self, change: &Change) -> Result<Option<Runner>> {
+    pub(super) async fn runner_if_readable(&self, change: &Change) -> Result<Option<Runner>> {
         let read = async {
             match self.revision(change.load().await?.current).await? {
-                Some(revision) => self.runner(revision).await.map(Some),
+                Some(revision) => {
+                    // Logs that are kept are masked.
+                    self.learn_secrets(&revision).await;
+                    self.runner(revision).await.map(Some)
+                }
                 None => Ok(None),
             }
         };
@@ -385,7 +308,7 @@ impl Deployment {
     }
 
     /// Turns a failure of the stored state into a warning.
-    fn even_if_full<T>(&self, result: Result<T>) -> Result<Option<T>> {
+    pub(super) fn even_if_full<T>(&self, result: Result<T>) -> Result<Option<T>> {
         match result {
             Err(error) if error.kind() == ErrorKind::State => {
                 self.reporter().warn(error);

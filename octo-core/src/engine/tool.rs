@@ -5,7 +5,8 @@ use std::time::Duration;
 
 use serde_json::Value as Json;
 
-use super::revision::Entry;
+use super::diff::HIDDEN;
+use super::revision::{Entry, Revision};
 use super::runner::{Filling, Runner};
 use crate::checks::{Address, BuiltIn};
 use crate::deferred::{self, Value};
@@ -104,14 +105,14 @@ pub(super) fn input(shown: Json) -> Arc<[u8]> {
     format!("{}\n", shown.to_string().replace("$$", "$")).into_bytes().into()
 }
 
-/// A step for a person.
-pub(super) fn describe(step: &Step) -> String {
-    let words = [&step.tool]
-        .into_iter()
-        .chain(&step.args)
-        .map(|word| deferred::masked(word).split_whitespace().collect::<Vec<_>>().join(" "));
-    let line = words.collect::<Vec<_>>().join(" ");
-    line.char_indices().nth(100).map_or(line.clone(), |(end, _)| format!("{}…", &line[..end]))
+impl Revision {
+    /// A step for a person, without what came from a variable.
+    pub fn describe(&self, step: &Step) -> String {
+        let args = step.args.iter().map(|arg| if self.has_from_variable(arg) { HIDDEN } else { arg });
+        let words = [step.tool.as_str()].into_iter().chain(args).map(deferred::masked);
+        let line = words.collect::<Vec<_>>().join(" ").split_whitespace().collect::<Vec<_>>().join(" ");
+        line.char_indices().nth(100).map_or(line.clone(), |(end, _)| format!("{}…", &line[..end]))
+    }
 }
 
 /// One run of a step.
@@ -126,17 +127,16 @@ pub(super) struct Occasion<'a> {
 }
 
 impl Runner {
-    /// Runs a step. One that doesn't pass is an error, with secrets masked.
+    /// Runs a step. One that doesn't pass is an error.
     pub async fn pass(&self, step: &Step, occasion: &Occasion<'_>) -> Result<Answer> {
-        let answer =
-            self.call(step, occasion).await.map_err(|error| self.secrets.mask_error(error.context(&step.tool)))?;
-        if answer.status == 0 { Ok(answer) } else { Err(self.secrets.mask_error(answer.failure(&step.tool))) }
+        let answer = self.call(step, occasion).await.map_err(|error| error.context(&step.tool))?;
+        if answer.status == 0 { Ok(answer) } else { Err(answer.failure(&step.tool)) }
     }
 
     /// Shows what a step that passed had to say.
     pub fn relay(&self, service: &str, step: &Step, answer: &Answer) {
-        let (reporter, line) =
-            (self.deployment.reporter(), |text: &str| self.secrets.mask(&format!("{service}: {}: {text}", step.tool)));
+        let reporter = self.deployment.reporter();
+        let line = |text: &str| format!("{service}: {}: {text}", step.tool);
         answer.log.iter().for_each(|text| reporter.send(Progress::Debug(line(text))));
         for (serious, text) in &answer.messages {
             if *serious { reporter.warn(Error::failed(line(text))) } else { reporter.note(line(text)) }
@@ -155,10 +155,11 @@ impl Runner {
             .filter(|_| self.target(entry).is_ok_and(|target| target.placement.capabilities.images));
         let output = match (step.tool.as_str(), instance, image) {
             (RUN, Some(instance), _) => {
-                let mut argv = filling.spec(entry.service.clone())?.service.entrypoint.unwrap_or_default();
-                argv.extend(filling.texts(&step.args)?);
-                let command =
-                    Command { argv, env: filling.variables(&env)?, timeout: Some(Span(timeout)), ..Command::default() };
+                let mut command = Command { timeout: Some(Span(timeout)), ..filling.command(&step.args, &env)? };
+                let spec = filling.spec(entry.service.clone())?;
+                let program = spec.service.entrypoint.unwrap_or_default();
+                command.sensitive |= program.iter().any(|word| spec.sensitive.contains(word));
+                command.argv.splice(..0, program);
                 self.capture_exec(entry, instance, &command).await?
             }
             (RUN, None, _) => {
@@ -299,7 +300,7 @@ impl Runner {
         let plugins = self.deployment.engine().plugins("send notifications")?;
         let fill = |text: &String| self.secrets.expand(text, &self.revision.secrets, &|_| None);
         let body = serde_json::to_value(event).map_err(Error::failed)?;
-        let sent = match (&to.webhook, &to.tool) {
+        match (&to.webhook, &to.tool) {
             (Some(url), _) => plugins.post(&fill(url)?, &body).await,
             (None, Some(tool)) => {
                 let mut call = self.host_call(
@@ -313,8 +314,7 @@ impl Runner {
                 answer.and_then(|answer| if answer.status == 0 { Ok(()) } else { Err(answer.failure(tool)) })
             }
             (None, None) => Ok(()),
-        };
-        sent.map_err(|error| self.secrets.mask_error(error))
+        }
     }
 
     pub async fn capture_exec(&self, entry: &Entry, instance: &InstanceRef, command: &Command) -> Result<ToolOutput> {

@@ -37,13 +37,18 @@ impl Tracker {
             let deployment = self.deployment.engine().reopen(self.deployment.dir()).await?;
             if serde_json::to_value(&deployment.0.record.targets).ok() != mine {
                 (self.observer, self.deployment) = (Observer::start(&deployment), deployment);
+                self.revision = None;
                 self.look_again();
             }
         }
         let intent = self.deployment.intent().await?;
         let identity = |intent: &Intent| Some((intent.current?, intent.summary(intent.current?).map(|it| it.time)));
         if self.revision.is_none() || identity(&intent) != identity(&self.intent) {
-            self.revision = self.deployment.revision(intent.current).await?;
+            let revision = self.deployment.revision(intent.current).await?;
+            if let Some(revision) = &revision {
+                self.deployment.learn_secrets(revision).await;
+            }
+            self.revision = revision;
         }
         self.intent = intent;
         Ok(())

@@ -1,13 +1,14 @@
 //! Whether a stack's operators can run it, decided without contacting them.
 
 use std::collections::BTreeSet;
+use std::path::Path;
 
-use super::Project;
 use super::deployment::Target;
+use super::{Project, isolation};
 use crate::checks::{self, BuiltIn};
 use crate::deferred::{self, MASK, Value};
 use crate::model::{Protocol, Service, Stack};
-use crate::operator::{Finding, Severity};
+use crate::operator::{Finding, Layout, Severity};
 use crate::{Error, Result};
 
 impl Project {
@@ -45,7 +46,14 @@ impl Project {
             findings.extend(target.operator.check(stack, &names));
         }
         if self.source.confined {
-            findings.extend(stack.services.iter().flat_map(|(name, service)| confinement(name, service)));
+            for (name, service) in &stack.services {
+                let target = self.deployment.target(service.octocompose.target.as_deref().unwrap_or_default())?;
+                findings.extend(confinement(name, service));
+                // What a pod may do on its node is for the cluster's own policy to say.
+                if !target.has_workloads() {
+                    findings.extend(isolation::escapes(stack, name, service));
+                }
+            }
         }
         let mut errors = vec![];
         for Finding { severity, path, message, hint } in findings {
@@ -91,6 +99,14 @@ impl Review<'_> {
         let text = json.to_string() + &serde_json::to_string(&self.stack.rendered.get(self.name)).unwrap_or_default();
         self.something_to_run();
         self.limits(&json);
+        self.secrets_in_arguments();
+        let placement = &self.target.placement;
+        if !placement.capabilities.images {
+            self.findings.extend(isolation::unhonoured(self.stack, self.name, &json, placement));
+        }
+        if let Layout::Host { volumes, .. } = &placement.layout {
+            self.untold_paths(volumes, &text);
+        }
         self.shared_ports();
         if text.contains(MASK) {
             self.refuse(
@@ -146,11 +162,85 @@ impl Review<'_> {
 
     fn limits(&mut self, json: &serde_json::Value) {
         for limit in &self.target.placement.capabilities.limits {
-            if limit.key.split('.').try_fold(json, |json, key| json.get(key)).is_some() {
+            let is_refused_anyway =
+                !self.target.placement.capabilities.images && isolation::refuses(&limit.key, &self.target.placement);
+            if !is_refused_anyway && limit.key.split('.').try_fold(json, |json, key| json.get(key)).is_some() {
                 let path: Vec<&str> = ["services", self.name].into_iter().chain(limit.key.split('.')).collect();
                 let verb = if limit.severity == Severity::Error { "can't honour" } else { "ignores" };
                 let message = format!("{}: {} {verb} `{}`", self.name, self.operator(), limit.key);
                 self.findings.push(Finding { severity: limit.severity, ..Finding::error(&path, message, &limit.hint) });
+            }
+        }
+    }
+
+    /// Any user of the machine that a process runs on can read its arguments, in a container too.
+    fn secrets_in_arguments(&mut self) {
+        let (service, own) = (self.service, &self.service.octocompose);
+        let joined =
+            self.stack.rendered.get(self.name).into_iter().flat_map(|rendered| rendered.joined.values().flatten());
+        // A built-in check is no process.
+        let steps = own.validate.iter().chain(&own.init).chain(&own.health).chain(joined);
+        let steps = steps.filter(|step| !checks::NAMES.contains(&step.tool.as_str())).map(|step| &step.args);
+        let actions = own.actions.values().flat_map(|action| [&action.command, &action.args]);
+        let commands: [(&str, Vec<&Vec<String>>); 6] = [
+            ("entrypoint", service.entrypoint.iter().collect()),
+            ("command", service.command.iter().collect()),
+            ("healthcheck", service.healthcheck.iter().map(|check| &check.test).collect()),
+            ("post_start", service.post_start.iter().map(|hook| &hook.command).collect()),
+            ("pre_stop", service.pre_stop.iter().map(|hook| &hook.command).collect()),
+            ("octocompose", steps.chain(actions).collect()),
+        ];
+        for (key, commands) in commands {
+            if commands.into_iter().flatten().any(|word| deferred::is_secret(word)) {
+                let message = format!(
+                    "{}: a secret is in a process's arguments, which every user of its host can read",
+                    self.name
+                );
+                let hint = "give it as a variable, or in a file from `secrets` or `configs`";
+                self.findings.push(Finding::warning(&["services", self.name, key], message, hint));
+            }
+        }
+    }
+
+    /// Nothing is mounted for a process, so it finds a volume or a file only where `text`, its keys, say.
+    fn untold_paths(&mut self, volumes: &Path, text: &str) {
+        let (name, service) = (self.name, self.service);
+        if service.octocompose.systemd.unit.is_some() {
+            return;
+        }
+        for (index, mount) in service.volumes.iter().enumerate() {
+            let (path, target) = (["services", name, "volumes", &index.to_string()], &mount.target);
+            if mount.is_anonymous_volume() {
+                let message =
+                    format!("{name}: a process gets no anonymous volume, so what it writes to {target} is in none");
+                let hint = "name the volume and give the program its path, or move it under `octocompose.operators.docker-compose`";
+                self.findings.push(Finding::error(&path, message, hint));
+            }
+            let Some(key) = mount.named_volume() else { continue };
+            let folder = volumes.join(key);
+            let is_at_target = folder == Path::new(target)
+                || folder.canonicalize().is_ok_and(|real| Path::new(target).canonicalize().is_ok_and(|it| it == real));
+            if !is_at_target && !mentions(text, &folder.to_string_lossy()) {
+                let message = format!(
+                    "{name}: the volume `{key}` is not at {target} for a process, and nothing tells it where it is"
+                );
+                let hint = format!("pass `{}` in its command, environment or a config", template_of("volumes", key));
+                self.findings.push(Finding::error(&path, message, hint));
+            }
+        }
+        for (section, references) in [("secrets", &service.secrets), ("configs", &service.configs)] {
+            for (index, key) in references.iter().map(|reference| &reference.source).enumerate() {
+                if !mentions(text, &format!("{}/{section}/{key}", Value::Files.placeholder())) {
+                    let message = format!(
+                        "{name}: the file `{key}` is not at its target for a process, and nothing tells it where it is"
+                    );
+                    let hint = format!("pass `{}` in its command, environment or a config", template_of(section, key));
+                    self.findings.push(Finding::warning(
+                        &["services", name, section, &index.to_string()],
+                        message,
+                        hint,
+                    ));
+                }
             }
         }
     }
@@ -189,9 +279,29 @@ impl Review<'_> {
                     "the front holds the port {}, but the service is never told where to listen instead",
                     port.port
                 );
-                self.refuse("ports", message, "pass `{{.service.port}}` in its command, environment or a config");
+                self.refuse(
+                    "ports",
+                    message,
+                    "pass `{{.service.address}}` or `{{.service.port}}` in its command, environment or a config",
+                );
             }
         }
+    }
+}
+
+/// Whether the JSON `text` holds `path`, and not just a longer name that begins like it.
+fn mentions(text: &str, path: &str) -> bool {
+    let quoted = serde_json::Value::from(path).to_string();
+    let goes_on = |c: char| c.is_ascii_alphanumeric() || "_-.".contains(c);
+    text.split(&quoted[1..quoted.len() - 1]).skip(1).any(|rest| !rest.starts_with(goes_on))
+}
+
+/// The template that gives the path of one of a service's volumes, secrets or configs.
+fn template_of(section: &str, key: &str) -> String {
+    if key.contains(['-', '.']) || key.starts_with(|c: char| c.is_ascii_digit()) {
+        format!("{{{{index .service.{section} \"{key}\"}}}}")
+    } else {
+        format!("{{{{.service.{section}.{key}}}}}")
     }
 }
 

@@ -141,6 +141,11 @@ impl Mount {
     pub fn named_volume(&self) -> Option<&str> {
         self.source.as_deref().filter(|_| self.kind.unwrap_or_default() == MountKind::Volume)
     }
+
+    /// Whether this mounts a volume that has no name.
+    pub fn is_anonymous_volume(&self) -> bool {
+        self.source.is_none() && self.kind.unwrap_or_default() == MountKind::Volume
+    }
 }
 
 impl Volume {

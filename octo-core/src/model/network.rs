@@ -1,3 +1,5 @@
+use std::net::{IpAddr, Ipv4Addr};
+
 use super::Map;
 
 record! {
@@ -71,6 +73,15 @@ impl Port {
     /// The host's port, if exactly one is asked for.
     pub fn fixed(&self) -> Option<u16> {
         self.published.as_deref()?.parse().ok().filter(|port| *port != 0)
+    }
+
+    /// The address that it is published on. Without `host_ip` that is every address.
+    pub fn host(&self) -> IpAddr {
+        let given = self.host_ip.as_deref().filter(|text| !text.is_empty());
+        // What is no address opens nothing.
+        given.map_or(Ipv4Addr::UNSPECIFIED.into(), |text| {
+            text.trim_matches(['[', ']']).parse().unwrap_or(Ipv4Addr::LOCALHOST.into())
+        })
     }
 
     /// Whether this is a TCP port.

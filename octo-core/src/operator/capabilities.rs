@@ -26,6 +26,9 @@ record! {
         external_secrets: bool,
         /// The backend runs units of [`Role::Schedule`](super::Role::Schedule).
         schedules: bool,
+        /// Without `images`: the keys that isolate a service, such as `user` or `read_only`, which it honours all
+        /// the same. The engine refuses the others.
+        isolates: Vec<String>,
         /// The keys of a service that it can't honour.
         limits: Vec<KeyLimit>,
     }
@@ -86,9 +89,8 @@ impl KeyLimit {
         .concat()
     }
 
-    /// What an operator of plain processes can't honour, with [`KeyLimit::everywhere`].
+    /// What an operator of plain processes ignores, with [`KeyLimit::everywhere`].
     pub fn for_processes() -> Vec<Self> {
-        let isolating = ["cap_drop", "read_only", "security_opt", "userns_mode", "runtime", "volumes_from"];
         let others = [
             "annotations",
             "blkio_config",
@@ -145,7 +147,7 @@ impl KeyLimit {
             "volume_driver",
         ];
         let hint = "it needs a container; move it under `octocompose.operators.docker-compose`";
-        [Self::everywhere(), Self::refused(&isolating, hint), Self::ignored(&others, hint)].concat()
+        [Self::everywhere(), Self::ignored(&others, hint)].concat()
     }
 }
 

@@ -1,4 +1,3 @@
-use std::any::Any;
 use std::path::PathBuf;
 use std::pin::Pin;
 use std::sync::{Arc, Mutex};
@@ -35,6 +34,8 @@ record! {
         working_dir: Option<PathBuf>,
         privileged: bool,
         timeout: Option<Span>,
+        /// `argv` holds a secret, so it must stay out of what a backend logs, such as a URL. `env` always must.
+        sensitive: bool,
     }
 }
 
@@ -131,33 +132,6 @@ impl AsyncWrite for Capture {
 
     fn poll_shutdown(self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<std::io::Result<()>> {
         Poll::Ready(Ok(()))
-    }
-}
-
-/// An address at which this host reaches a port of an instance, for as long as the value lives.
-#[derive(Clone, Debug, Serialize, Deserialize)]
-#[non_exhaustive]
-pub struct Route {
-    /// An IP address or a host name.
-    pub host: String,
-    /// The TCP port.
-    pub port: u16,
-    /// A relay accepts the connection, and closes it at once if the instance doesn't.
-    #[serde(default)]
-    pub relayed: bool,
-    #[serde(skip)]
-    _keep: Option<Arc<dyn Any + Send + Sync>>,
-}
-
-impl Route {
-    /// The instance itself answers at this address.
-    pub fn direct(host: impl Into<String>, port: u16) -> Self {
-        Self { host: host.into(), port, relayed: false, _keep: None }
-    }
-
-    /// A relay answers at this address. `keep` is dropped with the last clone of the route.
-    pub fn relayed(host: impl Into<String>, port: u16, keep: impl Any + Send + Sync) -> Self {
-        Self { host: host.into(), port, relayed: true, _keep: Some(Arc::new(keep)) }
     }
 }
 

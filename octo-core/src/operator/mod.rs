@@ -7,6 +7,8 @@ mod capabilities;
 mod io;
 mod layout;
 mod observed;
+mod origin;
+mod route;
 mod spec;
 
 use std::path::PathBuf;
@@ -21,10 +23,12 @@ pub use capabilities::*;
 pub use io::*;
 pub use layout::*;
 pub use observed::*;
+pub use origin::*;
+pub use route::*;
 pub use spec::*;
 
 use crate::event::Reporter;
-use crate::model::{Map, Stack};
+use crate::model::{Map, Stack, Volume};
 use crate::store::Store;
 use crate::{Environment, Error, Result};
 
@@ -106,7 +110,36 @@ pub trait Operator: Send + Sync {
         Ok(vec![])
     }
 
-    /// Removes what is left once every unit is gone. Data is removed only with `volumes`, and external data never.
+    /// Deletes the project's named volume `key`, each replica's too, and tells whether there was one. No unit uses
+    /// it. The engine deletes those of a [`Layout::Host`] itself.
+    async fn remove_volume(&self, key: &str, _volume: &Volume) -> Result<bool> {
+        Err(Error::unsupported(format!("this operator can't delete the volume `{key}` alone")))
+    }
+
+    /// The project's anonymous volumes that outlive the units which had them.
+    async fn anonymous_volumes(&self) -> Result<Vec<AnonymousVolume>> {
+        Ok(vec![])
+    }
+
+    /// Deletes one of [`Operator::anonymous_volumes`], unless something uses it, and tells whether it did.
+    async fn remove_anonymous_volume(&self, _name: &str) -> Result<bool> {
+        Ok(false)
+    }
+
+    /// What runs for this project, and on its volumes, without being one of the units that `observe` gives. The
+    /// engine starts nothing beside it, and deletes no volume under it.
+    async fn strays(&self) -> Result<Vec<Stray>> {
+        Ok(vec![])
+    }
+
+    /// On a host layout: the processes of the instance whose main process is `pid`. The engine itself finds those
+    /// that descend from that one or share its session.
+    fn processes(&self, _pid: u32) -> Vec<u32> {
+        vec![]
+    }
+
+    /// Removes what is left once every unit is gone. With `volumes` every volume of the project is to go, so an
+    /// operator without [`Operator::remove_volume`] deletes them now. External data is never removed.
     async fn teardown(&self, _volumes: bool) -> Result<()> {
         Ok(())
     }
@@ -139,6 +172,12 @@ pub trait Operator: Send + Sync {
             serde_json::json!({"name": unit.identity.name, "service": unit.service, "files": files})
         };
         Ok(units.iter().map(describe).collect())
+    }
+
+    /// The objects that [`Operator::render`] refers to and leaves out, because they would hold the secrets of
+    /// [masked](UnitSpec::masked) units. Each is named for a person.
+    fn withheld(&self, _units: &[UnitSpec]) -> Result<Vec<String>> {
+        Ok(vec![])
     }
 
     /// An item whenever `observe` may give something new. Needs [`Capabilities::watch`]; without it the engine polls.

@@ -1,4 +1,6 @@
-use super::Identity;
+use std::collections::BTreeSet;
+
+use super::{Identity, Origin};
 use crate::Timestamp;
 use crate::model::{Protocol, record, words};
 
@@ -20,6 +22,30 @@ record! {
         drift: Option<String>,
         /// Another tool made it for this project. It is replaced, and resumed if that fails.
         foreign: bool,
+        /// Where its stack came from, if the backend holds that.
+        origin: Option<Origin>,
+        /// The backend's names of the volumes that it writes to, if the backend tells.
+        volumes: BTreeSet<String>,
+        /// Where it writes to anonymous volumes, which its replacement inherits.
+        anonymous_volumes: BTreeSet<String>,
+    }
+
+    /// A volume without a name, whose unit has been removed.
+    pub struct AnonymousVolume {
+        /// What the backend calls it.
+        name: String,
+        /// The service that had it, if that is known.
+        service: Option<String>,
+    }
+
+    /// Processes of a project that an operator has no record of.
+    pub struct Stray {
+        /// What they are, for a person.
+        description: String,
+        /// How to end them.
+        hint: String,
+        /// The [`Destination::id`](super::Destination::id) at which an operator of the same name has them as units.
+        destination: Option<String>,
     }
 
     /// One process, container or pod.

@@ -31,6 +31,8 @@ record! {
         service: Service,
         /// The stack's folder.
         dir: PathBuf,
+        /// Where the stack comes from. An operator whose backend several hosts share stores it with the unit.
+        origin: Option<super::Origin>,
         /// How many replicas a workload has; otherwise 1.
         replicas: u32,
         /// What [`Operator::prepare`](super::Operator::prepare) found for this revision.
@@ -59,6 +61,8 @@ record! {
         sensitive: BTreeSet<String>,
         /// It holds the answer to a prompt, which an operator must not write to this host's disk.
         volatile: bool,
+        /// It is only shown, and holds a mask wherever a secret would be.
+        masked: bool,
     }
 
     /// A file that a unit reads.

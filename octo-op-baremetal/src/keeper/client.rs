@@ -11,14 +11,16 @@ use std::time::{Duration, Instant, SystemTime};
 
 use nix::sys::socket::{ControlMessage, MsgFlags, sendmsg};
 use nix::unistd::geteuid;
+use octo_core::operator::Unit;
 use octo_core::{Error, Result, files};
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader, Interest};
 use tokio::net::UnixStream;
 use tokio::sync::{Mutex, Notify, mpsc, oneshot};
 
 use super::protocol::encode;
-use super::{Reply, Request, SOCKET, Store};
+use super::{BACKGROUND, Reply, Request, SOCKET, Store};
 use crate::Launcher;
+use crate::factory::Supervisor;
 use crate::program::Program;
 
 /// How long a keeper may take to appear.
@@ -52,7 +54,8 @@ pub enum Moment {
 
 impl Client {
     pub fn new(launcher: Launcher, state_dir: &Path) -> Self {
-        let dir = std::path::absolute(state_dir).unwrap_or_else(|_| state_dir.to_owned()).join("keeper");
+        let dir =
+            std::path::absolute(state_dir).unwrap_or_else(|_| state_dir.to_owned()).join(Supervisor::Builtin.folder());
         Self(Arc::new(Shared { launcher, dir, line: Mutex::default(), connected: Notify::new() }))
     }
 
@@ -80,6 +83,16 @@ impl Client {
     /// Starts a keeper if none runs, and waits until it has adopted what is left of the last one.
     pub async fn revive(&self) -> Result<()> {
         self.order(&Request::AwaitChange(None)).await
+    }
+
+    /// The stack's units, whether or not a keeper runs.
+    pub async fn units(&self) -> Result<Vec<Unit>> {
+        let mut units = match self.ask(&Request::Observe).await? {
+            Some(Reply::Units(units)) => units,
+            _ => Store::new(self.dir()).survey()?,
+        };
+        units.retain(|unit| unit.identity.name != BACKGROUND);
+        Ok(units)
     }
 
     /// What the unit `name` runs, if it is running.

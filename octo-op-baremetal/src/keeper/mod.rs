@@ -7,6 +7,7 @@
 //! | path | holds |
 //! |---|---|
 //! | `lock`, `socket` | the claim to the folder, and the way to the keeper |
+//! | `.tag` | what its services are [tagged](crate::strays) with |
 //! | `units/NAME/record` | the unit's status and recipe |
 //! | `units/NAME/pipe` | the FIFO that it writes to |
 //! | `units/NAME/*.log`, `*.idx` | its [log](crate::log) |
@@ -25,6 +26,7 @@ mod unit;
 
 pub use client::Client;
 pub use guardian::launch;
+pub use process::{has_ended, marked_like, pids, soft_limit};
 pub use protocol::{Reply, Request};
 pub use store::{Recipe, Store};
 

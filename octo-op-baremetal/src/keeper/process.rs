@@ -8,6 +8,7 @@ use std::sync::OnceLock;
 
 use nix::errno::Errno;
 use nix::libc;
+use nix::sys::resource::Resource;
 use nix::sys::signal::{SigSet, Signal};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
 use nix::sys::wait::{WaitPidFlag, waitpid};
@@ -116,18 +117,41 @@ impl Mark {
     }
 
     fn on(pid: i32) -> Option<Self> {
-        let mut limit = libc::rlimit { rlim_cur: 0, rlim_max: 0 };
-        // SAFETY: with no new limit the call only writes to `limit`.
-        match Errno::result(unsafe { libc::prlimit(pid, libc::RLIMIT_LOCKS, std::ptr::null(), &raw mut limit) }) {
-            Ok(_) => Some(Self(limit.rlim_cur as _)),
-            // Root in a container may signal other users' processes, but not ask for their limits.
-            Err(Errno::EPERM) if geteuid().is_root() => {
-                let limits = fs::read_to_string(format!("/proc/{pid}/limits")).ok()?;
-                limits.split_once("Max file locks")?.1.split_whitespace().next()?.parse().ok().map(Self)
-            }
-            Err(_) => None,
-        }
+        soft_limit(pid, Resource::RLIMIT_LOCKS).map(Self)
     }
+}
+
+/// The process's soft limit on `resource`, which is `RLIMIT_LOCKS` or `RLIMIT_RTTIME`, if we may know it.
+pub fn soft_limit(pid: i32, resource: Resource) -> Option<u64> {
+    let mut limit = libc::rlimit { rlim_cur: 0, rlim_max: 0 };
+    // SAFETY: with no new limit the call only writes to `limit`.
+    match Errno::result(unsafe { libc::prlimit(pid, resource as _, std::ptr::null(), &raw mut limit) }) {
+        Ok(_) => Some(limit.rlim_cur as _),
+        // Root in a container may signal other users' processes, but not ask for their limits.
+        Err(Errno::EPERM) if geteuid().is_root() => {
+            let title = if resource == Resource::RLIMIT_LOCKS { "Max file locks" } else { "Max realtime timeout" };
+            let limits = fs::read_to_string(format!("/proc/{pid}/limits")).ok()?;
+            limits.split_once(title)?.1.split_whitespace().next()?.parse().ok()
+        }
+        Err(_) => None,
+    }
+}
+
+/// The numbers of the host's processes.
+pub fn pids() -> impl Iterator<Item = i32> {
+    let entries = fs::read_dir("/proc").into_iter().flatten().flatten();
+    entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok())
+}
+
+/// Whether the process is gone, or only waits to be reaped.
+pub fn has_ended(pid: i32) -> bool {
+    Stat::of(pid).is_none_or(|stat| stat.has_ended)
+}
+
+/// The processes of the unit that `pid` belongs to.
+pub fn marked_like(pid: i32) -> Vec<i32> {
+    let Some(mark) = Mark::on(pid).filter(|mark| mark.0 >> 60 == 0b10) else { return vec![] };
+    pids().filter(|other| Mark::on(*other) == Some(mark)).collect()
 }
 
 /// Which processes are meant: those with the mark, and those of the session, in case they have reset their limits.
@@ -147,8 +171,7 @@ pub struct Census {
 impl Census {
     pub fn take() -> Self {
         let mut census = Self::default();
-        let entries = fs::read_dir("/proc").into_iter().flatten().flatten();
-        for pid in entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok()) {
+        for pid in pids() {
             if let Some(mark) = Mark::on(pid) {
                 census.marks.entry(mark).or_default().push(pid);
             }

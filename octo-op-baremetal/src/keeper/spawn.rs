@@ -74,6 +74,7 @@ fn enter(program: &Program, setup: &Setup) -> Result<Infallible> {
     connect(program, setup).map_err(cant("connect the output".into()))?;
 
     let _ = setrlimit(Resource::RLIMIT_LOCKS, setup.mark.0 as _, RLIM_INFINITY);
+    let _ = program.tag.map(|tag| setrlimit(Resource::RLIMIT_RTTIME, tag as _, RLIM_INFINITY));
     let _ = setrlimit(Resource::RLIMIT_NOFILE, setup.open_files.0, setup.open_files.1);
     for (key, resource) in LIMITS {
         let Some((soft, hard)) = program.limits.get(key) else { continue };

@@ -203,7 +203,9 @@ impl Unit {
 
     /// Its main process never became the program.
     pub fn not_executed(&mut self, error: &Error, tools: &mut Tools) {
-        self.status.reason = Some(error.message().to_owned());
+        // The error names the program, and the status is on disk.
+        let reason = if self.recipe.volatile { "its program can't be run" } else { error.message() };
+        self.status.reason = Some(reason.to_owned());
         self.ended(Some(NOT_EXECUTED), tools);
     }
 
@@ -220,7 +222,9 @@ impl Unit {
         if self.status.state != State::Stopping {
             // A program that can't be executed when it is applied fails at once.
             let never_ran = code == NOT_EXECUTED && self.status.restarts == 0 && self.status.reason.is_some();
-            if !never_ran && self.recipe.restart.applies(code, self.status.restarts) {
+            // Without its folder it can't be started again, and no command can reach this keeper to say so.
+            let is_lost = || !tools.store.folder(&self.recipe.identity.name).exists();
+            if !never_ran && self.recipe.restart.applies(code, self.status.restarts) && !is_lost() {
                 let failures = if self.uptime() >= LONGEST_BACKOFF { 0 } else { self.status.failures };
                 (self.status.state, self.status.failures) = (State::Backoff, failures.saturating_add(1));
                 self.restart_at = Some(Instant::now() + self.backoff().max(self.recipe.delay));

@@ -7,7 +7,7 @@ use futures::stream::BoxStream;
 use octo_core::model::Stack;
 use octo_core::operator::{
     Capabilities, Command, Context, Destination, Finding, Identity, Instance, InstanceRef, Io, Layout, LogOptions,
-    LogStream, Operator, State, Unit, UnitSpec,
+    LogStream, Operator, State, Stray, Unit, UnitSpec,
 };
 use octo_core::{Error, Result, Timestamp, async_trait, files, text};
 use serde_json::{Value, json};
@@ -17,8 +17,9 @@ use super::manager::Properties;
 use super::record::{ENDED, PROPERTIES, Record, Records, STOPPED};
 use super::service::{self, Surroundings};
 use super::{Manager, journal, signals};
+use crate::factory::Supervisor;
 use crate::host::{Host, checked_name, published};
-use crate::keeper::{Client, Request};
+use crate::keeper::{Client, Request, pids};
 use crate::program::Program;
 use crate::{attach, check};
 
@@ -35,9 +36,19 @@ pub struct Systemd {
 
 impl Systemd {
     pub fn new(context: &Context, host: Host, keeper: Client) -> Self {
-        let records = Records { dir: context.state_dir.join("systemd"), project: context.project.clone() };
+        let records =
+            Records { dir: context.state_dir.join(Supervisor::Systemd.folder()), project: context.project.clone() };
         let manager = Manager::new(&context.environment);
         Self { host, keeper, manager, records, inherited: OnceCell::new(), turns: Semaphore::new(64) }
+    }
+
+    pub fn has_records(&self) -> bool {
+        self.records.all().is_ok_and(|records| !records.is_empty())
+    }
+
+    fn stored_program(&self, record: &Record) -> Result<Option<Program>> {
+        let stored = files::read(&self.vault(&record.identity.name, record.volatile).join("program"))?;
+        Ok(stored.and_then(|bytes| serde_json::from_slice(&bytes).ok()))
     }
 
     fn folder(&self, name: &str) -> PathBuf {
@@ -100,7 +111,7 @@ impl Systemd {
     async fn install(&self, unit: &UnitSpec, record: &Record) -> Result<()> {
         let (name, inherited) = (&unit.identity.name, self.inherited().await?);
         let (folder, vault) = (self.folder(name), self.vault(name, unit.volatile));
-        let program = self.host.program(unit)?;
+        let program = Program { tag: Some(self.host.tags.of(Supervisor::Systemd)?), ..self.host.program(unit)? };
         let others = self.records.all()?;
         let generated = (!record.is_borrowed).then(|| self.files(unit, &program, inherited, &others)).transpose()?;
         record.write(&folder)?;
@@ -183,12 +194,13 @@ impl Operator for Systemd {
     fn capabilities(&self) -> Capabilities {
         let mut can = Capabilities::default();
         (can.restarts, can.exec, can.watch, can.front) = (true, true, true, true);
+        can.isolates = vec!["user".into()];
         can.limits = service::key_limits();
         can
     }
 
     fn destination(&self) -> Destination {
-        Destination::new("systemd", "systemd")
+        Supervisor::Systemd.destination()
     }
 
     fn layout(&self) -> Option<Layout> {
@@ -205,7 +217,21 @@ impl Operator for Systemd {
         for name in units.iter().filter_map(|unit| unit.service.octocompose.systemd.unit.as_ref()) {
             self.existing(name).await?;
         }
+        self.host.close_volumes(|| {
+            let records = self.records.all().unwrap_or_default();
+            records.iter().filter_map(|record| Some(self.stored_program(record).ok()??.account?.uid)).collect()
+        })?;
         self.inherited().await.map(drop)
+    }
+
+    async fn strays(&self) -> Result<Vec<Stray>> {
+        Ok(self.host.tags.strays(Supervisor::Builtin, &self.keeper.units().await?))
+    }
+
+    fn processes(&self, pid: u32) -> Vec<u32> {
+        let groups = |pid: u32| std::fs::read_to_string(format!("/proc/{pid}/cgroup")).ok();
+        let Some(own) = groups(pid) else { return vec![] };
+        pids().map(i32::cast_unsigned).filter(|other| groups(*other).as_ref() == Some(&own)).collect()
     }
 
     async fn observe(&self) -> Result<Vec<Unit>> {
@@ -291,8 +317,7 @@ impl Operator for Systemd {
 
     async fn exec(&self, instance: &InstanceRef, command: &Command, io: Io) -> Result<i32> {
         let record = self.record(instance)?;
-        let stored = files::read(&self.vault(&instance.unit.name, record.volatile).join("program"))?;
-        let program = stored.and_then(|bytes| serde_json::from_slice::<Program>(&bytes).ok());
+        let program = self.stored_program(&record)?;
         let damaged =
             || Error::state(format!("the record of {} is damaged", instance.unit.service)).with_hint("restart it");
         let program = self.host.command(program.ok_or_else(damaged)?, command)?;

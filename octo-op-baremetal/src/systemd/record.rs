@@ -137,6 +137,7 @@ impl Records {
             entries => entries.map_err(|cause| Error::io("read", &self.dir, &cause))?,
         };
         let mut names: Vec<_> = entries.flatten().filter_map(|entry| entry.file_name().into_string().ok()).collect();
+        names.retain(|name| !name.starts_with('.'));
         names.sort();
         names.iter().filter_map(|name| self.get(name).transpose()).collect()
     }

@@ -84,6 +84,9 @@ pub fn files(spec: &UnitSpec, program: &Program, around: &Surroundings) -> Resul
     unit.set("KillSignal", stop_signal(service)?.as_str()).set("TimeoutStopSec", span(service.grace_period()));
     restarts(&mut unit, service);
     resources(&mut unit, service);
+    if let Some(tag) = program.tag {
+        unit.set("LimitRTTIME", format!("{tag}:infinity"));
+    }
     unit.set("StandardOutput", "journal")
         .set("StandardError", "inherit")
         .set("SyslogIdentifier", identifier(around.name));

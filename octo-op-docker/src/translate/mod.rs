@@ -25,6 +25,7 @@ pub(crate) fn container(project: &Project, unit: &UnitSpec, around: &Surrounding
     let endpoints = endpoints(project, unit, around);
     let record = Record {
         identity: unit.identity.clone(),
+        origin: unit.origin.clone(),
         anonymous: mounts.anonymous,
         shares: around.shares(),
         networks: endpoints.iter().map(|(name, _)| name.clone()).collect(),
@@ -84,8 +85,8 @@ fn container_labels(project: &Project, unit: &UnitSpec, around: &Surroundings, r
         (labels::UNIT, json!(record).to_string()),
         ("com.docker.compose.image", around.image.id.clone()),
         ("com.docker.compose.depends_on", dependencies.collect::<Vec<_>>().join(",")),
-        ("com.docker.compose.project.working_dir", unit.dir.display().to_string()),
-        ("com.docker.compose.project.config_files", file.display().to_string()),
+        (labels::WORKING_DIR, unit.dir.display().to_string()),
+        (labels::CONFIG_FILES, file.display().to_string()),
     ];
     all.extend(ours.map(|(name, value)| (name.to_owned(), value)));
     all

@@ -1,5 +1,6 @@
 //! The finalizer: takes a deleted Stack's services down in order, and keeps its volumes.
 
+use octo_core::engine::DownOptions;
 use octo_core::{ErrorKind, Result};
 
 use super::dispatch::Shared;
@@ -16,8 +17,10 @@ pub(super) async fn remove(board: &mut Board<'_>, stack: &Resource) -> Result<()
     }
     if !is_orphaning(shared, meta).await? {
         board.show(&Verdict::Deleting, None, None, |_| {}).await?;
-        match in_turn(shared, async { Tenant::attach(shared, stack, None).await?.down(false).await }).await {
-            Ok(()) => shared.news.tell(meta, "Removed", "the services were removed; volumes and their secrets stay"),
+        let mut everything = DownOptions::default();
+        everything.remove_orphans = true;
+        match in_turn(shared, async { Tenant::attach(shared, stack, None).await?.take_down(&everything).await }).await {
+            Ok(_) => shared.news.tell(meta, "Removed", "the services were removed; volumes and their secrets stay"),
             Err(error) if matches!(error.kind(), ErrorKind::Locked | ErrorKind::Unavailable) && !is_doomed(&error) => {
                 return Err(error);
             }

@@ -274,7 +274,10 @@ enum Attempt {
 
 /// An error means that no revision has failed, so there is no reason not to try again.
 async fn attempt(project: &Project, is_retry: bool) -> Result<Attempt> {
-    let (before, options) = (project.deployment().history().await?, ApplyOptions::default());
+    let before = project.deployment().history().await?;
+    let mut options = ApplyOptions::default();
+    // A Stack is the whole of its project.
+    options.remove_orphans = true;
     // With no current revision, what failed was an earlier Stack of this name.
     let outcome = if is_retry || before.current.is_none() || is_harmless_to_repeat(&before) {
         project.apply(&options).await.map(Some)

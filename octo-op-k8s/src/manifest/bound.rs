@@ -31,14 +31,17 @@ pub(crate) struct BoundFile {
     pub mode: u32,
     /// Its key in the ConfigMap or Secret.
     pub key: String,
+    /// It lies in the Secret, as all new copies do: a folder may hold `.env` or a secret's file.
+    #[serde(default)]
+    pub secret: bool,
     #[serde(skip)]
     pub content: Vec<u8>,
 }
 
 impl BoundFile {
-    /// What not everyone on this host may read goes into a Secret.
+    /// Whether it lies in the Secret. The first release put only what not everyone may read there.
     pub fn is_private(&self) -> bool {
-        self.mode & 0o004 == 0
+        self.secret || self.mode & 0o004 == 0
     }
 }
 
@@ -101,13 +104,14 @@ pub(crate) fn read(scope: &Scope, source: &str) -> Result<Vec<BoundFile>> {
             return Err(refuse("which is more than the 1 MB or 500 files that are copied to a cluster", AS_VOLUME));
         } else if found.is_dir() {
             for entry in path.read_dir().map_err(unreadable)?.take(MAX_ENTRIES) {
-                waiting.push(relative.join(entry.map_err(unreadable)?.file_name()));
+                let name = entry.map_err(unreadable)?.file_name();
+                waiting.extend((name != ".git").then(|| relative.join(name)));
             }
         } else if found.is_file() {
             let content = std::fs::read(&path).map_err(unreadable)?;
             let key = format!("bound-{}", &octo_core::text::sha256(path.as_os_str().as_encoded_bytes())[..12]);
             let (path, mode) = (relative.to_string_lossy().into_owned(), found.permissions().mode() & 0o777);
-            files.push(BoundFile { path, mode, key, content });
+            files.push(BoundFile { path, mode, key, secret: true, content });
         } else {
             return Err(refuse(&format!("but {} is no regular file", path.display()), ON_NODE));
         }

@@ -58,6 +58,11 @@ fn port(port: u16, target: u16, protocol: Protocol) -> Value {
     json!({"name": name, "port": port, "targetPort": target, "protocol": protocol.as_str().to_uppercase()})
 }
 
+/// Whether a port may be reached from outside the cluster. One address of some host means none of a cluster's.
+pub(crate) fn is_public(port: &Port) -> bool {
+    port.host().is_unspecified()
+}
+
 fn services(scope: &Scope, unit: &UnitSpec) -> Vec<Value> {
     let name = scope.name(&unit.identity.name);
     let object = |name: &str, mut spec: Value| {
@@ -80,15 +85,22 @@ fn services(scope: &Scope, unit: &UnitSpec) -> Vec<Value> {
 
     let mut objects = vec![object(&name, inside.clone())];
     let kind = unit.service.octocompose.kubernetes.service_type.unwrap_or_default();
-    if kind != ServiceType::ClusterIp && !all.is_empty() {
-        let chosen =
-            all.iter().filter(|(target, protocol)| published.is_empty() || entry(*target, *protocol).is_some());
-        let outer = chosen.map(|&(target, protocol)| match entry(target, protocol).and_then(|entry| entry.fixed()) {
-            Some(fixed) if kind == ServiceType::LoadBalancer => port(fixed, target, protocol),
-            fixed => {
-                let mut port = port(target, target, protocol);
-                port["nodePort"] = json!(fixed.filter(|fixed| NODE_PORTS.contains(fixed)));
-                port
+    let public = |target, protocol| {
+        published
+            .iter()
+            .find(|port| port.target == target && port.protocol.unwrap_or_default() == protocol && is_public(port))
+    };
+    let chosen: Vec<_> =
+        all.iter().filter(|(target, protocol)| published.is_empty() || public(*target, *protocol).is_some()).collect();
+    if kind != ServiceType::ClusterIp && !chosen.is_empty() {
+        let outer = chosen.into_iter().map(|&(target, protocol)| {
+            match public(target, protocol).and_then(|entry| entry.fixed()) {
+                Some(fixed) if kind == ServiceType::LoadBalancer => port(fixed, target, protocol),
+                fixed => {
+                    let mut port = port(target, target, protocol);
+                    port["nodePort"] = json!(fixed.filter(|fixed| NODE_PORTS.contains(fixed)));
+                    port
+                }
             }
         });
         let outer: Vec<Value> = outer.collect();
@@ -120,7 +132,9 @@ fn services(scope: &Scope, unit: &UnitSpec) -> Vec<Value> {
 }
 
 fn ingress_port(service: &Service) -> Option<u16> {
-    let first = service.container_ports().into_iter().find(|(_, protocol)| *protocol == Protocol::Tcp);
+    let tcp = service.container_ports().into_iter().filter(|(_, protocol)| *protocol == Protocol::Tcp);
+    let is_private = |target: u16| service.ports.iter().any(|port| port.target == target && !is_public(port));
+    let first = tcp.min_by_key(|(target, _)| is_private(*target));
     service.octocompose.kubernetes.ingress.as_ref()?.port.or(first.map(|(port, _)| port))
 }
 
@@ -153,7 +167,12 @@ fn policy(scope: &Scope, unit: &UnitSpec) -> Option<Value> {
     let peer = |key: &String| json!({"podSelector": {"matchLabels": {STACK: scope.id, network_label(key): "true"}}});
     let peers: Vec<Value> = service.networks.keys().map(peer).collect();
     let ports = members(unit).flat_map(|member| {
-        let published = member.service.ports.iter().map(|port| (port.target, port.protocol.unwrap_or_default()));
+        let published = member
+            .service
+            .ports
+            .iter()
+            .filter(|port| is_public(port))
+            .map(|port| (port.target, port.protocol.unwrap_or_default()));
         published.chain(ingress_port(&member.service).map(|port| (port, Protocol::Tcp)))
     });
     let rule = |(port, protocol): (u16, Protocol)| json!({"port": port, "protocol": protocol.as_str().to_uppercase()});

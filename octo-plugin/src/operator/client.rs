@@ -6,10 +6,10 @@ use std::time::Duration;
 
 use futures::stream::{self, BoxStream, StreamExt, TryStreamExt};
 use octo_core::event::Reporter;
-use octo_core::model::Stack;
+use octo_core::model::{Stack, Volume};
 use octo_core::operator::{
-    Capabilities, Command, Context, Destination, Finding, Identity, InstanceRef, Io, Layout, LogOptions, LogStream,
-    Operator, OperatorFactory, Prepare, Prepared, Route, Unit, UnitSpec,
+    AnonymousVolume, Capabilities, Command, Context, Destination, Finding, Identity, InstanceRef, Io, Layout,
+    LogOptions, LogStream, Operator, OperatorFactory, Prepare, Prepared, Route, Stray, Unit, UnitSpec,
 };
 use octo_core::store::Store;
 use octo_core::{Error, Result, async_trait};
@@ -237,6 +237,43 @@ impl Operator for Remote {
         match self.fallback("volumes") {
             Some(default) => default.volumes().await,
             None => self.program.call(Request::Volumes {}).await,
+        }
+    }
+
+    async fn remove_volume(&self, key: &str, volume: &Volume) -> Result<bool> {
+        match self.fallback("remove_volume") {
+            Some(default) => default.remove_volume(key, volume).await,
+            None => {
+                self.program.call(Request::RemoveVolume { key: key.to_owned(), volume: Box::new(volume.clone()) }).await
+            }
+        }
+    }
+
+    async fn anonymous_volumes(&self) -> Result<Vec<AnonymousVolume>> {
+        match self.fallback("anonymous_volumes") {
+            Some(default) => default.anonymous_volumes().await,
+            None => self.program.call(Request::AnonymousVolumes {}).await,
+        }
+    }
+
+    async fn remove_anonymous_volume(&self, name: &str) -> Result<bool> {
+        match self.fallback("remove_anonymous_volume") {
+            Some(default) => default.remove_anonymous_volume(name).await,
+            None => self.program.call(Request::RemoveAnonymousVolume { name: name.to_owned() }).await,
+        }
+    }
+
+    async fn strays(&self) -> Result<Vec<Stray>> {
+        match self.fallback("strays") {
+            Some(default) => default.strays().await,
+            None => self.program.call(Request::Strays {}).await,
+        }
+    }
+
+    fn withheld(&self, units: &[UnitSpec]) -> Result<Vec<String>> {
+        match self.fallback("withheld") {
+            Some(default) => default.withheld(units),
+            None => self.program.call_blocking(Request::Withheld { units: units.to_vec() }),
         }
     }
 

@@ -172,6 +172,11 @@ impl Server {
             Request::Begin { units } => encode(operator.begin(&units).await?),
             Request::Resume { unit } => encode(operator.resume(&unit).await?),
             Request::Volumes {} => encode(operator.volumes().await?),
+            Request::RemoveVolume { key, volume } => encode(operator.remove_volume(&key, &volume).await?),
+            Request::AnonymousVolumes {} => encode(operator.anonymous_volumes().await?),
+            Request::RemoveAnonymousVolume { name } => encode(operator.remove_anonymous_volume(&name).await?),
+            Request::Strays {} => encode(operator.strays().await?),
+            Request::Withheld { units } => encode(operator.withheld(&units)?),
             Request::Teardown { volumes } => encode(operator.teardown(volumes).await?),
             Request::Exec { instance, command, io } => {
                 encode(stdio::provide(id, &self.outbox, events, io, |io| operator.exec(&instance, &command, io)).await?)

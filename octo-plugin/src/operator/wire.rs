@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
-use octo_core::model::{Map, Stack};
+use octo_core::model::{Map, Stack, Volume};
 use octo_core::operator::{
     Capabilities, Command, Destination, Identity, InstanceRef, Layout, LogLine, LogOptions, Prepare, UnitSpec,
 };
@@ -19,8 +19,22 @@ pub(super) const VERSION: u32 = 1;
 const MAX_LINE: u64 = 64 << 20;
 
 /// The methods that an operator may leave out.
-pub(super) const OPTIONAL: [&str; 9] =
-    ["check", "render", "prepare", "begin", "resume", "volumes", "teardown", "run", "reach"];
+pub(super) const OPTIONAL: [&str; 14] = [
+    "check",
+    "render",
+    "withheld",
+    "prepare",
+    "begin",
+    "resume",
+    "volumes",
+    "remove_volume",
+    "anonymous_volumes",
+    "remove_anonymous_volume",
+    "strays",
+    "teardown",
+    "run",
+    "reach",
+];
 
 /// One line, in either direction. It is about the call `id`.
 #[derive(Default, Serialize, Deserialize)]
@@ -88,10 +102,15 @@ pub(super) enum Request {
     Logs { instance: InstanceRef, options: LogOptions, cursor: Option<Value> },
     Check { stack: Box<Stack>, services: Vec<String> },
     Render { units: Vec<UnitSpec> },
+    Withheld { units: Vec<UnitSpec> },
     Prepare { request: Box<Prepare> },
     Begin { units: Vec<UnitSpec> },
     Resume { unit: Identity },
     Volumes {},
+    RemoveVolume { key: String, volume: Box<Volume> },
+    AnonymousVolumes {},
+    RemoveAnonymousVolume { name: String },
+    Strays {},
     Teardown { volumes: bool },
     Exec { instance: InstanceRef, command: Command, io: Streams },
     Run { unit: Box<UnitSpec>, io: Streams },
@@ -114,7 +133,9 @@ impl Request {
 
     /// Whether it changes something at the backend, and so may rightly take long.
     pub fn is_work(&self) -> bool {
-        use Request::{Apply, Begin, Lock, Prepare, Remove, Resume, Stop, Teardown};
+        use Request::{
+            Apply, Begin, Lock, Prepare, Remove, RemoveAnonymousVolume, RemoveVolume, Resume, Stop, Teardown,
+        };
         matches!(
             self,
             Apply { .. }
@@ -123,6 +144,8 @@ impl Request {
                 | Prepare { .. }
                 | Begin { .. }
                 | Resume { .. }
+                | RemoveVolume { .. }
+                | RemoveAnonymousVolume { .. }
                 | Teardown { .. }
                 | Lock { .. }
         )

@@ -1,4 +1,4 @@
-//! A service for tests: `octo-fixture PORT VERSION [--sick]` serves HTTP on every address.
+//! A service for tests: `octo-fixture ADDRESS VERSION [--sick]` serves HTTP at `HOST:PORT`, or a bare port on every address.
 //!
 //! | path | answer |
 //! |---|---|
@@ -28,12 +28,12 @@ fn main() -> io::Result<ExitCode> {
     let args: Vec<String> = std::env::args().skip(1).collect();
     match args.iter().map(String::as_str).collect::<Vec<_>>()[..] {
         ["--check", port] => check(port),
-        [port, version] => serve(port, version),
-        [port, version, "--sick"] => {
+        [address, version] => serve(address, version),
+        [address, version, "--sick"] => {
             SICK.store(true, SeqCst);
-            serve(port, version)
+            serve(address, version)
         }
-        _ => Err(io::Error::other("usage: octo-fixture PORT VERSION [--sick] | --check PORT")),
+        _ => Err(io::Error::other("usage: octo-fixture ADDRESS VERSION [--sick] | --check PORT")),
     }
 }
 
@@ -48,10 +48,11 @@ extern "C" fn note_signal(_: nix::libc::c_int) {
     ENDING.store(true, SeqCst);
 }
 
-fn serve(port: &str, version: &str) -> io::Result<ExitCode> {
+fn serve(address: &str, version: &str) -> io::Result<ExitCode> {
+    let (host, port) = address.rsplit_once(':').unwrap_or(("0.0.0.0", address));
     // SAFETY: the handler only stores to an atomic.
     unsafe { signal(Signal::SIGTERM, SigHandler::Handler(note_signal)) }?;
-    let listener = TcpListener::bind(format!("0.0.0.0:{port}"))?;
+    let listener = TcpListener::bind(format!("{host}:{port}"))?;
     listener.set_nonblocking(true)?;
     let name = format!("{version} {:x}", SystemTime::now().duration_since(UNIX_EPOCH).unwrap_or_default().as_nanos());
     println!("{version} listening on {port}");

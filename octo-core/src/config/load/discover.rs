@@ -9,6 +9,7 @@ use crate::config::read::dotenv::EnvFile;
 use crate::config::variables::Variables;
 use crate::config::{Source, StackFile};
 use crate::model::Map;
+use crate::operator::Origin;
 use crate::{Environment, Error, Result};
 
 const EXTENSIONS: [&str; 4] = ["yaml", "yml", "json", "toml"];
@@ -165,18 +166,34 @@ pub(super) fn with_env_files(
 
 /// The project's name from what the caller gave, else from what the files say, else from the folder.
 pub(super) fn project_name(source: &Source, found: &Discovery, written: Option<&str>) -> Result<String> {
-    let normal = |name: &str| {
-        let name: String = name.to_lowercase().matches(|c| matches!(c, 'a'..='z' | '0'..='9' | '_' | '-')).collect();
-        name.trim_start_matches(['_', '-']).to_owned()
-    };
     let given = source.project.as_deref().or(found.environment.non_empty("COMPOSE_PROJECT_NAME"));
     let folder = found.dir.file_name().unwrap_or_default().to_string_lossy();
     let text = given.or(written.filter(|name| !name.is_empty())).unwrap_or(&folder);
-    let name = normal(text);
+    let name = normal_name(text);
     if name.is_empty() || name.len() > 128 || given.is_some_and(|given| given != name) {
         return Err(Error::config(format!("`{}` can't be a project's name", crate::config::brief(text))).with_hint(
             "set `name` or -p to lower-case letters, digits, `_` and `-`, beginning with a letter or digit",
         ));
     }
     Ok(name)
+}
+
+/// `text` with only what a project's name may hold.
+pub(super) fn normal_name(text: &str) -> String {
+    let name: String = text.to_lowercase().matches(|c| matches!(c, 'a'..='z' | '0'..='9' | '_' | '-')).collect();
+    name.trim_start_matches(['_', '-']).to_owned()
+}
+
+/// The origin of `files`, whose folder is `dir`.
+///
+/// The system gives the current folder with its links followed. PWD has it as the user named it.
+pub(super) fn origin(source: &Source, dir: &Path, files: &[StackFile], caller: &Environment) -> Origin {
+    let through_pwd = || {
+        let (steps_up, below) =
+            source.dir.ancestors().enumerate().find_map(|(up, above)| Some((up, dir.strip_prefix(above).ok()?)))?;
+        let named = clean(&Path::new(caller.non_empty("PWD")?).ancestors().nth(steps_up)?.join(below));
+        (named.is_absolute() && named.canonicalize().ok()? == dir.canonicalize().ok()?).then_some(named)
+    };
+    let files = files.iter().map(|file| file.path().strip_prefix(dir).unwrap_or(file.path()));
+    Origin::new(through_pwd().unwrap_or_else(|| dir.to_owned()), files)
 }

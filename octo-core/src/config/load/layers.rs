@@ -1,5 +1,6 @@
 //! Opens each file of a stack once, in order, and merges them into one tree.
 
+use std::cell::Cell;
 use std::collections::{BTreeSet, HashMap, HashSet};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -60,6 +61,8 @@ pub(super) struct Loader<'a> {
     pub mentioned: HashSet<String>,
     /// The entries of `configs` that included files have.
     pub chart_values: HashSet<String>,
+    /// The values into which a variable was substituted.
+    pub substituted: HashSet<At>,
     /// The files that `extends` has opened.
     pub extended: HashMap<PathBuf, Node>,
     /// Go on past a remote file that can't be trusted, to find more keys.
@@ -84,6 +87,7 @@ impl<'a> Loader<'a> {
             lock: None,
             mentioned: HashSet::new(),
             chart_values: HashSet::new(),
+            substituted: HashSet::new(),
             extended: HashMap::new(),
             keys_only: false,
             variables: Arc::new(Variables { environment: found.environment.clone(), prompted }),
@@ -296,7 +300,9 @@ impl<'a> Loader<'a> {
             return Err(error.with_hint("begin it with `services:`"));
         }
         let file = self.files.of(document.at);
-        let lookup = |name: &str| file.variables.get(name);
+        let has_substituted = Cell::new(false);
+        let lookup =
+            |name: &str| file.variables.get(name).inspect(|value| has_substituted.update(|had| had || value.is_some()));
         let literal = if file.plain { untemplated_values(document) } else { HashSet::new() };
         document.each_scalar(&mut |text, style, at| {
             let braces = text.contains("{{");
@@ -321,6 +327,7 @@ impl<'a> Loader<'a> {
                     Ok(done) => (*text, templates) = (unescape(&done).into(), false),
                     Err(error) => self.reports.error(self.files.locate(at, error)),
                 }
+                self.substituted.extend(has_substituted.take().then_some(at));
                 for name in interpolation.unset.into_iter().filter(|name| self.warned.insert(name.clone())) {
                     // The rest of a password after a `$` looks like a name, so it is hidden where the line is.
                     let place = self.files.place(at);

@@ -18,10 +18,10 @@ use super::files::{self, Files, Location};
 use super::keys::{CONFIG, ROOT, SERVICE};
 use super::limits::{Reports, SERVICES};
 use super::template::{Context, Scope};
-use super::tree::Node;
+use super::tree::{At, Node};
 use super::typed::Reader;
 use super::variables::Variables;
-use super::{Inputs, Loaded, Source};
+use super::{Inputs, Loaded, Located, Source};
 use crate::model::{Chart, Map};
 use crate::plugin::{self, Fetch};
 use crate::{Environment, Error, Result};
@@ -41,6 +41,8 @@ pub(super) struct Merged {
     pub mentioned: HashSet<String>,
     /// The entries of `configs` that included files have.
     pub chart_values: HashSet<String>,
+    /// The values into which a variable was substituted.
+    pub substituted: HashSet<At>,
     /// Env files, label files and config templates. `None` where there is no such file.
     pub attachments: HashMap<PathBuf, Result<Option<Attachment>>>,
     /// The content of each of `repos.files`.
@@ -73,7 +75,7 @@ pub(super) struct Attachment {
 }
 
 /// The stack's folder and the project's name, as far as they can be told when the files don't load.
-pub(crate) fn locate(source: &Source, environment: &Environment) -> (PathBuf, Option<String>) {
+pub(crate) fn locate(source: &Source, environment: &Environment) -> Located {
     // A broken `.env` or a missing `--env` file must not hide the folder.
     let bare = || {
         let source = Source { env: None, env_files: vec![], ..source.clone() };
@@ -86,12 +88,20 @@ pub(crate) fn locate(source: &Source, environment: &Environment) -> (PathBuf, Op
         .or_else(|_| bare().map(|found| (found, false)))
     {
         Ok(found) => found,
-        Err(_) => return (files::clean(&source.dir), given),
+        Err(_) => {
+            let dir = files::clean(&source.dir);
+            let origin = discover::origin(source, &dir, &[], environment);
+            return Located { dir, origin, given_name: given, likely_name: None };
+        }
     };
     let mut loader = Loader::new(source, &found, BTreeSet::new());
     let written = loader.open_given().ok().filter(|name| whole && !name.is_empty() && !loader.may_be_named_elsewhere());
-    let given = given.or(found.environment.non_empty("COMPOSE_PROJECT_NAME").map(str::to_owned));
-    (found.dir.clone(), given.or(written))
+    Located {
+        dir: found.dir.clone(),
+        origin: discover::origin(source, &found.dir, &found.files, environment),
+        given_name: given.or(found.environment.non_empty("COMPOSE_PROJECT_NAME").map(str::to_owned)),
+        likely_name: written,
+    }
 }
 
 /// The `key` URLs that includes name, from the local files and from the remote ones that are already trusted.
@@ -131,6 +141,7 @@ pub(crate) async fn load(source: &Source, inputs: &Inputs<'_>) -> Result<Loaded>
         charts: loader.charts,
         mentioned: loader.mentioned,
         chart_values: loader.chart_values,
+        substituted: loader.substituted,
         attachments: HashMap::new(),
         repo_files: Map::new(),
         cache_dir: inputs.cache_dir.clone(),
@@ -154,6 +165,8 @@ pub(crate) async fn load(source: &Source, inputs: &Inputs<'_>) -> Result<Loaded>
     Ok(Loaded {
         name: early.name,
         dir: found.dir.clone(),
+        origin: discover::origin(source, &found.dir, &found.files, inputs.environment),
+        naming: early.naming,
         settings: early.settings,
         local_secrets: early.local_secrets,
         operators: early.operators,

@@ -1,8 +1,9 @@
 //! What is needed to open the operators, read before anything is known about them.
 
 use super::Merged;
-use super::discover::{Discovery, project_name};
+use super::discover::{Discovery, normal_name, project_name};
 use crate::Result;
+use crate::config::Naming;
 use crate::config::keys::ROOT;
 use crate::config::limits::Reports;
 use crate::config::resolve::{has_image, is_switched_off, may_run};
@@ -23,6 +24,7 @@ const BUILT_IN: [(&[&str], &[&str]); 3] = [
 
 pub(super) struct Early {
     pub name: String,
+    pub naming: Naming,
     pub settings: Settings,
     pub local_secrets: Map<Secret>,
     pub operators: Map<Program>,
@@ -36,6 +38,11 @@ pub(super) fn read(merged: &Merged, found: &Discovery) -> Result<Early> {
     let name = project_name(&merged.source, found, text.as_deref()).map_err(|error| {
         error.at(written.filter(|_| merged.source.project.is_none()).map(|name| merged.files.place(name.at)))
     })?;
+
+    let naming = Naming {
+        by_user: merged.source.project.is_some() || found.environment.non_empty("COMPOSE_PROJECT_NAME").is_some(),
+        by_files: text.is_some_and(|text| normal_name(&text) == name),
+    };
 
     let context = Context::early(merged, &name);
     let mut reader = Reader::new(&context, Scope::default(), &mut reports);
@@ -69,7 +76,7 @@ pub(super) fn read(merged: &Merged, found: &Discovery) -> Result<Early> {
         tree.entries_at(&["secrets"]).filter(|(_, secret)| secret.get("file").or(secret.get("environment")).is_some());
     let local_secrets =
         local.map(|(key, _)| (key.to_owned(), reader.typed_at(tree, &ROOT, &["secrets", key]))).collect();
-    Ok(Early { name, settings, local_secrets, operators })
+    Ok(Early { name, naming, settings, local_secrets, operators })
 }
 
 fn default_operator(context: &Context<'_>) -> Result<&'static str> {
@@ -107,6 +114,12 @@ fn keep_own_keys(
     reports: &mut Reports,
 ) {
     let Some((_, own)) = BUILT_IN.iter().find(|(names, _)| names.contains(&operator)) else { return };
+    // Leaving this one out would start on this machine what was meant for another.
+    let is_remote = |host: &str| !host.is_empty() && !host.starts_with("unix:");
+    if operator == FOR_PROCESSES && keys.get("host").and_then(|host| host.as_str()).is_some_and(is_remote) {
+        let error = merged.error(&[path, &["host"]].concat(), "baremetal can't run a stack on another machine");
+        reports.error(error.with_hint("run octoctl there; to run it here, add `--set octoctl.host=`"));
+    }
     let known = || BUILT_IN.iter().flat_map(|(_, keys)| keys.iter().copied());
     keys.retain(|key, _| own.contains(&key.as_str()) || !known().any(|other| other == key));
     let core = ["operator", "targets", "repos", "secrets", "prompts", "notify", "engine"];

@@ -56,7 +56,7 @@ pub(super) fn resolve(loaded: &Loaded, placements: &Map<Placement>, scale: &Map<
     }
     reports.check()?;
     let repo_files = context.repo_files.take().into_values().collect();
-    Ok(Resolved { stack, warnings: reports.warnings, repo_files })
+    Ok(Resolved { stack, warnings: reports.warnings, from_variables: context.from_variables.take(), repo_files })
 }
 
 impl<'a> Resolver<'_, 'a> {

@@ -48,17 +48,25 @@ impl Resolver<'_, '_> {
     }
 
     /// Gives a resource Compose's name for it at the backend, unless it has one.
-    fn name(&self, name: &mut String, key: &str, external: bool) {
-        if name.is_empty() {
-            *name = if external { key.to_owned() } else { format!("{}_{key}", self.stack.name) };
+    fn name(&mut self, name: &mut String, section: &str, key: &str, external: bool) {
+        if !name.is_empty() {
+            return;
         }
+        let merged = self.context.merged;
+        // The key would name something of another's that the user never meant.
+        let paths: [&[&str]; 2] = [&[section, key, "name"], &[section, key, "external", "name"]];
+        if let Some(path) = paths.into_iter().find(|path| external && merged.tree.find(path).is_some()) {
+            let error = merged.error(path, format!("the name of the external `{key}` is empty"));
+            self.reports.error(error.with_hint("set the variable that gives it, or remove `name`"));
+        }
+        *name = if external { key.to_owned() } else { format!("{}_{key}", self.stack.name) };
     }
 
     pub(super) fn add_resources(&mut self) {
         for (key, users) in self.users(|service| service.networks.keys().map(String::as_str).collect()) {
             if key == "default" || self.declared("networks", &key, &users).is_some() {
                 let mut network: Network = self.resource("networks", &key);
-                self.name(&mut network.name, &key, network.external);
+                self.name(&mut network.name, "networks", &key, network.external);
                 self.stack.networks.insert(key, network);
             }
         }
@@ -67,7 +75,7 @@ impl Resolver<'_, '_> {
         {
             if self.declared("volumes", &key, &users).is_some() {
                 let mut volume: Volume = self.resource("volumes", &key);
-                self.name(&mut volume.name, &key, volume.external);
+                self.name(&mut volume.name, "volumes", &key, volume.external);
                 self.stack.volumes.insert(key, volume);
             }
         }
@@ -87,7 +95,7 @@ impl Resolver<'_, '_> {
         }
         Normalizer { files, reports: &mut self.reports }.run(&mut node, &CONFIG, &key);
         let mut config: Config = self.reader(Scope::default()).typed(&node, &CONFIG, &key);
-        self.name(&mut config.name, &key, config.external);
+        self.name(&mut config.name, "configs", &key, config.external);
         let sources =
             [config.file.is_some(), node.get("content").is_some(), config.environment.is_some(), config.external];
         if self.reports.faults == errors && sources.iter().filter(|given| **given).count() != 1 {
@@ -125,7 +133,9 @@ impl Resolver<'_, '_> {
             (Some(content), ..) => context.text(content, scope)?,
             (_, Some(variable), _) => {
                 let unset = || Error::config(format!("the config's variable {} is not set", brief(variable)));
-                context.merged.files.of(node.at).variables.get(variable)?.ok_or_else(unset)?
+                let value = context.merged.files.of(node.at).variables.get(variable)?.ok_or_else(unset)?;
+                context.from_variables.borrow_mut().insert(value.clone());
+                value
             }
             (_, _, Some(path)) if config.template => {
                 let file = self.attachment(path)?.ok_or_else(|| files::missing(path))?;
@@ -163,7 +173,7 @@ impl Resolver<'_, '_> {
             let errors = self.reports.faults;
             let mut secret: Secret = self.resource("secrets", &key);
             wanted.extend(context.secrets.take());
-            self.name(&mut secret.name, &key, secret.external);
+            self.name(&mut secret.name, "secrets", &key, secret.external);
             secret.prompt.take_if(|question| question == "false");
             if secret.prompt.as_deref() == Some("true") {
                 secret.prompt = Some(key.clone());

@@ -172,6 +172,7 @@ impl<'a> Resolver<'_, 'a> {
             });
             self.reports.keep(outcome.map_err(|error| context.merged.files.locate(entry.at, error)));
         }
+        context.from_variables.borrow_mut().extend(values.values().cloned());
         values
     }
 }

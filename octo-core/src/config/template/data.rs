@@ -21,6 +21,9 @@ impl Context<'_> {
     /// What `node` is to a template.
     fn value_of(&self, node: &Node, scope: Scope) -> Outcome<Value> {
         self.read.borrow_mut().insert(node.at);
+        if self.merged.substituted.contains(&node.at) {
+            self.note_variable_read();
+        }
         Ok(match &node.data {
             Data::Null => Value::Nil,
             Data::Scalar(text, Style::Plain) => Value::Plain(text.clone()),
@@ -64,7 +67,9 @@ impl Context<'_> {
         };
         Ok(match (object, key) {
             (Object::Root, _) => return self.root(key, scope),
-            (Object::Env, _) => self.merged.variables.get(key)?.map(Value::string),
+            (Object::Env, _) => {
+                self.merged.variables.get(key)?.inspect(|_| self.note_variable_read()).map(Value::string)
+            }
             (Object::Configs, _) => self.child(Some(&self.configs), key, owned(key))?,
             (Object::Services, _) => {
                 self.index_of(key).map(|index| Value::Tree(self.services[index].node.clone(), owned(key)))
@@ -167,7 +172,9 @@ impl Context<'_> {
                 Object::Repos => of(tree.get("repos")),
                 Object::RepoFiles => of(tree.find(&["repos", "files"])),
                 Object::RepoFile(_) => fixed(&["path", "url"]),
-                Object::Service => fixed(&["configs", "name", "port", "ports", "replica", "secrets", "volumes"]),
+                Object::Service => {
+                    fixed(&["address", "configs", "host", "name", "port", "ports", "replica", "secrets", "volumes"])
+                }
                 Object::Ports => self.port_names(own()?)?,
                 Object::EndpointPorts(service, _) => self.port_names(*service)?,
                 Object::Mounted(section) => self.mounted(own()?, section, scope)?.into_keys().collect(),

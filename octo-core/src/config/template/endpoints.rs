@@ -8,12 +8,18 @@ use crate::config::keys::{ROOT, SERVICE};
 use crate::config::limits::Reports;
 use crate::config::typed::Reader;
 use crate::deferred::Value as Late;
-use crate::model::{FileReference, Map, Mount, MountKind, Service};
+use crate::model::{FileReference, Map, Mount, MountKind, Port, Service};
 use crate::operator::{Layout, Placement};
 use crate::text::dns_label;
 use crate::{Error, Result};
 
 const LOOPBACK: &str = "127.0.0.1";
+const EVERY_ADDRESS: &str = "0.0.0.0";
+
+/// `HOST:PORT`, with an IPv6 address in brackets.
+fn address(host: &str, port: impl std::fmt::Display) -> String {
+    if host.contains(':') { format!("[{host}]:{port}") } else { format!("{host}:{port}") }
+}
 
 impl Context<'_> {
     /// The keys of a service that decide its addresses.
@@ -82,12 +88,32 @@ impl Context<'_> {
             "name" | "Name" => Value::string(self.services[index].name),
             "replica" => self.replica(scope)?,
             "port" => return self.own_port(index, None, scope),
+            "host" => Value::string(self.own_host(index)?),
+            "address" => {
+                let Some(port) = self.own_port(index, None, scope)? else { return Ok(None) };
+                Value::string(address(&self.own_host(index)?, port.text().unwrap_or_default()))
+            }
             "ports" => Object::Ports.into(),
             "volumes" => Object::Mounted("volumes").into(),
             "secrets" => Object::Mounted("secrets").into(),
             "configs" => Object::Mounted("configs").into(),
             _ => return Ok(None),
         }))
+    }
+
+    /// The address on which a replica must listen: that of its first port.
+    fn own_host(&self, index: usize) -> Result<String> {
+        if !self.placement(index)?.layout.is_host() {
+            return Ok(EVERY_ADDRESS.to_owned());
+        }
+        let shape = self.shape(index)?;
+        let Some(first) = self.find_port(&shape, None)? else { return Ok(LOOPBACK.to_owned()) };
+        if self.is_behind_front(index, first)? {
+            return Ok(LOOPBACK.to_owned());
+        }
+        let published = shape.ports.iter().filter(|port| port.target == first).map(Port::host);
+        let widest = published.min_by_key(|host| !host.is_unspecified());
+        Ok(widest.map_or(LOOPBACK.to_owned(), |host| host.to_string()))
     }
 
     fn replica(&self, scope: Scope) -> Result<Value> {
@@ -170,10 +196,7 @@ impl Context<'_> {
             "host" if self.is_near(index, scope)? => Some(Value::string(self.near_host(index, replica)?)),
             "host" => first()?.map(|(host, _)| Value::string(host)),
             "port" => first()?.map(|(_, port)| Value::plain(port)),
-            "address" => first()?.map(|(host, port)| match host.contains(':') {
-                true => Value::string(format!("[{host}]:{port}")),
-                false => Value::string(format!("{host}:{port}")),
-            }),
+            "address" => first()?.map(|(host, port)| Value::string(address(&host, port))),
             "ports" => Some(Object::EndpointPorts(index, replica).into()),
             "instances" if replica.is_none() => {
                 let count = self.shape(index)?.replicas();

@@ -131,6 +131,12 @@ pub(super) struct Context<'a> {
     pub secrets: RefCell<BTreeSet<String>>,
     /// The path and content of each of `repos.files` that has been rendered.
     pub repo_files: RefCell<BTreeMap<String, (PathBuf, Vec<u8>)>>,
+    /// The final texts that were made from a variable or an env file.
+    pub from_variables: RefCell<BTreeSet<String>>,
+    /// Rises whenever a template reads a variable, or a value that was made from one.
+    variable_reads: Cell<usize>,
+    /// The renderings during which it rose.
+    read_variables: RefCell<HashSet<Rendering>>,
     index: HashMap<&'a str, usize>,
     parsed: RefCell<HashMap<Arc<str>, Rc<Template>>>,
     /// `None` while a template is being rendered, which is how a circle shows.
@@ -154,6 +160,9 @@ impl<'a> Context<'a> {
             read: RefCell::default(),
             secrets: RefCell::default(),
             repo_files: RefCell::default(),
+            from_variables: RefCell::default(),
+            variable_reads: Cell::new(0),
+            read_variables: RefCell::default(),
             parsed: RefCell::default(),
             rendered: RefCell::default(),
             depth: Cell::new(0),
@@ -173,10 +182,29 @@ impl<'a> Context<'a> {
 
     /// A scalar's final text.
     pub fn text(&self, node: &Node, scope: Scope) -> Result<String> {
-        match &node.data {
-            Data::Scalar(source, Style::Template) => self.finish(source, scope, &|_| self.merged.files.place(node.at)),
-            _ => Ok(node.text().unwrap_or_default().to_owned()),
+        let reads = self.variable_reads.get();
+        let text = match &node.data {
+            Data::Scalar(source, Style::Template) => {
+                self.finish(source, scope, &|_| self.merged.files.place(node.at))?
+            }
+            _ => node.text().unwrap_or_default().to_owned(),
+        };
+        if self.variable_reads.get() > reads || self.merged.substituted.contains(&node.at) {
+            self.from_variables.borrow_mut().insert(text.clone());
         }
+        Ok(text)
+    }
+
+    /// Notes that `parts` were made from a variable, if the `whole` that they were cut from was.
+    pub fn note_parts<'p>(&self, whole: &str, parts: impl IntoIterator<Item = &'p String>) {
+        let mut from_variables = self.from_variables.borrow_mut();
+        if from_variables.contains(whole) {
+            from_variables.extend(parts.into_iter().cloned());
+        }
+    }
+
+    fn note_variable_read(&self) {
+        self.variable_reads.update(|reads| reads + 1);
     }
 
     /// What the whole file `name` renders to.
@@ -210,13 +238,22 @@ impl<'a> Context<'a> {
         let known = self.rendered.borrow().get(&key).cloned();
         let line = Cell::new(1);
         let outcome = match known {
-            Some(Some(value)) => self.budget.spend(1, 0).map(|()| value).map_err(Fault::from),
+            Some(Some(value)) => {
+                if self.read_variables.borrow().contains(&key) {
+                    self.note_variable_read();
+                }
+                self.budget.spend(1, 0).map(|()| value).map_err(Fault::from)
+            }
             Some(None) => Err(Error::config("this value is made from itself, through templates")
                 .with_hint("write one of the values in the circle without a template")
                 .into()),
             None => {
                 self.rendered.borrow_mut().insert(key.clone(), None);
+                let reads = self.variable_reads.get();
                 let outcome = self.parse(source, &line).and_then(|template| template.run(self, scope, &line));
+                if self.variable_reads.get() > reads {
+                    self.read_variables.borrow_mut().insert(key.clone());
+                }
                 match &outcome {
                     Ok(value) => self.rendered.borrow_mut().insert(key, Some(value.clone())),
                     Err(_) => self.rendered.borrow_mut().remove(&key),

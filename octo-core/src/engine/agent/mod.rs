@@ -6,6 +6,7 @@ mod client;
 mod control;
 mod front;
 mod notify;
+mod ports;
 mod probes;
 mod proxy;
 mod restarts;
@@ -22,6 +23,7 @@ use tokio::time::{Instant, MissedTickBehavior, timeout};
 use self::control::{Call, Control, Request};
 use self::front::Front;
 use self::notify::Notifiers;
+use self::ports::Ports;
 use self::probes::Probes;
 use self::restarts::Restarts;
 use self::schedules::Schedules;
@@ -74,7 +76,8 @@ impl Deployment {
         let restarts = !can.restarts && entry.service.restart_policy() != Restart::No;
         let schedules =
             own.actions.values().any(|action| action.schedule.is_some() && !self.backend_schedules(entry, action));
-        schedules || (entry.replicas() > 0 && !entry.is_job() && (probes || restarts))
+        let guards = entry.replicas() > 0 && !entry.is_job() && self.has_private_port(entry);
+        schedules || guards || (entry.replicas() > 0 && !entry.is_job() && (probes || restarts))
     }
 }
 
@@ -106,6 +109,7 @@ struct Agent {
     trouble: Option<Error>,
     lookout: Lookout,
     front: Front,
+    ports: Ports,
     probes: Probes,
     restarts: Restarts,
     schedules: Schedules,
@@ -123,6 +127,7 @@ impl Agent {
             trouble: None,
             lookout: Lookout::default(),
             front: Front::default(),
+            ports: Ports::default(),
             probes: Probes::default(),
             restarts: Restarts::default(),
             schedules: Schedules::default(),
@@ -246,6 +251,9 @@ impl Agent {
         }
         self.schedules.run_due(self.duty.as_ref(), &self.tracker.intent);
         self.front.bind_missing();
+        if let Some((duty, snapshot)) = self.duty.as_ref().zip(self.snapshot.as_deref()) {
+            self.ports.guard(duty, snapshot);
+        }
         if overdue || self.restarts.are_waiting() {
             self.pass().await;
         }

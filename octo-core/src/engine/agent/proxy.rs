@@ -112,8 +112,7 @@ async fn pass(mut client: TcpStream, port: u16, turn: usize, pool: Arc<Pool>) ->
             sleep(RETRY).await;
             continue;
         };
-        if let Ok(Ok(mut server)) = timeout(CONNECT_LIMIT, TcpStream::connect((route.host.as_str(), route.port))).await
-        {
+        if let Ok(Ok(mut server)) = timeout(CONNECT_LIMIT, route.connect_for(&client)).await {
             client.set_nodelay(true)?;
             server.set_nodelay(true)?;
             return tokio::io::copy_bidirectional_with_sizes(&mut client, &mut server, BUFFER, BUFFER).await.map(drop);

@@ -82,13 +82,7 @@ impl Pinning<'_> {
         revision.entries = entries.into_iter().map(|(name, entry)| (name, Arc::new(entry))).collect();
         revision.stack = Stack { services: Map::new(), rendered: Map::new(), ..self.stack.clone() };
         if let Some(previous) = self.previous {
-            let stays = |name: &String| !chosen(name) || self.stack.inactive.contains(name);
-            let carried = previous.entries.iter().filter(|(name, _)| stays(name));
-            let carried: Vec<_> = carried.map(|(name, entry)| (name.clone(), entry.clone())).collect();
-            if !carried.is_empty() {
-                revision.tools = previous.tools.clone().into_iter().chain(revision.tools).collect();
-            }
-            revision.entries.extend(carried);
+            revision.carry(previous, |name| !chosen(name) || self.stack.inactive.contains(name));
         }
         Ok(revision)
     }

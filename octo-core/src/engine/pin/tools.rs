@@ -112,7 +112,8 @@ impl Pinning<'_> {
                 insecure: source.insecure,
                 cached_only: self.depth == Depth::Look,
             };
-            let installed = engine.plugins("install a tool")?.install(&request, &engine.reporter).await;
+            let installed =
+                engine.plugins("install a tool")?.install(&request, self.project.deployment.reporter()).await;
             return Ok(installed.map_err(|error| error.context(tool))?.map(|installed| installed.path));
         }
         let program = if tool.contains('/') { tool.to_owned() } else { format!("octo-tool-{tool}") };

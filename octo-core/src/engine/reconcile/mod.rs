@@ -31,6 +31,11 @@ impl Project {
     /// [`AgentHost`](super::AgentHost) it is also the agent. Trouble goes to the reporter as warnings; it is an error
     /// only if the files are refused and nothing has run before, or if it can't listen.
     pub async fn reconcile(&self, options: &ReconcileOptions) -> Result<()> {
+        // A backend that is lost is waited for, and each change checks again.
+        match self.deployment().check_origin().await {
+            Err(error) if error.kind() == ErrorKind::Usage && !options.report_only => return Err(error),
+            _ => {}
+        }
         let metrics = Mutex::new(Metrics::new(self.deployment()));
         let listener = metrics::listen(options.listen).await?;
         let control = Loop {

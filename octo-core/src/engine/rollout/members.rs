@@ -117,6 +117,15 @@ impl Rollout<'_> {
             self.deployment.front_hold(&entry.name, &[]).await?;
         }
 
+        // The backend deletes the instances that it replaces, and their logs with them.
+        for seen in own.iter().filter(|_| action != Action::Restart) {
+            if seen.unit.identity.hash != identity.hash {
+                self.change.archive.keep_to_the_end(seen).await;
+            } else if seen.unit.desired.is_none_or(|count| count >= entry.replicas()) {
+                self.change.archive.keep(seen).await;
+            }
+        }
+
         let spec = self.runner.spec(entry, &identity)?;
         let had = own
             .first()
@@ -190,7 +199,7 @@ impl Rollout<'_> {
         }
         all(plain.iter().map(|slot| self.admit(entry, slot, expectation)).collect()).await?;
 
-        let may_overlap = entry.overlap_obstacle(target).is_none() && !entry.is_job();
+        let may_overlap = entry.overlap_obstacle(target, live()).is_none() && !entry.is_job();
         let starts_first = may_overlap && (config.order == Some(UpdateOrder::StartFirst) || blocks_front);
         let at_once =
             config.parallelism.filter(|count| *count > 0).or(config.parallelism.map(|_| u32::MAX)).unwrap_or(1);

@@ -1,10 +1,12 @@
 //! Carries a plan out: every service at once, each waiting only for what it must.
 
+mod exposure;
 mod members;
 mod ports;
 mod ready;
 mod steps;
 mod tidy;
+mod writers;
 
 use std::collections::BTreeSet;
 use std::sync::{Arc, Mutex};
@@ -14,6 +16,7 @@ use futures::stream::FuturesUnordered;
 use tokio::sync::watch;
 use tokio_util::sync::CancellationToken;
 
+use self::exposure::PortWatch;
 use super::change::{Change, cancelled};
 use super::observer::Snapshot;
 use super::plan::{Course, Mode};
@@ -41,6 +44,16 @@ pub(super) struct Failure {
     pub error: Error,
 }
 
+/// What has gone wrong in a rollout.
+#[derive(Default)]
+struct Troubles {
+    /// The first that is a reason to go back.
+    failure: Option<Failure>,
+    /// Others that the user must hear of.
+    ailing: Vec<Error>,
+    services: BTreeSet<String>,
+}
+
 /// One plan under way.
 pub(super) struct Rollout<'a> {
     change: &'a Change,
@@ -60,6 +73,7 @@ pub(super) struct Rollout<'a> {
     abort: CancellationToken,
     /// Handed to replicas behind the front.
     ports: Mutex<BTreeSet<u16>>,
+    port_watch: PortWatch<'a>,
 }
 
 /// The services that start something, with their entries.
@@ -87,7 +101,11 @@ impl<'a> Rollout<'a> {
         let dependencies = starting(course, runner).flat_map(|(_, entry)| &entry.service.depends_on);
         let awaited = dependencies.filter(|(_, on)| on.condition.unwrap_or_default() != Condition::Started);
         let (deployment, abort) = (&change.deployment, CancellationToken::new());
+        let covered = course.plan.services.iter().filter_map(|planned| runner.revision.entries.get(&planned.name));
+        let port_watch =
+            PortWatch::over(covered.map(AsRef::as_ref).filter(|it| deployment.has_private_port(it)).collect());
         Self {
+            port_watch,
             change,
             deployment,
             runner,
@@ -117,29 +135,24 @@ impl<'a> Rollout<'a> {
             .iter()
             .filter(|planned| planned.action == Action::Remove)
             .map(|planned| planned.name.clone());
-        let (in_the_way, others): (Vec<String>, Vec<String>) = removed.partition(|name| self.is_in_the_way(name));
+        let (mut in_the_way, others): (Vec<String>, Vec<String>) = removed.partition(|name| self.is_in_the_way(name));
+        in_the_way.extend(self.handing_over());
         self.halt().services(&in_the_way, &self.before).await.map_err(whole)?;
 
-        let each = |planned: &'a PlannedService| async move { (planned, self.service(planned).await) };
-        let mut running: FuturesUnordered<_> = self.course.plan.services.iter().map(each).collect();
-        let (mut failure, mut ailing) = (None, vec![]);
-        while let Some((planned, result)) = running.next().await {
-            self.reach(&planned.name, if result.is_ok() { Stage::Ready } else { Stage::Failed });
-            let Some(error) = result.err().filter(|error| error.kind() != ErrorKind::Cancelled) else { continue };
-            self.deployment.reporter().phase(&planned.name, Phase::Failed, "");
-            let entry = self.runner.revision.entries.get(&planned.name);
-            let goes_on = entry
-                .is_some_and(|entry| entry.service.update_config().failure_action == Some(FailureAction::Continue));
-            let is_bystander = planned.action == Action::Keep && !entry.is_some_and(|entry| self.is_unproved(entry));
-            if is_bystander || !self.mode.runs_steps() {
-                ailing.push(error);
-            } else {
-                failure.get_or_insert(Failure { service: Some(planned.name.clone()), error });
-                if !goes_on {
-                    self.abort.cancel();
-                }
+        let mut troubles = tokio::select! {
+            troubles = self.roll_all() => troubles,
+            never = self.watch_ports() => match never {},
+        };
+        let looked = self.last_look_at_ports(troubles.failure.is_some()).await;
+        for planned in &self.course.plan.services {
+            if let Err(error) = self.port_watch.verdict(&planned.name)
+                && !troubles.services.contains(&planned.name)
+            {
+                self.note_trouble(planned, error, &mut troubles);
             }
         }
+        let Troubles { failure, mut ailing, .. } = troubles;
+        ailing.extend(looked.err());
         if let Some(failure) = failure {
             return Err(Failure {
                 error: Error::all([failure.error.clone()].into_iter().chain(ailing)).err().unwrap_or(failure.error),
@@ -150,9 +163,42 @@ impl<'a> Rollout<'a> {
         Ok(ailing)
     }
 
+    async fn roll_all(&self) -> Troubles {
+        let each = |planned: &'a PlannedService| async move { (planned, self.service(planned).await) };
+        let mut running: FuturesUnordered<_> = self.course.plan.services.iter().map(each).collect();
+        let mut troubles = Troubles::default();
+        while let Some((planned, result)) = running.next().await {
+            // To whoever waited for it, it only looks as if it had been stopped.
+            let result = self.port_watch.verdict(&planned.name).and(result);
+            self.reach(&planned.name, if result.is_ok() { Stage::Ready } else { Stage::Failed });
+            if let Some(error) = result.err().filter(|error| error.kind() != ErrorKind::Cancelled) {
+                self.note_trouble(planned, error, &mut troubles);
+            }
+        }
+        troubles
+    }
+
+    fn note_trouble(&self, planned: &PlannedService, error: Error, troubles: &mut Troubles) {
+        self.deployment.reporter().phase(&planned.name, Phase::Failed, "");
+        troubles.services.insert(planned.name.clone());
+        let entry = self.runner.revision.entries.get(&planned.name);
+        let is_bystander = planned.action == Action::Keep && !entry.is_some_and(|entry| self.is_unproved(entry));
+        if is_bystander || !self.mode.runs_steps() {
+            return troubles.ailing.push(error);
+        }
+        if troubles.failure.is_none() {
+            troubles.failure = Some(Failure { service: Some(planned.name.clone()), error });
+        } else if self.port_watch.verdict(&planned.name).is_err() {
+            troubles.ailing.push(error);
+        }
+        if entry.is_none_or(|entry| entry.service.update_config().failure_action != Some(FailureAction::Continue)) {
+            self.abort.cancel();
+        }
+    }
+
     fn halt(&self) -> Halt<'_> {
         Halt {
-            deployment: self.deployment,
+            change: self.change,
             runners: self.previous.into_iter().chain([self.runner]).collect(),
             force: self.options.force && !self.mode.runs_steps(),
         }

@@ -16,7 +16,7 @@ use crate::{Error, Result, Timestamp};
 
 const TIMEOUT: u64 = 300;
 /// How long a service with no check must stay up at its first start, and in an update.
-const MOMENT: [Duration; 2] = [Duration::from_millis(500), Duration::from_secs(1)];
+pub(super) const MOMENT: [Duration; 2] = [Duration::from_millis(500), Duration::from_secs(1)];
 /// How often a new service with a restart policy may crash, as one does that waits for another that way.
 const EARLY_CRASHES: u32 = 3;
 /// What a backend that probes by itself may need on top of a check's own time.
@@ -118,7 +118,8 @@ impl Rollout<'_> {
                 let explained = Error::failed(message).with_details(lines);
                 Err(error.hint().into_iter().fold(explained, Error::with_hint))
             }
-            result => result,
+            Err(error) => Err(error),
+            Ok(()) => self.check_exposure(entry).await,
         }
     }
 
@@ -261,7 +262,7 @@ impl Rollout<'_> {
                         format!(
                             "{} | {}",
                             entry.name,
-                            shorten(&self.runner.secrets.mask(&String::from_utf8_lossy(&line.bytes)))
+                            shorten(&String::from_utf8_lossy(&self.deployment.masker().bytes(&line.bytes)))
                         )
                     })
                     .collect(),

@@ -10,7 +10,7 @@ use crate::engine::action::Trigger;
 use crate::engine::observer::Seen;
 use crate::engine::revision::Entry;
 use crate::engine::state::{Initialised, Intent};
-use crate::engine::tool::{self, Answer, Occasion, UNLIMITED, VALIDATE_TIMEOUT};
+use crate::engine::tool::{Answer, Occasion, UNLIMITED, VALIDATE_TIMEOUT};
 use crate::engine::{Action, Migration};
 use crate::event::Phase;
 use crate::model::{Map, Moment, Step};
@@ -23,6 +23,9 @@ const JOIN_TIMEOUT: Duration = Duration::from_secs(300);
 impl Rollout<'_> {
     /// All that can refuse a change before anything old is touched.
     pub async fn preflight(&self) -> Result<()> {
+        // First, since a stray may well be what holds a port.
+        self.deployment.refuse_strays().await?;
+        self.refuse_second_writers()?;
         self.check_ports().await?;
         self.begin().await?;
         if !self.mode.runs_steps() {
@@ -148,8 +151,11 @@ impl Rollout<'_> {
                 self.halt().services(&step.stops, &snapshot).await?;
             }
             let progress = |done| Initialised { hash: hash.to_owned(), done };
-            let migration =
-                Migration { service: entry.name.clone(), step: tool::describe(step), irreversible: step.irreversible };
+            let migration = Migration {
+                service: entry.name.clone(),
+                step: self.runner.revision.describe(step),
+                irreversible: step.irreversible,
+            };
             self.deployment.reporter().phase(&entry.name, Phase::Initialising, &migration.step);
             let begun = |intent: &mut Intent| {
                 intent.initialised.insert(entry.name.clone(), progress(index));

@@ -56,10 +56,8 @@ impl Rollout<'_> {
                 (_, None) => false,
             }
         };
-        try_join_all(
-            snapshot.units().filter(is_litter).map(|seen| self.deployment.remove_unit(seen)).collect::<Vec<_>>(),
-        )
-        .await?;
+        try_join_all(snapshot.units().filter(is_litter).map(|seen| self.change.remove_unit(seen)).collect::<Vec<_>>())
+            .await?;
         for planned in self.course.plan.changes().filter(|planned| planned.action == Action::Remove) {
             self.deployment.reporter().phase(&planned.name, Phase::Removed, "");
             self.deployment.emit(
@@ -106,7 +104,7 @@ impl Rollout<'_> {
                 snapshot
                     .members(service)
                     .filter(|ours| !ours.unit.foreign)
-                    .map(|ours| self.deployment.remove_unit(ours))
+                    .map(|ours| self.change.remove_unit(ours))
                     .collect::<Vec<_>>(),
             )
             .await?;

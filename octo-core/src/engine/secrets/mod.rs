@@ -1,4 +1,4 @@
-//! Secrets' values: kept in the private store, put into text at the last moment, and masked in all else.
+//! Secrets' values: kept in the private store, and put into text at the last moment.
 
 mod read;
 
@@ -6,20 +6,18 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Mutex;
 
 use base64::Engine as _;
-use base64::engine::general_purpose::{STANDARD, STANDARD_NO_PAD};
+use base64::engine::general_purpose::STANDARD;
 use hmac::{Hmac, Mac};
 use serde::{Deserialize, Serialize};
 
 pub(super) use read::{Reading, expand_local};
 
 use super::Deployment;
+use super::mask::Masker;
 use super::revision::Revision;
-use crate::deferred::{MASK, Value};
+use crate::deferred::Value;
 use crate::model::Map;
 use crate::{Error, Result, locked, text};
-
-/// Masking anything shorter would only garble messages.
-const SHORTEST_MASKED: usize = 4;
 
 /// Stored under the key `secrets`.
 #[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
@@ -35,17 +33,19 @@ struct Vault {
     given: Map<Map<String>>,
     /// The fingerprints and hashes that each revision needs.
     needed: BTreeMap<u32, BTreeSet<String>>,
+    /// The volumes that held data before this was first stored. Their passwords are not in here.
+    #[serde(skip_serializing_if = "BTreeSet::is_empty")]
+    older_data: BTreeSet<String>,
 }
 
 /// A deployment's secrets, for one command.
-#[derive(Default)]
 pub(super) struct Secrets {
     vault: Mutex<Vault>,
     /// The vault as it is stored; `None` if it isn't.
     stored: tokio::sync::Mutex<Option<Vault>>,
     /// Answers to `octoctl.prompts`, which never leave memory.
     answers: Mutex<Map<String>>,
-    hidden: Mutex<BTreeSet<String>>,
+    masker: Masker,
 }
 
 /// The key under which an entry keeps the fingerprint of `value`.
@@ -62,11 +62,9 @@ impl Deployment {
         let stored: Option<Vault> = self.read("secrets").await?;
         let secrets = Secrets::offline(self);
         if let Some(vault) = &stored {
-            vault
-                .values
-                .values()
-                .filter_map(|value| STANDARD.decode(value).ok())
-                .for_each(|value| secrets.hide_bytes(&value));
+            for (fingerprint, value) in &vault.values {
+                STANDARD.decode(value).into_iter().for_each(|value| self.masker().learn(fingerprint, &value));
+            }
             *locked(&secrets.vault) = vault.clone();
         }
         *secrets.stored.lock().await = stored;
@@ -77,15 +75,27 @@ impl Deployment {
 impl Secrets {
     /// With nothing read from the store.
     pub fn offline(deployment: &Deployment) -> Self {
-        let secrets = Self::default();
-        locked(&secrets.vault).key = text::random(64, "0123456789abcdef");
-        deployment.0.record.targets.values().flat_map(|choice| &choice.secret).for_each(|value| secrets.hide(value));
-        secrets
+        let vault = Vault { key: text::random(64, "0123456789abcdef"), ..Vault::default() };
+        Self {
+            vault: vault.into(),
+            stored: None.into(),
+            answers: Mutex::default(),
+            masker: deployment.masker().clone(),
+        }
+    }
+
+    /// Whether it holds a secret that was generated or asked for, and so has no other source.
+    pub fn holds_originals(&self) -> bool {
+        !locked(&self.vault).kept.is_empty()
     }
 
     /// Stores what has changed.
     pub async fn save(&self, deployment: &Deployment) -> Result<()> {
         let mut stored = self.stored.lock().await;
+        if stored.is_none() {
+            let older_data = deployment.existing_data().await?;
+            locked(&self.vault).older_data = older_data;
+        }
         let vault = locked(&self.vault).clone();
         if stored.as_ref() != Some(&vault) {
             deployment.write("secrets", &vault).await?;
@@ -94,14 +104,16 @@ impl Secrets {
         Ok(())
     }
 
-    /// Drops every value but `needed`, and stores the rest whatever was there.
-    pub async fn purge(&self, deployment: &Deployment, needed: &[&String]) -> Result<()> {
-        let mut vault = locked(&self.vault).clone();
-        vault.values.retain(|fingerprint, _| needed.contains(&fingerprint));
-        if vault.values.is_empty() {
+    /// Drops the generated secrets that `goes` accepts, and every other value but `needed`. It stores the rest
+    /// whatever was there.
+    pub async fn purge(&self, deployment: &Deployment, goes: impl Fn(&str) -> bool, needed: &[&String]) -> Result<()> {
+        let Vault { key, mut values, mut kept, .. } = locked(&self.vault).clone();
+        kept.retain(|name, _| !goes(name));
+        values.retain(|fingerprint, _| needed.contains(&fingerprint) || kept.values().any(|it| it == fingerprint));
+        if values.is_empty() {
             return deployment.0.store.delete("secrets").await;
         }
-        deployment.write("secrets", &Vault { key: vault.key, values: vault.values, ..Vault::default() }).await
+        deployment.write("secrets", &Vault { key, values, kept, ..Vault::default() }).await
     }
 
     fn fingerprint(&self, value: &[u8]) -> String {
@@ -114,14 +126,14 @@ impl Secrets {
     /// Takes a value in, and gives its fingerprint.
     fn add(&self, value: &[u8]) -> String {
         let fingerprint = self.fingerprint(value);
-        self.hide_bytes(value);
+        self.masker.learn(&fingerprint, value);
         locked(&self.vault).values.insert(fingerprint.clone(), STANDARD.encode(value));
         fingerprint
     }
 
     fn answer(&self, variable: &str, answer: String) -> String {
         let fingerprint = self.fingerprint(answer.as_bytes());
-        self.hide_bytes(answer.as_bytes());
+        self.masker.learn(&fingerprint, answer.as_bytes());
         locked(&self.answers).insert(variable.to_owned(), answer);
         fingerprint
     }
@@ -154,7 +166,7 @@ impl Secrets {
             if let crate::deferred::Part::Computed(computed) = part
                 && crate::deferred::is_secret(computed)
             {
-                self.hide(&crate::deferred::expand(computed, &lookup)?);
+                self.masker.hide(crate::deferred::expand(computed, &lookup)?.as_bytes());
             }
         }
         crate::deferred::expand(text, &lookup)
@@ -194,35 +206,6 @@ impl Secrets {
             }
         }
     }
-
-    fn hide_bytes(&self, value: &[u8]) {
-        let text = String::from_utf8_lossy(value);
-        if text.trim().len() >= SHORTEST_MASKED {
-            text.lines().filter(|line| line.len() >= 16).for_each(|line| self.hide(line));
-            self.hide(text.trim());
-            self.hide(&STANDARD_NO_PAD.encode(value));
-            self.hide(&STANDARD_NO_PAD.encode(text.trim_end()));
-            within_base64(text.trim().as_bytes()).filter(|part| part.len() >= 8).for_each(|part| self.hide(&part));
-        }
-    }
-
-    fn hide(&self, text: &str) {
-        if text.len() >= SHORTEST_MASKED {
-            locked(&self.hidden).insert(text.to_owned());
-        }
-    }
-
-    /// `text` with every known secret, plain or in base64, masked.
-    pub fn mask(&self, text: &str) -> String {
-        let hidden = locked(&self.hidden);
-        let mut present: Vec<&String> = hidden.iter().filter(|secret| text.contains(*secret)).collect();
-        present.sort_by_key(|secret| std::cmp::Reverse(secret.len()));
-        present.into_iter().fold(crate::deferred::masked(text), |text, secret| text.replace(secret, MASK))
-    }
-
-    pub fn mask_error(&self, error: Error) -> Error {
-        error.map_text(&|text| self.mask(text))
-    }
 }
 
 /// A secret as it stands in text: without the newline that ends a file.
@@ -233,28 +216,4 @@ fn as_text(name: &str, value: Vec<u8>) -> Result<String> {
         || Error::config(format!("the secret `{name}` is not text")).with_hint("mount it with the service's `secrets`");
     let text = text.ok_or_else(binary)?;
     Ok(text.strip_suffix("\r\n").or(text.strip_suffix('\n')).unwrap_or(&text).to_owned())
-}
-
-/// What shows of `value` in the base64 of a longer text, such as `user:value`, for each of its three alignments.
-fn within_base64(value: &[u8]) -> impl Iterator<Item = String> {
-    (0..3_usize).filter_map(|before| {
-        let encoded = STANDARD_NO_PAD.encode([&[0; 2][..before], value].concat());
-        encoded.get((before * 8).div_ceil(6)..(before + value.len()) * 8 / 6).map(str::to_owned)
-    })
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn a_secret_is_masked_inside_other_base64() {
-        let secrets = Secrets::default();
-        secrets.add(b"correct horse\n");
-        for user in ["", "a", "ab", "abc"] {
-            let encoded = STANDARD.encode(format!("{user}:correct horse@db"));
-            let masked = secrets.mask(&encoded);
-            assert!(masked.replace(MASK, "").len() <= encoded.len() - 16, "{masked}");
-        }
-    }
 }

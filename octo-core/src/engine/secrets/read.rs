@@ -10,6 +10,7 @@ use crate::deferred::{self, Value};
 use crate::engine::pin::keys_in;
 use crate::engine::revision::{FoundTool, Revision};
 use crate::engine::tool::{Answer, VAULT};
+use crate::engine::volumes::anonymous_data;
 use crate::engine::{Deployment, Project};
 use crate::model::{Generate, Map, PromptKind, Secret};
 use crate::operator::Route;
@@ -47,8 +48,7 @@ impl Reading<'_> {
                 (None, Some(secret)) => self.direct(key, secret).await,
                 (None, None) => Err(Error::config(format!("there is no secret `{key}`"))),
             };
-            let read =
-                read.map_err(|error| self.secrets.mask_error(error).at(self.project.loaded.place(&["secrets", key])))?;
+            let read = read.map_err(|error| error.at(self.project.loaded.place(&["secrets", key])))?;
             pinned.extend(read.map(|fingerprint| (key.clone(), fingerprint)));
         }
         Ok(pinned)
@@ -74,7 +74,7 @@ impl Reading<'_> {
         }
         let value = match (&secret.generate, &secret.prompt) {
             (Some(Generate { length, alphabet }), _) => {
-                if !rotates && self.secrets.stored.lock().await.is_none() {
+                if !rotates {
                     self.refuse_if_data_needs(name).await?;
                 }
                 let alphabet = alphabet.as_deref().filter(|alphabet| !alphabet.is_empty()).unwrap_or(ALPHANUMERIC);
@@ -90,23 +90,44 @@ impl Reading<'_> {
         Ok(Some(fingerprint))
     }
 
-    /// With the store gone, a new password would lock a service out of its own data.
+    /// Refuses to generate a secret for a service whose data was made with one that has been lost.
     async fn refuse_if_data_needs(&self, name: &str) -> Result<()> {
-        let existing = self.project.deployment.existing_volumes().await?;
-        let users = self
-            .project
-            .stack()
-            .services
-            .iter()
-            .filter(|(service, _)| self.project.secret_keys(service).contains(name));
-        let mut mounted = users.flat_map(|(_, service)| &service.volumes).filter_map(|mount| mount.named_volume());
-        match mounted.find(|volume| existing.contains(*volume)) {
-            None => Ok(()),
-            Some(volume) => Err(Error::state(format!("the generated secret `{name}` is lost, but the volume `{volume}` still exists"))
-                .with_hint(format!(
-                    "restore the stored state; or make a new one with `octoctl secrets rotate {name}`; or drop the data with `octoctl down --volumes`"
-                ))),
+        let (stack, deployment) = (self.project.stack(), &self.project.deployment);
+        let older_data = self.secrets.stored.lock().await.as_ref().map(|vault| vault.older_data.clone());
+        if older_data.as_ref().is_some_and(BTreeSet::is_empty) {
+            return Ok(());
         }
+        let mut at_risk = deployment.existing_data().await?;
+        at_risk.retain(|volume| older_data.as_ref().is_none_or(|older| older.contains(volume)));
+        if at_risk.is_empty() {
+            return Ok(());
+        }
+        // A service that is known to have run without the secret is only now getting it.
+        let last = deployment.last_revision(&deployment.intent().await?).await?;
+        let ran_without = |service: &String| {
+            last.as_ref()
+                .and_then(|last| last.entries.get(service))
+                .is_some_and(|entry| !entry.secrets.contains_key(name))
+        };
+        for (user, service) in stack.services.iter().filter(|(user, _)| !ran_without(user)) {
+            let anonymous = anonymous_data(user);
+            let mut mounted = service.volumes.iter().filter_map(|mount| mount.named_volume()).chain([&*anonymous]);
+            if let Some(volume) = mounted.find(|volume| at_risk.contains(*volume))
+                && self.project.secret_keys(user).contains(name)
+            {
+                let volume = if volume == anonymous {
+                    format!("an anonymous volume of {user}")
+                } else {
+                    format!("the volume `{volume}`")
+                };
+                let lost = Error::state(format!("the generated secret `{name}` is lost, but {volume} still exists"));
+                return Err(lost.with_hint(format!(
+                    "restore the stored state; or make a new one with `octoctl secrets rotate --force {name}`; or drop \
+                     the data with `octoctl down --volumes`"
+                )));
+            }
+        }
+        Ok(())
     }
 
     async fn by_tool(
@@ -182,7 +203,7 @@ impl Reading<'_> {
         }
         let mut output = deployment.engine().plugins("read a secret store")?.run_tool(&call).await?;
         let mut answer = Answer::read(&output);
-        answer.secrets.values().for_each(|value| self.secrets.hide_bytes(value.as_bytes()));
+        answer.secrets.values().for_each(|value| deployment.masker().hide(value.as_bytes()));
         if output.status != 0 {
             // Whatever it printed on stdout may be a secret.
             output.stdout.clear();

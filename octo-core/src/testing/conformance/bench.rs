@@ -83,9 +83,12 @@ impl<'a> Bench<'a> {
         let (kind, source) = (Some(MountKind::Volume), Some("data".into()));
         unit.service.volumes.push(Mount { kind, source, target: "/data".into(), ..Mount::default() });
         unit.service.environment.insert("DATA".into(), Some(path.display().to_string()));
-        unit.volumes
-            .insert("data".into(), Volume { name: format!("{}_data", self.context.project), ..Volume::default() });
+        unit.volumes.insert("data".into(), self.data_volume());
         Ok(unit)
+    }
+
+    fn data_volume(&self) -> Volume {
+        Volume { name: format!("{}_data", self.context.project), ..Volume::default() }
     }
 
     fn data_folder(&self) -> Option<PathBuf> {
@@ -187,7 +190,10 @@ impl<'a> Bench<'a> {
 
     pub async fn clear(&self) -> Result<()> {
         self.remove_units().await?;
-        self.operator.teardown(true).await?;
+        match self.operator.remove_volume("data", &self.data_volume()).await {
+            Err(error) if error.kind() != crate::ErrorKind::Unsupported => return Err(error),
+            _ => self.operator.teardown(true).await?,
+        }
         self.data_folder().map_or(Ok(()), |folder| files::remove(&folder))
     }
 }

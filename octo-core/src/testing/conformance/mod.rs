@@ -19,7 +19,7 @@
 //! | exit codes | jobs end as `completed` or `failed` with their status; `run` gives status and output |
 //! | inputs | variables, arguments and files arrive unchanged |
 //! | logs | order, `tail`, `since` and `follow` |
-//! | volumes | data outlasts its unit and `teardown`, until that is asked to remove it |
+//! | volumes | data outlasts its unit and `teardown`, until `remove_volume` or `teardown` is asked to delete it |
 //! | each declared capability | it works |
 //!
 //! Three capabilities are checked only in part: `front` for a route that leaves the port unpublished, `schedules`

@@ -99,6 +99,8 @@ impl Memory {
         let mut capabilities =
             Capabilities { granularity, restarts: true, exec: true, watch: true, ..Capabilities::default() };
         (capabilities.images, capabilities.health, capabilities.schedules) = (cluster, cluster, cluster);
+        // Nothing runs, so a stack that is tested here may ask for any user.
+        capabilities.isolates = vec!["user".into()];
         let layout = cluster.then(|| Layout::network("{service}-{replica}", true));
         Self { name: "memory".into(), capabilities, layout, world: Arc::default(), changes: watch::Sender::new(()) }
     }

@@ -10,6 +10,7 @@ use super::shell::Pause;
 use super::world::{Project, is_doomed};
 use super::{Call, Fault, Memory, Verb};
 use crate::event::Reporter;
+use crate::model::Volume;
 use crate::operator::{
     Capabilities, Command, Identity, InstanceRef, Io, Layout, LogOptions, LogStream, Operator, Prepare, PrepareMode,
     Prepared, State, Unit, UnitSpec,
@@ -143,6 +144,13 @@ impl Operator for InMemory {
 
     async fn volumes(&self) -> Result<Vec<String>> {
         self.with(|project| Ok(project.disk.volumes.iter().filter(|_| !project.disk.shared).cloned().collect()))
+    }
+
+    async fn remove_volume(&self, key: &str, _: &Volume) -> Result<bool> {
+        self.with(|project| {
+            project.disk.files.retain(|(holder, _), _| *holder != Holder::Volume(key.to_owned()));
+            Ok(project.disk.volumes.remove(key))
+        })
     }
 
     async fn teardown(&self, volumes: bool) -> Result<()> {

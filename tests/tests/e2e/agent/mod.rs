@@ -70,7 +70,7 @@ fn web(sandbox: &Sandbox, port: u16, more: &[&str]) {
         services:
           web:
             image: "@IMAGE@"
-            command: ["@FIXTURE@", "{{.service.port}}", v1]
+            command: ["@FIXTURE@", "{{.service.address}}", v1]
             ports: ["127.0.0.1:PUBLISHED:8080"]
             stop_grace_period: 30s
             MORE

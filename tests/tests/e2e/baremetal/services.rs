@@ -114,7 +114,7 @@ fn a_stranger_on_the_port_fails_the_start() {
     let stack = "
         services:
           web:
-            command: ['@FIXTURE@', '{{.service.port}}', v1]
+            command: ['@FIXTURE@', '{{.service.address}}', v1]
             ports: ['PORT:80']
             octocompose: {health: [{tool: check-tcp, args: ['{{.service.port}}']}]}
     ";

@@ -19,7 +19,7 @@ fn a_day_with_a_stack() {
               actions:
                 greet: {{description: Say hello, command: [echo, "hello {{{{.params.who}}}}"], params: {{who: {{default: you}}}}}}
           web:
-            command: ["@FIXTURE@", "{{{{.service.port}}}}", v1]
+            command: ["@FIXTURE@", "{{{{.service.address}}}}", v1]
             ports: [{{name: site, target: 80, published: "{port}"}}]
             depends_on: [db]
             octocompose:

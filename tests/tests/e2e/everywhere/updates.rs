@@ -19,7 +19,7 @@ pub fn web_stack(port: u16, arguments: &str, keys: &str) -> String {
         services:
           web:
             image: "@IMAGE@"
-            command: ["@FIXTURE@", "{{{{.service.port}}}}", {arguments}]
+            command: ["@FIXTURE@", "{{{{.service.address}}}}", {arguments}]
             ports: ["127.0.0.1:{port}:8080"]
             {keys}
             octocompose:

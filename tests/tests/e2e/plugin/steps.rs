@@ -35,7 +35,7 @@ fn tools_validate_prepare_and_probe_a_service(backend: Backend) {
           web:
             image: "@IMAGE@"
             entrypoint: [sh]
-            command: [-c, 'echo "given $$BY_TOOL $$BY_RUN"; exec @FIXTURE@ {{.service.port}} v1']
+            command: [-c, 'echo "given $$BY_TOOL $$BY_RUN"; exec @FIXTURE@ {{.service.address}} v1']
             environment: {TOKEN: "{{.secrets.token}}", OWN: own}
             expose: [PORT]
             octocompose:

@@ -1,0 +1,219 @@
+//! Keeps secrets out of text that leaves the engine.
+//!
+//! A deployment has one [`Masker`], which learns each value as it is read. Text leaves through its reporter, its
+//! journal, its stored verdicts and logs, its status, and the errors of its public methods. Each of those masks.
+
+use std::borrow::Cow;
+use std::collections::{BTreeSet, HashMap};
+use std::sync::{Arc, Mutex};
+
+use base64::Engine as _;
+use base64::engine::general_purpose::STANDARD_NO_PAD;
+
+use super::Deployment;
+use super::revision::{Entry, Revision};
+use crate::deferred::{self, MASK};
+use crate::event::{Event, Progress, Reporter};
+use crate::{Error, Result, locked};
+
+/// Masking anything shorter would only garble messages.
+const SHORTEST: usize = 4;
+/// Backends cut their messages short, so this much of a secret's beginning is masked wherever it stands.
+const SHORTEST_PREFIX: usize = 16;
+
+/// Clones share what they know.
+#[derive(Clone, Default)]
+pub(super) struct Masker(Arc<Mutex<Known>>);
+
+#[derive(Default)]
+struct Known {
+    /// Each spelling of each secret, by its first bytes.
+    spellings: HashMap<[u8; SHORTEST], BTreeSet<Vec<u8>>>,
+    fingerprints: BTreeSet<String>,
+}
+
+impl Masker {
+    /// Learns the secret that has this fingerprint.
+    pub fn learn(&self, fingerprint: &str, value: &[u8]) {
+        if locked(&self.0).fingerprints.insert(fingerprint.to_owned()) {
+            self.hide(value);
+        }
+    }
+
+    /// Masks `value` from now on: as it is, line by line, quoted, in a URL, and in base64.
+    pub fn hide(&self, value: &[u8]) {
+        let text = String::from_utf8_lossy(value);
+        if text.trim().len() < SHORTEST {
+            return;
+        }
+        let mut spellings = vec![STANDARD_NO_PAD.encode(value), STANDARD_NO_PAD.encode(text.trim_end())];
+        spellings.extend(within_base64(text.trim().as_bytes()).filter(|part| part.len() >= 2 * SHORTEST));
+        for part in text.lines().chain([&*text]).map(str::trim).filter(|part| part.len() >= SHORTEST) {
+            let quoted = serde_json::Value::from(part).to_string();
+            let in_query: String = url::form_urlencoded::byte_serialize(part.as_bytes()).collect();
+            spellings.extend([part.to_owned(), quoted[1..quoted.len() - 1].to_owned()]);
+            spellings.extend([in_query.replace('+', "%20"), in_query]);
+        }
+        let mut known = locked(&self.0);
+        for spelling in spellings.into_iter().map(String::into_bytes) {
+            if let Some(beginning) = spelling.first_chunk() {
+                known.spellings.entry(*beginning).or_default().insert(spelling);
+            }
+        }
+    }
+
+    /// `bytes`, with one mask for each stretch that secrets cover.
+    pub fn bytes<'a>(&self, bytes: &'a [u8]) -> Cow<'a, [u8]> {
+        let known = locked(&self.0);
+        if known.spellings.is_empty() {
+            return bytes.into();
+        }
+        let mut masked = Vec::with_capacity(bytes.len());
+        let mut hidden_until = 0;
+        let mut at = 0;
+        while at < bytes.len() {
+            // Text may pass here twice, and a secret may be part of the mask itself.
+            if at >= hidden_until && bytes[at..].starts_with(MASK.as_bytes()) {
+                masked.extend(MASK.as_bytes());
+                at += MASK.len();
+                continue;
+            }
+            let length = known.length_at(&bytes[at..]);
+            match (at >= hidden_until, length) {
+                (true, 0) => masked.push(bytes[at]),
+                (true, _) => masked.extend(MASK.as_bytes()),
+                (false, _) => {}
+            }
+            hidden_until = hidden_until.max(at + length);
+            at += 1;
+        }
+        masked.into()
+    }
+
+    pub fn text(&self, text: &str) -> String {
+        String::from_utf8_lossy(&self.bytes(deferred::masked(text).as_bytes())).into_owned()
+    }
+
+    pub fn error(&self, error: Error) -> Error {
+        error.map_text(&|text| self.text(text))
+    }
+
+    /// A reporter that passes everything on to `reporter`, masked.
+    pub fn reporter(&self, reporter: Reporter) -> Reporter {
+        let masker = self.clone();
+        Reporter::new(move |progress| reporter.send(masker.progress(progress)))
+    }
+
+    fn progress(&self, progress: Progress) -> Progress {
+        match progress {
+            Progress::Service { name, phase, detail } => Progress::Service { name, phase, detail: self.text(&detail) },
+            Progress::Note(line) => Progress::Note(self.text(&line)),
+            Progress::Debug(line) => Progress::Debug(self.text(&line)),
+            Progress::Warning(warning) => Progress::Warning(self.error(warning)),
+            Progress::Event(event) => Progress::Event(Event { message: self.text(&event.message), ..event }),
+            // They hold names, which can't be made from a secret.
+            Progress::Heading(_) | Progress::Transfer { .. } => progress,
+        }
+    }
+
+    /// What a backend says about a unit of `entry`, as far as it may be shown.
+    ///
+    /// A backend quotes a command that it can't run. If that holds a secret which isn't known here, such as the
+    /// answer to a prompt, only a single word such as `OOMKilled` is safe.
+    pub fn reason(&self, entry: &Entry, reason: &str) -> String {
+        let service = &entry.service;
+        let commands =
+            (service.argv(), &service.healthcheck, &service.post_start, &service.pre_stop, &service.octocompose.health);
+        let is_known = |key: &String| entry.secrets.get(key).is_none_or(|it| locked(&self.0).fingerprints.contains(it));
+        if !reason.contains(' ') || super::pin::keys_in(&commands).iter().all(is_known) {
+            return self.text(reason);
+        }
+        "the backend's reason is not shown, as it may quote a secret".to_owned()
+    }
+}
+
+impl Known {
+    /// How many of the first bytes of `rest` are a secret's.
+    fn length_at(&self, rest: &[u8]) -> usize {
+        let candidates = rest.first_chunk().and_then(|beginning| self.spellings.get(beginning));
+        let length = |spelling: &Vec<u8>| {
+            let common = spelling.iter().zip(rest).take_while(|(a, b)| a == b).count();
+            Some(common).filter(|common| *common >= spelling.len().min(SHORTEST_PREFIX))
+        };
+        candidates.into_iter().flatten().filter_map(length).max().unwrap_or(0)
+    }
+}
+
+/// What shows of `value` in the base64 of a longer text, such as `user:value`, for each of its three alignments.
+fn within_base64(value: &[u8]) -> impl Iterator<Item = String> {
+    (0..3_usize).filter_map(|before| {
+        let encoded = STANDARD_NO_PAD.encode([&[0; 2][..before], value].concat());
+        encoded.get((before * 8).div_ceil(6)..(before + value.len()) * 8 / 6).map(str::to_owned)
+    })
+}
+
+impl Deployment {
+    pub(super) fn masker(&self) -> &Masker {
+        &self.0.masker
+    }
+
+    /// The result of a public method's `work`, as its caller may see it.
+    pub(super) async fn masked<T>(&self, work: impl Future<Output = Result<T>>) -> Result<T> {
+        Box::pin(work).await.map_err(|error| self.masker().error(error))
+    }
+
+    /// Teaches the masker the stored secrets, and what `revision` computes from them, for a reader that builds no unit.
+    ///
+    /// If they can't be read, [`Masker::reason`] withholds what might hold them.
+    pub(super) async fn learn_secrets(&self, revision: &Revision) {
+        let users: Vec<_> = revision.entries.values().filter(|entry| !entry.secrets.is_empty()).collect();
+        if users.is_empty() {
+            return;
+        }
+        let Ok(secrets) = self.open_secrets().await else { return };
+        for entry in users {
+            let mut service = serde_json::to_value(&entry.service).unwrap_or_default();
+            let mut expand = |text: &str| Ok(secrets.expand(text, &entry.secrets, &|_| None).unwrap_or_default());
+            let _ = deferred::map_json(&mut service, &mut expand);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use base64::engine::general_purpose::STANDARD;
+
+    use super::*;
+
+    fn knowing(secrets: &[&str]) -> Masker {
+        let masker = Masker::default();
+        secrets.iter().for_each(|secret| masker.hide(secret.as_bytes()));
+        masker
+    }
+
+    #[test]
+    fn a_secret_is_masked_inside_other_base64() {
+        let masker = knowing(&["correct horse\n"]);
+        for user in ["", "a", "ab", "abc"] {
+            let encoded = STANDARD.encode(format!("{user}:correct horse@db"));
+            let masked = masker.text(&encoded);
+            assert!(masked.replace(MASK, "").len() <= encoded.len() - 16, "{masked}");
+        }
+    }
+
+    #[test]
+    fn a_secret_is_masked_however_a_backend_spells_it() {
+        let masker = knowing(&["pa\"ss wörd\nline2\n", "a-token-of-many-characters", "abcdef", "defghi", "secret"]);
+        for (text, expected) in [
+            ("got line2.", "got <secret>."),
+            (r#"exec: "X=pa\"ss wörd\nline2": not found"#, r#"exec: "X=<secret>": not found"#),
+            ("?v=pa%22ss%20w%C3%B6rd&w=pa%22ss+w%C3%B6rd", "?v=<secret>&w=<secret>"),
+            ("(can't run a-token-of-many-cha)", "(can't run <secret>)"),
+            ("a-token is no secre", "a-token is no secre"),
+            ("abcdefghi", "<secret>"),
+            ("<secret> secret", "<secret> <secret>"),
+        ] {
+            assert_eq!(masker.text(text), expected);
+        }
+    }
+}

@@ -1,0 +1,258 @@
+//! The one rule for which volumes are deleted, and what holds data or writes to it.
+//!
+//! A volume goes only if the loaded files declare it, a service that is taken down uses it, no other service does,
+//! and it isn't external.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use super::deployment::Target;
+use super::observer::Snapshot;
+use super::origin::{Caller, Files};
+use super::revision::Revision;
+use super::state::Intent;
+use super::{Deployment, DownOptions, Kept, TakenDown};
+use crate::model::{Map, Service, Volume};
+use crate::operator::{AnonymousVolume, Layout};
+use crate::{Error, ErrorKind, Result, files};
+
+/// A service's use of a named volume.
+struct Use {
+    service: String,
+    target: String,
+    key: String,
+    volume: Volume,
+}
+
+/// One `down --volumes`.
+pub(super) struct Deletion<'a> {
+    deployment: &'a Deployment,
+    /// The services whose volumes are meant.
+    services: BTreeSet<String>,
+    /// What the files' active services use.
+    declared: Vec<Use>,
+    /// The secrets that the files declare. Without files, all are meant.
+    secrets: Option<BTreeSet<String>>,
+    last: Option<Arc<Revision>>,
+    history: Vec<u32>,
+}
+
+fn uses(name: &str, service: &Service, volumes: &Map<Volume>) -> Vec<Use> {
+    let mounted = service.volumes.iter().filter_map(|mount| volumes.get_key_value(mount.named_volume()?));
+    let target = service.octocompose.target.clone().unwrap_or_default();
+    let used = |(key, volume): (&String, &Volume)| Use {
+        service: name.to_owned(),
+        target: target.clone(),
+        key: key.clone(),
+        volume: volume.clone(),
+    };
+    mounted.map(used).collect()
+}
+
+fn uses_in(revision: Option<&Revision>) -> impl Iterator<Item = Use> {
+    let entries = revision.into_iter().flat_map(|revision| revision.entries.values());
+    entries.flat_map(|entry| uses(&entry.name, &entry.service, &entry.volumes))
+}
+
+impl Target {
+    /// Whether two declarations mean one volume. A host knows a volume by its key, and other backends by its name.
+    pub fn is_same_volume(&self, one: (&String, &Volume), other: (&String, &Volume)) -> bool {
+        if self.placement.layout.is_host() { one.0 == other.0 } else { one.1.name == other.1.name }
+    }
+
+    /// The keys of its named volumes that hold something.
+    async fn volume_keys(&self) -> Result<BTreeSet<String>> {
+        let mut keys = BTreeSet::from_iter(self.operator.volumes().await?);
+        if let Layout::Host { volumes, .. } = &self.placement.layout {
+            let folders = std::fs::read_dir(volumes).into_iter().flatten().flatten();
+            let used =
+                folders.filter(|it| std::fs::read_dir(it.path()).map_or(true, |mut inside| inside.next().is_some()));
+            keys.extend(used.filter_map(|folder| folder.file_name().into_string().ok()));
+        }
+        Ok(keys)
+    }
+
+    /// Deletes a named volume, and tells whether it did.
+    async fn delete_volume(&self, key: &str, volume: &Volume) -> Result<bool> {
+        if let Layout::Host { volumes, .. } = &self.placement.layout {
+            let existed = volumes.join(key).symlink_metadata().is_ok();
+            return files::remove(&volumes.join(key)).map(|()| existed);
+        }
+        match self.operator.remove_volume(key, volume).await {
+            // Such an operator deletes all of them or none, at its teardown.
+            Err(error) if error.kind() == ErrorKind::Unsupported => Ok(false),
+            result => result,
+        }
+    }
+}
+
+impl<'a> Deletion<'a> {
+    /// It refuses files that don't load. Without any files, the last revision stands for them.
+    pub async fn new(deployment: &'a Deployment, intent: &Intent, options: &DownOptions) -> Result<Self> {
+        let refuse = |error: Error| {
+            let hint = format!(
+                "no volume is deleted without files that load: mend them, or run `octoctl -p {} down --volumes` in a \
+                 folder that has none",
+                deployment.project()
+            );
+            error.with_kind(ErrorKind::Config).with_hint(hint)
+        };
+        let last = deployment.even_if_full(deployment.last_revision(intent).await)?.flatten();
+        let mut secrets = None;
+        let (mut services, declared): (BTreeSet<String>, Vec<Use>) = match &deployment.0.caller {
+            Some(Caller { files: Files::Broken { error, .. }, .. }) => return Err(refuse(error.clone())),
+            Some(Caller { files: Files::Loaded(loaded), .. }) => {
+                let stack = loaded.resolve(&deployment.placements(), &Map::new()).map_err(refuse)?.stack;
+                secrets = Some(stack.secrets.keys().cloned().collect());
+                let declared = stack.services.iter().flat_map(|(name, service)| uses(name, service, &stack.volumes));
+                (stack.services.keys().cloned().collect(), declared.collect())
+            }
+            None => (
+                last.iter().flat_map(|last| last.entries.keys().cloned()).collect(),
+                uses_in(last.as_deref()).collect(),
+            ),
+        };
+        services.retain(|name| options.services.is_empty() || options.services.contains(name));
+        let history = intent.revisions.iter().map(|summary| summary.revision).collect();
+        Ok(Self { deployment, services, declared, secrets, last, history })
+    }
+
+    pub fn services(&self) -> &BTreeSet<String> {
+        &self.services
+    }
+
+    /// Whether the files stand for the generated secret of this name.
+    pub fn takes_secret(&self, name: &str) -> bool {
+        self.secrets.as_ref().is_none_or(|declared| declared.contains(name))
+    }
+
+    pub fn last(&self) -> Option<&Revision> {
+        self.last.as_deref()
+    }
+
+    fn meant(&self) -> impl Iterator<Item = &Use> {
+        self.declared.iter().filter(|used| self.services.contains(&used.service))
+    }
+
+    /// Deletes the volumes that may go, and notes the others. `rest` has the units that stay.
+    pub async fn carry_out(&self, rest: &Snapshot, report: &mut TakenDown) -> Result<()> {
+        let staying: Vec<Use> = uses_in(self.last()).filter(|used| rest.services.contains_key(&used.service)).collect();
+        let mut errors = vec![];
+        for used in self.meant() {
+            let target = self.deployment.target(&used.target)?;
+            let unnamed = self.declared.iter().filter(|other| !self.services.contains(&other.service));
+            let is_same = |other: &&Use| {
+                other.target == used.target
+                    && target.is_same_volume((&other.key, &other.volume), (&used.key, &used.volume))
+            };
+            let writer =
+                rest.units().find(|seen| seen.target == used.target && seen.unit.volumes.contains(&used.volume.name));
+            let user = unnamed.chain(&staying).find(is_same).map(|other| &other.service);
+            if used.volume.external {
+                report.kept_volumes.insert(used.key.clone(), Kept::External);
+            } else if let Some(user) = user.or(writer.map(|seen| &seen.unit.identity.service)) {
+                report.kept_volumes.insert(used.key.clone(), Kept::UsedBy(user.clone()));
+            } else {
+                match target.delete_volume(&used.key, &used.volume).await {
+                    Ok(deleted) => report.deleted_volumes.extend(deleted.then(|| used.key.clone())),
+                    Err(error) => errors.push(error),
+                }
+            }
+        }
+        for target in self.deployment.0.targets.values() {
+            for volume in target.operator.anonymous_volumes().await? {
+                let is_meant = volume.service.as_ref().is_some_and(|service| self.services.contains(service));
+                if is_meant && target.operator.remove_anonymous_volume(&volume.name).await? {
+                    report.deleted_volumes.push(label(&volume));
+                } else {
+                    report.kept_volumes.insert(label(&volume), if is_meant { Kept::InUse } else { Kept::Unnamed });
+                }
+            }
+            for key in target.volume_keys().await? {
+                report.kept_volumes.entry(key).or_insert(Kept::Unnamed);
+            }
+        }
+        // Another set of files may have had an external volume, whose password must stay too.
+        for used in uses_in(self.last()).filter(|used| used.volume.external && !self.services.contains(&used.service)) {
+            report.kept_volumes.entry(used.key).or_insert(Kept::External);
+        }
+        report.deleted_volumes.sort();
+        Error::all(errors).map_err(|error| {
+            error.with_details(report.deleted_volumes.iter().map(|key| format!("deleted the volume {key}")))
+        })
+    }
+
+    /// Whether every volume that the target may hold is to go.
+    pub async fn takes_all_of(&self, target: &str, report: &TakenDown) -> Result<bool> {
+        let goes = |key: &String| {
+            self.meant().any(|used| used.target == target && used.key == *key && !used.volume.external)
+                && report.kept_volumes.get(key).is_none_or(|kept| *kept == Kept::Unnamed)
+        };
+        let mut held = self.deployment.target(target)?.volume_keys().await?;
+        // An operator need not list its volumes, and then only the history tells of them.
+        if held.is_empty() && report.deleted_volumes.is_empty() {
+            for number in &self.history {
+                let revision = self.deployment.revision(Some(*number)).await.ok().flatten();
+                let own = uses_in(revision.as_deref()).filter(|used| used.target == target && !used.volume.external);
+                held.extend(own.map(|used| used.key));
+            }
+        }
+        Ok(held.iter().all(goes))
+    }
+
+    /// Corrects the report for the volumes that an operator's teardown has deleted.
+    pub async fn confirm(&self, report: &mut TakenDown) -> Result<()> {
+        for used in self.meant() {
+            if report.kept_volumes.get(&used.key) == Some(&Kept::Unnamed)
+                && !self.deployment.target(&used.target)?.volume_keys().await?.contains(&used.key)
+            {
+                report.kept_volumes.remove(&used.key);
+                report.deleted_volumes.push(used.key.clone());
+            }
+        }
+        Ok(())
+    }
+}
+
+fn label(volume: &AnonymousVolume) -> String {
+    match &volume.service {
+        Some(service) => format!("{} (anonymous, of {service})", volume.name),
+        None => format!("{} (anonymous)", volume.name),
+    }
+}
+
+/// What stands for the anonymous volumes of `service` in [`Deployment::existing_data`]. No key is spelled like it.
+pub(super) fn anonymous_data(service: &str) -> String {
+    format!("{service}:")
+}
+
+impl Deployment {
+    /// The keys of the named volumes that hold something, and a word for each service that has anonymous ones.
+    pub(super) async fn existing_data(&self) -> Result<BTreeSet<String>> {
+        let mut existing = BTreeSet::new();
+        for target in self.0.targets.values() {
+            existing.extend(target.volume_keys().await?);
+            let detached = target.operator.anonymous_volumes().await?.into_iter();
+            existing.extend(detached.map(|volume| anonymous_data(&volume.service.unwrap_or_default())));
+            if target.placement.capabilities.images && !target.has_workloads() {
+                let units =
+                    target.operator.observe().await?.into_iter().filter(|unit| !unit.anonymous_volumes.is_empty());
+                existing.extend(units.map(|unit| anonymous_data(&unit.identity.service)));
+            }
+        }
+        Ok(existing)
+    }
+
+    /// Refuses to go on while processes of the project run that none of its operators has a record of.
+    pub(super) async fn refuse_strays(&self) -> Result<()> {
+        let mut errors = vec![];
+        for target in self.0.targets.values() {
+            let siblings = self.0.targets.values().filter(|other| other.placement.names == target.placement.names);
+            let ours: Vec<String> = siblings.map(|sibling| sibling.operator.destination().id).collect();
+            let strays = target.operator.strays().await?.into_iter();
+            let strays = strays.filter(|stray| stray.destination.as_ref().is_none_or(|id| !ours.contains(id)));
+            errors.extend(strays.map(|stray| Error::failed(stray.description).with_hint(stray.hint)));
+        }
+        Error::all(errors)
+    }
+}

@@ -1,0 +1,108 @@
+//! Anonymous volumes. A replica passes them to its replacement, and gets them again if it is removed and comes back.
+
+use std::collections::BTreeSet;
+
+use bollard::models::ContainerInspectResponse;
+use octo_core::model::Map;
+use octo_core::operator::{AnonymousVolume, Identity};
+use octo_core::{Error, Result, Timestamp};
+use serde::{Deserialize, Serialize};
+
+use crate::containers::Container;
+use crate::labels;
+use crate::notes::Topic;
+use crate::project::Project;
+
+/// A container's own anonymous volumes, by the path at which they are mounted.
+pub(crate) fn of(container: &Container, seen: &ContainerInspectResponse) -> Map<String> {
+    let host = seen.host_config.clone().unwrap_or_default();
+    let own = |path: &String, name: &String| {
+        if !container.foreign {
+            return container.record.anonymous.contains(path);
+        }
+        // Compose leaves no record. It mounts named volumes as binds, and the engine names the others at random.
+        let of_image = seen.config.iter().flat_map(|config| &config.volumes).flatten().any(|volume| volume == path);
+        let asked = host.mounts.iter().flatten().any(|mount| mount.target.as_ref() == Some(path));
+        (asked || (of_image && host.volumes_from.iter().flatten().next().is_none()))
+            && name.len() == 64
+            && name.bytes().all(|byte| byte.is_ascii_hexdigit())
+            && !host.binds.iter().flatten().any(|bind| bind.starts_with(name))
+    };
+    let mounts = seen.mounts.iter().flatten().filter_map(|mount| mount.destination.clone().zip(mount.name.clone()));
+    mounts.filter(|(path, name)| own(path, name)).collect()
+}
+
+/// The note about a volume whose container was removed.
+#[derive(Serialize, Deserialize)]
+struct Detached {
+    name: String,
+    /// The first release noted the name alone.
+    owner: Option<Owner>,
+}
+
+#[derive(Serialize, Deserialize)]
+struct Owner {
+    service: String,
+    replica: u32,
+    path: String,
+    until: Timestamp,
+}
+
+impl Project {
+    /// Notes whose volumes these are, before their container goes.
+    pub fn detach(&self, container: &Container, seen: &ContainerInspectResponse) -> Result<()> {
+        let Identity { service, replica, .. } = container.identity();
+        for (path, name) in of(container, seen) {
+            let owner = Owner { service: service.clone(), replica: *replica, path, until: Timestamp::now() };
+            let note =
+                serde_json::to_string(&Detached { name: name.clone(), owner: Some(owner) }).map_err(Error::state)?;
+            self.notes.try_set(Topic::Anonymous, &name, &note);
+        }
+        Ok(())
+    }
+
+    fn detached(&self) -> impl Iterator<Item = Detached> {
+        let notes = self.notes.all(Topic::Anonymous).into_iter().filter(|note| !note.is_empty());
+        notes.map(|note| serde_json::from_str(&note).unwrap_or(Detached { name: note, owner: None }))
+    }
+
+    /// The volumes that this replica had last, by path.
+    pub fn left_by(&self, unit: &Identity) -> Map<String> {
+        let owned = self.detached().filter_map(|volume| Some((volume.owner?, volume.name)));
+        let mut own: Vec<_> =
+            owned.filter(|(owner, _)| owner.service == unit.service && owner.replica == unit.replica).collect();
+        own.sort_by_key(|(owner, _)| owner.until);
+        own.into_iter().map(|(owner, name)| (owner.path, name)).collect()
+    }
+
+    /// The project's anonymous volumes that no container has now.
+    pub async fn unattached(&self) -> Result<Vec<AnonymousVolume>> {
+        let labelled = self.volumes_with(labels::ANONYMOUS).await?.into_iter();
+        let mut owners: Map<Option<String>> = labelled.map(|volume| (volume.name, None)).collect();
+        owners.extend(self.detached().map(|volume| (volume.name, volume.owner.map(|owner| owner.service))));
+        if owners.is_empty() {
+            return Ok(vec![]);
+        }
+        let listed = self.list(vec![self.labelled(labels::PROJECT)]).await?.into_iter();
+        let attached: BTreeSet<String> =
+            listed.flat_map(|it| it.mounts).flatten().filter_map(|mount| mount.name).collect();
+        let mut volumes = vec![];
+        for (name, service) in owners.into_iter().filter(|(name, _)| !attached.contains(name)) {
+            if self.find_volume(&name).await?.is_some() {
+                let mut volume = AnonymousVolume::default();
+                volume.name = name;
+                volume.service = service;
+                volumes.push(volume);
+            }
+        }
+        Ok(volumes)
+    }
+
+    pub async fn remove_anonymous(&self, name: &str) -> Result<bool> {
+        let removed = self.delete_volume(name).await?;
+        if removed {
+            self.notes.forget(Topic::Anonymous, name)?;
+        }
+        Ok(removed)
+    }
+}
