@@ -17,7 +17,7 @@ fn stack(version: &str, web_keys: &str) -> String {
           seed: {{image: app, command: [echo, {version}], depends_on: [db]}}
           api:
             <<: *quick
-            environment: {{V: {version}}}
+            environment: {{V: {version}, DATA: '{{{{.service.volumes.data}}}}'}}
             volumes: ['data:/data']
             depends_on: {{seed: {{condition: service_completed_successfully}}}}
             octocompose: {{init: [{step}]}}

@@ -15,7 +15,7 @@ const STACK: &str = "
             restart: always
             octocompose:
               init: [{tool: run, args: [echo, migrated], irreversible: true}]
-              actions: {backup: {command: [echo, saved]}}
+              actions: {backup: {command: [echo, saved, '{{.service.volumes.data}}']}}
           web: {<<: *quick, environment: {V: VERSION}, depends_on: [db], scale: 2}";
 
 #[tokio::test]
