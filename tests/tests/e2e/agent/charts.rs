@@ -106,7 +106,7 @@ fn the_debian_postgres_chart_keeps_consumers_apart_and_survives_a_rotation() {
     connect("app").exits(2).says("permission denied");
 
     let before = sandbox.status();
-    sandbox.run("secrets rotate postgres_password").ok();
+    sandbox.run("secrets rotate --force postgres_password").ok();
     assert_eq!(sandbox.status().replaced_since(&before), ["app", "db", "reports"]);
     visit(2);
     sandbox.run("action db backup").ok().stdout_has("saved reports");

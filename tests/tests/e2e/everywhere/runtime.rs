@@ -195,7 +195,7 @@ fn plan_writes_nothing(backend: Backend) {
             image: "@BUSYBOX@"
             command: [sleep, "3000"]
             stop_grace_period: 1s
-            environment: {KEY: "{{.secrets.key}}", MODE: first}
+            environment: {KEY: "{{.secrets.key}}", DATA: "{{.service.volumes.data}}", MODE: first}
             volumes: ["data:/data"]
         "#,
     );

@@ -273,7 +273,10 @@ fn a_generated_secret_lasts_as_long_as_the_volumes() {
           password: {generate: {length: 20, alphabet: abc}}
         volumes: {db: }
         services:
-          db: {command: [sleep, "300"], environment: {PASSWORD: "{{.secrets.password}}"}, volumes: ["db:/data"]}
+          db:
+            command: [sleep, "300"]
+            environment: {PASSWORD: "{{.secrets.password}}", DATA: "{{.service.volumes.db}}"}
+            volumes: ["db:/data"]
         "#,
     );
     let after = |lines: &[&str]| {
@@ -284,7 +287,9 @@ fn a_generated_secret_lasts_as_long_as_the_volumes() {
     let first = after(&["start"]);
     assert!(first.len() == 20 && first.chars().all(|c| "abc".contains(c)), "{first}");
     assert_eq!(after(&["down", "start"]), first);
-    assert_ne!(after(&["secrets rotate password"]), first);
+    sandbox.run("secrets rotate password").exits(2).stderr_has("--force");
+    assert_eq!(after(&[]), first);
+    assert_ne!(after(&["secrets rotate --force password"]), first);
     assert_eq!(after(&["rollback"]), first);
     assert_ne!(after(&["down --volumes", "start"]), first);
 
@@ -293,5 +298,5 @@ fn a_generated_secret_lasts_as_long_as_the_volumes() {
     eventually("nothing writes to the state any more", || sandbox.processes().is_empty());
     std::fs::remove_dir_all(sandbox.state_dir()).unwrap();
     sandbox.run("start").exits(1).stderr_has("is lost, but the volume `db` still exists");
-    after(&["secrets rotate password"]);
+    after(&["secrets rotate --force password"]);
 }
