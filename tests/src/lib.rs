@@ -27,18 +27,18 @@ mod load;
 mod ports;
 mod process;
 mod relay;
+mod rerun;
 mod sandbox;
 mod status;
-mod systemd;
 mod wait;
 
 pub use load::Load;
 pub use ports::free_port;
 pub use process::{Outcome, Running, is_alive, run, spawn};
 pub use relay::Relay;
+pub use rerun::{OUTER_ADDRESS, beside_systemd, in_own_network};
 pub use sandbox::{Backend, Sandbox, dedent, fixture, octoctl, repository};
 pub use status::{InstanceStatus, ServiceStatus, Status};
-pub use systemd::beside_systemd;
 pub use wait::{PATIENCE, eventually, eventually_eq, eventually_ok};
 
 /// Makes the tests `NAME::baremetal`, `NAME::docker` and `NAME::kubernetes` of each `fn NAME(Backend)`.

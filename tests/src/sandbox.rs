@@ -232,8 +232,15 @@ impl Sandbox {
 
     /// `octoctl` with the arguments that choose this sandbox's project, operator and namespace.
     pub fn command(&self) -> Command {
+        let mut command = self.unnamed_command();
+        command.args(["-p", &self.project]);
+        command
+    }
+
+    /// As [`Sandbox::command`], but the folder gives the project its name.
+    pub fn unnamed_command(&self) -> Command {
         let mut command = self.bare_command();
-        command.args(["-p", &self.project, "--operator", self.backend.operator()]);
+        command.args(["--operator", self.backend.operator()]);
         if self.backend == Backend::Kubernetes {
             command.args(["--set", &format!("octoctl.namespace={}", self.project)]);
         }

@@ -12,3 +12,4 @@ mod docker;
 mod everywhere;
 mod kubernetes;
 mod plugin;
+mod safety;

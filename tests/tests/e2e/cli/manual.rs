@@ -1,4 +1,4 @@
-use octo_tests::{repository, run};
+use octo_tests::{eventually_eq, http, in_own_network, octoctl, repository, run};
 
 use super::sandbox;
 
@@ -27,4 +27,24 @@ fn completions_pages_schema_and_version_need_no_stack_or_home() {
     assert!(sandbox.path("pages/octoctl.1").exists() && !sandbox.path("pages/octoctl-agent.1").exists());
     assert!(alone("config schema").json()["properties"]["services"].is_object());
     assert_eq!(alone("version --json").json()["version"], env!("CARGO_PKG_VERSION"));
+}
+
+#[test]
+fn the_readmes_sample_runs_as_printed_on_debian() {
+    let Some(sandbox) = in_own_network() else { return };
+    let readme = std::fs::read_to_string(repository().join("README.md")).unwrap();
+    let block = |fence: &str| readme.split_once(fence).unwrap().1.split_once("```").unwrap().0;
+    sandbox.write("octo.yaml", block("```yaml\n"));
+    let path = format!("{}:{}", octoctl().parent().unwrap().display(), std::env::var("PATH").unwrap());
+    for line in block("```sh\n").lines() {
+        run(sandbox.program("sh").env("PATH", &path).args(["-c", line])).ok().lacks("warning");
+        if line.contains("octoctl start") {
+            http::await_body("127.0.0.1:8080", "/", "Directory listing");
+            let password = sandbox.run_bare("secrets get password").ok().stdout;
+            run(sandbox.program("redis-cli").env("REDISCLI_AUTH", &password).args(["-p", "6380", "ping"]))
+                .stdout_has("PONG")
+                .lacks("AUTH");
+        }
+    }
+    eventually_eq("nothing is left", vec![], || sandbox.processes());
 }

@@ -9,10 +9,10 @@ mod upgrade;
 use octo_tests::{Backend, Sandbox, eventually_ok};
 
 /// Ends a script: it prints `up`, and runs until it is stopped.
-const IDLE: &str = "trap 'exit 0' TERM; echo up; sleep 3000 & wait";
+pub const IDLE: &str = "trap 'exit 0' TERM; echo up; sleep 3000 & wait";
 
 /// `script` as a command in a stack file.
-fn sh(script: &str) -> String {
+pub fn sh(script: &str) -> String {
     serde_json::json!(["sh", "-c", script.replace('$', "$$")]).to_string()
 }
 
@@ -24,7 +24,7 @@ fn with_data(script: &str) -> String {
 
 /// The lines that `script` prints in a running service.
 #[track_caller]
-fn inside(sandbox: &Sandbox, service: &str, script: &str) -> Vec<String> {
+pub fn inside(sandbox: &Sandbox, service: &str, script: &str) -> Vec<String> {
     sandbox.run_args(&["exec", "-T", service, "sh", "-c", script]).ok().lines()
 }
 

@@ -12,7 +12,7 @@ fn reverse_proxy(sandbox: &Sandbox, port: u16) -> Running {
     let configuration = format!(
         "daemon off; master_process off; pid @DIR@/nginx.pid; user root; events {{}}
         http {{
-          access_log off; {}
+          access_log @DIR@/requests; {}
           map $http_upgrade $wish {{ default upgrade; '' ''; }}
           server {{
             listen 127.0.0.1:{port} ssl; ssl_certificate @DIR@/proxy.crt; ssl_certificate_key @DIR@/proxy.key;
@@ -42,8 +42,14 @@ fn the_manuals_role_is_enough_through_a_proxy_with_a_path() {
           api: https://127.0.0.1:{port}/k8s/clusters/local
           token: ${{TOKEN}}
           ca: proxy.crt
+        secrets: {{token: {{environment: TOKEN}}}}
         services:
-          web: {{<<: *web, ports: ["{}:80"], environment: {{WORD: hello}}, volumes: ["data:/data"]}}
+          web:
+            <<: *web
+            ports: ["{}:80"]
+            environment: {{WORD: hello}}
+            volumes: ["data:/data"]
+            octocompose: {{actions: {{count: {{command: [expr, length, "{{{{.secrets.token}}}}"]}}}}}}
         volumes: {{data: }}
         "#,
         free_port(),
@@ -68,6 +74,13 @@ fn the_manuals_role_is_enough_through_a_proxy_with_a_path() {
     });
     sandbox.run("start").ok().lacks(&token);
     assert_eq!(inside(&sandbox, "web", "echo $WORD"), ["hello"]);
+    sandbox.run("exec -T -e PIN=private-pin web printenv PIN").ok().stdout_has("private-pin");
+    sandbox.run("action web count").ok().stdout_has(&token.len().to_string());
+    let requests = sandbox.read("requests");
+    assert!(
+        requests.contains("/exec?") && !requests.contains("private-pin") && !requests.contains(&token),
+        "{requests}"
+    );
     let (log, status) = (sandbox.spawn("logs --follow web"), sandbox.spawn("status --watch"));
     status.await_output("running");
     inside(&sandbox, "web", "echo later >/proc/1/fd/1");

@@ -29,7 +29,7 @@ fn plugins(sandbox: &Sandbox) -> Standard {
     Standard::new(&sandbox.context().environment, &sandbox.state_dir())
 }
 
-fn wait<T>(work: impl Future<Output = T>) -> T {
+pub fn wait<T>(work: impl Future<Output = T>) -> T {
     static RUNTIME: std::sync::LazyLock<tokio::runtime::Runtime> = std::sync::LazyLock::new(|| {
         tokio::runtime::Builder::new_multi_thread().worker_threads(1).enable_all().build().unwrap()
     });
@@ -42,7 +42,7 @@ fn from_json<T: serde::de::DeserializeOwned>(value: Value) -> T {
 
 /// Asserts that `result` is an error whose report holds `text`.
 #[track_caller]
-fn refused<T: Debug>(result: Result<T, Error>, text: &str) -> Error {
+pub fn refused<T: Debug>(result: Result<T, Error>, text: &str) -> Error {
     let error = result.expect_err(text);
     assert!(error.report(false).contains(text), "no {text:?} in:\n{}", error.report(false));
     error
@@ -55,14 +55,14 @@ fn platform() -> String {
 }
 
 /// The first fenced block of a page under `docs/` that holds `text`.
-fn example(page: &str, text: &str) -> String {
+pub fn example(page: &str, text: &str) -> String {
     let page = std::fs::read_to_string(octo_tests::repository().join("docs").join(page)).unwrap();
     let block = page.split("```").skip(1).step_by(2).find(|block| block.contains(text)).expect(text);
     block.split_once('\n').unwrap().1.to_owned()
 }
 
 /// Puts an executable on the sandbox's PATH.
-fn put_on_path(sandbox: &mut Sandbox, name: &str, script: &str) {
+pub fn put_on_path(sandbox: &mut Sandbox, name: &str, script: &str) {
     sandbox.script(&format!("bin/{name}"), script);
     sandbox.set_env("PATH", format!("{}:{}", sandbox.path("bin").display(), std::env::var("PATH").unwrap()));
 }

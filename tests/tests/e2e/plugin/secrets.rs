@@ -1,16 +1,10 @@
-//! Secrets on their way from a store to a service, and nowhere else.
+//! Secrets on their way from a store to a service.
 
-use std::os::unix::fs::PermissionsExt;
-
-use octo_tests::{Backend, Running, Sandbox, eventually, free_port, lab, on_every_backend, run};
+use octo_tests::{Backend, Running, Sandbox, eventually, free_port, on_every_backend, run};
 use serde_json::json;
 
 use super::vault::Vault;
-use super::{example, put_on_path};
-
-/// Its length is a multiple of three, so its base64 is the same whatever follows.
-const CANARY: &str = "canary-7f3a9c1e5b2";
-const CANARY_IN_BASE64: &str = "Y2FuYXJ5LTdmM2E5YzFlNWIy";
+use crate::safety::secrets::{CANARY, CANARY_IN_BASE64};
 
 on_every_backend!(vault_feeds_services_and_a_rotation_replaces_only_its_users);
 fn vault_feeds_services_and_a_rotation_replaces_only_its_users(backend: Backend) {
@@ -110,108 +104,6 @@ fn vault_in_the_stack(backend: Backend) {
     let before = sandbox.status();
     sandbox.run("start").ok();
     assert!(sandbox.status().replaced_since(&before).is_empty());
-}
-
-on_every_backend!(a_canary_shows_nowhere);
-fn a_canary_shows_nowhere(backend: Backend) {
-    let mut sandbox = Sandbox::new(backend);
-    put_on_path(&mut sandbox, "pass", &format!("echo {CANARY}"));
-    sandbox.script("source", &example("secrets.md", "pass show"));
-    sandbox.script(
-        "blab",
-        r#"cat >input; echo "{\"level\": \"warn\", \"message\": \"saw $1\"}"; printf %s "$1" | base64 >&2; exit "$2""#,
-    );
-    sandbox.script("page", r#"echo "$OCTO_EVENT" >>paged"#);
-    sandbox.stack(
-        r#"
-        octoctl:
-          notify: [{tool: ./page}]
-        secrets:
-          canary: {tool: ./source}
-        configs:
-          settings: {content: "key={{.secrets.canary}}"}
-        services:
-          app:
-            image: "@BUSYBOX@"
-            entrypoint: [sh, -c]
-            command:
-              - 'test "$$0" = "$$PLAIN" && grep -q "$$0" {{.service.secrets.canary}} && grep -q "$$0" {{.service.configs.settings}} && echo "got $${#0}" && exec sleep 300'
-              - "{{.secrets.canary}}"
-            environment: {PLAIN: "{{.secrets.canary}}", URL: "db://u:{{.secrets.canary}}@db", CODED: "{{.secrets.canary | b64enc}}"}
-            secrets: [canary]
-            configs: [settings]
-            stop_grace_period: 1s
-            healthcheck: {test: [CMD, test, -n, "{{.secrets.canary}}"], interval: 1s, timeout: 30s}
-            octocompose:
-              init: [{tool: ./blab, args: ["{{.secrets.canary}}", "0"]}]
-              actions:
-                blab: {tool: ./blab, args: ["user:{{.secrets.canary}}", "3"]}
-                nightly: {command: [test, -n, "{{.secrets.canary}}"], in: unit, schedule: "0 0 29 2 *"}
-        "#,
-    );
-    let clean = |place: &str, text: &str| {
-        assert!(!text.contains(CANARY) && !text.contains(CANARY_IN_BASE64), "the canary is in {place}:\n{text}");
-    };
-    let silent = |line: &str, status: i32| {
-        let outcome = sandbox.run(&format!("--verbose {line}")).exits(status);
-        clean(line, &(outcome.stdout + &outcome.stderr));
-    };
-    silent("plan", 0);
-    silent("start", 0);
-    sandbox.await_log("app", &format!("got {}", CANARY.len()));
-    silent("action app --json", 0);
-    silent("action app blab", 1);
-    silent("action app nightly", 0);
-    sandbox.edit("octo.yaml", "@db", "@other");
-    sandbox.edit("octo.yaml", r#""0"]"#, r#""1"]"#);
-    silent("plan --json", 0);
-    silent("start", 1);
-    let readers =
-        ["plan", "config show", "config diff", "render", "status --json", "history", "history --json", "events --json"];
-    readers
-        .into_iter()
-        .chain(["config diff 1 2", "logs", "secrets list", "ls", "check"])
-        .for_each(|line| silent(line, 0));
-    sandbox.run("config show --reveal").ok().stdout_has(CANARY);
-    eventually("an event was sent", || sandbox.read("paged").contains("failed"));
-    clean("a tool's input or an event", &(sandbox.read("input") + &sandbox.read("paged")));
-
-    let holders = run(sandbox
-        .program("grep")
-        .args(["-rlF", "-D", "skip", "-e", CANARY, "-e", CANARY_IN_BASE64])
-        .arg(sandbox.state_dir()));
-    for file in holders.lines() {
-        let name = file.strip_prefix(sandbox.state_dir().to_str().unwrap()).unwrap();
-        assert!(
-            !["log", "event", "revision", "history"]
-                .iter()
-                .any(|word| name.replace(sandbox.project(), "").contains(word)),
-            "{name}"
-        );
-        let private =
-            |path: &std::path::Path| path.metadata().is_ok_and(|found| found.permissions().mode() & 0o077 == 0);
-        assert!(std::path::Path::new(&file).ancestors().any(private), "others can read {name}");
-    }
-    match backend {
-        Backend::BareMetal => {}
-        Backend::Docker => {
-            assert!(!sandbox.containers().is_empty());
-            for container in sandbox.containers() {
-                clean(
-                    "labels",
-                    &lab::docker(&["inspect", "--format", "{{json .Config.Labels}}", &container]).ok().stdout,
-                );
-            }
-        }
-        Backend::Kubernetes => {
-            let kinds = "all,configmaps,events,leases,persistentvolumeclaims,serviceaccounts,controllerrevisions";
-            clean("the cluster", &sandbox.kubectl(&["get", kinds, "-o", "json"]).ok().stdout_has("Deployment").stdout);
-            clean(
-                "a Secret's labels",
-                &sandbox.kubectl(&["get", "secrets", "-o", "jsonpath={..metadata}"]).ok().stdout,
-            );
-        }
-    }
 }
 
 #[test]

@@ -1,0 +1,210 @@
+//! Another folder, another set of files, and files that don't load.
+
+use std::collections::BTreeSet;
+
+use octo_tests::{Backend, Sandbox, lab, on_every_backend, run, spawn};
+
+use super::{assert_running, run_in, running, volumes, write};
+use crate::everywhere::inside;
+
+on_every_backend!(
+    no_command_changes_what_it_was_not_given,
+    a_forgotten_file_leaves_orphans_and_an_edit_removes,
+    the_foreground_stops_only_what_it_named_or_started,
+);
+
+const MAIN: &str = r#"
+    secrets: {password: {generate: {}}}
+    volumes: {db: }
+    services:
+      db: {<<: *stores, volumes: ["db:/data"], labels: {version: one}, secrets: [password]}
+"#;
+const OTHER: &str = r#"
+    secrets: {token: {generate: {}}}
+    volumes: {extra: }
+    services:
+      extra:
+        <<: *stores
+        volumes: ["extra:/data"]
+        secrets: [token]
+        octocompose: {actions: {greet: {command: [echo, hello]}}}
+"#;
+
+/// Every command that changes something, in an order that works on [`OTHER`].
+const CHANGING: [&str; 20] = [
+    "start",
+    "start --force",
+    "scale extra=1",
+    "exec -T extra true",
+    "run -T extra true",
+    "action extra greet",
+    "secrets rotate --force token",
+    "rollback",
+    "rollback 1",
+    "restart",
+    "build",
+    "pull",
+    "upgrade",
+    "autostart disable",
+    "stop",
+    "down",
+    "down --volumes",
+    "down extra --volumes",
+    "start --foreground",
+    "reconcile",
+];
+/// These only read, or concern no deployment.
+const HARMLESS: &str = "plan status logs ls port forward check events graph config render history version trust \
+                        controller completions man help";
+
+#[test]
+fn every_command_is_known_to_change_something_or_not() {
+    let help = Sandbox::new(Backend::BareMetal).run_bare("--help").ok().lines();
+    let rows = help.iter().skip_while(|line| *line != "Commands:").skip(1).take_while(|line| !line.is_empty());
+    let first_word = |line: &str| line.split_whitespace().next().unwrap().to_owned();
+    let known: BTreeSet<_> = CHANGING.into_iter().chain(HARMLESS.split(' ')).map(first_word).collect();
+    assert_eq!(rows.map(|row| first_word(row)).collect::<BTreeSet<_>>(), known);
+}
+
+fn no_command_changes_what_it_was_not_given(backend: Backend) {
+    let sandbox = Sandbox::new(backend);
+    let (home, twin) = (sandbox.dir(), sandbox.path(sandbox.project()));
+    write(&sandbox, "octo.yaml", MAIN);
+    run_in(&sandbox, &home, "start").ok();
+    sandbox.edit("octo.yaml", "version: one", "version: two");
+    run_in(&sandbox, &home, "start").ok();
+    inside(&sandbox, "db", "echo row >$DATA/table");
+    assert_running(&sandbox, &["db"]);
+    let (db, password) = (running(&sandbox)["db"].clone(), sandbox.run("secrets get password").ok().stdout);
+    let assert_untouched = |line: &str| {
+        assert_eq!(running(&sandbox).get("db"), Some(&db), "after `{line}`");
+        assert!(volumes(&sandbox).contains(&"db".to_owned()), "after `{line}`");
+    };
+
+    write(&sandbox, &format!("{}/octo.yaml", sandbox.project()), OTHER);
+    for line in CHANGING.into_iter().chain(["autostart enable", "plan"]) {
+        run_in(&sandbox, &twin, line).exits(2).stderr_has("another folder").stderr_has("-p");
+        assert_untouched(line);
+    }
+
+    sandbox.write("broken.yaml", "services: [");
+    for line in CHANGING.into_iter().filter(|line| !line.starts_with("autostart")) {
+        run_in(&sandbox, &home, &format!("-c broken.yaml {line}")).exits(2);
+        assert_untouched(line);
+    }
+    assert_running(&sandbox, &["db"]);
+
+    write(&sandbox, "other.yaml", OTHER);
+    for line in CHANGING {
+        let command = spawn(sandbox.unnamed_command().args(["-c", "other.yaml"]).args(line.split(' ')));
+        let outcome = if line.contains("foreground") || line == "reconcile" {
+            assert_running(&sandbox, &["db", "extra"]);
+            command.interrupt()
+        } else {
+            command.wait()
+        };
+        assert!(outcome.code != 2 || ["rollback", "upgrade"].iter().any(|it| line.starts_with(it)), "{outcome}");
+        assert_untouched(line);
+    }
+
+    assert_eq!(inside(&sandbox, "db", "cat $DATA/table"), ["row"]);
+    assert_eq!(sandbox.run("secrets get password").ok().stdout, password);
+    run_in(&sandbox, &twin, &format!("-p {} stop db", sandbox.project())).ok();
+    assert!(!running(&sandbox).contains_key("db"));
+}
+
+fn a_forgotten_file_leaves_orphans_and_an_edit_removes(backend: Backend) {
+    let mut sandbox = Sandbox::new(backend);
+    write(&sandbox, "octo.yaml", "services: {web: *idle, old: *idle}");
+    write(&sandbox, "more.yaml", "services: {worker: *idle}");
+    sandbox.run("-c octo.yaml -c more.yaml start").ok();
+    let before = running(&sandbox);
+
+    sandbox.run("start").ok().stderr_has("worker").stderr_has("--remove-orphans");
+    sandbox.run("start").ok().stderr_has("worker");
+    assert_eq!(running(&sandbox), before);
+    sandbox.edit("octo.yaml", ", old: *idle", "");
+    sandbox.set_env("COMPOSE_IGNORE_ORPHANS", "true");
+    sandbox.run("start").ok().lacks("orphan");
+    assert_running(&sandbox, &["web", "worker"]);
+
+    sandbox.run("down").ok();
+    assert_running(&sandbox, &["worker"]);
+    assert_eq!(running(&sandbox)["worker"], before["worker"]);
+    sandbox.set_env("COMPOSE_REMOVE_ORPHANS", "true");
+    sandbox.run("start").ok();
+    assert_running(&sandbox, &["web"]);
+    sandbox.set_env("COMPOSE_REMOVE_ORPHANS", "");
+    sandbox.run("-c more.yaml down --remove-orphans").ok();
+    assert_running(&sandbox, &[]);
+}
+
+fn the_foreground_stops_only_what_it_named_or_started(backend: Backend) {
+    let sandbox = Sandbox::new(backend);
+    write(&sandbox, "octo.yaml", "services: {db: *idle, cache: *idle, web: {<<: *idle, depends_on: [db, cache]}}");
+    sandbox.run("start db").ok();
+    let before = running(&sandbox);
+    let foreground = sandbox.spawn("start --foreground web");
+    foreground.await_output("| up");
+    assert_running(&sandbox, &["cache", "db", "web"]);
+    foreground.interrupt();
+    assert_running(&sandbox, &["db"]);
+    assert_eq!(running(&sandbox), before);
+}
+
+#[test]
+fn a_link_to_the_current_release_stays_the_origin() {
+    let sandbox = Sandbox::new(Backend::BareMetal);
+    let current = sandbox.path("current");
+    for release in ["1", "2"] {
+        let stack = format!("name: '@PROJECT@'\nservices: {{web{release}: *idle}}");
+        write(&sandbox, &format!("releases/{release}/octo.yaml"), &stack);
+        run(sandbox.program("ln").args(["-sfn", &format!("releases/{release}"), "current"])).ok();
+        run_in(&sandbox, &current, "start").ok();
+    }
+    assert_running(&sandbox, &["web2"]);
+    run_in(&sandbox, &sandbox.path("releases/1"), "down").exits(2).stderr_has("current");
+    run_in(&sandbox, &sandbox.path("releases/2"), "down").ok();
+    assert_running(&sandbox, &[]);
+}
+
+#[test]
+fn on_kubernetes_a_name_is_enough_for_a_colleague_and_not_for_a_second_checkout() {
+    let mut sandbox = Sandbox::new(Backend::Kubernetes);
+    for folder in ["mine", "second", "theirs"] {
+        write(&sandbox, &format!("{folder}/octo.yaml"), "name: '@PROJECT@'\nservices: {web: *idle}");
+    }
+    write(&sandbox, &format!("{}/octo.yaml", sandbox.project()), "services: {web: *idle}");
+    run_in(&sandbox, &sandbox.path("mine"), "start").ok();
+    run_in(&sandbox, &sandbox.path("second"), "down").exits(2).stderr_has("another folder");
+
+    sandbox.set_env("OCTO_STATE_DIR", sandbox.home().join("colleague"));
+    run_in(&sandbox, &sandbox.path(sandbox.project()), "down").exits(2).stderr_has("another folder");
+    assert_running(&sandbox, &["web"]);
+    run_in(&sandbox, &sandbox.path("theirs"), "down").ok();
+    assert_running(&sandbox, &[]);
+}
+
+#[test]
+fn a_project_that_only_docker_compose_has_run_has_its_origin_in_its_labels() {
+    let sandbox = Sandbox::new(Backend::Docker);
+    let stack = r#"
+        volumes: {db: }
+        services:
+          db: {image: "@BUSYBOX@", command: [sleep, "3000"], init: true, volumes: ["db:/data"]}
+    "#;
+    sandbox.write("compose.yaml", stack);
+    sandbox.write(&format!("{}/compose.yaml", sandbox.project()), stack);
+    sandbox.write("test.yaml", r#"services: {test: {image: "@BUSYBOX@"}}"#);
+    run(sandbox.program("docker-compose").args(["up", "-d"])).ok();
+    let before = running(&sandbox);
+
+    for line in ["start", "stop", "down --volumes"] {
+        run_in(&sandbox, &sandbox.path(sandbox.project()), line).exits(2).stderr_has("another folder");
+    }
+    run_in(&sandbox, &sandbox.dir(), "-f test.yaml down --volumes").ok();
+    assert_eq!(running(&sandbox), before);
+    lab::docker(&["volume", "inspect", &format!("{}_db", sandbox.project())]).ok();
+    run_in(&sandbox, &sandbox.dir(), "down --volumes").ok();
+    assert_eq!(volumes(&sandbox), [""; 0]);
+}

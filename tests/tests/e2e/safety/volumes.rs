@@ -1,0 +1,121 @@
+//! Which volumes `down --volumes` deletes, and who can read the others.
+
+use std::os::unix::process::CommandExt;
+
+use nix::unistd::geteuid;
+use octo_tests::{Backend, Sandbox, lab, on_every_backend, run};
+
+use super::{assert_running, run_in, volumes, write};
+use crate::baremetal::users::service_user;
+use crate::everywhere::inside;
+
+on_every_backend!(only_the_volumes_of_what_is_taken_down_are_deleted, a_volume_that_became_external_is_kept);
+
+fn only_the_volumes_of_what_is_taken_down_are_deleted(backend: Backend) {
+    let sandbox = Sandbox::new(backend);
+    let stack = r#"
+        secrets: {password: {generate: {}}}
+        volumes: {cache: , db: , debug: , queue: }
+        services:
+          cache: {<<: *stores, volumes: ["cache:/data"]}
+          db: {<<: *stores, volumes: ["db:/data"], secrets: [password]}
+          debug: {<<: *stores, volumes: ["debug:/data"], profiles: [debug]}
+          queue: {<<: *stores, volumes: ["queue:/data"]}
+          reader: {<<: *idle, volumes: ["queue:/data:ro"], environment: {DATA: "{{.service.volumes.queue}}"}}
+    "#;
+    write(&sandbox, "octo.yaml", stack);
+    sandbox.run("--profile debug start").ok();
+    for service in ["cache", "db", "debug", "queue"] {
+        inside(&sandbox, service, "echo row >$DATA/table");
+    }
+    let password = sandbox.run("secrets get password").ok().stdout;
+
+    sandbox.write("octo.yaml", "services: [");
+    sandbox.run("down --volumes").exits(2).stderr_has("no volume is deleted");
+    write(&sandbox, "octo.yaml", stack);
+    assert_running(&sandbox, &["cache", "db", "debug", "queue", "reader"]);
+
+    let said = sandbox.run("down cache queue --volumes").ok();
+    said.says("Deleted the volume cache").says("Kept the volume queue").says("reader");
+    assert_running(&sandbox, &["db", "debug", "reader"]);
+    assert_eq!(volumes(&sandbox), ["db", "debug", "queue"]);
+
+    sandbox.run("down --volumes").ok().says("Deleted the volume db").says("Kept the volume debug");
+    assert_eq!(volumes(&sandbox), ["debug"]);
+    sandbox.run("start db debug").ok();
+    assert_eq!(inside(&sandbox, "debug", "cat $DATA/table"), ["row"]);
+    assert_eq!(sandbox.run("secrets get password").ok().stdout, password);
+
+    run_in(&sandbox, &sandbox.home(), &format!("-p {} down --volumes", sandbox.project())).ok();
+    assert_eq!(volumes(&sandbox), [""; 0]);
+    sandbox.run("secrets get password").exits(1);
+}
+
+fn a_volume_that_became_external_is_kept(backend: Backend) {
+    let sandbox = Sandbox::new(backend);
+    write(&sandbox, "octo.yaml", "volumes: {db: {}}\nservices: {db: {<<: *stores, volumes: ['db:/data']}}");
+    sandbox.run("start").ok();
+    inside(&sandbox, "db", "echo row >$DATA/table");
+    let name = if backend == Backend::Docker { format!("{}_db", sandbox.project()) } else { "db".to_owned() };
+    sandbox.edit("octo.yaml", "{db: {}}", &format!("{{db: {{external: true, name: {name}}}}}"));
+    sandbox.run("down --volumes").ok().says("Kept the volume db").says("external").lacks("Deleted");
+    assert_eq!(volumes(&sandbox), ["db"]);
+}
+
+#[test]
+fn a_docker_service_that_comes_back_gets_its_anonymous_volume() {
+    let sandbox = Sandbox::new(Backend::Docker);
+    write(&sandbox, "octo.yaml", "services: {web: *idle}");
+    write(&sandbox, "db.yaml", "services: {db: {<<: *idle, volumes: [/data]}}");
+    let both = "-c octo.yaml -c db.yaml";
+    sandbox.run(&format!("{both} start")).ok();
+    inside(&sandbox, "db", "echo row >/data/table");
+    let container = format!("{}-db-1", sandbox.project());
+    let name =
+        lab::docker(&["inspect", "--format", "{{range .Mounts}}{{.Name}}{{end}}", &container]).ok().lines().concat();
+
+    sandbox.run("start --remove-orphans").ok();
+    assert_running(&sandbox, &["web"]);
+    sandbox.run("down --volumes").ok().says(&format!("Kept the volume {name}"));
+    sandbox.run(&format!("{both} start")).ok();
+    assert_eq!(inside(&sandbox, "db", "cat /data/table"), ["row"]);
+    sandbox.run(&format!("{both} down --volumes")).ok().says(&format!("Deleted the volume {name}"));
+    lab::docker(&["volume", "inspect", &name]).exits(1);
+}
+
+#[test]
+fn a_process_must_be_told_where_its_data_is() {
+    let sandbox = Sandbox::new(Backend::BareMetal);
+    let validate = |keys: &str| {
+        let sections = "volumes: {db: }\nsecrets: {key: {generate: {}}}";
+        write(&sandbox, "octo.yaml", &format!("{sections}\nservices: {{db: {{{keys}}}}}"));
+        sandbox.run("config validate")
+    };
+    validate("<<: *idle, volumes: ['db:/data']").exits(2).stderr_has("{{.service.volumes.db}}");
+    validate("<<: *idle, volumes: [/data]").exits(2).stderr_has("anonymous");
+    validate("<<: *idle, secrets: [key]").ok().stderr_has("{{.service.secrets.key}}");
+    validate("<<: *stores, volumes: ['db:/data']").ok().lacks("warning");
+}
+
+/// As an ordinary user there is nobody else to be, and this shows only that the volumes work.
+#[test]
+fn a_volume_is_open_only_to_the_users_of_its_services() {
+    for volume_path in ["", "octoctl: {volume_path: data}"] {
+        let (sandbox, user) = (Sandbox::new(Backend::BareMetal), service_user());
+        let stack = r#"
+            volumes: {db: , web: }
+            services:
+              db: {<<: *stores, volumes: ["db:/data"]}
+              web: {<<: *stores, volumes: ["web:/data"], user: USER}
+        "#;
+        write(&sandbox, "octo.yaml", &(octo_tests::dedent(stack).replace("USER", &user.name) + volume_path));
+        sandbox.run("start").ok();
+        let fill = |service| inside(&sandbox, service, "echo row >$DATA/table; echo $DATA/table").concat();
+        let (of_db, of_web) = (fill("db"), fill("web"));
+        let reads = |uid: u32, file: &str| run(sandbox.program("cat").uid(uid).arg(file)).stdout == "row\n";
+        assert!(reads(user.uid.as_raw(), &of_web));
+        if geteuid().is_root() {
+            assert!(!reads(user.uid.as_raw(), &of_db) && !reads(4242, &of_db) && !reads(4242, &of_web));
+        }
+    }
+}

@@ -1,0 +1,119 @@
+//! A volume with one writer never has two.
+
+use std::path::Path;
+
+use octo_tests::{Backend, Sandbox, beside_systemd, eventually, lab, on_every_backend, run};
+
+use super::{assert_running, running, write};
+use crate::everywhere::{inside, sh};
+
+on_every_backend!(a_volume_passes_from_one_writer_to_the_next);
+
+/// The keys of a service that signs `$DATA/log` many times a second, also while it takes a second to end.
+fn writer() -> String {
+    let script = "me=$(cat /proc/sys/kernel/random/uuid); sign() { echo $me >>$DATA/log; sleep 0.1; }; \
+                  trap 'for _ in 1 2 3 4 5 6 7 8 9 0; do sign; done; exit' TERM; while :; do sign; done";
+    format!("image: '@BUSYBOX@', command: {}", sh(script))
+}
+
+/// Asserts that `count` writers have signed the log, each after the last one had ended.
+#[track_caller]
+fn assert_took_turns(sandbox: &Sandbox, service: &str, count: usize) {
+    let turns = inside(sandbox, service, "sleep 1.5; uniq $DATA/log");
+    assert_eq!(turns.len(), count, "{turns:?}");
+}
+
+fn a_volume_passes_from_one_writer_to_the_next(backend: Backend) {
+    let sandbox = Sandbox::new(backend);
+    let keys = "volumes: ['db:/data'], environment: {DATA: '{{.service.volumes.db}}'}, \
+                deploy: {update_config: {order: start-first}}";
+    let stack = |services: &str| format!("volumes: {{db: }}\nx-db: &db {{{}, {keys}}}\nservices: {services}", writer());
+    let start = |services: &str| {
+        write(&sandbox, "octo.yaml", &stack(services));
+        sandbox.run("start").ok();
+    };
+    start("{first: *db}");
+    sandbox.run("start --force").ok();
+    start("{first: *idle, second: *db}");
+    start("{third: *db}");
+
+    write(&sandbox, "other.yaml", &stack("{fourth: *db}"));
+    sandbox.run("-c other.yaml start").exits(2).stderr_has("while third still does");
+    sandbox.run("-c other.yaml start --remove-orphans").ok();
+    assert_took_turns(&sandbox, "fourth", 5);
+}
+
+#[test]
+fn an_anonymous_docker_volume_has_one_writer_under_start_first() {
+    let sandbox = Sandbox::new(Backend::Docker);
+    let keys = "volumes: [/data], environment: {DATA: /data}, deploy: {update_config: {order: start-first}}";
+    sandbox.stack(&format!("services: {{db: {{{}, {keys}}}}}", writer()));
+    sandbox.run("start").ok();
+    sandbox.run("plan --force").ok().says("gap");
+    sandbox.run("start --force").ok();
+    assert_took_turns(&sandbox, "db", 2);
+}
+
+#[test]
+fn a_retry_on_kubernetes_waits_for_the_pod_that_it_replaces() {
+    let sandbox = Sandbox::new(Backend::Kubernetes);
+    let image = format!("{}/{}:late", lab::registry(), sandbox.project());
+    // While the hook runs, the pod writes and doesn't count as started.
+    let keys = "volumes: ['db:/data'], environment: {DATA: /data}, post_start: [{command: [sleep, '6']}]";
+    sandbox
+        .stack(&format!("volumes: {{db: }}\nservices: {{db: {{{}, {keys}}}}}", writer().replace("@BUSYBOX@", &image)));
+    sandbox.run("start").exits(1);
+
+    lab::docker(&["tag", &lab::busybox(), &image]).ok();
+    let pushed = lab::docker(&["push", &image]);
+    lab::docker(&["rmi", &image]).ok();
+    pushed.ok();
+    let started = || sandbox.kubectl(&["get", "events", "--field-selector=reason=Started", "-o", "name"]).ok().lines();
+    eventually("the first pod has got its image", || !started().is_empty());
+    sandbox.run("start").ok();
+    let mut turns = inside(&sandbox, "db", "uniq /data/log");
+    let count = turns.len();
+    turns.sort();
+    turns.dedup();
+    assert_eq!(turns.len(), count, "two pods wrote at once");
+}
+
+const DB: &str = "octoctl: {volume_path: data}\nvolumes: {db: }\nservices: {db: {<<: *stores, volumes: ['db:/data']}}";
+
+#[test]
+fn nothing_starts_beside_the_processes_of_a_lost_state_folder() {
+    let sandbox = Sandbox::new(Backend::BareMetal);
+    write(&sandbox, "octo.yaml", DB);
+    sandbox.run("start").ok();
+    let table = inside(&sandbox, "db", "echo row >$DATA/table; echo $DATA/table").concat();
+    let before = running(&sandbox);
+    std::fs::remove_dir_all(sandbox.state_dir()).unwrap();
+
+    sandbox.run("down --volumes").exits(1).stderr_has("still run");
+    assert!(Path::new(&table).exists());
+    let refusal = sandbox.run("start").exits(1).stderr_has("still run").stderr;
+    assert_eq!(running(&sandbox), before);
+
+    let remedy = refusal.split('`').find(|words| words.starts_with("kill ")).unwrap();
+    run(sandbox.program("sh").args(["-c", remedy])).ok();
+    assert_running(&sandbox, &[]);
+    sandbox.run("start").ok();
+    assert_eq!(inside(&sandbox, "db", "cat $DATA/table"), ["row"]);
+}
+
+#[test]
+fn systemd_and_the_built_in_supervisor_never_share_a_volume() {
+    let Some(sandbox) = beside_systemd() else { return };
+    write(&sandbox, "octo.yaml", DB);
+    let under = |supervisor: &str, line: &str| sandbox.run(&format!("--set octoctl.supervisor={supervisor} {line}"));
+    for (old, new) in [("builtin", "systemd"), ("systemd", "builtin")] {
+        under(old, "start").ok();
+        let before = running(&sandbox);
+        for line in ["start", "down --volumes"] {
+            under(new, line).exits(1).stderr_has(&format!("octoctl.supervisor={old} down"));
+        }
+        assert_eq!(running(&sandbox), before);
+        assert!(sandbox.path(&format!("data/{}/db", sandbox.project())).exists());
+        under(old, "down").ok();
+    }
+}
