@@ -96,6 +96,11 @@ impl AgentHost for Agents {
         let environment = anchored(variables.collect(), &self.state_dir)?;
         self.host.keep_running(&own_command("agent", deployment)?, &environment, deployment.agent_dir()).await
     }
+
+    #[cfg(feature = "baremetal")]
+    async fn dismiss(&self, deployment: &Deployment) -> Result<()> {
+        octo_op_baremetal::Background::new(self.host.launcher.clone(), deployment.agent_dir()).stop().await
+    }
 }
 
 /// `environment` for a process that runs in another folder.

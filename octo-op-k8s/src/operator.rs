@@ -74,7 +74,11 @@ fn describe_secret(secret: &Value) -> String {
         let text = STANDARD.decode(content.text()).ok().and_then(|bytes| String::from_utf8(bytes).ok());
         let masks = text.iter().flat_map(|text| text.split(MASK).skip(1));
         let names: Vec<&str> = masks.filter_map(|rest| Some(rest.strip_prefix('[')?.split_once(']')?.0)).collect();
-        if names.is_empty() { key.clone() } else { format!("{key} (made from {})", names.join(", ")) }
+        match names.as_slice() {
+            [] if key.starts_with(bound::KEY_PREFIX) => format!("{key} (a bound file)"),
+            [] => key.clone(),
+            names => format!("{key} (made from {})", names.join(", ")),
+        }
     };
     let keys: Vec<String> = secret["data"].as_object().into_iter().flatten().map(describe).collect();
     format!("{} with the keys {}", manifest::reference(secret), keys.join(", "))

@@ -22,7 +22,7 @@ services:
     environment:
       FOLDER: "{{.service.volumes.postgres}}"
       LISTEN: "{{.service.host}}"
-      PGHOST: 127.0.0.1
+      PGHOST: '{{.service.host | replace "0.0.0.0" "127.0.0.1"}}'
       PGPORT: "{{.service.port}}"
       PGUSER: postgres
       PGPASSWORD: "{{.secrets.postgres_password}}"

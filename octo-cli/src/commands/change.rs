@@ -98,11 +98,13 @@ impl Session {
             (true, false) => format!("{done}."),
         })?;
         report.deleted_volumes.iter().try_for_each(|volume| self.summary(&format!("Deleted the volume {volume}.")))?;
+        report.deleted_secrets.iter().try_for_each(|secret| self.summary(&format!("Deleted the secret {secret}.")))?;
         for (volume, kept) in &report.kept_volumes {
             let reason = match kept {
                 Kept::External => "it is external",
                 Kept::UsedBy(service) => &format!("{service} has it too"),
                 Kept::InUse => "it is in use",
+                Kept::Ownerless => "nothing tells which service had it, so only you can delete it",
                 _ => "these files don't give it to an active service that was taken down",
             };
             self.summary(&format!("Kept the volume {volume}: {reason}."))?;

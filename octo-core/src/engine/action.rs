@@ -161,16 +161,15 @@ impl Runner {
         })?;
 
         let (time, output) = (Timestamp::now(), Capture::default());
-        let io = Io {
-            stdout: Box::pin(Tee(io.stdout, output.clone())),
-            stderr: Box::pin(Tee(io.stderr, output.clone())),
-            ..io
-        };
-        let ran = self
-            .carry_out(action, &request, io)
-            .await
-            .map_err(|error| error.context(format!("{}: the action `{name}`", entry.name)));
         let masker = self.deployment.masker();
+        // Its stdout may be a backup, which must stay as it is. But Docker quotes there a program that it can't start.
+        let hides_stdout = action.command.first().is_some_and(|program| deferred::is_secret(program));
+        let (stdout, passing_stdout) = masker.stream(io.stdout, hides_stdout);
+        let (stderr, passing_stderr) = masker.stream(io.stderr, true);
+        let io =
+            Io { stdout: Box::pin(Tee(stdout, output.clone())), stderr: Box::pin(Tee(stderr, output.clone())), ..io };
+        let (ran, (), ()) = futures::join!(self.carry_out(action, &request, io), passing_stdout, passing_stderr);
+        let ran = ran.map_err(|error| error.context(format!("{}: the action `{name}`", entry.name)));
         let failure = ran.as_ref().err().map(|error| masker.text(error.message()));
         let lines: Vec<String> = masker.text(&output.text()).lines().map(shorten).chain(failure).collect();
         let run = ActionRun {

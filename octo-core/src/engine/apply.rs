@@ -14,7 +14,7 @@ use super::secrets::Secrets;
 use super::state::Intent;
 use super::{Applied, ApplyOptions, Plan, Project, order};
 use crate::config::{self, Resolved, Scale};
-use crate::model::{Map, MountKind, Service, Stack};
+use crate::model::{Map, Stack};
 use crate::{Error, Result};
 
 /// A request, with the counts of replicas that hold for it worked in.
@@ -40,6 +40,7 @@ impl Project {
         let (intent, secrets, snapshot) =
             futures::try_join!(deployment.intent(), deployment.open_secrets(), deployment.snapshot())?;
         deployment.check_origin_in(&Ok(intent.clone())).await?;
+        self.check_rotation(&intent, options).await?;
         let mut wish = self.wish(&intent, options)?;
         let previous = self.baseline(&intent).await?;
         let previous = previous.as_deref();
@@ -99,7 +100,8 @@ impl Project {
         mode: Mode,
         options: &ApplyOptions,
     ) -> Result<Option<Applied>> {
-        let (_, secrets) = futures::try_join!(change.load(), self.deployment.open_secrets())?;
+        let (intent, secrets) = futures::try_join!(change.load(), self.deployment.open_secrets())?;
+        self.check_rotation(&intent, options).await?;
         let secrets = Arc::new(secrets);
         self.refuse_moved_target()?;
         change.announce(if cause == "scale" { "Scaling" } else { "Starting" });
@@ -205,37 +207,8 @@ impl Project {
     fn check_request(&self, options: &ApplyOptions) -> Result<()> {
         let stack = self.stack();
         options.services.iter().chain(options.scale.keys()).try_for_each(|name| stack.service(name).map(drop))?;
-        options.rotate.iter().try_for_each(|name| self.check_rotation(name, options.force_rotate))?;
+        options.rotate.iter().try_for_each(|name| self.secret_source(name).map(drop))?;
         self.validate_services(stack, select(stack, options).as_ref(), true)
-    }
-
-    /// A database keeps the password that it was first given, so a new one would lock its clients out.
-    fn check_rotation(&self, secret: &str, force: bool) -> Result<()> {
-        if self.secret_source(secret)?.generate.is_none() || force {
-            return Ok(());
-        }
-        let has_volume =
-            |service: &Service| service.volumes.iter().any(|mount| mount.kind.unwrap_or_default() == MountKind::Volume);
-        let mut services = self.stack().services.iter();
-        match services.find(|(name, service)| has_volume(service) && self.secret_keys(name).contains(secret)) {
-            Some((name, _)) => {
-                Err(Error::usage(format!("{name} gets the secret `{secret}`, and its volume may hold the old value"))
-                    .with_hint(format!(
-                        "add --force if {name} takes a new value when it starts, or if you will tell it yourself"
-                    )))
-            }
-            None => Ok(()),
-        }
-    }
-
-    /// A rotation that names no service is about those that get the secrets, if any do.
-    fn narrowed_to_rotation(&self, options: &ApplyOptions) -> ApplyOptions {
-        let mut options = options.clone();
-        if options.services.is_empty() && !options.rotate.is_empty() {
-            let is_user = |name: &&String| self.secret_keys(name).iter().any(|key| options.rotate.contains(key));
-            options.services = self.stack().services.keys().filter(is_user).cloned().collect();
-        }
-        options
     }
 
     pub(super) fn wish<'a>(&'a self, intent: &Intent, options: &'a ApplyOptions) -> Result<Wish<'a>> {

@@ -17,6 +17,7 @@ use tokio_util::sync::CancellationToken;
 use super::observer::{Seen, Snapshot};
 use super::revision::Revision;
 use super::{Deployment, PastInstances, ServiceLine, state};
+use crate::event::Progress;
 use crate::operator::{Identity, Instance, InstanceRef, LogLine, LogOptions, Operator};
 use crate::{Error, Result, Timestamp, config, files, locked, text};
 
@@ -83,6 +84,11 @@ impl Archive {
         let identity = &seen.unit.identity;
         let Ok(target) = self.deployment.target(&seen.target) else { return vec![] };
         if !identity.role.is_member() || !config::is_name(&identity.service) {
+            return vec![];
+        }
+        if !self.deployment.masker().knows_answers_of(&identity.hash) {
+            let note = format!("the log of {} is not kept, as it may hold the answer to a prompt", identity.service);
+            self.deployment.reporter().send(Progress::Note(note));
             return vec![];
         }
         let taken = Timestamp::now();
@@ -188,6 +194,9 @@ impl Deployment {
             PastInstances::Previous => self.revision(intent.current).await?,
             PastInstances::OfRevision(number) => Some(self.kept(&intent, number).await?),
         };
+        if let Some(revision) = &revision {
+            self.learn_secrets(revision).await;
+        }
         let folders = std::fs::read_dir(self.archive_dir()).into_iter().flatten().flatten();
         let mut known: BTreeSet<String> = folders.filter_map(|folder| folder.file_name().into_string().ok()).collect();
         known.extend(snapshot.services.keys().chain(revision.iter().flat_map(|it| it.entries.keys())).cloned());
@@ -261,7 +270,9 @@ impl Deployment {
     async fn lines_of(&self, found: &Found, options: &LogOptions) -> Result<Vec<LogLine>> {
         let Some(path) = &found.file else {
             let options = LogOptions { follow: false, tail: options.tail.or(Some(LINES)), ..options.clone() };
-            return self.target(&found.target)?.operator.logs(&found.instance, &options).await?.try_collect().await;
+            let lines = self.target(&found.target)?.operator.logs(&found.instance, &options).await?;
+            let mask = |line: LogLine| LogLine { bytes: self.masker().bytes(&line.bytes).into_owned(), ..line };
+            return lines.map_ok(mask).try_collect().await;
         };
         let content = files::read(path)?.unwrap_or_default();
         let mut lines: Vec<LogLine> = content.split(|byte| *byte == b'\n').skip(1).filter_map(parse_line).collect();

@@ -83,6 +83,10 @@ impl Deploy<'_> {
             self.record(&runner.revision, resumed.is_none().then_some(fingerprint), &changed).await?;
         } else {
             self.secrets.save(deployment).await?;
+            // A value may have moved into a variable, and must be hidden from now on.
+            if self.good.as_ref().is_some_and(|good| good.from_variables != runner.revision.from_variables) {
+                deployment.write(&format!("revision-{}", runner.revision.number), &*runner.revision).await?;
+            }
         }
         let is_started = |name: &String| {
             let is_covered = self.scope.is_none_or(|scope| scope.contains(name));
@@ -101,7 +105,7 @@ impl Deploy<'_> {
         });
         let ailing = match outcome {
             Ok(ailing) => ailing,
-            Err(failure) if is_news => return Err(self.recover(&runner, &rollout, &changed, failure).await),
+            Err(failure) if is_news => return Err(self.recover(&runner, &rollout, &changed, failure, &intent).await),
             Err(Failure { error, .. }) => {
                 let _ = deployment.settle_agent(Some(&runner.revision)).await;
                 return Err(error);
@@ -124,9 +128,9 @@ impl Deploy<'_> {
     }
 
     fn stake(&self, intent: &mut Intent) {
-        if let Some(Claim { origin, orphans }) = self.claim.clone() {
+        if let Some(Claim { origin, foreign, .. }) = self.claim.clone() {
             intent.origin = Some(origin);
-            intent.orphans = orphans;
+            intent.orphans = foreign;
         }
     }
 
@@ -174,7 +178,16 @@ impl Deploy<'_> {
     }
 
     /// Goes back from a failed revision as far as is allowed, and gives the error that tells of it all.
-    async fn recover(&self, failed: &Runner, rollout: &Rollout<'_>, changed: &[String], failure: Failure) -> Error {
+    ///
+    /// `before` is the intent that this change found.
+    async fn recover(
+        &self,
+        failed: &Runner,
+        rollout: &Rollout<'_>,
+        changed: &[String],
+        failure: Failure,
+        before: &Intent,
+    ) -> Error {
         let (change, number) = (self.change, failed.revision.number);
         let error = change.deployment.masker().error(failure.error);
         if error.kind() == ErrorKind::Unavailable {
@@ -210,7 +223,14 @@ impl Deploy<'_> {
         };
         // The intent comes first, so that a control loop never retries the failed revision.
         let give_up = |intent: &mut Intent| {
-            intent.current = back_to.map_or(intent.current, |good| Some(good.number));
+            if let Some(good) = back_to {
+                intent.current = Some(good.number);
+                // Files that failed have taken nothing over. An interrupted change may have recorded them already.
+                let was_settled = before.current == before.good;
+                intent.origin = if was_settled { before.origin.clone() } else { good.origin.clone() };
+                intent.orphans.extend(before.orphans.clone());
+                intent.orphans.retain(|name, _| before.orphans.contains_key(name) || !good.entries.contains_key(name));
+            }
             if let Some(summary) = intent.summary_mut(number) {
                 summary.outcome = if back_to.is_some() { Outcome::RolledBack } else { Outcome::Failed };
                 summary.error = Some(error.message().to_owned());
@@ -308,6 +328,7 @@ impl Restore<'_> {
             runner.secrets.ask_again(&change.deployment, revision, &starting).await?;
             if !starting.is_empty() {
                 change.deployment.refuse_strays().await?;
+                rollout.refuse_second_writers().await?;
             }
             rollout.begin().await?;
             let ailing = rollout.run().await.map_err(|failure| failure.error)?;

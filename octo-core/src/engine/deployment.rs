@@ -131,6 +131,12 @@ impl Deployment {
         self.revision(intent.current.or(last_run.map(|summary| summary.revision))).await
     }
 
+    /// The revisions of the history that can be read, the latest first.
+    pub(super) async fn kept_revisions(&self, intent: &Intent) -> Vec<Arc<Revision>> {
+        let reads = intent.revisions.iter().rev().map(|summary| self.revision(Some(summary.revision)));
+        futures::future::join_all(reads.collect::<Vec<_>>()).await.into_iter().flatten().flatten().collect()
+    }
+
     /// The revision that should run, for a command that can't do without.
     pub(super) async fn started(&self) -> Result<Arc<Revision>> {
         self.current().await?.1.ok_or_else(|| self.not_started())

@@ -85,22 +85,35 @@ impl Comparison<'_> {
         let paths: BTreeSet<&Path> = before.keys().chain(after.keys()).collect();
         let change = |path: &Path| {
             let whole: Vec<&str> = above.iter().copied().chain(path.iter().map(String::as_str)).collect();
-            let old = before.get(path).map(|value| self.show(value, &whole, self.old));
-            let new = after.get(path).map(|value| self.show(value, &whole, self.new));
+            let (old, new) = (before.get(path).copied(), after.get(path).copied());
+            let (old, new) = (
+                old.map(|value| self.show(&whole, (value, self.old), (new, self.new))),
+                new.map(|value| self.show(&whole, (value, self.new), (old, self.old))),
+            );
             field_change(path.join("."), old, new)
         };
         paths.into_iter().filter(|path| before.get(*path) != after.get(*path)).map(change).collect()
     }
 
-    /// `value`, which stands at `path` in the revision `side`.
-    fn show(&self, value: &Json, path: &[&str], side: &Revision) -> String {
-        let shown = |value: &Json| if self.hides(value, path, side) { HIDDEN.into() } else { value.clone() };
+    /// `value`, which stands at `path` in the revision `side`, where the other side has `counterpart`.
+    fn show(
+        &self,
+        path: &[&str],
+        (value, side): (&Json, &Revision),
+        (counterpart, other): (Option<&Json>, &Revision),
+    ) -> String {
+        let counterparts = counterpart.map_or(&[][..], items);
+        // What a hidden value replaces, or is replaced by, is as private.
+        let is_private = counterparts.iter().any(|item| self.hides(item, path, other));
+        let is_hidden = |item: &Json| self.hides(item, path, side) || (is_private && !counterparts.contains(item));
+        let shown = |item: &Json| if is_hidden(item) { HIDDEN.into() } else { item.clone() };
         let shown = value.as_array().map_or_else(|| shown(value), |items| items.iter().map(shown).collect());
         deferred::masked(&plain(&shown))
     }
 
     fn hides(&self, value: &Json, path: &[&str], side: &Revision) -> bool {
         let is_public = match path {
+            ["services", _, "deploy", "labels", ..] => false,
             ["services", _, key, ..] => PUBLIC.contains(key) || !value.is_string(),
             _ => path == ["name"],
         };
@@ -121,6 +134,11 @@ impl Comparison<'_> {
 fn field_change(path: String, old: Option<String>, new: Option<String>) -> FieldChange {
     let new = new.map(|new| if old.as_ref() == Some(&new) { format!("{new} (another value)") } else { new });
     FieldChange { path, old, new }
+}
+
+/// The items of a list, or the value alone.
+fn items(value: &Json) -> &[Json] {
+    value.as_array().map_or(std::slice::from_ref(value), Vec::as_slice)
 }
 
 fn plain(value: &Json) -> String {
@@ -147,8 +165,7 @@ fn leaves(value: &Json) -> BTreeMap<Path, &Json> {
 /// Every text of `entry` that a comparison may show.
 pub(super) fn texts_of(entry: &Entry) -> Vec<String> {
     let form = pinned_form(entry);
-    let values =
-        leaves(&form).into_values().flat_map(|leaf| leaf.as_array().map_or(std::slice::from_ref(leaf), Vec::as_slice));
+    let values = leaves(&form).into_values().flat_map(items);
     values.filter_map(Json::as_str).map(str::to_owned).collect()
 }
 

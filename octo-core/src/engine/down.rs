@@ -85,7 +85,7 @@ impl Deployment {
         known_services(&undeclared, revision, snapshot)?;
 
         let all = known_services(&[], revision, snapshot)?;
-        let evicts = options.remove_orphans || self.is_switched_on("COMPOSE_REMOVE_ORPHANS");
+        let evicts = self.removes_orphans(options.remove_orphans);
         let mut names = BTreeSet::from_iter(options.services.clone());
         match (options.services.is_empty(), evicts) {
             (true, true) => names.extend(all),
@@ -124,7 +124,8 @@ impl Deployment {
                 let secrets = self.open_secrets().await.unwrap_or_else(|_| Secrets::offline(self));
                 let for_notifications =
                     Vec::from_iter(deletion.last().into_iter().flat_map(|last| last.secrets.values()));
-                secrets.purge(self, |name| deletion.takes_secret(name), &for_notifications).await?;
+                report.deleted_secrets =
+                    secrets.purge(self, |name| deletion.takes_secret(name), &for_notifications).await?;
             }
         }
         self.forget()

@@ -48,7 +48,16 @@ impl Deployment {
             }
         };
         let (target, instance) = self.running_instance(service, None).await?;
-        self.target(&target)?.operator.reach(&instance, port).await
+        let target = self.target(&target)?;
+        let mut route = target.operator.reach(&instance, port).await?;
+        if target.placement.layout.is_host()
+            && route.host == "127.0.0.1"
+            && !route.relayed
+            && let Some(entry) = self.current().await?.1.and_then(|revision| revision.entries.get(service).cloned())
+        {
+            route.host = target.placement.replica_host(&entry.service, Some(port)).to_string();
+        }
+        Ok(route)
     }
 
     /// The running instance with this number from 1, or the first, with its target.

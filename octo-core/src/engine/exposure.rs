@@ -122,8 +122,14 @@ fn too_wide(target: &Target, entry: &Entry, seen: &Seen, port: &PrivatePort, lis
     let suffix = if port.protocol == Protocol::Tcp { String::new() } else { format!("/{}", port.protocol) };
     let message =
         format!("{} was stopped: it listened on {}{suffix}, but the file {allowed}", entry.name, listener.address);
+    let is_first = entry.service.container_ports().first().is_some_and(|(first, _)| *first == port.target);
+    let address = if is_first {
+        "`{{.service.host}}` or `{{.service.address}}`".to_owned()
+    } else {
+        target.placement.replica_host(&entry.service, Some(port.target)).to_string()
+    };
     Some(Error::failed(message).with_hint(format!(
-        "have it listen on `{{{{.service.host}}}}` or `{{{{.service.address}}}}`; or open the port to the network with \
+        "have it listen on {address}; or open the port to the network with \
          `ports: [\"{}:{}{suffix}\"]`",
         published.unwrap_or(port.target),
         port.target

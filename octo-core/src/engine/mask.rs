@@ -1,14 +1,19 @@
 //! Keeps secrets out of text that leaves the engine.
 //!
 //! A deployment has one [`Masker`], which learns each value as it is read. Text leaves through its reporter, its
-//! journal, its stored verdicts and logs, its status, and the errors of its public methods. Each of those masks.
+//! journal, its stored verdicts and logs, its status, its actions' error output, and the errors of its public
+//! methods. Each of those masks.
 
 use std::borrow::Cow;
 use std::collections::{BTreeSet, HashMap};
+use std::pin::Pin;
 use std::sync::{Arc, Mutex};
 
 use base64::Engine as _;
 use base64::engine::general_purpose::STANDARD_NO_PAD;
+use futures::FutureExt;
+use futures::future::BoxFuture;
+use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWrite, AsyncWriteExt, BufReader};
 
 use super::Deployment;
 use super::revision::{Entry, Revision};
@@ -20,6 +25,10 @@ use crate::{Error, Result, locked};
 const SHORTEST: usize = 4;
 /// Backends cut their messages short, so this much of a secret's beginning is masked wherever it stands.
 const SHORTEST_PREFIX: usize = 16;
+/// A longer line of a stream is masked in pieces.
+const LONGEST_LINE: usize = 64 << 10;
+
+type Writer = Pin<Box<dyn AsyncWrite + Send>>;
 
 /// Clones share what they know.
 #[derive(Clone, Default)]
@@ -30,6 +39,8 @@ struct Known {
     /// Each spelling of each secret, by its first bytes.
     spellings: HashMap<[u8; SHORTEST], BTreeSet<Vec<u8>>>,
     fingerprints: BTreeSet<String>,
+    /// The fingerprints of the answers to prompts that units were given, by the units' hash.
+    answers: HashMap<String, Vec<String>>,
 }
 
 impl Masker {
@@ -38,6 +49,23 @@ impl Masker {
         if locked(&self.0).fingerprints.insert(fingerprint.to_owned()) {
             self.hide(value);
         }
+    }
+
+    /// Notes which of the revision's units have an answer to a prompt, since no store can tell that later.
+    pub fn expect_answers(&self, revision: &Revision) {
+        for entry in revision.entries.values() {
+            let prompted = entry.secrets.iter().filter(|(key, _)| key.starts_with('$'));
+            let fingerprints: Vec<String> = prompted.map(|(_, fingerprint)| fingerprint.clone()).collect();
+            for hash in entry.hashes.iter().filter(|_| !fingerprints.is_empty()) {
+                locked(&self.0).answers.insert(hash.clone(), fingerprints.clone());
+            }
+        }
+    }
+
+    /// Whether it can mask every answer that the unit with this hash was given.
+    pub fn knows_answers_of(&self, hash: &str) -> bool {
+        let known = locked(&self.0);
+        known.answers.get(hash).into_iter().flatten().all(|fingerprint| known.fingerprints.contains(fingerprint))
     }
 
     /// Masks `value` from now on: as it is, line by line, quoted, in a URL, and in base64.
@@ -96,6 +124,28 @@ impl Masker {
 
     pub fn error(&self, error: Error) -> Error {
         error.map_text(&|text| self.text(text))
+    }
+
+    /// A writer, and the work that passes its lines on to `sink`, masked, until it is dropped. Unless `is_wanted`, the
+    /// writer is `sink` itself.
+    pub fn stream(&self, mut sink: Writer, is_wanted: bool) -> (Writer, BoxFuture<'_, ()>) {
+        if !is_wanted {
+            return (sink, Box::pin(async {}));
+        }
+        let (writer, reader) = tokio::io::duplex(LONGEST_LINE);
+        let work = async move {
+            let mut reader = BufReader::new(reader);
+            loop {
+                let mut line = vec![];
+                if (&mut reader).take(LONGEST_LINE as u64).read_until(b'\n', &mut line).await? == 0 {
+                    return std::io::Result::Ok(());
+                }
+                sink.write_all(&self.bytes(&line)).await?;
+                sink.flush().await?;
+            }
+        };
+        // If the sink fails, the writer does too.
+        (Box::pin(writer), work.map(drop).boxed())
     }
 
     /// A reporter that passes everything on to `reporter`, masked.

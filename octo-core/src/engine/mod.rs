@@ -11,6 +11,7 @@ mod apply;
 mod archive;
 mod backoff;
 mod change;
+mod confinement;
 mod deploy;
 mod deployment;
 mod diff;
@@ -40,12 +41,14 @@ mod repair;
 mod reports;
 mod revision;
 mod rollout;
+mod rotation;
 mod runner;
 mod secrets;
 mod sockets;
 mod state;
 mod status;
 mod stop;
+mod strays;
 #[cfg(test)]
 mod tests;
 mod tool;
@@ -164,4 +167,9 @@ pub trait AgentHost: Send + Sync {
     /// Sees to it that a process calls [`Engine::reopen`] with [`Deployment::dir`], then [`Deployment::run_agent`].
     /// The agent ends by itself when it has nothing left to do.
     async fn ensure(&self, deployment: &Deployment) -> Result<()>;
+
+    /// Ends the deployment's agent, which an earlier release has started. By default that one goes on.
+    async fn dismiss(&self, _deployment: &Deployment) -> Result<()> {
+        Ok(())
+    }
 }

@@ -11,7 +11,7 @@ use super::revision::Revision;
 use super::state::Intent;
 use crate::config::{Loaded, Naming};
 use crate::operator::Origin;
-use crate::{Error, Result};
+use crate::{Error, ErrorKind, Result};
 
 /// The files that a deployment was opened from.
 pub(super) struct Caller {
@@ -77,30 +77,36 @@ impl Deployment {
     /// Refuses a caller in another folder than the one that the deployment was started from, unless they have named
     /// the project. Every method that changes something begins with this.
     pub async fn check_origin(&self) -> Result<()> {
-        if self.0.caller.as_ref().is_none_or(|caller| caller.naming.by_user) {
-            return Ok(());
+        match self.unproven_caller() {
+            Some(_) => self.check_origin_in(&self.intent().await).await,
+            None => Ok(()),
         }
-        self.check_origin_in(&self.intent().await).await
+    }
+
+    /// The caller, unless the user has said which project is meant.
+    fn unproven_caller(&self) -> Option<&Caller> {
+        self.0.caller.as_ref().filter(|caller| !caller.naming.by_user)
     }
 
     /// As [`Deployment::check_origin`], with the intent already read. A damaged one leaves the other evidence.
     pub(super) async fn check_origin_in(&self, intent: &Result<Intent>) -> Result<()> {
-        let Some(caller) = self.0.caller.as_ref().filter(|caller| !caller.naming.by_user) else { return Ok(()) };
-        let here = &caller.origin.dir;
-        let started_here_from = self.started_from();
-        let origins = match intent {
-            // A colleague or CI has the same stack in another folder. Only one's own second folder is suspect.
-            _ if caller.naming.by_files && started_here_from.as_ref().is_none_or(|own| own.is_in(here)) => {
-                return Ok(());
-            }
-            Err(error) if error.kind() != crate::ErrorKind::State => return Err(error.clone()),
-            intent => self.origins(intent.as_ref().unwrap_or(&Intent::default())).await?,
-        };
-        let origins = if origins.is_empty() { Vec::from_iter(started_here_from) } else { origins };
-        let Some(other) = origins.first().filter(|_| !origins.iter().any(|origin| origin.is_in(here))) else {
+        let Some(caller) = self.unproven_caller() else { return Ok(()) };
+        let is_here = |origin: &Origin| origin.is_in(&caller.origin.dir);
+        let own_start = self.started_from();
+        // A colleague or CI has the same stack in another folder. Only one's own second folder is suspect.
+        if caller.naming.by_files && own_start.as_ref().is_none_or(is_here) {
             return Ok(());
+        }
+        let mut origins = match intent {
+            Ok(intent) => self.origins(intent).await?,
+            Err(error) if error.kind() == ErrorKind::State => self.origins(&Intent::default()).await?,
+            Err(error) => return Err(error.clone()),
         };
-        if self.holds_nothing().await? {
+        if origins.is_empty() {
+            origins.extend(own_start);
+        }
+        let Some(other) = origins.first() else { return Ok(()) };
+        if origins.iter().any(is_here) || self.holds_nothing().await? {
             return Ok(());
         }
         let name = self.project();
@@ -153,8 +159,13 @@ impl Deployment {
     }
 
     /// Whether a variable of the caller's, such as `COMPOSE_IGNORE_ORPHANS`, is set to true.
-    pub(super) fn is_switched_on(&self, variable: &str) -> bool {
+    fn is_switched_on(&self, variable: &str) -> bool {
         matches!(&self.0.caller, Some(Caller { files: Files::Loaded(loaded), .. }) if loaded.is_switched_on(variable))
+    }
+
+    /// Whether `start` or `down` removes the orphans, given whether its options ask for that.
+    pub(super) fn removes_orphans(&self, is_asked: bool) -> bool {
+        is_asked || self.is_switched_on("COMPOSE_REMOVE_ORPHANS")
     }
 
     pub(super) fn warn_of_orphans(&self, orphans: &[String], hint: &str) {

@@ -12,7 +12,10 @@ use crate::operator::Origin;
 #[derive(Clone)]
 pub(super) struct Claim {
     pub origin: Origin,
-    pub orphans: Map<Origin>,
+    /// The services that stay another origin's.
+    pub foreign: Map<Origin>,
+    /// Those of them that the files don't declare.
+    orphans: Vec<String>,
 }
 
 impl Project {
@@ -27,9 +30,17 @@ impl Project {
         options: &ApplyOptions,
     ) -> Claim {
         let caller = Caller::of(&self.loaded);
-        let evicts = options.remove_orphans || self.loaded.is_switched_on("COMPOSE_REMOVE_ORPHANS");
+        let is_start = options.scale.is_empty() && options.rotate.is_empty();
+        let evicts = is_start && self.deployment.removes_orphans(options.remove_orphans);
         let recorded = provenance.revision.into_iter().flat_map(|previous| previous.entries.keys());
         let found: BTreeSet<&String> = recorded.chain(provenance.snapshot.services.keys()).collect();
+        // Declaring a service isn't enough to take it over: the change must cover it.
+        let is_passed_over = |name: &String| {
+            !self.stack().services.contains_key(name) || scope.as_ref().is_some_and(|scope| !scope.contains(name))
+        };
+        let passed_over = found.iter().filter(|name| self.loaded.declares(name) && is_passed_over(name));
+        let mut foreign: Map<Origin> = passed_over.map(|name| ((*name).clone(), provenance.of(name))).collect();
+        foreign.retain(|_, origin| !caller.has_files_of(origin));
         let mut orphans = Map::new();
         for name in found.into_iter().filter(|name| !self.loaded.declares(name)) {
             let mut members = provenance.snapshot.members(name).peekable();
@@ -60,7 +71,9 @@ impl Project {
         if let Some(previous) = provenance.revision {
             revision.carry(previous, |name| orphans.contains_key(name));
         }
-        Claim { origin: self.origin_to_record(provenance.intent.origin.as_ref()), orphans }
+        let names = orphans.keys().cloned().collect();
+        foreign.extend(orphans);
+        Claim { origin: self.origin_to_record(provenance.intent.origin.as_ref()), foreign, orphans: names }
     }
 
     /// A start from behind a link, such as `current`, doesn't cost the origin that link.
@@ -74,9 +87,7 @@ impl Project {
 
 impl Claim {
     pub fn warn(&self, project: &Project) {
-        let orphans = Vec::from_iter(self.orphans.keys().cloned());
-        project
-            .deployment
-            .warn_of_orphans(&orphans, "add the files that they came from, or remove them with --remove-orphans");
+        let hint = "add the files that they came from, or remove them with --remove-orphans";
+        project.deployment.warn_of_orphans(&self.orphans, hint);
     }
 }

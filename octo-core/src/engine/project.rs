@@ -141,6 +141,7 @@ impl Project {
     }
 
     async fn verdicts(&self, services: &[String]) -> Result<Vec<Verdict>> {
+        self.deployment.check_origin().await?;
         let names: Vec<String> = self.named(services)?.into_iter().map(|(name, _)| name.clone()).collect();
         let validated: Vec<String> = names
             .iter()

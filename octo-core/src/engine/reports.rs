@@ -76,6 +76,8 @@ report! {
         deleted_volumes: Vec<String>,
         /// If volumes were to be deleted: those that stay, each with the reason.
         kept_volumes: Map<Kept>,
+        /// The secrets that were generated or asked for, and have gone with the last volume.
+        deleted_secrets: Vec<String>,
     }
 
     /// A deployment as it is.
@@ -297,6 +299,8 @@ pub enum Kept {
     UsedBy(String),
     /// Something outside the project has it.
     InUse,
+    /// It is anonymous, and nothing tells which service had it.
+    Ownerless,
     /// The files don't declare it for an active service that was taken down.
     Unnamed,
 }

@@ -43,6 +43,7 @@ impl Deployment {
 
 impl Runner {
     pub fn new(deployment: &Deployment, revision: Arc<Revision>, secrets: Arc<Secrets>) -> Self {
+        deployment.masker().expect_answers(&revision);
         Self { deployment: deployment.clone(), revision, secrets, masks: false }
     }
 

@@ -36,7 +36,7 @@ pub(super) struct Intent {
     /// Where it was last started from.
     #[serde(skip_serializing_if = "is_default")]
     pub origin: Option<Origin>,
-    /// The origin of each service that `origin` doesn't declare, and that another one does.
+    /// The origin of each service that `origin` hasn't taken over from another one.
     #[serde(skip_serializing_if = "is_default")]
     pub orphans: Map<Origin>,
     /// Those of `stopped` that a `down` of some services has removed.

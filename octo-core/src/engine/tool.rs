@@ -1,5 +1,6 @@
 //! Runs one step: a built-in check, the service's own program, an executable or an image.
 
+use std::net::Ipv4Addr;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -279,12 +280,13 @@ impl Runner {
             (Some(port), Some(instance), _) if !target.placement.layout.is_host() => {
                 target.operator.reach(instance, port).await.map(Some)
             }
-            (Some(port), Some(instance), _) => Ok(instance
-                .unit
-                .listen
-                .get(&port)
-                .filter(|listen| **listen != port)
-                .map(|listen| Route::direct("127.0.0.1", *listen))),
+            (Some(port), Some(instance), _) => {
+                let listen = instance.unit.listen.get(&port).copied().unwrap_or(port);
+                let mut published = entry.service.ports.iter();
+                let declared = published.find(|it| it.fixed() == Some(listen)).map_or(port, |it| it.target);
+                let host = target.placement.replica_host(&entry.service, Some(declared));
+                Ok((listen != port || host != Ipv4Addr::LOCALHOST).then(|| Route::direct(host.to_string(), listen)))
+            }
             (None, _, Address::Tcp(host, port)) if !target.placement.layout.is_host() => {
                 match self.revision.entries.keys().find(|name| *name == host || text::dns_label(name) == *host) {
                     Some(service) => self.deployment.reach(service, Some(*port)).await.map(Some),

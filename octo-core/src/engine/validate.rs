@@ -51,7 +51,7 @@ impl Project {
                 findings.extend(confinement(name, service));
                 // What a pod may do on its node is for the cluster's own policy to say.
                 if !target.has_workloads() {
-                    findings.extend(isolation::escapes(stack, name, service));
+                    findings.extend(super::confinement::escapes(stack, name, service));
                 }
             }
         }

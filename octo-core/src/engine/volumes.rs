@@ -9,10 +9,10 @@ use std::sync::Arc;
 use super::deployment::Target;
 use super::observer::Snapshot;
 use super::origin::{Caller, Files};
-use super::revision::Revision;
+use super::revision::{Entry, Revision};
 use super::state::Intent;
 use super::{Deployment, DownOptions, Kept, TakenDown};
-use crate::model::{Map, Service, Volume};
+use crate::model::{Map, Mount, MountKind, Service, Volume};
 use crate::operator::{AnonymousVolume, Layout};
 use crate::{Error, ErrorKind, Result, files};
 
@@ -34,7 +34,8 @@ pub(super) struct Deletion<'a> {
     /// The secrets that the files declare. Without files, all are meant.
     secrets: Option<BTreeSet<String>>,
     last: Option<Arc<Revision>>,
-    history: Vec<u32>,
+    /// The latest first.
+    history: Vec<Arc<Revision>>,
 }
 
 fn uses(name: &str, service: &Service, volumes: &Map<Volume>) -> Vec<Use> {
@@ -113,7 +114,7 @@ impl<'a> Deletion<'a> {
             ),
         };
         services.retain(|name| options.services.is_empty() || options.services.contains(name));
-        let history = intent.revisions.iter().map(|summary| summary.revision).collect();
+        let history = deployment.kept_revisions(intent).await;
         Ok(Self { deployment, services, declared, secrets, last, history })
     }
 
@@ -121,9 +122,32 @@ impl<'a> Deletion<'a> {
         &self.services
     }
 
-    /// Whether the files stand for the generated secret of this name.
+    /// Whether the generated secret of this name goes: the files declare it, and nothing that stays may need it.
     pub fn takes_secret(&self, name: &str) -> bool {
-        self.secrets.as_ref().is_none_or(|declared| declared.contains(name))
+        let is_writable_bind = |mount: &Mount| mount.kind == Some(MountKind::Bind) && !mount.read_only;
+        let needs_it = |entry: &Arc<Entry>| {
+            let has_data = entry.service.volumes.iter().any(is_writable_bind);
+            entry.secrets.contains_key(name) && (has_data || !self.services.contains(&entry.name))
+        };
+        let is_declared = self.secrets.as_ref().is_none_or(|declared| declared.contains(name));
+        is_declared && !self.last.iter().flat_map(|last| last.entries.values()).any(needs_it)
+    }
+
+    /// Why a volume of the files must stay although they say otherwise: other files have it as another one.
+    fn claimed_elsewhere(&self, used: &Use, target: &Target) -> Option<Kept> {
+        let caller = self.deployment.0.caller.as_ref()?;
+        // Whose files came last has the volume now.
+        let mut theirs = self.history.iter().flat_map(|it| uses_in(Some(it)).map(move |other| (it, other)));
+        let (revision, other) = theirs.find(|(_, other)| {
+            other.target == used.target && target.is_same_volume((&other.key, &other.volume), (&used.key, &used.volume))
+        })?;
+        if revision.origin.as_ref().is_some_and(|origin| caller.has_files_of(origin)) {
+            return None;
+        }
+        if other.volume.external {
+            return Some(Kept::External);
+        }
+        (other.volume.name != used.volume.name).then_some(Kept::Unnamed)
     }
 
     pub fn last(&self) -> Option<&Revision> {
@@ -152,6 +176,8 @@ impl<'a> Deletion<'a> {
                 report.kept_volumes.insert(used.key.clone(), Kept::External);
             } else if let Some(user) = user.or(writer.map(|seen| &seen.unit.identity.service)) {
                 report.kept_volumes.insert(used.key.clone(), Kept::UsedBy(user.clone()));
+            } else if let Some(reason) = self.claimed_elsewhere(used, target) {
+                report.kept_volumes.insert(used.key.clone(), reason);
             } else {
                 match target.delete_volume(&used.key, &used.volume).await {
                     Ok(deleted) => report.deleted_volumes.extend(deleted.then(|| used.key.clone())),
@@ -165,7 +191,12 @@ impl<'a> Deletion<'a> {
                 if is_meant && target.operator.remove_anonymous_volume(&volume.name).await? {
                     report.deleted_volumes.push(label(&volume));
                 } else {
-                    report.kept_volumes.insert(label(&volume), if is_meant { Kept::InUse } else { Kept::Unnamed });
+                    let reason = match (is_meant, &volume.service) {
+                        (true, _) => Kept::InUse,
+                        (false, Some(_)) => Kept::Unnamed,
+                        (false, None) => Kept::Ownerless,
+                    };
+                    report.kept_volumes.insert(label(&volume), reason);
                 }
             }
             for key in target.volume_keys().await? {
@@ -174,7 +205,8 @@ impl<'a> Deletion<'a> {
         }
         // Another set of files may have had an external volume, whose password must stay too.
         for used in uses_in(self.last()).filter(|used| used.volume.external && !self.services.contains(&used.service)) {
-            report.kept_volumes.entry(used.key).or_insert(Kept::External);
+            let name = if report.deleted_volumes.contains(&used.key) { used.volume.name } else { used.key };
+            report.kept_volumes.entry(name).or_insert(Kept::External);
         }
         report.deleted_volumes.sort();
         Error::all(errors).map_err(|error| {
@@ -191,9 +223,8 @@ impl<'a> Deletion<'a> {
         let mut held = self.deployment.target(target)?.volume_keys().await?;
         // An operator need not list its volumes, and then only the history tells of them.
         if held.is_empty() && report.deleted_volumes.is_empty() {
-            for number in &self.history {
-                let revision = self.deployment.revision(Some(*number)).await.ok().flatten();
-                let own = uses_in(revision.as_deref()).filter(|used| used.target == target && !used.volume.external);
+            for revision in &self.history {
+                let own = uses_in(Some(revision)).filter(|used| used.target == target && !used.volume.external);
                 held.extend(own.map(|used| used.key));
             }
         }
@@ -241,18 +272,5 @@ impl Deployment {
             }
         }
         Ok(existing)
-    }
-
-    /// Refuses to go on while processes of the project run that none of its operators has a record of.
-    pub(super) async fn refuse_strays(&self) -> Result<()> {
-        let mut errors = vec![];
-        for target in self.0.targets.values() {
-            let siblings = self.0.targets.values().filter(|other| other.placement.names == target.placement.names);
-            let ours: Vec<String> = siblings.map(|sibling| sibling.operator.destination().id).collect();
-            let strays = target.operator.strays().await?.into_iter();
-            let strays = strays.filter(|stray| stray.destination.as_ref().is_none_or(|id| !ours.contains(id)));
-            errors.extend(strays.map(|stray| Error::failed(stray.description).with_hint(stray.hint)));
-        }
-        Error::all(errors)
     }
 }

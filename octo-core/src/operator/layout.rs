@@ -1,9 +1,10 @@
+use std::net::{IpAddr, Ipv4Addr};
 use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
 use super::Capabilities;
-use crate::model::{Protocol, Service, UpdateOrder};
+use crate::model::{Port, Protocol, Service, UpdateOrder};
 
 /// How an operator's services find each other and their files.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -91,6 +92,14 @@ impl Placement {
             }
         }
         ports
+    }
+
+    /// On a host layout: the address at which this host reaches a replica's container port `target`.
+    pub(crate) fn replica_host(&self, service: &Service, target: Option<u16>) -> IpAddr {
+        let is_fronted = self.front_ports(service).iter().any(|port| Some(port.target) == target);
+        let published = service.ports.iter().filter(|port| Some(port.target) == target && !is_fronted);
+        let widest = published.map(Port::host).min_by_key(|host| !host.is_unspecified());
+        widest.filter(|host| !host.is_unspecified()).unwrap_or(Ipv4Addr::LOCALHOST.into())
     }
 
     /// The port at which other services of this operator reach the container port `target` of `service`.

@@ -17,6 +17,8 @@ use crate::names::Scope;
 
 /// Annotation of a unit's ConfigMap and Secret: which of their keys are copies of what.
 pub(crate) const INDEX: &str = "octocompose.dev/bound";
+/// How those keys begin.
+pub(crate) const KEY_PREFIX: &str = "bound-";
 /// What fits into a ConfigMap or a Secret, with room to spare.
 pub(crate) const MAX_BYTES: usize = 1_000_000;
 const MAX_ENTRIES: usize = 500;
@@ -109,7 +111,7 @@ pub(crate) fn read(scope: &Scope, source: &str) -> Result<Vec<BoundFile>> {
             }
         } else if found.is_file() {
             let content = std::fs::read(&path).map_err(unreadable)?;
-            let key = format!("bound-{}", &octo_core::text::sha256(path.as_os_str().as_encoded_bytes())[..12]);
+            let key = format!("{KEY_PREFIX}{}", &octo_core::text::sha256(path.as_os_str().as_encoded_bytes())[..12]);
             let (path, mode) = (relative.to_string_lossy().into_owned(), found.permissions().mode() & 0o777);
             files.push(BoundFile { path, mode, key, secret: true, content });
         } else {

@@ -193,6 +193,10 @@ impl Context<'_> {
     ) -> Outcome<Option<Value>> {
         let first = || self.reach(index, replica, None, scope);
         Ok(match key {
+            "host" if self.is_near(index, scope)? && self.placement(index)?.layout.is_host() => {
+                let first = self.reach(index, None, None, scope)?;
+                Some(Value::string(first.map_or(LOOPBACK.to_owned(), |(host, _)| host)))
+            }
             "host" if self.is_near(index, scope)? => Some(Value::string(self.near_host(index, replica)?)),
             "host" => first()?.map(|(host, _)| Value::string(host)),
             "port" => first()?.map(|(_, port)| Value::plain(port)),

@@ -30,7 +30,10 @@ impl Deployment {
             }
         }
         let needed = revision.is_some_and(|revision| self.has_agent_work(&intent, revision)) || Wanted::any_port(self);
-        if needed && self.engine().agent_host.is_some() {
+        if needed && let Some(host) = &self.engine().agent_host {
+            if timeout(ANSWER_LIMIT, control::is_outdated(self.dir())).await.map_err(|_| self.silent())? {
+                host.dismiss(self).await?;
+            }
             return self.summon(&Request::Settle).await;
         }
         let told =

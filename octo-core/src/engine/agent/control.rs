@@ -24,10 +24,14 @@ const LOCK: &str = "agent.lock";
 /// What fits a socket's address on every Unix.
 const LONGEST_PATH: usize = 103;
 const LONGEST_LINE: u64 = 64 << 10;
+/// An agent outlives upgrades. Raise this when one of an earlier release must not go on.
+const GENERATION: u32 = 2;
 
 #[derive(Clone, Debug, Serialize, Deserialize)]
 #[serde(tag = "request", rename_all = "snake_case")]
 pub(super) enum Request {
+    /// Tell your generation. It is answered at once.
+    Generation,
     /// A change has ended: read everything again.
     Settle,
     /// Do what is stored about this service's front.
@@ -136,8 +140,10 @@ async fn accept(listener: UnixListener, calls: mpsc::UnboundedSender<Call>) {
         };
         let calls = calls.clone();
         readers.spawn(async move {
-            if let Ok(request) = read_line(&mut stream).await {
-                let _ = calls.send(Call { request, stream });
+            match read_line(&mut stream).await {
+                Ok(Request::Generation) => drop(write_line(&mut stream, &GENERATION).await),
+                Ok(request) => drop(calls.send(Call { request, stream })),
+                Err(_) => {}
             }
         });
     }
@@ -159,6 +165,16 @@ async fn connect(dir: &Path) -> io::Result<UnixStream> {
 
 pub(super) async fn is_running(dir: &Path) -> bool {
     connect(dir).await.is_ok()
+}
+
+/// Whether an agent runs that is of an earlier generation. The first one hangs up when it is asked.
+pub(super) async fn is_outdated(dir: &Path) -> bool {
+    let Ok(mut stream) = connect(dir).await else { return false };
+    let _ = write_line(&mut stream, &Request::Generation).await;
+    match read_line::<u32>(&mut stream).await {
+        Ok(generation) => generation < GENERATION,
+        Err(_) => is_running(dir).await,
+    }
 }
 
 /// The agent's answer. `None` if none runs, or it ended without one.

@@ -184,6 +184,7 @@ impl Agent {
         let (deployment, mut later) = (self.tracker.deployment.clone(), vec![]);
         for call in calls {
             match call.request.clone() {
+                Request::Generation => {}
                 Request::Settle => {
                     self.front.restore(&deployment).await;
                     later.push(call);

@@ -211,9 +211,7 @@ impl<'a> Rollout<'a> {
         self.starting().any(|(_, new)| {
             let same_name =
                 new.service.container_name.is_some() && new.service.container_name == old.service.container_name;
-            same_name
-                || new.volumes.keys().any(|key| old.volumes.contains_key(key))
-                || self.host_ports(new).iter().any(|port| held.contains(port))
+            same_name || self.share_a_volume(new, old) || self.host_ports(new).iter().any(|port| held.contains(port))
         })
     }
 

@@ -25,7 +25,7 @@ impl Rollout<'_> {
     pub async fn preflight(&self) -> Result<()> {
         // First, since a stray may well be what holds a port.
         self.deployment.refuse_strays().await?;
-        self.refuse_second_writers()?;
+        self.refuse_second_writers().await?;
         self.check_ports().await?;
         self.begin().await?;
         if !self.mode.runs_steps() {
@@ -278,7 +278,10 @@ impl Rollout<'_> {
     /// Runs the moment's actions in another replica, telling them about this one.
     async fn membership(&self, entry: &Entry, replica: &Identity, moment: Moment) -> Result<()> {
         let host = match &self.runner.target(entry)?.placement.layout {
-            Layout::Host { .. } => "127.0.0.1".to_owned(),
+            Layout::Host { .. } => {
+                let first = entry.service.container_ports().first().map(|(port, _)| *port);
+                self.runner.target(entry)?.placement.replica_host(&entry.service, first).to_string()
+            }
             Layout::Network { instance_host, dns_labels } => instance_host
                 .replace("{service}", &if *dns_labels { text::dns_label(&entry.name) } else { entry.name.clone() })
                 .replace("{replica}", &replica.replica.to_string())

@@ -2,9 +2,12 @@
 //!
 //! Services that one stack gives the same volume share it on purpose. These rules are about those that never did.
 
+use std::collections::BTreeMap;
+
 use super::Rollout;
 use crate::engine::Action;
-use crate::engine::revision::Entry;
+use crate::engine::origin::Provenance;
+use crate::engine::revision::{Entry, Undeclared};
 use crate::model::Volume;
 use crate::{Error, Result};
 
@@ -49,28 +52,55 @@ impl<'a> Rollout<'a> {
         replaced.filter(|(_, entry)| gives_up(entry)).map(|(planned, _)| planned.name.clone()).collect()
     }
 
-    /// Refuses a new writer for a volume that a service which this change leaves alone has, although the files don't
-    /// give it that volume.
-    pub(super) fn refuse_second_writers(&self) -> Result<()> {
-        let revision = &self.runner.revision;
-        let mut errors = vec![];
+    /// Whether a running instance of `service` writes to the volume that `taker` wants.
+    fn is_writing(&self, service: &str, taker: &Entry, volume: (&String, &Volume)) -> bool {
+        let entry = self.runner.revision.entries.get(service);
+        let is_recorded = entry.is_some_and(|entry| self.writes(entry, taker.target(), volume));
+        (is_recorded && self.runs(service)) || self.is_seen_writing(service, taker.target(), volume.1)
+    }
+
+    fn runs(&self, service: &str) -> bool {
+        self.before.members(service).any(|seen| !seen.unit.has_ended())
+    }
+
+    /// Whether both services mount one volume, in any way.
+    pub(super) fn share_a_volume(&self, one: &Entry, other: &Entry) -> bool {
+        let Ok(target) = self.runner.target(one) else { return false };
+        one.volumes.iter().any(|own| other.volumes.iter().any(|theirs| target.is_same_volume(own, theirs)))
+    }
+
+    /// Refuses to start a writer beside one that this change leaves alone, unless one set of files gave both the volume.
+    pub(in crate::engine) async fn refuse_second_writers(&self) -> Result<()> {
+        let revision = &*self.runner.revision;
+        let intent = self.change.intent().await;
+        let provenance = Provenance { intent: &intent, revision: Some(revision), snapshot: &self.before };
+        let mut errors = BTreeMap::new();
         for (taker, volume) in self.newly_written() {
-            let is_writer = |name: &&String| {
-                let runs = self.before.members(name).any(|seen| !seen.unit.has_ended());
-                let recorded =
-                    revision.entries.get(*name).is_some_and(|entry| self.writes(entry, taker.target(), volume));
-                (runs && recorded) || self.is_seen_writing(name, taker.target(), volume.1)
+            let Undeclared { kept, mounts, .. } = &revision.undeclared;
+            let has_lost_it = mounts.iter().filter(|(_, key)| key == volume.0).map(|(name, _)| name);
+            let writer = kept.iter().chain(has_lost_it).find(|name| self.is_writing(name, taker, volume));
+            errors.extend(writer.map(|writer| (&taker.name, second_writer(taker, volume.0, writer))));
+        }
+        // Other files may have started a writer while this one was stopped.
+        for (_, taker) in self.starting().filter(|(_, entry)| !self.runs(&entry.name)) {
+            let is_stranger = |name: &&String| {
+                let is_decided_here = |(action, _): &(Action, _)| self.mode.runs_steps() || *action == Action::Remove;
+                let (own, other) = (provenance.of(&taker.name).files, provenance.of(name).files);
+                !self.stages.get(*name).is_some_and(is_decided_here) && !own.is_subset(&other) && !other.is_subset(&own)
             };
-            let has_lost_it =
-                revision.undeclared.mounts.iter().filter(|(_, key)| key == volume.0).map(|(name, _)| name);
-            if let Some(writer) = revision.undeclared.kept.iter().chain(has_lost_it).find(is_writer) {
-                let message =
-                    format!("{} would write to the volume `{}` while {writer} still does", taker.name, volume.0);
-                errors.push(Error::usage(message).with_hint(format!(
-                    "stop {writer} first; to share the volume, start both from the same files, or mount it with `:ro`"
-                )));
+            for volume in taker.single_writer_volumes() {
+                let mut writers = self.before.services.keys().filter(|name| self.is_writing(name, taker, volume));
+                let writer = writers.find(is_stranger);
+                errors.extend(writer.map(|writer| (&taker.name, second_writer(taker, volume.0, writer))));
             }
         }
-        Error::all(errors)
+        Error::all(errors.into_values())
     }
+}
+
+fn second_writer(taker: &Entry, volume: &str, writer: &str) -> Error {
+    let message = format!("{} would write to the volume `{volume}` while {writer} still does", taker.name);
+    Error::usage(message).with_hint(format!(
+        "stop {writer} first; to share the volume, start both from the same files, or mount it with `:ro`"
+    ))
 }

@@ -104,16 +104,23 @@ impl Secrets {
         Ok(())
     }
 
-    /// Drops the generated secrets that `goes` accepts, and every other value but `needed`. It stores the rest
-    /// whatever was there.
-    pub async fn purge(&self, deployment: &Deployment, goes: impl Fn(&str) -> bool, needed: &[&String]) -> Result<()> {
-        let Vault { key, mut values, mut kept, .. } = locked(&self.vault).clone();
-        kept.retain(|name, _| !goes(name));
+    /// Drops the generated secrets that `goes` accepts, and gives their names. It drops every other value but
+    /// `needed` too, and stores the rest whatever was there.
+    pub async fn purge(
+        &self,
+        deployment: &Deployment,
+        goes: impl Fn(&str) -> bool,
+        needed: &[&String],
+    ) -> Result<Vec<String>> {
+        let Vault { key, mut values, kept, .. } = locked(&self.vault).clone();
+        let (dropped, kept): (Map<String>, Map<String>) = kept.into_iter().partition(|(name, _)| goes(name));
         values.retain(|fingerprint, _| needed.contains(&fingerprint) || kept.values().any(|it| it == fingerprint));
         if values.is_empty() {
-            return deployment.0.store.delete("secrets").await;
+            deployment.0.store.delete("secrets").await?;
+        } else {
+            deployment.write("secrets", &Vault { key, values, kept, ..Vault::default() }).await?;
         }
-        deployment.write("secrets", &Vault { key, values, kept, ..Vault::default() }).await
+        Ok(dropped.into_keys().collect())
     }
 
     fn fingerprint(&self, value: &[u8]) -> String {

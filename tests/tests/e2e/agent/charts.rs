@@ -66,8 +66,9 @@ fn the_debian_charts_back_up_restore_and_give_way_to_an_external_database(backen
     let (elsewhere, external) = (Sandbox::new(Backend::BareMetal), free_port());
     let host = if backend == Backend::BareMetal { "127.0.0.1".to_owned() } else { this_host() };
     elsewhere.copy_from("examples/charts");
-    let values = format!("{{port: {external}, listen: '127.0.0.1,{host}'}}").replace(",127.0.0.1", "");
-    elsewhere.stack(&format!("include: [{{url: postgres/octo.yaml}}]\nconfigs: {{postgres: {values}}}\n"));
+    let values = format!("configs: {{postgres: {{port: {external}}}}}");
+    let published = format!("services: {{db: {{ports: ['{host}:{external}:{external}']}}}}");
+    elsewhere.stack(&format!("include: [{{url: postgres/octo.yaml}}]\n{values}\n{published}\n"));
     elsewhere.run("start").ok();
     sandbox.set_env("POSTGRES_PASSWORD", elsewhere.run("secrets get postgres_password").ok().stdout.trim());
     sandbox.set_env("POSTGRES_HOST", host);

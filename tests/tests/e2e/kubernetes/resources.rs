@@ -85,7 +85,7 @@ fn rendered_manifests_are_accepted_by_the_server() {
     let mut sandbox = sandbox(&format!("{EVERYTHING}octoctl: {{quota: {{cpu: 2, memory: 1g}}}}"));
     create_namespace(&sandbox);
     sandbox.set_env("KUBECONFIG", sandbox.path("none"));
-    let rendered = sandbox.run("render").ok();
+    let rendered = sandbox.run("render").ok().stderr_has("Secret/web");
     let arguments = ["apply", "--server-side", "--force-conflicts", "--dry-run=server", "-o", "name", "-f", "-"];
     let accepted =
         Running::with_input(lab::kubectl_command().args(arguments), rendered.lines().join("\n").as_bytes()).wait().ok();
@@ -95,7 +95,7 @@ fn rendered_manifests_are_accepted_by_the_server() {
     kinds.dedup();
     assert_eq!(
         kinds.join(" "),
-        "cronjob daemonset deployment ingress limitrange namespace networkpolicy resourcequota secret service"
+        "cronjob daemonset deployment ingress limitrange namespace networkpolicy resourcequota service"
     );
     sandbox.run("status").exits(1).stderr_has("there is no kubeconfig");
 }

@@ -1,6 +1,6 @@
 //! The logs of instances that are gone.
 
-use octo_tests::{Backend, Sandbox, beside_systemd, on_every_backend};
+use octo_tests::{Backend, Sandbox, beside_systemd, on_every_backend, run};
 
 use crate::everywhere::{IDLE, sh};
 
@@ -51,4 +51,23 @@ fn what_is_kept_is_bounded() {
     (0..10).for_each(|round| start(&format!("echo {round}")));
     sandbox.run("logs --revision 1").exits(1);
     sandbox.run("logs --revision 3").ok().stdout_has("0");
+}
+
+#[test]
+fn a_kept_log_holds_no_secret_and_no_answer_to_a_prompt() {
+    let sandbox = Sandbox::new(Backend::BareMetal);
+    let stack = r#"
+        octoctl: {prompts: [{name: The pin, type: password, var: PIN}]}
+        secrets: {key: {generate: {}}}
+        x-loud: &loud {command: [sh, -c, 'echo "has $$WORD"; exec sleep 300']}
+        services:
+          asked: {<<: *loud, environment: {WORD: "{{.env.PIN}}"}}
+          stored: {<<: *loud, environment: {WORD: "{{.secrets.key}}"}}
+    "#;
+    sandbox.stack(stack);
+    run(sandbox.command().env("PIN", "private-pin").arg("start")).ok();
+    sandbox.await_log("asked", "has private-pin");
+    sandbox.run("down").ok().stderr_has("the log of asked is not kept");
+    assert_eq!(sandbox.run("logs --no-prefix --previous").ok().lines(), ["has <secret>"]);
+    run(sandbox.program("grep").args(["-rlF", "-D", "skip", "private-pin"]).arg(sandbox.state_dir())).exits(1);
 }

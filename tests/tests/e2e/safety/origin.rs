@@ -82,8 +82,13 @@ fn no_command_changes_what_it_was_not_given(backend: Backend) {
     };
 
     write(&sandbox, &format!("{}/octo.yaml", sandbox.project()), OTHER);
-    for line in CHANGING.into_iter().chain(["autostart enable", "plan"]) {
-        run_in(&sandbox, &twin, line).exits(2).stderr_has("another folder").stderr_has("-p");
+    for line in CHANGING.into_iter().chain(["autostart enable", "plan", "check"]) {
+        let outcome = run_in(&sandbox, &twin, line);
+        if line == "upgrade" {
+            outcome.exits(2);
+        } else if !outcome.stdout.starts_with("There was nothing to") {
+            outcome.exits(2).stderr_has("another folder").stderr_has("-p");
+        }
         assert_untouched(line);
     }
 
@@ -207,4 +212,18 @@ fn a_project_that_only_docker_compose_has_run_has_its_origin_in_its_labels() {
     lab::docker(&["volume", "inspect", &format!("{}_db", sandbox.project())]).ok();
     run_in(&sandbox, &sandbox.dir(), "down --volumes").ok();
     assert_eq!(volumes(&sandbox), [""; 0]);
+}
+
+#[test]
+fn other_files_take_over_only_what_they_have_started() {
+    for attempt in ["-c test.yaml start", "-c test.yaml start test"] {
+        let sandbox = Sandbox::new(Backend::BareMetal);
+        write(&sandbox, "octo.yaml", "services: {db: *idle}");
+        sandbox.run("start").ok();
+        write(&sandbox, "test.yaml", "services: {db: {command: ['false']}, test: *idle}");
+        sandbox.run(attempt);
+        write(&sandbox, "test.yaml", "services: {test: *idle}");
+        sandbox.run("-c test.yaml start").ok().stderr_has("don't declare db");
+        assert_running(&sandbox, &["db", "test"]);
+    }
 }

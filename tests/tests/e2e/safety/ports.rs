@@ -32,7 +32,7 @@ fn a_process_that_listens_more_widely_than_its_file_says_is_stopped() {
         sandbox.run("start")
     };
     sandbox.stack("services: {web: {command: ['true']}}");
-    let front = "ports: ['8080:80'], deploy: {update_config: {order: start-first}}";
+    let front = "ports: ['127.0.0.1:8080:80'], deploy: {update_config: {order: start-first}}";
     for keys in ["ports: ['127.0.0.1:8080:80']", "expose: [8080], restart: always", front] {
         let refusal = start("{{.service.port}}", keys).exits(1).stderr_has("web was stopped: it listened on 0.0.0.0:");
         refusal.stderr_has("{{.service.address}}").stderr_has("ports: [");
@@ -40,7 +40,7 @@ fn a_process_that_listens_more_widely_than_its_file_says_is_stopped() {
 
         start("{{.service.address}}", keys).ok();
         http::await_body("127.0.0.1:8080", "/", "v1");
-        assert_eq!(is_open(OUTER_ADDRESS, 8080), keys == front, "{keys}");
+        assert!(!is_open(OUTER_ADDRESS, 8080), "{keys}");
     }
     start("{{.service.address}}", &format!("ports: ['{OUTER_ADDRESS}:8080:80']")).ok();
     assert!(is_open(OUTER_ADDRESS, 8080) && !is_open("127.0.0.1", 8080));
@@ -104,4 +104,23 @@ fn kubernetes_keeps_a_loopback_port_inside_the_cluster() {
     TcpStream::connect((host, port)).unwrap().read_to_end(&mut answer).unwrap();
     assert!(answer.is_empty());
     forward.await_output("local one");
+}
+
+#[test]
+fn checks_and_neighbours_reach_a_process_on_its_published_address() {
+    let (sandbox, port) = (Sandbox::new(Backend::BareMetal), free_port());
+    let stack = r#"
+        services:
+          web:
+            command: ["@FIXTURE@", "{{.service.address}}", v1]
+            ports: ["127.0.0.2:PORT:80"]
+            octocompose: {health: [{tool: check-tcp, args: ["{{.service.port}}"]}]}
+          client: {<<: *idle, environment: {WEB: "{{.endpoints.web.host}}:{{.endpoints.web.port}}"}}
+    "#;
+    write(&sandbox, "octo.yaml", &stack.replace("PORT", &port.to_string()));
+    sandbox.run("start --timeout 20s").ok();
+    http::await_body(&inside(&sandbox, "client", "echo $WEB").concat(), "/", "v1");
+    let local = free_port();
+    let _forward = sandbox.spawn(&format!("forward web {local}:80"));
+    http::await_body(&format!("127.0.0.1:{local}"), "/", "v1");
 }

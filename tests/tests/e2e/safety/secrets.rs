@@ -209,6 +209,21 @@ fn a_plan_shows_that_a_variable_changed_and_not_its_value(backend: Backend) {
 }
 
 #[test]
+fn a_value_that_moved_into_a_variable_is_hidden_from_then_on() {
+    let sandbox = Sandbox::new(Backend::BareMetal);
+    let keys = "environment: {PASSWORD: private-old}, deploy: {labels: {auth: private-old}}";
+    write(&sandbox, "octo.yaml", &format!("services: {{app: {{<<: *idle, {keys}}}}}"));
+    sandbox.run("start").ok();
+    sandbox.edit("octo.yaml", "private-old", "'${PASSWORD}'");
+    sandbox.write(".env", "PASSWORD=private-new");
+    sandbox.run("plan").ok().stdout_has("deploy.labels.auth").lacks("private-");
+    sandbox.write(".env", "PASSWORD=private-old");
+    sandbox.run("start").ok();
+    write(&sandbox, "octo.yaml", "services: {app: *idle}");
+    sandbox.run("plan").ok().stdout_has("PASSWORD").lacks("private-");
+}
+
+#[test]
 fn a_secret_in_arguments_gets_a_warning() {
     let sandbox = Sandbox::new(Backend::BareMetal);
     sandbox.stack("secrets: {key: {generate: {}}}\nservices: {app: {command: [app, '--key={{.secrets.key}}']}}");

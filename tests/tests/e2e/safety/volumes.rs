@@ -119,3 +119,44 @@ fn a_volume_is_open_only_to_the_users_of_its_services() {
         }
     }
 }
+
+#[test]
+fn other_files_do_not_delete_a_folder_that_only_shares_their_volumes_key() {
+    for declared in ["{external: true, name: precious}", "{name: precious}"] {
+        let sandbox = Sandbox::new(Backend::BareMetal);
+        let stack = |volume: &str, service: &str| {
+            let keys = "volumes: ['db:/data'], environment: {DATA: '{{.service.volumes.db}}'}";
+            format!("volumes: {{db: {volume}}}\nservices: {{{service}: {{<<: *idle, {keys}}}}}")
+        };
+        write(&sandbox, "octo.yaml", &stack(declared, "db"));
+        write(&sandbox, "test.yaml", &stack("{name: scratch}", "test"));
+        sandbox.run("start").ok();
+        inside(&sandbox, "db", "echo row >$DATA/table");
+        sandbox.run("down").ok();
+        sandbox.run("-c test.yaml down --volumes").ok().says("Kept the volume db").lacks("Deleted");
+        assert_eq!(volumes(&sandbox), ["db"]);
+    }
+}
+
+#[test]
+fn a_generated_secret_stays_for_the_data_that_stays() {
+    let sandbox = Sandbox::new(Backend::BareMetal);
+    let stack = r#"
+        secrets: {bound: {generate: {}}, other: {generate: {}}, profiled: {generate: {}}}
+        volumes: {db: }
+        services:
+          web: *idle
+          files: {<<: *idle, volumes: ["@DIR@:@DIR@"], environment: {KEY: "{{.secrets.bound}}"}}
+          mail: {<<: *idle, environment: {KEY: "{{.secrets.other}}", DB: "{{.secrets.profiled}}"}}
+          db: {<<: *stores, volumes: ["db:/data"], secrets: [profiled], profiles: [db]}
+    "#;
+    write(&sandbox, "octo.yaml", stack);
+    sandbox.run("--profile db start").ok();
+    inside(&sandbox, "db", "echo row >$DATA/table");
+    sandbox.run("secrets rotate profiled").exits(2).stderr_has("db gets the secret");
+
+    sandbox.run("down").ok();
+    sandbox.run("down db --volumes").ok().says("Deleted the volume db").lacks("Deleted the secret");
+    sandbox.run("down --volumes").ok().says("Deleted the secret other").lacks("bound");
+    sandbox.run("secrets get bound").ok();
+}

@@ -41,6 +41,13 @@ fn a_volume_passes_from_one_writer_to_the_next(backend: Backend) {
     sandbox.run("-c other.yaml start").exits(2).stderr_has("while third still does");
     sandbox.run("-c other.yaml start --remove-orphans").ok();
     assert_took_turns(&sandbox, "fourth", 5);
+
+    sandbox.run("-c other.yaml stop").ok();
+    sandbox.run("start").ok();
+    for line in ["-c other.yaml start", "-c other.yaml restart"] {
+        sandbox.run(line).exits(2).stderr_has("while third still does");
+    }
+    assert_took_turns(&sandbox, "third", 6);
 }
 
 #[test]
