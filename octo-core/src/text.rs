@@ -2,6 +2,12 @@
 
 use sha2::{Digest, Sha256};
 
+/// Whether `text` holds `path`, and not just a longer name that begins like it.
+pub fn mentions(text: &str, path: &str) -> bool {
+    let goes_on = |c: char| c.is_ascii_alphanumeric() || "_-.".contains(c);
+    text.split(path).skip(1).any(|rest| !rest.starts_with(goes_on))
+}
+
 /// `text` with control codes other than newline and tab spelled out, so that it can't drive a terminal.
 pub fn printable(text: &str) -> String {
     let mut safe = String::with_capacity(text.len());

@@ -73,10 +73,14 @@ impl Operator for Builtin {
 
     async fn begin(&self, units: &[UnitSpec]) -> Result<()> {
         self.host.admit(units)?;
-        self.host.close_volumes(|| {
+        self.host.prepare_volumes(units, || {
             let recipes = Store::new(self.keeper.dir()).load_all().unwrap_or_default().into_iter();
-            recipes.filter_map(|(recipe, _)| Some(recipe.program.account?.uid)).collect()
+            recipes.map(|(recipe, _)| (recipe.identity.name, recipe.program)).collect()
         })
+    }
+
+    async fn volumes(&self) -> Result<Vec<String>> {
+        Ok(self.host.volumes.left_behind()?.into_iter().map(|(key, _)| key).collect())
     }
 
     async fn strays(&self) -> Result<Vec<Stray>> {

@@ -15,6 +15,7 @@ use crate::factory::Supervisor;
 use crate::loan::Loan;
 use crate::program::{Program, stop_signal};
 use crate::strays::Tags;
+use crate::volumes::Volumes;
 use crate::{acl, volatile};
 
 /// Where root's volumes and files go instead of its home folder, which no other user can enter.
@@ -24,15 +25,13 @@ const SHARED: &str = "/var/lib/octocompose";
 pub struct Host {
     /// The variables of whoever called us.
     caller: Environment,
-    volumes: PathBuf,
+    pub volumes: Volumes,
     files: PathBuf,
     cache: Option<PathBuf>,
     /// What other users need of the cache.
     loans: PathBuf,
     /// Folders in these are ours, so we may let other users pass through them.
     own: Vec<PathBuf>,
-    /// Exists once no volume is open to every user any more.
-    closed: PathBuf,
     supervisor: Supervisor,
     pub tags: Tags,
 }
@@ -51,22 +50,20 @@ impl Host {
         let own = [SHARED.into(), base.clone(), volumes.clone()].into_iter().chain(context.environment.state_dir());
         let (files, loans, cache) = (base.join("files"), base.join("lent"), context.cache_dir.clone());
         let tags = Tags::new(&context.project, state, &volumes);
-        let closed = state.join(format!("closed-{}", &text::sha256(volumes.as_os_str().as_encoded_bytes())[..8]));
         Self {
             caller: context.environment.clone(),
             own: own.collect(),
-            volumes,
+            volumes: Volumes::new(volumes, state),
             files,
             cache,
             loans,
-            closed,
             supervisor,
             tags,
         }
     }
 
     pub fn layout(&self) -> Layout {
-        Layout::host(&self.volumes, &self.files)
+        Layout::host(&self.volumes.root, &self.files)
     }
 
     /// What `unit` runs, or why it can't.
@@ -127,13 +124,13 @@ impl Host {
         let Some(guest) = guest else { return Ok(program) };
         self.lend(loan, guest)?;
         for (key, volume) in &unit.volumes {
-            let mut folder = self.volumes.join(key);
+            let mut folder = self.volumes.root.join(key);
             if volume.octocompose.per_replica {
                 folder.push(unit.identity.replica.to_string());
             }
             // As in a container, a volume belongs to the first user who gets it.
             let Ok(found) = folder.symlink_metadata() else { continue };
-            self.open_way(folder.parent().unwrap_or(&self.volumes), guest)?;
+            self.open_way(folder.parent().unwrap_or(&self.volumes.root), guest)?;
             if found.is_dir() && found.uid() == geteuid().as_raw() {
                 lchown(&folder, Some(guest.uid), Some(guest.gid))
                     .map_err(|cause| Error::io("hand over", &folder, &cause))?;
@@ -148,25 +145,23 @@ impl Host {
         Ok(program)
     }
 
-    /// Closes the volumes that every user of the host can read, as the first release made them. The `users` that the
-    /// stack's services run as keep what they had. It is done once, so a service may open its own volume again.
-    pub fn close_volumes(&self, users: impl FnOnce() -> Vec<u32>) -> Result<()> {
-        if self.closed.exists() {
-            return Ok(());
-        }
-        let entries = fs::read_dir(&self.volumes).into_iter().flatten().flatten();
-        let found = entries.filter_map(|entry| Some((entry.path(), entry.metadata().ok()?)));
-        let open: Vec<_> = found.filter(|(_, found)| found.is_dir() && found.mode() & 0o007 != 0).collect();
-        let users = if open.is_empty() { vec![] } else { users() };
-        for (folder, found) in open {
-            fs::set_permissions(&folder, Permissions::from_mode(found.mode() & !0o077))
-                .map_err(|cause| Error::io("close", &folder, &cause))?;
-            for user in users.iter().filter(|user| **user != found.uid()) {
-                // Where that can't be done, the user's next start says so.
-                let _ = acl::grant(&folder, *user, (found.mode() & 0o007) as u16);
-            }
-        }
-        files::replace(&self.closed, b"", false)
+    /// Makes the volumes ready for a change. `programs` gives what each unit runs, by its name.
+    pub fn prepare_volumes(&self, units: &[UnitSpec], programs: impl FnOnce() -> Vec<(String, Program)>) -> Result<()> {
+        self.volumes.refuse_move(units)?;
+        self.volumes.close(|| {
+            let user = |(name, program): (String, Program)| {
+                Some((program.account.as_ref()?.uid, self.all_told(&name, program)))
+            };
+            programs().into_iter().filter_map(user).collect()
+        })
+    }
+
+    /// Every text that a unit was given, and so every path that it knows.
+    fn all_told(&self, name: &str, program: Program) -> Vec<String> {
+        let entries = |folder: PathBuf| fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path());
+        let configs = entries(self.files.join(name)).flat_map(entries).filter_map(|file| fs::read_to_string(file).ok());
+        let dir = program.dir.display().to_string();
+        program.argv.into_iter().chain(program.env.into_values()).chain([dir]).chain(configs).collect()
     }
 
     /// Removes the unit's files.

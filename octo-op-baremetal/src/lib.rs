@@ -28,6 +28,7 @@ mod program;
 mod strays;
 mod systemd;
 mod volatile;
+mod volumes;
 
 pub use autostart::{Autostart, AutostartStatus};
 pub use background::Background;

@@ -11,7 +11,7 @@ use octo_core::event::Reporter;
 use octo_core::model::{MountKind, Stack, Volume};
 use octo_core::operator::{
     AnonymousVolume, Capabilities, Command, Context, Destination, Finding, Identity, InstanceRef, Io, KeyLimit, Layout,
-    LogOptions, LogStream, Operator, Prepare, Prepared, Route, Unit, UnitSpec,
+    LogOptions, LogStream, Operator, Prepare, Prepared, Removal, Route, Unit, UnitSpec,
 };
 use serde::Deserialize;
 use serde_json::{Value, json};
@@ -184,7 +184,7 @@ impl Operator for Project {
         self.volume_keys().await
     }
 
-    async fn remove_volume(&self, key: &str, volume: &Volume) -> Result<bool> {
+    async fn remove_volume(&self, key: &str, volume: &Volume) -> Result<Removal> {
         self.remove_named(key, volume).await
     }
 

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use bollard::models::{Volume as Existing, VolumeCreateRequest};
 use bollard::query_parameters::{ListVolumesOptions, RemoveVolumeOptions};
 use octo_core::model::Volume;
-use octo_core::operator::UnitSpec;
+use octo_core::operator::{Removal, UnitSpec};
 use octo_core::{Error, Result};
 use serde_json::{Value, json};
 
@@ -58,6 +58,12 @@ impl Project {
         let name = name(volume, 0);
         match self.find_volume(&name).await? {
             None if volume.external => Err(missing(&name)),
+            None if let Some(folder) = self.folder(key, volume, 0)
+                && let Some(other) = self.neighbour_in(&folder).await? =>
+            {
+                Err(Error::failed(format!("{} holds another project's volume, {}", folder.display(), other.name))
+                    .with_hint("give each project a `volume_path` of its own, or share the volume as `external`"))
+            }
             Some(existing)
                 if let Some(folder) = self.folder(key, volume, 0)
                     && existing.options.get("device").map(Path::new) != Some(&folder) =>
@@ -107,8 +113,8 @@ impl Project {
         Ok(keys.into_iter().collect())
     }
 
-    /// Deletes the project's own volumes that `volume` names, and tells whether there were any.
-    pub async fn remove_named(&self, key: &str, volume: &Volume) -> Result<bool> {
+    /// Deletes the project's own volumes that `volume` names.
+    pub async fn remove_named(&self, key: &str, volume: &Volume) -> Result<Removal> {
         let is_replicas = |existing: &Existing| {
             let number = existing.name.strip_prefix(&volume.name).and_then(|rest| rest.strip_prefix('-'));
             number.is_some_and(|number| number.parse::<u32>().is_ok())
@@ -116,6 +122,16 @@ impl Project {
         };
         let mut named = self.volumes_with(labels::PROJECT).await?;
         named.retain(|existing| existing.name == volume.name || is_replicas(existing));
+        if named.is_empty() {
+            return Ok(self.find_volume(&volume.name).await?.map_or(Removal::Absent, |_| Removal::Foreign));
+        }
+        for existing in &named {
+            if let Some(folder) = existing.labels.get(labels::FOLDER)
+                && self.neighbour_in(Path::new(folder)).await?.is_some()
+            {
+                return Ok(Removal::Foreign);
+            }
+        }
         for existing in &named {
             if !self.delete_volume(&existing.name).await? {
                 let message = format!("the volume {} is in use by a container that wasn't taken down", existing.name);
@@ -128,7 +144,15 @@ impl Project {
                 octo_core::files::remove(folder)?;
             }
         }
-        Ok(!named.is_empty())
+        Ok(Removal::Deleted)
+    }
+
+    /// Another project's volume that lies in this folder. Projects with one `volume_path` would share it unawares.
+    async fn neighbour_in(&self, folder: &Path) -> Result<Option<Existing>> {
+        let options =
+            ListVolumesOptions { filters: filters([("label", format!("{}={}", labels::FOLDER, folder.display()))]) };
+        let listed = self.client.api()?.list_volumes(Some(options)).await.map_err(self.client.fault("list volumes"))?;
+        Ok(listed.volumes.into_iter().flatten().find(|volume| volume.labels.get(labels::PROJECT) != Some(&self.name)))
     }
 
     /// `false` means that it is in use, and stays.

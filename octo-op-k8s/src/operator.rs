@@ -13,7 +13,7 @@ use octo_core::event::Reporter;
 use octo_core::model::{Stack, Volume};
 use octo_core::operator::{
     Capabilities, Command, Destination, Finding, Granularity, Identity, InstanceRef, Io, Layout, LogOptions, LogStream,
-    Operator, Prepare, PrepareMode, Prepared, Route, Unit, UnitSpec,
+    Operator, Prepare, PrepareMode, Prepared, Removal, Route, Unit, UnitSpec,
 };
 use octo_core::store::Store;
 use octo_core::{Error, Result};
@@ -167,8 +167,8 @@ impl Operator for Cluster {
         Ok(claims.map(|claim| claim.annotation(VOLUME).to_owned()).collect::<BTreeSet<_>>().into_iter().collect())
     }
 
-    async fn remove_volume(&self, key: &str, volume: &Volume) -> Result<bool> {
-        self.remove_claims(key, volume).await
+    async fn remove_volume(&self, key: &str, volume: &Volume) -> Result<Removal> {
+        Ok(if self.remove_claims(key, volume).await? { Removal::Deleted } else { Removal::Absent })
     }
 
     async fn teardown(&self, _volumes: bool) -> Result<()> {

@@ -129,6 +129,7 @@ impl Global {
                 file => file,
             });
         }
+        source.has_stdin = source.files.iter().any(is_text);
         source.project = self.project_name;
         source.env = self.env;
         source.operator = self.operator;

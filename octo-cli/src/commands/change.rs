@@ -103,6 +103,9 @@ impl Session {
             let reason = match kept {
                 Kept::External => "it is external",
                 Kept::UsedBy(service) => &format!("{service} has it too"),
+                Kept::Foreign => "it isn't this project's alone",
+                Kept::Another => "it has another name or place than these files give it",
+                Kept::Inseparable => "its operator deletes all volumes or none",
                 Kept::InUse => "it is in use",
                 Kept::Ownerless => "nothing tells which service had it, so only you can delete it",
                 _ => "these files don't give it to an active service that was taken down",

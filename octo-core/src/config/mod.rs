@@ -67,6 +67,8 @@ pub struct Source {
     /// The stack's author is not trusted with this host. Nothing is read from its files, variables or network, and
     /// every key that would do so or run something here is an error. Only [`StackFile::Text`] can be loaded.
     pub confined: bool,
+    /// A file came from stdin, so nothing tells whether these are the files that an earlier change had.
+    pub has_stdin: bool,
 }
 
 impl Source {

@@ -207,8 +207,26 @@ impl Project {
     fn check_request(&self, options: &ApplyOptions) -> Result<()> {
         let stack = self.stack();
         options.services.iter().chain(options.scale.keys()).try_for_each(|name| stack.service(name).map(drop))?;
+        options.scale.iter().try_for_each(|(name, count)| self.check_scale(name, *count))?;
         options.rotate.iter().try_for_each(|name| self.secret_source(name).map(drop))?;
         self.validate_services(stack, select(stack, options).as_ref(), true)
+    }
+
+    /// Only the files can say that replicas may share a volume.
+    fn check_scale(&self, name: &str, count: u32) -> Result<()> {
+        let service = self.stack().service(name)?;
+        let written = service.volumes.iter().filter(|mount| !mount.read_only);
+        let mut volumes = written.filter_map(|mount| self.stack().volumes.get_key_value(mount.named_volume()?));
+        let shared = volumes.find(|(_, volume)| volume.is_single_writer() && !volume.octocompose.per_replica);
+        match shared.filter(|_| count > 1 && service.replicas() <= 1) {
+            Some((key, _)) => {
+                Err(Error::usage(format!("{count} replicas of {name} would all write to the volume `{key}`"))
+                    .with_hint(
+                        "under the volume's `octocompose`, set `access_mode: ReadWriteMany` or `per_replica: true`",
+                    ))
+            }
+            None => Ok(()),
+        }
     }
 
     pub(super) fn wish<'a>(&'a self, intent: &Intent, options: &'a ApplyOptions) -> Result<Wish<'a>> {

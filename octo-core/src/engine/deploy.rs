@@ -76,6 +76,8 @@ impl Deploy<'_> {
         let changed: Vec<String> = course.plan.changes().map(|planned| planned.name.clone()).collect();
         let (runner, previous) = (self.runner(Arc::new(revision)), self.good.clone().map(|good| self.runner(good)));
         let rollout = Rollout::new(change, &runner, previous.as_ref(), &course, self.mode, self.options, snapshot);
+        // The logs of what is replaced are kept, masked.
+        self.good.iter().filter(|_| !changed.is_empty()).for_each(|good| self.secrets.teach_masker(good));
         deployment.remember(|_| true)?;
         rollout.preflight().await?;
         let is_lost = resumed.is_some() && self.good.as_ref().is_none_or(|good| good.number != runner.revision.number);

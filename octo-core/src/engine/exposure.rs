@@ -104,14 +104,17 @@ fn too_wide(target: &Target, entry: &Entry, seen: &Seen, port: &PrivatePort, lis
     let instance = seen.unit.instances.iter().find(|instance| instance.state == State::Running)?;
     let chosen = seen.unit.identity.listen.get(&port.target).copied().filter(|_| port.protocol == Protocol::Tcp);
     let number = chosen.unwrap_or_else(|| target.placement.service_port(&entry.service, port.target));
+    let is_published = entry.service.ports.iter().any(|it| it.target != port.target && it.fixed() == Some(port.target));
+    // A program that was written for a container listens on the container's port.
     let is_wide = |listener: &&Listener| {
-        (listener.protocol, listener.address.port()) == (port.protocol, number)
+        listener.protocol == port.protocol
+            && (listener.address.port() == number || (listener.address.port() == port.target && !is_published))
             && !port.hosts.contains(&listener.address.ip())
     };
     // A stranger may hold the port on another address, or take it while the service doesn't.
     let is_its_own = |listener: &&Listener| match instance.pid {
         Some(pid) => listener.is_held_by(pid, &target.operator.processes(pid)),
-        None => listener.address.ip().is_unspecified(),
+        None => listener.address.ip().is_unspecified() && listener.address.port() == number,
     };
     let listener = listeners.iter().filter(is_wide).find(is_its_own)?;
     let allowed = match port.hosts.first() {

@@ -17,6 +17,7 @@ use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWrite, AsyncWriteExt, BufRea
 
 use super::Deployment;
 use super::revision::{Entry, Revision};
+use super::secrets::Secrets;
 use crate::deferred::{self, MASK};
 use crate::event::{Event, Progress, Reporter};
 use crate::{Error, Result, locked};
@@ -216,14 +217,20 @@ impl Deployment {
     ///
     /// If they can't be read, [`Masker::reason`] withholds what might hold them.
     pub(super) async fn learn_secrets(&self, revision: &Revision) {
-        let users: Vec<_> = revision.entries.values().filter(|entry| !entry.secrets.is_empty()).collect();
-        if users.is_empty() {
-            return;
+        if revision.entries.values().any(|entry| !entry.secrets.is_empty())
+            && let Ok(secrets) = self.open_secrets().await
+        {
+            secrets.teach_masker(revision);
         }
-        let Ok(secrets) = self.open_secrets().await else { return };
-        for entry in users {
+    }
+}
+
+impl Secrets {
+    /// Has the masker learn what `revision` computes from the secrets.
+    pub fn teach_masker(&self, revision: &Revision) {
+        for entry in revision.entries.values().filter(|entry| !entry.secrets.is_empty()) {
             let mut service = serde_json::to_value(&entry.service).unwrap_or_default();
-            let mut expand = |text: &str| Ok(secrets.expand(text, &entry.secrets, &|_| None).unwrap_or_default());
+            let mut expand = |text: &str| Ok(self.expand(text, &entry.secrets, &|_| None).unwrap_or_default());
             let _ = deferred::map_json(&mut service, &mut expand);
         }
     }

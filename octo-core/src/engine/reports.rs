@@ -299,6 +299,12 @@ pub enum Kept {
     UsedBy(String),
     /// Something outside the project has it.
     InUse,
+    /// It has the key of a volume of the files, but another name or place.
+    Another,
+    /// Its operator deletes all volumes or none, and another one stays.
+    Inseparable,
+    /// The project didn't make it, or another project keeps its data there too.
+    Foreign,
     /// It is anonymous, and nothing tells which service had it.
     Ownerless,
     /// The files don't declare it for an active service that was taken down.

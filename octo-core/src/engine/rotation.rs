@@ -3,7 +3,7 @@
 use super::state::Intent;
 use super::volumes::anonymous_data;
 use super::{ApplyOptions, Project};
-use crate::model::{MountKind, Service};
+use crate::model::{Mount, MountKind, Service};
 use crate::{Error, Result};
 
 impl Project {
@@ -24,8 +24,9 @@ impl Project {
 
     /// A service that has the secret and a volume. The history knows those of other files and inactive profiles.
     async fn keeper_of(&self, secret: &str, intent: &Intent) -> Result<Option<String>> {
-        let has_volume =
-            |service: &Service| service.volumes.iter().any(|mount| mount.kind.unwrap_or_default() == MountKind::Volume);
+        let holds_data =
+            |mount: &Mount| mount.kind.unwrap_or_default() == MountKind::Volume || mount.is_writable_bind();
+        let has_volume = |service: &Service| service.volumes.iter().any(holds_data);
         let mut services = self.stack().services.iter();
         if let Some((name, _)) = services.find(|(name, it)| has_volume(it) && self.secret_keys(name).contains(secret)) {
             return Ok(Some(name.clone()));

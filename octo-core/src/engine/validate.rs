@@ -289,11 +289,10 @@ impl Review<'_> {
     }
 }
 
-/// Whether the JSON `text` holds `path`, and not just a longer name that begins like it.
+/// Whether the JSON `text` holds `path`.
 fn mentions(text: &str, path: &str) -> bool {
     let quoted = serde_json::Value::from(path).to_string();
-    let goes_on = |c: char| c.is_ascii_alphanumeric() || "_-.".contains(c);
-    text.split(&quoted[1..quoted.len() - 1]).skip(1).any(|rest| !rest.starts_with(goes_on))
+    crate::text::mentions(text, &quoted[1..quoted.len() - 1])
 }
 
 /// The template that gives the path of one of a service's volumes, secrets or configs.

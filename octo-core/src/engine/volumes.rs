@@ -3,7 +3,7 @@
 //! A volume goes only if the loaded files declare it, a service that is taken down uses it, no other service does,
 //! and it isn't external.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use super::deployment::Target;
@@ -12,8 +12,8 @@ use super::origin::{Caller, Files};
 use super::revision::{Entry, Revision};
 use super::state::Intent;
 use super::{Deployment, DownOptions, Kept, TakenDown};
-use crate::model::{Map, Mount, MountKind, Service, Volume};
-use crate::operator::{AnonymousVolume, Layout};
+use crate::model::{Map, Mount, Service, Volume};
+use crate::operator::{AnonymousVolume, Layout, Removal};
 use crate::{Error, ErrorKind, Result, files};
 
 /// A service's use of a named volume.
@@ -73,17 +73,13 @@ impl Target {
         Ok(keys)
     }
 
-    /// Deletes a named volume, and tells whether it did.
-    async fn delete_volume(&self, key: &str, volume: &Volume) -> Result<bool> {
+    async fn delete_volume(&self, key: &str, volume: &Volume) -> Result<Removal> {
         if let Layout::Host { volumes, .. } = &self.placement.layout {
             let existed = volumes.join(key).symlink_metadata().is_ok();
-            return files::remove(&volumes.join(key)).map(|()| existed);
+            return files::remove(&volumes.join(key))
+                .map(|()| if existed { Removal::Deleted } else { Removal::Absent });
         }
-        match self.operator.remove_volume(key, volume).await {
-            // Such an operator deletes all of them or none, at its teardown.
-            Err(error) if error.kind() == ErrorKind::Unsupported => Ok(false),
-            result => result,
-        }
+        self.operator.remove_volume(key, volume).await
     }
 }
 
@@ -108,10 +104,12 @@ impl<'a> Deletion<'a> {
                 let declared = stack.services.iter().flat_map(|(name, service)| uses(name, service, &stack.volumes));
                 (stack.services.keys().cloned().collect(), declared.collect())
             }
-            None => (
-                last.iter().flat_map(|last| last.entries.keys().cloned()).collect(),
-                uses_in(last.as_deref()).collect(),
-            ),
+            None => {
+                // Orphans and inactive profiles are in the revision, and weren't in its files.
+                let is_active = |name: &String| last.as_ref().is_some_and(|last| !last.stack.inactive.contains(name));
+                let services = last.iter().flat_map(|last| last.entries.keys().cloned()).filter(is_active);
+                (services.collect(), uses_in(last.as_deref()).filter(|used| is_active(&used.service)).collect())
+            }
         };
         services.retain(|name| options.services.is_empty() || options.services.contains(name));
         let history = deployment.kept_revisions(intent).await;
@@ -124,9 +122,8 @@ impl<'a> Deletion<'a> {
 
     /// Whether the generated secret of this name goes: the files declare it, and nothing that stays may need it.
     pub fn takes_secret(&self, name: &str) -> bool {
-        let is_writable_bind = |mount: &Mount| mount.kind == Some(MountKind::Bind) && !mount.read_only;
         let needs_it = |entry: &Arc<Entry>| {
-            let has_data = entry.service.volumes.iter().any(is_writable_bind);
+            let has_data = entry.service.volumes.iter().any(Mount::is_writable_bind);
             entry.secrets.contains_key(name) && (has_data || !self.services.contains(&entry.name))
         };
         let is_declared = self.secrets.as_ref().is_none_or(|declared| declared.contains(name));
@@ -147,7 +144,7 @@ impl<'a> Deletion<'a> {
         if other.volume.external {
             return Some(Kept::External);
         }
-        (other.volume.name != used.volume.name).then_some(Kept::Unnamed)
+        (other.volume.name != used.volume.name).then_some(Kept::Another)
     }
 
     pub fn last(&self) -> Option<&Revision> {
@@ -162,6 +159,8 @@ impl<'a> Deletion<'a> {
     pub async fn carry_out(&self, rest: &Snapshot, report: &mut TakenDown) -> Result<()> {
         let staying: Vec<Use> = uses_in(self.last()).filter(|used| rest.services.contains_key(&used.service)).collect();
         let mut errors = vec![];
+        // Why a volume of this key stays, should one turn out to be there.
+        let mut reasons = BTreeMap::new();
         for used in self.meant() {
             let target = self.deployment.target(&used.target)?;
             let unnamed = self.declared.iter().filter(|other| !self.services.contains(&other.service));
@@ -180,7 +179,12 @@ impl<'a> Deletion<'a> {
                 report.kept_volumes.insert(used.key.clone(), reason);
             } else {
                 match target.delete_volume(&used.key, &used.volume).await {
-                    Ok(deleted) => report.deleted_volumes.extend(deleted.then(|| used.key.clone())),
+                    Ok(Removal::Deleted) => report.deleted_volumes.push(used.key.clone()),
+                    Ok(Removal::Foreign) => drop(report.kept_volumes.insert(used.key.clone(), Kept::Foreign)),
+                    Ok(Removal::Absent) => _ = reasons.insert(&used.key, Kept::Another),
+                    Err(error) if error.kind() == ErrorKind::Unsupported => {
+                        _ = reasons.insert(&used.key, Kept::Inseparable)
+                    }
                     Err(error) => errors.push(error),
                 }
             }
@@ -200,7 +204,9 @@ impl<'a> Deletion<'a> {
                 }
             }
             for key in target.volume_keys().await? {
-                report.kept_volumes.entry(key).or_insert(Kept::Unnamed);
+                let reason =
+                    if report.deleted_volumes.contains(&key) { Some(Kept::Another) } else { reasons.remove(&key) };
+                report.kept_volumes.entry(key).or_insert(reason.unwrap_or(Kept::Unnamed));
             }
         }
         // Another set of files may have had an external volume, whose password must stay too.
@@ -218,7 +224,7 @@ impl<'a> Deletion<'a> {
     pub async fn takes_all_of(&self, target: &str, report: &TakenDown) -> Result<bool> {
         let goes = |key: &String| {
             self.meant().any(|used| used.target == target && used.key == *key && !used.volume.external)
-                && report.kept_volumes.get(key).is_none_or(|kept| *kept == Kept::Unnamed)
+                && report.kept_volumes.get(key).is_none_or(|kept| *kept == Kept::Inseparable)
         };
         let mut held = self.deployment.target(target)?.volume_keys().await?;
         // An operator need not list its volumes, and then only the history tells of them.
@@ -234,7 +240,7 @@ impl<'a> Deletion<'a> {
     /// Corrects the report for the volumes that an operator's teardown has deleted.
     pub async fn confirm(&self, report: &mut TakenDown) -> Result<()> {
         for used in self.meant() {
-            if report.kept_volumes.get(&used.key) == Some(&Kept::Unnamed)
+            if report.kept_volumes.get(&used.key) == Some(&Kept::Inseparable)
                 && !self.deployment.target(&used.target)?.volume_keys().await?.contains(&used.key)
             {
                 report.kept_volumes.remove(&used.key);

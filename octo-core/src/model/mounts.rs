@@ -137,6 +137,11 @@ words! {
 }
 
 impl Mount {
+    /// Whether a service may keep data in a folder of the host through it.
+    pub(crate) fn is_writable_bind(&self) -> bool {
+        self.kind == Some(MountKind::Bind) && !self.read_only
+    }
+
     /// The key of the named volume that this mounts, if it mounts one.
     pub fn named_volume(&self) -> Option<&str> {
         self.source.as_deref().filter(|_| self.kind.unwrap_or_default() == MountKind::Volume)

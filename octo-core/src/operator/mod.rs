@@ -110,9 +110,9 @@ pub trait Operator: Send + Sync {
         Ok(vec![])
     }
 
-    /// Deletes the project's named volume `key`, each replica's too, and tells whether there was one. No unit uses
-    /// it. The engine deletes those of a [`Layout::Host`] itself.
-    async fn remove_volume(&self, key: &str, _volume: &Volume) -> Result<bool> {
+    /// Deletes the project's named volume `key`, each replica's too. No unit uses it.
+    /// The engine deletes those of a [`Layout::Host`] itself.
+    async fn remove_volume(&self, key: &str, _volume: &Volume) -> Result<Removal> {
         Err(Error::unsupported(format!("this operator can't delete the volume `{key}` alone")))
     }
 

@@ -1,5 +1,7 @@
 use std::collections::BTreeSet;
 
+use serde::{Deserialize, Serialize};
+
 use super::{Identity, Origin};
 use crate::Timestamp;
 use crate::model::{Protocol, record, words};
@@ -88,6 +90,19 @@ record! {
         unit: Identity,
         id: String,
     }
+}
+
+/// What became of a volume that was to be deleted.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum Removal {
+    /// There was none.
+    Absent,
+    /// It is gone.
+    Deleted,
+    /// It stays, since the project didn't make it, or another project keeps its data there too.
+    Foreign,
 }
 
 words! {

@@ -217,11 +217,18 @@ impl Operator for Systemd {
         for name in units.iter().filter_map(|unit| unit.service.octocompose.systemd.unit.as_ref()) {
             self.existing(name).await?;
         }
-        self.host.close_volumes(|| {
+        self.host.prepare_volumes(units, || {
             let records = self.records.all().unwrap_or_default();
-            records.iter().filter_map(|record| Some(self.stored_program(record).ok()??.account?.uid)).collect()
+            records
+                .iter()
+                .filter_map(|record| Some((record.identity.name.clone(), self.stored_program(record).ok()??)))
+                .collect()
         })?;
         self.inherited().await.map(drop)
+    }
+
+    async fn volumes(&self) -> Result<Vec<String>> {
+        Ok(self.host.volumes.left_behind()?.into_iter().map(|(key, _)| key).collect())
     }
 
     async fn strays(&self) -> Result<Vec<Stray>> {

@@ -9,7 +9,7 @@ use octo_core::event::Reporter;
 use octo_core::model::{Stack, Volume};
 use octo_core::operator::{
     AnonymousVolume, Capabilities, Command, Context, Destination, Finding, Identity, InstanceRef, Io, Layout,
-    LogOptions, LogStream, Operator, OperatorFactory, Prepare, Prepared, Route, Stray, Unit, UnitSpec,
+    LogOptions, LogStream, Operator, OperatorFactory, Prepare, Prepared, Removal, Route, Stray, Unit, UnitSpec,
 };
 use octo_core::store::Store;
 use octo_core::{Error, Result, async_trait};
@@ -240,7 +240,7 @@ impl Operator for Remote {
         }
     }
 
-    async fn remove_volume(&self, key: &str, volume: &Volume) -> Result<bool> {
+    async fn remove_volume(&self, key: &str, volume: &Volume) -> Result<Removal> {
         match self.fallback("remove_volume") {
             Some(default) => default.remove_volume(key, volume).await,
             None => {

@@ -194,6 +194,7 @@ pub(super) fn origin(source: &Source, dir: &Path, files: &[StackFile], caller: &
         let named = clean(&Path::new(caller.non_empty("PWD")?).ancestors().nth(steps_up)?.join(below));
         (named.is_absolute() && named.canonicalize().ok()? == dir.canonicalize().ok()?).then_some(named)
     };
-    let files = files.iter().map(|file| file.path().strip_prefix(dir).unwrap_or(file.path()));
+    let files =
+        files.iter().filter(|_| !source.has_stdin).map(|file| file.path().strip_prefix(dir).unwrap_or(file.path()));
     Origin::new(through_pwd().unwrap_or_else(|| dir.to_owned()), files)
 }

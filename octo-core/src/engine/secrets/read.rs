@@ -120,10 +120,12 @@ impl Reading<'_> {
                 } else {
                     format!("the volume `{volume}`")
                 };
+                // What still runs elsewhere has the secret, and nothing here must replace it.
+                self.project.deployment.refuse_strays().await?;
                 let lost = Error::state(format!("the generated secret `{name}` is lost, but {volume} still exists"));
                 return Err(lost.with_hint(format!(
-                    "restore the stored state; or make a new one with `octoctl secrets rotate --force {name}`; or drop \
-                     the data with `octoctl down --volumes`"
+                    "go back to the state folder and `supervisor` that it was made with; or make a new one with \
+                     `octoctl secrets rotate --force {name}`; or drop the data with `octoctl down --volumes`"
                 )));
             }
         }

@@ -13,7 +13,7 @@ use crate::event::Reporter;
 use crate::model::Volume;
 use crate::operator::{
     Capabilities, Command, Identity, InstanceRef, Io, Layout, LogOptions, LogStream, Operator, Prepare, PrepareMode,
-    Prepared, State, Unit, UnitSpec,
+    Prepared, Removal, State, Unit, UnitSpec,
 };
 use crate::{Error, Result};
 
@@ -146,10 +146,10 @@ impl Operator for InMemory {
         self.with(|project| Ok(project.disk.volumes.iter().filter(|_| !project.disk.shared).cloned().collect()))
     }
 
-    async fn remove_volume(&self, key: &str, _: &Volume) -> Result<bool> {
+    async fn remove_volume(&self, key: &str, _: &Volume) -> Result<Removal> {
         self.with(|project| {
             project.disk.files.retain(|(holder, _), _| *holder != Holder::Volume(key.to_owned()));
-            Ok(project.disk.volumes.remove(key))
+            Ok(if project.disk.volumes.remove(key) { Removal::Deleted } else { Removal::Absent })
         })
     }
 

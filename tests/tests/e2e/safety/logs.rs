@@ -62,11 +62,13 @@ fn a_kept_log_holds_no_secret_and_no_answer_to_a_prompt() {
         x-loud: &loud {command: [sh, -c, 'echo "has $$WORD"; exec sleep 300']}
         services:
           asked: {<<: *loud, environment: {WORD: "{{.env.PIN}}"}}
-          stored: {<<: *loud, environment: {WORD: "{{.secrets.key}}"}}
+          stored: {<<: *loud, environment: {WORD: "{{.secrets.key | upper}}"}}
     "#;
     sandbox.stack(stack);
     run(sandbox.command().env("PIN", "private-pin").arg("start")).ok();
     sandbox.await_log("asked", "has private-pin");
+    run(sandbox.command().env("PIN", "private-pin").args(["secrets", "rotate", "key"])).ok();
+    assert_eq!(sandbox.run("logs --no-prefix --previous stored").ok().lines(), ["has <secret>"]);
     sandbox.run("down").ok().stderr_has("the log of asked is not kept");
     assert_eq!(sandbox.run("logs --no-prefix --previous").ok().lines(), ["has <secret>"]);
     run(sandbox.program("grep").args(["-rlF", "-D", "skip", "private-pin"]).arg(sandbox.state_dir())).exits(1);

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use octo_tests::{Backend, Sandbox, lab, on_every_backend, run, spawn};
+use octo_tests::{Backend, Running, Sandbox, lab, on_every_backend, run, spawn};
 
 use super::{assert_running, run_in, running, volumes, write};
 use crate::everywhere::inside;
@@ -32,6 +32,7 @@ const OTHER: &str = r#"
 
 /// Every command that changes something, in an order that works on [`OTHER`].
 const CHANGING: [&str; 20] = [
+    "reconcile",
     "start",
     "start --force",
     "scale extra=1",
@@ -51,7 +52,6 @@ const CHANGING: [&str; 20] = [
     "down --volumes",
     "down extra --volumes",
     "start --foreground",
-    "reconcile",
 ];
 /// These only read, or concern no deployment.
 const HARMLESS: &str = "plan status logs ls port forward check events graph config render history version trust \
@@ -226,4 +226,14 @@ fn other_files_take_over_only_what_they_have_started() {
         sandbox.run("-c test.yaml start").ok().stderr_has("don't declare db");
         assert_running(&sandbox, &["db", "test"]);
     }
+}
+
+#[test]
+fn two_stacks_from_stdin_are_not_one_set_of_files() {
+    let sandbox = Sandbox::new(Backend::BareMetal);
+    for name in ["db", "web"] {
+        write(&sandbox, "piped", &format!("services: {{{name}: *idle}}"));
+        Running::with_input(sandbox.command().args(["-c", "-", "start"]), sandbox.read("piped").as_bytes()).wait().ok();
+    }
+    assert_running(&sandbox, &["db", "web"]);
 }

@@ -42,6 +42,7 @@ fn a_process_that_listens_more_widely_than_its_file_says_is_stopped() {
         http::await_body("127.0.0.1:8080", "/", "v1");
         assert!(!is_open(OUTER_ADDRESS, 8080), "{keys}");
     }
+    start("80", "ports: ['127.0.0.1:8080:80']").exits(1).stderr_has("it listened on 0.0.0.0:80,");
     start("{{.service.address}}", &format!("ports: ['{OUTER_ADDRESS}:8080:80']")).ok();
     assert!(is_open(OUTER_ADDRESS, 8080) && !is_open("127.0.0.1", 8080));
     start("{{.service.port}}", "ports: ['8080:80']").ok();

@@ -46,7 +46,12 @@ fn only_the_volumes_of_what_is_taken_down_are_deleted(backend: Backend) {
     assert_eq!(inside(&sandbox, "debug", "cat $DATA/table"), ["row"]);
     assert_eq!(sandbox.run("secrets get password").ok().stdout, password);
 
-    run_in(&sandbox, &sandbox.home(), &format!("-p {} down --volumes", sandbox.project())).ok();
+    let without_files = || run_in(&sandbox, &sandbox.home(), &format!("-p {} down --volumes", sandbox.project())).ok();
+    sandbox.run("start db").ok();
+    without_files();
+    assert_eq!(volumes(&sandbox), ["debug"]);
+    sandbox.run("start debug").ok();
+    without_files();
     assert_eq!(volumes(&sandbox), [""; 0]);
     sandbox.run("secrets get password").exits(1);
 }
@@ -159,4 +164,46 @@ fn a_generated_secret_stays_for_the_data_that_stays() {
     sandbox.run("down db --volumes").ok().says("Deleted the volume db").lacks("Deleted the secret");
     sandbox.run("down --volumes").ok().says("Deleted the secret other").lacks("bound");
     sandbox.run("secrets get bound").ok();
+}
+
+#[test]
+fn a_volume_path_that_leads_elsewhere_starts_nothing_on_an_empty_volume() {
+    let sandbox = Sandbox::new(Backend::BareMetal);
+    let stack = r#"
+        octoctl: {volume_path: old}
+        secrets: {password: {generate: {}}}
+        volumes: {db: }
+        services: {db: {<<: *stores, volumes: ["db:/data"], secrets: [password]}}
+    "#;
+    write(&sandbox, "octo.yaml", stack);
+    sandbox.run("start").ok();
+    inside(&sandbox, "db", "echo row >$DATA/table");
+    sandbox.edit("octo.yaml", "volume_path: old", "volume_path: new");
+    sandbox.run("start").exits(1).stderr_has("move the data");
+    sandbox.run("down --volumes").ok().says("Kept the volume db").lacks("Deleted");
+    run(sandbox.program("sh").args(["-c", "rm -rf new; mv old new"])).ok();
+    sandbox.run("start").ok();
+    assert_eq!(inside(&sandbox, "db", "cat $DATA/table"), ["row"]);
+}
+
+#[test]
+fn a_docker_volume_that_is_not_the_projects_alone_stays_with_its_secret() {
+    let sandbox = Sandbox::new(Backend::Docker);
+    let stack = r#"
+        octoctl: {volume_path: data}
+        secrets: {password: {generate: {}}}
+        volumes: {db: {}}
+        services: {db: {<<: *stores, volumes: ["db:/data"], secrets: [password]}}
+    "#;
+    write(&sandbox, "octo.yaml", stack);
+    sandbox.run("start").ok();
+    let neighbour = |line: &str| run_in(&sandbox, &sandbox.dir(), &format!("-p {}-b {line}", sandbox.project()));
+    neighbour("start").exits(1).stderr_has("another project's volume");
+    sandbox.run("down --volumes").ok().says("Deleted the volume db");
+
+    lab::docker(&["volume", "create", &format!("{}_db", sandbox.project())]).ok();
+    sandbox.edit("octo.yaml", "octoctl: {volume_path: data}", "");
+    sandbox.run("start").ok();
+    sandbox.run("down --volumes").ok().says("Kept the volume db").lacks("Deleted");
+    sandbox.run("secrets get password").ok();
 }

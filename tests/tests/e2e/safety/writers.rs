@@ -34,6 +34,7 @@ fn a_volume_passes_from_one_writer_to_the_next(backend: Backend) {
     };
     start("{first: *db}");
     sandbox.run("start --force").ok();
+    sandbox.run("scale first=2").exits(2).stderr_has("ReadWriteMany");
     start("{first: *idle, second: *db}");
     start("{third: *db}");
 
