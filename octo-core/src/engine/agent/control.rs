@@ -199,6 +199,19 @@ mod tests {
     use super::*;
 
     #[tokio::test]
+    async fn only_an_agent_that_hangs_up_at_the_question_is_outdated() {
+        let dir = tempfile::tempdir().unwrap();
+        assert!(!is_outdated(dir.path()).await);
+        let control = Control::claim(dir.path()).await.unwrap();
+        assert!(!is_outdated(dir.path()).await);
+        drop(control);
+
+        let first_release = UnixListener::bind(dir.path().join(SOCKET)).unwrap();
+        let hang_up = async { drop(first_release.accept().await) };
+        assert!(tokio::join!(is_outdated(dir.path()), hang_up).0);
+    }
+
+    #[tokio::test]
     async fn one_agent_answers_even_under_a_long_path() {
         let root = tempfile::tempdir().unwrap();
         let dir = root.path().join("long".repeat(40));

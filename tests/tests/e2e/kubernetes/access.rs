@@ -74,7 +74,7 @@ fn the_manuals_role_is_enough_through_a_proxy_with_a_path() {
     });
     sandbox.run("start").ok().lacks(&token);
     assert_eq!(inside(&sandbox, "web", "echo $WORD"), ["hello"]);
-    sandbox.run("exec -T -e PIN=private-pin web printenv PIN").ok().stdout_has("private-pin");
+    sandbox.run("exec -T -e PIN=private-pin web env").ok().stdout_has("private-pin");
     sandbox.run("action web count").ok().stdout_has(&token.len().to_string());
     let requests = sandbox.read("requests");
     assert!(
