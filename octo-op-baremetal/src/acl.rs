@@ -28,9 +28,16 @@ pub fn grant(folder: &Path, uid: u32, rights: u16) -> io::Result<()> {
     let group = entries.get(&(GROUP, NO_ID)).copied().unwrap_or(0);
     *entries.entry((USER, uid)).or_default() |= rights;
     *entries.entry((MASK, NO_ID)).or_insert(group) |= rights;
-    if entries == before {
-        return Ok(());
-    }
+    if entries == before { Ok(()) } else { write(folder, entries) }
+}
+
+/// Takes back what [`grant`] has given.
+pub fn revoke(folder: &Path, uid: u32) -> io::Result<()> {
+    let mut entries = read(folder)?;
+    if entries.remove(&(USER, uid)).is_some() { write(folder, entries) } else { Ok(()) }
+}
+
+fn write(folder: &Path, entries: BTreeMap<(u16, u32), u16>) -> io::Result<()> {
     let mut value = VERSION.to_le_bytes().to_vec();
     for ((tag, id), rights) in entries {
         value.extend([&tag.to_le_bytes()[..], &rights.to_le_bytes(), &id.to_le_bytes()].concat());

@@ -3,10 +3,11 @@
 use std::time::Duration;
 
 use futures::stream::{self, BoxStream, StreamExt};
+use octo_core::model::Volume;
 use octo_core::model::{Restart, Stack};
 use octo_core::operator::{
     Capabilities, Command, Destination, Finding, Identity, InstanceRef, Io, KeyLimit, Layout, LogOptions, LogStream,
-    Operator, Stray, Unit, UnitSpec,
+    Operator, Removal, Stray, Unit, UnitSpec,
 };
 use octo_core::{Error, Result, async_trait};
 use serde_json::{Value, json};
@@ -44,6 +45,12 @@ impl Builtin {
             ..Recipe::new(unit.identity.clone(), self.host.furnish(unit)?)
         })
     }
+
+    /// What each unit runs, by its name.
+    fn programs(&self) -> Vec<(String, Program)> {
+        let recipes = Store::new(self.keeper.dir()).load_all().unwrap_or_default().into_iter();
+        recipes.map(|(recipe, _)| (recipe.identity.name, recipe.program)).collect()
+    }
 }
 
 #[async_trait]
@@ -73,14 +80,15 @@ impl Operator for Builtin {
 
     async fn begin(&self, units: &[UnitSpec]) -> Result<()> {
         self.host.admit(units)?;
-        self.host.prepare_volumes(units, || {
-            let recipes = Store::new(self.keeper.dir()).load_all().unwrap_or_default().into_iter();
-            recipes.map(|(recipe, _)| (recipe.identity.name, recipe.program)).collect()
-        })
+        self.host.prepare_volumes(units, || self.programs())
     }
 
     async fn volumes(&self) -> Result<Vec<String>> {
         Ok(self.host.volumes.left_behind()?.into_iter().map(|(key, _)| key).collect())
+    }
+
+    async fn remove_volume(&self, key: &str, _volume: &Volume) -> Result<Removal> {
+        self.host.volumes.admit_removal(key)
     }
 
     async fn strays(&self) -> Result<Vec<Stray>> {
@@ -112,8 +120,11 @@ impl Operator for Builtin {
     async fn remove(&self, unit: &Identity) -> Result<()> {
         // The record goes last: as long as it exists, the engine knows that there is more to remove.
         self.stop(unit).await?;
+        let stored = Store::new(self.keeper.dir()).load(&unit.name).ok().flatten().filter(|_| unit.role.is_member());
         self.host.clear(&unit.name)?;
-        self.keeper.order_about(&unit.name, Request::Remove).await
+        self.keeper.order_about(&unit.name, Request::Remove).await?;
+        self.host.withdraw_access(stored.map(|(recipe, _)| recipe.program), || self.programs());
+        Ok(())
     }
 
     async fn teardown(&self, _volumes: bool) -> Result<()> {

@@ -75,6 +75,7 @@ impl Host {
         checked_name(&unit.identity.name)?;
         stop_signal(&unit.service)?;
         let mut program = Program::of(unit).with_user(unit.service.user.as_deref(), &self.caller)?;
+        program.volumes = unit.volumes.keys().map(|key| self.volumes.root.join(key)).collect();
         let loan = self.borrow(&mut program);
         Ok((program, loan))
     }
@@ -160,8 +161,14 @@ impl Host {
     fn all_told(&self, name: &str, program: Program) -> Vec<String> {
         let entries = |folder: PathBuf| fs::read_dir(folder).into_iter().flatten().flatten().map(|entry| entry.path());
         let configs = entries(self.files.join(name)).flat_map(entries).filter_map(|file| fs::read_to_string(file).ok());
-        let dir = program.dir.display().to_string();
-        program.argv.into_iter().chain(program.env.into_values()).chain([dir]).chain(configs).collect()
+        program.into_texts().chain(configs).collect()
+    }
+
+    /// Once a replica that ran `gone` has been removed: closes to its user the volumes that its other `programs` lack.
+    pub fn withdraw_access(&self, gone: Option<Program>, programs: impl FnOnce() -> Vec<(String, Program)>) {
+        let Some(uid) = gone.as_ref().and_then(Program::guest).map(|guest| guest.uid) else { return };
+        let own = programs().into_iter().filter(|(_, program)| program.guest().is_some_and(|guest| guest.uid == uid));
+        self.volumes.withdraw(uid, &Vec::from_iter(own.flat_map(|(name, program)| self.all_told(&name, program))));
     }
 
     /// Removes the unit's files.
@@ -171,6 +178,7 @@ impl Host {
 
     /// Removes what was lent, and our folders if they are empty.
     pub fn tidy(&self) {
+        self.volumes.close_again();
         let _ = files::remove(&self.loans);
         let _ = fs::remove_dir(&self.files);
         if let Some(base) = self.files.parent().filter(|base| base.starts_with(SHARED)) {

@@ -41,9 +41,18 @@ pub struct Program {
     pub limits: Map<(i64, i64)>,
     /// What it is [tagged](crate::strays) with.
     pub tag: Option<u64>,
+    /// The folders of its volumes.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub volumes: Vec<PathBuf>,
 }
 
 impl Program {
+    /// Its words, the values of its variables, and its folders.
+    pub fn into_texts(self) -> impl Iterator<Item = String> {
+        let folders = self.volumes.into_iter().chain([self.dir]).map(|folder| folder.display().to_string());
+        self.argv.into_iter().chain(self.env.into_values()).chain(folders)
+    }
+
     /// What `unit` runs, as the calling user.
     pub fn of(unit: &UnitSpec) -> Self {
         let service = &unit.service;
@@ -54,6 +63,7 @@ impl Program {
             account: None,
             limits: service.ulimits.iter().map(|(name, limit)| (name.clone(), limit.limits())).collect(),
             tag: None,
+            volumes: vec![],
         }
     }
 

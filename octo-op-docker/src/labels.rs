@@ -23,6 +23,8 @@ pub(crate) const ANONYMOUS: &str = "dev.octocompose.anonymous";
 pub(crate) const STAGING: &str = "dev.octocompose.staging";
 /// On a named volume: its folder under `volume_path`.
 pub(crate) const FOLDER: &str = "dev.octocompose.folder";
+/// On such a volume: its folder held something before it was made.
+pub(crate) const ADOPTED: &str = "dev.octocompose.adopted";
 
 /// What we store with a container. Fields are only ever added.
 #[derive(Clone, Debug, Default, Serialize, Deserialize)]

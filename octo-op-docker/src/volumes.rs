@@ -94,7 +94,14 @@ impl Project {
             match self.find_volume(&name).await? {
                 Some(_) => {}
                 None if volume.external => return Err(missing(&name)),
-                None => drop(self.create_volume(&self.volume_body(key, volume, replica)).await?),
+                None => {
+                    let mut body = self.volume_body(key, volume, replica);
+                    let folder = self.folder(key, volume, replica).filter(|_| self.is_local());
+                    if folder.is_some_and(|folder| folder.read_dir().is_ok_and(|mut inside| inside.next().is_some())) {
+                        body["Labels"][labels::ADOPTED] = json!("true");
+                    }
+                    self.create_volume(&body).await?;
+                }
             }
         }
         Ok(())
@@ -126,10 +133,13 @@ impl Project {
             return Ok(self.find_volume(&volume.name).await?.map_or(Removal::Absent, |_| Removal::Foreign));
         }
         for existing in &named {
-            if let Some(folder) = existing.labels.get(labels::FOLDER)
-                && self.neighbour_in(Path::new(folder)).await?.is_some()
-            {
+            let Some(folder) = existing.labels.get(labels::FOLDER).map(Path::new) else { continue };
+            if existing.labels.contains_key(labels::ADOPTED) || self.neighbour_in(folder).await?.is_some() {
                 return Ok(Removal::Foreign);
+            }
+            let is_in_place = self.volume_path.as_ref().is_some_and(|root| folder.starts_with(root) && folder != root);
+            if self.is_local() && (!is_in_place || folder.is_symlink()) {
+                return Ok(Removal::Elsewhere);
             }
         }
         for existing in &named {
@@ -139,7 +149,6 @@ impl Project {
             }
             if let Some(folder) = existing.labels.get(labels::FOLDER).map(Path::new)
                 && self.is_local()
-                && self.volume_path.as_ref().is_some_and(|root| folder.starts_with(root) && folder != root)
             {
                 octo_core::files::remove(folder)?;
             }

@@ -93,7 +93,7 @@ impl Session {
             (removed, left) => format!("Took down {}, and left {}", few(removed), few(left)),
         };
         self.summary(&match (volumes, report.deleted_volumes.is_empty()) {
-            (false, _) => format!("{done}; any data is kept."),
+            (false, _) => format!("{done}; named volumes are kept."),
             (true, true) => format!("{done}; no volume was deleted."),
             (true, false) => format!("{done}."),
         })?;
@@ -103,7 +103,7 @@ impl Session {
             let reason = match kept {
                 Kept::External => "it is external",
                 Kept::UsedBy(service) => &format!("{service} has it too"),
-                Kept::Foreign => "it isn't this project's alone",
+                Kept::Foreign => "the project didn't make it, or shares it with another",
                 Kept::Another => "it has another name or place than these files give it",
                 Kept::Inseparable => "its operator deletes all volumes or none",
                 Kept::InUse => "it is in use",

@@ -188,6 +188,11 @@ impl Loaded {
         Ok(resolved)
     }
 
+    /// Whether the files have no service at all, as when one was saved empty.
+    pub fn is_empty(&self) -> bool {
+        self.merged.tree.entries_at(&["services"]).next().is_none()
+    }
+
     /// Whether the files have a service of this name, active or not.
     pub fn declares(&self, service: &str) -> bool {
         self.merged.tree.get("services").is_some_and(|services| services.entry(service).is_some())

@@ -207,14 +207,13 @@ impl Project {
     fn check_request(&self, options: &ApplyOptions) -> Result<()> {
         let stack = self.stack();
         options.services.iter().chain(options.scale.keys()).try_for_each(|name| stack.service(name).map(drop))?;
-        options.scale.iter().try_for_each(|(name, count)| self.check_scale(name, *count))?;
         options.rotate.iter().try_for_each(|name| self.secret_source(name).map(drop))?;
         self.validate_services(stack, select(stack, options).as_ref(), true)
     }
 
     /// Only the files can say that replicas may share a volume.
     fn check_scale(&self, name: &str, count: u32) -> Result<()> {
-        let service = self.stack().service(name)?;
+        let Some(service) = self.stack().services.get(name) else { return Ok(()) };
         let written = service.volumes.iter().filter(|mount| !mount.read_only);
         let mut volumes = written.filter_map(|mount| self.stack().volumes.get_key_value(mount.named_volume()?));
         let shared = volumes.find(|(_, volume)| volume.is_single_writer() && !volume.octocompose.per_replica);
@@ -222,7 +221,8 @@ impl Project {
             Some((key, _)) => {
                 Err(Error::usage(format!("{count} replicas of {name} would all write to the volume `{key}`"))
                     .with_hint(
-                        "under the volume's `octocompose`, set `access_mode: ReadWriteMany` or `per_replica: true`",
+                        format!("run `octoctl scale {name}=1`; or under the volume's `octocompose`, set `access_mode: ReadWriteMany` or \
+                     `per_replica: true`"),
                     ))
             }
             None => Ok(()),
@@ -237,6 +237,9 @@ impl Project {
         );
         scale
             .retain(|name, scale| in_files(name).is_none_or(|count| scale.over == Some(count) && scale.count != count));
+        let selected = select(self.stack(), options);
+        let mut covered = scale.iter().filter(|(name, _)| selected.as_ref().is_none_or(|it| it.contains(*name)));
+        covered.try_for_each(|(name, scale)| self.check_scale(name, scale.count))?;
         let (stack, from_variables) = if scale.is_empty() {
             (Cow::Borrowed(self.stack()), Cow::Borrowed(&self.resolved.from_variables))
         } else {

@@ -15,11 +15,12 @@ use futures::FutureExt;
 use futures::future::BoxFuture;
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWrite, AsyncWriteExt, BufReader};
 
-use super::Deployment;
 use super::revision::{Entry, Revision};
 use super::secrets::Secrets;
-use crate::deferred::{self, MASK};
+use super::{Deployment, Project};
+use crate::deferred::{self, MASK, Value};
 use crate::event::{Event, Progress, Reporter};
+use crate::model::Stack;
 use crate::{Error, Result, locked};
 
 /// Masking anything shorter would only garble messages.
@@ -222,6 +223,21 @@ impl Deployment {
         {
             secrets.teach_masker(revision);
         }
+    }
+}
+
+impl Project {
+    /// `stack`, where a variable that repeats a secret's source, as through `env_file: .env`, refers to that secret.
+    pub(super) fn with_repeated_secrets_hidden(&self, mut stack: Stack) -> Stack {
+        for (name, secret) in &stack.secrets {
+            let value = secret.environment.as_ref().and_then(|variable| self.loaded.environment.get(variable));
+            let Some(value) = value.filter(|value| value.len() >= SHORTEST) else { continue };
+            let variables = stack.services.values_mut().flat_map(|service| service.environment.values_mut().flatten());
+            for text in variables.filter(|text| !deferred::has_reserved(text)) {
+                *text = text.replace(value, &Value::Secret(name.clone()).placeholder());
+            }
+        }
+        stack
     }
 }
 

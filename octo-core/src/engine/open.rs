@@ -52,6 +52,8 @@ impl Engine {
     /// The deployment that `source` means. If its files no longer load, the one last changed from them.
     pub async fn attach(&self, source: &Source) -> Result<Deployment> {
         let error = match self.load_files(source, &[], &Reporter::default()).await {
+            // They would lead to the default operator, where nothing runs.
+            Ok(loaded) if loaded.is_empty() => Error::config("the stack has no service"),
             Ok(loaded) => match self.deployment_of(&Arc::new(loaded), source).await {
                 Ok(deployment) => return Ok(deployment),
                 Err(error) => error,

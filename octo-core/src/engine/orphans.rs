@@ -34,15 +34,17 @@ impl Project {
         let evicts = is_start && self.deployment.removes_orphans(options.remove_orphans);
         let recorded = provenance.revision.into_iter().flat_map(|previous| previous.entries.keys());
         let found: BTreeSet<&String> = recorded.chain(provenance.snapshot.services.keys()).collect();
+        // One that is disabled counts as having left these files.
+        let declares = |name: &String| self.stack().services.contains_key(name) || self.stack().inactive.contains(name);
         // Declaring a service isn't enough to take it over: the change must cover it.
         let is_passed_over = |name: &String| {
             !self.stack().services.contains_key(name) || scope.as_ref().is_some_and(|scope| !scope.contains(name))
         };
-        let passed_over = found.iter().filter(|name| self.loaded.declares(name) && is_passed_over(name));
+        let passed_over = found.iter().filter(|name| declares(name) && is_passed_over(name));
         let mut foreign: Map<Origin> = passed_over.map(|name| ((*name).clone(), provenance.of(name))).collect();
         foreign.retain(|_, origin| !caller.has_files_of(origin));
         let mut orphans = Map::new();
-        for name in found.into_iter().filter(|name| !self.loaded.declares(name)) {
+        for name in found.into_iter().filter(|name| !declares(name)) {
             let mut members = provenance.snapshot.members(name).peekable();
             let exists = members.peek().is_some();
             let origin = provenance.of(name);

@@ -81,7 +81,7 @@ impl Project {
                 deferred::masked(&secrets.expand(text, &pinned, &|_| None).unwrap_or_else(|_| text.to_owned()))
             })
         } else {
-            config::show(stack, &deferred::masked)
+            config::show(&self.with_repeated_secrets_hidden(stack.clone()), &deferred::masked)
         };
         if let Some((name, services)) = service.zip(shown["services"].as_object_mut()) {
             services.retain(|other, _| other == name);

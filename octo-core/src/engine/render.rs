@@ -1,5 +1,6 @@
 //! What the operators would create, as documents.
 
+use std::borrow::Cow;
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
@@ -25,7 +26,10 @@ impl Project {
     async fn rendering_runner(&self, reveal: bool) -> Result<Runner> {
         self.validate()?;
         let options = ApplyOptions::default();
-        let wish = self.wish(&Default::default(), &options)?;
+        let mut wish = self.wish(&Default::default(), &options)?;
+        if !reveal {
+            wish.stack = Cow::Owned(self.with_repeated_secrets_hidden(wish.stack.into_owned()));
+        }
         let mut revision = self.pin(&wish, &Secrets::offline(&self.deployment), None, Depth::Offline).await?;
         let used = revision.entries.values().flat_map(|entry| entry.secrets.keys().cloned());
         let (secrets, pinned) = self.read_secrets(&used.filter(|_| reveal).collect()).await?;

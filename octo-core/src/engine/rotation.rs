@@ -26,7 +26,7 @@ impl Project {
     async fn keeper_of(&self, secret: &str, intent: &Intent) -> Result<Option<String>> {
         let holds_data =
             |mount: &Mount| mount.kind.unwrap_or_default() == MountKind::Volume || mount.is_writable_bind();
-        let has_volume = |service: &Service| service.volumes.iter().any(holds_data);
+        let has_volume = |service: &Service| service.volumes.iter().any(holds_data) || !service.volumes_from.is_empty();
         let mut services = self.stack().services.iter();
         if let Some((name, _)) = services.find(|(name, it)| has_volume(it) && self.secret_keys(name).contains(secret)) {
             return Ok(Some(name.clone()));

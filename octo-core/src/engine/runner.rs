@@ -37,7 +37,10 @@ pub(super) static NO_PARAMS: Map<String> = Map::new();
 impl Deployment {
     /// A revision with its secrets at hand.
     pub(super) async fn runner(&self, revision: Arc<Revision>) -> Result<Runner> {
-        Ok(Runner::new(self, revision, Arc::new(self.open_secrets().await?)))
+        let secrets = self.open_secrets().await?;
+        // An action or a check may print any variable of its service.
+        secrets.teach_masker(&revision);
+        Ok(Runner::new(self, revision, Arc::new(secrets)))
     }
 }
 

@@ -296,11 +296,7 @@ impl Deployment {
     pub(super) async fn runner_if_readable(&self, change: &Change) -> Result<Option<Runner>> {
         let read = async {
             match self.revision(change.load().await?.current).await? {
-                Some(revision) => {
-                    // Logs that are kept are masked.
-                    self.learn_secrets(&revision).await;
-                    self.runner(revision).await.map(Some)
-                }
+                Some(revision) => self.runner(revision).await.map(Some),
                 None => Ok(None),
             }
         };

@@ -74,12 +74,19 @@ impl Target {
     }
 
     async fn delete_volume(&self, key: &str, volume: &Volume) -> Result<Removal> {
-        if let Layout::Host { volumes, .. } = &self.placement.layout {
-            let existed = volumes.join(key).symlink_metadata().is_ok();
-            return files::remove(&volumes.join(key))
-                .map(|()| if existed { Removal::Deleted } else { Removal::Absent });
+        let removal = self.operator.remove_volume(key, volume).await;
+        let Layout::Host { volumes, .. } = &self.placement.layout else { return removal };
+        match removal {
+            Ok(stays @ (Removal::Elsewhere | Removal::Foreign)) => return Ok(stays),
+            Err(error) if error.kind() != ErrorKind::Unsupported => return Err(error),
+            _ => {}
         }
-        self.operator.remove_volume(key, volume).await
+        let folder = volumes.join(key);
+        match folder.symlink_metadata() {
+            Ok(found) if found.is_symlink() => Ok(Removal::Elsewhere),
+            Ok(_) => files::remove(&folder).map(|()| Removal::Deleted),
+            Err(_) => Ok(Removal::Absent),
+        }
     }
 }
 
@@ -130,17 +137,12 @@ impl<'a> Deletion<'a> {
         is_declared && !self.last.iter().flat_map(|last| last.entries.values()).any(needs_it)
     }
 
-    /// Why a volume of the files must stay although they say otherwise: other files have it as another one.
+    /// Why a volume of the files must stay although they say otherwise: it was last run as another one. Other files
+    /// may have said so, or other variables.
     fn claimed_elsewhere(&self, used: &Use, target: &Target) -> Option<Kept> {
-        let caller = self.deployment.0.caller.as_ref()?;
-        // Whose files came last has the volume now.
-        let mut theirs = self.history.iter().flat_map(|it| uses_in(Some(it)).map(move |other| (it, other)));
-        let (revision, other) = theirs.find(|(_, other)| {
+        let other = self.history.iter().flat_map(|revision| uses_in(Some(revision))).find(|other| {
             other.target == used.target && target.is_same_volume((&other.key, &other.volume), (&used.key, &used.volume))
         })?;
-        if revision.origin.as_ref().is_some_and(|origin| caller.has_files_of(origin)) {
-            return None;
-        }
         if other.volume.external {
             return Some(Kept::External);
         }
@@ -181,6 +183,7 @@ impl<'a> Deletion<'a> {
                 match target.delete_volume(&used.key, &used.volume).await {
                     Ok(Removal::Deleted) => report.deleted_volumes.push(used.key.clone()),
                     Ok(Removal::Foreign) => drop(report.kept_volumes.insert(used.key.clone(), Kept::Foreign)),
+                    Ok(Removal::Elsewhere) => drop(report.kept_volumes.insert(used.key.clone(), Kept::Another)),
                     Ok(Removal::Absent) => _ = reasons.insert(&used.key, Kept::Another),
                     Err(error) if error.kind() == ErrorKind::Unsupported => {
                         _ = reasons.insert(&used.key, Kept::Inseparable)

@@ -111,7 +111,7 @@ pub trait Operator: Send + Sync {
     }
 
     /// Deletes the project's named volume `key`, each replica's too. No unit uses it.
-    /// The engine deletes those of a [`Layout::Host`] itself.
+    /// The engine deletes the folders of a [`Layout::Host`] itself, unless this says that the volume stays.
     async fn remove_volume(&self, key: &str, _volume: &Volume) -> Result<Removal> {
         Err(Error::unsupported(format!("this operator can't delete the volume `{key}` alone")))
     }

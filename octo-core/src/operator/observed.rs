@@ -101,6 +101,8 @@ pub enum Removal {
     Absent,
     /// It is gone.
     Deleted,
+    /// It stays, since its data isn't where the files say.
+    Elsewhere,
     /// It stays, since the project didn't make it, or another project keeps its data there too.
     Foreign,
 }

@@ -158,7 +158,7 @@ impl Store {
     }
 
     /// A damaged record gives a failed unit, so that it is cleared and replaced like any other.
-    fn load(&self, name: &str) -> Result<Option<(Recipe, Status)>> {
+    pub fn load(&self, name: &str) -> Result<Option<(Recipe, Status)>> {
         let folder = self.folder(name);
         let Some(bytes) = folder.is_dir().then(|| files::read(&self.record(name))).transpose()?.flatten() else {
             return Ok(None);

@@ -5,9 +5,10 @@ use std::path::PathBuf;
 
 use futures::stream::BoxStream;
 use octo_core::model::Stack;
+use octo_core::model::Volume;
 use octo_core::operator::{
     Capabilities, Command, Context, Destination, Finding, Identity, Instance, InstanceRef, Io, Layout, LogOptions,
-    LogStream, Operator, State, Stray, Unit, UnitSpec,
+    LogStream, Operator, Removal, State, Stray, Unit, UnitSpec,
 };
 use octo_core::{Error, Result, Timestamp, async_trait, files, text};
 use serde_json::{Value, json};
@@ -44,6 +45,11 @@ impl Systemd {
 
     pub fn has_records(&self) -> bool {
         self.records.all().is_ok_and(|records| !records.is_empty())
+    }
+
+    fn programs(&self) -> Vec<(String, Program)> {
+        let named = |record: Record| Some((record.identity.name.clone(), self.stored_program(&record).ok()??));
+        self.records.all().unwrap_or_default().into_iter().filter_map(named).collect()
     }
 
     fn stored_program(&self, record: &Record) -> Result<Option<Program>> {
@@ -217,18 +223,16 @@ impl Operator for Systemd {
         for name in units.iter().filter_map(|unit| unit.service.octocompose.systemd.unit.as_ref()) {
             self.existing(name).await?;
         }
-        self.host.prepare_volumes(units, || {
-            let records = self.records.all().unwrap_or_default();
-            records
-                .iter()
-                .filter_map(|record| Some((record.identity.name.clone(), self.stored_program(record).ok()??)))
-                .collect()
-        })?;
+        self.host.prepare_volumes(units, || self.programs())?;
         self.inherited().await.map(drop)
     }
 
     async fn volumes(&self) -> Result<Vec<String>> {
         Ok(self.host.volumes.left_behind()?.into_iter().map(|(key, _)| key).collect())
+    }
+
+    async fn remove_volume(&self, key: &str, _volume: &Volume) -> Result<Removal> {
+        self.host.volumes.admit_removal(key)
     }
 
     async fn strays(&self) -> Result<Vec<Stray>> {
@@ -300,12 +304,16 @@ impl Operator for Systemd {
 
     async fn remove(&self, unit: &Identity) -> Result<()> {
         self.stop(unit).await?;
+        let record = self.records.get(&unit.name).ok().flatten().filter(|_| unit.role.is_member());
+        let gone = record.and_then(|record| self.stored_program(&record).ok()?);
         self.host.clear(&unit.name)?;
         if self.folder(&unit.name).exists() {
             files::remove(&self.manager.unit_path(&self.records.unit_name(&unit.name)))?;
             files::remove(&self.vault(&unit.name, true))?;
         }
-        files::remove(&self.folder(&unit.name))
+        files::remove(&self.folder(&unit.name))?;
+        self.host.withdraw_access(gone, || self.programs());
+        Ok(())
     }
 
     async fn teardown(&self, _volumes: bool) -> Result<()> {

@@ -77,9 +77,13 @@ impl<'a> Rollout<'a> {
         let mut errors = BTreeMap::new();
         for (taker, volume) in self.newly_written() {
             let Undeclared { kept, mounts, .. } = &revision.undeclared;
-            let has_lost_it = mounts.iter().filter(|(_, key)| key == volume.0).map(|(name, _)| name);
-            let writer = kept.iter().chain(has_lost_it).find(|name| self.is_writing(name, taker, volume));
+            let writer = kept.iter().find(|name| self.is_writing(name, taker, volume));
             errors.extend(writer.map(|writer| (&taker.name, second_writer(taker, volume.0, writer))));
+            // Even a stopped one would have the volume again at its restart.
+            if let Some((giver, key)) = mounts.iter().find(|(_, key)| key == volume.0) {
+                let message = format!("{} would take the volume `{key}` while {giver} still has it", taker.name);
+                errors.insert(&taker.name, Error::usage(message).with_hint(format!("name {giver} too")));
+            }
         }
         // Other files may have started a writer while this one was stopped.
         for (_, taker) in self.starting().filter(|(_, entry)| !self.runs(&entry.name)) {

@@ -84,7 +84,7 @@ fn a_day_with_a_stack() {
     sandbox.run("stop extra").ok().stdout_has("Stopped extra.");
     let events = sandbox.run("events --json").ok().lines();
     assert!(events.iter().any(|line| serde_json::from_str::<serde_json::Value>(line).unwrap()["event"] == "stopped"));
-    sandbox.run("down").ok().stdout_has("data is kept");
+    sandbox.run("down").ok().stdout_has("named volumes are kept");
     assert_eq!(sandbox.run_bare("ls --json").ok().json(), serde_json::json!([]));
 }
 

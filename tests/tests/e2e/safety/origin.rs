@@ -237,3 +237,27 @@ fn two_stacks_from_stdin_are_not_one_set_of_files() {
     }
     assert_running(&sandbox, &["db", "web"]);
 }
+
+#[test]
+fn a_service_that_other_files_have_enabled_is_an_orphan() {
+    let sandbox = Sandbox::new(Backend::BareMetal);
+    write(&sandbox, "octo.yaml", "services: {web: *idle, backup: {<<: *idle, enabled: false}}");
+    sandbox.write("octo.prod.yaml", "services: {backup: {enabled: true}}");
+    sandbox.run("--env prod start").ok();
+    sandbox.run("start").ok().stderr_has("backup");
+    assert_running(&sandbox, &["backup", "web"]);
+    sandbox.write("octo.prod.yaml", "services: {backup: {enabled: false}}");
+    sandbox.run("--env prod start").ok();
+    assert_running(&sandbox, &["web"]);
+}
+
+#[test]
+fn a_file_that_was_saved_empty_still_leads_to_its_docker_stack() {
+    let sandbox = Sandbox::new(Backend::Docker);
+    write(&sandbox, "octo.yaml", "services: {web: *idle}");
+    sandbox.run_bare("start").ok();
+    sandbox.stack("");
+    sandbox.run_bare("down --volumes").exits(2);
+    sandbox.run_bare("down").ok();
+    assert_running(&sandbox, &[]);
+}

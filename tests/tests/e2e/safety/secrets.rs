@@ -226,6 +226,33 @@ fn a_value_that_moved_into_a_variable_is_hidden_from_then_on() {
     sandbox.run("plan").ok().stdout_has("PASSWORD").lacks("private-");
 }
 
+on_every_backend!(a_variable_that_repeats_a_secret_is_not_shown);
+fn a_variable_that_repeats_a_secret_is_not_shown(backend: Backend) {
+    let sandbox = Sandbox::new(backend);
+    sandbox.write(".env", &format!("PASSWORD={CANARY}"));
+    let stack = "secrets: {key: {environment: PASSWORD}}\nservices: {app: {<<: *idle, env_file: .env}}";
+    write(&sandbox, "octo.yaml", stack);
+    for line in ["config show", "render"] {
+        sandbox.run(line).ok().stdout_has("PASSWORD").lacks(CANARY).lacks(CANARY_IN_BASE64);
+    }
+}
+
+#[test]
+fn an_actions_error_output_hides_what_is_computed_from_a_secret() {
+    let sandbox = Sandbox::new(Backend::BareMetal);
+    let stack = r#"
+        secrets: {key: {generate: {}}}
+        services:
+          app:
+            <<: *idle
+            environment: {LOUD: "{{.secrets.key | upper}}"}
+            octocompose: {actions: {blab: {command: [sh, -c, 'echo "has $$LOUD" >&2']}}}
+    "#;
+    write(&sandbox, "octo.yaml", stack);
+    sandbox.run("start").ok();
+    sandbox.run("action app blab").ok().stderr_has("has <secret>");
+}
+
 #[test]
 fn a_secret_in_arguments_gets_a_warning() {
     let sandbox = Sandbox::new(Backend::BareMetal);

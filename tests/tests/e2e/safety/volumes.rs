@@ -62,7 +62,10 @@ fn a_volume_that_became_external_is_kept(backend: Backend) {
     sandbox.run("start").ok();
     inside(&sandbox, "db", "echo row >$DATA/table");
     let name = if backend == Backend::Docker { format!("{}_db", sandbox.project()) } else { "db".to_owned() };
-    sandbox.edit("octo.yaml", "{db: {}}", &format!("{{db: {{external: true, name: {name}}}}}"));
+    sandbox.edit("octo.yaml", "{db: {}}", &format!("{{db: {{external: '${{SHARED:-false}}', name: {name}}}}}"));
+    sandbox.write(".env.prod", "SHARED=true");
+    sandbox.run("--env prod down --volumes").ok().says("Kept the volume db").says("external").lacks("Deleted");
+    sandbox.run("--env prod start").ok();
     sandbox.run("down --volumes").ok().says("Kept the volume db").says("external").lacks("Deleted");
     assert_eq!(volumes(&sandbox), ["db"]);
 }
@@ -121,6 +124,12 @@ fn a_volume_is_open_only_to_the_users_of_its_services() {
         assert!(reads(user.uid.as_raw(), &of_web));
         if geteuid().is_root() {
             assert!(!reads(user.uid.as_raw(), &of_db) && !reads(4242, &of_db) && !reads(4242, &of_web));
+            sandbox.edit("octo.yaml", &format!("user: {}", user.name), "user: '4242'");
+            sandbox.run("start").ok();
+            assert!(reads(4242, &of_web));
+            sandbox.edit("octo.yaml", "4242", "4243");
+            sandbox.run("start").ok();
+            assert!(reads(4243, &of_web) && !reads(4242, &of_web));
         }
     }
 }
@@ -179,8 +188,11 @@ fn a_volume_path_that_leads_elsewhere_starts_nothing_on_an_empty_volume() {
     sandbox.run("start").ok();
     inside(&sandbox, "db", "echo row >$DATA/table");
     sandbox.edit("octo.yaml", "volume_path: old", "volume_path: new");
+    let placeholder = sandbox.write(&format!("new/{}/db/.gitkeep", sandbox.project()), "");
     sandbox.run("start").exits(1).stderr_has("move the data");
+    sandbox.run("restart").ok();
     sandbox.run("down --volumes").ok().says("Kept the volume db").lacks("Deleted");
+    assert!(placeholder.exists());
     run(sandbox.program("sh").args(["-c", "rm -rf new; mv old new"])).ok();
     sandbox.run("start").ok();
     assert_eq!(inside(&sandbox, "db", "cat $DATA/table"), ["row"]);
@@ -200,6 +212,12 @@ fn a_docker_volume_that_is_not_the_projects_alone_stays_with_its_secret() {
     let neighbour = |line: &str| run_in(&sandbox, &sandbox.dir(), &format!("-p {}-b {line}", sandbox.project()));
     neighbour("start").exits(1).stderr_has("another project's volume");
     sandbox.run("down --volumes").ok().says("Deleted the volume db");
+
+    let found = sandbox.write("data/db/table", "row");
+    sandbox.run("start").ok();
+    sandbox.run("down --volumes").ok().says("Kept the volume db").lacks("Deleted");
+    assert!(found.exists());
+    lab::docker(&["volume", "rm", &format!("{}_db", sandbox.project())]).ok();
 
     lab::docker(&["volume", "create", &format!("{}_db", sandbox.project())]).ok();
     sandbox.edit("octo.yaml", "octoctl: {volume_path: data}", "");

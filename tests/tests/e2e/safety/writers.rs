@@ -125,3 +125,19 @@ fn systemd_and_the_built_in_supervisor_never_share_a_volume() {
         under(old, "down").ok();
     }
 }
+
+#[test]
+fn neither_a_held_count_nor_half_a_hand_over_leaves_two_writers() {
+    let sandbox = Sandbox::new(Backend::BareMetal);
+    let writer = "{<<: *idle, volumes: ['db:/data'], environment: {DATA: '{{.service.volumes.db}}'}}";
+    let give_to = |first: &str, second: &str| {
+        write(&sandbox, "octo.yaml", &format!("volumes: {{db: }}\nservices: {{first: {first}, second: {second}}}"));
+    };
+    give_to(writer, "*idle");
+    sandbox.run("start").ok();
+    sandbox.run("scale second=2").ok();
+    sandbox.run("stop first").ok();
+    give_to("*idle", writer);
+    sandbox.run("start").exits(2).stderr_has("2 replicas of second");
+    sandbox.run("scale second=1").exits(2).stderr_has("while first still has it");
+}
