@@ -214,9 +214,8 @@ impl Project {
     /// Only the files can say that replicas may share a volume.
     fn check_scale(&self, name: &str, count: u32) -> Result<()> {
         let Some(service) = self.stack().services.get(name) else { return Ok(()) };
-        let written = service.volumes.iter().filter(|mount| !mount.read_only);
-        let mut volumes = written.filter_map(|mount| self.stack().volumes.get_key_value(mount.named_volume()?));
-        let shared = volumes.find(|(_, volume)| volume.is_single_writer() && !volume.octocompose.per_replica);
+        let mut volumes = service.single_writer_volumes(&self.stack().volumes);
+        let shared = volumes.find(|(_, volume)| !volume.octocompose.per_replica);
         match shared.filter(|_| count > 1 && service.replicas() <= 1) {
             Some((key, _)) => {
                 Err(Error::usage(format!("{count} replicas of {name} would all write to the volume `{key}`"))

@@ -15,7 +15,7 @@ use tokio::task::JoinSet;
 use tokio_util::sync::CancellationToken;
 
 use super::observer::{Seen, Snapshot};
-use super::revision::Revision;
+use super::revision::{Revision, unknown_service};
 use super::{Deployment, PastInstances, ServiceLine, state};
 use crate::event::Progress;
 use crate::operator::{Identity, Instance, InstanceRef, LogLine, LogOptions, Operator};
@@ -201,8 +201,7 @@ impl Deployment {
         let mut known: BTreeSet<String> = folders.filter_map(|folder| folder.file_name().into_string().ok()).collect();
         known.extend(snapshot.services.keys().chain(revision.iter().flat_map(|it| it.entries.keys())).cloned());
         if let Some(name) = services.iter().find(|name| !known.contains(*name)) {
-            let unknown = Error::usage(format!("there is no service `{name}` in this deployment"));
-            return Err(unknown.with_hint(text::suggest(name, known.iter().map(String::as_str))));
+            return Err(unknown_service(name, &known));
         }
         let (mut lines, mut count) = (vec![], 0);
         for service in known.iter().filter(|name| services.is_empty() || services.contains(name)) {

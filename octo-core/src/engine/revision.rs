@@ -147,14 +147,18 @@ impl Entry {
 
     /// The named volumes that it writes to and that have one writer at a time, by key.
     pub fn single_writer_volumes(&self) -> impl Iterator<Item = (&String, &Volume)> {
-        let written = self.service.volumes.iter().filter(|mount| !mount.read_only);
-        let volumes = written.filter_map(|mount| self.volumes.get_key_value(mount.named_volume()?));
-        volumes.filter(|(_, volume)| volume.is_single_writer())
+        self.service.single_writer_volumes(&self.volumes)
     }
 
     pub fn hash(&self, replica: u32) -> &str {
         self.hashes.get(replica as usize).or(self.hashes.last()).map_or("", String::as_str)
     }
+}
+
+/// The error for a name that isn't one of a deployment's `known` services.
+pub(super) fn unknown_service<'a>(name: &str, known: impl IntoIterator<Item = &'a String>) -> Error {
+    let hint = crate::text::suggest(name, known.into_iter().map(String::as_str));
+    Error::usage(format!("there is no service `{name}` in this deployment")).with_hint(hint)
 }
 
 /// What stands for `text` in [`Revision::from_variables`].
@@ -197,10 +201,7 @@ impl Revision {
     }
 
     pub fn entry(&self, name: &str) -> Result<&Arc<Entry>> {
-        self.entries.get(name).ok_or_else(|| {
-            let hint = crate::text::suggest(name, self.entries.keys().map(String::as_str));
-            Error::usage(format!("there is no service `{name}` in this deployment")).with_hint(hint)
-        })
+        self.entries.get(name).ok_or_else(|| unknown_service(name, self.entries.keys()))
     }
 
     /// Its configuration as `config show` prints it, with secrets masked.

@@ -13,14 +13,14 @@ use super::deploy::Restore;
 use super::observer::{Seen, Snapshot};
 use super::origin::Provenance;
 use super::plan::Mode;
-use super::revision::{Entry, Revision};
+use super::revision::{Entry, Revision, unknown_service};
 use super::runner::Runner;
 use super::tool::Answer;
 use super::{Applied, ApplyOptions, Cancel, Deployment, StopOptions, order};
 use crate::event::{EventKind, Phase};
 use crate::model::{Hook, Map, Span};
 use crate::operator::{Command, Identity, Role, State, Unit};
-use crate::{Error, ErrorKind, Result, text};
+use crate::{Error, ErrorKind, Result};
 
 const HOOK_TIMEOUT: Duration = Duration::from_secs(300);
 
@@ -324,8 +324,7 @@ pub(super) fn known_services(
     let known: BTreeSet<&String> =
         revision.into_iter().flat_map(|revision| revision.entries.keys()).chain(snapshot.services.keys()).collect();
     if let Some(name) = asked.iter().find(|name| !known.contains(name)) {
-        let hint = text::suggest(name, known.iter().map(|known| known.as_str()));
-        return Err(Error::usage(format!("there is no service `{name}` in this deployment")).with_hint(hint));
+        return Err(unknown_service(name, known.iter().copied()));
     }
     Ok(known.into_iter().filter(|name| asked.is_empty() || asked.contains(name)).cloned().collect())
 }

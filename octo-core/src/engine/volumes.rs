@@ -38,6 +38,13 @@ pub(super) struct Deletion<'a> {
     history: Vec<Arc<Revision>>,
 }
 
+impl Use {
+    /// Whether both mean one volume. `target` is this one's.
+    fn is_same_volume(&self, other: &Self, target: &Target) -> bool {
+        other.target == self.target && target.is_same_volume((&other.key, &other.volume), (&self.key, &self.volume))
+    }
+}
+
 fn uses(name: &str, service: &Service, volumes: &Map<Volume>) -> Vec<Use> {
     let mounted = service.volumes.iter().filter_map(|mount| volumes.get_key_value(mount.named_volume()?));
     let target = service.octocompose.target.clone().unwrap_or_default();
@@ -140,9 +147,8 @@ impl<'a> Deletion<'a> {
     /// Why a volume of the files must stay although they say otherwise: it was last run as another one. Other files
     /// may have said so, or other variables.
     fn claimed_elsewhere(&self, used: &Use, target: &Target) -> Option<Kept> {
-        let other = self.history.iter().flat_map(|revision| uses_in(Some(revision))).find(|other| {
-            other.target == used.target && target.is_same_volume((&other.key, &other.volume), (&used.key, &used.volume))
-        })?;
+        let mut earlier = self.history.iter().flat_map(|revision| uses_in(Some(revision)));
+        let other = earlier.find(|other| used.is_same_volume(other, target))?;
         if other.volume.external {
             return Some(Kept::External);
         }
@@ -166,13 +172,10 @@ impl<'a> Deletion<'a> {
         for used in self.meant() {
             let target = self.deployment.target(&used.target)?;
             let unnamed = self.declared.iter().filter(|other| !self.services.contains(&other.service));
-            let is_same = |other: &&Use| {
-                other.target == used.target
-                    && target.is_same_volume((&other.key, &other.volume), (&used.key, &used.volume))
-            };
             let writer =
                 rest.units().find(|seen| seen.target == used.target && seen.unit.volumes.contains(&used.volume.name));
-            let user = unnamed.chain(&staying).find(is_same).map(|other| &other.service);
+            let user =
+                unnamed.chain(&staying).find(|other| used.is_same_volume(other, target)).map(|other| &other.service);
             if used.volume.external {
                 report.kept_volumes.insert(used.key.clone(), Kept::External);
             } else if let Some(user) = user.or(writer.map(|seen| &seen.unit.identity.service)) {

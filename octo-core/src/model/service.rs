@@ -203,6 +203,22 @@ impl Healthcheck {
 }
 
 impl Service {
+    /// Those of `volumes` that it writes to and that have one writer at a time, by key.
+    pub(crate) fn single_writer_volumes<'a>(
+        &'a self,
+        volumes: &'a Map<super::Volume>,
+    ) -> impl Iterator<Item = (&'a String, &'a super::Volume)> {
+        let written = self.volumes.iter().filter(|mount| !mount.read_only);
+        let named = written.filter_map(|mount| volumes.get_key_value(mount.named_volume()?));
+        named.filter(|(_, volume)| volume.is_single_writer())
+    }
+
+    /// The widest address on which it publishes the container port `target`.
+    pub(crate) fn published_host(&self, target: u16) -> Option<std::net::IpAddr> {
+        let published = self.ports.iter().filter(|port| port.target == target).map(Port::host);
+        published.min_by_key(|host| !host.is_unspecified())
+    }
+
     /// `entrypoint` followed by `command`.
     pub fn argv(&self) -> Vec<String> {
         self.entrypoint.iter().chain(&self.command).flatten().cloned().collect()

@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 use serde::{Deserialize, Serialize};
 
 use super::Capabilities;
-use crate::model::{Port, Protocol, Service, UpdateOrder};
+use crate::model::{Protocol, Service, UpdateOrder};
 
 /// How an operator's services find each other and their files.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -97,8 +97,7 @@ impl Placement {
     /// On a host layout: the address at which this host reaches a replica's container port `target`.
     pub(crate) fn replica_host(&self, service: &Service, target: Option<u16>) -> IpAddr {
         let is_fronted = self.front_ports(service).iter().any(|port| Some(port.target) == target);
-        let published = service.ports.iter().filter(|port| Some(port.target) == target && !is_fronted);
-        let widest = published.map(Port::host).min_by_key(|host| !host.is_unspecified());
+        let widest = target.filter(|_| !is_fronted).and_then(|target| service.published_host(target));
         widest.filter(|host| !host.is_unspecified()).unwrap_or(Ipv4Addr::LOCALHOST.into())
     }
 

@@ -8,7 +8,7 @@ use crate::config::keys::{ROOT, SERVICE};
 use crate::config::limits::Reports;
 use crate::config::typed::Reader;
 use crate::deferred::Value as Late;
-use crate::model::{FileReference, Map, Mount, MountKind, Port, Service};
+use crate::model::{FileReference, Map, Mount, MountKind, Service};
 use crate::operator::{Layout, Placement};
 use crate::text::dns_label;
 use crate::{Error, Result};
@@ -111,9 +111,7 @@ impl Context<'_> {
         if self.is_behind_front(index, first)? {
             return Ok(LOOPBACK.to_owned());
         }
-        let published = shape.ports.iter().filter(|port| port.target == first).map(Port::host);
-        let widest = published.min_by_key(|host| !host.is_unspecified());
-        Ok(widest.map_or(LOOPBACK.to_owned(), |host| host.to_string()))
+        Ok(shape.published_host(first).map_or(LOOPBACK.to_owned(), |host| host.to_string()))
     }
 
     fn replica(&self, scope: Scope) -> Result<Value> {
