@@ -14,7 +14,7 @@ pub(crate) use trouble::Evidence;
 use crate::api::Kind;
 use crate::drift;
 use crate::json::Json;
-use crate::names::{STOPPED, UNITS};
+use crate::names::{RETRIED, STOPPED, UNITS};
 use crate::snapshot::{Snapshot, identities_on};
 
 /// A pod that should have gone this long ago is on a lost node, and nothing waits for it.
@@ -75,7 +75,9 @@ impl<'a> Workload<'a> {
             Kind::Deployment => self.evidence.newest_set(self.object).is_some_and(|set| !pod.is_owned_by(set.uid())),
             _ => false,
         };
-        is_of_other_revision || pod.annotation(UNITS) != self.object.annotation(UNITS)
+        // A Deployment that recreates has no ReplicaSet for a retry until the old pods have gone.
+        let is_of_other_attempt = pod.annotation(RETRIED) != self.object["spec"]["template"].annotation(RETRIED);
+        is_of_other_revision || is_of_other_attempt || pod.annotation(UNITS) != self.object.annotation(UNITS)
     }
 
     /// The pods of the latest spec that are meant to stay.
