@@ -198,6 +198,11 @@ impl Loaded {
         self.merged.tree.get("services").is_some_and(|services| services.entry(service).is_some())
     }
 
+    /// The names of the services that aren't disabled, whatever the profiles.
+    pub(crate) fn enabled_services(&self, placements: &Map<Placement>) -> BTreeSet<String> {
+        resolve::enabled_services(self, placements)
+    }
+
     /// Whether a variable such as `COMPOSE_REMOVE_ORPHANS` is set to true.
     pub fn is_switched_on(&self, variable: &str) -> bool {
         self.environment.get(variable).is_some_and(|value| value == "1" || typed::boolean(value) == Some(true))

@@ -90,7 +90,10 @@ impl Deployment {
         match (options.services.is_empty(), evicts) {
             (true, true) => names.extend(all),
             (true, false) => names.extend(self.covered(all, provenance)?),
-            (false, true) => names.extend(all.into_iter().filter(|name| !self.covers(name, provenance))),
+            (false, true) => {
+                let (_, orphans) = self.split_orphans(all, provenance);
+                names.extend(orphans);
+            }
             (false, false) => {}
         }
         Ok(names)

@@ -57,8 +57,7 @@ impl Deployment {
     /// version of one that the caller's files don't stand for.
     fn rollback_scope(&self, target: &Revision, provenance: Provenance<'_>) -> Result<BTreeSet<String>> {
         let all: BTreeSet<&String> = target.entries.keys().chain(provenance.snapshot.services.keys()).collect();
-        let (scope, others): (BTreeSet<_>, BTreeSet<_>) =
-            all.into_iter().cloned().partition(|name| self.covers(name, provenance));
+        let (scope, others) = self.split_orphans(all.into_iter().cloned().collect(), provenance);
         let version = |revision: &Revision, name: &String| {
             revision.entries.get(name).map(|it| (it.hashes.clone(), it.replicas()))
         };
@@ -66,7 +65,7 @@ impl Deployment {
             |name: &String| version(target, name) != provenance.revision.and_then(|current| version(current, name));
         let touched: Vec<String> = others.into_iter().filter(differs).collect();
         if touched.is_empty() {
-            return Ok(scope);
+            return Ok(scope.into_iter().collect());
         }
         let message = format!(
             "going back to revision {} would change {}, which these files don't declare",

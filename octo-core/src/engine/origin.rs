@@ -3,6 +3,8 @@
 //! Two folders of one name give one project name, and so do two sets of files in one folder. Neither may change
 //! what the other started.
 
+use std::cell::LazyCell;
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use super::Deployment;
@@ -40,10 +42,10 @@ impl Caller {
         is_same_place && !other.files.is_empty() && other.files == self.origin.files
     }
 
-    /// Whether `stop`, `restart`, `down` and `rollback` may touch a service that came from `origin`.
-    fn covers(&self, service: &str, origin: &Origin) -> bool {
+    /// Whether its files stand for all that came from `origin`, also for what they no longer declare.
+    fn stands_for(&self, origin: &Origin) -> bool {
         match &self.files {
-            Files::Loaded(loaded) => loaded.declares(service) || self.has_files_of(origin),
+            Files::Loaded(_) => self.has_files_of(origin),
             Files::Broken { are_default, .. } => {
                 // A stack must stay stoppable from its folder when its files are gone, or were never recorded.
                 let is_unknown = self.origin.files.is_empty() || origin.files.is_empty();
@@ -137,15 +139,24 @@ impl Deployment {
         Ok(snapshot.services.is_empty() && data.is_empty() && !secrets.holds_originals())
     }
 
-    /// Whether the caller's files stand for `service`.
-    pub(super) fn covers(&self, service: &str, provenance: Provenance<'_>) -> bool {
-        self.0.caller.as_ref().is_none_or(|caller| caller.covers(service, &provenance.of(service)))
+    /// Splits `services` into those that `stop`, `restart`, `down` and `rollback` may touch unnamed, and the orphans.
+    pub(super) fn split_orphans(
+        &self,
+        services: Vec<String>,
+        provenance: Provenance<'_>,
+    ) -> (Vec<String>, Vec<String>) {
+        let Some(caller) = &self.0.caller else { return (services, vec![]) };
+        // As for `start`, a service that these files disable is not theirs.
+        let enabled = LazyCell::new(|| match &caller.files {
+            Files::Loaded(loaded) => loaded.enabled_services(&self.placements()),
+            Files::Broken { .. } => BTreeSet::new(),
+        });
+        services.into_iter().partition(|name| caller.stands_for(&provenance.of(name)) || enabled.contains(name))
     }
 
     /// Those of `services` that a command which names none may touch. It warns of the running ones that it leaves.
     pub(super) fn covered(&self, services: Vec<String>, provenance: Provenance<'_>) -> Result<Vec<String>> {
-        let (covered, mut left): (Vec<_>, Vec<_>) =
-            services.into_iter().partition(|name| self.covers(name, provenance));
+        let (covered, mut left) = self.split_orphans(services, provenance);
         left.retain(|name| provenance.snapshot.members(name).next().is_some());
         if let Some(Caller { files: Files::Broken { error, .. }, .. }) = &self.0.caller
             && covered.is_empty()

@@ -9,9 +9,11 @@ mod values;
 
 pub(super) use select::{has_image, is_switched_off, may_run};
 
+use std::collections::BTreeSet;
+
 use super::keys::ROOT;
 use super::limits::Reports;
-use super::template::{Context, Scope};
+use super::template::{Context, Scope, Slot};
 use super::typed::Reader;
 use super::{Loaded, Resolved, Scale, confine};
 use crate::Result;
@@ -30,8 +32,7 @@ pub(super) fn resolve(loaded: &Loaded, placements: &Map<Placement>, scale: &Map<
     let mut reports = Reports { warnings: merged.warnings.clone(), ..Reports::default() };
     let (slots, file_replicas) = select::place_services(loaded, placements, scale, &mut reports);
     reports.check()?;
-    let mut context = Context::new(merged, &loaded.name, slots, placements.get(""));
-    context.operator = Some(&loaded.settings.operator);
+    let context = context(loaded, slots, placements);
 
     let selection = select::select(&context, &mut reports);
     reports.check()?;
@@ -57,6 +58,22 @@ pub(super) fn resolve(loaded: &Loaded, placements: &Map<Placement>, scale: &Map<
     reports.check()?;
     let repo_files = context.repo_files.take().into_values().collect();
     Ok(Resolved { stack, warnings: reports.warnings, from_variables: context.from_variables.take(), repo_files })
+}
+
+/// The services that aren't left out, active or not. A stack must stay stoppable, so faults in it don't count.
+pub(super) fn enabled_services(loaded: &Loaded, placements: &Map<Placement>) -> BTreeSet<String> {
+    let mut ignored = Reports::default();
+    let (slots, _) = select::place_services(loaded, placements, &Map::new(), &mut ignored);
+    let context = context(loaded, slots, placements);
+    let selection = select::select(&context, &mut ignored);
+    let active = selection.active.keys().map(|index| context.services[*index].name.to_owned());
+    active.chain(selection.inactive).collect()
+}
+
+fn context<'a>(loaded: &'a Loaded, slots: Vec<Slot<'a>>, placements: &'a Map<Placement>) -> Context<'a> {
+    let mut context = Context::new(&loaded.merged, &loaded.name, slots, placements.get(""));
+    context.operator = Some(&loaded.settings.operator);
+    context
 }
 
 impl<'a> Resolver<'_, 'a> {

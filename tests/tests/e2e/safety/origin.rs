@@ -246,6 +246,10 @@ fn a_service_that_other_files_have_enabled_is_an_orphan() {
     sandbox.run("--env prod start").ok();
     sandbox.run("start").ok().stderr_has("backup");
     assert_running(&sandbox, &["backup", "web"]);
+    for line in ["stop", "down"] {
+        sandbox.run(line).ok().stderr_has("orphans are left");
+        assert_running(&sandbox, &["backup"]);
+    }
     sandbox.write("octo.prod.yaml", "services: {backup: {enabled: false}}");
     sandbox.run("--env prod start").ok();
     assert_running(&sandbox, &["web"]);
