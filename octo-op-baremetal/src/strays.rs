@@ -2,7 +2,7 @@
 //!
 //! Records can be lost, so each process carries the evidence: a huge soft limit on real-time CPU use, which it never
 //! reaches and its descendants inherit. One part of the number stands for the folder of its volumes, and the other
-//! for the records that it was started from.
+//! for the records that it was started from. A process without that tag is found through its keeper, while that lives.
 
 use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
@@ -12,7 +12,7 @@ use octo_core::operator::{Stray, Unit};
 use octo_core::{Error, Result, files, text};
 
 use crate::factory::Supervisor;
-use crate::keeper::{pids, soft_limit};
+use crate::keeper::{children_of_lost_keeper, has_ended, pids, soft_limit};
 
 const RECORDS_BITS: u32 = 28;
 const RECORDS_DIGITS: usize = RECORDS_BITS as usize / 4;
@@ -63,10 +63,13 @@ impl Tags {
 
     fn unrecorded(&self) -> Option<Stray> {
         let known = [Supervisor::Builtin, Supervisor::Systemd].map(|supervisor| self.existing(supervisor));
-        let is_stray = |tag: u64| tag >> RECORDS_BITS == self.volumes && !known.contains(&Some(tag));
-        let strays = pids().filter(|pid| soft_limit(*pid, RLIMIT_RTTIME).is_some_and(is_stray));
-        let strays: Vec<String> =
-            strays.filter(|pid| !crate::keeper::has_ended(*pid)).map(|pid| pid.to_string()).collect();
+        let abandoned = children_of_lost_keeper(&self.state_dir.join(Supervisor::Builtin.folder()));
+        let is_stray = |pid: &i32| {
+            let Some(tag) = soft_limit(*pid, RLIMIT_RTTIME) else { return false };
+            let is_ours = tag >> RECORDS_BITS == self.volumes || abandoned.contains(pid);
+            is_ours && !known.contains(&Some(tag)) && !has_ended(*pid)
+        };
+        let strays: Vec<String> = pids().filter(is_stray).map(|pid| pid.to_string()).collect();
         if strays.is_empty() {
             return None;
         }

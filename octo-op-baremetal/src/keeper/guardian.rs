@@ -82,7 +82,7 @@ fn serve(post: &Post) {
             Ok(((other, link), ForkResult::Child)) => {
                 drop(other);
                 pipes.clear();
-                let _ = prctl::set_name(c"octo-keeper");
+                let _ = prctl::set_name(process::KEEPER);
                 match Keeper::new(post, link, is_first).and_then(Keeper::serve) {
                     Ok(Outcome::Idle) => std::process::exit(0),
                     Ok(Outcome::Orphaned(open)) => pipes = open,
@@ -91,7 +91,7 @@ fn serve(post: &Post) {
             }
             Ok(((link, other), ForkResult::Parent { child })) => {
                 drop(other);
-                let _ = prctl::set_name(c"octo-guardian");
+                let _ = prctl::set_name(process::GUARDIAN);
                 let _ = guard(&link, &mut pipes, child);
                 match waitpid(child, None) {
                     Ok(WaitStatus::Exited(_, 0)) => return drop(fs::remove_file(SOCKET)),

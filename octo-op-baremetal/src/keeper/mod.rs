@@ -26,7 +26,7 @@ mod unit;
 
 pub use client::Client;
 pub use guardian::launch;
-pub use process::{has_ended, marked_like, pids, soft_limit};
+pub use process::{children_of_lost_keeper, has_ended, marked_like, pids, soft_limit};
 pub use protocol::{Reply, Request};
 pub use store::{Recipe, Store};
 

@@ -1,9 +1,11 @@
 //! Finding, recognising and signalling the host's processes.
 
 use std::collections::HashMap;
+use std::ffi::CStr;
 use std::fs;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 use std::os::unix::fs::MetadataExt;
+use std::path::Path;
 use std::sync::OnceLock;
 
 use nix::errno::Errno;
@@ -15,6 +17,10 @@ use nix::sys::wait::{WaitPidFlag, waitpid};
 use nix::unistd::{Pid, geteuid, getsid};
 use rustix::process::{PidfdFlags, pidfd_open};
 use serde::{Deserialize, Serialize};
+
+/// The names that the two supervising processes give themselves.
+pub const KEEPER: &CStr = c"octo-keeper";
+pub const GUARDIAN: &CStr = c"octo-guardian";
 
 /// One process, for ever: a number is used again, but not in the same tick of the same boot.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -146,6 +152,25 @@ pub fn pids() -> impl Iterator<Item = i32> {
 /// Whether the process is gone, or only waits to be reaped.
 pub fn has_ended(pid: i32) -> bool {
     Stat::of(pid).is_none_or(|stat| stat.has_ended)
+}
+
+/// What a keeper still runs whose folder, which was at `dir`, has been deleted.
+pub fn children_of_lost_keeper(dir: &Path) -> Vec<i32> {
+    // The kernel names a working folder without links, and adds these words once it is deleted.
+    let resolve = |above: &Path| Some(above.canonicalize().ok()?.join(dir.strip_prefix(above).ok()?));
+    let mut deleted = dir.ancestors().skip(1).find_map(resolve).unwrap_or_default().into_os_string();
+    deleted.push(" (deleted)");
+    let works_there = |pid: &i32| fs::read_link(format!("/proc/{pid}/cwd")).is_ok_and(|cwd| cwd == deleted);
+    let is_supervisor = |pid: &i32| {
+        let name = fs::read_to_string(format!("/proc/{pid}/comm")).unwrap_or_default();
+        [KEEPER, GUARDIAN].iter().any(|own| own.to_bytes() == name.trim_end().as_bytes())
+    };
+    let supervisors: Vec<i32> = pids().filter(works_there).filter(is_supervisor).collect();
+    if supervisors.is_empty() {
+        return vec![];
+    }
+    let is_child = |pid: &i32| Stat::of(*pid).is_some_and(|stat| supervisors.contains(&stat.parent));
+    pids().filter(|pid| !supervisors.contains(pid)).filter(is_child).collect()
 }
 
 /// The processes of the unit that `pid` belongs to.

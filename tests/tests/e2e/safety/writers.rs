@@ -4,7 +4,7 @@ use std::path::Path;
 
 use octo_tests::{Backend, Sandbox, beside_systemd, eventually, lab, on_every_backend, run};
 
-use super::{assert_running, running, write};
+use super::{running, write};
 use crate::everywhere::{inside, sh};
 
 on_every_backend!(a_volume_passes_from_one_writer_to_the_next);
@@ -62,6 +62,13 @@ fn an_anonymous_docker_volume_has_one_writer_under_start_first() {
     assert_took_turns(&sandbox, "db", 2);
 }
 
+fn push_busybox_as(image: &str) {
+    lab::docker(&["tag", &lab::busybox(), image]).ok();
+    let pushed = lab::docker(&["push", image]);
+    lab::docker(&["rmi", image]).ok();
+    pushed.ok();
+}
+
 #[test]
 fn a_retry_on_kubernetes_waits_for_the_pod_that_it_replaces() {
     let sandbox = Sandbox::new(Backend::Kubernetes);
@@ -72,10 +79,7 @@ fn a_retry_on_kubernetes_waits_for_the_pod_that_it_replaces() {
         .stack(&format!("volumes: {{db: }}\nservices: {{db: {{{}, {keys}}}}}", writer().replace("@BUSYBOX@", &image)));
     sandbox.run("start").exits(1);
 
-    lab::docker(&["tag", &lab::busybox(), &image]).ok();
-    let pushed = lab::docker(&["push", &image]);
-    lab::docker(&["rmi", &image]).ok();
-    pushed.ok();
+    push_busybox_as(&image);
     let started = || sandbox.kubectl(&["get", "events", "--field-selector=reason=Started", "-o", "name"]).ok().lines();
     eventually("the first pod has got its image", || !started().is_empty());
     sandbox.run("start").ok();
@@ -86,12 +90,49 @@ fn a_retry_on_kubernetes_waits_for_the_pod_that_it_replaces() {
     assert_eq!(turns.len(), count, "two pods wrote at once");
 }
 
+#[test]
+fn a_retry_on_kubernetes_is_not_failed_by_the_pod_that_it_replaces() {
+    let sandbox = Sandbox::new(Backend::Kubernetes);
+    let image = format!("{}/{}:late", lab::registry(), sandbox.project());
+    let keys = "volumes: ['db:/data'], environment: {DATA: /data}";
+    sandbox
+        .stack(&format!("volumes: {{db: }}\nservices: {{db: {{{}, {keys}}}}}", writer().replace("@BUSYBOX@", &image)));
+    sandbox.run("start").exits(1).stderr_has("can't start");
+
+    // A pause prolongs the moment in which the cluster has seen the retry, and has yet to delete the old pod.
+    // Under this manager's name it isn't drift, which `start` would undo.
+    let rollout = |verb| sandbox.kubectl(&["rollout", verb, "deployment/db", "--field-manager=octocompose-test"]).ok();
+    let deployment = || sandbox.kubectl(&["get", "deployment/db", "-o", "json"]).ok().json();
+    rollout("pause");
+    let template = deployment()["spec"]["template"].clone();
+    let retry = sandbox.spawn("start");
+    eventually("the cluster has seen the retry", || {
+        let now = deployment();
+        now["spec"]["template"] != template && now["status"]["observedGeneration"] == now["metadata"]["generation"]
+    });
+    push_busybox_as(&image);
+    rollout("resume");
+    retry.wait().ok();
+    assert_took_turns(&sandbox, "db", 1);
+}
+
 const DB: &str = "octoctl: {volume_path: data}\nvolumes: {db: }\nservices: {db: {<<: *stores, volumes: ['db:/data']}}";
 
 #[test]
 fn nothing_starts_beside_the_processes_of_a_lost_state_folder() {
+    assert_lost_state_is_noticed(DB);
+}
+
+/// A keeper that has outlived an upgrade may not tag what it starts.
+#[test]
+fn nothing_starts_beside_the_untagged_processes_of_a_lost_state_folder() {
+    let untagged = "<<: *stores, entrypoint: [prlimit, --rttime=unlimited]";
+    assert_lost_state_is_noticed(&DB.replace("<<: *stores", untagged));
+}
+
+fn assert_lost_state_is_noticed(stack: &str) {
     let sandbox = Sandbox::new(Backend::BareMetal);
-    write(&sandbox, "octo.yaml", DB);
+    write(&sandbox, "octo.yaml", stack);
     sandbox.run("start").ok();
     let table = inside(&sandbox, "db", "echo row >$DATA/table; echo $DATA/table").concat();
     let before = running(&sandbox);
@@ -103,8 +144,9 @@ fn nothing_starts_beside_the_processes_of_a_lost_state_folder() {
     assert_eq!(running(&sandbox), before);
 
     let remedy = refusal.split('`').find(|words| words.starts_with("kill ")).unwrap();
-    run(sandbox.program("sh").args(["-c", remedy])).ok();
-    assert_running(&sandbox, &[]);
+    // Its status says nothing: a process may follow its parent before `kill` comes to it.
+    run(sandbox.program("sh").args(["-c", remedy]));
+    eventually("the remedy has ended them all", || sandbox.processes().iter().all(|(_, line)| !line.contains("sleep")));
     sandbox.run("start").ok();
     assert_eq!(inside(&sandbox, "db", "cat $DATA/table"), ["row"]);
 }
