@@ -1,5 +1,6 @@
 //! A volume with one writer never has two.
 
+use std::collections::BTreeSet;
 use std::path::Path;
 
 use octo_tests::{Backend, Sandbox, beside_systemd, eventually, lab, on_every_backend, run};
@@ -21,6 +22,15 @@ fn writer() -> String {
 fn assert_took_turns(sandbox: &Sandbox, service: &str, count: usize) {
     let turns = inside(sandbox, service, "sleep 1.5; uniq $DATA/log");
     assert_eq!(turns.len(), count, "{turns:?}");
+}
+
+/// Asserts that no writer has signed the log again after another one had.
+#[track_caller]
+fn assert_never_wrote_at_once(sandbox: &Sandbox, service: &str) {
+    let turns = inside(sandbox, service, "sleep 1.5; uniq $DATA/log");
+    let writers: BTreeSet<&String> = turns.iter().collect();
+    assert!(!turns.is_empty());
+    assert_eq!(turns.len(), writers.len(), "{turns:?}");
 }
 
 fn a_volume_passes_from_one_writer_to_the_next(backend: Backend) {
@@ -83,11 +93,7 @@ fn a_retry_on_kubernetes_waits_for_the_pod_that_it_replaces() {
     let started = || sandbox.kubectl(&["get", "events", "--field-selector=reason=Started", "-o", "name"]).ok().lines();
     eventually("the first pod has got its image", || !started().is_empty());
     sandbox.run("start").ok();
-    let mut turns = inside(&sandbox, "db", "uniq /data/log");
-    let count = turns.len();
-    turns.sort();
-    turns.dedup();
-    assert_eq!(turns.len(), count, "two pods wrote at once");
+    assert_never_wrote_at_once(&sandbox, "db");
 }
 
 #[test]
@@ -113,7 +119,8 @@ fn a_retry_on_kubernetes_is_not_failed_by_the_pod_that_it_replaces() {
     push_busybox_as(&image);
     rollout("resume");
     retry.wait().ok();
-    assert_took_turns(&sandbox, "db", 1);
+    // The old pod may have got the image too, just before its end.
+    assert_never_wrote_at_once(&sandbox, "db");
 }
 
 const DB: &str = "octoctl: {volume_path: data}\nvolumes: {db: }\nservices: {db: {<<: *stores, volumes: ['db:/data']}}";
