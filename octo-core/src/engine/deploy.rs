@@ -332,6 +332,10 @@ impl Restore<'_> {
                 change.deployment.refuse_strays().await?;
                 rollout.refuse_second_writers().await?;
             }
+            // Only now, since a restart that is refused must leave them stopped.
+            if !restarts.is_empty() {
+                change.update(|intent| intent.release(|name| restarts.contains(name))).await?;
+            }
             rollout.begin().await?;
             let ailing = rollout.run().await.map_err(|failure| failure.error)?;
             rollout.tidy().await?;

@@ -238,7 +238,6 @@ impl Deployment {
                 revision.entries.get(name).into_iter().flat_map(|entry| entry.service.depends_on.keys().cloned())
             }));
             change.announce("Restarting");
-            change.update(|intent| intent.release(|name| restarts.contains(name))).await?;
             let (runner, options) = (
                 self.runner(revision.clone()).await?,
                 ApplyOptions { force: options.force, ..ApplyOptions::default() },

@@ -6,10 +6,19 @@ use std::collections::BTreeMap;
 
 use super::Rollout;
 use crate::engine::Action;
+use crate::engine::deployment::Target;
 use crate::engine::origin::Provenance;
-use crate::engine::revision::{Entry, Undeclared};
-use crate::model::Volume;
+use crate::engine::revision::Entry;
+use crate::engine::state::Intent;
+use crate::model::{Map, Restart, Volume};
 use crate::{Error, Result};
+
+/// `taker` is about to write to a volume with one writer that `rival` has too.
+struct Conflict<'a> {
+    taker: &'a Entry,
+    volume: &'a str,
+    rival: String,
+}
 
 impl<'a> Rollout<'a> {
     /// The volumes with one writer that a service is about to write to, and didn't in the previous revision.
@@ -52,11 +61,11 @@ impl<'a> Rollout<'a> {
         replaced.filter(|(_, entry)| gives_up(entry)).map(|(planned, _)| planned.name.clone()).collect()
     }
 
-    /// Whether a running instance of `service` writes to the volume that `taker` wants.
-    fn is_writing(&self, service: &str, taker: &Entry, volume: (&String, &Volume)) -> bool {
+    /// Whether `service` has the volume that `taker` wants, to write to.
+    fn has_volume(&self, service: &str, taker: &Entry, volume: (&String, &Volume)) -> bool {
         let entry = self.runner.revision.entries.get(service);
         let is_recorded = entry.is_some_and(|entry| self.writes(entry, taker.target(), volume));
-        (is_recorded && self.runs(service)) || self.is_seen_writing(service, taker.target(), volume.1)
+        is_recorded || self.is_seen_writing(service, taker.target(), volume.1)
     }
 
     fn runs(&self, service: &str) -> bool {
@@ -69,42 +78,95 @@ impl<'a> Rollout<'a> {
         one.volumes.iter().any(|own| other.volumes.iter().any(|theirs| target.is_same_volume(own, theirs)))
     }
 
-    /// Refuses to start a writer beside one that this change leaves alone, unless one set of files gave both the volume.
-    pub(in crate::engine) async fn refuse_second_writers(&self) -> Result<()> {
+    /// The volumes that this change gives a writer, and that a service from other files has too.
+    fn conflicts(&self, intent: &Intent) -> Vec<Conflict<'a>> {
         let revision = &*self.runner.revision;
-        let intent = self.change.intent().await;
-        let provenance = Provenance { intent: &intent, revision: Some(revision), snapshot: &self.before };
-        let mut errors = BTreeMap::new();
+        let mut conflicts = vec![];
+        let mut add = |taker: &'a Entry, volume: (&'a String, &Volume), rival: &String| {
+            if self.has_volume(rival, taker, volume) {
+                conflicts.push(Conflict { taker, volume: volume.0, rival: rival.clone() });
+            }
+        };
         for (taker, volume) in self.newly_written() {
-            let Undeclared { kept, mounts, .. } = &revision.undeclared;
-            let writer = kept.iter().find(|name| self.is_writing(name, taker, volume));
-            errors.extend(writer.map(|writer| (&taker.name, second_writer(taker, volume.0, writer))));
+            revision.undeclared.kept.iter().for_each(|rival| add(taker, volume, rival));
+        }
+
+        // Other files may have given the volume away while its writer didn't run.
+        let provenance = Provenance { intent, revision: Some(revision), snapshot: &self.before };
+        let is_decided_here = |(action, _): &(Action, _)| self.mode.runs_steps() || *action == Action::Remove;
+        let known = self.before.services.keys().chain(revision.entries.keys());
+        let others = known.filter(|name| !self.stages.get(*name).is_some_and(is_decided_here));
+        let others: BTreeMap<_, _> = others.map(|name| (name, provenance.of(name).files)).collect();
+        for (_, taker) in self.starting().filter(|(_, entry)| !self.runs(&entry.name)) {
+            let own = provenance.of(&taker.name).files;
+            // Unknown files pass for a part of any set, or a crash would end a sharing that was meant.
+            let is_suspect = own.is_empty() && intent.stopped.contains(&taker.name);
+            let strangers = others.iter().filter(|(_, files)| !files.is_subset(&own));
+            for (rival, _) in strangers.filter(|(_, files)| is_suspect || !own.is_subset(files)) {
+                taker.single_writer_volumes().for_each(|volume| add(taker, volume, rival));
+            }
+        }
+        conflicts
+    }
+
+    /// Refuses to start a writer beside another, unless one set of files gave both the volume.
+    pub(in crate::engine) async fn refuse_second_writers(&self) -> Result<()> {
+        let conflicts = self.conflicts(&self.change.intent().await);
+        let refusals = conflicts.iter().filter_map(|conflict| Some((&conflict.taker.name, self.refusal(conflict)?)));
+        let mut errors: BTreeMap<_, _> = refusals.collect();
+        let mounts = &self.runner.revision.undeclared.mounts;
+        for (taker, volume) in self.newly_written() {
             // Even a stopped one would have the volume again at its restart.
             if let Some((giver, key)) = mounts.iter().find(|(_, key)| key == volume.0) {
                 let message = format!("{} would take the volume `{key}` while {giver} still has it", taker.name);
                 errors.insert(&taker.name, Error::usage(message).with_hint(format!("name {giver} too")));
             }
         }
-        // Other files may have started a writer while this one was stopped.
-        for (_, taker) in self.starting().filter(|(_, entry)| !self.runs(&entry.name)) {
-            let is_stranger = |name: &&String| {
-                let is_decided_here = |(action, _): &(Action, _)| self.mode.runs_steps() || *action == Action::Remove;
-                let (own, other) = (provenance.of(&taker.name).files, provenance.of(name).files);
-                !self.stages.get(*name).is_some_and(is_decided_here) && !own.is_subset(&other) && !other.is_subset(&own)
-            };
-            for volume in taker.single_writer_volumes() {
-                let mut writers = self.before.services.keys().filter(|name| self.is_writing(name, taker, volume));
-                let writer = writers.find(is_stranger);
-                errors.extend(writer.map(|writer| (&taker.name, second_writer(taker, volume.0, writer))));
-            }
-        }
         Error::all(errors.into_values())
     }
-}
 
-fn second_writer(taker: &Entry, volume: &str, writer: &str) -> Error {
-    let message = format!("{} would write to the volume `{volume}` while {writer} still does", taker.name);
-    Error::usage(message).with_hint(format!(
-        "stop {writer} first; to share the volume, start both from the same files, or mount it with `:ro`"
-    ))
+    /// The error for a conflict, unless it is enough that the rival stays stopped.
+    fn refusal(&self, Conflict { taker, volume, rival }: &Conflict) -> Option<Error> {
+        let (danger, remedy) = if self.is_revived_by_engine(rival) && !taker.is_job() {
+            let danger = format!("while {rival} still has it, with `restart: always`");
+            (danger, format!("run `octoctl down {rival}` first, which keeps the volume"))
+        } else if self.runs(rival) {
+            (format!("while {rival} still does"), format!("stop {rival} first"))
+        } else if self.starting().any(|(_, entry)| entry.name == *rival) {
+            (format!("together with {rival}"), "name only one of them".to_owned())
+        } else {
+            return None;
+        };
+        let hint = format!("{remedy}; to share the volume, start both from the same files, or mount it with `:ro`");
+        Some(Error::usage(format!("{} would write to the volume `{volume}` {danger}", taker.name)).with_hint(hint))
+    }
+
+    /// Whether `service` has a container that its engine starts at every boot, even after a stop.
+    fn is_revived_by_engine(&self, service: &str) -> bool {
+        let Some(entry) = self.runner.revision.entries.get(service) else { return false };
+        let is_engine = |target: &Target| target.placement.capabilities.images && !target.has_workloads();
+        entry.service.restart_policy() == Restart::Always
+            && self.before.members(service).next().is_some()
+            && self.runner.target(entry).is_ok_and(is_engine)
+    }
+
+    /// Records as stopped the ended services that lose a volume, or a repair or a reboot would bring them back.
+    pub(super) async fn retire_rivals(&self) -> Result<()> {
+        let intent = self.change.intent().await;
+        let is_due = |name: &String| {
+            let entry = self.runner.revision.entries.get(name);
+            entry.is_some_and(|entry| entry.replicas() > 0 && !entry.is_job()) && !intent.stopped.contains(name)
+        };
+        let conflicts = self.conflicts(&intent).into_iter().filter(|it| is_due(&it.rival) && !self.runs(&it.rival));
+        let losers: Map<Conflict> = conflicts.map(|conflict| (conflict.rival.clone(), conflict)).collect();
+        if losers.is_empty() {
+            return Ok(());
+        }
+        self.change.update(|intent| intent.stopped.extend(losers.keys().cloned())).await?;
+        for Conflict { taker, volume, rival } in losers.values() {
+            let message = format!("{rival} doesn't run, and stays stopped: {} takes its volume `{volume}`", taker.name);
+            self.deployment.reporter().warn(Error::usage(message));
+        }
+        Ok(())
+    }
 }

@@ -5,7 +5,7 @@ use std::path::Path;
 
 use octo_tests::{Backend, Sandbox, beside_systemd, eventually, lab, on_every_backend, run};
 
-use super::{running, write};
+use super::{assert_running, running, write};
 use crate::everywhere::{inside, sh};
 
 on_every_backend!(a_volume_passes_from_one_writer_to_the_next);
@@ -59,6 +59,50 @@ fn a_volume_passes_from_one_writer_to_the_next(backend: Backend) {
         sandbox.run(line).exits(2).stderr_has("while third still does");
     }
     assert_took_turns(&sandbox, "third", 6);
+
+    sandbox.run("stop").ok();
+    sandbox.run("restart third fourth").exits(2).stderr_has("together with");
+    sandbox.run("restart third").ok();
+    assert_took_turns(&sandbox, "third", 7);
+}
+
+/// A stack in which `service` writes to the volume `db`.
+fn holder(service: &str, keys: &str) -> String {
+    let mount = "volumes: ['db:/data'], environment: {DATA: '{{.service.volumes.db}}'}";
+    format!("volumes: {{db: }}\nservices: {{{service}: {{<<: *idle, {mount}, {keys}}}}}")
+}
+
+#[test]
+fn a_writer_that_has_lost_its_volume_does_not_come_back_at_boot() {
+    let sandbox = Sandbox::new(Backend::BareMetal);
+    write(&sandbox, "octo.yaml", &holder("old", ""));
+    write(&sandbox, "other.yaml", &holder("new", ""));
+    let crash = |service: &str| {
+        run(sandbox.program("kill").arg(&running(&sandbox)[service])).ok();
+        eventually("it has ended", || sandbox.status().service(service).state != "running");
+    };
+    sandbox.run("start").ok();
+    crash("old");
+    sandbox.run("-c other.yaml start").ok().stderr_has("old doesn't run, and stays stopped");
+    sandbox.run("restart old").exits(2).stderr_has("while new still does");
+    crash("new");
+    let listed = sandbox.run_bare("ls --json").ok().json();
+    sandbox.run_bare(&format!("boot {}", listed[0]["state_dir"].as_str().unwrap())).ok();
+    assert_running(&sandbox, &["new"]);
+}
+
+#[test]
+fn a_stopped_writer_that_docker_starts_at_boot_keeps_its_volume() {
+    let sandbox = Sandbox::new(Backend::Docker);
+    write(&sandbox, "octo.yaml", &holder("old", "restart: always"));
+    write(&sandbox, "other.yaml", &holder("new", ""));
+    sandbox.run("start").ok();
+    sandbox.run("stop").ok();
+    sandbox.run("-c other.yaml start").exits(2).stderr_has("`octoctl down old`");
+    assert_running(&sandbox, &[]);
+    sandbox.run("-c other.yaml down old").ok();
+    sandbox.run("-c other.yaml start").ok();
+    assert_running(&sandbox, &["new"]);
 }
 
 #[test]
