@@ -37,7 +37,8 @@ impl Deployment {
         let before = change.observer.now().await?;
         // Before anything is touched, since it refuses files that don't load.
         let deletion = if options.volumes { Some(Deletion::new(self, &intent, options).await?) } else { None };
-        let names = self.to_take_down(options, Provenance { intent: &intent, revision, snapshot: &before })?;
+        let provenance = Provenance { intent: &intent, revision, snapshot: &before };
+        let names = self.to_take_down(options, provenance)?;
 
         change.announce("Taking down");
         // Recorded first, so that a control loop leaves alone what an interrupted `down` has removed.
@@ -53,13 +54,16 @@ impl Deployment {
             self.emit(EventKind::Removed, Some(name), None, format!("{name} removed"));
         }
 
-        let is_whole = rest.services.is_empty();
+        let spared = revision.iter().flat_map(|revision| revision.entries.keys()).filter(|name| !names.contains(*name));
+        let scheduled = spared.filter(|name| provenance.is_only_scheduled(name));
+        let left: BTreeSet<String> = rest.services.keys().chain(scheduled).cloned().collect();
+        let is_whole = left.is_empty();
         let forget = |intent: &mut Intent| if is_whole { intent.forget_all() } else { intent.forget(&names) };
         self.even_if_full(change.update(forget).await)?;
         self.even_if_full(self.settle_agent(revision.filter(|_| !is_whole)).await)?;
         self.refuse_strays().await?;
 
-        let mut report = TakenDown { removed, left: rest.services.keys().cloned().collect(), ..TakenDown::default() };
+        let mut report = TakenDown { removed, left: Vec::from_iter(left), ..TakenDown::default() };
         if let Some(deletion) = &deletion {
             // First, since a step that runs again does less harm than one that is skipped.
             self.even_if_full(

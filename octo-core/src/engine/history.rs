@@ -68,7 +68,7 @@ impl Deployment {
             return Ok(scope.into_iter().collect());
         }
         let message = format!(
-            "going back to revision {} would change {}, which these files don't declare",
+            "going back to revision {} would change {}, which these files don't declare or enable",
             target.number,
             touched.join(", ")
         );

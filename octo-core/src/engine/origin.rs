@@ -73,6 +73,18 @@ impl Provenance<'_> {
             || Origin { dir: self.revision.map(|it| it.stack.dir.clone()).unwrap_or_default(), ..Origin::default() };
         known.or(self.intent.origin.as_ref()).cloned().unwrap_or_else(unknown)
     }
+
+    /// Whether anything of `service` is deployed.
+    pub fn exists(&self, service: &str) -> bool {
+        self.snapshot.members(service).next().is_some() || self.is_only_scheduled(service)
+    }
+
+    /// Whether `service` has schedules and no instances, as an `external` database with a nightly backup has.
+    pub fn is_only_scheduled(&self, service: &str) -> bool {
+        let Some(entry) = self.revision.and_then(|revision| revision.entries.get(service)) else { return false };
+        let has_schedule = entry.service.octocompose.actions.values().any(|action| action.schedule.is_some());
+        entry.replicas() == 0 && has_schedule && !self.intent.removed.contains(service)
+    }
 }
 
 impl Deployment {
@@ -157,7 +169,7 @@ impl Deployment {
     /// Those of `services` that a command which names none may touch. It warns of the running ones that it leaves.
     pub(super) fn covered(&self, services: Vec<String>, provenance: Provenance<'_>) -> Result<Vec<String>> {
         let (covered, mut left) = self.split_orphans(services, provenance);
-        left.retain(|name| provenance.snapshot.members(name).next().is_some());
+        left.retain(|name| provenance.exists(name));
         if let Some(Caller { files: Files::Broken { error, .. }, .. }) = &self.0.caller
             && covered.is_empty()
             && !left.is_empty()
@@ -181,7 +193,8 @@ impl Deployment {
 
     pub(super) fn warn_of_orphans(&self, orphans: &[String], hint: &str) {
         if !orphans.is_empty() && !self.is_switched_on("COMPOSE_IGNORE_ORPHANS") {
-            let message = format!("these files don't declare {}; orphans are left as they are", orphans.join(", "));
+            let message =
+                format!("these files don't declare or enable {}; orphans are left as they are", orphans.join(", "));
             self.reporter().warn(Error::config(message).with_hint(hint));
         }
     }

@@ -45,11 +45,11 @@ impl Project {
         foreign.retain(|_, origin| !caller.has_files_of(origin));
         let mut orphans = Map::new();
         for name in found.into_iter().filter(|name| !declares(name)) {
-            let mut members = provenance.snapshot.members(name).peekable();
-            let exists = members.peek().is_some();
-            let origin = provenance.of(name);
-            let has_left = caller.has_files_of(&origin) && members.any(|seen| !seen.unit.foreign);
-            if evicts || provenance.intent.removed.contains(name) {
+            let (exists, origin) = (provenance.exists(name), provenance.of(name));
+            let has_own_unit = provenance.snapshot.members(name).any(|seen| !seen.unit.foreign);
+            let has_left = caller.has_files_of(&origin) && (has_own_unit || provenance.is_only_scheduled(name));
+            // Another tool may have started it again since its `down`.
+            if evicts || (provenance.intent.removed.contains(name) && !exists) {
                 revision.entries.remove(name);
                 revision.undeclared.evicted.insert(name.clone());
                 scope.iter_mut().for_each(|scope| _ = scope.insert(name.clone()));

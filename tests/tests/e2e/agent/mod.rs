@@ -30,7 +30,7 @@ use octo_tests::{Sandbox, eventually, eventually_ok, is_alive};
 use serde_json::Value;
 
 /// The processes of the sandbox that are agents.
-fn agents(sandbox: &Sandbox) -> Vec<u32> {
+pub fn agents(sandbox: &Sandbox) -> Vec<u32> {
     let is_agent = |line: &str| line.split(' ').nth(1) == Some("agent");
     sandbox.processes().into_iter().filter(|(_, line)| is_agent(line)).map(|(pid, _)| pid).collect()
 }

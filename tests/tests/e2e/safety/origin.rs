@@ -2,9 +2,10 @@
 
 use std::collections::BTreeSet;
 
-use octo_tests::{Backend, Running, Sandbox, lab, on_every_backend, run, spawn};
+use octo_tests::{Backend, Running, Sandbox, eventually, lab, on_every_backend, run, spawn};
 
 use super::{assert_running, run_in, running, volumes, write};
+use crate::agent::agents;
 use crate::everywhere::inside;
 
 on_every_backend!(
@@ -108,7 +109,10 @@ fn no_command_changes_what_it_was_not_given(backend: Backend) {
         } else {
             command.wait()
         };
-        assert!(outcome.code != 2 || ["rollback", "upgrade"].iter().any(|it| line.starts_with(it)), "{outcome}");
+        // These may refuse, since they concern the whole deployment.
+        if !["rollback", "upgrade"].iter().any(|it| line.starts_with(it)) {
+            outcome.ok();
+        }
         assert_untouched(line);
     }
 
@@ -223,7 +227,7 @@ fn other_files_take_over_only_what_they_have_started() {
         write(&sandbox, "test.yaml", "services: {db: {command: ['false']}, test: *idle}");
         sandbox.run(attempt);
         write(&sandbox, "test.yaml", "services: {test: *idle}");
-        sandbox.run("-c test.yaml start").ok().stderr_has("don't declare db");
+        sandbox.run("-c test.yaml start").ok().stderr_has("don't declare or enable db");
         assert_running(&sandbox, &["db", "test"]);
     }
 }
@@ -264,4 +268,39 @@ fn a_file_that_was_saved_empty_still_leads_to_its_docker_stack() {
     sandbox.run_bare("down --volumes").exits(2);
     sandbox.run_bare("down").ok();
     assert_running(&sandbox, &[]);
+}
+
+on_every_backend!(a_schedule_without_instances_outlives_other_files);
+fn a_schedule_without_instances_outlives_other_files(backend: Backend) {
+    let sandbox = Sandbox::new(backend);
+    write(&sandbox, "octo.yaml", "services: {web: *idle}");
+    let action = "{command: ['true'], in: unit, schedule: '0 0 29 2 *'}";
+    let backup = format!("services: {{db: {{<<: *idle, scale: 0, octocompose: {{actions: {{backup: {action}}}}}}}}}");
+    write(&sandbox, "backup.yaml", &backup);
+    let is_scheduled = || match backend {
+        Backend::Kubernetes => !sandbox.kubectl(&["get", "cronjobs", "-o", "name"]).ok().lines().is_empty(),
+        _ => !agents(&sandbox).is_empty(),
+    };
+    sandbox.run("-c backup.yaml start").ok();
+    for line in ["start", "stop", "down"] {
+        sandbox.run(line).ok().stderr_has("db; orphans are left");
+        sandbox.run("action db").ok().stdout_has("backup");
+        assert!(is_scheduled(), "after `{line}`");
+    }
+    write(&sandbox, "backup.yaml", "services: {web: *idle}");
+    sandbox.run("-c backup.yaml start").ok().lacks("orphan");
+    eventually("the schedule has left with its service", || !is_scheduled());
+}
+
+#[test]
+fn what_docker_compose_starts_after_a_down_is_an_orphan() {
+    let sandbox = Sandbox::new(Backend::Docker);
+    let idle = r#"{image: "@BUSYBOX@", command: [sleep, "3000"], init: true}"#;
+    sandbox.write("compose.yaml", &format!("services: {{web: {idle}, db: {idle}}}"));
+    sandbox.run("start").ok();
+    sandbox.run("down db").ok();
+    run(sandbox.program("docker-compose").args(["up", "-d", "db"])).ok();
+    sandbox.write("web.yaml", &format!("services: {{web: {idle}}}"));
+    sandbox.run("-f web.yaml start").ok().stderr_has("db; orphans are left");
+    assert_running(&sandbox, &["db", "web"]);
 }
