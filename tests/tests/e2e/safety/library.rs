@@ -4,7 +4,7 @@ use octo_core::config::StackFile;
 use octo_core::engine::ApplyOptions;
 use octo_core::{Engine, Source};
 use octo_op_baremetal::{BareMetal, Launcher};
-use octo_tests::{Backend, Sandbox, run};
+use octo_tests::{Backend, Sandbox, eventually, run};
 
 use crate::plugin::{example, put_on_path, refused, wait};
 
@@ -77,7 +77,8 @@ fn the_engine_deletes_such_an_operators_secret_files_and_volumes() {
     sandbox.run_bare("--operator mine start").ok();
     let key = sandbox.run_bare("--operator mine secrets get key").ok().stdout;
     let holders = || run(sandbox.program("grep").args(["-rlF", &key]).arg(sandbox.state_dir()));
-    holders().ok().stdout_has("/files/").stdout_has("/volumes/");
+    eventually("the service has copied its secret", || holders().stdout.contains("/volumes/"));
+    holders().ok().stdout_has("/files/");
     sandbox.run_bare("--operator mine down --volumes").ok().says("Deleted the volume db");
     holders().exits(1);
 }

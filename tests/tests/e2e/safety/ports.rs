@@ -28,7 +28,10 @@ fn a_process_that_listens_more_widely_than_its_file_says_is_stopped() {
     let Some(sandbox) = in_own_network() else { return };
     let start = |address: &str, keys: &str| {
         sandbox.run("down").ok();
-        sandbox.stack(&format!("services: {{web: {{command: ['@FIXTURE@', '{address}', v1], {keys}}}}}"));
+        // Without a check, `start` may return before a slow process listens.
+        let port = if address == "80" { address } else { "{{.service.port}}" };
+        let check = format!("octocompose: {{health: [{{tool: check-tcp, args: ['{port}']}}]}}");
+        sandbox.stack(&format!("services: {{web: {{command: ['@FIXTURE@', '{address}', v1], {check}, {keys}}}}}"));
         sandbox.run("start")
     };
     sandbox.stack("services: {web: {command: ['true']}}");
@@ -73,9 +76,15 @@ fn the_front_passes_no_remote_client_off_as_local() {
     sandbox.run("start").ok();
     // The test stands in for the service, to see what that would.
     let service = TcpListener::bind(inside(&sandbox, "db", "echo $AT").concat()).unwrap();
+    service.set_nonblocking(true).unwrap();
     for (host, is_local) in [("127.0.0.1", true), (OUTER_ADDRESS, false)] {
         let _client = TcpStream::connect((host, 5432)).unwrap();
-        assert_eq!(service.accept().unwrap().1.ip().is_loopback(), is_local, "{host}");
+        let mut peer = None;
+        eventually("the front has passed the client on", || {
+            peer = service.accept().ok().map(|(_, peer)| peer);
+            peer.is_some()
+        });
+        assert_eq!(peer.unwrap().ip().is_loopback(), is_local, "{host}");
     }
 }
 

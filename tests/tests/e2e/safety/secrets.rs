@@ -115,7 +115,9 @@ fn follow_the_canary(mut sandbox: Sandbox) {
     let written = sandbox.read("octo.yaml");
     for command in [r#"["/no/{{.secrets.canary}}"]"#, r#"["{{.secrets.key}}"]"#, r#"[sh, -c, 'echo "$$KEY"; exit 1']"#]
     {
-        sandbox.edit("octo.yaml", r#"[sleep, "300"]"#, command);
+        // A process's check runs beside it, and could pass before its end is noticed.
+        let watched = format!("{command}\n    deploy: {{update_config: {{monitor: 30s}}}}");
+        sandbox.edit("octo.yaml", r#"[sleep, "300"]"#, &watched);
         silent("start", 1);
         silent("status --json", 0);
         silent("logs --previous moody", 0);
