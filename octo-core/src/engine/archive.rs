@@ -18,7 +18,7 @@ use super::observer::{Seen, Snapshot};
 use super::revision::{Revision, unknown_service};
 use super::{Deployment, PastInstances, ServiceLine, state};
 use crate::event::Progress;
-use crate::operator::{Identity, Instance, InstanceRef, LogLine, LogOptions, Operator};
+use crate::operator::{Identity, Instance, InstanceRef, LogLine, LogOptions, Operator, State};
 use crate::{Error, Result, Timestamp, config, files, locked, text};
 
 /// What is kept of one instance.
@@ -28,6 +28,8 @@ const BYTES: usize = 2 << 20;
 const CHANGES: usize = 10;
 /// How long a backend may take to give a log.
 const PATIENCE: Duration = Duration::from_secs(20);
+/// The waits before an empty log is read again.
+const RESTART_PAUSES: [Duration; 3] = [Duration::from_millis(250), Duration::from_secs(1), Duration::from_secs(2)];
 /// How long the end of a change waits for the last lines of instances that are still shutting down.
 const LAST_LINES: Duration = Duration::from_secs(1);
 
@@ -104,9 +106,9 @@ impl Archive {
             let operator = target.operator.clone();
             let mut copy =
                 Excerpt { deployment: self.deployment.clone(), operator, header, lines: VecDeque::new(), bytes: 0 };
-            let _ =
-                tokio::time::timeout(PATIENCE, copy.read(&LogOptions { tail: Some(LINES), ..LogOptions::default() }))
-                    .await;
+            let has_crashed = instance.exit_code.is_some() && instance.state != State::Completed;
+            let may_be_restarting = target.has_workloads() && has_crashed;
+            let _ = tokio::time::timeout(PATIENCE, copy.read_end(may_be_restarting)).await;
             copy.store();
             copy
         });
@@ -135,6 +137,19 @@ struct Excerpt {
 }
 
 impl Excerpt {
+    /// Reads the end of the log. For a moment, a backend that restarts an instance has the log of neither run.
+    async fn read_end(&mut self, may_be_restarting: bool) {
+        let options = LogOptions { tail: Some(LINES), ..LogOptions::default() };
+        self.read(&options).await;
+        for pause in if may_be_restarting { &RESTART_PAUSES[..] } else { &[] } {
+            if !self.lines.is_empty() {
+                break;
+            }
+            tokio::time::sleep(*pause).await;
+            self.read(&options).await;
+        }
+    }
+
     /// Adds the lines after those that it has.
     async fn read(&mut self, options: &LogOptions) {
         let Ok(mut lines) = self.operator.logs(&self.header.instance, options).await else { return };
