@@ -70,7 +70,7 @@ impl Rollout<'_> {
         let is_other = |previous: &Runner| {
             previous.revision.entries.get(&entry.name).is_none_or(|old| old.hash(0) != entry.hash(0))
         };
-        self.mode.runs_steps() && self.previous.is_some_and(is_other)
+        self.mode.runs_steps() && self.previous.is_none_or(is_other)
     }
 
     pub(super) async fn roll(&self, entry: &Entry, action: Action) -> Result<()> {

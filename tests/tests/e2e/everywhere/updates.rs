@@ -10,6 +10,7 @@ on_every_backend!(
     updates_and_a_rollback_lose_no_request,
     rollback_needs_no_old_files,
     migrations_run_once_and_guard_the_way_back,
+    a_failed_first_start_is_not_good_for_being_tried_again,
 );
 
 /// A stack whose service `web` is the fixture with these arguments, and has these further keys.
@@ -155,4 +156,13 @@ fn migrations_run_once_and_guard_the_way_back(backend: Backend) {
     sandbox.run("rollback 1 --force").ok();
     await_serving("v1");
     assert_eq!(log(), [&migrated[..], &["to v3"]].concat());
+}
+
+fn a_failed_first_start_is_not_good_for_being_tried_again(backend: Backend) {
+    let sandbox = Sandbox::new(backend);
+    let check = "healthcheck: {test: [CMD, 'false'], interval: 1s, retries: 1}";
+    sandbox.stack(&format!("services: {{app: {{image: '@BUSYBOX@', command: {}, {check}}}}}", sh(IDLE)));
+    sandbox.run("start").exits(1);
+    sandbox.run("start").exits(1);
+    sandbox.run("history").ok().stdout_has("failed").lacks("good");
 }
