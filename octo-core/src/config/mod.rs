@@ -15,6 +15,7 @@ mod output;
 mod read;
 mod resolve;
 mod schema;
+mod selection;
 mod shapes;
 mod short;
 mod template;
@@ -32,6 +33,7 @@ pub(crate) use operator_keys::settings_from;
 pub(crate) use output::show;
 pub use output::to_yaml;
 pub use schema::schema;
+pub(crate) use selection::Selection;
 
 use crate::event::Reporter;
 use crate::model::{Chart, Map, Program, Secret, Settings, Stack};
@@ -130,6 +132,8 @@ pub(crate) struct Located {
     pub given_name: Option<String>,
     /// The name that the files or the folder give it.
     pub likely_name: Option<String>,
+    /// The caller's variables, over those of the `.env` files that can be read.
+    pub environment: Environment,
 }
 
 /// The merged files, with as much resolved as is needed to open the operators.
@@ -138,6 +142,7 @@ pub(crate) struct Loaded {
     pub dir: PathBuf,
     pub origin: Origin,
     pub naming: Naming,
+    pub selection: Selection,
     /// With the operator chosen, and the keys that belong only to other built-in operators left out.
     /// `secrets` and `notify` may need the operators, so only the resolved stack has them.
     pub settings: Settings,

@@ -9,9 +9,9 @@ use super::deployment::{Parts, Target};
 use super::mask::Masker;
 use super::origin::{Caller, Files};
 use super::{Deployment, Engine, Listing, state};
-use crate::config::{self, Inputs, Loaded, Located, Naming, Source};
+use crate::config::{self, Inputs, Loaded, Located, Naming, Selection, Source};
 use crate::event::Reporter;
-use crate::model::{Chart, Map};
+use crate::model::{Chart, Map, is_default};
 use crate::operator::{Context, Layout, OperatorFactory, Origin, Placement};
 use crate::plugin::Install;
 use crate::store::FileStore;
@@ -29,6 +29,9 @@ pub(super) struct Record {
     /// `dir` as the user named it.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub named_dir: Option<PathBuf>,
+    /// What led the last change here.
+    #[serde(skip_serializing_if = "is_default")]
+    pub selection: Selection,
     /// It was taken down. The record stays for the agent's last notifications, and for `down --volumes`.
     pub is_down: bool,
     pub targets: Map<Choice>,
@@ -60,7 +63,8 @@ impl Engine {
             },
             Err(error) => error,
         };
-        let Located { dir, origin, given_name, likely_name: guess } = config::locate(source, &self.environment);
+        let Located { dir, origin, given_name, likely_name: guess, environment } =
+            config::locate(source, &self.environment);
         let operator = source.operator.as_deref().map(|name| self.canonical(name));
         let mut records = self.records();
         records.retain(|(_, record)| {
@@ -71,18 +75,26 @@ impl Engine {
             );
             named && (operator.is_none() || operator == top)
         });
-        // Several stacks may share a folder, and a guess among them could stop the wrong one.
-        if records.iter().any(|(_, record)| Some(&record.project) == guess.as_ref()) {
-            records.retain(|(_, record)| Some(&record.project) == guess.as_ref());
-        }
+        let describe = |(_, record): &(PathBuf, Record)| format!("{} on {}", record.project, record.destination);
+        let candidates: Vec<String> = records.iter().filter(|(_, record)| !record.is_down).map(describe).collect();
+        // One folder's files may lead to several deployments, and a guess among them could stop the wrong one.
+        records.retain(|(_, record)| {
+            let is_meant = |top: &Choice| record.selection.admits(source, &environment, &top.keys);
+            guess.as_ref().is_none_or(|name| *name == record.project) && record.targets.get("").is_some_and(is_meant)
+        });
+        let has_no_files = source.files.is_empty() && origin.files.is_empty();
+        let is_named_alone = given_name.is_some() && has_no_files;
         if records.iter().any(|(_, record)| !record.is_down) {
             records.retain(|(_, record)| !record.is_down);
         }
         match records.as_slice() {
-            [] => Err(error),
+            [] if candidates.is_empty() => Err(error),
+            [] => Err(error.with_details(candidates).with_hint(
+                "mend the files. What is recorded was started with another name, --env, --env-file, --set or \
+                 variable; if you mean it, give its -p and leave those out",
+            )),
             [(dir, _)] => {
-                let has_no_files = source.files.is_empty() && origin.files.is_empty();
-                if given_name.is_some() && has_no_files {
+                if is_named_alone {
                     return self.reopen(dir).await;
                 }
                 self.reporter
@@ -92,12 +104,9 @@ impl Engine {
                 let files = Files::Broken { error, are_default: source.files.is_empty() };
                 self.reopen_for(dir, Some(Caller { origin, naming, files })).await
             }
-            several => {
-                let found = several.iter().map(|(_, record)| format!("{} on {}", record.project, record.destination));
-                Err(error
-                    .with_details(found)
-                    .with_hint("mend the files, or choose a deployment with -p and --operator"))
-            }
+            several => Err(error.with_details(several.iter().map(describe)).with_hint(
+                "mend the files, or choose a deployment with -p, --operator, --env or --set octoctl.KEY=VALUE",
+            )),
         }
     }
 
@@ -166,6 +175,7 @@ impl Engine {
             .iter()
             .map(|(name, target)| (name.clone(), &target.operator, &target.address, &target.keys));
         let mut record = Record { project: loaded.name.clone(), dir: loaded.dir.clone(), ..Record::default() };
+        record.selection = loaded.selection.clone();
         record.named_dir = Some(loaded.origin.dir.clone()).filter(|named| *named != loaded.dir);
         for (target, operator, address, keys) in [top].into_iter().chain(others) {
             let place = || {

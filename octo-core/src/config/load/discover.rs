@@ -21,6 +21,8 @@ pub(super) struct Discovery {
     pub dir: PathBuf,
     /// With absolute paths.
     pub files: Vec<StackFile>,
+    /// `.env.NAME`, if that is all that `--env` adds.
+    lone_env_file: Option<PathBuf>,
     pub environment: Environment,
     /// Every path that was read or looked for.
     pub watched: Vec<PathBuf>,
@@ -51,7 +53,8 @@ impl Discovery {
     pub fn new(source: &Source, environment: &Environment) -> Result<Self> {
         let files = source.files.iter().map(|file| file.clone().under(&source.dir)).collect();
         let (dir, reports) = (clean(&source.dir), Reports::default());
-        let mut found = Self { dir, files, environment: Environment::default(), watched: vec![], reports };
+        let mut found =
+            Self { dir, files, lone_env_file: None, environment: Environment::default(), watched: vec![], reports };
         if source.confined {
             let only_text =
                 !found.files.is_empty() && found.files.iter().all(|file| matches!(file, StackFile::Text(..)));
@@ -75,7 +78,7 @@ impl Discovery {
         if let Some(name) = named {
             match found.first(&found.dir.clone(), EXTENSIONS.map(|end| format!("octo.{name}.{end}"))) {
                 Some(path) => found.files.push(StackFile::Config(path)),
-                None if has_variables => {}
+                None if has_variables => found.lone_env_file = Some(found.dir.join(format!(".env.{name}"))),
                 None => {
                     let message = format!("there is no octo.{name}.yaml or .env.{name} in {}", found.dir.display());
                     return Err(Error::config(message).with_hint("check the value of --env or OCTO_ENV"));
@@ -83,6 +86,12 @@ impl Discovery {
             }
         }
         Ok(found)
+    }
+
+    /// Each environment makes a set of files of its own.
+    pub fn origin(&self, source: &Source, caller: &Environment) -> Origin {
+        let files: Vec<&Path> = self.files.iter().map(StackFile::path).chain(self.lone_env_file.as_deref()).collect();
+        origin(source, &self.dir, &files, caller)
     }
 
     fn first(&mut self, dir: &Path, names: impl IntoIterator<Item = impl AsRef<Path>>) -> Option<PathBuf> {
@@ -187,14 +196,13 @@ pub(super) fn normal_name(text: &str) -> String {
 /// The origin of `files`, whose folder is `dir`.
 ///
 /// The system gives the current folder with its links followed. PWD has it as the user named it.
-pub(super) fn origin(source: &Source, dir: &Path, files: &[StackFile], caller: &Environment) -> Origin {
+pub(super) fn origin(source: &Source, dir: &Path, files: &[&Path], caller: &Environment) -> Origin {
     let through_pwd = || {
         let (steps_up, below) =
             source.dir.ancestors().enumerate().find_map(|(up, above)| Some((up, dir.strip_prefix(above).ok()?)))?;
         let named = clean(&Path::new(caller.non_empty("PWD")?).ancestors().nth(steps_up)?.join(below));
         (named.is_absolute() && named.canonicalize().ok()? == dir.canonicalize().ok()?).then_some(named)
     };
-    let files =
-        files.iter().filter(|_| !source.has_stdin).map(|file| file.path().strip_prefix(dir).unwrap_or(file.path()));
+    let files = files.iter().filter(|_| !source.has_stdin).map(|file| file.strip_prefix(dir).unwrap_or(file));
     Origin::new(through_pwd().unwrap_or_else(|| dir.to_owned()), files)
 }

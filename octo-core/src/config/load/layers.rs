@@ -1,6 +1,6 @@
 //! Opens each file of a stack once, in order, and merges them into one tree.
 
-use std::cell::Cell;
+use std::cell::{Cell, RefCell};
 use std::collections::{BTreeSet, HashMap, HashSet};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -12,6 +12,7 @@ use crate::config::keys::{Kind, ROOT};
 use crate::config::limits::{Budget, INCLUDED_FILES, NESTING, Reports};
 use crate::config::merge::merge;
 use crate::config::normalize::Normalizer;
+use crate::config::selection::CHOOSING_KEYS;
 use crate::config::tree::{At, Node, Style};
 use crate::config::typed::boolean;
 use crate::config::variables::{Interpolation, Variables, refuse_reserved, unescape};
@@ -63,6 +64,8 @@ pub(super) struct Loader<'a> {
     pub chart_values: HashSet<String>,
     /// The values into which a variable was substituted.
     pub substituted: HashSet<At>,
+    /// The variables that have a say in the project's name, or in where it runs.
+    pub choosing: BTreeSet<String>,
     /// The files that `extends` has opened.
     pub extended: HashMap<PathBuf, Node>,
     /// Go on past a remote file that can't be trusted, to find more keys.
@@ -88,6 +91,7 @@ impl<'a> Loader<'a> {
             mentioned: HashSet::new(),
             chart_values: HashSet::new(),
             substituted: HashSet::new(),
+            choosing: BTreeSet::new(),
             extended: HashMap::new(),
             keys_only: false,
             variables: Arc::new(Variables { environment: found.environment.clone(), prompted }),
@@ -300,6 +304,7 @@ impl<'a> Loader<'a> {
             return Err(error.with_hint("begin it with `services:`"));
         }
         let file = self.files.of(document.at);
+        self.choosing.extend(choosing_variables(document, &file.variables, &self.budget));
         let has_substituted = Cell::new(false);
         let lookup =
             |name: &str| file.variables.get(name).inspect(|value| has_substituted.update(|had| had || value.is_some()));
@@ -384,4 +389,19 @@ fn uses(text: &str, name: &str) -> bool {
 
 fn is_upper_case(name: &str) -> bool {
     !name.bytes().any(|byte| byte.is_ascii_lowercase())
+}
+
+/// The variables that the [`CHOOSING_KEYS`] of `document` read.
+fn choosing_variables(document: &Node, variables: &Variables, budget: &Budget) -> BTreeSet<String> {
+    let names = RefCell::new(BTreeSet::new());
+    let lookup = |name: &str| {
+        names.borrow_mut().insert(name.to_owned());
+        variables.get(name)
+    };
+    for mut section in CHOOSING_KEYS.iter().filter_map(|key| document.get(key).cloned()) {
+        // Its faults are reported when it is substituted for good.
+        let mut interpolation = Interpolation { lookup: &lookup, budget, templates: false, unset: vec![] };
+        section.each_scalar(&mut |text, _, _| drop(interpolation.run(text)));
+    }
+    names.into_inner()
 }

@@ -21,7 +21,7 @@ use super::template::{Context, Scope};
 use super::tree::{At, Node};
 use super::typed::Reader;
 use super::variables::Variables;
-use super::{Inputs, Loaded, Located, Source};
+use super::{Inputs, Loaded, Located, Selection, Source};
 use crate::model::{Chart, Map};
 use crate::plugin::{self, Fetch};
 use crate::{Environment, Error, Result};
@@ -91,16 +91,17 @@ pub(crate) fn locate(source: &Source, environment: &Environment) -> Located {
         Err(_) => {
             let dir = files::clean(&source.dir);
             let origin = discover::origin(source, &dir, &[], environment);
-            return Located { dir, origin, given_name: given, likely_name: None };
+            return Located { dir, origin, given_name: given, likely_name: None, environment: environment.clone() };
         }
     };
     let mut loader = Loader::new(source, &found, BTreeSet::new());
     let written = loader.open_given().ok().filter(|name| whole && !name.is_empty() && !loader.may_be_named_elsewhere());
     Located {
         dir: found.dir.clone(),
-        origin: discover::origin(source, &found.dir, &found.files, environment),
+        origin: found.origin(source, environment),
         given_name: given.or(found.environment.non_empty("COMPOSE_PROJECT_NAME").map(str::to_owned)),
         likely_name: written,
+        environment: if whole { found.environment.clone() } else { environment.clone() },
     }
 }
 
@@ -165,8 +166,9 @@ pub(crate) async fn load(source: &Source, inputs: &Inputs<'_>) -> Result<Loaded>
     Ok(Loaded {
         name: early.name,
         dir: found.dir.clone(),
-        origin: discover::origin(source, &found.dir, &found.files, inputs.environment),
+        origin: found.origin(source, inputs.environment),
         naming: early.naming,
+        selection: Selection::new(source, &found.environment, &loader.choosing),
         settings: early.settings,
         local_secrets: early.local_secrets,
         operators: early.operators,

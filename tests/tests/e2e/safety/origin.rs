@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use octo_tests::{Backend, Running, Sandbox, eventually, lab, on_every_backend, run, spawn};
+use octo_tests::{Backend, Running, Sandbox, eventually, lab, octoctl, on_every_backend, run, spawn};
 
 use super::{assert_running, run_in, running, volumes, write};
 use crate::agent::agents;
@@ -303,4 +303,49 @@ fn what_docker_compose_starts_after_a_down_is_an_orphan() {
     sandbox.write("web.yaml", &format!("services: {{web: {idle}}}"));
     sandbox.run("-f web.yaml start").ok().stderr_has("db; orphans are left");
     assert_running(&sandbox, &["db", "web"]);
+}
+
+#[test]
+fn files_that_do_not_load_lead_to_no_other_kubernetes_deployment_than_was_asked_for() {
+    let sandbox = Sandbox::new(Backend::Kubernetes);
+    let stack = r#"
+        octoctl: {operator: kubernetes, namespace: "${NS}"}
+        volumes: {db: }
+        services: {db: {<<: *stores, volumes: ["db:/data"], labels: {needs: "${NEEDED:?}"}}}
+    "#;
+    write(&sandbox, "octo.yaml", stack);
+    let (project, home) = (sandbox.project(), sandbox.home());
+    sandbox.write(".env.prod", &format!("NS={project}\nNEEDED=yes"));
+    sandbox.write(".env.dev", &format!("NS={project}-dev"));
+    sandbox.run_bare("--env prod start").ok();
+    let before = running(&sandbox);
+
+    for choice in ["--env dev", "--env typo", "--env-file .env.dev", "--set name=other", "--set octoctl.namespace=dev"]
+    {
+        for line in ["down", "stop db", "exec -T db true"] {
+            sandbox.run_bare(&format!("{choice} {line}")).exits(2).stderr_has("was started with another");
+        }
+    }
+    run(sandbox.program(octoctl()).env("NS", "dev").args(["down", "db"]))
+        .exits(2)
+        .stderr_has("was started with another");
+    let elsewhere = ["-p", project, "--set", "octoctl.namespace=dev", "down", "--volumes"];
+    run(sandbox.program(octoctl()).current_dir(home).args(elsewhere)).exits(2).stderr_has("was started with another");
+    assert_eq!(running(&sandbox), before);
+    assert_eq!(volumes(&sandbox), ["db"]);
+
+    sandbox.stack("services: [");
+    sandbox.run_bare("--env prod down").ok();
+    assert_running(&sandbox, &[]);
+}
+
+#[test]
+fn an_environment_with_only_variables_is_a_set_of_files_too() {
+    let sandbox = Sandbox::new(Backend::BareMetal);
+    write(&sandbox, "octo.yaml", "services: {web: *idle, db: {<<: *idle, enabled: '${DB:-false}'}}");
+    sandbox.write(".env.prod", "DB=true");
+    sandbox.run("--env prod start").ok();
+    sandbox.run("start").ok().stderr_has("db; orphans are left");
+    sandbox.run("down --volumes").ok();
+    assert_running(&sandbox, &["db"]);
 }
