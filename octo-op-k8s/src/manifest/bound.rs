@@ -100,6 +100,11 @@ pub(crate) fn read(scope: &Scope, source: &str) -> Result<Vec<BoundFile>> {
             _ => refuse(&format!("but {} can't be read: {cause}", path.display()), AS_VOLUME),
         };
         let found = path.metadata().map_err(unreadable)?;
+        // In a container such a link leads nowhere. Here it would send the cluster a file that nobody named.
+        if !path.canonicalize().map_err(unreadable)?.starts_with(root.canonicalize().map_err(unreadable)?) {
+            let hint = "remove the link; to copy what it leads to, bind that too";
+            return Err(refuse(&format!("but {} is a link that leads out of it", path.display()), hint));
+        }
         size += if found.is_file() { found.len() } else { 0 };
         entries += 1;
         if size > MAX_BYTES as u64 || entries + waiting.len() > MAX_ENTRIES {

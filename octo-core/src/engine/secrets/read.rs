@@ -92,6 +92,7 @@ impl Reading<'_> {
 
     /// Refuses to generate a secret for a service whose data was made with one that has been lost.
     async fn refuse_if_data_needs(&self, name: &str) -> Result<()> {
+        const DROP_VOLUMES: &str = "; or drop the data with `octoctl down --volumes`";
         let (stack, deployment) = (self.project.stack(), &self.project.deployment);
         let older_data = self.secrets.stored.lock().await.as_ref().map(|vault| vault.older_data.clone());
         if older_data.as_ref().is_some_and(BTreeSet::is_empty) {
@@ -99,7 +100,10 @@ impl Reading<'_> {
         }
         let mut at_risk = deployment.existing_data().await?;
         at_risk.retain(|volume| older_data.as_ref().is_none_or(|older| older.contains(volume)));
-        if at_risk.is_empty() {
+        // A bound folder may hold anything, so only a unit that has outlived the whole store shows a loss there.
+        let snapshot = if older_data.is_none() { Some(deployment.snapshot().await?) } else { None };
+        let has_own_unit = |user: &str| snapshot.iter().flat_map(|it| it.members(user)).any(|seen| !seen.unit.foreign);
+        if at_risk.is_empty() && !stack.services.keys().any(|user| has_own_unit(user)) {
             return Ok(());
         }
         // A service that is known to have run without the secret is only now getting it.
@@ -110,22 +114,24 @@ impl Reading<'_> {
                 .is_some_and(|entry| !entry.secrets.contains_key(name))
         };
         for (user, service) in stack.services.iter().filter(|(user, _)| !ran_without(user)) {
-            let anonymous = anonymous_data(user);
-            let mut mounted = service.volumes.iter().filter_map(|mount| mount.named_volume()).chain([&*anonymous]);
-            if let Some(volume) = mounted.find(|volume| at_risk.contains(*volume))
-                && self.project.secret_keys(user).contains(name)
-            {
-                let volume = if volume == anonymous {
-                    format!("an anonymous volume of {user}")
-                } else {
-                    format!("the volume `{volume}`")
-                };
+            let mut named = service.volumes.iter().filter_map(|mount| mount.named_volume());
+            let mut bound = service.volumes.iter().filter(|mount| mount.is_writable_bind() && has_own_unit(user));
+            let (data, drop_it) = if let Some(key) = named.find(|key| at_risk.contains(*key)) {
+                (format!("the volume `{key}`"), DROP_VOLUMES)
+            } else if at_risk.contains(&anonymous_data(user)) {
+                (format!("an anonymous volume of {user}"), DROP_VOLUMES)
+            } else if let Some(folder) = bound.find_map(|mount| mount.source.as_ref()) {
+                (format!("{folder}, to which {user} writes,"), "")
+            } else {
+                continue;
+            };
+            if self.project.secret_keys(user).contains(name) {
                 // What still runs elsewhere has the secret, and nothing here must replace it.
                 self.project.deployment.refuse_strays().await?;
-                let lost = Error::state(format!("the generated secret `{name}` is lost, but {volume} still exists"));
+                let lost = Error::state(format!("the generated secret `{name}` is lost, but {data} still exists"));
                 return Err(lost.with_hint(format!(
                     "go back to the state folder and `supervisor` that it was made with; or make a new one with \
-                     `octoctl secrets rotate --force {name}`; or drop the data with `octoctl down --volumes`"
+                     `octoctl secrets rotate --force {name}`{drop_it}"
                 )));
             }
         }

@@ -5,7 +5,7 @@ use std::os::unix::fs::PermissionsExt;
 use octo_tests::http::Server;
 use octo_tests::{Backend, Running, Sandbox, beside_systemd, eventually, lab, on_every_backend, run};
 
-use super::write;
+use super::{running, write};
 use crate::everywhere::inside;
 use crate::plugin::{example, put_on_path};
 
@@ -294,4 +294,37 @@ fn a_bound_folder_puts_nothing_into_a_kubernetes_config_map() {
     sandbox.run("start").ok();
     assert_eq!(inside(&sandbox, "app", "cat /app/.env; echo; ls /app/.git; true"), [format!("PASSWORD={CANARY}")]);
     assert_clean("a ConfigMap", &sandbox.kubectl(&["get", "configmaps", "-o", "json"]).ok().stdout);
+}
+
+#[test]
+fn a_link_out_of_a_bound_folder_sends_kubernetes_nothing() {
+    let sandbox = Sandbox::new(Backend::Kubernetes);
+    sandbox.write("private/key", CANARY);
+    sandbox.write("site/page", "hello");
+    write(&sandbox, "octo.yaml", "services: {app: {<<: *idle, volumes: ['./site:/site:ro']}}");
+    let link = |target: &str| run(sandbox.program("ln").args(["-sfn", target, "site/link"])).ok();
+    for target in ["../private", "../private/key"] {
+        link(target);
+        sandbox.run("start").exits(2).stderr_has("site/link is a link that leads out of it");
+    }
+    link("page");
+    sandbox.run("start").ok();
+    assert_eq!(inside(&sandbox, "app", "cat /site/link"), ["hello"]);
+}
+
+#[test]
+fn a_lost_secret_is_not_replaced_under_a_docker_service_that_writes_to_a_bound_folder() {
+    let sandbox = Sandbox::new(Backend::Docker);
+    sandbox.write("data/table", "rows");
+    let stack =
+        "secrets: {key: {generate: {}}}\nservices: {db: {<<: *idle, secrets: [key], volumes: ['./data:/data']}}";
+    write(&sandbox, "octo.yaml", stack);
+    sandbox.run("start").ok();
+    let before = running(&sandbox);
+    std::fs::remove_dir_all(sandbox.state_dir()).unwrap();
+    for _ in 0..2 {
+        sandbox.run("start").exits(1).stderr_has("`key` is lost").stderr_has("to which db writes");
+    }
+    assert_eq!(running(&sandbox), before);
+    sandbox.run("secrets rotate --force key").ok();
 }
