@@ -117,6 +117,15 @@ impl Operator for Project {
                 refuse("pull_policy", error.message().to_owned(), error.hint().unwrap_or_default());
             }
             for mount in &service.volumes {
+                if let Some((key, volume)) = mount.named_volume().and_then(|key| stack.volumes.get_key_value(key))
+                    && let Some(other) = crate::volumes::replicated_as(volume, &stack.volumes)
+                {
+                    refuse(
+                        "volumes",
+                        format!("the volume `{key}` would be a replica's `{other}`"),
+                        "rename one of them",
+                    );
+                }
                 if let Some(kind @ (MountKind::NamedPipe | MountKind::Cluster)) = mount.kind {
                     refuse("volumes", format!("a mount of type `{kind}` needs Windows or Swarm"), "use a volume");
                 }

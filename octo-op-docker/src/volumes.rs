@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use bollard::models::{Volume as Existing, VolumeCreateRequest};
 use bollard::query_parameters::{ListVolumesOptions, RemoveVolumeOptions};
-use octo_core::model::Volume;
+use octo_core::model::{Map, Volume};
 use octo_core::operator::{Removal, UnitSpec};
 use octo_core::{Error, Result};
 use serde_json::{Value, json};
@@ -21,6 +21,14 @@ pub(crate) fn name(volume: &Volume, replica: u32) -> String {
         true => format!("{}-{}", volume.name, replica + 1),
         false => volume.name.clone(),
     }
+}
+
+/// The key of a `per_replica` volume of which some replica's has the name of `volume`.
+pub(crate) fn replicated_as<'a>(volume: &Volume, volumes: &'a Map<Volume>) -> Option<&'a String> {
+    let (stem, number) = volume.name.rsplit_once('-').filter(|_| !volume.external)?;
+    number.parse::<u32>().ok()?;
+    let is_source = |other: &Volume| other.octocompose.per_replica && !other.external && other.name == stem;
+    volumes.iter().find(|(_, other)| is_source(other) && !volume.octocompose.per_replica).map(|(key, _)| key)
 }
 
 impl Project {
@@ -141,6 +149,9 @@ impl Project {
             if self.is_local() && (!is_in_place || folder.is_symlink()) {
                 return Ok(Removal::Elsewhere);
             }
+            if self.is_local() && self.is_bound(folder).await? {
+                return Ok(Removal::InUse);
+            }
         }
         for existing in &named {
             if !self.delete_volume(&existing.name).await? {
@@ -154,6 +165,12 @@ impl Project {
             }
         }
         Ok(Removal::Deleted)
+    }
+
+    /// Whether a container binds this folder or something in it. The engine guards only what is mounted as a volume.
+    async fn is_bound(&self, folder: &Path) -> Result<bool> {
+        let mounts = self.list(vec![]).await?.into_iter().flat_map(|container| container.mounts).flatten();
+        Ok(mounts.filter_map(|mount| mount.source).any(|source| Path::new(&source).starts_with(folder)))
     }
 
     /// Another project's volume that lies in this folder. Projects with one `volume_path` would share it unawares.

@@ -167,6 +167,11 @@ impl Operator for Cluster {
         Ok(claims.map(|claim| claim.annotation(VOLUME).to_owned()).collect::<BTreeSet<_>>().into_iter().collect())
     }
 
+    fn volume_name(&self, key: &str, volume: &Volume) -> String {
+        let name = manifest::storage::claim_name(&self.scope, key, volume);
+        if volume.octocompose.per_replica { format!("{name}-*") } else { name }
+    }
+
     async fn remove_volume(&self, key: &str, volume: &Volume) -> Result<Removal> {
         Ok(if self.remove_claims(key, volume).await? { Removal::Deleted } else { Removal::Absent })
     }

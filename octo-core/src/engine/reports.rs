@@ -297,7 +297,7 @@ pub enum Kept {
     External,
     /// This service, which wasn't taken down, has it too.
     UsedBy(String),
-    /// Something outside the project has it.
+    /// Something that wasn't taken down has it, or binds its folder.
     InUse,
     /// It has the key of a volume of the files, but another name or place.
     Another,

@@ -7,7 +7,7 @@ use super::deployment::Target;
 use super::{Project, isolation};
 use crate::checks::{self, BuiltIn};
 use crate::deferred::{self, MASK, Value};
-use crate::model::{Protocol, Service, Stack};
+use crate::model::{Map, Port, Protocol, Service, Stack};
 use crate::operator::{Finding, Layout, Severity};
 use crate::{Error, Result};
 
@@ -43,6 +43,7 @@ impl Project {
             for name in &names {
                 Review { stack, name, service: &stack.services[*name], target, findings: &mut findings }.run();
             }
+            findings.extend(confused_volumes(stack, &names, target));
             findings.extend(target.operator.check(stack, &names));
         }
         if self.source.confined {
@@ -67,6 +68,22 @@ impl Project {
         }
         Error::all(errors)
     }
+}
+
+/// The volumes of `services` that the files keep apart, and that the backend would make one.
+fn confused_volumes(stack: &Stack, services: &[&str], target: &Target) -> Vec<Finding> {
+    let mounts = services.iter().flat_map(|name| &stack.services[*name].volumes);
+    let mut first_by_name = Map::new();
+    let mut findings = Map::new();
+    for volume in mounts.filter_map(|mount| stack.volumes.get_key_value(mount.named_volume()?)) {
+        let first = *first_by_name.entry(target.volume_name(volume)).or_insert(volume);
+        if target.confuses(first, volume) {
+            let operator = &target.placement.names[0];
+            let message = format!("the volumes `{}` and `{}` would be one on {operator}", first.0, volume.0);
+            findings.insert(volume.0.clone(), Finding::error(&["volumes", volume.0], message, "rename one of them"));
+        }
+    }
+    findings.into_values().collect()
 }
 
 /// A check that this process would run could probe its network on the author's behalf.
@@ -108,6 +125,7 @@ impl Review<'_> {
             self.untold_paths(volumes, &text);
         }
         self.shared_ports();
+        self.widened_ports();
         if text.contains(MASK) {
             self.refuse(
                 "",
@@ -242,6 +260,22 @@ impl Review<'_> {
                     ));
                 }
             }
+        }
+    }
+
+    /// A later file that gives a port an address adds an entry, as in Compose, and the earlier one would keep it open.
+    fn widened_ports(&mut self) {
+        let ports = &self.service.ports;
+        let covers = |wide: &Port, narrow: &Port| {
+            let has_its_family = wide.host_ip.is_none() || wide.host().is_ipv4() == narrow.host().is_ipv4();
+            let is_same_port = wide.fixed() == narrow.fixed() && wide.is_tcp() == narrow.is_tcp();
+            wide.host().is_unspecified() && has_its_family && is_same_port
+        };
+        let mut narrowed = ports.iter().filter(|port| !port.host().is_unspecified() && port.fixed().is_some());
+        if let Some(narrow) = narrowed.find(|narrow| ports.iter().any(|wide| covers(wide, narrow))) {
+            let (host, port) = (narrow.host(), narrow.published.as_deref().unwrap_or_default());
+            let hint = "keep one entry; to replace an earlier file's list, write `ports: !override [...]`";
+            self.refuse("ports", format!("the port {port} is published on {host}, and on every address too"), hint);
         }
     }
 

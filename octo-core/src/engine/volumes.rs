@@ -4,6 +4,7 @@
 //! and it isn't external.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::path::Path;
 use std::sync::Arc;
 
 use super::deployment::Target;
@@ -12,7 +13,7 @@ use super::origin::{Caller, Files};
 use super::revision::{Entry, Revision};
 use super::state::Intent;
 use super::{Deployment, DownOptions, Kept, TakenDown};
-use crate::model::{Map, Mount, Service, Volume};
+use crate::model::{Map, Mount, MountKind, Service, Volume};
 use crate::operator::{AnonymousVolume, Layout, Removal};
 use crate::{Error, ErrorKind, Result, files};
 
@@ -63,9 +64,30 @@ fn uses_in(revision: Option<&Revision>) -> impl Iterator<Item = Use> {
 }
 
 impl Target {
-    /// Whether two declarations mean one volume. A host knows a volume by its key, and other backends by its name.
+    /// What its backend calls a volume. A host knows it by its key.
+    pub fn volume_name(&self, (key, volume): (&String, &Volume)) -> String {
+        if self.placement.layout.is_host() { key.clone() } else { self.operator.volume_name(key, volume) }
+    }
+
+    /// Whether two declarations mean one volume.
     pub fn is_same_volume(&self, one: (&String, &Volume), other: (&String, &Volume)) -> bool {
-        if self.placement.layout.is_host() { one.0 == other.0 } else { one.1.name == other.1.name }
+        self.volume_name(one) == self.volume_name(other)
+    }
+
+    /// Whether two declarations that name different volumes get the same one on this backend.
+    pub fn confuses(&self, one: (&String, &Volume), other: (&String, &Volume)) -> bool {
+        // To give the backend's own name, or to say `external`, is to ask for what is there.
+        let asks_for_it = |declared: (&String, &Volume)| {
+            declared.1.external || (!self.placement.layout.is_host() && declared.1.name == self.volume_name(declared))
+        };
+        one.1.name != other.1.name && self.is_same_volume(one, other) && !asks_for_it(one) && !asks_for_it(other)
+    }
+
+    /// Whether `service` binds the folder of the volume `key`, or something in it.
+    fn is_bound_by(&self, key: &str, service: &Service) -> bool {
+        let Layout::Host { volumes, .. } = &self.placement.layout else { return false };
+        let binds = service.volumes.iter().filter(|mount| mount.kind == Some(MountKind::Bind));
+        binds.filter_map(|mount| mount.source.as_ref()).any(|source| Path::new(source).starts_with(volumes.join(key)))
     }
 
     /// The keys of its named volumes that hold something.
@@ -84,7 +106,7 @@ impl Target {
         let removal = self.operator.remove_volume(key, volume).await;
         let Layout::Host { volumes, .. } = &self.placement.layout else { return removal };
         match removal {
-            Ok(stays @ (Removal::Elsewhere | Removal::Foreign)) => return Ok(stays),
+            Ok(stays @ (Removal::Elsewhere | Removal::Foreign | Removal::InUse)) => return Ok(stays),
             Err(error) if error.kind() != ErrorKind::Unsupported => return Err(error),
             _ => {}
         }
@@ -102,8 +124,8 @@ impl<'a> Deletion<'a> {
     pub async fn new(deployment: &'a Deployment, intent: &Intent, options: &DownOptions) -> Result<Self> {
         let refuse = |error: Error| {
             let hint = format!(
-                "no volume is deleted without files that load: mend them, or run `octoctl -p {} down --volumes` in a \
-                 folder that has none",
+                "no volume is deleted without files that load: mend them, or add `-p {}` to this command and run it \
+                 in a folder that has none, without -c or -f",
                 deployment.project()
             );
             error.with_kind(ErrorKind::Config).with_hint(hint)
@@ -176,6 +198,10 @@ impl<'a> Deletion<'a> {
                 rest.units().find(|seen| seen.target == used.target && seen.unit.volumes.contains(&used.volume.name));
             let user =
                 unnamed.chain(&staying).find(|other| used.is_same_volume(other, target)).map(|other| &other.service);
+            let mut left = self.last.iter().flat_map(|last| last.entries.values());
+            let binder =
+                left.find(|it| rest.services.contains_key(&it.name) && target.is_bound_by(&used.key, &it.service));
+            let user = user.or(binder.map(|entry| &entry.name));
             if used.volume.external {
                 report.kept_volumes.insert(used.key.clone(), Kept::External);
             } else if let Some(user) = user.or(writer.map(|seen| &seen.unit.identity.service)) {
@@ -186,6 +212,7 @@ impl<'a> Deletion<'a> {
                 match target.delete_volume(&used.key, &used.volume).await {
                     Ok(Removal::Deleted) => report.deleted_volumes.push(used.key.clone()),
                     Ok(Removal::Foreign) => drop(report.kept_volumes.insert(used.key.clone(), Kept::Foreign)),
+                    Ok(Removal::InUse) => drop(report.kept_volumes.insert(used.key.clone(), Kept::InUse)),
                     Ok(Removal::Elsewhere) => drop(report.kept_volumes.insert(used.key.clone(), Kept::Another)),
                     Ok(Removal::Absent) => _ = reasons.insert(&used.key, Kept::Another),
                     Err(error) if error.kind() == ErrorKind::Unsupported => {
@@ -270,6 +297,42 @@ pub(super) fn anonymous_data(service: &str) -> String {
 }
 
 impl Deployment {
+    /// Refuses to give a volume the data that an earlier revision kept under another name, where the backend can't
+    /// tell the two apart. `previous` is the last good revision.
+    pub(super) async fn refuse_inherited_data(
+        &self,
+        starting: &[&Entry],
+        previous: Option<&Revision>,
+        intent: &Intent,
+    ) -> Result<()> {
+        let known: BTreeSet<_> = uses_in(previous).map(|used| (used.target, used.key, used.volume.name)).collect();
+        let mut new: Vec<Use> = starting.iter().flat_map(|it| uses(&it.name, &it.service, &it.volumes)).collect();
+        new.retain(|used| !known.contains(&(used.target.clone(), used.key.clone(), used.volume.name.clone())));
+        if new.is_empty() {
+            return Ok(());
+        }
+        let history = self.kept_revisions(intent).await;
+        let earlier = history.iter().flat_map(|revision| uses_in(Some(revision)));
+        let earlier: Vec<Use> = earlier.filter(|used| !used.volume.external).collect();
+        for used in &new {
+            let target = self.target(&used.target)?;
+            let Some(last) = earlier.iter().find(|other| used.is_same_volume(other, target)) else { continue };
+            let (old, name) = (&last.volume.name, &used.volume.name);
+            if target.confuses((&last.key, &last.volume), (&used.key, &used.volume))
+                && target.volume_keys().await?.contains(&last.key)
+            {
+                let operator = &target.placement.names[0];
+                let message =
+                    format!("the volume {name} would get the data of {old}: {operator} can't tell them apart");
+                return Err(Error::usage(message).with_hint(format!(
+                    "give `{}` another key, or choose another project with -p; to go on with that data, call it {old}",
+                    used.key
+                )));
+            }
+        }
+        Ok(())
+    }
+
     /// The keys of the named volumes that hold something, and a word for each service that has anonymous ones.
     pub(super) async fn existing_data(&self) -> Result<BTreeSet<String>> {
         let mut existing = BTreeSet::new();

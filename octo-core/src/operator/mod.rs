@@ -110,6 +110,12 @@ pub trait Operator: Send + Sync {
         Ok(vec![])
     }
 
+    /// What the backend calls the volume `key`. Two declarations mean one volume if this is the same for both.
+    /// A [`Layout::Host`] knows a volume by its key, and isn't asked.
+    fn volume_name(&self, _key: &str, volume: &Volume) -> String {
+        volume.name.clone()
+    }
+
     /// Deletes the project's named volume `key`, each replica's too. No unit uses it.
     /// The engine deletes the folders of a [`Layout::Host`] itself, unless this says that the volume stays.
     async fn remove_volume(&self, key: &str, _volume: &Volume) -> Result<Removal> {

@@ -105,6 +105,8 @@ pub enum Removal {
     Elsewhere,
     /// It stays, since the project didn't make it, or another project keeps its data there too.
     Foreign,
+    /// It stays, since something that wasn't taken down reaches its data another way.
+    InUse,
 }
 
 words! {

@@ -26,6 +26,11 @@ impl Rollout<'_> {
         // First, since a stray may well be what holds a port.
         self.deployment.refuse_strays().await?;
         self.refuse_second_writers().await?;
+        if self.mode.runs_steps() {
+            let starting: Vec<&Entry> = self.starting().map(|(_, entry)| entry).collect();
+            let previous = self.previous.map(|previous| &*previous.revision);
+            self.deployment.refuse_inherited_data(&starting, previous, &self.change.intent().await).await?;
+        }
         self.check_ports().await?;
         self.begin().await?;
         if !self.mode.runs_steps() {

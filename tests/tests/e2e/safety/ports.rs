@@ -134,3 +134,13 @@ fn checks_and_neighbours_reach_a_process_on_its_published_address() {
     let _forward = sandbox.spawn(&format!("forward web {local}:80"));
     http::await_body(&format!("127.0.0.1:{local}"), "/", "v1");
 }
+
+on_every_backend!(a_port_is_not_left_open_beside_its_narrower_override);
+fn a_port_is_not_left_open_beside_its_narrower_override(backend: Backend) {
+    let sandbox = Sandbox::new(backend);
+    write(&sandbox, "octo.yaml", "services: {web: {<<: *idle, ports: ['8080:80']}}");
+    sandbox.write("octo.prod.yaml", "services: {web: {ports: ['127.0.0.1:8080:80']}}");
+    sandbox.run("--env prod start").exits(2).stderr_has("on every address too").stderr_has("!override");
+    sandbox.edit("octo.prod.yaml", "ports:", "ports: !override");
+    sandbox.run("--env prod config validate").ok();
+}

@@ -225,3 +225,83 @@ fn a_docker_volume_that_is_not_the_projects_alone_stays_with_its_secret() {
     sandbox.run("down --volumes").ok().says("Kept the volume db").lacks("Deleted");
     sandbox.run("secrets get password").ok();
 }
+
+on_every_backend!(a_volume_is_known_as_external_under_the_name_that_it_then_has);
+fn a_volume_is_known_as_external_under_the_name_that_it_then_has(backend: Backend) {
+    let sandbox = Sandbox::new(backend);
+    write(&sandbox, "octo.yaml", "volumes: {db: }\nservices: {db: {<<: *stores, volumes: ['db:/data']}}");
+    let name = if backend == Backend::Docker { ", name: '@PROJECT@_db'" } else { "" };
+    sandbox.write("octo.prod.yaml", &format!("volumes: {{db: {{external: true{name}}}}}"));
+    sandbox.run("start").ok();
+    inside(&sandbox, "db", "echo row >$DATA/table");
+    sandbox.run("--env prod start").ok();
+    sandbox.run("down --volumes").ok().says("Kept the volume db").lacks("Deleted");
+    assert_eq!(volumes(&sandbox), ["db"]);
+}
+
+#[test]
+fn a_process_gets_no_data_that_was_kept_under_another_name() {
+    let sandbox = Sandbox::new(Backend::BareMetal);
+    write(&sandbox, "octo.yaml", "volumes: {db: }\nservices: {db: {<<: *stores, volumes: ['db:/data']}}");
+    sandbox.write("octo.test.yaml", "volumes: {db: {name: scratch}}");
+    sandbox.run("start").ok();
+    inside(&sandbox, "db", "echo row >$DATA/table");
+    for before in ["status", "down"] {
+        sandbox.run(before).ok();
+        sandbox.run("--env test start").exits(2).stderr_has("scratch would get the data of");
+    }
+    sandbox.run("--env test down --volumes").ok().lacks("Deleted");
+    sandbox.run("start").ok();
+    assert_eq!(inside(&sandbox, "db", "cat $DATA/table"), ["row"]);
+    sandbox.run("down --volumes").ok();
+    sandbox.run("--env test start").ok();
+}
+
+#[test]
+fn two_names_never_get_one_kubernetes_claim() {
+    let sandbox = Sandbox::new(Backend::Kubernetes);
+    let stack = |service: &str, key: &str| {
+        format!("volumes: {{{key}: }}\nservices: {{{service}: {{<<: *idle, volumes: ['{key}:/data']}}}}")
+    };
+    write(&sandbox, "octo.yaml", &stack("db", "my_data"));
+    write(&sandbox, "test.yaml", &stack("test", "my-data"));
+    sandbox.run("-c octo.yaml -c test.yaml start").exits(2).stderr_has("my_data").stderr_has("my-data");
+    sandbox.run("start").ok();
+    for before in ["status", "down"] {
+        sandbox.run(before).ok();
+        sandbox.run("-c test.yaml start").exits(2);
+        sandbox.run("-c test.yaml down --volumes").ok().lacks("Deleted");
+        assert_eq!(volumes(&sandbox), ["my-data"]);
+    }
+}
+
+#[test]
+fn a_docker_volume_is_not_named_like_a_replicas() {
+    let sandbox = Sandbox::new(Backend::Docker);
+    let stack = r#"
+        volumes: {data: {octocompose: {per_replica: true}}, data-1: }
+        services: {one: {<<: *idle, volumes: ["data:/data"]}, other: {<<: *idle, volumes: ["data-1:/data"]}}
+    "#;
+    write(&sandbox, "octo.yaml", stack);
+    sandbox.run("start").exits(2).stderr_has("`data-1` would be a replica's `data`");
+}
+
+#[test]
+fn a_folder_that_another_service_binds_is_kept_on_a_host_and_on_docker() {
+    for (backend, folder) in [(Backend::BareMetal, "data/@PROJECT@/db"), (Backend::Docker, "data/db")] {
+        let sandbox = Sandbox::new(backend);
+        let services = format!(
+            "{{db: {{<<: *stores, volumes: ['db:/data']}}, backup: {{<<: *idle, depends_on: [db], volumes: ['./{folder}:@DIR@/{folder}']}}}}"
+        );
+        write(
+            &sandbox,
+            "octo.yaml",
+            &format!("octoctl: {{volume_path: data}}\nvolumes: {{db: }}\nservices: {services}"),
+        );
+        sandbox.run("start").ok();
+        inside(&sandbox, "db", "echo row >$DATA/table");
+        sandbox.run("down --volumes db").ok().says("Kept the volume db").lacks("Deleted");
+        assert_eq!(sandbox.read(&format!("{}/table", folder.replace("@PROJECT@", sandbox.project()))), "row\n");
+        sandbox.run("down --volumes").ok().says("Deleted the volume db");
+    }
+}
