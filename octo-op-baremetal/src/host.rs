@@ -135,7 +135,7 @@ impl Host {
             if found.is_dir() && found.uid() == geteuid().as_raw() {
                 lchown(&folder, Some(guest.uid), Some(guest.gid))
                     .map_err(|cause| Error::io("hand over", &folder, &cause))?;
-            } else if folder.metadata().is_ok_and(|target| target.is_dir() && target.uid() != guest.uid) {
+            } else if found.is_dir() && found.uid() != guest.uid {
                 acl::grant(&folder, guest.uid, acl::READ).map_err(|cause| {
                     Error::io("share", &folder, &cause).with_hint(
                         "run the volume's services as one user, or keep it on a file system with access lists",

@@ -85,6 +85,10 @@ impl Source {
         self.files.push(file);
         self
     }
+
+    fn env_name<'a>(&'a self, environment: &'a Environment) -> Option<&'a str> {
+        self.env.as_deref().or(environment.non_empty("OCTO_ENV"))
+    }
 }
 
 /// One file of a stack.

@@ -32,11 +32,17 @@ impl Selection {
         let set = source.set.iter().filter_map(|text| text.split_once('=')).filter(|(path, _)| chooses(path));
         let digest = |name: &String| (name.clone(), text::sha256(environment.get(name).unwrap_or_default()));
         Self {
-            env: source.env.as_deref().or(environment.non_empty("OCTO_ENV")).map(str::to_owned),
+            env: source.env_name(environment).map(str::to_owned),
             env_files: source.env_files.iter().map(|path| clean(&source.dir.join(path))).collect(),
             set: set.map(|(path, value)| (path.to_owned(), value.to_owned())).collect(),
             variables: variables.iter().map(digest).collect(),
         }
+    }
+
+    /// Forgets the variables that have this value. A new token still leads to the same place.
+    pub fn ignore_credential(&mut self, value: &str) {
+        let credential = text::sha256(value);
+        self.variables.retain(|_, digest| *digest != credential);
     }
 
     /// Whether a caller may mean the deployment that this chose, whose operator has these `keys`.

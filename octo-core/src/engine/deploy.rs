@@ -78,8 +78,10 @@ impl Deploy<'_> {
         let rollout = Rollout::new(change, &runner, previous.as_ref(), &course, self.mode, self.options, snapshot);
         // The logs of what is replaced are kept, masked.
         self.good.iter().filter(|_| !changed.is_empty()).for_each(|good| self.secrets.teach_masker(good));
-        deployment.remember(|_| true)?;
+        deployment.remember_attempt()?;
         rollout.preflight().await?;
+        deployment.remember(|_| true)?;
+        rollout.retire_rivals().await?;
         let is_lost = resumed.is_some() && self.good.as_ref().is_none_or(|good| good.number != runner.revision.number);
         if resumed.is_none() || is_lost {
             self.record(&runner.revision, resumed.is_none().then_some(fingerprint), &changed).await?;
@@ -331,6 +333,7 @@ impl Restore<'_> {
             if !starting.is_empty() {
                 change.deployment.refuse_strays().await?;
                 rollout.refuse_second_writers().await?;
+                rollout.retire_rivals().await?;
             }
             // Only now, since a restart that is refused must leave them stopped.
             if !restarts.is_empty() {

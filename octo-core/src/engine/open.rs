@@ -91,7 +91,7 @@ impl Engine {
             [] if candidates.is_empty() => Err(error),
             [] => Err(error.with_details(candidates).with_hint(
                 "mend the files. What is recorded was started with another name, --env, --env-file, --set or \
-                 variable; if you mean it, give its -p and leave those out",
+                 variable; if you mean it, give its -p, and leave those out or unset them",
             )),
             [(dir, _)] => {
                 if is_named_alone {
@@ -301,7 +301,10 @@ impl Engine {
             }
         }
         let masker = Masker::default();
-        record.targets.values().flat_map(|choice| &choice.secret).for_each(|value| masker.hide(value.as_bytes()));
+        for value in record.targets.values().flat_map(|choice| &choice.secret) {
+            masker.hide(value.as_bytes());
+            record.selection.ignore_credential(value);
+        }
         let reporter = masker.reporter(self.reporter.clone());
         Ok(Deployment(Arc::new(Parts { engine: self.clone(), record, dir, targets, store, caller, masker, reporter })))
     }
@@ -376,6 +379,13 @@ impl Deployment {
         let mut record = Record { is_down: false, ..self.0.record.clone() };
         record.targets.retain(|name, _| name.is_empty() || keep(name));
         self.write_record(&record)
+    }
+
+    /// As [`Deployment::remember`], for work that may yet be refused: what led the last change here stays.
+    pub(super) fn remember_attempt(&self) -> Result<()> {
+        let own = &self.0.record;
+        let selection = self.recorded().map_or_else(|| own.selection.clone(), |last| last.selection);
+        self.write_record(&Record { is_down: false, selection, ..own.clone() })
     }
 
     fn write_record(&self, record: &Record) -> Result<()> {

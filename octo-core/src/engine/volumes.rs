@@ -187,7 +187,7 @@ impl<'a> Deletion<'a> {
 
     /// Deletes the volumes that may go, and notes the others. `rest` has the units that stay.
     pub async fn carry_out(&self, rest: &Snapshot, report: &mut TakenDown) -> Result<()> {
-        let staying: Vec<Use> = uses_in(self.last()).filter(|used| rest.services.contains_key(&used.service)).collect();
+        let staying: Vec<Use> = uses_in(self.last()).filter(|used| report.left.contains(&used.service)).collect();
         let mut errors = vec![];
         // Why a volume of this key stays, should one turn out to be there.
         let mut reasons = BTreeMap::new();
@@ -199,8 +199,7 @@ impl<'a> Deletion<'a> {
             let user =
                 unnamed.chain(&staying).find(|other| used.is_same_volume(other, target)).map(|other| &other.service);
             let mut left = self.last.iter().flat_map(|last| last.entries.values());
-            let binder =
-                left.find(|it| rest.services.contains_key(&it.name) && target.is_bound_by(&used.key, &it.service));
+            let binder = left.find(|it| report.left.contains(&it.name) && target.is_bound_by(&used.key, &it.service));
             let user = user.or(binder.map(|entry| &entry.name));
             if used.volume.external {
                 report.kept_volumes.insert(used.key.clone(), Kept::External);

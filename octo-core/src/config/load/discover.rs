@@ -63,7 +63,7 @@ impl Discovery {
                 false => Err(Error::usage("a confined stack must be given as text, and can't have other files")),
             };
         }
-        let named = source.env.as_deref().or(environment.non_empty("OCTO_ENV"));
+        let named = source.env_name(environment);
         if named.is_some_and(|name| !is_name(name)) {
             return Err(Error::usage("the name of the environment is not valid").with_hint("use one such as `prod`"));
         }
@@ -76,16 +76,21 @@ impl Discovery {
         found.dir = first_dir.map_or(found.dir, Path::to_owned);
         let has_variables = found.read_variables(source, environment, named)?;
         if let Some(name) = named {
-            match found.first(&found.dir.clone(), EXTENSIONS.map(|end| format!("octo.{name}.{end}"))) {
-                Some(path) => found.files.push(StackFile::Config(path)),
-                None if has_variables => found.lone_env_file = Some(found.dir.join(format!(".env.{name}"))),
-                None => {
-                    let message = format!("there is no octo.{name}.yaml or .env.{name} in {}", found.dir.display());
-                    return Err(Error::config(message).with_hint("check the value of --env or OCTO_ENV"));
-                }
+            found.add_environment(name);
+            if found.lone_env_file.is_some() && !has_variables {
+                let message = format!("there is no octo.{name}.yaml or .env.{name} in {}", found.dir.display());
+                return Err(Error::config(message).with_hint("check the value of --env or OCTO_ENV"));
             }
         }
         Ok(found)
+    }
+
+    /// Adds the file that stands for the environment `name`, without reading it.
+    pub fn add_environment(&mut self, name: &str) {
+        match self.first(&self.dir.clone(), EXTENSIONS.map(|end| format!("octo.{name}.{end}"))) {
+            Some(path) => self.files.push(StackFile::Config(path)),
+            None => self.lone_env_file = Some(self.dir.join(format!(".env.{name}"))),
+        }
     }
 
     /// Each environment makes a set of files of its own.

@@ -399,9 +399,13 @@ fn choosing_variables(document: &Node, variables: &Variables, budget: &Budget) -
         variables.get(name)
     };
     for mut section in CHOOSING_KEYS.iter().filter_map(|key| document.get(key).cloned()) {
+        // These are the engine's own, and say nothing of where it runs.
+        ["secrets", "prompts", "notify", "engine"].iter().for_each(|key| drop(section.remove(key)));
         // Its faults are reported when it is substituted for good.
         let mut interpolation = Interpolation { lookup: &lookup, budget, templates: false, unset: vec![] };
         section.each_scalar(&mut |text, _, _| drop(interpolation.run(text)));
     }
+    // Every shell sets it, so it shows no choice.
+    names.borrow_mut().remove("PWD");
     names.into_inner()
 }

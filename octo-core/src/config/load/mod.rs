@@ -78,9 +78,11 @@ pub(super) struct Attachment {
 pub(crate) fn locate(source: &Source, environment: &Environment) -> Located {
     // A broken `.env` or a missing `--env` file must not hide the folder.
     let bare = || {
-        let source = Source { env: None, env_files: vec![], ..source.clone() };
+        let plain = Source { env: None, env_files: vec![], ..source.clone() };
         let kept = environment.iter().filter(|(name, _)| !["OCTO_ENV", "COMPOSE_ENV_FILES"].contains(name));
-        Discovery::new(&source, &kept.chain([("COMPOSE_DISABLE_ENV_FILE", "1")]).collect())
+        let mut found = Discovery::new(&plain, &kept.chain([("COMPOSE_DISABLE_ENV_FILE", "1")]).collect())?;
+        source.env_name(environment).into_iter().for_each(|name| found.add_environment(name));
+        Ok::<_, Error>(found)
     };
     let given = source.project.clone().or(environment.non_empty("COMPOSE_PROJECT_NAME").map(str::to_owned));
     let (found, whole) = match Discovery::new(source, environment)

@@ -55,8 +55,12 @@ impl Rollout<'_> {
                 && !unit.instances.is_empty()
                 && unit.instances.iter().all(is_good);
             if !settled && (self.is_awaited(entry) || !fronted.is_empty()) {
-                self.ready(entry, &unit.identity, if unproved { Expectation::Update } else { Expectation::Kept })
-                    .await?;
+                let expectation = match self.previous {
+                    _ if !unproved => Expectation::Kept,
+                    Some(_) => Expectation::Update,
+                    None => Expectation::First,
+                };
+                self.ready(entry, &unit.identity, expectation).await?;
             }
             if !fronted.is_empty() {
                 self.deployment.front_admit(entry.target(), &unit.identity).await?;

@@ -137,7 +137,6 @@ impl<'a> Rollout<'a> {
             .map(|planned| planned.name.clone());
         let (mut in_the_way, others): (Vec<String>, Vec<String>) = removed.partition(|name| self.is_in_the_way(name));
         in_the_way.extend(self.handing_over());
-        self.retire_rivals().await.map_err(whole)?;
         self.halt().services(&in_the_way, &self.before).await.map_err(whole)?;
 
         let mut troubles = tokio::select! {

@@ -2,7 +2,7 @@
 //!
 //! Services that one stack gives the same volume share it on purpose. These rules are about those that never did.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use super::Rollout;
 use crate::engine::Action;
@@ -97,16 +97,25 @@ impl<'a> Rollout<'a> {
         let known = self.before.services.keys().chain(revision.entries.keys());
         let others = known.filter(|name| !self.stages.get(*name).is_some_and(is_decided_here));
         let others: BTreeMap<_, _> = others.map(|name| (name, provenance.of(name).files)).collect();
-        for (_, taker) in self.starting().filter(|(_, entry)| !self.runs(&entry.name)) {
+        let inactive: BTreeSet<&String> = revision.stack.inactive.iter().collect();
+        let is_in_last_files = |name: &String| revision.entries.contains_key(name) && !inactive.contains(name);
+        for (_, taker) in self.starting().filter(|(_, entry)| self.may_have_lost_volumes(entry, intent)) {
             let own = provenance.of(&taker.name).files;
-            // Unknown files pass for a part of any set, or a crash would end a sharing that was meant.
-            let is_suspect = own.is_empty() && intent.stopped.contains(&taker.name);
-            let strangers = others.iter().filter(|(_, files)| !files.is_subset(&own));
-            for (rival, _) in strangers.filter(|(_, files)| is_suspect || !own.is_subset(files)) {
-                taker.single_writer_volumes().for_each(|volume| add(taker, volume, rival));
+            for (rival, files) in &others {
+                // An empty set stands for files that aren't known.
+                let is_nested = own.is_empty() == files.is_empty() && (own.is_subset(files) || files.is_subset(&own));
+                if !(is_nested || (is_in_last_files(&taker.name) && is_in_last_files(rival))) {
+                    taker.single_writer_volumes().for_each(|volume| add(taker, volume, rival));
+                }
             }
         }
         conflicts
+    }
+
+    /// One that has only crashed still has its volumes, or [`Self::retire_rivals`] would have recorded it as stopped.
+    fn may_have_lost_volumes(&self, entry: &Entry, intent: &Intent) -> bool {
+        let is_missing = self.before.members(&entry.name).next().is_none();
+        !self.runs(&entry.name) && (is_missing || entry.is_job() || intent.stopped.contains(&entry.name))
     }
 
     /// Refuses to start a writer beside another, unless one set of files gave both the volume.
@@ -151,7 +160,7 @@ impl<'a> Rollout<'a> {
     }
 
     /// Records as stopped the ended services that lose a volume, or a repair or a reboot would bring them back.
-    pub(super) async fn retire_rivals(&self) -> Result<()> {
+    pub(in crate::engine) async fn retire_rivals(&self) -> Result<()> {
         let intent = self.change.intent().await;
         let is_due = |name: &String| {
             let entry = self.runner.revision.entries.get(name);

@@ -348,4 +348,29 @@ fn an_environment_with_only_variables_is_a_set_of_files_too() {
     sandbox.run("start").ok().stderr_has("db; orphans are left");
     sandbox.run("down --volumes").ok();
     assert_running(&sandbox, &["db"]);
+
+    sandbox.run("--env prod start").ok();
+    sandbox.write(".env.prod", "DB='unclosed");
+    sandbox.run("--env prod down").ok();
+    assert_running(&sandbox, &[]);
+}
+
+#[test]
+fn neither_a_refused_start_nor_another_folder_hides_a_deployment_whose_files_are_broken() {
+    let sandbox = Sandbox::new(Backend::BareMetal);
+    let stack = r#"
+        octoctl: {volume_path: "${PWD}/data"}
+        volumes: {db: }
+        services: {db: {<<: *stores, volumes: ["db:/data"]}}
+    "#;
+    write(&sandbox, "octo.yaml", stack);
+    sandbox.write(".env.prod", "");
+    sandbox.write("octo.test.yaml", "volumes: {db: {name: scratch}}");
+    sandbox.run("--env prod start").ok();
+    inside(&sandbox, "db", "echo row >$DATA/table");
+    sandbox.run("--env test start").exits(2);
+    sandbox.stack("services: [");
+    run_in(&sandbox, &sandbox.home(), &format!("-p {} status", sandbox.project())).ok();
+    sandbox.run("--env prod down").ok();
+    assert_running(&sandbox, &[]);
 }

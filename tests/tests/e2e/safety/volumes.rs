@@ -305,3 +305,16 @@ fn a_folder_that_another_service_binds_is_kept_on_a_host_and_on_docker() {
         sandbox.run("down --volumes").ok().says("Deleted the volume db");
     }
 }
+
+#[test]
+fn a_volume_stays_for_the_schedule_of_an_orphan_without_instances() {
+    let sandbox = Sandbox::new(Backend::BareMetal);
+    let keys = "<<: *idle, volumes: ['db:/data'], environment: {DATA: '{{.service.volumes.db}}'}";
+    let nightly = "scale: 0, octocompose: {actions: {dump: {command: ['true'], in: unit, schedule: '0 0 29 2 *'}}}";
+    write(&sandbox, "octo.yaml", &format!("volumes: {{db: }}\nservices: {{db: {{{keys}}}}}"));
+    write(&sandbox, "backup.yaml", &format!("services: {{backup: {{{keys}, {nightly}}}}}"));
+    sandbox.run("-c octo.yaml -c backup.yaml start").ok();
+    inside(&sandbox, "db", "echo row >$DATA/table");
+    sandbox.run("down --volumes").ok().says("Kept the volume db").lacks("Deleted");
+    assert_eq!(volumes(&sandbox), ["db"]);
+}

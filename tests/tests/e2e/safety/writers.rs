@@ -72,23 +72,54 @@ fn holder(service: &str, keys: &str) -> String {
     format!("volumes: {{db: }}\nservices: {{{service}: {{<<: *idle, {mount}, {keys}}}}}")
 }
 
+fn crash(sandbox: &Sandbox, service: &str) {
+    run(sandbox.program("kill").arg(&running(sandbox)[service])).ok();
+    eventually("it has ended", || sandbox.status().service(service).state != "running");
+}
+
+/// Does what autostart does after a reboot.
+fn boot(sandbox: &Sandbox) {
+    let listed = sandbox.run_bare("ls --json").ok().json();
+    sandbox.run_bare(&format!("boot {}", listed[0]["state_dir"].as_str().unwrap())).ok();
+}
+
 #[test]
 fn a_writer_that_has_lost_its_volume_does_not_come_back_at_boot() {
     let sandbox = Sandbox::new(Backend::BareMetal);
     write(&sandbox, "octo.yaml", &holder("old", ""));
     write(&sandbox, "other.yaml", &holder("new", ""));
-    let crash = |service: &str| {
-        run(sandbox.program("kill").arg(&running(&sandbox)[service])).ok();
-        eventually("it has ended", || sandbox.status().service(service).state != "running");
-    };
     sandbox.run("start").ok();
-    crash("old");
+    crash(&sandbox, "old");
     sandbox.run("-c other.yaml start").ok().stderr_has("old doesn't run, and stays stopped");
     sandbox.run("restart old").exits(2).stderr_has("while new still does");
-    crash("new");
-    let listed = sandbox.run_bare("ls --json").ok().json();
-    sandbox.run_bare(&format!("boot {}", listed[0]["state_dir"].as_str().unwrap())).ok();
+    crash(&sandbox, "new");
+    boot(&sandbox);
     assert_running(&sandbox, &["new"]);
+
+    crash(&sandbox, "new");
+    sandbox.run("restart old").ok().stderr_has("new doesn't run, and stays stopped");
+    crash(&sandbox, "old");
+    boot(&sandbox);
+    assert_running(&sandbox, &["old"]);
+}
+
+#[test]
+fn services_of_one_file_share_their_volume_whichever_environment_started_them() {
+    let sandbox = Sandbox::new(Backend::BareMetal);
+    let keys = "<<: *idle, volumes: ['db:/data'], environment: {DATA: '{{.service.volumes.db}}'}";
+    write(&sandbox, "octo.yaml", &format!("volumes: {{db: }}\nservices: {{app: {{{keys}}}, worker: {{{keys}}}}}"));
+    sandbox.write(".env.prod", "");
+    sandbox.write(".env.debug", "");
+    sandbox.run("--env prod start").ok();
+    sandbox.run("--env debug start app").ok();
+    crash(&sandbox, "app");
+    crash(&sandbox, "worker");
+    boot(&sandbox);
+    assert_running(&sandbox, &["app", "worker"]);
+    for line in ["stop", "restart", "stop app", "--env debug start app"] {
+        sandbox.run(line).ok();
+    }
+    assert_running(&sandbox, &["app", "worker"]);
 }
 
 #[test]
