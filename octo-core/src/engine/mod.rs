@@ -55,6 +55,7 @@ mod tool;
 mod tracker;
 mod upgrade;
 mod validate;
+mod volume_names;
 mod volumes;
 
 use std::path::{Path, PathBuf};

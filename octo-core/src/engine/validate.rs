@@ -4,10 +4,11 @@ use std::collections::BTreeSet;
 use std::path::Path;
 
 use super::deployment::Target;
+use super::volume_names::confused_volumes;
 use super::{Project, isolation};
 use crate::checks::{self, BuiltIn};
 use crate::deferred::{self, MASK, Value};
-use crate::model::{Map, Port, Protocol, Service, Stack};
+use crate::model::{Port, Protocol, Service, Stack};
 use crate::operator::{Finding, Layout, Severity};
 use crate::{Error, Result};
 
@@ -68,22 +69,6 @@ impl Project {
         }
         Error::all(errors)
     }
-}
-
-/// The volumes of `services` that the files keep apart, and that the backend would make one.
-fn confused_volumes(stack: &Stack, services: &[&str], target: &Target) -> Vec<Finding> {
-    let mounts = services.iter().flat_map(|name| &stack.services[*name].volumes);
-    let mut first_by_name = Map::new();
-    let mut findings = Map::new();
-    for volume in mounts.filter_map(|mount| stack.volumes.get_key_value(mount.named_volume()?)) {
-        let first = *first_by_name.entry(target.volume_name(volume)).or_insert(volume);
-        if target.confuses(first, volume) {
-            let operator = &target.placement.names[0];
-            let message = format!("the volumes `{}` and `{}` would be one on {operator}", first.0, volume.0);
-            findings.insert(volume.0.clone(), Finding::error(&["volumes", volume.0], message, "rename one of them"));
-        }
-    }
-    findings.into_values().collect()
 }
 
 /// A check that this process would run could probe its network on the author's behalf.
