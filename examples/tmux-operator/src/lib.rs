@@ -198,6 +198,9 @@ impl Server {
 }
 
 /// The shell around a unit outlives its stop signal, stores its status, and stamps each line with the time.
+///
+/// Signals are ignored from the start, or a quick unit's `kill 0` could end the reader of its output. The unit's side
+/// catches them instead, so that its program gets the defaults.
 fn script(unit: &UnitSpec) -> String {
     let quote = |word: &str| format!("'{}' ", word.replace('\'', r"'\''"));
     let dir = quote(&unit.dir.join(unit.service.working_dir.as_deref().unwrap_or(Path::new(""))).to_string_lossy());
@@ -205,9 +208,8 @@ fn script(unit: &UnitSpec) -> String {
     let words: String = variables.chain(unit.service.argv()).map(|word| quote(&word)).collect();
     format!(
         r#"here=${{0%/*}} signals='INT QUIT TERM USR1 USR2'
-trap : $signals
+trap '' $signals
 {{ trap : $signals; (cd {dir} && exec env -i {words} 2>&1) </dev/null; echo $? >"$here/status"; kill 0; }} | {{
-  trap '' $signals
   while IFS= read -r line || [ -n "$line" ]; do
     printf '%s %s\n' "$(date +%s%N)" "$line" >>"$here/log"
     printf '%s\n' "$line"
