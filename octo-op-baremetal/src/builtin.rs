@@ -3,8 +3,7 @@
 use std::time::Duration;
 
 use futures::stream::{self, BoxStream, StreamExt};
-use octo_core::model::Volume;
-use octo_core::model::{Restart, Stack};
+use octo_core::model::{Restart, Stack, Volume};
 use octo_core::operator::{
     Capabilities, Command, Destination, Finding, Identity, InstanceRef, Io, KeyLimit, Layout, LogOptions, LogStream,
     Operator, Removal, Stray, Unit, UnitSpec,

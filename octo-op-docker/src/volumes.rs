@@ -23,12 +23,17 @@ pub(crate) fn name(volume: &Volume, replica: u32) -> String {
     }
 }
 
+/// Undoes [`name`], if this ends in a replica's number.
+fn without_replica(name: &str) -> Option<&str> {
+    let (stem, number) = name.rsplit_once('-')?;
+    number.parse::<u32>().is_ok().then_some(stem)
+}
+
 /// The key of a `per_replica` volume of which some replica's has the name of `volume`.
 pub(crate) fn replicated_as<'a>(volume: &Volume, volumes: &'a Map<Volume>) -> Option<&'a String> {
-    let (stem, number) = volume.name.rsplit_once('-').filter(|_| !volume.external)?;
-    number.parse::<u32>().ok()?;
+    let stem = without_replica(&volume.name).filter(|_| !volume.external && !volume.octocompose.per_replica)?;
     let is_source = |other: &Volume| other.octocompose.per_replica && !other.external && other.name == stem;
-    volumes.iter().find(|(_, other)| is_source(other) && !volume.octocompose.per_replica).map(|(key, _)| key)
+    volumes.iter().find(|(_, other)| is_source(other)).map(|(key, _)| key)
 }
 
 impl Project {
@@ -131,8 +136,7 @@ impl Project {
     /// Deletes the project's own volumes that `volume` names.
     pub async fn remove_named(&self, key: &str, volume: &Volume) -> Result<Removal> {
         let is_replicas = |existing: &Existing| {
-            let number = existing.name.strip_prefix(&volume.name).and_then(|rest| rest.strip_prefix('-'));
-            number.is_some_and(|number| number.parse::<u32>().is_ok())
+            without_replica(&existing.name) == Some(&volume.name)
                 && existing.labels.get(labels::VOLUME).is_some_and(|own| own == key)
         };
         let mut named = self.volumes_with(labels::PROJECT).await?;

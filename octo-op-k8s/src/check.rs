@@ -268,7 +268,7 @@ impl Review<'_> {
         for (position, mount) in service.volumes.iter().enumerate() {
             let (key, target) = (format!("volumes.{position}"), &mount.target);
             let volume = mount.named_volume().and_then(|key| self.stack.volumes.get(key));
-            match (mount.kind.unwrap_or_default(), bound::source(mount), volume) {
+            match (mount.kind.unwrap_or_default(), mount.bound_path(), volume) {
                 (_, Some(source), _) => match bound::read(self.scope, source) {
                     Err(error) => self.failed(name, &key, &error),
                     Ok(_) if !mount.read_only => {

@@ -44,6 +44,15 @@ impl Snapshot {
         self.all_of(service).iter().filter(|seen| seen.unit.identity.role.is_member())
     }
 
+    pub fn has_members(&self, service: &str) -> bool {
+        self.members(service).next().is_some()
+    }
+
+    /// Whether `service` has a member that no other tool started.
+    pub fn has_own_member(&self, service: &str) -> bool {
+        self.members(service).any(|seen| !seen.unit.foreign)
+    }
+
     pub fn find(&self, target: &str, unit: &Identity) -> Option<&Unit> {
         let same = |seen: &&Seen| seen.target == target && seen.unit.identity.name == unit.name;
         self.all_of(&unit.service).iter().find(same).map(|seen| &seen.unit)

@@ -82,8 +82,6 @@ impl Engine {
             let is_meant = |top: &Choice| record.selection.admits(source, &environment, &top.keys);
             guess.as_ref().is_none_or(|name| *name == record.project) && record.targets.get("").is_some_and(is_meant)
         });
-        let has_no_files = source.files.is_empty() && origin.files.is_empty();
-        let is_named_alone = given_name.is_some() && has_no_files;
         if records.iter().any(|(_, record)| !record.is_down) {
             records.retain(|(_, record)| !record.is_down);
         }
@@ -94,7 +92,8 @@ impl Engine {
                  variable; if you mean it, give its -p, and leave those out or unset them",
             )),
             [(dir, _)] => {
-                if is_named_alone {
+                let has_no_files = source.files.is_empty() && origin.files.is_empty();
+                if given_name.is_some() && has_no_files {
                     return self.reopen(dir).await;
                 }
                 self.reporter

@@ -76,7 +76,7 @@ impl Provenance<'_> {
 
     /// Whether anything of `service` is deployed.
     pub fn exists(&self, service: &str) -> bool {
-        self.snapshot.members(service).next().is_some() || self.is_only_scheduled(service)
+        self.snapshot.has_members(service) || self.is_only_scheduled(service)
     }
 
     /// Whether `service` has schedules and no instances, as an `external` database with a nightly backup has.

@@ -46,7 +46,7 @@ impl Project {
         let mut orphans = Map::new();
         for name in found.into_iter().filter(|name| !declares(name)) {
             let (exists, origin) = (provenance.exists(name), provenance.of(name));
-            let has_own_unit = provenance.snapshot.members(name).any(|seen| !seen.unit.foreign);
+            let has_own_unit = provenance.snapshot.has_own_member(name);
             let has_left = caller.has_files_of(&origin) && (has_own_unit || provenance.is_only_scheduled(name));
             // Another tool may have started it again since its `down`.
             if evicts || (provenance.intent.removed.contains(name) && !exists) {

@@ -255,7 +255,7 @@ impl Project {
                 runner.target(entry)?.operator.begin(&[runner.spec(entry, &runner.member(entry, 0)?)?]).await?;
             }
             if deployment.recorded().is_none() {
-                deployment.remember_attempt()?;
+                deployment.remember(|_| true)?;
             }
             // A one-off may be the first to put data into a volume.
             if intent.revisions.is_empty() {

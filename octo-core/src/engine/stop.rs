@@ -233,7 +233,7 @@ impl Deployment {
                 order::closure(restarts.clone(), followers)
             };
             // One that never started must still wait for what it depends on.
-            let unstarted = restarts.iter().filter(|name| snapshot.members(name).next().is_none()).cloned();
+            let unstarted = restarts.iter().filter(|name| !snapshot.has_members(name)).cloned();
             scope.extend(order::closure(unstarted, |name| {
                 revision.entries.get(name).into_iter().flat_map(|entry| entry.service.depends_on.keys().cloned())
             }));

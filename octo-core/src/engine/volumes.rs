@@ -14,7 +14,7 @@ use super::revision::{Entry, Revision};
 use super::state::Intent;
 use super::volume_names::{Use, uses, uses_in};
 use super::{Deployment, DownOptions, Kept, TakenDown};
-use crate::model::{Map, Mount, MountKind, Service, Volume};
+use crate::model::{Map, Mount, Service, Volume};
 use crate::operator::{AnonymousVolume, Layout, Removal};
 use crate::{Error, ErrorKind, Result, files};
 
@@ -36,8 +36,7 @@ impl Target {
     /// Whether `service` binds the folder of the volume `key`, or something in it.
     fn is_bound_by(&self, key: &str, service: &Service) -> bool {
         let Layout::Host { volumes, .. } = &self.placement.layout else { return false };
-        let binds = service.volumes.iter().filter(|mount| mount.kind == Some(MountKind::Bind));
-        binds.filter_map(|mount| mount.source.as_ref()).any(|source| Path::new(source).starts_with(volumes.join(key)))
+        service.volumes.iter().filter_map(Mount::bound_path).any(|path| Path::new(path).starts_with(volumes.join(key)))
     }
 
     /// The keys of its named volumes that hold something.

@@ -142,6 +142,11 @@ impl Mount {
         self.kind == Some(MountKind::Bind) && !self.read_only
     }
 
+    /// The path of the host that this binds, if it binds one.
+    pub fn bound_path(&self) -> Option<&str> {
+        self.source.as_deref().filter(|_| self.kind == Some(MountKind::Bind))
+    }
+
     /// The key of the named volume that this mounts, if it mounts one.
     pub fn named_volume(&self) -> Option<&str> {
         self.source.as_deref().filter(|_| self.kind.unwrap_or_default() == MountKind::Volume)

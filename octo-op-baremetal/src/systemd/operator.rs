@@ -4,8 +4,7 @@ use std::collections::HashMap;
 use std::path::PathBuf;
 
 use futures::stream::BoxStream;
-use octo_core::model::Stack;
-use octo_core::model::Volume;
+use octo_core::model::{Stack, Volume};
 use octo_core::operator::{
     Capabilities, Command, Context, Destination, Finding, Identity, Instance, InstanceRef, Io, Layout, LogOptions,
     LogStream, Operator, Removal, State, Stray, Unit, UnitSpec,

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use base64::Engine as _;
 use base64::engine::general_purpose::STANDARD;
-use octo_core::model::{Map, Mount, MountKind};
+use octo_core::model::{Map, Mount};
 use octo_core::operator::UnitSpec;
 use octo_core::{Error, Result};
 use serde::{Deserialize, Serialize};
@@ -47,12 +47,8 @@ impl BoundFile {
     }
 }
 
-pub(crate) fn source(mount: &Mount) -> Option<&str> {
-    mount.source.as_deref().filter(|_| mount.kind == Some(MountKind::Bind))
-}
-
 pub(crate) fn sources(unit: &UnitSpec) -> impl Iterator<Item = &str> {
-    members(unit).flat_map(|member| &member.service.volumes).filter_map(source)
+    members(unit).flat_map(|member| &member.service.volumes).filter_map(Mount::bound_path)
 }
 
 pub(crate) fn read_all(scope: &Scope, unit: &UnitSpec) -> Result<Bound> {
@@ -101,7 +97,9 @@ pub(crate) fn read(scope: &Scope, source: &str) -> Result<Vec<BoundFile>> {
         };
         let found = path.metadata().map_err(unreadable)?;
         // In a container such a link leads nowhere. Here it would send the cluster a file that nobody named.
-        if !path.canonicalize().map_err(unreadable)?.starts_with(root.canonicalize().map_err(unreadable)?) {
+        if path.is_symlink()
+            && !path.canonicalize().map_err(unreadable)?.starts_with(root.canonicalize().map_err(unreadable)?)
+        {
             let hint = "remove the link; to copy what it leads to, bind that too";
             return Err(refuse(&format!("but {} is a link that leads out of it", path.display()), hint));
         }

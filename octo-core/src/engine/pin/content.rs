@@ -7,7 +7,7 @@ use std::path::Path;
 
 use sha2::{Digest, Sha256};
 
-use crate::model::{Map, MountKind, Service};
+use crate::model::{Map, Mount, Service};
 use crate::{Error, Result};
 
 const LARGEST_MOUNTED: u64 = 16 << 20;
@@ -27,8 +27,8 @@ pub(in crate::engine) fn read_mounted(path: &Path) -> Result<Vec<u8>> {
 
 /// A hash of each of the service's `inputs` and, if its operator `copies` them, of each bound path.
 pub(super) fn inputs(service: &Service, copies: bool) -> Result<Map<String>> {
-    let bound = service.volumes.iter().filter(|mount| copies && mount.kind == Some(MountKind::Bind));
-    let bound = bound.filter_map(|mount| mount.source.as_deref()).map(Path::new).filter(|path| path.exists());
+    let bound = service.volumes.iter().filter_map(Mount::bound_path).map(Path::new);
+    let bound = bound.filter(|path| copies && path.exists());
     let hash = |path: &Path| {
         let mut hasher = Sha256::new();
         add(&mut hasher, path, true).map_err(|cause| {

@@ -28,9 +28,8 @@ impl Deployment {
         snapshot: &Snapshot,
         revision: Option<&Revision>,
     ) -> BTreeSet<u16> {
-        let entry = revision
-            .and_then(|revision| revision.entries.get(service))
-            .filter(|_| snapshot.members(service).next().is_some());
+        let entry =
+            revision.and_then(|revision| revision.entries.get(service)).filter(|_| snapshot.has_members(service));
         let fronted =
             entry.and_then(|entry| Some(self.0.targets.get(entry.target())?.placement.front_ports(&entry.service)));
         snapshot

@@ -99,7 +99,8 @@ impl<'a> Rollout<'a> {
         let others: BTreeMap<_, _> = others.map(|name| (name, provenance.of(name).files)).collect();
         let inactive: BTreeSet<&String> = revision.stack.inactive.iter().collect();
         let is_in_last_files = |name: &String| revision.entries.contains_key(name) && !inactive.contains(name);
-        for (_, taker) in self.starting().filter(|(_, entry)| self.may_have_lost_volumes(entry, intent)) {
+        let writers = self.starting().filter(|(_, entry)| entry.single_writer_volumes().next().is_some());
+        for (_, taker) in writers.filter(|(_, entry)| self.may_have_lost_volumes(entry, intent)) {
             let own = provenance.of(&taker.name).files;
             for (rival, files) in &others {
                 // An empty set stands for files that aren't known.
@@ -114,7 +115,7 @@ impl<'a> Rollout<'a> {
 
     /// One that has only crashed still has its volumes, or [`Self::retire_rivals`] would have recorded it as stopped.
     fn may_have_lost_volumes(&self, entry: &Entry, intent: &Intent) -> bool {
-        let is_missing = self.before.members(&entry.name).next().is_none();
+        let is_missing = !self.before.has_members(&entry.name);
         !self.runs(&entry.name) && (is_missing || entry.is_job() || intent.stopped.contains(&entry.name))
     }
 
@@ -155,7 +156,7 @@ impl<'a> Rollout<'a> {
         let Some(entry) = self.runner.revision.entries.get(service) else { return false };
         let is_engine = |target: &Target| target.placement.capabilities.images && !target.has_workloads();
         entry.service.restart_policy() == Restart::Always
-            && self.before.members(service).next().is_some()
+            && self.before.has_members(service)
             && self.runner.target(entry).is_ok_and(is_engine)
     }
 

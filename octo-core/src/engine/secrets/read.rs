@@ -102,7 +102,7 @@ impl Reading<'_> {
         at_risk.retain(|volume| older_data.as_ref().is_none_or(|older| older.contains(volume)));
         // A bound folder may hold anything, so only a unit that has outlived the whole store shows a loss there.
         let snapshot = if older_data.is_none() { Some(deployment.snapshot().await?) } else { None };
-        let has_own_unit = |user: &str| snapshot.iter().flat_map(|it| it.members(user)).any(|seen| !seen.unit.foreign);
+        let has_own_unit = |user: &str| snapshot.as_ref().is_some_and(|snapshot| snapshot.has_own_member(user));
         if at_risk.is_empty() && !stack.services.keys().any(|user| has_own_unit(user)) {
             return Ok(());
         }

@@ -3,7 +3,9 @@
 use std::io::Read;
 use std::net::{TcpListener, TcpStream, UdpSocket};
 
-use octo_tests::{Backend, OUTER_ADDRESS, Sandbox, eventually, free_port, http, in_own_network, lab, on_every_backend};
+use octo_tests::{
+    Backend, OUTER_ADDRESS, Sandbox, eventually, eventually_ok, free_port, http, in_own_network, lab, on_every_backend,
+};
 
 use super::write;
 use crate::everywhere::inside;
@@ -79,12 +81,8 @@ fn the_front_passes_no_remote_client_off_as_local() {
     service.set_nonblocking(true).unwrap();
     for (host, is_local) in [("127.0.0.1", true), (OUTER_ADDRESS, false)] {
         let _client = TcpStream::connect((host, 5432)).unwrap();
-        let mut peer = None;
-        eventually("the front has passed the client on", || {
-            peer = service.accept().ok().map(|(_, peer)| peer);
-            peer.is_some()
-        });
-        assert_eq!(peer.unwrap().ip().is_loopback(), is_local, "{host}");
+        let (_, peer) = eventually_ok("the front has passed the client on", || service.accept());
+        assert_eq!(peer.ip().is_loopback(), is_local, "{host}");
     }
 }
 

@@ -147,6 +147,15 @@ fn an_anonymous_docker_volume_has_one_writer_under_start_first() {
     assert_took_turns(&sandbox, "db", 2);
 }
 
+/// Writes a stack whose writer `db` has these further keys, and gives its image, which the registry lacks.
+fn write_with_late_image(sandbox: &Sandbox, keys: &str) -> String {
+    let image = format!("{}/{}:late", lab::registry(), sandbox.project());
+    let keys = format!("volumes: ['db:/data'], environment: {{DATA: /data}}, {keys}");
+    sandbox
+        .stack(&format!("volumes: {{db: }}\nservices: {{db: {{{}, {keys}}}}}", writer().replace("@BUSYBOX@", &image)));
+    image
+}
+
 fn push_busybox_as(image: &str) {
     lab::docker(&["tag", &lab::busybox(), image]).ok();
     let pushed = lab::docker(&["push", image]);
@@ -157,11 +166,8 @@ fn push_busybox_as(image: &str) {
 #[test]
 fn a_retry_on_kubernetes_waits_for_the_pod_that_it_replaces() {
     let sandbox = Sandbox::new(Backend::Kubernetes);
-    let image = format!("{}/{}:late", lab::registry(), sandbox.project());
     // While the hook runs, the pod writes and doesn't count as started.
-    let keys = "volumes: ['db:/data'], environment: {DATA: /data}, post_start: [{command: [sleep, '6']}]";
-    sandbox
-        .stack(&format!("volumes: {{db: }}\nservices: {{db: {{{}, {keys}}}}}", writer().replace("@BUSYBOX@", &image)));
+    let image = write_with_late_image(&sandbox, "post_start: [{command: [sleep, '6']}]");
     sandbox.run("start").exits(1);
 
     push_busybox_as(&image);
@@ -174,10 +180,7 @@ fn a_retry_on_kubernetes_waits_for_the_pod_that_it_replaces() {
 #[test]
 fn a_retry_on_kubernetes_is_not_failed_by_the_pod_that_it_replaces() {
     let sandbox = Sandbox::new(Backend::Kubernetes);
-    let image = format!("{}/{}:late", lab::registry(), sandbox.project());
-    let keys = "volumes: ['db:/data'], environment: {DATA: /data}";
-    sandbox
-        .stack(&format!("volumes: {{db: }}\nservices: {{db: {{{}, {keys}}}}}", writer().replace("@BUSYBOX@", &image)));
+    let image = write_with_late_image(&sandbox, "");
     sandbox.run("start").exits(1).stderr_has("can't start");
 
     // A pause prolongs the moment in which the cluster has seen the retry, and has yet to delete the old pod.
