@@ -1,11 +1,12 @@
 //! Finding, recognising and signalling the host's processes.
 
 use std::collections::HashMap;
-use std::ffi::CStr;
+use std::ffi::{CStr, OsStr};
 use std::fs;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
+use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 
 use nix::errno::Errno;
@@ -154,23 +155,35 @@ pub fn has_ended(pid: i32) -> bool {
     Stat::of(pid).is_none_or(|stat| stat.has_ended)
 }
 
-/// What a keeper still runs whose folder, which was at `dir`, has been deleted.
+/// What a keeper still runs that was started in `dir`, and whose folder has since been deleted or moved.
 pub fn children_of_lost_keeper(dir: &Path) -> Vec<i32> {
-    // The kernel names a working folder without links, and adds these words once it is deleted.
-    let resolve = |above: &Path| Some(above.canonicalize().ok()?.join(dir.strip_prefix(above).ok()?));
-    let mut deleted = dir.ancestors().skip(1).find_map(resolve).unwrap_or_default().into_os_string();
-    deleted.push(" (deleted)");
-    let works_there = |pid: &i32| fs::read_link(format!("/proc/{pid}/cwd")).is_ok_and(|cwd| cwd == deleted);
     let is_supervisor = |pid: &i32| {
         let name = fs::read_to_string(format!("/proc/{pid}/comm")).unwrap_or_default();
         [KEEPER, GUARDIAN].iter().any(|own| own.to_bytes() == name.trim_end().as_bytes())
     };
-    let supervisors: Vec<i32> = pids().filter(works_there).filter(is_supervisor).collect();
+    let wanted = without_links(dir);
+    let was_started_there = |pid: &i32| {
+        let words = fs::read(format!("/proc/{pid}/cmdline")).unwrap_or_default();
+        // The launcher gives its flag, and then the folder.
+        let given = words.split(|byte| *byte == 0).nth(2);
+        given.is_some_and(|given| without_links(OsStr::from_bytes(given).as_ref()) == wanted)
+    };
+    let inode = |path: &Path| path.metadata().ok().map(|found| (found.dev(), found.ino()));
+    let works_elsewhere =
+        |pid: &i32| inode(format!("/proc/{pid}/cwd").as_ref()).is_some_and(|own| Some(own) != inode(dir));
+    let supervisors: Vec<i32> =
+        pids().filter(is_supervisor).filter(was_started_there).filter(works_elsewhere).collect();
     if supervisors.is_empty() {
         return vec![];
     }
     let is_child = |pid: &i32| Stat::of(*pid).is_some_and(|stat| supervisors.contains(&stat.parent));
     pids().filter(|pid| !supervisors.contains(pid)).filter(is_child).collect()
+}
+
+/// `path` with the links followed in as much of it as exists.
+fn without_links(path: &Path) -> PathBuf {
+    let resolve = |above: &Path| Some(above.canonicalize().ok()?.join(path.strip_prefix(above).ok()?));
+    path.ancestors().find_map(resolve).unwrap_or_else(|| path.to_owned())
 }
 
 /// The processes of the unit that `pid` belongs to.

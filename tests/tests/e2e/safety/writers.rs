@@ -205,23 +205,25 @@ const DB: &str = "octoctl: {volume_path: data}\nvolumes: {db: }\nservices: {db: 
 
 #[test]
 fn nothing_starts_beside_the_processes_of_a_lost_state_folder() {
-    assert_lost_state_is_noticed(DB);
+    assert_lost_state_is_noticed(DB, "rm -r state");
 }
 
 /// A keeper that has outlived an upgrade may not tag what it starts.
 #[test]
 fn nothing_starts_beside_the_untagged_processes_of_a_lost_state_folder() {
     let untagged = "<<: *stores, entrypoint: [prlimit, --rttime=unlimited]";
-    assert_lost_state_is_noticed(&DB.replace("<<: *stores", untagged));
+    for loss in ["rm -r state", "mv state moved"] {
+        assert_lost_state_is_noticed(&DB.replace("<<: *stores", untagged), loss);
+    }
 }
 
-fn assert_lost_state_is_noticed(stack: &str) {
+fn assert_lost_state_is_noticed(stack: &str, loss: &str) {
     let sandbox = Sandbox::new(Backend::BareMetal);
     write(&sandbox, "octo.yaml", stack);
     sandbox.run("start").ok();
     let table = inside(&sandbox, "db", "echo row >$DATA/table; echo $DATA/table").concat();
     let before = running(&sandbox);
-    std::fs::remove_dir_all(sandbox.state_dir()).unwrap();
+    run(sandbox.program("sh").args(["-c", loss]).current_dir(sandbox.state_dir().parent().unwrap())).ok();
 
     sandbox.run("down --volumes").exits(1).stderr_has("still run");
     assert!(Path::new(&table).exists());
