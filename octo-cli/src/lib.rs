@@ -55,6 +55,7 @@ impl Octoctl {
         let cli = Cli::from_process();
         let environment = Environment::from_process();
         let console = Console::new(cli.global.level(), &environment);
+        console.show_diagnostics();
         let status = self.run(cli, host, environment, &console).unwrap_or_else(|error| {
             console.error(&error);
             exit_status(&error)
@@ -78,7 +79,7 @@ impl Octoctl {
         let runtime = runtime.map_err(|cause| Error::failed(format!("can't start a thread: {cause}")))?;
         let status = runtime.block_on(async {
             let source = cli.global.source(&environment)?;
-            let engine = host.equip(Engine::new(environment)?);
+            let engine = host.equip(Engine::new(environment)?).with_all_operators();
             let engine = engine.with_reporter(console.reporter()).with_prompter(console.clone());
             let engine = self.additions.into_iter().fold(engine, |engine, add| add(engine));
             Session { engine, source, console: console.clone() }.run(cli.command).await

@@ -29,6 +29,8 @@ pub enum ErrorKind {
     NotFound,
     /// Another command is changing the deployment.
     Locked,
+    /// The deployment or the files have changed since the plan was made. Nothing was changed.
+    Outdated,
     /// Stored state can't be read or written.
     State,
     /// The caller cancelled the work.
@@ -36,6 +38,19 @@ pub enum ErrorKind {
     /// The work was tried and failed.
     #[serde(other)]
     Failed,
+}
+
+/// What a change that ended in an error has left behind.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum Aftermath {
+    /// No service was touched.
+    Untouched,
+    /// Every service that was changed runs its earlier version again.
+    RolledBack,
+    /// Some of the change was made and not undone.
+    Unfinished,
 }
 
 /// A position in one of the user's files.
@@ -94,6 +109,17 @@ struct Parts {
     details: Vec<String>,
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     others: Vec<Error>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    aftermath: Option<Aftermath>,
+    /// The key of `octoctl` that an operator finds fault with.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    key: Option<String>,
+    /// Who has the lock, as given to [`Store::lock`](crate::store::Store::lock).
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    holder: Option<String>,
+    /// A budget is spent, so all that follows gives this error again.
+    #[serde(skip)]
+    is_overdraft: bool,
 }
 
 macro_rules! constructors {
@@ -109,7 +135,18 @@ impl Error {
     /// An error with only a message: lower case, no full stop.
     pub fn new(kind: ErrorKind, message: impl fmt::Display) -> Self {
         let message = message.to_string();
-        Self(Arc::new(Parts { kind, message, place: None, hint: None, details: vec![], others: vec![] }))
+        Self(Arc::new(Parts {
+            kind,
+            message,
+            place: None,
+            hint: None,
+            details: vec![],
+            others: vec![],
+            aftermath: None,
+            key: None,
+            holder: None,
+            is_overdraft: false,
+        }))
     }
 
     constructors!(config => Config, usage => Usage, untrusted => Untrusted, unavailable => Unavailable,
@@ -244,6 +281,53 @@ impl Error {
         lines.extend(hint.iter().map(|hint| format!("  hint: {hint}")));
         lines.extend(others.iter().map(|other| format!("\n{}", other.render(level, colour))));
         lines.join("\n")
+    }
+
+    /// The error for a lock that `holder` has.
+    pub fn locked(holder: &str) -> Self {
+        Self::new(ErrorKind::Locked, format!("another command is changing this stack: {holder}"))
+            .with_hint("wait for it to end; the lock goes with it, even if it is killed")
+            .edit(|parts| parts.holder = Some(holder.to_owned()))
+    }
+
+    pub(crate) fn overdraft(message: &str) -> Self {
+        Self::config(message).edit(|parts| parts.is_overdraft = true)
+    }
+
+    pub(crate) fn is_overdraft(&self) -> bool {
+        self.0.is_overdraft
+    }
+
+    pub(crate) fn holder(&self) -> Option<&str> {
+        self.0.holder.as_deref()
+    }
+
+    /// Names the operator's key of `octoctl` that is at fault, so that the engine finds its file and line.
+    #[must_use]
+    pub fn about_key(self, key: &str) -> Self {
+        self.edit(|parts| parts.key = Some(key.to_owned()))
+    }
+
+    /// See [`Error::about_key`].
+    pub fn key(&self) -> Option<&str> {
+        self.0.key.as_deref()
+    }
+
+    /// What the change has left behind. Only the errors of methods that change a deployment have it.
+    pub fn aftermath(&self) -> Option<Aftermath> {
+        self.0.aftermath
+    }
+
+    #[must_use]
+    pub(crate) fn leaving(self, aftermath: Aftermath) -> Self {
+        self.edit(|parts| parts.aftermath = Some(aftermath))
+    }
+
+    /// Adds `hint` after the one that it has.
+    #[must_use]
+    pub(crate) fn and_hint(self, hint: impl fmt::Display) -> Self {
+        let both = self.hint().map_or_else(|| hint.to_string(), |own| format!("{own}; {hint}"));
+        self.with_hint(both)
     }
 }
 

@@ -5,27 +5,11 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
+pub use crate::model::EventKind;
 use crate::model::words;
 use crate::{Error, Timestamp};
 
 words! {
-    /// What an [`Event`] tells.
-    pub enum EventKind {
-        Started = "started",
-        Stopped = "stopped",
-        Removed = "removed",
-        Completed = "completed",
-        Crashed = "crashed",
-        Restarted = "restarted",
-        Healthy = "healthy",
-        Unhealthy = "unhealthy",
-        Updated = "updated",
-        Failed = "failed",
-        RolledBack = "rolled-back",
-        Drifted = "drifted",
-        Repaired = "repaired",
-        Action = "action",
-    }
 
     /// What a service is going through during a change.
     pub enum Phase {
@@ -61,6 +45,45 @@ pub struct Event {
     pub message: String,
 }
 
+/// What a service waits for during a change.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+#[non_exhaustive]
+pub enum Wait {
+    /// This service, which it depends on, to start or be ready.
+    Dependency(String),
+    /// This service, which depends on it, to stop.
+    Dependant(String),
+    /// The `init` steps of this service.
+    Migration(String),
+    /// A step of this service that an earlier command began.
+    EarlierStep(String),
+    /// This service to give up a port, an address, a name or a volume.
+    Handover(String),
+    /// The `rotate` actions of this service.
+    Rotation(String),
+    /// This target to answer. The top-level operator has no name.
+    Target(String),
+    /// `update_config.delay` to pass.
+    Delay,
+}
+
+impl fmt::Display for Wait {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Dependency(service) => write!(f, "for {service}"),
+            Self::Dependant(service) => write!(f, "for {service} to stop"),
+            Self::Migration(service) => write!(f, "for the init steps of {service}"),
+            Self::EarlierStep(service) => write!(f, "for a step of {service} that an earlier command began"),
+            Self::Handover(service) => write!(f, "for {service} to make way"),
+            Self::Rotation(service) => write!(f, "for {service} to take the new secret"),
+            Self::Target(target) if target.is_empty() => f.write_str("for the backend to answer"),
+            Self::Target(target) => write!(f, "for the target `{target}` to answer"),
+            Self::Delay => f.write_str("between two batches"),
+        }
+    }
+}
+
 /// News of work under way.
 #[derive(Clone, Debug)]
 #[non_exhaustive]
@@ -76,6 +99,8 @@ pub enum Progress {
         phase: Phase,
         /// More about it, or nothing.
         detail: String,
+        /// In [`Phase::Waiting`], what it waits for.
+        wait: Option<Wait>,
     },
     /// Bytes are being downloaded or uploaded.
     #[non_exhaustive]
@@ -136,7 +161,17 @@ impl Reporter {
     }
 
     pub(crate) fn phase(&self, service: &str, phase: Phase, detail: impl fmt::Display) {
-        self.send(Progress::Service { name: service.to_owned(), phase, detail: detail.to_string() });
+        self.send(Progress::Service { name: service.to_owned(), phase, detail: detail.to_string(), wait: None });
+    }
+
+    pub(crate) fn waiting(&self, service: &str, wait: &Wait) {
+        let name = service.to_owned();
+        self.send(Progress::Service {
+            name,
+            phase: Phase::Waiting,
+            detail: wait.to_string(),
+            wait: Some(wait.clone()),
+        });
     }
 }
 

@@ -4,6 +4,7 @@ pub mod checks;
 pub mod config;
 mod cron;
 pub mod deferred;
+mod drive;
 pub mod engine;
 mod environment;
 mod error;
@@ -11,7 +12,10 @@ pub mod event;
 pub mod files;
 pub mod model;
 pub mod operator;
+mod plan;
 pub mod plugin;
+mod revision;
+mod state;
 pub mod store;
 #[cfg(any(test, feature = "testing"))]
 pub mod testing;
@@ -21,7 +25,7 @@ pub use async_trait::async_trait;
 pub use config::{Source, StackFile};
 pub use engine::{Deployment, Engine, Project};
 pub use environment::Environment;
-pub use error::{Error, ErrorKind, Place, Result};
+pub use error::{Aftermath, Error, ErrorKind, Place, Result};
 pub use jiff::Timestamp;
 
 /// Locks a mutex whose data stays valid even if a holder panicked.

@@ -6,7 +6,7 @@ use std::path::PathBuf;
 
 use async_trait::async_trait;
 
-use crate::{Error, ErrorKind, Result, files};
+use crate::{Error, Result, files};
 
 /// Private, named byte strings, and a lock. All content may be secret.
 ///
@@ -38,14 +38,6 @@ pub trait Lock: Send + Sync {
     /// Returns if the lock is lost, as a lease is that can't be renewed. The change is then cancelled.
     async fn lost(&self) {
         std::future::pending().await
-    }
-}
-
-impl Error {
-    /// The error for a lock that `holder` has.
-    pub fn locked(holder: &str) -> Self {
-        Self::new(ErrorKind::Locked, format!("another command is changing this stack: {holder}"))
-            .with_hint("wait for it to end; the lock goes with it, even if it is killed")
     }
 }
 

@@ -71,3 +71,17 @@ pub fn dns_label(name: &str) -> String {
         long => format!("{}-{}", long[..54].trim_end_matches('-'), &sha256(name)[..8]),
     }
 }
+
+/// Whether `name` is safe in paths, labels and host names.
+pub(crate) fn is_name(name: &str) -> bool {
+    let fits = |byte: u8| byte.is_ascii_alphanumeric() || b"._-".contains(&byte);
+    (1..=128).contains(&name.len()) && name.bytes().all(fits) && !name.starts_with(['.', '-'])
+}
+
+pub(crate) fn boolean(text: &str) -> Option<bool> {
+    match text.to_ascii_lowercase().as_str() {
+        "true" | "yes" | "y" | "on" => Some(true),
+        "false" | "no" | "n" | "off" => Some(false),
+        _ => None,
+    }
+}

@@ -104,6 +104,10 @@ impl Operator for Builtin {
         self.keeper.units().await
     }
 
+    async fn observe_services(&self, services: &[String]) -> Result<Option<Vec<Unit>>> {
+        self.keeper.units_of(services).await
+    }
+
     async fn apply(&self, unit: &UnitSpec) -> Result<()> {
         self.keeper.order(&Request::Apply(Box::new(self.recipe(unit)?))).await
     }

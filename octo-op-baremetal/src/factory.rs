@@ -27,6 +27,7 @@ impl BareMetal {
 #[derive(Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
 struct Settings {
+    host: Option<String>,
     supervisor: Supervisor,
     volume_path: Option<PathBuf>,
 }
@@ -70,8 +71,18 @@ impl OperatorFactory for BareMetal {
         "baremetal"
     }
 
+    fn keys(&self) -> Option<&[&str]> {
+        Some(&["supervisor", "volume_path", "host"])
+    }
+
     async fn open(&self, context: &Context) -> Result<Arc<dyn Operator>> {
         let settings: Settings = context.settings()?;
+        // Ignoring it would start on this machine what was meant for another.
+        if settings.host.is_some_and(|host| !host.is_empty() && !host.starts_with("unix:")) {
+            return Err(octo_core::Error::config("baremetal can't run a stack on another machine")
+                .about_key("host")
+                .with_hint("run octoctl there; to run it here, add `--set octoctl.host=`"));
+        }
         let host = Host::new(context, settings.volume_path.as_deref(), settings.supervisor);
         let keeper = Client::new(self.launcher.clone(), &context.state_dir);
         let systemd = Systemd::new(context, host.clone(), keeper.clone());

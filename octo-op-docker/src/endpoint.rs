@@ -62,6 +62,7 @@ impl Endpoint {
     fn parse(address: &str, certificates: Option<PathBuf>) -> Result<Self> {
         let bad = || {
             Error::config("the engine's address, from `octoctl.host` or DOCKER_HOST, is not valid")
+                .about_key("host")
                 .with_hint("write it as unix:///PATH, tcp://HOST:PORT or ssh://USER@HOST, with no password")
         };
         let (scheme, rest) = address.split_once("://").unwrap_or(("tcp", address));

@@ -56,6 +56,10 @@ impl OperatorFactory for Docker {
         &["docker", "podman"]
     }
 
+    fn keys(&self) -> Option<&[&str]> {
+        Some(&["host", "network", "volume_path"])
+    }
+
     async fn open(&self, context: &Context) -> Result<Arc<dyn Operator>> {
         Ok(Arc::new(project::Project::open(context)?))
     }

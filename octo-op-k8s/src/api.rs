@@ -208,6 +208,7 @@ impl Api {
             Some(None) => drop(unless(&[409], self.create(&namespace(&self.namespace)).await)?),
             Some(Some(found)) if found.is_deleted() => {
                 return Err(Error::unavailable(format!("the namespace {} is being deleted", self.namespace))
+                    .about_key("namespace")
                     .with_hint("run the command again when it has gone"));
             }
             _ => {}

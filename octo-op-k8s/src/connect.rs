@@ -161,7 +161,9 @@ fn authority(ca: &str, dir: &Path) -> Result<Vec<u8>> {
     let is_pem = |text: &[u8]| String::from_utf8_lossy(text).contains("-----BEGIN CERTIFICATE-----");
     let inline = [Some(ca.as_bytes().to_vec()), STANDARD.decode(ca.trim()).ok(), std::fs::read(dir.join(ca)).ok()];
     inline.into_iter().flatten().find(|text| is_pem(text)).ok_or_else(|| {
-        Error::config("`octoctl.ca` holds no certificate").with_hint("give the path of a PEM file, or its text")
+        Error::config("`octoctl.ca` holds no certificate")
+            .about_key("ca")
+            .with_hint("give the path of a PEM file, or its text")
     })
 }
 

@@ -83,6 +83,10 @@ impl OperatorFactory for Kubernetes {
         "kubernetes"
     }
 
+    fn keys(&self) -> Option<&[&str]> {
+        Some(&["name", "namespace", "api", "token", "ca", "kubeconfig", "context", "quota", "storage_class"])
+    }
+
     fn secret_keys(&self) -> &[&str] {
         &["token"]
     }

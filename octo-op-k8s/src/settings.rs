@@ -29,10 +29,12 @@ impl Settings {
     pub fn validate(&self) -> Result<()> {
         if let Some(name) = self.name.as_ref().filter(|name| !is_service_name(name) || name.len() > 40) {
             return Err(Error::config(format!("`octoctl.name` can't be `{name}`"))
+                .about_key("name")
                 .with_hint("use up to 40 lower-case letters, digits and `-`, beginning with a letter"));
         }
         if let Some(namespace) = self.namespace.as_ref().filter(|name| dns_label(name) != **name) {
             return Err(Error::config(format!("`octoctl.namespace` can't be `{namespace}`"))
+                .about_key("namespace")
                 .with_hint(format!("use lower-case letters, digits and `-`, such as `{}`", dns_label(namespace))));
         }
         let is_url = |api: &String| {
@@ -41,6 +43,7 @@ impl Settings {
         };
         if self.api.as_ref().is_some_and(|api| !is_url(api)) {
             return Err(Error::config("`octoctl.api` is not the address of an API server")
+                .about_key("api")
                 .with_hint("write it as https://HOST[:PORT][/PATH]"));
         }
         Ok(())
@@ -58,6 +61,7 @@ impl Settings {
         ];
         Error::all(keys.into_iter().filter(|(_, is_set)| *is_set).map(|(key, _)| {
             Error::config(format!("`octoctl.{key}` can't be set here"))
+                .about_key(key)
                 .with_hint(format!("remove it; this stack runs in the namespace {namespace}"))
         }))
     }

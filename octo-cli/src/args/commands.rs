@@ -50,6 +50,11 @@ pub enum Command {
         #[arg(long)]
         remove_orphans: bool,
     },
+    /// Write off a target that is gone for good, and has left the files
+    Forget {
+        /// Its key of `octoctl.targets`
+        target: String,
+    },
     /// Show the state and health of services
     #[command(visible_alias = "ps")]
     Status {

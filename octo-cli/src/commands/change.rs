@@ -1,4 +1,4 @@
-//! `start`, `stop`, `restart`, `scale`, `down`, `build` and `pull`.
+//! `start`, `stop`, `restart`, `scale`, `down`, `forget`, `build` and `pull`.
 
 use octo_core::engine::{Applied, ApplyOptions, DownOptions, Kept, Status, StopOptions};
 use octo_core::model::{Port, Protocol};
@@ -113,6 +113,15 @@ impl Session {
             self.summary(&format!("Kept the volume {volume}: {reason}."))?;
         }
         Ok(())
+    }
+
+    pub(super) async fn forget(&self, target: &str) -> Result<()> {
+        let deployment = self.attach(&[]).await?;
+        match self.interruptible(deployment.forget_target(target)).await?.as_slice() {
+            [] => self.summary(&format!("Forgot the target {target}.")),
+            services => self
+                .summary(&format!("Forgot the target {target}, and its {}. Nothing there was stopped.", few(services))),
+        }
     }
 
     pub(super) async fn prepare(&self, services: &[String], mode: PrepareMode) -> Result<()> {

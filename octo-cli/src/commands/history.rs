@@ -19,7 +19,7 @@ impl Session {
         let rows = history.revisions.iter().map(|revision| {
             let tone = match revision.outcome {
                 Outcome::Good => Tone::Good,
-                Outcome::Unfinished => Tone::Busy,
+                Outcome::Unfinished | Outcome::Partial => Tone::Busy,
                 _ => Tone::Bad,
             };
             let current = if history.current == Some(revision.revision) { " *" } else { "" };

@@ -72,6 +72,7 @@ impl Session {
             Command::Restart(stop) => self.restart(stop).await,
             Command::Scale { counts, force, wait } => self.scale(counts, force, &wait).await,
             Command::Down { only, volumes, remove_orphans } => self.down(only.services, volumes, remove_orphans).await,
+            Command::Forget { target } => self.forget(&target).await,
             Command::Status { only, json, watch, .. } => self.status(&only.services, json, watch).await,
             Command::Logs(logs) => self.logs(&logs).await,
             Command::Ls(json) => self.list(json).await,

@@ -1,7 +1,7 @@
 //! `plan`, and differences for people.
 
 use octo_core::Result;
-use octo_core::engine::{Action, ApplyOptions, FieldChange, Plan};
+use octo_core::engine::{Action, ApplyOptions, FieldChange, OperationKind, Plan};
 use octo_core::text::printable;
 
 use super::Session;
@@ -31,7 +31,7 @@ fn describe(plan: &Plan, palette: Palette) -> String {
     for service in plan.changes() {
         let (sign, tone) = match service.action {
             Action::Create | Action::Start | Action::Run => ('+', Tone::Good),
-            Action::Remove => ('-', Tone::Bad),
+            Action::Remove | Action::Stop => ('-', Tone::Bad),
             _ => ('~', Tone::Busy),
         };
         let action = palette.paint(tone, &format!("{sign} {}", service.action));
@@ -39,6 +39,13 @@ fn describe(plan: &Plan, palette: Palette) -> String {
         text += &format!("{action} {}{cause}\n", one_line(&service.name));
         text += &differences(&service.diff, "    ", palette);
         text.extend(service.steps.iter().map(|step| format!("    first runs: {}\n", one_line(step))));
+        for operation in &service.operations {
+            if let (OperationKind::PostStart | OperationKind::AfterJoin | OperationKind::BeforeLeave, Some(replica)) =
+                (operation.kind, operation.replica)
+            {
+                text += &format!("    also runs: {} for replica {replica}\n", operation.kind);
+            }
+        }
         text.extend(
             service.gap.iter().map(|gap| format!("    {} {}\n", palette.paint(Tone::Busy, "gap:"), one_line(gap))),
         );

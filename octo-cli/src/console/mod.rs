@@ -18,6 +18,8 @@ use self::board::Board;
 use self::style::{Palette, Tone, one_line};
 use crate::args::Level;
 use crate::locked;
+use tracing_subscriber::filter::Targets;
+use tracing_subscriber::layer::SubscriberExt;
 
 /// Clones share one display.
 #[derive(Clone)]
@@ -52,6 +54,21 @@ impl Console {
             board: Board::new(err_is_terminal && capable, palette(err_is_terminal)),
             asking: tokio::sync::Mutex::default(),
         }))
+    }
+
+    /// At `--log-level debug`, prints what OctoCompose's own crates trace. Other libraries' traces may hold secrets.
+    pub fn show_diagnostics(&self) {
+        if self.0.level < Level::Debug {
+            return;
+        }
+        let console = self.clone();
+        let lines = tracing_subscriber::fmt::layer()
+            .without_time()
+            .with_level(false)
+            .with_writer(move || Diagnostics(console.clone()));
+        let own = Targets::new().with_target("octo_", tracing::Level::DEBUG);
+        // A program that embeds this one may have set its own.
+        let _ = tracing::subscriber::set_global_default(tracing_subscriber::registry().with(lines).with(own));
     }
 
     /// The colours of stdout.
@@ -181,6 +198,21 @@ impl Console {
             Progress::Transfer { subject, done, total, .. } => locked(&self.0.board).transfer(&subject, done, total),
             _ => {}
         }
+    }
+}
+
+/// Takes whole lines, and prints them above the board.
+struct Diagnostics(Console);
+
+impl io::Write for Diagnostics {
+    fn write(&mut self, line: &[u8]) -> io::Result<usize> {
+        let text = printable(String::from_utf8_lossy(line).trim_end());
+        self.0.tell(Level::Debug, &self.0.0.err.paint(Tone::Faint, &text));
+        Ok(line.len())
+    }
+
+    fn flush(&mut self) -> io::Result<()> {
+        Ok(())
     }
 }
 

@@ -342,7 +342,7 @@ const EXTENSION: Kind = Record(&[
 const ACTION: Kind = Shaped(Shape::Action, &Record(&[
     ("description", Text), ("command", COMMAND), ("tool", TOOL), ("args", ARGS), ("env", Sensitive(&Pairs)),
     ("in", Word(&["instance", "unit"])), ("timeout", Span), ("schedule", Text),
-    ("on", List(&Word(&["before-upgrade", "after-join", "before-leave"]))),
+    ("on", List(&Word(&["before-upgrade", "after-join", "before-leave", "rotate"]))),
     ("params", Named(&Record(&[
         ("description", Text), ("type", Word(&["string", "integer", "number", "boolean"])), ("default", Text),
         ("enum", Args),

@@ -9,6 +9,8 @@ pub(super) const NESTING: usize = 128;
 pub(super) const INCLUDED_FILES: usize = 1_000;
 pub(super) const SERVICES: usize = 10_000;
 pub(super) const REPLICAS: i64 = 10_000;
+/// The replicas of all services together.
+pub(crate) const INSTANCES: u64 = 20_000;
 pub(super) const TEMPLATE_BYTES: usize = 1 << 20;
 /// Errors and warnings past this many are not reported.
 pub(super) const REPORTS: usize = 50;
@@ -47,7 +49,7 @@ impl Budget {
     pub fn spend(&self, steps: usize, bytes: usize) -> Result<()> {
         self.steps.set(self.steps.get().saturating_sub(steps));
         self.bytes.set(self.bytes.get().saturating_sub(bytes));
-        if self.is_spent() { Err(Error::config(self.message).with_hint(self.hint)) } else { Ok(()) }
+        if self.is_spent() { Err(Error::overdraft(self.message).with_hint(self.hint)) } else { Ok(()) }
     }
 
     pub fn is_spent(&self) -> bool {
@@ -90,8 +92,10 @@ impl Reports {
 }
 
 fn add(reports: &mut Vec<Error>, report: Error) {
-    let spent = |known: &Error| known.message().contains("too much") && known.message() == report.message();
-    if reports.len() < REPORTS && !reports.iter().any(|known| *known == report || spent(known)) {
+    if reports.len() < REPORTS
+        && !reports.contains(&report)
+        && !(report.is_overdraft() && reports.iter().any(Error::is_overdraft))
+    {
         reports.push(report);
     }
 }

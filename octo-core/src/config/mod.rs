@@ -10,7 +10,6 @@ mod limits;
 mod load;
 mod merge;
 mod normalize;
-mod operator_keys;
 mod output;
 mod read;
 mod resolve;
@@ -28,8 +27,6 @@ use std::collections::BTreeSet;
 use std::path::PathBuf;
 
 pub(crate) use load::{load, locate, publisher_keys, with_tag, write_lock};
-pub(crate) use normalize::is_name;
-pub(crate) use operator_keys::settings_from;
 pub(crate) use output::show;
 pub use output::to_yaml;
 pub use schema::schema;
@@ -115,6 +112,16 @@ pub(crate) struct Inputs<'a> {
     /// Used instead of what `octo.lock` and the files say, for the includes of these names (`Chart::include`).
     /// An empty `sha256` is not known yet, so the file needs its signature.
     pub pins: &'a [Chart],
+    pub operators: OperatorKeys,
+}
+
+/// The keys of `octoctl` that operators have said are theirs.
+#[derive(Default)]
+pub(crate) struct OperatorKeys {
+    /// Each operator's names, and its keys.
+    pub declared: Vec<(Vec<String>, Vec<String>)>,
+    /// Whether a key that is none of them can only be a mistake.
+    pub is_complete: bool,
 }
 
 /// What gave a project its name. With neither, its folder did.
@@ -214,7 +221,7 @@ impl Loaded {
 
     /// Whether a variable such as `COMPOSE_REMOVE_ORPHANS` is set to true.
     pub fn is_switched_on(&self, variable: &str) -> bool {
-        self.environment.get(variable).is_some_and(|value| value == "1" || typed::boolean(value) == Some(true))
+        self.environment.get(variable).is_some_and(|value| value == "1" || crate::text::boolean(value) == Some(true))
     }
 
     /// The place of the key at `path`, or of the nearest one above it.

@@ -8,17 +8,11 @@ use super::limits::Reports;
 use super::merge::merge;
 use super::tree::{Data, Entries, Node, Style, Tag};
 use super::variables::unescape;
-use crate::text::nearest;
+use crate::text::{is_name, nearest};
 
 pub(super) struct Normalizer<'a> {
     pub files: &'a Files,
     pub reports: &'a mut Reports,
-}
-
-/// Whether `name` is safe in paths, labels and host names.
-pub(crate) fn is_name(name: &str) -> bool {
-    let fits = |byte: u8| byte.is_ascii_alphanumeric() || b"._-".contains(&byte);
-    (1..=128).contains(&name.len()) && name.bytes().all(fits) && !name.starts_with(['.', '-'])
 }
 
 pub(super) const NAME_RULE: &str = "use up to 128 letters, digits, `_`, `.` and `-`, and begin with a letter or digit";

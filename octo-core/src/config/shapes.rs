@@ -5,7 +5,7 @@ use serde_json::{Value as Json, json};
 use super::files::clean;
 use super::keys::{Kind, Shape};
 use super::tree::{At, Data, Node, Style};
-use super::typed::{Reader, boolean};
+use super::typed::Reader;
 use super::{brief, confine, short};
 use crate::model::{ByteSize, Restart, Span};
 use crate::{Error, Result};
@@ -88,7 +88,9 @@ impl Reader<'_, '_> {
             Shape::Ulimit => self.scalar(text, &Kind::Int(-1, i64::MAX), key, at)?,
             Shape::Gpus if text == "all" => json!({"count": -1}),
             Shape::Gpus => return Err(wrong("`all`, or a list of devices")),
-            Shape::Generate => return Ok(boolean(text).ok_or_else(|| wrong("a mapping"))?.then(|| json!({}))),
+            Shape::Generate => {
+                return Ok(crate::text::boolean(text).ok_or_else(|| wrong("a mapping"))?.then(|| json!({})));
+            }
             Shape::Count => match (kind.core(), text.parse::<i64>()) {
                 (Kind::Span, Ok(micros)) => micros.into(),
                 (Kind::Span, _) => (text.parse::<Span>()?.0.as_micros() as i64).into(),
@@ -101,7 +103,7 @@ impl Reader<'_, '_> {
             Shape::BuildContext => self.build_context(text, at)?.into(),
             Shape::Repository => files.repository(at, text)?.into(),
             Shape::Tool if text.contains('/') => self.path(at, text)?.into(),
-            Shape::Tool if !super::normalize::is_name(text) => return Err(wrong("a tool's name or path")),
+            Shape::Tool if !crate::text::is_name(text) => return Err(wrong("a tool's name or path")),
             _ => text.into(),
         }))
     }

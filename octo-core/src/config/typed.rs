@@ -11,7 +11,7 @@ use super::template::{Context, Scope};
 use super::tree::{At, Data, Node, Style, Tag, plain_value};
 use super::{brief, confine, words};
 use crate::model::{ByteSize, Span};
-use crate::text::suggest;
+use crate::text::{boolean, suggest};
 use crate::{Error, Result, deferred};
 
 /// Reads values for one scope. A value that is wrong is reported and left out.
@@ -21,14 +21,6 @@ pub(super) struct Reader<'r, 'a> {
     pub reports: &'r mut Reports,
     /// Text made from a secret may stand here.
     pub sensitive: bool,
-}
-
-pub(super) fn boolean(text: &str) -> Option<bool> {
-    match text.to_ascii_lowercase().as_str() {
-        "true" | "yes" | "y" | "on" => Some(true),
-        "false" | "no" | "n" | "off" => Some(false),
-        _ => None,
-    }
 }
 
 /// A whole number as YAML spells it.

@@ -1,142 +1,138 @@
-//! The lock, and the stored intent that only its holder writes.
+//! What every command does around its edit of the goal.
 
-use std::time::{Duration, Instant};
+use std::collections::BTreeSet;
+use std::sync::Arc;
 
-use super::archive::Archive;
-use super::observer::{Observer, Seen};
-use super::state::Intent;
-use super::{Cancel, Deployment};
-use crate::event::Progress;
-use crate::store::Lock;
-use crate::{Error, ErrorKind, Result};
+use super::{ApplyOptions, Deployment, agent, open, origin, volume_names};
+use crate::drive::driver::Driver;
+use crate::drive::preflight;
+use crate::operator::Role;
+use crate::plan::preview::Preview;
+use crate::plan::report::{Applied, Plan};
+use crate::plan::world::{Authority, World};
+use crate::plan::writers::Outsiders;
+use crate::revision::Revision;
+use crate::revision::entry::Entry;
+use crate::state::lock::Holder;
+use crate::{Error, ErrorKind, Result, text};
 
-/// How a control loop names itself as the lock's holder. Its passes are short, so people wait for them.
-pub(super) const REPAIR: &str = "a repair";
-const WAIT_FOR_PERSON: Duration = Duration::from_secs(2);
-const WAIT_FOR_REPAIR: Duration = Duration::from_secs(120);
-
-/// The right to change a deployment.
-pub(super) struct Change {
-    pub deployment: Deployment,
-    pub observer: Observer,
-    pub archive: Archive,
-    lock: Box<dyn Lock>,
-    /// An error if the stored one can't be read, so that it is never overwritten.
-    intent: tokio::sync::Mutex<Result<Intent>>,
-    cancel: Cancel,
+/// Looks at the backends, and reads the revisions that the goal and the units belong to.
+pub(super) async fn survey(driver: &mut Driver) -> Result<()> {
+    driver.transaction.stored()?;
+    driver.observe().await?;
+    driver.transaction.read_revisions(&mut driver.world).await
 }
 
-impl Change {
-    /// Takes the lock for `purpose`, such as `start`, if the caller may change this deployment.
-    pub async fn begin(deployment: &Deployment, purpose: &str, cancel: &Cancel) -> Result<Self> {
-        let (holder, began) = (format!("{purpose} (process {})", std::process::id()), Instant::now());
-        let acquire = async {
-            loop {
-                match deployment.0.store.lock(&holder).await {
-                    Err(error) if error.kind() == ErrorKind::Locked && purpose != REPAIR => {
-                        if began.elapsed()
-                            > if error.message().contains(REPAIR) { WAIT_FOR_REPAIR } else { WAIT_FOR_PERSON }
-                        {
-                            return Err(error);
-                        }
-                        tokio::time::sleep(Duration::from_millis(50)).await;
-                    }
-                    result => return result,
-                }
-            }
-        };
-        let lock = tokio::select! {
-            lock = acquire => lock?,
-            () = cancel.cancelled() => return Err(cancelled()),
-        };
-        let admit = async {
-            let intent = deployment.intent().await;
-            deployment.check_origin_in(&intent).await.map(|()| intent)
-        };
-        let admitted = tokio::select! {
-            admitted = admit => admitted,
-            () = cancel.cancelled() => Err(cancelled()),
-        };
-        let intent = match admitted {
-            Ok(intent) => intent,
-            Err(error) => {
-                lock.release().await;
-                return Err(error);
-            }
-        };
-        Ok(Self {
-            deployment: deployment.clone(),
-            observer: Observer::start(deployment),
-            archive: Archive::new(deployment),
-            lock,
-            intent: intent.into(),
-            cancel: cancel.clone(),
-        })
-    }
-
-    /// The intent, or why it can't be read.
-    pub async fn load(&self) -> Result<Intent> {
-        self.intent.lock().await.clone()
-    }
-
-    /// Names the deployment, before anything is touched.
-    pub fn announce(&self, verb: &str) {
-        let deployment = &self.deployment;
-        deployment.reporter().send(Progress::Heading(format!(
-            "{verb} {} on {}",
-            deployment.project(),
-            deployment.destination()
-        )));
-    }
-
-    /// Does `work` until it ends, is cancelled or the lock is lost.
-    pub async fn guard<T>(&self, work: impl Future<Output = Result<T>>) -> Result<T> {
-        tokio::select! {
-            result = self.deployment.masked(work) => result,
-            () = self.cancel.cancelled() => Err(cancelled()),
-            () = self.lock.lost() => Err(Error::unavailable("the lock could not be kept, so the change was left unfinished")
-                .with_hint("run the command again once the backend answers")),
-        }
-    }
-
-    /// Frees the lock, and passes `result` on.
-    pub async fn end<T>(self, result: Result<T>) -> Result<T> {
-        drop(self.observer);
-        self.archive.finish().await;
-        self.lock.release().await;
-        result
-    }
-
-    /// Removes a unit, and keeps the end of its log.
-    pub async fn remove_unit(&self, seen: &Seen) -> Result<()> {
-        let (deployment, identity) = (&self.deployment, &seen.unit.identity);
-        let target = deployment.target(&seen.target)?;
-        deployment.front_drain(identity, Duration::ZERO).await?;
-        self.archive.keep(seen).await;
-        target.operator.remove(identity).await.map_err(|error| error.context(&identity.service))?;
-        deployment.forget_health(identity);
-        target.remove_files(identity)
-    }
-
-    pub async fn intent(&self) -> Intent {
-        self.intent.lock().await.clone().unwrap_or_default()
-    }
-
-    /// Edits the intent, and stores it if that changed it.
-    pub async fn update(&self, edit: impl FnOnce(&mut Intent)) -> Result<()> {
-        let mut stored = self.intent.lock().await;
-        let intent = stored.as_mut().map_err(|error| error.clone())?;
-        let mut edited = intent.clone();
-        edit(&mut edited);
-        if edited != *intent {
-            self.deployment.write("state", &edited).await?;
-            *intent = edited;
-        }
-        Ok(())
-    }
+/// A driver that has surveyed the deployment without its lock, for a plan.
+pub(super) async fn onlooker(deployment: &Deployment, authority: Authority) -> Result<Driver> {
+    let mut driver = deployment.driver(Holder::Background, authority);
+    driver.transaction.read(&mut driver.world).await;
+    origin::check_origin_in(deployment, driver.transaction.stored()).await?;
+    survey(&mut driver).await?;
+    Ok(driver)
 }
 
-pub(super) fn cancelled() -> Error {
-    Error::new(ErrorKind::Cancelled, "cancelled")
-        .with_hint("`octoctl start` finishes the change, and `octoctl rollback` undoes it")
+/// Sets what `options` say about how a change goes. The edit that follows fills in its scope.
+pub(super) fn give_orders(world: &mut World, options: &ApplyOptions) {
+    world.orders.scope = Some(BTreeSet::new());
+    world.orders.timeout = options.timeout;
+    world.orders.no_wait = options.no_wait;
+}
+
+/// The services that aren't in `revision`, and of which something is left to remove or forget.
+///
+/// `may_go` decides for those that have units. Another tool's alone are only removed if they are `evicted`.
+pub(super) fn leftovers(
+    world: &World,
+    revision: &Revision,
+    evicted: &BTreeSet<String>,
+    may_go: impl Fn(&String) -> bool,
+) -> BTreeSet<String> {
+    let inactive: BTreeSet<&String> = revision.stack.inactive.iter().collect();
+    let goes = |name: &&String| {
+        let lasting =
+            || world.snapshot.all_of(name).iter().filter(|it| !matches!(it.unit.identity.role, Role::Run | Role::Step));
+        if lasting().next().is_none() && world.lost_target(name).is_none() {
+            return world.state.goal.services.contains_key(*name) || world.routing.contains_key(*name);
+        }
+        let is_ours =
+            evicted.contains(*name) || world.lost_target(name).is_some() || lasting().any(|seen| !seen.unit.foreign);
+        is_ours && !inactive.contains(name) && may_go(name)
+    };
+    let known = world.state.goal.services.keys().chain(world.snapshot.services.keys()).chain(world.routing.keys());
+    known.filter(|name| !revision.entries.contains_key(*name)).filter(goes).cloned().collect()
+}
+
+/// Plays the edited goal through, and refuses it if it can't be reached as things are. It writes nothing.
+///
+/// `outsiders` is set if the change comes from files.
+pub(super) async fn rehearse(driver: &mut Driver, outsiders: Option<&Outsiders>) -> Result<(Preview, Vec<Error>)> {
+    let preview = Preview::of(&driver.world, driver.now());
+    let before = driver.transaction.stored()?;
+    let starting: Vec<Arc<Entry>> =
+        preview.starting(&driver.world).iter().filter_map(|it| driver.world.entry(&it.name).cloned()).collect();
+    let starting: Vec<&Entry> = starting.iter().map(AsRef::as_ref).collect();
+    let warnings = preflight::admit(&mut driver.world, before, &starting, outsiders)?;
+    if outsiders.is_some() {
+        volume_names::refuse_inherited_data(&driver.site, &starting, &driver.world, before).await?;
+    }
+    Ok((preview, warnings))
+}
+
+/// The plan for the edited goal. `baseline` is what it is compared with.
+pub(super) async fn explain(
+    driver: &mut Driver,
+    preview: &Preview,
+    baseline: Option<&Revision>,
+    reveal: bool,
+) -> Result<Plan> {
+    let world = &driver.world;
+    Error::all(preview.services.iter().find_map(|it| Some(world.lost_target(&it.name)?.1.clone())))?;
+    let services = preview.explain(world, baseline, reveal);
+    let mut wanted = world.wanted().map(|revision| Revision::clone(revision)).unwrap_or_default();
+    // Until secrets are first stored, each command has a key of its own for their fingerprints.
+    if driver.transaction.secrets().await?.older_data().await.is_none() {
+        wanted.secrets.clear();
+        for entry in wanted.entries.values_mut().filter(|entry| !entry.secrets.is_empty()).map(Arc::make_mut) {
+            entry.secrets.clear();
+            entry.hashes.clear();
+        }
+    }
+    let steps: Vec<_> = services.iter().map(|service| (&service.name, service.action, &service.operations)).collect();
+    let stored = driver.transaction.stored()?;
+    let basis = serde_json::to_vec(&(&stored.goal, stored.revisions.last(), wanted.fingerprint(), steps))
+        .map_err(Error::failed)?;
+    let base = text::sha256(basis)[..32].to_owned();
+    Ok(Plan { project: driver.site.project.clone(), destination: driver.site.destination.clone(), services, base })
+}
+
+pub(super) fn check_base(plan: &Plan, base: &str) -> Result<()> {
+    if plan.base == base {
+        return Ok(());
+    }
+    Err(Error::new(ErrorKind::Outdated, "the deployment or its files have changed since the plan was made")
+        .with_hint("plan again"))
+}
+
+/// Checks the edited goal, stores it, and drives there.
+pub(super) async fn carry_out(
+    deployment: &Deployment,
+    driver: &mut Driver,
+    outsiders: Option<&Outsiders>,
+) -> Result<Applied> {
+    let site = deployment.site();
+    open::remember_attempt(deployment)?;
+    // First, since a stray may well be what holds a port.
+    site.refuse_strays(&driver.world.snapshot.lost).await?;
+    let (preview, warnings) = rehearse(driver, outsiders).await?;
+    preflight::check_host(site, &driver.transaction, &driver.world, &preview)?;
+    driver.check(&preview).await?;
+    if outsiders.is_some() {
+        open::remember(deployment, |_| true)?;
+    }
+    driver.begin(&preview).await?;
+    warnings.into_iter().for_each(|warning| site.reporter.warn(warning));
+    let applied = driver.run().await;
+    let settled = agent::settle(deployment, &driver.world).await;
+    applied.and_then(|applied| settled.map(|()| applied))
 }

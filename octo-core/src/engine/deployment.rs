@@ -1,20 +1,29 @@
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::Arc;
 
-use serde::Serialize;
-use serde::de::DeserializeOwned;
+use futures::stream::BoxStream;
 
-use super::mask::Masker;
 use super::open::Record;
-use super::origin::Caller;
-use super::revision::Revision;
-use super::state::{self, Intent};
-use super::{Engine, Outcome};
-use crate::event::Reporter;
-use crate::model::Map;
-use crate::operator::{Granularity, Identity, Layout, Operator, Placement};
-use crate::store::Store;
-use crate::{Error, Result, config};
+use super::origin::{self, Caller};
+use super::repair::{self, Repairer};
+use super::{
+    ApplyOptions, Cancel, DownOptions, Engine, EventOptions, ExecOptions, History, PastInstances, ServiceLine, Status,
+    StopOptions, TakenDown, agent, down, events, history, logs, past_logs, status, stop,
+};
+use crate::drive::driver::Driver;
+use crate::drive::front::AgentLauncher;
+use crate::drive::runner::Runner;
+use crate::drive::site::Site;
+use crate::drive::{action, exec};
+use crate::event::Event;
+use crate::model::{Action, Map};
+use crate::operator::{Io, LogOptions, Route};
+use crate::plan::report::{Applied, Plan};
+use crate::plan::world::Authority;
+use crate::revision::diff::FieldChange;
+use crate::state::history::ActionRun;
+use crate::state::lock::Holder;
+use crate::{Result, async_trait, deferred};
 
 /// A project at a destination: what runs there, and its history and secrets. Cloning is cheap.
 ///
@@ -26,124 +35,268 @@ pub(super) struct Parts {
     pub engine: Engine,
     /// What opens it again.
     pub record: Record,
-    pub dir: PathBuf,
-    /// The top-level operator under `""`, and each target under its name.
-    pub targets: Map<Target>,
-    pub store: Arc<dyn Store>,
     /// The files that it was opened from. Without any, all of it is meant.
     pub caller: Option<Caller>,
-    pub masker: Masker,
-    /// The engine's, masked.
-    pub reporter: Reporter,
-}
-
-/// One of a deployment's operators.
-pub(super) struct Target {
-    pub operator: Arc<dyn Operator>,
-    pub placement: Placement,
-    pub state_dir: PathBuf,
-}
-
-impl Target {
-    pub fn has_workloads(&self) -> bool {
-        self.placement.capabilities.granularity == Granularity::Workload
-    }
-
-    /// Removes the secrets and configs of a unit that is gone, in case its operator has left them on this host.
-    pub fn remove_files(&self, unit: &Identity) -> Result<()> {
-        match &self.placement.layout {
-            Layout::Host { files, .. } if config::is_name(&unit.name) => crate::files::remove(&files.join(&unit.name)),
-            Layout::Host { .. } | Layout::Network { .. } => Ok(()),
-        }
-    }
+    pub site: Arc<Site>,
 }
 
 impl Deployment {
     /// The project's name.
     pub fn project(&self) -> &str {
-        &self.0.record.project
+        &self.site().project
     }
 
     /// Where it runs, for a person.
     pub fn destination(&self) -> &str {
-        &self.0.record.destination
+        &self.site().destination
     }
 
     /// Its private folder on this host, which [`Engine::reopen`] takes.
     pub fn dir(&self) -> &Path {
-        &self.0.dir
+        &self.site().dir
     }
 
     /// A private folder for whatever keeps its agent running. On this host it is the operator's own.
     pub fn agent_dir(&self) -> &Path {
-        let own = self.0.targets.get("").filter(|top| top.operator.destination().id == "local");
-        own.map_or(self.dir(), |top| &top.state_dir)
+        self.site().agent_dir()
+    }
+
+    /// How this host reaches a container port of a running instance. Without `port`, the service's first.
+    pub async fn reach(&self, service: &str, port: Option<u16>) -> Result<Route> {
+        exec::reach(self.site(), service, port).await
+    }
+
+    /// The output of instances that were replaced, failed or were taken down, in time order.
+    ///
+    /// Of one that is gone, the last 20,000 lines or 2 MiB are kept, for each service's last 10 changes, on the host
+    /// that made the change. Secrets in them are masked. [`LogOptions::follow`] is ignored.
+    pub async fn past_logs(
+        &self,
+        services: &[String],
+        which: PastInstances,
+        options: &LogOptions,
+    ) -> Result<Vec<ServiceLine>> {
+        past_logs::past_logs(self.site(), services, which, options).await
+    }
+
+    /// The state and health of `services`, or of all. It writes nothing.
+    pub async fn status(&self, services: &[String]) -> Result<Status> {
+        status::status(self, services).await
+    }
+
+    /// The status now, and again whenever it differs. It goes on after an error.
+    pub fn watch_status(&self, services: &[String]) -> BoxStream<'static, Result<Status>> {
+        status::watch_status(self, services)
+    }
+
+    /// The events that this host has recorded, oldest first.
+    ///
+    /// With [`EventOptions::follow`] it never ends, and it records crashes itself in case no agent runs.
+    pub fn events(&self, options: &EventOptions) -> BoxStream<'static, Result<Event>> {
+        events::events(self, options)
+    }
+
+    /// The output of `services`, or of all, in time order. [`LogOptions::tail`] counts for each instance.
+    ///
+    /// With [`LogOptions::follow`] it never ends: it goes on through restarts, replacements and outages of a backend.
+    pub async fn logs(
+        &self,
+        services: &[String],
+        options: &LogOptions,
+    ) -> Result<BoxStream<'static, Result<ServiceLine>>> {
+        logs::logs(self, services, options).await
+    }
+
+    /// Refuses a caller in another folder than the one that the deployment was started from, unless they have named
+    /// the project. Every method that changes something begins with this.
+    pub async fn check_origin(&self) -> Result<()> {
+        origin::check_origin(self).await
+    }
+
+    /// The kept revisions, and the last runs of actions.
+    pub async fn history(&self) -> Result<History> {
+        history::history(self.site()).await
+    }
+
+    /// What differs between two revisions. Values that came from variables and env files are hidden.
+    pub async fn diff(&self, from: u32, to: u32) -> Result<Vec<FieldChange>> {
+        self.compare(from, to, false).await
+    }
+
+    /// As [`Deployment::diff`]. With `reveal` no value is hidden but a secret's.
+    pub async fn compare(&self, from: u32, to: u32, reveal: bool) -> Result<Vec<FieldChange>> {
+        history::compare(self.site(), from, to, reveal).await
+    }
+
+    /// What [`Deployment::rollback`] would do. It writes nothing.
+    pub async fn plan_rollback(&self, revision: Option<u32>, options: &ApplyOptions) -> Result<Plan> {
+        self.site().masked(history::plan_rollback(self, revision, options)).await
+    }
+
+    /// Goes back to `revision`, or to the last good one before the current, as a new revision. Without `revision` it
+    /// finishes a way back that was interrupted.
+    ///
+    /// It needs no files and no network, and repeats no `init` step or job that the revision has run.
+    pub async fn rollback(&self, revision: Option<u32>, options: &ApplyOptions) -> Result<Applied> {
+        let mut driver = self.lock(Holder::command("rollback"), Authority::Change, &options.cancel).await?;
+        let result = options.cancel.guard(history::rollback(self, &mut driver, revision, options)).await;
+        driver.end(result).await
+    }
+
+    /// Stops services, dependants first, and keeps their data. Gives those that were running.
+    ///
+    /// A control loop leaves them stopped until they are started or restarted.
+    pub async fn stop(&self, options: &StopOptions) -> Result<Vec<String>> {
+        let mut driver = self.lock(Holder::command("stop"), Authority::Stop, &Cancel::default()).await?;
+        let result = Box::pin(stop::stop(self, &mut driver, options)).await;
+        driver.end(result).await
+    }
+
+    /// Stops services and starts them again, as they were last deployed. A job that is named runs again.
+    pub async fn restart(&self, options: &StopOptions) -> Result<Applied> {
+        let mut driver = self.lock(Holder::command("restart"), Authority::Change, &Cancel::default()).await?;
+        let result = Box::pin(stop::restart(self, &mut driver, options)).await;
+        driver.end(result).await
+    }
+
+    /// [`Deployment::take_down`] for all that the files stand for.
+    pub async fn down(&self, volumes: bool) -> Result<()> {
+        self.take_down(&DownOptions { volumes, ..DownOptions::default() }).await.map(drop)
+    }
+
+    /// Stops and removes services, dependants first. Generated secrets go only with the last volume.
+    pub async fn take_down(&self, options: &DownOptions) -> Result<TakenDown> {
+        let mut driver = self.lock(Holder::command("down"), Authority::Stop, &Cancel::default()).await?;
+        let result = Box::pin(down::take_down(self, &mut driver, options)).await;
+        driver.end(result).await
+    }
+
+    /// Writes off a target that is gone for good, and gives the services that were on it. Nothing is asked of it, so
+    /// whatever still runs there is no longer managed.
+    pub async fn forget_target(&self, target: &str) -> Result<Vec<String>> {
+        let mut driver = self.lock(Holder::command("forget"), Authority::Stop, &Cancel::default()).await?;
+        let result = Box::pin(down::forget_target(self, &mut driver, target)).await;
+        driver.end(result).await
+    }
+
+    /// Starts every service of the current revision that wasn't stopped by hand, in order, as after a reboot.
+    pub async fn restore(&self, cancel: &Cancel) -> Result<Applied> {
+        let mut driver = self.lock(Holder::command("restore"), Authority::Change, cancel).await?;
+        let result = cancel.guard(stop::restore(self, &mut driver)).await;
+        driver.end(result).await
+    }
+
+    /// What differs from the current revision, leaving out manual stops and what ended by its own policy.
+    /// It writes nothing.
+    pub async fn drift(&self) -> Result<Plan> {
+        self.site().masked(repair::drift(self)).await
+    }
+
+    /// Undoes [`Deployment::drift`], or finishes an interrupted change.
+    ///
+    /// While another command is at work, the error is [`Locked`](crate::ErrorKind::Locked) at once.
+    pub async fn repair(&self, cancel: &Cancel) -> Result<Applied> {
+        let mut driver = self.lock(Holder::Background, Authority::Repair, cancel).await?;
+        let result = cancel.guard(repair::repair(self, &mut driver)).await;
+        driver.end(result).await
+    }
+
+    /// As [`Deployment::repair`], for a control loop that has its own way of being woken.
+    pub fn repairer(&self) -> Repairer {
+        Repairer::new(self)
+    }
+
+    /// Probes, restarts what is unhealthy, keeps schedules, notifies and holds the front.
+    ///
+    /// It returns when a change leaves it nothing to do, and at once if another agent runs. On a deployment that
+    /// has not been started, it waits for that.
+    pub async fn run_agent(&self) -> Result<()> {
+        agent::run(self, false).await
+    }
+
+    /// The variables of the current revision's `octoctl.prompts`.
+    pub async fn prompted(&self) -> Result<Vec<String>> {
+        let (_, revision) = self.site().repository.current().await?;
+        Ok(revision.iter().flat_map(|revision| &revision.stack.octoctl.prompts).map(|it| it.var.clone()).collect())
+    }
+
+    /// The status of all services while no change is under way. During one the error is
+    /// [`Locked`](crate::ErrorKind::Locked).
+    pub async fn status_at_rest(&self) -> Result<Status> {
+        let lock = Holder::Background.lock(&*self.site().repository.store, &self.site().reporter).await?;
+        let status = self.status(&[]).await;
+        lock.release().await;
+        status
+    }
+
+    /// The actions of a service, as it was last deployed. Secrets in them are masked.
+    pub async fn actions(&self, service: &str) -> Result<Map<Action>> {
+        let mut actions = self.site().started().await?.entry(service)?.service.octocompose.actions.clone();
+        for action in actions.values_mut() {
+            let defaults = action.params.values_mut().filter_map(|param| param.default.as_mut());
+            let texts = action.command.iter_mut().chain(&mut action.args).chain(action.env.values_mut());
+            texts.chain(defaults).for_each(|text| *text = deferred::masked(text));
+        }
+        Ok(actions)
+    }
+
+    /// Runs an action and records it. Its output goes to `io` as it comes. A run that exits non-zero is `Ok`.
+    ///
+    /// While the same action runs on this host, the error is [`Locked`](crate::ErrorKind::Locked).
+    pub async fn run_action(&self, service: &str, action: &str, params: &Map<String>, io: Io) -> Result<ActionRun> {
+        let site = self.site();
+        let run = async {
+            self.check_origin().await?;
+            let runner = Runner::open(site, site.started().await?).await?;
+            action::run_for_user(&runner, runner.revision.entry(service)?, action, params, io).await
+        };
+        site.masked(run).await
+    }
+
+    /// Runs a command in a running instance, and gives its exit status.
+    pub async fn exec(&self, options: &ExecOptions, io: Io) -> Result<i32> {
+        self.site()
+            .masked(async {
+                let running = exec::running_instance(self.site(), &options.service, options.index);
+                let (allowed, running) = futures::join!(self.check_origin(), running);
+                let (target, instance) = allowed.and(running)?;
+                self.site().target(&target)?.operator.exec(&instance, &options.command, io).await
+            })
+            .await
     }
 
     pub(super) fn engine(&self) -> &Engine {
         &self.0.engine
     }
 
-    pub(super) fn reporter(&self) -> &Reporter {
-        &self.0.reporter
+    pub(super) fn site(&self) -> &Arc<Site> {
+        &self.0.site
     }
 
-    pub(super) fn target(&self, name: &str) -> Result<&Target> {
-        self.0.targets.get(name).ok_or_else(|| {
-            Error::state(format!("the target `{name}` is not known on this host"))
-                .with_hint("name it under `octoctl.targets` again")
-        })
+    /// A driver that has read nothing yet, and has no lock.
+    pub(super) fn driver(&self, holder: Holder, authority: Authority) -> Driver {
+        Driver::new(self.site(), Arc::new(self.clone()), holder, authority)
     }
 
-    pub(super) async fn read<T: DeserializeOwned>(&self, key: &str) -> Result<Option<T>> {
-        let name = || match self.0.targets.get("").and_then(|top| top.operator.store()) {
-            Some(_) => format!("`{key}` of the state stored at {}", self.destination()),
-            None => self.dir().join(key).display().to_string(),
+    /// A driver that has the lock and has read the state, if the caller may change this deployment.
+    pub(super) async fn lock(&self, holder: Holder, authority: Authority, cancel: &Cancel) -> Result<Driver> {
+        let mut driver = self.driver(holder, authority);
+        let admit = async {
+            driver.transaction.lock().await?;
+            driver.transaction.read(&mut driver.world).await;
+            origin::check_origin_in(self, driver.transaction.stored()).await
         };
-        self.0.store.get(key).await?.map(|bytes| state::decode(&name(), &bytes)).transpose()
+        match cancel.guard(admit).await {
+            Ok(()) => Ok(driver),
+            Err(error) => driver.end(Err(error)).await,
+        }
     }
+}
 
-    pub(super) async fn write(&self, key: &str, data: &(impl Serialize + Sync)) -> Result<()> {
-        self.0.store.put(key, &state::encode(data)?).await
-    }
-
-    pub(super) async fn intent(&self) -> Result<Intent> {
-        Ok(self.read("state").await?.unwrap_or_default())
-    }
-
-    /// The stored revision of this number, if `number` is one and it is still there.
-    pub(super) async fn revision(&self, number: Option<u32>) -> Result<Option<Arc<Revision>>> {
-        let Some(number) = number else { return Ok(None) };
-        let stored: Option<Revision> = self.read(&format!("revision-{number}")).await?;
-        Ok(stored.map(|revision| Arc::new(Revision { number, ..revision })))
-    }
-
-    /// The intent, and the revision that should run.
-    pub(super) async fn current(&self) -> Result<(Intent, Option<Arc<Revision>>)> {
-        let intent = self.intent().await?;
-        let revision = self.revision(intent.current).await?;
-        Ok((intent, revision))
-    }
-
-    /// The revision that should run or, after `down`, the last that did.
-    pub(super) async fn last_revision(&self, intent: &Intent) -> Result<Option<Arc<Revision>>> {
-        let last_run = intent.revisions.iter().rfind(|summary| summary.outcome != Outcome::RolledBack);
-        self.revision(intent.current.or(last_run.map(|summary| summary.revision))).await
-    }
-
-    /// The revisions of the history that can be read, the latest first.
-    pub(super) async fn kept_revisions(&self, intent: &Intent) -> Vec<Arc<Revision>> {
-        let reads = intent.revisions.iter().rev().map(|summary| self.revision(Some(summary.revision)));
-        futures::future::join_all(reads.collect::<Vec<_>>()).await.into_iter().flatten().flatten().collect()
-    }
-
-    /// The revision that should run, for a command that can't do without.
-    pub(super) async fn started(&self) -> Result<Arc<Revision>> {
-        self.current().await?.1.ok_or_else(|| self.not_started())
-    }
-
-    pub(super) fn not_started(&self) -> Error {
-        Error::not_found(format!("{} has not been started on {}", self.project(), self.destination()))
-            .with_hint("run `octoctl start`")
+#[async_trait]
+impl AgentLauncher for Deployment {
+    async fn launch(&self) -> Result<bool> {
+        let Some(host) = &self.engine().agent_host else { return Ok(false) };
+        host.ensure(self).await.map(|()| true)
     }
 }

@@ -2,174 +2,161 @@
 
 use std::collections::BTreeSet;
 
-use futures::future::try_join_all;
-
-use super::change::Change;
-use super::observer::Snapshot;
-use super::origin::{Caller, Files, Provenance};
-use super::revision::Revision;
-use super::secrets::Secrets;
-use super::state::Intent;
-use super::stop::{Halt, known_services};
+use super::origin::{self, Caller, Files};
+use super::stop::{self, known_services};
 use super::volumes::Deletion;
-use super::{Cancel, Deployment, DownOptions, TakenDown};
-use crate::Result;
-use crate::event::{EventKind, Phase};
+use super::{Deployment, DownOptions, TakenDown, agent, change, open};
+use crate::drive::driver::Driver;
+use crate::model::EventKind;
 use crate::operator::Layout;
+use crate::plan::edit;
+use crate::plan::provenance::Provenance;
+use crate::state::goal::Run;
+use crate::state::secrets::Secrets;
+use crate::{Error, Result, text};
 
-impl Deployment {
-    /// [`Deployment::take_down`] for all that the files stand for.
-    pub async fn down(&self, volumes: bool) -> Result<()> {
-        self.take_down(&DownOptions { volumes, ..DownOptions::default() }).await.map(drop)
+pub(super) async fn take_down(
+    deployment: &Deployment,
+    driver: &mut Driver,
+    options: &DownOptions,
+) -> Result<TakenDown> {
+    let site = deployment.site();
+    stop::survey_despite_damage(driver).await?;
+    let world = &mut driver.world;
+    // Before anything is touched, since it refuses files that don't load.
+    let deletion = if options.volumes { Some(Deletion::new(deployment, &world.state, options).await?) } else { None };
+    let mut names = to_take_down(deployment, options, world.provenance())?;
+    // A front that an interrupted change has left for a service without units goes too.
+    names.extend(
+        world.routing.keys().filter(|name| world.entry(name).is_none() && !world.snapshot.has_members(name)).cloned(),
+    );
+    let removed: Vec<String> = world.snapshot.services.keys().filter(|name| names.contains(*name)).cloned().collect();
+    site.announce("Taking down");
+    edit::stop(world, &names, Run::Removed);
+    if world.state.goal.revision.is_some() {
+        stop::save_if_possible(driver).await?;
+    }
+    driver.run().await?;
+    for name in &removed {
+        site.reporter.phase(name, crate::event::Phase::Removed, "");
+        site.emit(EventKind::Removed, Some(name), None, format!("{name} removed"));
     }
 
-    /// Stops and removes services, dependants first. Generated secrets go only with the last volume.
-    pub async fn take_down(&self, options: &DownOptions) -> Result<TakenDown> {
-        let change = Change::begin(self, "down", &Cancel::default()).await?;
-        let result = change.guard(self.take_down_locked(&change, options)).await;
-        change.end(result).await
+    let world = &mut driver.world;
+    world.snapshot.services.retain(|name, _| !names.contains(name));
+    // What a target that doesn't answer holds can't be told, so neither the stack nor its data is called gone.
+    if options.services.is_empty() || options.volumes {
+        world.snapshot.require_all()?;
     }
-
-    async fn take_down_locked(&self, change: &Change, options: &DownOptions) -> Result<TakenDown> {
-        let runner = self.runner_if_readable(change).await?;
-        let revision = runner.as_ref().map(|runner| &*runner.revision);
-        let intent = change.intent().await;
-        let before = change.observer.now().await?;
-        // Before anything is touched, since it refuses files that don't load.
-        let deletion = if options.volumes { Some(Deletion::new(self, &intent, options).await?) } else { None };
-        let provenance = Provenance { intent: &intent, revision, snapshot: &before };
-        let names = self.to_take_down(options, provenance)?;
-
-        change.announce("Taking down");
-        // Recorded first, so that a control loop leaves alone what an interrupted `down` has removed.
-        self.even_if_full(change.update(|intent| intent.stopped.extend(names.clone())).await)?;
-        let halt = Halt { change, runners: runner.iter().collect(), force: false };
-        halt.services(&Vec::from_iter(names.clone()), &before).await?;
-        remove_units(change, &names).await?;
-        // A probe's unit may have appeared meanwhile.
-        let rest = remove_units(change, &names).await?;
-        let removed: Vec<String> = before.services.keys().filter(|name| names.contains(*name)).cloned().collect();
-        for name in &removed {
-            self.reporter().phase(name, Phase::Removed, "");
-            self.emit(EventKind::Removed, Some(name), None, format!("{name} removed"));
-        }
-
-        let spared = revision.iter().flat_map(|revision| revision.entries.keys()).filter(|name| !names.contains(*name));
-        let scheduled = spared.filter(|name| provenance.is_only_scheduled(name));
-        let left: BTreeSet<String> = rest.services.keys().chain(scheduled).cloned().collect();
-        let is_whole = left.is_empty();
-        let forget = |intent: &mut Intent| if is_whole { intent.forget_all() } else { intent.forget(&names) };
-        self.even_if_full(change.update(forget).await)?;
-        self.even_if_full(self.settle_agent(revision.filter(|_| !is_whole)).await)?;
-        self.refuse_strays().await?;
-
-        let mut report = TakenDown { removed, left: Vec::from_iter(left), ..TakenDown::default() };
-        if let Some(deletion) = &deletion {
-            // First, since a step that runs again does less harm than one that is skipped.
-            self.even_if_full(
-                change.update(|intent| intent.forget_data_of(deletion.services(), deletion.last())).await,
-            )?;
-            deletion.carry_out(&rest, &mut report).await?;
-        }
-        if is_whole {
-            self.tear_down(change, deletion.as_ref(), &mut report).await?;
-        }
-        Ok(report)
+    let spared = world.wanted().into_iter().flat_map(|revision| revision.entries.keys());
+    let left = spared.filter(|name| world.provenance().exists(name)).chain(world.snapshot.services.keys());
+    let left: BTreeSet<String> = left.cloned().collect();
+    let is_whole = left.is_empty() && world.snapshot.lost.is_empty();
+    if is_whole {
+        edit::forget_all(&mut world.state);
+        stop::save_if_possible(driver).await?;
     }
+    site.despite_state(agent::settle(deployment, &driver.world).await)?;
+    site.refuse_strays(&driver.world.snapshot.lost).await?;
 
-    fn to_take_down(&self, options: &DownOptions, provenance: Provenance<'_>) -> Result<BTreeSet<String>> {
-        let Provenance { revision, snapshot, .. } = provenance;
-        let loaded = match &self.0.caller {
-            Some(Caller { files: Files::Loaded(loaded), .. }) => Some(loaded),
-            _ => None,
+    let mut report = TakenDown { removed, left: Vec::from_iter(left), ..TakenDown::default() };
+    if let Some(deletion) = &deletion {
+        // First, since a step that runs again does less harm than one that is skipped.
+        edit::forget_data(&mut driver.world.state, deletion.services(), deletion.last());
+        stop::save_if_possible(driver).await?;
+        deletion.carry_out(&driver.world.snapshot, &mut report).await?;
+    }
+    if is_whole {
+        tear_down(driver, deletion.as_ref(), &mut report).await?;
+        open::forget(deployment)?;
+    }
+    Ok(report)
+}
+
+fn to_take_down(
+    deployment: &Deployment,
+    options: &DownOptions,
+    provenance: Provenance<'_>,
+) -> Result<BTreeSet<String>> {
+    let Provenance { revision, snapshot, .. } = provenance;
+    let loaded = match &deployment.0.caller {
+        Some(Caller { files: Files::Loaded(loaded), .. }) => Some(loaded),
+        _ => None,
+    };
+    let is_declared = |name: &String| loaded.is_some_and(|loaded| loaded.declares(name));
+    // One that the files declare may be down already, and still have volumes.
+    let undeclared: Vec<String> = options.services.iter().filter(|name| !is_declared(name)).cloned().collect();
+    known_services(&undeclared, revision, snapshot)?;
+
+    let all = known_services(&[], revision, snapshot)?;
+    let evicts = origin::removes_orphans(&deployment, options.remove_orphans);
+    let mut names = BTreeSet::from_iter(options.services.clone());
+    match (options.services.is_empty(), evicts) {
+        (true, true) => names.extend(all),
+        (true, false) => names.extend(origin::covered(&deployment, all, provenance)?),
+        (false, true) => {
+            let (_, orphans) = origin::split_orphans(&deployment, all, provenance);
+            names.extend(orphans);
+        }
+        (false, false) => {}
+    }
+    Ok(names)
+}
+
+/// Removes what the services shared, once none is left.
+async fn tear_down(driver: &mut Driver, deletion: Option<&Deletion<'_>>, report: &mut TakenDown) -> Result<()> {
+    let site = driver.site.clone();
+    for (name, target) in site.targets.iter() {
+        let takes_all = match deletion {
+            Some(deletion) => deletion.takes_all_of(name, report).await?,
+            None => false,
         };
-        let is_declared = |name: &String| loaded.is_some_and(|loaded| loaded.declares(name));
-        // One that the files declare may be down already, and still have volumes.
-        let undeclared: Vec<String> = options.services.iter().filter(|name| !is_declared(name)).cloned().collect();
-        known_services(&undeclared, revision, snapshot)?;
-
-        let all = known_services(&[], revision, snapshot)?;
-        let evicts = self.removes_orphans(options.remove_orphans);
-        let mut names = BTreeSet::from_iter(options.services.clone());
-        match (options.services.is_empty(), evicts) {
-            (true, true) => names.extend(all),
-            (true, false) => names.extend(self.covered(all, provenance)?),
-            (false, true) => {
-                let (_, orphans) = self.split_orphans(all, provenance);
-                names.extend(orphans);
-            }
-            (false, false) => {}
+        target.operator.teardown(takes_all).await?;
+        // A one-off that was cut short may have left its secrets.
+        if let Layout::Host { files, .. } = &target.placement.layout
+            && files.starts_with(&target.state_dir)
+        {
+            crate::files::remove(files)?;
         }
-        Ok(names)
     }
-
-    /// Removes what the services shared, once none is left.
-    async fn tear_down(&self, change: &Change, deletion: Option<&Deletion<'_>>, report: &mut TakenDown) -> Result<()> {
-        for (name, target) in &self.0.targets {
-            let takes_all = match deletion {
-                Some(deletion) => deletion.takes_all_of(name, report).await?,
-                None => false,
-            };
-            target.operator.teardown(takes_all).await?;
-            // A one-off that was cut short may have left its secrets.
-            if let Layout::Host { files, .. } = &target.placement.layout
-                && files.starts_with(&target.state_dir)
-            {
-                crate::files::remove(files)?;
-            }
-        }
-        // Last, as data must never outlive its password. What the last notifications need stays.
-        if let Some(deletion) = deletion {
-            deletion.confirm(report).await?;
-            if report.kept_volumes.is_empty() {
-                let clear = |intent: &mut Intent| {
-                    intent.joined.clear();
-                    intent.members.clear();
-                    intent.scale.retain(|name, _| !deletion.services().contains(name));
-                };
-                self.even_if_full(change.update(clear).await)?;
-                let secrets = self.open_secrets().await.unwrap_or_else(|_| Secrets::offline(self));
-                let for_notifications =
-                    Vec::from_iter(deletion.last().into_iter().flat_map(|last| last.secrets.values()));
-                report.deleted_secrets =
-                    secrets.purge(self, |name| deletion.takes_secret(name), &for_notifications).await?;
-            }
-        }
-        self.forget()
+    let Some(deletion) = deletion else { return Ok(()) };
+    deletion.confirm(report).await?;
+    // Last, as data must never outlive its password. What the last notifications need stays.
+    if report.kept_volumes.is_empty() {
+        let state = &mut driver.world.state;
+        state.receipts.clear();
+        state.scale.retain(|name, _| !deletion.services().contains(name));
+        stop::save_if_possible(driver).await?;
+        let secrets = site.open_secrets().await.unwrap_or_else(|_| Secrets::offline(&site.masker));
+        let for_notifications = Vec::from_iter(deletion.last().into_iter().flat_map(|last| last.secrets.values()));
+        report.deleted_secrets =
+            secrets.purge(&site.repository, |name| deletion.takes_secret(name), &for_notifications).await?;
     }
+    Ok(())
 }
 
-/// Removes the units of `services` as they are now, and gives the units of all others.
-async fn remove_units(change: &Change, services: &BTreeSet<String>) -> Result<Snapshot> {
-    let snapshot = change.observer.now().await?;
-    let units = services.iter().flat_map(|name| snapshot.all_of(name));
-    try_join_all(units.map(|seen| change.remove_unit(seen)).collect::<Vec<_>>()).await?;
-    let others = snapshot.services.iter().filter(|(name, _)| !services.contains(*name));
-    Ok(Snapshot { services: others.map(|(name, units)| (name.clone(), units.clone())).collect() })
-}
-
-impl Intent {
-    /// Nothing should run. What describes the data stays.
-    fn forget_all(&mut self) {
-        let Self { revisions, joined, members, scale, origin, .. } = std::mem::take(self);
-        *self = Self { revisions, joined, members, scale, origin, ..Self::default() };
+pub(super) async fn forget_target(deployment: &Deployment, driver: &mut Driver, target: &str) -> Result<Vec<String>> {
+    let site = deployment.site();
+    let names = || site.targets.keys().map(String::as_str).filter(|name| !name.is_empty());
+    if !names().any(|name| name == target) {
+        return Err(Error::usage(format!("there is no target `{target}`")).with_hint(text::suggest(target, names())));
     }
-
-    /// These services shouldn't exist, until they are started again.
-    fn forget(&mut self, services: &BTreeSet<String>) {
-        self.removed.extend(services.iter().cloned());
-        self.initialised.retain(|name, _| !services.contains(name));
+    if let Some(Caller { files: Files::Loaded(loaded), .. }) = &deployment.0.caller
+        && loaded.settings.targets.contains_key(target)
+    {
+        let error = Error::usage(format!("the files still have the target `{target}`"));
+        return Err(error
+            .at(loaded.place(&["octoctl", "targets", target]))
+            .with_hint("remove it there, and move or remove its services"));
     }
-
-    /// These services lose their data, so the steps that filled it are due again.
-    fn forget_data_of(&mut self, services: &BTreeSet<String>, revision: Option<&Revision>) {
-        self.members.retain(|name, _| !services.contains(name));
-        for entry in revision.iter().flat_map(|revision| revision.entries.values()) {
-            for (requirement, bound) in &entry.service.octocompose.requires {
-                if bound.from.as_ref().is_some_and(|provider| services.contains(provider)) {
-                    self.joined.remove(&format!("{}/{requirement}", entry.name));
-                }
-            }
-        }
+    change::survey(driver).await?;
+    // Its units would run on with nobody to stop them, and beside those that take their place.
+    if driver.world.snapshot.units().any(|seen| seen.target == target) {
+        let error = Error::usage(format!("the target `{target}` answers, and has units of this stack"));
+        return Err(error.with_hint("`octoctl start` moves or removes them, and then forgets it by itself"));
     }
+    let forgotten = edit::forget_target(&mut driver.world, target);
+    driver.transaction.save(&mut driver.world).await?;
+    open::remember(deployment, |name| name != target)?;
+    agent::settle(deployment, &driver.world).await.map(|()| forgotten)
 }

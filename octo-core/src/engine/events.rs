@@ -6,77 +6,60 @@ use std::time::Duration;
 use futures::StreamExt;
 use futures::stream::{self, BoxStream};
 
-use super::journal::{self, Reader, Sighting};
-use super::observer::Snapshot;
-use super::revision::Revision;
 use super::tracker::Tracker;
 use super::{Deployment, EventOptions};
-use crate::event::{Event, EventKind, Progress};
+use crate::drive::health;
+use crate::event::{Event, EventKind};
 use crate::operator::{Health, Instance, Role, State, Unit};
+use crate::plan::snapshot::Snapshot;
+use crate::revision::Revision;
+use crate::state::journal::{self, Reader, Sighting};
 use crate::{Result, Timestamp};
 
 const POLL: Duration = Duration::from_millis(100);
 
-impl Deployment {
-    /// The events that this host has recorded, oldest first.
-    ///
-    /// With [`EventOptions::follow`] it never ends, and it records crashes itself in case no agent runs.
-    pub fn events(&self, options: &EventOptions) -> BoxStream<'static, Result<Event>> {
-        let (mut reader, since) = (Reader::after(self.dir(), 0), options.since);
-        let lines = if options.follow {
-            let poll = |mut reader: Reader| async {
-                tokio::time::sleep(POLL).await;
-                Some((stream::iter(reader.read()), reader))
-            };
-            let watcher = stream::once(self.clone().record_sightings()).filter_map(|()| async { None });
-            stream::select(stream::unfold(reader, poll).flatten(), watcher).boxed()
-        } else {
-            stream::iter(reader.read()).boxed()
+pub(crate) fn events(deployment: &Deployment, options: &EventOptions) -> BoxStream<'static, Result<Event>> {
+    let (mut reader, since) = (Reader::after(deployment.dir(), 0), options.since);
+    let lines = if options.follow {
+        let poll = |mut reader: Reader| async {
+            tokio::time::sleep(POLL).await;
+            Some((stream::iter(reader.read()), reader))
         };
-        lines.filter(move |line| std::future::ready(Some(line.event.time) >= since)).map(|line| Ok(line.event)).boxed()
-    }
+        let watcher = stream::once(record_sightings(deployment.clone())).filter_map(|()| async { None });
+        stream::select(stream::unfold(reader, poll).flatten(), watcher).boxed()
+    } else {
+        stream::iter(reader.read()).boxed()
+    };
+    lines.filter(move |line| std::future::ready(Some(line.event.time) >= since)).map(|line| Ok(line.event)).boxed()
+}
 
-    async fn record_sightings(self) {
-        let (mut tracker, mut lookout) = (Tracker::new(&self), Lookout::default());
-        loop {
-            if let Ok(snapshot) = tracker.updates.next_look().await
-                && tracker.reread().await.is_ok()
-            {
-                lookout.record(&tracker.deployment, tracker.revision.as_deref(), &snapshot);
-            }
+async fn record_sightings(deployment: Deployment) {
+    let (mut tracker, mut detector) = (Tracker::new(&deployment), EventDetector::default());
+    loop {
+        if let Ok(snapshot) = tracker.updates.next_look().await
+            && tracker.reread().await.is_ok()
+        {
+            detector.record(&tracker.deployment, tracker.revision.as_deref(), &snapshot);
         }
-    }
-
-    /// Records an event and tells the reporter. Never fails.
-    pub(super) fn emit(&self, kind: EventKind, service: Option<&str>, revision: Option<u32>, message: String) {
-        let event = self.event(kind, service, revision, message);
-        // A full disk must not fail a change.
-        let _ = journal::append(self.dir(), event.clone(), None);
-        self.reporter().send(Progress::Event(event));
-    }
-
-    fn event(&self, kind: EventKind, service: Option<&str>, revision: Option<u32>, message: String) -> Event {
-        let (project, service) = (self.project().to_owned(), service.map(str::to_owned));
-        Event { time: Timestamp::now(), project, kind, service, revision, message: self.masker().text(&message) }
     }
 }
 
 /// Compares each snapshot with the one before. Any number may watch one deployment: the journal drops repeats.
 #[derive(Default)]
-pub(super) struct Lookout {
+pub(super) struct EventDetector {
     /// By unit and instance. Unset before the first look, which only takes note.
     last: Option<BTreeMap<(String, String), Instance>>,
     unhealthy: BTreeSet<String>,
 }
 
-impl Lookout {
+impl EventDetector {
     /// Records what has happened, and gives it.
     pub fn record(&mut self, deployment: &Deployment, revision: Option<&Revision>, snapshot: &Snapshot) -> Vec<Event> {
         let (mut instances, mut unhealthy, mut events) = (BTreeMap::new(), BTreeSet::new(), vec![]);
         for seen in snapshot.units().filter(|seen| seen.unit.identity.role == Role::Service && !seen.unit.foreign) {
             let (unit, service) = (&seen.unit, &seen.unit.identity.service);
             let entry = revision.and_then(|revision| revision.entries.get(service));
-            let is_workload = deployment.target(&seen.target).is_ok_and(|target| target.has_workloads());
+            let is_workload = deployment.site().target(&seen.target).is_ok_and(|target| target.has_workloads());
             for instance in &unit.instances {
                 let key = (unit.identity.name.clone(), instance.id.clone());
                 let name = match entry.filter(|entry| entry.replicas() > 1) {
@@ -86,16 +69,16 @@ impl Lookout {
                 };
                 let mut tell = |kind: EventKind, subject: String, run: &Instance, what: String| {
                     let number = revision.map(|revision| revision.number);
-                    let event = deployment.event(kind, Some(service), number, format!("{name} {what}"));
+                    let event = deployment.site().event(kind, Some(service), number, format!("{name} {what}"));
                     let sighting = Sighting { subject, fact: format!("{kind} {}", run_of(run)) };
                     let _ = journal::append(deployment.dir(), event.clone(), Some(sighting));
                     events.push(event);
                 };
                 if let Some(last) = &self.last {
                     // A unit of a revision that hasn't been read yet may have secrets that the masker lacks.
-                    let own = entry.filter(|entry| entry.is_current(seen));
+                    let own = entry.filter(|entry| seen.is_of(&entry));
                     let reason =
-                        own.zip(instance.reason.as_ref()).map(|(entry, it)| deployment.masker().reason(entry, it));
+                        own.zip(instance.reason.as_ref()).map(|(entry, it)| deployment.site().masker.reason(entry, it));
                     for (kind, run, what) in endings(last.get(&key), instance, reason.as_deref()) {
                         tell(kind, format!("{kind} {} {}", instance.id, run_of(run)), run, what);
                     }
@@ -103,10 +86,11 @@ impl Lookout {
                 let subject = health_subject(unit, instance, is_workload);
                 let was_unhealthy = self.unhealthy.contains(&subject);
                 let checked = entry.filter(|_| instance.state == State::Running);
-                let (health, reason) =
-                    checked.map(|entry| deployment.health_of(entry, unit, instance)).unwrap_or_default();
+                let (health, reason) = checked
+                    .map(|entry| health::health_of(deployment.site(), entry, unit, instance))
+                    .unwrap_or_default();
                 if health == Health::Unhealthy && !was_unhealthy && self.last.is_some() {
-                    let reason = reason.filter(|_| entry.is_some_and(|entry| entry.is_current(seen)));
+                    let reason = reason.filter(|_| entry.is_some_and(|entry| seen.is_of(&entry)));
                     let reason = reason.map(|reason| format!(": {reason}")).unwrap_or_default();
                     tell(EventKind::Unhealthy, subject.clone(), instance, format!("is unhealthy{reason}"));
                 } else if health == Health::Healthy && was_unhealthy {

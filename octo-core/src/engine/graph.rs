@@ -11,11 +11,8 @@ const MAX_DEPTH: usize = 24;
 /// For each service, its dependencies with their labels.
 type Edges<'a> = std::collections::BTreeMap<&'a str, Vec<(&'a str, String)>>;
 
-impl Project {
-    /// The services and their dependencies, with conditions and relations.
-    pub fn graph(&self, format: GraphFormat) -> String {
-        draw(&self.stack().name, &self.stack().services, format)
-    }
+pub(crate) fn graph(project: &Project, format: GraphFormat) -> String {
+    draw(&project.stack().name, &project.stack().services, format)
 }
 
 fn draw(project: &str, services: &Map<Service>, format: GraphFormat) -> String {

@@ -8,45 +8,42 @@ use std::time::Duration;
 use futures::stream::{self, BoxStream, SelectAll};
 use futures::{StreamExt, TryStreamExt};
 
-use super::observer::{Observer, Snapshot, Updates};
-use super::revision::Revision;
 use super::{Deployment, ServiceLine};
+use crate::drive::observer::{Observer, Updates};
 use crate::operator::{Instance, InstanceRef, LogLine, LogOptions, LogStream, Operator, State};
+use crate::plan::snapshot::Snapshot;
+use crate::revision::Revision;
 use crate::{Error, ErrorKind, Result, Timestamp, text};
 
 /// Before asking again for the log of an instance that still seems to run.
 const PAUSE: Duration = Duration::from_millis(100);
 const OPENED_AT_ONCE: usize = 16;
 
-impl Deployment {
-    /// The output of `services`, or of all, in time order. [`LogOptions::tail`] counts for each instance.
-    ///
-    /// With [`LogOptions::follow`] it never ends: it goes on through restarts, replacements and outages of a backend.
-    pub async fn logs(
-        &self,
-        services: &[String],
-        options: &LogOptions,
-    ) -> Result<BoxStream<'static, Result<ServiceLine>>> {
-        let snapshot = self.snapshot().await?;
-        // Logs are wanted most when something is broken, perhaps the stored state.
-        let revision = self.current().await.ok().and_then(|(_, revision)| revision);
-        if revision.is_none() && snapshot.services.is_empty() {
-            return Err(self.not_started());
-        }
-        let planned = revision.iter().flat_map(|revision| revision.entries.keys());
-        let names: BTreeSet<&str> = planned.chain(snapshot.services.keys()).map(String::as_str).collect();
-        if let Some(name) = services.iter().find(|name| !names.contains(name.as_str())) {
-            let unknown = Error::usage(format!("there is no service `{name}` in this deployment"));
-            return Err(unknown.with_hint(text::suggest(name, names)));
-        }
-        let (deployment, services) = (self.clone(), services.to_vec());
-        let mut finder = Finder { deployment, revision, services, since: options.since, known: BTreeSet::new() };
-        let opened: Vec<_> = finder.new_sources(&snapshot).into_iter().map(|one| one.past(options.tail)).collect();
-        let pasts: Vec<Past> = stream::iter(opened).buffered(OPENED_AT_ONCE).try_collect().await?;
-        let order = pasts.iter().enumerate().filter_map(|(at, past)| Some(Reverse((past.head.as_ref()?.time, at))));
-        let logs = Logs { order: order.collect(), pasts, finder, follow: options.follow, live: None };
-        Ok(stream::try_unfold(logs, |mut logs| async { Ok(logs.next().await?.map(|line| (line, logs))) }).boxed())
+pub(crate) async fn logs(
+    deployment: &Deployment,
+    services: &[String],
+    options: &LogOptions,
+) -> Result<BoxStream<'static, Result<ServiceLine>>> {
+    let snapshot = deployment.site().partial_snapshot().await?;
+    snapshot.lost.values().for_each(|error| deployment.site().reporter.warn(error.clone()));
+    // Logs are wanted most when something is broken, perhaps the stored state.
+    let revision = deployment.site().repository.current().await.ok().and_then(|(_, revision)| revision);
+    if revision.is_none() && snapshot.services.is_empty() {
+        return Err(deployment.site().not_started());
     }
+    let planned = revision.iter().flat_map(|revision| revision.entries.keys());
+    let names: BTreeSet<&str> = planned.chain(snapshot.services.keys()).map(String::as_str).collect();
+    if let Some(name) = services.iter().find(|name| !names.contains(name.as_str())) {
+        let unknown = Error::usage(format!("there is no service `{name}` in this deployment"));
+        return Err(unknown.with_hint(text::suggest(name, names)));
+    }
+    let (deployment, services) = (deployment.clone(), services.to_vec());
+    let mut finder = Finder { deployment, revision, services, since: options.since, known: BTreeSet::new() };
+    let opened: Vec<_> = finder.new_sources(&snapshot).into_iter().map(|one| one.past(options.tail)).collect();
+    let pasts: Vec<Past> = stream::iter(opened).buffered(OPENED_AT_ONCE).try_collect().await?;
+    let order = pasts.iter().enumerate().filter_map(|(at, past)| Some(Reverse((past.head.as_ref()?.time, at))));
+    let logs = Logs { order: order.collect(), pasts, finder, follow: options.follow, live: None };
+    Ok(stream::try_unfold(logs, |mut logs| async { Ok(logs.next().await?.map(|line| (line, logs))) }).boxed())
 }
 
 struct Logs {
@@ -76,7 +73,7 @@ impl Logs {
             return Ok(None);
         }
         let live = self.live.get_or_insert_with(|| {
-            let observer = Arc::new(Observer::start(&self.finder.deployment));
+            let observer = Arc::new(Observer::start(self.finder.deployment.site()));
             let lines = self.pasts.drain(..).map(|past| past.source.follow(observer.clone())).collect();
             Live { updates: observer.updates(), observer, lines }
         });
@@ -112,7 +109,7 @@ impl Finder {
                     .members(service)
                     .any(|seen| seen.unit.identity.replica > 0 || seen.unit.instances.len() > 1);
             for seen in snapshot.members(service) {
-                let Ok(target) = self.deployment.target(&seen.target) else { continue };
+                let Ok(target) = self.deployment.site().target(&seen.target) else { continue };
                 for instance in &seen.unit.instances {
                     let key = (seen.unit.identity.name.clone(), instance.id.clone());
                     if !known.contains(&key) {
@@ -250,7 +247,9 @@ impl Source {
     async fn comes_back(&mut self, observer: &Observer, failed: bool) -> Option<()> {
         let mut updates = observer.updates();
         loop {
-            let Ok(snapshot) = updates.next_look().await else { continue };
+            let Some(snapshot) = updates.next_look().await.ok().filter(|it| !it.lost.contains_key(&self.target)) else {
+                continue;
+            };
             let unit = snapshot.find(&self.target, &self.instance.unit)?;
             let run = Run::of(unit.instances.iter().find(|instance| instance.id == self.instance.id)?);
             if std::mem::replace(&mut self.run, run) != run {

@@ -5,87 +5,72 @@
 //!
 //! Every future here may be dropped at any point, and the process may be killed: the next `apply` finishes the work.
 
-mod action;
 mod agent;
 mod apply;
-mod archive;
-mod backoff;
 mod change;
 mod confinement;
-mod deploy;
 mod deployment;
-mod diff;
 mod down;
 mod events;
-mod exec;
-mod exposure;
 mod graph;
-mod health;
 mod history;
 mod isolation;
-mod journal;
 mod logs;
-mod mask;
-mod observer;
 mod open;
 mod options;
-mod order;
 mod origin;
 mod orphans;
+mod past_logs;
 mod pin;
-mod plan;
 mod project;
 mod reconcile;
 mod render;
 mod repair;
 mod reports;
-mod revision;
-mod rollout;
 mod rotation;
-mod runner;
 mod secrets;
-mod sockets;
-mod state;
 mod status;
 mod stop;
-mod strays;
 #[cfg(test)]
 mod tests;
-mod tool;
 mod tracker;
 mod upgrade;
 mod validate;
 mod volume_names;
 mod volumes;
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::Arc;
 
 use async_trait::async_trait;
 
+use crate::config::Source;
+use crate::drive::site::Surroundings;
+use crate::event::Reporter;
+use crate::operator::OperatorFactory;
+use crate::plugin::{Plugins, Prompter};
+use crate::{Environment, Error, Result};
+
 pub use deployment::Deployment;
 pub use options::*;
 pub use project::Project;
+pub use repair::{Repairer, Repairs};
 pub use reports::*;
 
-use self::health::HealthCheck;
-use self::runner::Runner;
-use crate::event::Reporter;
-use crate::operator::OperatorFactory;
-use crate::plugin::{self, Plugins, Prompter};
-use crate::{Environment, Error, Result};
+pub use crate::plan::reason::Reason;
+pub use crate::plan::report::{Action, Applied, Operation, OperationKind, Plan, PlannedService};
+pub use crate::revision::diff::FieldChange;
+pub use crate::state::history::{ActionRun, Migration, Outcome, RevisionSummary};
 
 /// The operators, plugins and surroundings that stacks are run with. Cloning is cheap.
 #[derive(Clone)]
 pub struct Engine {
-    environment: Arc<Environment>,
-    state_dir: PathBuf,
+    surroundings: Surroundings,
     factories: Vec<Arc<dyn OperatorFactory>>,
     left_out: Vec<(String, String)>,
-    plugins: Option<Arc<dyn Plugins>>,
-    prompter: Option<Arc<dyn Prompter>>,
     agent_host: Option<Arc<dyn AgentHost>>,
-    reporter: Reporter,
+    /// Whether its operators are all that stacks may be written for.
+    has_all_operators: bool,
 }
 
 impl Engine {
@@ -93,16 +78,10 @@ impl Engine {
     pub fn new(environment: Environment) -> Result<Self> {
         let nowhere = || Error::usage("there is no place for state").with_hint("set OCTO_STATE_DIR or HOME");
         let state_dir = environment.state_dir().ok_or_else(nowhere)?;
-        Ok(Self {
-            environment: Arc::new(environment),
-            state_dir,
-            factories: vec![],
-            left_out: vec![],
-            plugins: None,
-            prompter: None,
-            agent_host: None,
-            reporter: Reporter::default(),
-        })
+        let environment = Arc::new(environment);
+        let surroundings =
+            Surroundings { environment, state_dir, plugins: None, prompter: None, reporter: Reporter::default() };
+        Ok(Self { surroundings, factories: vec![], left_out: vec![], agent_host: None, has_all_operators: false })
     }
 
     /// Adds an operator. A later one wins over an earlier one of the same name.
@@ -122,14 +101,14 @@ impl Engine {
     /// Lets stacks use tools, built-in checks, downloads, webhooks and executable operators.
     #[must_use]
     pub fn with_plugins(mut self, plugins: impl Plugins + 'static) -> Self {
-        self.plugins = Some(Arc::new(plugins));
+        self.surroundings.plugins = Some(Arc::new(plugins));
         self
     }
 
     /// Lets stacks ask the user. Without it, an answer must be in the environment.
     #[must_use]
     pub fn with_prompter(mut self, prompter: impl Prompter + 'static) -> Self {
-        self.prompter = Some(Arc::new(prompter));
+        self.surroundings.prompter = Some(Arc::new(prompter));
         self
     }
 
@@ -143,22 +122,51 @@ impl Engine {
     /// Sends progress, warnings and events to `reporter`.
     #[must_use]
     pub fn with_reporter(mut self, reporter: Reporter) -> Self {
-        self.reporter = reporter;
+        self.surroundings.reporter = reporter;
         self
     }
 
     /// The variables it was made with.
     pub fn environment(&self) -> &Environment {
-        &self.environment
+        &self.surroundings.environment
     }
 
     /// Where its state lives.
     pub fn state_dir(&self) -> &Path {
-        &self.state_dir
+        &self.surroundings.state_dir
     }
 
-    fn plugins(&self, purpose: &str) -> Result<&dyn Plugins> {
-        self.plugins.as_deref().ok_or_else(|| plugin::missing(purpose))
+    /// Says that stacks are written for no operator but those added, unless they name an executable one. A key of
+    /// `octoctl` that none of them has is then an error. Otherwise it may be another's, and is left out with a warning.
+    #[must_use]
+    pub fn with_all_operators(mut self) -> Self {
+        self.has_all_operators = true;
+        self
+    }
+
+    /// Loads and resolves a stack, contacting no backend. Warnings about the files go to the reporter.
+    pub async fn load(&self, source: &Source) -> Result<Project> {
+        project::load_pinned(self, source, &[]).await
+    }
+
+    /// The deployment that `source` means. If its files no longer load, the one last changed from them.
+    pub async fn attach(&self, source: &Source) -> Result<Deployment> {
+        open::attach(self, source).await
+    }
+
+    /// The deployment whose [`Deployment::dir`] this is.
+    pub async fn reopen(&self, dir: &Path) -> Result<Deployment> {
+        open::reopen(self, dir).await
+    }
+
+    /// The deployments that were changed from this host and not taken down, by project.
+    pub fn deployments(&self) -> Vec<Listing> {
+        open::deployments(self)
+    }
+
+    /// The URLs of the public keys that `source`'s includes name.
+    pub async fn publisher_keys(&self, source: &Source) -> Result<Vec<String>> {
+        open::publisher_keys(self, source).await
     }
 }
 

@@ -3,6 +3,7 @@ use std::time::Duration;
 use tokio_util::sync::CancellationToken;
 
 use crate::model::Map;
+use crate::{Error, ErrorKind, Result};
 
 /// Ends a change early, from another task. Clones cancel together.
 ///
@@ -20,6 +21,12 @@ impl Cancel {
     pub async fn cancelled(&self) {
         self.0.cancelled().await;
     }
+
+    /// Does `work` until it ends or this is cancelled.
+    pub(super) async fn guard<T>(&self, work: impl Future<Output = Result<T>>) -> Result<T> {
+        let cancelled = || Err(Error::new(ErrorKind::Cancelled, "cancelled"));
+        self.0.run_until_cancelled(Box::pin(work)).await.unwrap_or_else(cancelled)
+    }
 }
 
 /// What a change covers, and how it goes.
@@ -34,7 +41,7 @@ pub struct ApplyOptions {
     pub force: bool,
     /// Don't wait for a new service that nothing depends on. Updates are still gated on health.
     pub no_wait: bool,
-    /// How long each service has to become ready, instead of `octoctl.engine.timeout`.
+    /// How long each service has to become ready, and each `init` step to end, instead of `octoctl.engine.timeout`.
     pub timeout: Option<Duration>,
     /// Leave a failed update as it is.
     pub no_rollback: bool,
@@ -48,6 +55,9 @@ pub struct ApplyOptions {
     pub remove_orphans: bool,
     /// For a plan: show the values that came from variables and env files.
     pub reveal: bool,
+    /// The [`base`](super::Plan::base) of a plan that was made with these same options. If the deployment or the files
+    /// have changed since, so that this would do something else, the error is [`Outdated`](crate::ErrorKind::Outdated).
+    pub base: Option<String>,
     /// Ends the change early.
     pub cancel: Cancel,
 }
@@ -82,7 +92,7 @@ pub struct StopOptions {
     pub services: Vec<String>,
     /// Kill them, without their grace period.
     pub force: bool,
-    /// Don't record a stop as made by hand, as when the host shuts down.
+    /// Stop them only until [`Deployment::restore`](super::Deployment::restore), as when the host shuts down.
     pub transient: bool,
 }
 

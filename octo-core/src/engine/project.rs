@@ -6,17 +6,25 @@ use std::sync::Arc;
 use futures::{StreamExt, TryStreamExt};
 use serde_json::Value as Json;
 
-use super::change::{Change, cancelled};
-use super::diff::Comparison;
-use super::pin::{Depth, Pinning, build_secrets};
-use super::runner::Runner;
-use super::secrets::{Reading, Secrets};
-use super::tool::{self, Occasion, UNLIMITED};
-use super::{ApplyOptions, Deployment, Engine, ExecOptions, FieldChange, SecretInfo, Verdict, deploy};
+use super::pin::{self, Depth, Pinning, build_secrets};
+use super::secrets::{Reading, with_repeated_secrets_hidden};
+use super::{
+    ApplyOptions, ChartUpdates, Deployment, Engine, ExecOptions, GraphFormat, ReconcileOptions, SecretInfo,
+    UpgradeStep, Verdict, apply, graph, open, reconcile, render, upgrade, validate,
+};
 use crate::config::{self, Loaded, Resolved, Source};
+use crate::drive::runner::Runner;
+use crate::drive::tool::{self, UNLIMITED};
+use crate::drive::{exec, health};
 use crate::model::{Chart, Map, Secret, Service, Stack};
-use crate::operator::{Health, Io, Origin, Placement, Prepare, PrepareMode, Role, State};
-use crate::{Error, Result, deferred, text};
+use crate::operator::{Health, Io, Origin, Prepare, PrepareMode, Role, State};
+use crate::plan::report::{Applied, Plan};
+use crate::plan::world::Authority;
+use crate::revision::diff::{Comparison, FieldChange};
+use crate::revision::hash::keys_in;
+use crate::state::lock::Holder;
+use crate::state::secrets::Secrets;
+use crate::{Error, ErrorKind, Result, deferred, text};
 
 /// A stack's files, resolved for their operators. It doesn't change when the files do: load them again.
 pub struct Project {
@@ -26,33 +34,20 @@ pub struct Project {
     pub(super) deployment: Deployment,
 }
 
-impl Engine {
-    /// Loads and resolves a stack, contacting no backend. Warnings about the files go to the reporter.
-    pub async fn load(&self, source: &Source) -> Result<Project> {
-        self.load_pinned(source, &[]).await
-    }
-
-    pub(super) async fn load_pinned(&self, source: &Source, pins: &[Chart]) -> Result<Project> {
-        let loaded = Arc::new(self.load_files(source, pins, &self.reporter).await?);
-        let deployment = self.deployment_of(&loaded, source).await?;
-        let mut resolved = loaded.resolve(&deployment.placements(), &Map::new())?;
-        resolved.warnings.drain(..).for_each(|warning| self.reporter.warn(warning));
-        // Operators' keys are kept apart from the history, which others may read.
-        let settings = &mut resolved.stack.octoctl;
-        let hidden: Vec<&String> = deployment.0.record.targets.values().flat_map(|choice| &choice.secret).collect();
-        let values =
-            settings.targets.values_mut().flat_map(|target| target.keys.values_mut()).chain(settings.keys.values_mut());
-        values
-            .filter(|value| hidden.iter().any(|secret| value.as_str() == Some(secret)))
-            .for_each(|value| *value = deferred::MASK.into());
-        Ok(Project { source: source.clone(), loaded, resolved, deployment })
-    }
-}
-
-impl Deployment {
-    pub(super) fn placements(&self) -> Map<Placement> {
-        self.0.targets.iter().map(|(name, target)| (name.clone(), target.placement.clone())).collect()
-    }
+pub(crate) async fn load_pinned(engine: &Engine, source: &Source, pins: &[Chart]) -> Result<Project> {
+    let loaded = Arc::new(open::load_files(&engine, source, pins, &engine.surroundings.reporter).await?);
+    let deployment = open::deployment_of(&engine, &loaded, source).await?;
+    let mut resolved = loaded.resolve(&deployment.site().placements(), &Map::new())?;
+    resolved.warnings.drain(..).for_each(|warning| engine.surroundings.reporter.warn(warning));
+    // Operators' keys are kept apart from the history, which others may read.
+    let settings = &mut resolved.stack.octoctl;
+    let hidden: Vec<&String> = deployment.0.record.targets.values().flat_map(|choice| &choice.secret).collect();
+    let values =
+        settings.targets.values_mut().flat_map(|target| target.keys.values_mut()).chain(settings.keys.values_mut());
+    values
+        .filter(|value| hidden.iter().any(|secret| value.as_str() == Some(secret)))
+        .for_each(|value| *value = deferred::MASK.into());
+    Ok(Project { source: source.clone(), loaded, resolved, deployment })
 }
 
 impl Project {
@@ -74,14 +69,14 @@ impl Project {
         service.map(|name| stack.service(name)).transpose()?;
         let mut shown = if reveal {
             let revealed = Stack { octoctl: self.loaded.settings.clone(), ..stack.clone() };
-            let mut keys = super::pin::keys_in(&revealed);
+            let mut keys = keys_in(&revealed);
             keys.retain(|key| !stack.secrets.get(key).is_some_and(|secret| secret.external));
             let (secrets, pinned) = self.read_secrets(&keys).await?;
             config::show(&revealed, &|text| {
                 deferred::masked(&secrets.expand(text, &pinned, &|_| None).unwrap_or_else(|_| text.to_owned()))
             })
         } else {
-            config::show(&self.with_repeated_secrets_hidden(stack.clone()), &deferred::masked)
+            config::show(&with_repeated_secrets_hidden(self, stack.clone()), &deferred::masked)
         };
         if let Some((name, services)) = service.zip(shown["services"].as_object_mut()) {
             services.retain(|other, _| other == name);
@@ -99,12 +94,24 @@ impl Project {
     pub async fn compare(&self, from: Option<u32>, reveal: bool) -> Result<Vec<FieldChange>> {
         let deployment = &self.deployment;
         deployment
+            .site()
             .masked(async {
-                let (intent, secrets) = futures::try_join!(deployment.intent(), deployment.open_secrets())?;
-                let old =
-                    deployment.kept(&intent, from.or(intent.current).ok_or_else(|| deployment.not_started())?).await?;
+                let (state, secrets) =
+                    futures::try_join!(deployment.site().repository.state(), deployment.site().open_secrets())?;
+                let old = deployment
+                    .site()
+                    .repository
+                    .kept(&state, from.or(state.goal.revision).ok_or_else(|| deployment.site().not_started())?)
+                    .await?;
                 let options = ApplyOptions::default();
-                let new = self.pin(&self.wish(&intent, &options)?, &secrets, Some(&old), Depth::Look).await?;
+                let new = apply::pin(
+                    &self,
+                    &apply::desired_stack(&self, &state, &options)?,
+                    &secrets,
+                    Some(&old),
+                    Depth::Look,
+                )
+                .await?;
                 Ok(Comparison { old: &old, new: &new, reveal }.all())
             })
             .await
@@ -114,7 +121,7 @@ impl Project {
     pub async fn prepare(&self, services: &[String], mode: PrepareMode) -> Result<Vec<String>> {
         let mut work = vec![];
         for (name, service) in self.named(services)? {
-            let target = self.deployment.target(service.octocompose.target.as_deref().unwrap_or_default())?;
+            let target = self.deployment.site().target(service.octocompose.target.as_deref().unwrap_or_default())?;
             let applies = if mode == PrepareMode::Pull {
                 service.image.is_some() && service.build.is_none()
             } else {
@@ -124,7 +131,7 @@ impl Project {
                 work.push(async move {
                     let (secrets, pinned) = self.read_secrets(&build_secrets(service)).await?;
                     let request = Prepare { name: name.clone(), service: service.clone(), mode, ..Prepare::default() };
-                    self.deployment.prepare(target, request, &secrets, &pinned).await.map(|_| name.clone())
+                    pin::prepare(self.deployment.site(), target, request, &secrets, &pinned).await.map(|_| name.clone())
                 });
             }
         }
@@ -132,12 +139,12 @@ impl Project {
             // A built image is named after its project.
             self.deployment.check_origin().await?;
         }
-        self.deployment.masked(futures::stream::iter(work).buffered(4).try_collect()).await
+        self.deployment.site().masked(futures::stream::iter(work).buffered(4).try_collect()).await
     }
 
     /// Runs the `validate` steps of `services`, or of all, and the health checks of their running instances, once each.
     pub async fn check(&self, services: &[String]) -> Result<Vec<Verdict>> {
-        self.deployment.masked(self.verdicts(services)).await
+        self.deployment.site().masked(self.verdicts(services)).await
     }
 
     async fn verdicts(&self, services: &[String]) -> Result<Vec<Verdict>> {
@@ -150,8 +157,11 @@ impl Project {
             .collect();
         let mut verdicts = vec![];
         let mut note = |service: &str, health, check, result: Result<()>| {
-            let message =
-                result.as_ref().err().map(|error| self.deployment.masker().text(error.message())).unwrap_or_default();
+            let message = result
+                .as_ref()
+                .err()
+                .map(|error| self.deployment.site().masker.text(error.message()))
+                .unwrap_or_default();
             verdicts.push(Verdict { service: service.to_owned(), health, check, passed: result.is_ok(), message });
         };
         if !validated.is_empty() {
@@ -162,18 +172,17 @@ impl Project {
                 .flat_map(|entry| entry.service.octocompose.validate.iter().map(move |step| (entry, step)))
                 .collect::<Vec<_>>()
             {
-                let identity = runner.one_off(entry, Role::Run, "validate")?;
-                let occasion = Occasion {
-                    filling: runner.filling(entry, &identity),
-                    instance: None,
-                    env: Map::new(),
-                    timeout: tool::VALIDATE_TIMEOUT,
-                };
-                note(&entry.name, false, runner.revision.describe(step), runner.pass(step, &occasion).await.map(drop));
+                note(
+                    &entry.name,
+                    false,
+                    runner.revision.describe(step),
+                    tool::validate(&runner, entry, step).await.map(drop),
+                );
             }
         }
-        let ((_, current), snapshot) = futures::try_join!(self.deployment.current(), self.deployment.snapshot())?;
-        let runner = self.deployment.runner(current.unwrap_or_default()).await?;
+        let ((_, current), snapshot) =
+            futures::try_join!(self.deployment.site().repository.current(), self.deployment.site().snapshot())?;
+        let runner = Runner::open(self.deployment.site(), current.unwrap_or_default()).await?;
         for entry in names.iter().filter_map(|name| runner.revision.entries.get(name)) {
             let instances = snapshot
                 .members(&entry.name)
@@ -187,7 +196,7 @@ impl Project {
                     let own = if check.by_backend {
                         (instance.health == Health::Healthy).then_some(()).ok_or_else(backends)
                     } else {
-                        runner.probe(entry, &check, unit, instance).await
+                        health::probe(&runner, entry, &check, unit, instance).await
                     };
                     result = result.and(own);
                 }
@@ -200,7 +209,7 @@ impl Project {
 
     /// Runs a disposable instance of a service, once what it depends on is ready, and gives its exit status.
     pub async fn run(&self, options: &ExecOptions, io: Io) -> Result<i32> {
-        self.deployment.masked(self.run_once(options, io)).await
+        self.deployment.site().masked(self.run_once(options, io)).await
     }
 
     async fn run_once(&self, options: &ExecOptions, io: Io) -> Result<i32> {
@@ -232,8 +241,8 @@ impl Project {
             (spec.service.tty, spec.service.stdin_open) = (false, false);
         }
         tokio::select! {
-            status = runner.run_unit(entry, &spec, io, command.timeout.map_or(UNLIMITED, |span| span.0)) => status,
-            () = options.cancel.cancelled() => runner.target(entry)?.operator.remove(&identity).await.and(Err(cancelled().with_hint("the instance was removed"))),
+            status = exec::run_unit(&runner, entry, &spec, io, command.timeout.map_or(UNLIMITED, |span| span.0)) => status,
+            () = options.cancel.cancelled() => runner.target(entry)?.operator.remove(&identity).await.and(Err(Error::new(ErrorKind::Cancelled, "cancelled").with_hint("the instance was removed"))),
         }
     }
 
@@ -241,39 +250,45 @@ impl Project {
     async fn runner_for(&self, services: &[String], cancel: &super::Cancel) -> Result<Runner> {
         let deployment = &self.deployment;
         let options = ApplyOptions { services: services.to_vec(), no_deps: true, ..ApplyOptions::default() };
-        self.validate_services(self.stack(), Some(&services.iter().cloned().collect()), true)?;
-        let change = Change::begin(deployment, "run", cancel).await?;
+        validate::validate_services(&self, self.stack(), Some(&services.iter().cloned().collect()), true)?;
+        let mut driver = deployment.lock(Holder::command("run"), Authority::Change, cancel).await?;
         let work = async {
-            let (intent, secrets) = futures::try_join!(change.load(), deployment.open_secrets())?;
-            let revision = self
-                .pin(&self.wish(&intent, &options)?, &secrets, self.baseline(&intent).await?.as_deref(), Depth::Ensure)
-                .await?;
-            deployment.refuse_strays().await?;
-            secrets.save(deployment).await?;
-            let runner = Runner::new(deployment, Arc::new(revision), Arc::new(secrets));
+            let site = deployment.site();
+            let state = driver.transaction.stored()?.clone();
+            let secrets = driver.transaction.secrets().await?;
+            let baseline = site.repository.revision(state.goal.revision).await?;
+            let revision = apply::pin(
+                self,
+                &apply::desired_stack(self, &state, &options)?,
+                &secrets,
+                baseline.as_deref(),
+                Depth::Ensure,
+            )
+            .await?;
+            site.refuse_strays(&Map::new()).await?;
+            site.save_secrets(&secrets).await?;
+            let runner = Runner::new(site, Arc::new(revision), secrets);
             for entry in services.iter().filter_map(|name| runner.revision.entries.get(name)) {
                 runner.target(entry)?.operator.begin(&[runner.spec(entry, &runner.member(entry, 0)?)?]).await?;
             }
-            if deployment.recorded().is_none() {
-                deployment.remember(|_| true)?;
+            if open::recorded(deployment).is_none() {
+                open::remember(deployment, |_| true)?;
             }
             // A one-off may be the first to put data into a volume.
-            if intent.revisions.is_empty() {
-                change
-                    .update(|intent| {
-                        intent.origin = Some(Origin { files: BTreeSet::new(), ..self.loaded.origin.clone() })
-                    })
-                    .await?;
+            if state.revisions.is_empty() {
+                driver.world.state.origins.origin =
+                    Some(Origin { files: BTreeSet::new(), ..self.loaded.origin.clone() });
+                driver.transaction.save(&mut driver.world).await?;
             }
             Ok(runner)
         };
-        let result = change.guard(work).await;
-        change.end(result).await
+        let result = cancel.guard(work).await;
+        driver.end(result).await
     }
 
     /// The stack's secrets, without their values.
     pub fn secrets(&self) -> Vec<SecretInfo> {
-        let used: Vec<_> = self.stack().services.keys().map(|name| (name, self.secret_keys(name))).collect();
+        let used: Vec<_> = self.stack().services.keys().map(|name| (name, pin::secret_keys(&self, name))).collect();
         let info = |(name, secret): (&String, &Secret)| SecretInfo {
             name: name.clone(),
             source: match secret {
@@ -313,15 +328,15 @@ impl Project {
     /// Reads those of `keys` that exist, making none.
     pub(super) async fn read_secrets(&self, keys: &BTreeSet<String>) -> Result<(Secrets, Map<String>)> {
         if keys.is_empty() {
-            return Ok((Secrets::offline(&self.deployment), Map::new()));
+            return Ok((Secrets::offline(&self.deployment.site().masker), Map::new()));
         }
         let is_stored = |key: &String| {
             self.stack().secrets.get(key).is_some_and(|secret| secret.generate.is_some() || secret.prompt.is_some())
         };
         let secrets = if keys.iter().any(is_stored) {
-            self.deployment.open_secrets().await?
+            self.deployment.site().open_secrets().await?
         } else {
-            Secrets::offline(&self.deployment)
+            Secrets::offline(&self.deployment.site().masker)
         };
         let pinning = Pinning {
             project: self,
@@ -329,13 +344,13 @@ impl Project {
             secrets: &secrets,
             previous: None,
             selected: None,
-            forced: &deploy::NONE,
+            forced: &BTreeSet::new(),
             rotate: &[],
             depth: Depth::Look,
         };
-        let tools = pinning.tools(&[]).await?;
+        let tools = pin::tools(&pinning, &[]).await?;
         let reading = Reading { project: self, secrets: &secrets, tools: &tools, may_create: false, rotate: &[] };
-        let pinned = self.deployment.masked(reading.read(keys)).await?;
+        let pinned = self.deployment.site().masked(reading.read(keys)).await?;
         Ok((secrets, pinned))
     }
 
@@ -343,6 +358,79 @@ impl Project {
     fn named(&self, names: &[String]) -> Result<Vec<(&String, &Service)>> {
         names.iter().try_for_each(|name| self.stack().service(name).map(drop))?;
         Ok(self.stack().services.iter().filter(|(name, _)| names.is_empty() || names.contains(name)).collect())
+    }
+
+    /// What [`Project::apply`] would do, and why. It writes nothing, here or at the backend.
+    pub async fn plan(&self, options: &ApplyOptions) -> Result<Plan> {
+        self.deployment.site().masked(apply::plan(self, options)).await
+    }
+
+    /// Brings the deployment to what the files say, touching only what differs, and returns when it is ready.
+    ///
+    /// A failed update is rolled back before its error is returned.
+    pub async fn apply(&self, options: &ApplyOptions) -> Result<Applied> {
+        let cause = match (options.scale.is_empty(), options.rotate.is_empty()) {
+            (false, _) => "scale",
+            (_, false) => "rotate",
+            _ => "start",
+        };
+        Ok(apply::apply(self, Holder::command(cause), options).await?.unwrap_or_default())
+    }
+
+    /// The services that [`Project::apply`] would bring up for `options`.
+    pub fn covered_by(&self, options: &ApplyOptions) -> BTreeSet<String> {
+        apply::select(self.stack(), options).unwrap_or_else(|| self.stack().services.keys().cloned().collect())
+    }
+
+    /// As [`Project::apply`], for a control loop: it leaves manual stops alone and reruns no finished job.
+    ///
+    /// It gives `None`, without trying, if these very inputs were the last to fail.
+    pub async fn converge(&self, options: &ApplyOptions) -> Result<Option<Applied>> {
+        apply::apply(self, Holder::Background, options).await
+    }
+
+    /// Applies the stack, then repairs drift until it is cancelled. Services go on running afterwards.
+    ///
+    /// It leaves manual stops alone, follows what other commands change, and rides out a lost backend. Without an
+    /// [`AgentHost`](super::AgentHost) it is also the agent. Trouble goes to the reporter as warnings; it is an error
+    /// only if the files are refused and nothing has run before, or if it can't listen.
+    pub async fn reconcile(&self, options: &ReconcileOptions) -> Result<()> {
+        reconcile::reconcile(self, options).await
+    }
+
+    /// The services and their dependencies, with conditions and relations.
+    pub fn graph(&self, format: GraphFormat) -> String {
+        graph::graph(self, format)
+    }
+
+    /// What the operators would create, one document each.
+    ///
+    /// Without `reveal` it needs no backend or secret, and gives nothing that would run with a mask in a secret's
+    /// place. A warning says what is left out.
+    pub async fn render(&self, reveal: bool) -> Result<Vec<Json>> {
+        render::render(self, reveal).await
+    }
+
+    /// For each chart whose versions are listed, its newer releases.
+    pub async fn updates(&self) -> Result<Vec<ChartUpdates>> {
+        upgrade::updates(self).await
+    }
+
+    /// The steps to `version`, or to the newest release of every chart. It changes nothing.
+    pub async fn upgrade_path(&self, version: Option<&str>) -> Result<Vec<UpgradeStep>> {
+        upgrade::upgrade_path(self, version).await
+    }
+
+    /// Applies the steps in order, each as a revision with its own `init`, and stops at the first that fails.
+    ///
+    /// It writes `octo.lock`, and never the user's own files.
+    pub async fn upgrade(&self, steps: &[UpgradeStep], options: &ApplyOptions) -> Result<Vec<Applied>> {
+        upgrade::upgrade(self, steps, options).await
+    }
+
+    /// Checks that the operators can run the stack, contacting none of them. Warnings go to the reporter.
+    pub fn validate(&self) -> Result<()> {
+        validate::validate(self)
     }
 }
 

@@ -1,112 +1,89 @@
-//! One pass of a control loop over the stored revision.
+//! Undoes drift, for callers that bring their own loop.
 
-use std::sync::Arc;
+use std::time::Duration;
 
-use super::change::{Change, REPAIR};
-use super::deploy::{Deploy, NONE, Restore};
-use super::observer::Snapshot;
-use super::plan::{Mode, Planner};
-use super::revision::Revision;
-use super::state::Intent;
-use super::{Action, Applied, ApplyOptions, Cancel, Deployment, Outcome, Plan};
-use crate::Result;
+use super::{Deployment, agent, change};
+use crate::drive::driver::Driver;
+use crate::model::Map;
+use crate::plan::preview::Preview;
+use crate::plan::reason::Reason;
+use crate::plan::report::{Action, Applied, Plan};
+use crate::plan::world::Authority;
+use crate::state::lock::Holder;
+use crate::{Error, Result};
 
-impl Deployment {
-    /// What differs from the current revision, leaving out manual stops and what ended by its own policy.
-    /// It writes nothing.
-    pub async fn drift(&self) -> Result<Plan> {
-        let ((intent, revision), snapshot) = futures::try_join!(self.current(), self.snapshot())?;
-        Ok(revision.map(|revision| self.drift_in(&intent, &revision, &snapshot)).unwrap_or_default())
+pub(super) async fn drift(deployment: &Deployment) -> Result<Plan> {
+    let mut driver = deployment.driver(Holder::Background, Authority::Repair);
+    driver.transaction.read(&mut driver.world).await;
+    change::survey(&mut driver).await?;
+    let preview = Preview::of(&driver.world, driver.now());
+    let mut plan = change::explain(&mut driver, &preview, None, false).await?;
+    plan.services.retain(|planned| planned.action != Action::Keep);
+    Ok(plan)
+}
+
+pub(super) async fn repair(deployment: &Deployment, driver: &mut Driver) -> Result<Applied> {
+    change::survey(driver).await?;
+    driver.world.wanted().ok_or_else(|| deployment.site().not_started())?;
+    let repaired = driver.run().await;
+    agent::settle(deployment, &driver.world).await?;
+    driver.world.snapshot.require_all().and(repaired)
+}
+
+/// Keeps a deployment at its goal, one pass at a time. It remembers what it waits for, and spaces out its repairs.
+///
+/// It has the lock only within a pass, and only while steps are in flight.
+pub struct Repairer {
+    deployment: Deployment,
+    driver: Driver,
+    /// Whether the agent has been seen to since the last step.
+    is_settled: bool,
+}
+
+/// What one pass of a [`Repairer`] has found and done.
+#[derive(Clone, Debug, Default)]
+#[non_exhaustive]
+pub struct Repairs {
+    /// The services that were found to differ from the goal in this pass.
+    pub drifted: Map<Reason>,
+    /// The services that still differ.
+    pub drift: Map<Reason>,
+    /// The services that are as they should be again.
+    pub repaired: Vec<String>,
+    /// The repairs and changes that have failed.
+    pub errors: Vec<Error>,
+    /// How soon the next pass is due, even if nothing happens at the backend.
+    pub again_in: Option<Duration>,
+    /// Another command had the lock, so what is seen now may be its work in progress.
+    pub is_locked_out: bool,
+}
+
+impl Repairer {
+    pub(super) fn new(deployment: &Deployment) -> Self {
+        Self {
+            deployment: deployment.clone(),
+            driver: deployment.driver(Holder::Background, Authority::Repair),
+            is_settled: false,
+        }
     }
 
-    /// As [`Deployment::drift`], from what is given.
-    pub(super) fn drift_in(&self, intent: &Intent, revision: &Revision, snapshot: &Snapshot) -> Plan {
-        let planner = Planner {
-            deployment: self,
-            revision,
-            previous: Some(revision),
-            snapshot,
-            intent,
-            mode: Mode::Repair,
-            scope: None,
-            restarts: &NONE,
-        };
-        let mut plan = planner.course().plan;
-        // A change that failed and was left as it is, is a person's to finish.
-        plan.services.retain(|planned| planned.action != Action::Keep && intent.outcome() != Some(Outcome::Failed));
-        plan
-    }
-
-    /// Undoes [`Deployment::drift`], or finishes an interrupted change.
-    ///
-    /// While another command is at work, the error is [`Locked`](crate::ErrorKind::Locked) at once.
-    pub async fn repair(&self, cancel: &Cancel) -> Result<Applied> {
-        self.bring_back(REPAIR, Mode::Repair, cancel).await
-    }
-
-    /// Starts every service of the current revision that wasn't stopped by hand, in order, as after a reboot.
-    pub async fn restore(&self, cancel: &Cancel) -> Result<Applied> {
-        self.bring_back("restore", Mode::Restore, cancel).await
-    }
-
-    /// The variables of the current revision's `octoctl.prompts`.
-    pub async fn prompted(&self) -> Result<Vec<String>> {
-        let revision = self.current().await?.1;
-        Ok(revision
-            .iter()
-            .flat_map(|revision| &revision.stack.octoctl.prompts)
-            .map(|prompt| prompt.var.clone())
-            .collect())
-    }
-
-    async fn bring_back(&self, purpose: &str, mode: Mode, cancel: &Cancel) -> Result<Applied> {
-        let change = Change::begin(self, purpose, cancel).await?;
-        let options = ApplyOptions { cancel: cancel.clone(), ..ApplyOptions::default() };
-        let work = async {
-            let intent = change.load().await?;
-            let revision = self.revision(intent.current).await?.ok_or_else(|| self.not_started())?;
-            if mode == Mode::Restore {
-                change.announce("Restoring");
-            }
-            match intent.summary(revision.number).map(|summary| (summary.outcome, summary.cause.clone())) {
-                Some((Outcome::Unfinished, cause)) => {
-                    let (secrets, good) = (Arc::new(self.open_secrets().await?), self.revision(intent.good).await?);
-                    secrets.ask_again(self, &revision, &revision.entries.keys().cloned().collect::<Vec<_>>()).await?;
-                    let mode = if cause.starts_with("rollback") { Mode::Restore } else { Mode::Converge };
-                    let deploy = Deploy {
-                        change: &change,
-                        secrets,
-                        good,
-                        options: &options,
-                        mode,
-                        scope: None,
-                        cause,
-                        scale: Some(revision.scale.clone()),
-                        claim: None,
-                    };
-                    deploy.run(Revision::clone(&revision), change.observer.now().await?).await
-                }
-                Some((Outcome::Failed, _)) if mode == Mode::Repair => {
-                    Ok(Applied { revision: revision.number, ..Applied::default() })
-                }
-                _ => {
-                    let runner = self.runner(revision.clone()).await?;
-                    let restored = Restore {
-                        change: &change,
-                        runner: &runner,
-                        other: None,
-                        mode,
-                        scope: None,
-                        restarts: &NONE,
-                        options: &options,
-                    }
-                    .run()
-                    .await;
-                    self.settle_agent(Some(&revision)).await.and(restored)
-                }
-            }
-        };
-        let result = change.guard(work).await;
-        change.end(result).await
+    /// Looks, and does what can be done without waiting for a service. Call it whenever something may have changed.
+    pub async fn pass(&mut self) -> Result<Repairs> {
+        let site = self.deployment.site();
+        let again_in = site.masked(self.driver.run_until_idle()).await?;
+        let news = std::mem::take(&mut self.driver.news);
+        self.is_settled &= !news.has_concluded && news.operations.is_empty();
+        if !self.is_settled && self.driver.world.wanted().is_some() {
+            site.masked(agent::settle(&self.deployment, &self.driver.world)).await?;
+            self.is_settled = true;
+        }
+        Ok(Repairs {
+            drifted: news.drifted,
+            drift: self.driver.drift(),
+            repaired: news.repaired,
+            errors: news.errors.into_iter().map(|error| site.masker.error(error)).collect(),
+            again_in,
+            is_locked_out: self.driver.is_held_back(),
+        })
     }
 }

@@ -5,66 +5,14 @@ use std::path::PathBuf;
 use serde::{Deserialize, Serialize};
 
 use crate::Timestamp;
-use crate::model::{Chart, Map, words};
+use crate::model::{Chart, Map, report, words};
 use crate::operator::{Health, LogLine, Published, State};
-
-/// Declares structs whose fields are all public and all serialised.
-macro_rules! report {
-    ($($(#[$meta:meta])* pub struct $name:ident { $($(#[$field_meta:meta])* $field:ident: $kind:ty,)* })*) => {$(
-        $(#[$meta])*
-        #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-        #[serde(default)]
-        #[non_exhaustive]
-        pub struct $name {$($(#[$field_meta])* pub $field: $kind,)*}
-    )*};
-}
+use crate::state::history::{ActionRun, Outcome, RevisionSummary};
 
 report! {
-    /// What a change would do.
-    pub struct Plan {
-        /// The project's name.
-        project: String,
-        /// Where it runs, for a person.
-        destination: String,
-        /// Every service that it covers, in the order of starting. Those to remove are last.
-        services: Vec<PlannedService>,
-    }
 
-    /// What a change would do to one service.
-    pub struct PlannedService {
-        /// The service's name.
-        name: String,
-        /// What would be done.
-        action: Action,
-        /// Why, for a person.
-        cause: String,
-        /// What differs from the last revision. Secrets are masked, and so are values from variables.
-        diff: Vec<FieldChange>,
-        /// The `init` and `joined` steps and the actions that would run first, for a person.
-        steps: Vec<String>,
-        /// Why the service would be unreachable for a while, if it would.
-        gap: Option<String>,
-    }
 
-    /// One value that differs.
-    pub struct FieldChange {
-        /// Its keys, joined by dots.
-        path: String,
-        /// Unset if it is new.
-        old: Option<String>,
-        /// Unset if it goes.
-        new: Option<String>,
-    }
 
-    /// What a change did.
-    pub struct Applied {
-        /// The revision that now runs.
-        revision: u32,
-        /// The services that were touched.
-        changed: Vec<String>,
-        /// What else the user should know, such as which migrations stay applied after a rollback.
-        notes: Vec<String>,
-    }
 
     /// What taking services down did.
     pub struct TakenDown {
@@ -156,55 +104,8 @@ report! {
         actions: Vec<ActionRun>,
     }
 
-    /// One revision in the history.
-    pub struct RevisionSummary {
-        /// Counted from 1.
-        revision: u32,
-        /// When its change began.
-        time: Timestamp,
-        /// How its change ended.
-        outcome: Outcome,
-        /// What asked for it, such as `start` or `rollback to 3`.
-        cause: String,
-        /// The services that it changed.
-        changed: Vec<String>,
-        /// The `init` steps that were begun for it.
-        migrations: Vec<Migration>,
-        /// The version of each remote include that has one.
-        versions: Map<String>,
-        /// Why it failed.
-        error: Option<String>,
-        /// Equal for two revisions exactly when they hold the same.
-        fingerprint: String,
-    }
 
-    /// An `init` step that was begun.
-    pub struct Migration {
-        /// Its service.
-        service: String,
-        /// The tool and its arguments, for a person.
-        step: String,
-        /// Whether a rollback past it needs force.
-        irreversible: bool,
-    }
 
-    /// One run of an action.
-    pub struct ActionRun {
-        /// When it began.
-        time: Timestamp,
-        /// Its service.
-        service: String,
-        /// Its name.
-        action: String,
-        /// What ran it: `user`, `schedule`, or a moment such as `before-upgrade`.
-        trigger: String,
-        /// Its parameters, with the defaults.
-        params: Map<String>,
-        /// 0 is success.
-        exit_code: i32,
-        /// The end of its output, with secrets masked.
-        output: String,
-    }
 
     /// The result of one check.
     pub struct Verdict {
@@ -260,25 +161,7 @@ report! {
 }
 
 words! {
-    /// What a change does to a service.
-    pub enum Action {
-        Keep = "keep",
-        Create = "create",
-        Start = "start",
-        Replace = "replace",
-        Restart = "restart",
-        Scale = "scale",
-        Run = "run",
-        Remove = "remove",
-    }
 
-    /// How a revision's change ended. One that is `unfinished` is under way, or was interrupted.
-    pub enum Outcome {
-        Unfinished = "unfinished",
-        Good = "good",
-        Failed = "failed",
-        RolledBack = "rolled-back",
-    }
 
     /// How a stack's dependencies are drawn.
     pub enum GraphFormat {
@@ -309,13 +192,6 @@ pub enum Kept {
     Ownerless,
     /// The files don't declare it for an active service that was taken down.
     Unnamed,
-}
-
-impl Plan {
-    /// The services that would be touched.
-    pub fn changes(&self) -> impl Iterator<Item = &PlannedService> {
-        self.services.iter().filter(|service| service.action != Action::Keep)
-    }
 }
 
 /// A line of a service's log.

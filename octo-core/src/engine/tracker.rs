@@ -2,16 +2,16 @@
 
 use std::sync::Arc;
 
-use super::Deployment;
-use super::observer::{Observer, Updates};
-use super::revision::Revision;
-use super::state::Intent;
+use super::{Deployment, open};
 use crate::Result;
+use crate::drive::observer::{Observer, Updates};
+use crate::revision::Revision;
+use crate::state::DeploymentState;
 
 /// A deployment, its units, and what was stored about it at the last [`Tracker::reread`].
 pub(super) struct Tracker {
     pub deployment: Deployment,
-    pub intent: Intent,
+    pub state: DeploymentState,
     /// The one that should run. It is the same `Arc` for as long as that doesn't change.
     pub revision: Option<Arc<Revision>>,
     pub updates: Updates,
@@ -20,9 +20,9 @@ pub(super) struct Tracker {
 
 impl Tracker {
     pub fn new(deployment: &Deployment) -> Self {
-        let observer = Observer::start(deployment);
+        let observer = Observer::start(deployment.site());
         let (deployment, updates) = (deployment.clone(), observer.updates());
-        Self { deployment, intent: Intent::default(), revision: None, updates, observer }
+        Self { deployment, state: DeploymentState::default(), revision: None, updates, observer }
     }
 
     /// Makes the next of `updates` a look that begins after this call.
@@ -32,25 +32,24 @@ impl Tracker {
 
     /// Reads the state, and opens the operators anew if their keys have changed. Safe to cancel.
     pub async fn reread(&mut self) -> Result<()> {
-        let mine = serde_json::to_value(&self.deployment.0.record.targets).ok();
-        if self.deployment.recorded().is_some_and(|record| serde_json::to_value(record.targets).ok() != mine) {
-            let deployment = self.deployment.engine().reopen(self.deployment.dir()).await?;
-            if serde_json::to_value(&deployment.0.record.targets).ok() != mine {
-                (self.observer, self.deployment) = (Observer::start(&deployment), deployment);
-                self.revision = None;
-                self.look_again();
-            }
+        if let Some(deployment) = open::reopened(&self.deployment).await? {
+            self.observer = Observer::start(deployment.site());
+            self.deployment = deployment;
+            self.revision = None;
+            self.look_again();
         }
-        let intent = self.deployment.intent().await?;
-        let identity = |intent: &Intent| Some((intent.current?, intent.summary(intent.current?).map(|it| it.time)));
-        if self.revision.is_none() || identity(&intent) != identity(&self.intent) {
-            let revision = self.deployment.revision(intent.current).await?;
+        let state = self.deployment.site().repository.state().await?;
+        let identity = |state: &DeploymentState| {
+            Some((state.goal.revision?, state.summary(state.goal.revision?).map(|it| it.time)))
+        };
+        if self.revision.is_none() || identity(&state) != identity(&self.state) {
+            let revision = self.deployment.site().repository.revision(state.goal.revision).await?;
             if let Some(revision) = &revision {
-                self.deployment.learn_secrets(revision).await;
+                self.deployment.site().learn_secrets(revision).await;
             }
             self.revision = revision;
         }
-        self.intent = intent;
+        self.state = state;
         Ok(())
     }
 }

@@ -2,11 +2,13 @@
 
 use semver::{Version, VersionReq};
 
-use super::action::Trigger;
-use super::plan::Mode;
-use super::{Action, Applied, ApplyOptions, ChartUpdates, Project, UpgradeStep};
+use super::{ApplyOptions, ChartUpdates, Project, UpgradeStep, apply, project};
+use crate::drive::runner::Runner;
+use crate::drive::{action, prompts};
 use crate::model::{Chart, Map, Moment};
+use crate::plan::report::{Action, Applied};
 use crate::plugin::Release;
+use crate::state::lock::Holder;
 use crate::{Error, Result, config};
 
 /// A tag as a version: `v1.2` is 1.2.0.
@@ -69,133 +71,126 @@ fn at_release(chart: &Chart, release: &Release) -> Result<Chart> {
     })
 }
 
-impl Project {
-    async fn newer_releases(&self) -> Result<Vec<(Chart, Vec<(Version, Release)>)>> {
-        let mut found = vec![];
-        for (chart, list) in
-            self.stack().charts.iter().filter_map(|chart| Some((chart, chart.versions.as_ref()?))).collect::<Vec<_>>()
-        {
-            let releases = self.deployment.engine().plugins("list releases")?.releases(list).await?;
-            // An index can tell the version of a URL that doesn't.
-            let is_own = |release: &&Release| release.url.as_ref() == Some(&chart.url);
-            let listed = releases.iter().find(is_own).map(|release| release.version.clone());
-            let unknown = || {
-                Error::config(format!("the version of {} is not known", chart.include))
-                    .with_hint("put a release's tag, such as v1.2.0, in the include's URL")
-            };
-            let chart = Chart { version: Some(chart.version.clone().or(listed).ok_or_else(unknown)?), ..chart.clone() };
-            let newer = newer(&chart, releases);
-            found.push((chart, newer));
-        }
-        Ok(found)
-    }
-
-    /// For each chart whose versions are listed, its newer releases.
-    pub async fn updates(&self) -> Result<Vec<ChartUpdates>> {
-        let updates = |(chart, newer): (Chart, Vec<(Version, Release)>)| ChartUpdates {
-            chart,
-            newer: newer.iter().filter(is_stable).map(|(_, release)| release.version.clone()).collect(),
+async fn newer_releases(project: &Project) -> Result<Vec<(Chart, Vec<(Version, Release)>)>> {
+    let mut found = vec![];
+    for (chart, list) in
+        project.stack().charts.iter().filter_map(|chart| Some((chart, chart.versions.as_ref()?))).collect::<Vec<_>>()
+    {
+        let releases = project.deployment.site().surroundings.plugins("list releases")?.releases(list).await?;
+        // An index can tell the version of a URL that doesn't.
+        let is_own = |release: &&Release| release.url.as_ref() == Some(&chart.url);
+        let listed = releases.iter().find(is_own).map(|release| release.version.clone());
+        let unknown = || {
+            Error::config(format!("the version of {} is not known", chart.include))
+                .with_hint("put a release's tag, such as v1.2.0, in the include's URL")
         };
-        Ok(self.newer_releases().await?.into_iter().map(updates).collect())
+        let chart = Chart { version: Some(chart.version.clone().or(listed).ok_or_else(unknown)?), ..chart.clone() };
+        let newer = newer(&chart, releases);
+        found.push((chart, newer));
     }
+    Ok(found)
+}
 
-    /// The steps to `version`, or to the newest release of every chart. It changes nothing.
-    pub async fn upgrade_path(&self, version: Option<&str>) -> Result<Vec<UpgradeStep>> {
-        let charts = self.newer_releases().await?;
-        if charts.is_empty() {
-            return Err(Error::usage("no include says where its versions are listed")
-                .with_hint("give it `versions: {format, url}`"));
-        }
-        let wanted = version
-            .map(|text| version_of(text).ok_or_else(|| Error::usage(format!("`{text}` is not a version"))))
-            .transpose()?;
-        let mut paths = vec![];
-        for (chart, newer) in &charts {
-            let goal = match &wanted {
-                Some(wanted) => newer.iter().find(|(version, _)| version == wanted),
-                None => newer.iter().rfind(is_stable),
-            };
-            let mut from = chart.version.clone();
-            let steps = goal.into_iter().flat_map(|goal| path(newer, goal)).map(|release| {
-                Ok(UpgradeStep { to: at_release(chart, release)?, from: from.replace(release.version.clone()) })
-            });
-            paths.push(steps.collect::<Result<Vec<_>>>()?);
-        }
-        paths.retain(|steps| !steps.is_empty());
-        let is_there = charts.iter().any(|(chart, _)| chart.version.as_deref().and_then(version_of) == wanted);
-        match (version, paths.len()) {
-            (Some(version), 0) if !is_there => {
-                Err(Error::usage(format!("{version} is not a newer release that the include's `version` allows"))
-                    .with_hint("`octoctl version --check` lists those, and `octoctl rollback` goes back"))
-            }
-            (Some(version), 2..) => Err(Error::usage(format!("several charts have a release {version}"))
-                .with_hint("bound each with its include's `version`, and upgrade with no version")),
-            _ => Ok(paths.concat()),
-        }
+pub(crate) async fn updates(project: &Project) -> Result<Vec<ChartUpdates>> {
+    let updates = |(chart, newer): (Chart, Vec<(Version, Release)>)| ChartUpdates {
+        chart,
+        newer: newer.iter().filter(is_stable).map(|(_, release)| release.version.clone()).collect(),
+    };
+    Ok(newer_releases(&project).await?.into_iter().map(updates).collect())
+}
+
+pub(crate) async fn upgrade_path(project: &Project, version: Option<&str>) -> Result<Vec<UpgradeStep>> {
+    let charts = newer_releases(&project).await?;
+    if charts.is_empty() {
+        return Err(Error::usage("no include says where its versions are listed")
+            .with_hint("give it `versions: {format, url}`"));
     }
-
-    /// Applies the steps in order, each as a revision with its own `init`, and stops at the first that fails.
-    ///
-    /// It writes `octo.lock`, and never the user's own files.
-    pub async fn upgrade(&self, steps: &[UpgradeStep], options: &ApplyOptions) -> Result<Vec<Applied>> {
-        let (engine, dir) = (self.deployment.engine(), &self.loaded.dir);
-        let (mut reached, mut pins, mut applied) = (self.stack().charts.clone(), vec![], vec![]);
-        for step in steps {
-            let about = |error: Error| {
-                error.context(format!("the upgrade to {}", step.to.version.as_deref().unwrap_or(&step.to.url)))
-            };
-            pins.retain(|pin: &Chart| pin.include != step.to.include);
-            pins.push(step.to.clone());
-            let project = engine.load_pinned(&self.source, &pins).await.map_err(about)?;
-            project.prepare_bystanders(options).await.map_err(about)?;
-            let before = self.deployment.intent().await?.current;
-            // Pinned first, so that `start` finishes a step that is interrupted.
-            config::write_lock(dir, &project.stack().charts)?;
-            match project
-                .apply_as(
-                    &format!("upgrade to {}", step.to.version.as_deref().unwrap_or_default()),
-                    Mode::Start,
-                    options,
-                )
-                .await
-            {
-                Ok(step) => applied.extend(step),
-                Err(error) => {
-                    if self.deployment.intent().await.is_ok_and(|intent| intent.current == before) {
-                        config::write_lock(dir, &reached)?;
-                    }
-                    return Err(about(error));
-                }
-            }
-            reached.clone_from(&project.stack().charts);
-        }
-        Ok(applied)
-    }
-
-    /// Runs the `before-upgrade` actions of the services that a step keeps: a database's backup is needed most when
-    /// only the application that migrates it changes. The rollout runs those of the services that it replaces.
-    async fn prepare_bystanders(&self, options: &ApplyOptions) -> Result<()> {
-        let Some(current) = self.deployment.current().await?.1 else { return Ok(()) };
-        let actions = current.entries.values().flat_map(|entry| {
-            entry.actions_on(Moment::BeforeUpgrade).map(move |action| (entry.name.clone(), action.clone()))
+    let wanted = version
+        .map(|text| version_of(text).ok_or_else(|| Error::usage(format!("`{text}` is not a version"))))
+        .transpose()?;
+    let mut paths = vec![];
+    for (chart, newer) in &charts {
+        let goal = match &wanted {
+            Some(wanted) => newer.iter().find(|(version, _)| version == wanted),
+            None => newer.iter().rfind(is_stable),
+        };
+        let mut from = chart.version.clone();
+        let steps = goal.into_iter().flat_map(|goal| path(newer, goal)).map(|release| {
+            Ok(UpgradeStep { to: at_release(chart, release)?, from: from.replace(release.version.clone()) })
         });
-        let actions: Vec<_> = actions.collect();
-        if actions.is_empty() {
-            return Ok(());
+        paths.push(steps.collect::<Result<Vec<_>>>()?);
+    }
+    paths.retain(|steps| !steps.is_empty());
+    let is_there = charts.iter().any(|(chart, _)| chart.version.as_deref().and_then(version_of) == wanted);
+    match (version, paths.len()) {
+        (Some(version), 0) if !is_there => {
+            Err(Error::usage(format!("{version} is not a newer release that the include's `version` allows"))
+                .with_hint("`octoctl version --check` lists those, and `octoctl rollback` goes back"))
         }
-        let (plan, snapshot) = futures::try_join!(self.plan(options), self.deployment.snapshot())?;
-        let runner = self.deployment.runner(current.clone()).await?;
-        for (name, action) in actions {
-            let is_replaced = plan.changes().any(|planned| planned.name == name && planned.action == Action::Replace);
-            if !is_replaced && !snapshot.running(&name).is_empty() {
-                runner.secrets.ask_again(&self.deployment, &current, std::slice::from_ref(&name)).await?;
-                let trigger = Trigger::Moment(Moment::BeforeUpgrade);
-                let ran = runner.run_at_moment(current.entry(&name)?, &action, trigger, Map::new(), None).await;
-                ran.map_err(|error| error.with_hint("this step changed nothing"))?;
+        (Some(version), 2..) => Err(Error::usage(format!("several charts have a release {version}"))
+            .with_hint("bound each with its include's `version`, and upgrade with no version")),
+        _ => Ok(paths.concat()),
+    }
+}
+
+pub(crate) async fn upgrade(project: &Project, steps: &[UpgradeStep], options: &ApplyOptions) -> Result<Vec<Applied>> {
+    let (engine, dir) = (project.deployment.engine(), &project.loaded.dir);
+    let (mut reached, mut pins, mut applied) = (project.stack().charts.clone(), vec![], vec![]);
+    for step in steps {
+        let about = |error: Error| {
+            error.context(format!("the upgrade to {}", step.to.version.as_deref().unwrap_or(&step.to.url)))
+        };
+        pins.retain(|pin: &Chart| pin.include != step.to.include);
+        pins.push(step.to.clone());
+        let next = project::load_pinned(&engine, &project.source, &pins).await.map_err(about)?;
+        prepare_bystanders(&next, options).await.map_err(about)?;
+        let before = project.deployment.site().repository.state().await?.goal.revision;
+        // Pinned first, so that `start` finishes a step that is interrupted.
+        config::write_lock(dir, &next.stack().charts)?;
+        match apply::apply(
+            &next,
+            Holder::Command(format!("upgrade to {}", step.to.version.as_deref().unwrap_or_default())),
+            options,
+        )
+        .await
+        {
+            Ok(step) => applied.extend(step),
+            Err(error) => {
+                if project.deployment.site().repository.state().await.is_ok_and(|state| state.goal.revision == before) {
+                    config::write_lock(dir, &reached)?;
+                }
+                return Err(about(error));
             }
         }
-        Ok(())
+        reached.clone_from(&next.stack().charts);
     }
+    Ok(applied)
+}
+
+/// Runs the `before-upgrade` actions of the services that a step keeps: a database's backup is needed most when
+/// only the application that migrates it changes. The rollout runs those of the services that it replaces.
+async fn prepare_bystanders(project: &Project, options: &ApplyOptions) -> Result<()> {
+    let Some(current) = project.deployment.site().repository.current().await?.1 else { return Ok(()) };
+    let actions = current.entries.values().flat_map(|entry| {
+        entry.actions_on(Moment::BeforeUpgrade).map(move |action| (entry.name.clone(), action.clone()))
+    });
+    let actions: Vec<_> = actions.collect();
+    if actions.is_empty() {
+        return Ok(());
+    }
+    let (plan, snapshot) = futures::try_join!(project.plan(options), project.deployment.site().snapshot())?;
+    let runner = Runner::open(project.deployment.site(), current.clone()).await?;
+    for (name, action) in actions {
+        let is_replaced = plan.changes().any(|planned| planned.name == name && planned.action == Action::Replace);
+        if !is_replaced && !snapshot.running(&name).is_empty() {
+            prompts::ask_again(&runner, current.entry(&name)?).await?;
+            let ran =
+                action::run_at_moment(&runner, current.entry(&name)?, &action, Moment::BeforeUpgrade, Map::new(), None)
+                    .await;
+            ran.map_err(|error| error.with_hint("this step changed nothing"))?;
+        }
+    }
+    Ok(())
 }
 
 #[cfg(test)]

@@ -3,72 +3,69 @@
 use std::collections::BTreeSet;
 use std::path::Path;
 
-use super::deployment::Target;
 use super::volume_names::confused_volumes;
 use super::{Project, isolation};
-use crate::checks::{self, BuiltIn};
 use crate::deferred::{self, MASK, Value};
 use crate::model::{Port, Protocol, Service, Stack};
+use crate::operator::target::Target;
 use crate::operator::{Finding, Layout, Severity};
-use crate::{Error, Result};
+use crate::revision::health::native_check;
+use crate::{Error, Result, checks};
 
-impl Project {
-    /// Checks that the operators can run the stack, contacting none of them. Warnings go to the reporter.
-    pub fn validate(&self) -> Result<()> {
-        self.validate_services(self.stack(), None, true)
-    }
+pub(crate) fn validate(project: &Project) -> Result<()> {
+    validate_services(&project, project.stack(), None, true)
+}
 
-    pub(super) fn validate_services(
-        &self,
-        stack: &Stack,
-        selected: Option<&BTreeSet<String>>,
-        warns: bool,
-    ) -> Result<()> {
-        // A file that was saved empty must not remove all that runs.
-        if stack.services.is_empty() {
-            let hint = match stack.inactive.is_empty() {
-                true => "add one under `services`; to remove all that runs, use `octoctl down`",
-                false => "each is disabled, or in a profile; choose one with --profile",
-            };
-            return Err(Error::config("the stack has no service to run").with_hint(hint));
-        }
-        let mut findings = vec![];
-        for (key, target) in &self.deployment.0.targets {
-            let here = |(name, service): &(&String, &Service)| {
-                let own = &service.octocompose;
-                own.target.as_deref().unwrap_or_default() == key
-                    && !own.external
-                    && selected.is_none_or(|selected| selected.contains(*name))
-            };
-            let names: Vec<&str> = stack.services.iter().filter(here).map(|(name, _)| name.as_str()).collect();
-            for name in &names {
-                Review { stack, name, service: &stack.services[*name], target, findings: &mut findings }.run();
-            }
-            findings.extend(confused_volumes(stack, &names, target));
-            findings.extend(target.operator.check(stack, &names));
-        }
-        if self.source.confined {
-            for (name, service) in &stack.services {
-                let target = self.deployment.target(service.octocompose.target.as_deref().unwrap_or_default())?;
-                findings.extend(confinement(name, service));
-                // What a pod may do on its node is for the cluster's own policy to say.
-                if !target.has_workloads() {
-                    findings.extend(super::confinement::escapes(stack, name, service));
-                }
-            }
-        }
-        let mut errors = vec![];
-        for Finding { severity, path, message, hint } in findings {
-            let path: Vec<&str> = path.iter().map(String::as_str).collect();
-            let error = Error::config(deferred::masked(&message)).at(self.loaded.place(&path)).with_hint(hint);
-            match severity {
-                Severity::Error => errors.push(error),
-                Severity::Warning if warns => self.deployment.reporter().warn(error),
-                Severity::Warning => {}
-            }
-        }
-        Error::all(errors)
+pub(crate) fn validate_services(
+    project: &Project,
+    stack: &Stack,
+    selected: Option<&BTreeSet<String>>,
+    warns: bool,
+) -> Result<()> {
+    // A file that was saved empty must not remove all that runs.
+    if stack.services.is_empty() {
+        let hint = match stack.inactive.is_empty() {
+            true => "add one under `services`; to remove all that runs, use `octoctl down`",
+            false => "each is disabled, or in a profile; choose one with --profile",
+        };
+        return Err(Error::config("the stack has no service to run").with_hint(hint));
     }
+    let mut findings = vec![];
+    for (key, target) in project.deployment.site().targets.iter() {
+        let here = |(name, service): &(&String, &Service)| {
+            let own = &service.octocompose;
+            own.target.as_deref().unwrap_or_default() == key
+                && !own.external
+                && selected.is_none_or(|selected| selected.contains(*name))
+        };
+        let names: Vec<&str> = stack.services.iter().filter(here).map(|(name, _)| name.as_str()).collect();
+        for name in &names {
+            Review { stack, name, service: &stack.services[*name], target, findings: &mut findings }.run();
+        }
+        findings.extend(confused_volumes(stack, &names, target));
+        findings.extend(target.operator.check(stack, &names));
+    }
+    if project.source.confined {
+        for (name, service) in &stack.services {
+            let target = project.deployment.site().target(service.octocompose.target.as_deref().unwrap_or_default())?;
+            findings.extend(confinement(name, service));
+            // What a pod may do on its node is for the cluster's own policy to say.
+            if !target.has_workloads() {
+                findings.extend(super::confinement::escapes(stack, name, service));
+            }
+        }
+    }
+    let mut errors = vec![];
+    for Finding { severity, path, message, hint } in findings {
+        let path: Vec<&str> = path.iter().map(String::as_str).collect();
+        let error = Error::config(deferred::masked(&message)).at(project.loaded.place(&path)).with_hint(hint);
+        match severity {
+            Severity::Error => errors.push(error),
+            Severity::Warning if warns => project.deployment.site().reporter.warn(error),
+            Severity::Warning => {}
+        }
+    }
+    Error::all(errors)
 }
 
 /// A check that this process would run could probe its network on the author's behalf.
@@ -76,10 +73,8 @@ fn confinement(name: &str, service: &Service) -> Option<Finding> {
     let own = &service.octocompose;
     let elsewhere = own.validate.iter().chain(&own.init).map(|step| step.tool.as_str());
     let mut elsewhere = elsewhere.chain(own.actions.values().filter_map(|action| action.tool.as_deref()));
-    let outward = own
-        .health
-        .iter()
-        .any(|step| checks::NAMES.contains(&step.tool.as_str()) && super::health::native_check(name, step).is_none());
+    let outward =
+        own.health.iter().any(|step| checks::NAMES.contains(&step.tool.as_str()) && native_check(name, step).is_none());
     (outward || elsewhere.any(|tool| checks::NAMES.contains(&tool))).then(|| {
         let message = format!("{name}: here a built-in check can only be a health check of the service's own port");
         Finding::error(&["services", name, "octocompose"], message, "use `run`, or a tool with an image")
@@ -321,9 +316,4 @@ fn template_of(section: &str, key: &str) -> String {
     } else {
         format!("{{{{.service.{section}.{key}}}}}")
     }
-}
-
-/// The built-in check of a step whose text has no placeholders left.
-pub(super) fn built_in(tool: &str, args: &[String]) -> Option<BuiltIn> {
-    BuiltIn::parse(tool, args).ok().flatten().filter(|_| !args.iter().any(|arg| deferred::is_deferred(arg)))
 }

@@ -2,12 +2,14 @@
 
 use std::collections::BTreeSet;
 
-use super::Deployment;
-use super::deployment::Target;
-use super::revision::{Entry, Revision};
-use super::state::Intent;
+use crate::drive::site::Site;
 use crate::model::{Map, Service, Stack, Volume};
 use crate::operator::Finding;
+use crate::operator::target::Target;
+use crate::plan::world::World;
+use crate::revision::Revision;
+use crate::revision::entry::Entry;
+use crate::state::DeploymentState;
 use crate::{Error, Result};
 
 /// A service's use of a named volume.
@@ -42,27 +44,6 @@ pub(super) fn uses_in(revision: Option<&Revision>) -> impl Iterator<Item = Use> 
     entries.flat_map(|entry| uses(&entry.name, &entry.service, &entry.volumes))
 }
 
-impl Target {
-    /// What its backend calls a volume. A host knows it by its key.
-    fn volume_name(&self, (key, volume): (&String, &Volume)) -> String {
-        if self.placement.layout.is_host() { key.clone() } else { self.operator.volume_name(key, volume) }
-    }
-
-    /// Whether two declarations mean one volume.
-    pub fn is_same_volume(&self, one: (&String, &Volume), other: (&String, &Volume)) -> bool {
-        self.volume_name(one) == self.volume_name(other)
-    }
-
-    /// Whether two declarations that name different volumes get the same one on this backend.
-    fn confuses(&self, one: (&String, &Volume), other: (&String, &Volume)) -> bool {
-        // To give the backend's own name, or to say `external`, is to ask for what is there.
-        let asks_for_it = |declared: (&String, &Volume)| {
-            declared.1.external || (!self.placement.layout.is_host() && declared.1.name == self.volume_name(declared))
-        };
-        one.1.name != other.1.name && self.is_same_volume(one, other) && !asks_for_it(one) && !asks_for_it(other)
-    }
-}
-
 /// The volumes of `services` that the files keep apart, and that the backend would make one.
 pub(super) fn confused_volumes(stack: &Stack, services: &[&str], target: &Target) -> Vec<Finding> {
     let mounts = services.iter().flat_map(|name| &stack.services[*name].volumes);
@@ -79,40 +60,39 @@ pub(super) fn confused_volumes(stack: &Stack, services: &[&str], target: &Target
     findings.into_values().collect()
 }
 
-impl Deployment {
-    /// Refuses to give a volume the data that an earlier revision kept under another name, where the backend can't
-    /// tell the two apart. `previous` is the last good revision.
-    pub(super) async fn refuse_inherited_data(
-        &self,
-        starting: &[&Entry],
-        previous: Option<&Revision>,
-        intent: &Intent,
-    ) -> Result<()> {
-        let known: BTreeSet<_> = uses_in(previous).map(|used| (used.target, used.key, used.volume.name)).collect();
-        let mut new: Vec<Use> = starting.iter().flat_map(|it| uses(&it.name, &it.service, &it.volumes)).collect();
-        new.retain(|used| !known.contains(&(used.target.clone(), used.key.clone(), used.volume.name.clone())));
-        if new.is_empty() {
-            return Ok(());
-        }
-        let history = self.kept_revisions(intent).await;
-        let earlier = history.iter().flat_map(|revision| uses_in(Some(revision)));
-        let earlier: Vec<Use> = earlier.filter(|used| !used.volume.external).collect();
-        for used in &new {
-            let target = self.target(&used.target)?;
-            let Some(last) = earlier.iter().find(|other| used.is_same_volume(other, target)) else { continue };
-            let (old, name) = (&last.volume.name, &used.volume.name);
-            if target.confuses((&last.key, &last.volume), (&used.key, &used.volume))
-                && target.volume_keys().await?.contains(&last.key)
-            {
-                let operator = &target.placement.names[0];
-                let message =
-                    format!("the volume {name} would get the data of {old}: {operator} can't tell them apart");
-                return Err(Error::usage(message).with_hint(format!(
-                    "give `{}` another key, or choose another project with -p; to go on with that data, call it {old}",
-                    used.key
-                )));
-            }
-        }
-        Ok(())
+/// Refuses to give a volume the data that an earlier revision kept under another name, where the backend can't
+/// tell the two apart.
+pub(crate) async fn refuse_inherited_data(
+    site: &Site,
+    starting: &[&Entry],
+    world: &World,
+    state: &DeploymentState,
+) -> Result<()> {
+    let proven = starting.iter().filter_map(|entry| world.proven(&entry.name));
+    let known = proven.flat_map(|entry| uses(&entry.name, &entry.service, &entry.volumes));
+    let known: BTreeSet<_> = known.map(|used| (used.target, used.key, used.volume.name)).collect();
+    let mut new: Vec<Use> = starting.iter().flat_map(|it| uses(&it.name, &it.service, &it.volumes)).collect();
+    new.retain(|used| !known.contains(&(used.target.clone(), used.key.clone(), used.volume.name.clone())));
+    if new.is_empty() {
+        return Ok(());
     }
+    let history = site.repository.kept_revisions(state).await;
+    let earlier = history.iter().flat_map(|revision| uses_in(Some(revision)));
+    let earlier: Vec<Use> = earlier.filter(|used| !used.volume.external).collect();
+    for used in &new {
+        let target = site.target(&used.target)?;
+        let Some(last) = earlier.iter().find(|other| used.is_same_volume(other, target)) else { continue };
+        let (old, name) = (&last.volume.name, &used.volume.name);
+        if target.confuses((&last.key, &last.volume), (&used.key, &used.volume))
+            && target.volume_keys().await?.contains(&last.key)
+        {
+            let operator = &target.placement.names[0];
+            let message = format!("the volume {name} would get the data of {old}: {operator} can't tell them apart");
+            return Err(Error::usage(message).with_hint(format!(
+                "give `{}` another key, or choose another project with -p; to go on with that data, call it {old}",
+                used.key
+            )));
+        }
+    }
+    Ok(())
 }

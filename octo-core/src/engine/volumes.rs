@@ -4,19 +4,19 @@
 //! and it isn't external.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::path::Path;
 use std::sync::Arc;
 
-use super::deployment::Target;
-use super::observer::Snapshot;
 use super::origin::{Caller, Files};
-use super::revision::{Entry, Revision};
-use super::state::Intent;
 use super::volume_names::{Use, uses, uses_in};
 use super::{Deployment, DownOptions, Kept, TakenDown};
-use crate::model::{Map, Mount, Service, Volume};
-use crate::operator::{AnonymousVolume, Layout, Removal};
-use crate::{Error, ErrorKind, Result, files};
+use crate::model::{Map, Mount};
+use crate::operator::target::Target;
+use crate::operator::{AnonymousVolume, Removal};
+use crate::plan::snapshot::Snapshot;
+use crate::revision::Revision;
+use crate::revision::entry::Entry;
+use crate::state::DeploymentState;
+use crate::{Error, ErrorKind, Result};
 
 /// One `down --volumes`.
 pub(super) struct Deletion<'a> {
@@ -32,45 +32,9 @@ pub(super) struct Deletion<'a> {
     history: Vec<Arc<Revision>>,
 }
 
-impl Target {
-    /// Whether `service` binds the folder of the volume `key`, or something in it.
-    fn is_bound_by(&self, key: &str, service: &Service) -> bool {
-        let Layout::Host { volumes, .. } = &self.placement.layout else { return false };
-        service.volumes.iter().filter_map(Mount::bound_path).any(|path| Path::new(path).starts_with(volumes.join(key)))
-    }
-
-    /// The keys of its named volumes that hold something.
-    pub async fn volume_keys(&self) -> Result<BTreeSet<String>> {
-        let mut keys = BTreeSet::from_iter(self.operator.volumes().await?);
-        if let Layout::Host { volumes, .. } = &self.placement.layout {
-            let folders = std::fs::read_dir(volumes).into_iter().flatten().flatten();
-            let used =
-                folders.filter(|it| std::fs::read_dir(it.path()).map_or(true, |mut inside| inside.next().is_some()));
-            keys.extend(used.filter_map(|folder| folder.file_name().into_string().ok()));
-        }
-        Ok(keys)
-    }
-
-    async fn delete_volume(&self, key: &str, volume: &Volume) -> Result<Removal> {
-        let removal = self.operator.remove_volume(key, volume).await;
-        let Layout::Host { volumes, .. } = &self.placement.layout else { return removal };
-        match removal {
-            Ok(stays @ (Removal::Elsewhere | Removal::Foreign | Removal::InUse)) => return Ok(stays),
-            Err(error) if error.kind() != ErrorKind::Unsupported => return Err(error),
-            _ => {}
-        }
-        let folder = volumes.join(key);
-        match folder.symlink_metadata() {
-            Ok(found) if found.is_symlink() => Ok(Removal::Elsewhere),
-            Ok(_) => files::remove(&folder).map(|()| Removal::Deleted),
-            Err(_) => Ok(Removal::Absent),
-        }
-    }
-}
-
 impl<'a> Deletion<'a> {
     /// It refuses files that don't load. Without any files, the last revision stands for them.
-    pub async fn new(deployment: &'a Deployment, intent: &Intent, options: &DownOptions) -> Result<Self> {
+    pub async fn new(deployment: &'a Deployment, state: &DeploymentState, options: &DownOptions) -> Result<Self> {
         let refuse = |error: Error| {
             let hint = format!(
                 "no volume is deleted without files that load: mend them, or add `-p {}` to this command and run it \
@@ -79,12 +43,15 @@ impl<'a> Deletion<'a> {
             );
             error.with_kind(ErrorKind::Config).with_hint(hint)
         };
-        let last = deployment.even_if_full(deployment.last_revision(intent).await)?.flatten();
+        let last = deployment
+            .site()
+            .despite_state(deployment.site().repository.revision(state.last_revision()).await)?
+            .flatten();
         let mut secrets = None;
         let (mut services, declared): (BTreeSet<String>, Vec<Use>) = match &deployment.0.caller {
             Some(Caller { files: Files::Broken { error, .. }, .. }) => return Err(refuse(error.clone())),
             Some(Caller { files: Files::Loaded(loaded), .. }) => {
-                let stack = loaded.resolve(&deployment.placements(), &Map::new()).map_err(refuse)?.stack;
+                let stack = loaded.resolve(&deployment.site().placements(), &Map::new()).map_err(refuse)?.stack;
                 secrets = Some(stack.secrets.keys().cloned().collect());
                 let declared = stack.services.iter().flat_map(|(name, service)| uses(name, service, &stack.volumes));
                 (stack.services.keys().cloned().collect(), declared.collect())
@@ -97,7 +64,7 @@ impl<'a> Deletion<'a> {
             }
         };
         services.retain(|name| options.services.is_empty() || options.services.contains(name));
-        let history = deployment.kept_revisions(intent).await;
+        let history = deployment.site().repository.kept_revisions(state).await;
         Ok(Self { deployment, services, declared, secrets, last, history })
     }
 
@@ -141,7 +108,7 @@ impl<'a> Deletion<'a> {
         // Why a volume of this key stays, should one turn out to be there.
         let mut reasons = BTreeMap::new();
         for used in self.meant() {
-            let target = self.deployment.target(&used.target)?;
+            let target = self.deployment.site().target(&used.target)?;
             let unnamed = self.declared.iter().filter(|other| !self.services.contains(&other.service));
             let writer =
                 rest.units().find(|seen| seen.target == used.target && seen.unit.volumes.contains(&used.volume.name));
@@ -170,7 +137,7 @@ impl<'a> Deletion<'a> {
                 }
             }
         }
-        for target in self.deployment.0.targets.values() {
+        for target in self.deployment.site().targets.values() {
             for volume in target.operator.anonymous_volumes().await? {
                 let is_meant = volume.service.as_ref().is_some_and(|service| self.services.contains(service));
                 if is_meant && target.operator.remove_anonymous_volume(&volume.name).await? {
@@ -207,7 +174,7 @@ impl<'a> Deletion<'a> {
             self.meant().any(|used| used.target == target && used.key == *key && !used.volume.external)
                 && report.kept_volumes.get(key).is_none_or(|kept| *kept == Kept::Inseparable)
         };
-        let mut held = self.deployment.target(target)?.volume_keys().await?;
+        let mut held = self.deployment.site().target(target)?.volume_keys().await?;
         // An operator need not list its volumes, and then only the history tells of them.
         if held.is_empty() && report.deleted_volumes.is_empty() {
             for revision in &self.history {
@@ -222,7 +189,7 @@ impl<'a> Deletion<'a> {
     pub async fn confirm(&self, report: &mut TakenDown) -> Result<()> {
         for used in self.meant() {
             if report.kept_volumes.get(&used.key) == Some(&Kept::Inseparable)
-                && !self.deployment.target(&used.target)?.volume_keys().await?.contains(&used.key)
+                && !self.deployment.site().target(&used.target)?.volume_keys().await?.contains(&used.key)
             {
                 report.kept_volumes.remove(&used.key);
                 report.deleted_volumes.push(used.key.clone());
@@ -236,28 +203,5 @@ fn label(volume: &AnonymousVolume) -> String {
     match &volume.service {
         Some(service) => format!("{} (anonymous, of {service})", volume.name),
         None => format!("{} (anonymous)", volume.name),
-    }
-}
-
-/// What stands for the anonymous volumes of `service` in [`Deployment::existing_data`]. No key is spelled like it.
-pub(super) fn anonymous_data(service: &str) -> String {
-    format!("{service}:")
-}
-
-impl Deployment {
-    /// The keys of the named volumes that hold something, and a word for each service that has anonymous ones.
-    pub(super) async fn existing_data(&self) -> Result<BTreeSet<String>> {
-        let mut existing = BTreeSet::new();
-        for target in self.0.targets.values() {
-            existing.extend(target.volume_keys().await?);
-            let detached = target.operator.anonymous_volumes().await?.into_iter();
-            existing.extend(detached.map(|volume| anonymous_data(&volume.service.unwrap_or_default())));
-            if target.placement.capabilities.images && !target.has_workloads() {
-                let units =
-                    target.operator.observe().await?.into_iter().filter(|unit| !unit.anonymous_volumes.is_empty());
-                existing.extend(units.map(|unit| anonymous_data(&unit.identity.service)));
-            }
-        }
-        Ok(existing)
     }
 }

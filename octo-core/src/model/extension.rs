@@ -161,6 +161,7 @@ words! {
         BeforeUpgrade = "before-upgrade",
         AfterJoin = "after-join",
         BeforeLeave = "before-leave",
+        Rotate = "rotate",
     }
 
     /// The kind of Kubernetes workload.

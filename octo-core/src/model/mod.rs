@@ -57,7 +57,18 @@ macro_rules! words {
     )*};
 }
 
-pub(crate) use {record, words};
+/// Declares structs whose fields are all public and all serialised.
+macro_rules! report {
+    ($($(#[$meta:meta])* pub struct $name:ident { $($(#[$field_meta:meta])* $field:ident: $kind:ty,)* })*) => {$(
+        $(#[$meta])*
+        #[derive(Clone, Debug, Default, PartialEq, serde::Serialize, serde::Deserialize)]
+        #[serde(default)]
+        #[non_exhaustive]
+        pub struct $name {$($(#[$field_meta])* pub $field: $kind,)*}
+    )*};
+}
+
+pub(crate) use {record, report, words};
 
 mod build;
 mod deploy;

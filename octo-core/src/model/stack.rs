@@ -1,7 +1,6 @@
 use std::path::PathBuf;
 
 use super::{Chart, Config, Map, Network, Repos, Secret, Service, Span, Step, Volume};
-use crate::event::EventKind;
 
 record! {
     /// A whole stack, for the operators that it was resolved for.
@@ -119,5 +118,25 @@ impl Stack {
             let hint = crate::text::suggest(name, self.services.keys().map(String::as_str));
             crate::Error::usage(format!("there is no service `{name}`")).with_hint(hint)
         })
+    }
+}
+
+words! {
+    /// What an event tells.
+    pub enum EventKind {
+        Started = "started",
+        Stopped = "stopped",
+        Removed = "removed",
+        Completed = "completed",
+        Crashed = "crashed",
+        Restarted = "restarted",
+        Healthy = "healthy",
+        Unhealthy = "unhealthy",
+        Updated = "updated",
+        Failed = "failed",
+        RolledBack = "rolled-back",
+        Drifted = "drifted",
+        Repaired = "repaired",
+        Action = "action",
     }
 }

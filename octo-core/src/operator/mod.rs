@@ -9,7 +9,10 @@ mod layout;
 mod observed;
 mod origin;
 mod route;
+mod settings;
 mod spec;
+pub(crate) mod target;
+mod unreachable;
 
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -69,6 +72,13 @@ pub trait Operator: Send + Sync {
     /// With [`LogOptions::follow`] the stream goes on at least until the instance's process ends; the engine
     /// asks again if it comes back.
     async fn logs(&self, instance: &InstanceRef, options: &LogOptions) -> Result<LogStream>;
+
+    /// As [`Operator::observe`], for the units of `services` alone. `None` means that this would cost no less.
+    ///
+    /// With it, the cost of each step of a change doesn't grow with the stack.
+    async fn observe_services(&self, _services: &[String]) -> Result<Option<Vec<Unit>>> {
+        Ok(None)
+    }
 
     /// The engine, cluster or other place that this operator acts on.
     fn destination(&self) -> Destination {
@@ -210,6 +220,12 @@ pub trait OperatorFactory: Send + Sync {
         &[]
     }
 
+    /// All its keys of `octoctl`, if it tells. It then gets only those, so one file can carry the keys of several
+    /// operators, and a misspelt key is found before the operator is opened.
+    fn keys(&self) -> Option<&[&str]> {
+        None
+    }
+
     /// Its keys of `octoctl` whose values are secret.
     fn secret_keys(&self) -> &[&str] {
         &[]
@@ -236,7 +252,7 @@ pub struct Context {
     pub cache_dir: Option<PathBuf>,
     /// The caller's variables.
     pub environment: Environment,
-    /// The operator's keys of `octoctl`, without those that belong to another built-in operator.
+    /// The operator's keys of `octoctl`, without those that belong to another operator.
     pub keys: Map<serde_json::Value>,
 }
 
@@ -250,7 +266,7 @@ impl Context {
     ///
     /// With `#[serde(deny_unknown_fields)]`, a misspelt key is an error that the engine locates in the user's file.
     pub fn settings<T: DeserializeOwned>(&self) -> Result<T> {
-        crate::config::settings_from(&self.keys)
+        settings::settings_from(&self.keys)
     }
 }
 

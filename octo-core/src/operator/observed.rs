@@ -111,7 +111,8 @@ pub enum Removal {
 
 words! {
     /// Where an instance or a service is in its life. `backoff` waits to be restarted, `stopped` was told to end,
-    /// and `completed` and `failed` ended by themselves for good, with status 0 or another.
+    /// and `completed` and `failed` ended by themselves for good, with status 0 or another. `unknown` is only
+    /// for a service whose target doesn't answer.
     pub enum State {
         Pending = "pending",
         Starting = "starting",
@@ -121,6 +122,7 @@ words! {
         Stopped = "stopped",
         Completed = "completed",
         Failed = "failed",
+        Unknown = "unknown",
     }
 
     /// What the health checks say. `none` means that there are no checks.

@@ -95,6 +95,17 @@ impl Client {
         Ok(units)
     }
 
+    /// The units of `services`. `None` if the keeper is of a release that can't tell them apart.
+    pub async fn units_of(&self, services: &[String]) -> Result<Option<Vec<Unit>>> {
+        let mut units = match self.ask(&Request::ObserveServices(services.to_vec())).await {
+            Ok(Some(Reply::Units(units))) => units,
+            Err(error) if error.kind() == octo_core::ErrorKind::Unsupported => return Ok(None),
+            _ => self.units().await?,
+        };
+        units.retain(|unit| unit.identity.name != BACKGROUND && services.contains(&unit.identity.service));
+        Ok(Some(units))
+    }
+
     /// What the unit `name` runs, if it is running.
     pub async fn program(&self, name: &str) -> Result<Option<Program>> {
         match self.ask(&Request::Program(name.to_owned())).await? {

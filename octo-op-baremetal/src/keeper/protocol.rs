@@ -12,6 +12,8 @@ use crate::program::Program;
 #[serde(rename_all = "snake_case")]
 pub enum Request {
     Observe,
+    /// Only the units of these services.
+    ObserveServices(Vec<String>),
     /// Answered when the program has been executed.
     Apply(Box<Recipe>),
     /// Answered when no process of the unit is left.

@@ -25,6 +25,7 @@ pub struct Command {
 /// A request that only reads, and may have to wait for its answer.
 pub enum Question {
     Observe,
+    ObserveServices(Vec<String>),
     Change(Option<u64>),
     Output { unit: String, seen: u64 },
 }
@@ -33,6 +34,7 @@ impl Keeper<'_> {
     pub(super) fn handle(&mut self, caller: Caller, request: Request) {
         let done = match request {
             Request::Observe => return self.questions.push((caller, Question::Observe)),
+            Request::ObserveServices(names) => return self.questions.push((caller, Question::ObserveServices(names))),
             Request::AwaitChange(seen) => return self.questions.push((caller, Question::Change(seen))),
             Request::AwaitOutput { unit, seen } => {
                 return self.questions.push((caller, Question::Output { unit, seen }));
@@ -68,6 +70,14 @@ impl Keeper<'_> {
 
     fn named(&self, name: &str) -> Option<&Unit> {
         self.units.get(self.keys.get(name)?).map(Box::as_ref)
+    }
+
+    fn of_service(&self, service: &str) -> impl Iterator<Item = &Unit> {
+        // A unit's name is its service's, alone or before a `-`. In the order of names, `.` comes next.
+        let named = self.keys.range(service.to_owned()..format!("{service}."));
+        named
+            .filter_map(|(_, key)| self.units.get(key).map(Box::as_ref))
+            .filter(move |unit| unit.recipe.identity.service == service)
     }
 
     fn running(&self, name: &str) -> Option<&Unit> {
@@ -224,6 +234,10 @@ impl Keeper<'_> {
         match question {
             Question::Observe => {
                 let units = self.keys.values().filter_map(|key| self.units.get(key));
+                Some(Reply::Units(units.map(|unit| describe(&unit.recipe, &unit.status)).collect()))
+            }
+            Question::ObserveServices(services) => {
+                let units = services.iter().flat_map(|service| self.of_service(service));
                 Some(Reply::Units(units.map(|unit| describe(&unit.recipe, &unit.status)).collect()))
             }
             Question::Change(seen) => (*seen != Some(self.tools.version)).then_some(Reply::Version(self.tools.version)),

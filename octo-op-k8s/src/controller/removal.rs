@@ -33,7 +33,7 @@ pub(super) async fn remove(board: &mut Board<'_>, stack: &Resource) -> Result<()
 
 /// Whether the namespace is going too, so that no lock can be had in it.
 fn is_doomed(error: &octo_core::Error) -> bool {
-    error.message().ends_with("is being deleted")
+    error.key() == Some("namespace")
 }
 
 /// Whether it was deleted with `--cascade=orphan`. The mark of that goes once the cluster has taken the owner

@@ -123,6 +123,10 @@ impl OperatorFactory for WithKeys {
         self.factory.name()
     }
 
+    fn keys(&self) -> Option<&[&str]> {
+        self.factory.keys()
+    }
+
     async fn open(&self, context: &Context) -> Result<Arc<dyn Operator>> {
         let mut context = context.clone();
         context.keys.clone_from(&self.keys);

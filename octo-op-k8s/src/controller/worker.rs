@@ -3,9 +3,11 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use octo_core::engine::{ApplyOptions, Cancel, History, Outcome, RevisionSummary, Status};
-use octo_core::{Deployment, Error, ErrorKind, Project, Result};
+use octo_core::engine::{ApplyOptions, History, Outcome, Reason, Repairer, Repairs, RevisionSummary, Status};
+use octo_core::model::Map;
+use octo_core::{Deployment, Error, Project, Result};
 use serde_json::Value;
+use tokio::sync::Semaphore;
 use tokio::time::{Instant, sleep, timeout_at};
 
 use super::dispatch::Shared;
@@ -22,9 +24,6 @@ const RESYNC: Duration = Duration::from_secs(300);
 const RECHECK: Duration = Duration::from_secs(15);
 /// How long a change may keep other stacks from beginning theirs.
 const TURN: Duration = Duration::from_secs(15);
-/// How many repairs in a row come at once, and how long a rest makes up for them.
-const PROMPT_REPAIRS: u32 = 3;
-const REST: Duration = Duration::from_secs(60);
 const RETRY_HINT: &str = "edit the Stack, or give its annotation octocompose.dev/retry a new value";
 
 /// Returns when there is nothing left to do for this generation.
@@ -66,12 +65,11 @@ pub(super) async fn serve(shared: &Shared, meta: &Meta, home: &Arc<Home>) -> Res
         board,
         apply_at: project.is_ok().then(Instant::now),
         input: tenant.ok().zip(project.ok()),
+        repairer: deployment.repairer(),
         deployment,
         verdict,
         is_retry: retry.is_some(),
         attempts: Backoff::from_seconds(2),
-        repairs: Repairs { backoff: Backoff::from_seconds(1), in_a_row: 0, next: Instant::now() },
-        has_settled: false,
     };
     worker.run(home).await
 }
@@ -112,31 +110,7 @@ struct Worker<'a> {
     /// The spec is to be applied even if it was the last to fail.
     is_retry: bool,
     attempts: Backoff,
-    repairs: Repairs,
-    /// The engine has ended a change in this task, and so has started the agent if one is needed.
-    has_settled: bool,
-}
-
-/// Spaces out repairs, so that the controller doesn't race whatever else keeps changing an object.
-struct Repairs {
-    backoff: Backoff,
-    in_a_row: u32,
-    next: Instant,
-}
-
-impl Repairs {
-    fn note(&mut self, succeeded: bool) {
-        self.in_a_row = self.in_a_row.saturating_add(1);
-        let is_prompt = succeeded && self.in_a_row < PROMPT_REPAIRS;
-        self.next = Instant::now() + if is_prompt { Duration::ZERO } else { self.backoff.next() };
-    }
-
-    fn forget_after_a_rest(&mut self) {
-        if self.next.elapsed() > REST {
-            self.in_a_row = 0;
-            self.backoff.reset();
-        }
-    }
+    repairer: Repairer,
 }
 
 impl Worker<'_> {
@@ -148,8 +122,6 @@ impl Worker<'_> {
                     troubles.reset();
                     next
                 }
-                // Someone is at work with octoctl, and what they are in the middle of looks like drift.
-                Err(error) if error.kind() == ErrorKind::Locked => Instant::now() + Duration::from_secs(1),
                 Err(error) => {
                     if troubles.attempts == 0 {
                         self.board.shared.news.warn(&self.board.meta, "Trouble", error.message());
@@ -167,28 +139,47 @@ impl Worker<'_> {
         if self.apply_at.take_if(|at| *at <= Instant::now()).is_some() {
             self.apply().await;
         }
-        let (plan, seen) = {
-            let _turn = self.board.shared.looks.acquire().await;
-            futures::try_join!(self.deployment.drift(), self.deployment.status(&[]))?
-        };
+        let mut seen = self.look().await?;
         if matches!(self.verdict, Verdict::Applied(number) if seen.revision != Some(number)) {
             // Someone ran `octoctl start`, `rollback` or `down`, but the Stack has the last word.
-            (self.verdict, self.apply_at) = (Verdict::Applying, Some(Instant::now()));
+            self.verdict = Verdict::Applying;
+            self.apply_at = Some(Instant::now());
         }
-        let causes: Vec<String> = plan.changes().map(|change| format!("{}: {}", change.name, change.cause)).collect();
-        let drift = Some(causes.join("; ")).filter(|drift| !drift.is_empty());
-        let is_unsettled = seen.outcome == Some(Outcome::Unfinished) || !self.has_settled;
-        let needs_repair = (drift.is_some() || is_unsettled) && seen.revision.is_some();
-        let is_due = needs_repair && self.verdict != Verdict::Applying && self.repairs.next <= Instant::now();
-        if is_due {
-            self.deployment.status_at_rest().await?;
+        let mut repairs = Repairs::default();
+        if self.verdict != Verdict::Applying && seen.revision.is_some() {
+            repairs = in_turn_of(&self.board.shared.looks, self.repairer.pass()).await?;
+            self.tell(&repairs);
         }
-        self.show(&seen, drift.as_deref()).await?;
-        if is_due {
-            self.repair(drift.as_deref()).await?;
+        if repairs.is_locked_out {
+            // Someone is at work with octoctl, and what they are in the middle of looks like drift.
+            return Ok(Instant::now() + Duration::from_secs(1));
         }
+        if !repairs.drifted.is_empty() || !repairs.repaired.is_empty() {
+            seen = self.look().await?;
+        }
+        self.show(&seen, describe(&repairs.drift).as_deref()).await?;
         let is_waiting = seen.revision.is_some() && status::unready(&seen).is_some();
-        Ok(if needs_repair { self.repairs.next } else { Instant::now() + if is_waiting { RECHECK } else { RESYNC } })
+        let regular = if is_waiting { RECHECK } else { RESYNC };
+        Ok(Instant::now() + repairs.again_in.unwrap_or(regular).min(regular))
+    }
+
+    async fn look(&self) -> Result<Status> {
+        let _turn = self.board.shared.looks.acquire().await;
+        self.deployment.status(&[]).await
+    }
+
+    fn tell(&self, repairs: &Repairs) {
+        let news = &self.board.shared.news;
+        let meta = &self.board.meta;
+        if let Some(drift) = describe(&repairs.drifted) {
+            news.warn(meta, "Drifted", &drift);
+        }
+        for error in &repairs.errors {
+            news.warn(meta, "RepairFailed", error.message());
+        }
+        if !repairs.repaired.is_empty() {
+            news.tell(meta, "Repaired", &repairs.repaired.join(", "));
+        }
     }
 
     async fn show(&mut self, seen: &Status, drift: Option<&str>) -> Result<()> {
@@ -232,35 +223,17 @@ impl Worker<'_> {
             }
         };
         if matches!(verdict, Verdict::Applied(_)) {
-            (self.is_retry, self.has_settled) = (false, true);
+            self.is_retry = false;
             self.attempts.reset();
         }
         self.apply_at = tries_again.then(|| Instant::now() + self.attempts.next());
         self.verdict = verdict;
     }
+}
 
-    async fn repair(&mut self, drift: Option<&str>) -> Result<()> {
-        let (shared, meta) = (self.board.shared, &self.board.meta);
-        if let Some(drift) = drift {
-            shared.news.warn(meta, "Drifted", drift);
-        }
-        self.repairs.forget_after_a_rest();
-        match in_turn(shared, self.deployment.repair(&Cancel::default())).await {
-            Err(error) if error.kind() == ErrorKind::Locked => return Err(error),
-            Err(error) => {
-                shared.news.warn(meta, "RepairFailed", error.message());
-                self.repairs.note(false);
-            }
-            Ok(applied) => {
-                if !applied.changed.is_empty() {
-                    shared.news.tell(meta, "Repaired", &applied.changed.join(", "));
-                }
-                self.repairs.note(true);
-                self.has_settled = true;
-            }
-        }
-        Ok(())
-    }
+fn describe(drift: &Map<Reason>) -> Option<String> {
+    let causes: Vec<String> = drift.iter().map(|(service, reason)| format!("{service}: {reason}")).collect();
+    (!causes.is_empty()).then(|| causes.join("; "))
 }
 
 enum Attempt {
@@ -314,7 +287,12 @@ fn is_harmless_to_repeat(history: &History) -> bool {
 
 /// Does a change once fewer than the most are under way. One that takes long goes on, but no longer counts.
 pub(super) async fn in_turn<T>(shared: &Shared, change: impl Future<Output = T>) -> T {
-    let (turn, mut change) = (shared.changes.acquire().await, Box::pin(change));
+    in_turn_of(&shared.changes, change).await
+}
+
+async fn in_turn_of<T>(turns: &Semaphore, change: impl Future<Output = T>) -> T {
+    let turn = turns.acquire().await;
+    let mut change = Box::pin(change);
     if let Ok(done) = tokio::time::timeout(TURN, &mut change).await {
         return done;
     }

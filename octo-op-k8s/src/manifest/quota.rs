@@ -38,7 +38,9 @@ impl Quota {
             _ if COUNTED.contains(&key) || key.contains(['.', '/']) => key,
             _ => {
                 let hint = octo_core::text::suggest(key, ["cpu", "memory", "storage"].into_iter().chain(COUNTED));
-                return Err(Error::config(format!("`octoctl.quota` has no key `{key}`")).with_hint(hint));
+                return Err(Error::config(format!("`octoctl.quota` has no key `{key}`"))
+                    .about_key("quota")
+                    .with_hint(hint));
             }
         };
         let text = value.as_str().map_or_else(|| value.to_string(), str::to_owned);
@@ -47,6 +49,7 @@ impl Quota {
             if is_size(name) { text.parse::<ByteSize>().ok().map(|size| size.0 as f64) } else { quantity(&text) };
         let amount = amount.filter(|amount| (0.0..1e18).contains(amount)).ok_or_else(|| {
             Error::config(format!("`octoctl.quota` can't have `{text}` for `{key}`"))
+                .about_key("quota")
                 .with_hint("write it as in `{cpu: 2, memory: 4g, pods: 20}`")
         })?;
         self.0.insert(name.to_owned(), amount);

@@ -4,12 +4,12 @@ use std::path::{Path, PathBuf};
 
 use crate::config::files::{self, Location, clean};
 use crate::config::limits::{Budget, Reports};
-use crate::config::normalize::is_name;
 use crate::config::read::dotenv::EnvFile;
 use crate::config::variables::Variables;
 use crate::config::{Source, StackFile};
 use crate::model::Map;
 use crate::operator::Origin;
+use crate::text::is_name;
 use crate::{Environment, Error, Result};
 
 const EXTENSIONS: [&str; 4] = ["yaml", "yml", "json", "toml"];

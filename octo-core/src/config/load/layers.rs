@@ -14,10 +14,10 @@ use crate::config::merge::merge;
 use crate::config::normalize::Normalizer;
 use crate::config::selection::CHOOSING_KEYS;
 use crate::config::tree::{At, Node, Style};
-use crate::config::typed::boolean;
 use crate::config::variables::{Interpolation, Variables, refuse_reserved, unescape};
 use crate::config::{Inputs, Source, StackFile, brief, confine, read};
 use crate::model::Chart;
+use crate::text::boolean;
 use crate::{Error, Result};
 
 /// A file to open.

@@ -149,7 +149,7 @@ pub(crate) async fn load(source: &Source, inputs: &Inputs<'_>) -> Result<Loaded>
         repo_files: Map::new(),
         cache_dir: inputs.cache_dir.clone(),
     };
-    let early = settings::read(&merged, &found)?;
+    let early = settings::read(&merged, &found, inputs)?;
     let (paths, repo_files) = wanted_files(&merged, &early.name)?;
     for path in paths {
         let name = Location::Local(path.clone()).shown(&merged.dir);

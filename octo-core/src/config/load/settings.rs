@@ -3,24 +3,17 @@
 use super::Merged;
 use super::discover::{Discovery, normal_name, project_name};
 use crate::Result;
-use crate::config::Naming;
 use crate::config::keys::ROOT;
 use crate::config::limits::Reports;
 use crate::config::resolve::{has_image, is_switched_off, may_run};
 use crate::config::template::{Context, Scope};
 use crate::config::typed::Reader;
+use crate::config::{Inputs, Naming};
 use crate::model::{Map, Program, Secret, Settings};
 use crate::text::nearest;
 
 const FOR_PROCESSES: &str = "baremetal";
 const FOR_IMAGES: &str = "docker-compose";
-
-/// The names of each built-in operator, and its keys of `octoctl`. One file may carry the keys of all of them.
-const BUILT_IN: [(&[&str], &[&str]); 3] = [
-    (&[FOR_PROCESSES], &["supervisor", "volume_path"]),
-    (&[FOR_IMAGES, "docker", "podman"], &["network", "volume_path", "host"]),
-    (&["kubernetes"], &["name", "namespace", "api", "token", "ca", "kubeconfig", "context", "quota", "storage_class"]),
-];
 
 pub(super) struct Early {
     pub name: String,
@@ -30,7 +23,7 @@ pub(super) struct Early {
     pub operators: Map<Program>,
 }
 
-pub(super) fn read(merged: &Merged, found: &Discovery) -> Result<Early> {
+pub(super) fn read(merged: &Merged, found: &Discovery, inputs: &Inputs<'_>) -> Result<Early> {
     let (tree, mut reports) = (&merged.tree, Reports::default());
     let nameless = Context::early(merged, "");
     let written = tree.get("name").or(tree.get("projectID"));
@@ -52,13 +45,13 @@ pub(super) fn read(merged: &Merged, found: &Discovery) -> Result<Early> {
     if settings.operator.is_empty() {
         settings.operator = reports.keep(default_operator(&context)).unwrap_or_default().to_owned();
     }
-    keep_own_keys(&settings.operator, &mut settings.keys, &["octoctl"], merged, &mut reports);
+    keep_own_keys(&settings.operator, &mut settings.keys, &["octoctl"], merged, inputs, &mut reports);
     for (target_name, target) in &mut settings.targets {
         let path = ["octoctl", "targets", target_name];
         if target.operator.is_empty() {
             reports.error(merged.error(&path, format!("the target `{target_name}` needs an `operator`")));
         }
-        keep_own_keys(&target.operator, &mut target.keys, &path, merged, &mut reports);
+        keep_own_keys(&target.operator, &mut target.keys, &path, merged, inputs, &mut reports);
     }
     for prompt in &mut settings.prompts {
         if prompt.var.is_empty() || !merged.variables.prompted.contains(&prompt.var) {
@@ -104,29 +97,33 @@ fn default_operator(context: &Context<'_>) -> Result<&'static str> {
     }
 }
 
-/// Leaves out the keys of the other built-in operators. A built-in operator's keys are all known, so a misspelt one
-/// is an error here, with its place.
+/// Leaves out the keys of other operators, since one file may carry those of several. If the operator has told its
+/// own, a misspelt one is an error here, with its place.
 fn keep_own_keys(
     operator: &str,
     keys: &mut Map<serde_json::Value>,
     path: &[&str],
     merged: &Merged,
+    inputs: &Inputs<'_>,
     reports: &mut Reports,
 ) {
-    let Some((_, own)) = BUILT_IN.iter().find(|(names, _)| names.contains(&operator)) else { return };
-    // Leaving this one out would start on this machine what was meant for another.
-    let is_remote = |host: &str| !host.is_empty() && !host.starts_with("unix:");
-    if operator == FOR_PROCESSES && keys.get("host").and_then(|host| host.as_str()).is_some_and(is_remote) {
-        let error = merged.error(&[path, &["host"]].concat(), "baremetal can't run a stack on another machine");
-        reports.error(error.with_hint("run octoctl there; to run it here, add `--set octoctl.host=`"));
-    }
-    let known = || BUILT_IN.iter().flat_map(|(_, keys)| keys.iter().copied());
-    keys.retain(|key, _| own.contains(&key.as_str()) || !known().any(|other| other == key));
-    let core = ["operator", "targets", "repos", "secrets", "prompts", "notify", "engine"];
-    for key in keys.keys().filter(|key| !own.contains(&key.as_str())) {
-        if let Some(meant) = nearest(key, known().chain(core)).filter(|meant| meant != key) {
-            let error = merged.error(&[path, &[key.as_str()]].concat(), format!("unknown key `{key}`"));
-            reports.error(error.with_hint(format!("did you mean `{meant}`?")));
+    const CORE: [&str; 7] = ["operator", "targets", "repos", "secrets", "prompts", "notify", "engine"];
+    let declared = &inputs.operators.declared;
+    let Some((_, own)) = declared.iter().find(|(names, _)| names.iter().any(|name| name == operator)) else { return };
+    let known = || declared.iter().flat_map(|(_, keys)| keys).map(String::as_str);
+    keys.retain(|key, _| {
+        if known().any(|known| known == key) {
+            return own.contains(key);
         }
-    }
+        let unknown = merged.error(&[path, &[key.as_str()]].concat(), format!("unknown key `{key}`"));
+        match nearest(key, known().chain(CORE)).filter(|meant| meant != key) {
+            Some(meant) => reports.error(unknown.with_hint(format!("did you mean `{meant}`?"))),
+            // The operator refuses it, with all its keys as the hint.
+            None if inputs.operators.is_complete => return true,
+            None => inputs
+                .reporter
+                .warn(unknown.with_hint("it is left out, as it may be for an operator that this program lacks")),
+        }
+        false
+    });
 }

@@ -6,12 +6,12 @@ use serde::de::DeserializeOwned;
 
 use super::Resolver;
 use crate::config::keys::{CONFIG, ROOT};
-use crate::config::normalize::{NAME_RULE, Normalizer, is_name};
+use crate::config::normalize::{NAME_RULE, Normalizer};
 use crate::config::template::Scope;
 use crate::config::tree::Node;
 use crate::config::{brief, files};
 use crate::model::{Config, Map, Network, Secret, Service, Volume};
-use crate::text::suggest;
+use crate::text::{is_name, suggest};
 use crate::{Error, Result};
 
 /// For each name that is used, the services that use it.

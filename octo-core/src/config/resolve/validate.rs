@@ -8,11 +8,11 @@ use petgraph::graph::{DiGraph, NodeIndex};
 use crate::checks::{BuiltIn, NAMES};
 use crate::config::limits::Reports;
 use crate::config::load::Merged;
-use crate::config::normalize::{NAME_RULE, is_name};
+use crate::config::normalize::NAME_RULE;
 use crate::config::{brief, chain};
 use crate::deferred::{self, Value};
 use crate::model::{Action, Param, ParamKind, Service, Span, Stack};
-use crate::text::suggest;
+use crate::text::{is_name, suggest};
 use crate::{Error, Result};
 
 const SHELLS: [&str; 6] = ["sh", "bash", "dash", "ash", "zsh", "ksh"];
@@ -28,6 +28,9 @@ pub(super) fn check(stack: &Stack, merged: &Merged, reports: &mut Reports) {
     for (name, service) in &stack.services {
         checker.service(name, service);
     }
+    let instances: u64 = stack.services.values().map(|service| u64::from(service.replicas())).sum();
+    let too_many = format!("the services have {instances} replicas together, and a stack can't have more than 20,000");
+    checker.require(instances <= crate::config::limits::INSTANCES, &["services"], &too_many);
     checker.cycles();
     checker.container_names();
     checker.resources();

@@ -76,7 +76,7 @@ impl Context<'_> {
             }
             (Object::Secrets, _) => {
                 let declared = tree.get("secrets").and_then(|all| all.entry(key)).is_some();
-                let stored = tree.find(&["octoctl", "secrets"]).is_some() && crate::config::normalize::is_name(key);
+                let stored = tree.find(&["octoctl", "secrets"]).is_some() && crate::text::is_name(key);
                 (declared || stored).then(|| {
                     self.secrets.borrow_mut().insert(key.to_owned());
                     late(Late::Secret(key.to_owned()))
@@ -237,7 +237,7 @@ impl Context<'_> {
         let mut content = self.merged.repo_files.get(name).ok_or_else(early)?.clone();
         let template = self.merged.tree.find(&["repos", "files", name, "template"]);
         let template = template.map(|flag| self.text(flag, Scope::default())).transpose()?;
-        if template.as_deref().and_then(crate::config::typed::boolean) == Some(true) {
+        if template.as_deref().and_then(crate::text::boolean) == Some(true) {
             let shown = format!("repos.files.{name}");
             let text = self.file_text(&shown, &files::decode(&shown, &content)?, Scope::default())?;
             if deferred::is_deferred(&text) {

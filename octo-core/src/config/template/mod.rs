@@ -299,7 +299,7 @@ fn compile_values(tree: &Node, services: &[Slot<'_>]) -> Node {
         let globals = options.get("globals").and_then(|name| tree.find(&["globals", name.text()?]));
         let mut values = globals.cloned().unwrap_or_else(|| Node::map([], options.at));
         merge(&mut values, configs.get(slot.name).cloned().unwrap_or_default(), &Kind::Any);
-        if options.get("noTemplate").and_then(Node::text).and_then(super::typed::boolean) == Some(true) {
+        if options.get("noTemplate").and_then(Node::text).and_then(crate::text::boolean) == Some(true) {
             values.each_scalar(&mut |text, style, _| {
                 if *style == Style::Template {
                     (*text, *style) = (unescape(text).into(), Style::Text);

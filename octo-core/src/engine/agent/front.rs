@@ -1,69 +1,23 @@
 //! Which ports the front holds, and which units stand behind them.
 
 use std::collections::BTreeMap;
-use std::path::PathBuf;
-use std::sync::{Arc, Mutex};
+use std::sync::Arc;
 use std::time::Duration;
 
 use futures::FutureExt;
 use futures::future::BoxFuture;
-use serde::{Deserialize, Serialize};
 
 use super::proxy::{self, Backend, Connections, Pool};
 use super::{PATIENCE, Task};
+use crate::drive::health;
+use crate::engine::Deployment;
 use crate::engine::events::run_of;
-use crate::engine::observer::{Seen, Snapshot};
 use crate::engine::tracker::Tracker;
-use crate::engine::{Deployment, state};
 use crate::model::Map;
 use crate::operator::{FrontPort, Health, Instance, Route, State};
-use crate::{Error, Result, files};
-
-/// What is stored about one service's front. Only the holder of the deployment's lock writes it.
-#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
-#[serde(default)]
-pub(super) struct Wanted {
-    pub ports: Vec<FrontPort>,
-    /// The target of each admitted unit, by the unit's name.
-    pub admitted: Map<String>,
-}
-
-impl Wanted {
-    fn path(deployment: &Deployment, service: &str) -> PathBuf {
-        deployment.dir().join("front").join(format!("{service}.json"))
-    }
-
-    pub fn services(deployment: &Deployment) -> Vec<String> {
-        let files = std::fs::read_dir(deployment.dir().join("front")).into_iter().flatten().flatten();
-        files.filter_map(|file| Some(file.file_name().to_str()?.strip_suffix(".json")?.to_owned())).collect()
-    }
-
-    pub fn any_port(deployment: &Deployment) -> bool {
-        Self::services(deployment).iter().any(|service| !Self::read(deployment, service).ports.is_empty())
-    }
-
-    /// A damaged file is an empty one, since the next change gives all of it again.
-    fn read(deployment: &Deployment, service: &str) -> Self {
-        let bytes = files::read(&Self::path(deployment, service)).ok().flatten();
-        bytes.and_then(|bytes| state::decode(service, &bytes).ok()).unwrap_or_default()
-    }
-
-    /// Gives what was there before.
-    pub fn edit(deployment: &Deployment, service: &str, change: impl FnOnce(&mut Self)) -> Result<Self> {
-        // A service's replicas change side by side.
-        static EDITING: Mutex<()> = Mutex::new(());
-        let _editing = crate::locked(&EDITING);
-        let (path, before) = (Self::path(deployment, service), Self::read(deployment, service));
-        let mut after = before.clone();
-        change(&mut after);
-        if after == Self::default() {
-            files::remove(&path)?;
-        } else if after != before {
-            files::replace(&path, &state::encode(&after)?, false)?;
-        }
-        Ok(before)
-    }
-}
+use crate::plan::snapshot::{Seen, Snapshot};
+use crate::state::front::Routing;
+use crate::{Error, Result};
 
 /// The services whose ports are held.
 #[derive(Default)]
@@ -71,7 +25,7 @@ pub(super) struct Front(Map<Held>);
 
 #[derive(Default)]
 struct Held {
-    wanted: Wanted,
+    wanted: Routing,
     listeners: BTreeMap<FrontPort, Task>,
     /// The admitted units that have been reached, by name.
     members: Map<Member>,
@@ -98,9 +52,9 @@ impl Front {
 
     /// Holds all that is stored, and nothing else.
     pub async fn restore(&mut self, deployment: &Deployment) {
-        for service in self.services().into_iter().chain(Wanted::services(deployment)) {
+        for service in self.services().into_iter().chain(Routing::read_all(deployment.dir()).into_keys()) {
             if let Err(error) = self.load(deployment, &service).await {
-                deployment.reporter().warn(error);
+                deployment.site().reporter.warn(error);
             }
         }
     }
@@ -108,7 +62,7 @@ impl Front {
     /// Holds what is stored for `service`. Units that are no longer admitted get no further connection.
     pub async fn load(&mut self, deployment: &Deployment, service: &str) -> Result<()> {
         let held = self.0.entry(service.to_owned()).or_default();
-        held.wanted = Wanted::read(deployment, service);
+        held.wanted = Routing::read(deployment.dir(), service);
         held.members.retain(|name, _| held.wanted.admitted.contains_key(name));
         held.publish();
         let unwanted: Vec<_> = held.listeners.extract_if(.., |port, _| !held.wanted.ports.contains(port)).collect();
@@ -144,6 +98,10 @@ impl Front {
     /// Passes `service`'s connections to its admitted units, as they are in `snapshot`.
     pub async fn route(&mut self, service: &str, tracker: &Tracker, snapshot: &Snapshot) -> Result<()> {
         let Some(held) = self.0.get_mut(service) else { return Ok(()) };
+        // While its backend is lost, everything stays as it was.
+        if let Some(lost) = held.wanted.admitted.values().find_map(|target| snapshot.lost.get(target)) {
+            return Err(lost.clone());
+        }
         let entry = tracker.revision.as_ref().and_then(|revision| revision.entries.get(service));
         held.members.values_mut().for_each(|member| member.health = None);
         let mut result = Ok(());
@@ -160,7 +118,9 @@ impl Front {
                 (member.run, member.routes, result) = (run, Arc::new(routes), result.and(reached));
             }
             member.health =
-                Some(entry.map_or(Health::None, |entry| tracker.deployment.health_of(entry, unit, instance).0));
+                Some(entry.map_or(Health::None, |entry| {
+                    health::health_of(tracker.deployment.site(), entry, unit, instance).0
+                }));
         }
         held.publish();
         result
@@ -198,8 +158,9 @@ async fn reach(
 ) -> (BTreeMap<u16, Route>, Result<()>) {
     let (mut routes, mut result, name) = (BTreeMap::new(), Ok(()), &seen.unit.identity.name);
     for port in ports {
-        let ask =
-            async { deployment.target(&seen.target)?.operator.reach(&seen.unit.refer_to(instance), port.target).await };
+        let ask = async {
+            deployment.site().target(&seen.target)?.operator.reach(&seen.unit.refer_to(instance), port.target).await
+        };
         let is_front = |route: &Route| route.host == "127.0.0.1" && ports.iter().any(|held| held.port == route.port);
         match tokio::time::timeout(PATIENCE, ask).await {
             // Connections would go round for ever.

@@ -1,16 +1,13 @@
-//! What goes on between commands: probes, restarts, schedules, notifications and the front.
+//! What goes on between commands: probes, supervision, schedules, notifications and the front.
 //!
 //! Commands store what they want, and then tell the agent to read it. So a new agent carries on where one was killed.
 
-mod client;
-mod control;
 mod front;
 mod notify;
-mod ports;
 mod probes;
 mod proxy;
-mod restarts;
 mod schedules;
+mod settle;
 #[cfg(test)]
 mod tests;
 
@@ -20,81 +17,122 @@ use std::time::Duration;
 use tokio::sync::OnceCell;
 use tokio::time::{Instant, MissedTickBehavior, timeout};
 
-use self::control::{Call, Control, Request};
 use self::front::Front;
 use self::notify::Notifiers;
-use self::ports::Ports;
 use self::probes::Probes;
-use self::restarts::Restarts;
 use self::schedules::Schedules;
-use super::events::Lookout;
-use super::observer::Snapshot;
-use super::revision::{Entry, Revision};
-use super::state::Intent;
+use super::events::EventDetector;
 use super::tracker::Tracker;
-use super::{Deployment, Runner};
+use super::{Deployment, open};
+use crate::drive::control::{Call, Control, Request};
+use crate::drive::exposure;
+use crate::drive::runner::Runner;
+use crate::drive::site::Site;
 use crate::event::Progress;
 use crate::model::{OnUnhealthy, Restart};
+use crate::plan::snapshot::Snapshot;
+use crate::plan::world::Authority;
+use crate::revision::Revision;
+use crate::revision::entry::Entry;
+use crate::state::goal::Goal;
+use crate::state::lock::Holder;
 use crate::{Error, Result};
+
+pub(super) use self::settle::{revive, settle};
 
 const TICK: Duration = Duration::from_millis(500);
 /// How long a backend may keep the agent from its other work.
-const PATIENCE: Duration = Duration::from_secs(10);
+pub(super) const PATIENCE: Duration = Duration::from_secs(10);
 /// How often the state is read unasked, in case a command was killed before it could tell.
 const REREAD: Duration = Duration::from_secs(10);
 /// How long an agent with nothing to do waits for a command that may be under way, or for a webhook.
 const LINGER: Duration = Duration::from_secs(10);
 
-impl Deployment {
-    /// Probes, restarts what is unhealthy, keeps schedules, notifies and holds the front.
-    ///
-    /// It returns when a change leaves it nothing to do, and at once if another agent runs. On a deployment that
-    /// has not been started, it waits for that.
-    pub async fn run_agent(&self) -> Result<()> {
-        self.be_agent(false).await
+/// Is the deployment's agent, unless another runs. A `resident` one stays even with nothing to do.
+pub(super) async fn run(deployment: &Deployment, resident: bool) -> Result<()> {
+    let Some(control) = Control::claim(deployment.dir()).await? else { return Ok(()) };
+    Agent::new(deployment).run(control, resident).await;
+    Ok(())
+}
+
+/// Whether `revision` gives an agent anything to do, besides the front.
+fn has_work(site: &Site, goal: &Goal, revision: &Revision) -> bool {
+    let mut running = revision.entries.values().filter(|entry| !goal.is_stopped(&entry.name));
+    !revision.stack.octoctl.notify.is_empty() || running.any(|entry| needs_agent(site, entry))
+}
+
+fn needs_agent(site: &Site, entry: &Entry) -> bool {
+    let Ok(target) = site.target(entry.target()) else { return false };
+    let own = &entry.service.octocompose;
+    let engine_reports = target.placement.capabilities.images && own.on_unhealthy == OnUnhealthy::Report;
+    let is_probed =
+        entry.health_checks().iter().any(|check| !(check.by_backend || (check.is_composes && engine_reports)));
+    (is_probed && entry.replicas() > 0) || needs_supervisor(site, entry) || schedules::own(site, entry).next().is_some()
+}
+
+/// Whether the service may have to be restarted or stopped between commands.
+fn needs_supervisor(site: &Site, entry: &Entry) -> bool {
+    let Some(target) = site.target(entry.target()).ok().filter(|_| entry.replicas() > 0 && !entry.is_job()) else {
+        return false;
+    };
+    let restarts_unhealthy = entry.service.octocompose.on_unhealthy == OnUnhealthy::Restart
+        && entry.health_checks().iter().any(|check| !check.by_backend);
+    let applies_policy = !target.placement.capabilities.restarts && entry.service.restart_policy() != Restart::No;
+    restarts_unhealthy
+        || applies_policy
+        || entry.borrowed_network(target).is_some()
+        || exposure::has_private_port(site, entry)
+}
+
+/// The agent's driver. It is a task of its own, as its steps ask the agent's front.
+struct Supervisor {
+    site: Arc<Site>,
+    wakeups: Arc<tokio::sync::Notify>,
+    _task: Task,
+}
+
+impl Supervisor {
+    fn spawn(deployment: &Deployment) -> Self {
+        let mut driver = deployment.driver(Holder::Background, Authority::Supervise);
+        let wakeups = Arc::new(tokio::sync::Notify::new());
+        let woken = wakeups.clone();
+        let drive = async move {
+            driver.watch();
+            loop {
+                // The agent itself tells of a backend or a store that is lost.
+                if let Err(error) = driver.advance().await {
+                    tracing::debug!(kind = ?error.kind(), "the supervisor begins anew");
+                }
+                std::mem::take(&mut driver.news).errors.into_iter().for_each(|error| driver.site.reporter.warn(error));
+                tokio::select! {
+                    _ = driver.wait() => {}
+                    () = woken.notified() => driver.look_again(),
+                }
+            }
+        };
+        Self { site: deployment.site().clone(), wakeups, _task: Task::spawn(drive) }
     }
 
-    /// A `resident` agent stays even with nothing to do.
-    pub(super) async fn be_agent(&self, resident: bool) -> Result<()> {
-        let Some(control) = Control::claim(self.dir()).await? else { return Ok(()) };
-        Agent::new(self).run(control, resident).await;
-        Ok(())
-    }
-
-    /// Whether `revision` gives an agent anything to do, besides the front.
-    fn has_agent_work(&self, intent: &Intent, revision: &Revision) -> bool {
-        let mut running = revision.entries.values().filter(|entry| !intent.stopped.contains(&entry.name));
-        !revision.stack.octoctl.notify.is_empty() || running.any(|entry| self.needs_agent(entry))
-    }
-
-    fn needs_agent(&self, entry: &Entry) -> bool {
-        let Ok(target) = self.target(entry.target()) else { return false };
-        let (can, own) = (&target.placement.capabilities, &entry.service.octocompose);
-        let engine_reports = can.images && own.on_unhealthy == OnUnhealthy::Report;
-        let probes =
-            entry.health_checks().iter().any(|check| !(check.by_backend || (check.is_composes && engine_reports)));
-        let restarts = !can.restarts && entry.service.restart_policy() != Restart::No;
-        let schedules =
-            own.actions.values().any(|action| action.schedule.is_some() && !self.backend_schedules(entry, action));
-        let guards = entry.replicas() > 0 && !entry.is_job() && self.has_private_port(entry);
-        schedules || guards || (entry.replicas() > 0 && !entry.is_job() && (probes || restarts))
+    /// A verdict or the goal has changed, of which no backend tells.
+    fn wake(&self) {
+        self.wakeups.notify_one();
     }
 }
 
 /// A revision, whose secrets are fetched when a task first needs them.
-struct Duty {
+pub(super) struct ActiveRevision {
     deployment: Deployment,
     revision: Arc<Revision>,
     runner: OnceCell<Runner>,
 }
 
-impl Duty {
+impl ActiveRevision {
     fn new(deployment: &Deployment, revision: &Arc<Revision>) -> Arc<Self> {
         Arc::new(Self { deployment: deployment.clone(), revision: revision.clone(), runner: OnceCell::new() })
     }
 
     async fn runner(&self) -> Result<&Runner> {
-        self.runner.get_or_try_init(|| self.deployment.runner(self.revision.clone())).await
+        self.runner.get_or_try_init(|| Runner::open(self.deployment.site(), self.revision.clone())).await
     }
 }
 
@@ -102,16 +140,16 @@ struct Agent {
     tracker: Tracker,
     /// When the state was last read. Unset while that fails.
     read_at: Option<Instant>,
-    duty: Option<Arc<Duty>>,
+    active: Option<Arc<ActiveRevision>>,
     has_work: bool,
     /// The last look, unless it failed.
     snapshot: Option<Arc<Snapshot>>,
     trouble: Option<Error>,
-    lookout: Lookout,
+    detector: EventDetector,
     front: Front,
-    ports: Ports,
     probes: Probes,
-    restarts: Restarts,
+    /// Set while a service needs one.
+    supervisor: Option<Supervisor>,
     schedules: Schedules,
     notifiers: Notifiers,
 }
@@ -121,15 +159,14 @@ impl Agent {
         Self {
             tracker: Tracker::new(deployment),
             read_at: None,
-            duty: None,
+            active: None,
             has_work: false,
             snapshot: None,
             trouble: None,
-            lookout: Lookout::default(),
+            detector: EventDetector::default(),
             front: Front::default(),
-            ports: Ports::default(),
             probes: Probes::default(),
-            restarts: Restarts::default(),
+            supervisor: None,
             schedules: Schedules::default(),
             notifiers: Notifiers::default(),
         }
@@ -139,7 +176,7 @@ impl Agent {
         let mut ticks = tokio::time::interval(TICK);
         ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
         let (mut needed_at, mut settled) = (Instant::now(), false);
-        let mut awaits_start = self.tracker.deployment.recorded().is_none();
+        let mut awaits_start = open::recorded(&self.tracker.deployment).is_none();
         self.front.restore(&self.tracker.deployment).await;
         self.reread().await;
         let mut unanswered = vec![];
@@ -154,10 +191,9 @@ impl Agent {
                     self.note(look);
                     self.pass().await;
                 }
-                () = self.probes.changed() => self.pass().await,
-                () = self.restarts.finished() => {
-                    self.snapshot = None;
-                    self.tracker.look_again();
+                () = self.probes.changed() => {
+                    self.supervisor.iter().for_each(Supervisor::wake);
+                    self.pass().await;
                 }
                 _ = ticks.tick() => self.tick().await,
             }
@@ -220,7 +256,7 @@ impl Agent {
     /// Warns once of a trouble that lasts.
     fn warn(&mut self, error: Error) {
         if self.trouble.replace(error.clone()).is_none() {
-            self.tracker.deployment.reporter().warn(error);
+            self.tracker.deployment.site().reporter.warn(error);
         }
     }
 
@@ -228,19 +264,27 @@ impl Agent {
         let read = timeout(PATIENCE, self.tracker.reread()).await;
         let read = read.unwrap_or_else(|_| Err(Error::unavailable("the stored state can't be reached")));
         self.read_at = read.map(|()| Instant::now()).map_err(|error| self.warn(error)).ok();
-        let Tracker { deployment, intent, revision, .. } = &self.tracker;
-        let is_current = |duty: &Arc<Duty>| {
-            Arc::ptr_eq(&duty.deployment.0, &deployment.0)
-                && revision.as_ref().is_some_and(|revision| Arc::ptr_eq(revision, &duty.revision))
+        let Tracker { deployment, state, revision, .. } = &self.tracker;
+        let is_current = |active: &Arc<ActiveRevision>| {
+            Arc::ptr_eq(&active.deployment.0, &deployment.0)
+                && revision.as_ref().is_some_and(|revision| Arc::ptr_eq(revision, &active.revision))
         };
-        if !self.duty.as_ref().is_some_and(is_current) {
-            self.duty = revision.as_ref().map(|revision| Duty::new(deployment, revision));
+        if !self.active.as_ref().is_some_and(is_current) {
+            self.active = revision.as_ref().map(|revision| ActiveRevision::new(deployment, revision));
         }
-        self.has_work = revision.as_ref().is_some_and(|revision| deployment.has_agent_work(intent, revision));
-        match &self.duty {
-            Some(duty) => self.notifiers.serve(duty, intent),
+        self.has_work = revision.as_ref().is_some_and(|revision| has_work(deployment.site(), &state.goal, revision));
+        let is_supervised = revision
+            .iter()
+            .flat_map(|revision| revision.entries.values())
+            .any(|it| needs_supervisor(deployment.site(), it));
+        self.supervisor.take_if(|supervisor| !is_supervised || !Arc::ptr_eq(&supervisor.site, deployment.site()));
+        if is_supervised {
+            self.supervisor.get_or_insert_with(|| Supervisor::spawn(deployment)).wake();
+        }
+        match &self.active {
+            Some(active) => self.notifiers.serve(active, state),
             // The events of `down` go where the last revision said.
-            None if self.notifiers.is_empty() => self.notifiers.serve_last(deployment, intent).await,
+            None if self.notifiers.is_empty() => self.notifiers.serve_last(deployment, state).await,
             None => {}
         }
     }
@@ -250,12 +294,9 @@ impl Agent {
         if overdue {
             self.reread().await;
         }
-        self.schedules.run_due(self.duty.as_ref(), &self.tracker.intent);
+        self.schedules.run_due(self.active.as_ref(), &self.tracker.state);
         self.front.bind_missing();
-        if let Some((duty, snapshot)) = self.duty.as_ref().zip(self.snapshot.as_deref()) {
-            self.ports.guard(duty, snapshot);
-        }
-        if overdue || self.restarts.are_waiting() {
+        if overdue {
             self.pass().await;
         }
     }
@@ -265,22 +306,19 @@ impl Agent {
         let Some(snapshot) = self.snapshot.clone() else { return };
         for service in self.front.services() {
             if let Err(error) = self.front.route(&service, &self.tracker, &snapshot).await {
-                self.tracker.deployment.reporter().send(Progress::Debug(error.to_string()));
+                self.tracker.deployment.site().reporter.send(Progress::Debug(error.to_string()));
             }
         }
-        let Tracker { deployment, intent, revision, .. } = &self.tracker;
-        for event in self.lookout.record(deployment, revision.as_deref(), &snapshot) {
-            deployment.reporter().send(Progress::Event(event));
+        let Tracker { deployment, state: _, revision, .. } = &self.tracker;
+        for event in self.detector.record(deployment, revision.as_deref(), &snapshot) {
+            deployment.site().reporter.send(Progress::Event(event));
         }
-        self.probes.cover(self.duty.as_ref(), &snapshot);
-        if let Some(duty) = &self.duty {
-            self.restarts.mend(duty, intent, &snapshot);
-        }
+        self.probes.cover(self.active.as_ref(), &snapshot);
     }
 }
 
 /// A task that ends when this is dropped.
-struct Task(tokio::task::JoinHandle<()>);
+pub(super) struct Task(tokio::task::JoinHandle<()>);
 
 impl Task {
     fn spawn(work: impl Future<Output = ()> + Send + 'static) -> Self {

@@ -8,12 +8,13 @@ use std::time::Duration;
 use tokio::sync::watch;
 use tokio::time::sleep;
 
-use super::{Duty, Task};
+use super::{ActiveRevision, Task};
+use crate::drive::tool;
 use crate::engine::Deployment;
-use crate::engine::journal::Reader;
-use crate::engine::state::Intent;
 use crate::event::Event;
 use crate::model::{Map, Notify};
+use crate::state::DeploymentState;
+use crate::state::journal::Reader;
 use crate::{Error, Timestamp, files, text};
 
 const POLL: Duration = Duration::from_millis(200);
@@ -29,7 +30,7 @@ pub(super) struct Notifiers(Map<Notifier>);
 struct Notifier {
     cursor: Arc<Cursor>,
     /// Replaced under a running task, so that a change cuts no delivery short.
-    duty: watch::Sender<Arc<Duty>>,
+    active: watch::Sender<Arc<ActiveRevision>>,
     task: Task,
 }
 
@@ -71,23 +72,23 @@ impl Notifiers {
         self.0.is_empty()
     }
 
-    /// Serves exactly the destinations of `duty`.
-    pub fn serve(&mut self, duty: &Arc<Duty>, intent: &Intent) {
+    /// Serves exactly the destinations of `active`.
+    pub fn serve(&mut self, active: &Arc<ActiveRevision>, state: &DeploymentState) {
         let mut earlier = std::mem::take(&mut self.0);
-        let since = intent.summary(duty.revision.number).map_or_else(Timestamp::now, |summary| summary.time);
-        for to in &duty.revision.stack.octoctl.notify {
+        let since = state.summary(active.revision.number).map_or_else(Timestamp::now, |summary| summary.time);
+        for to in &active.revision.stack.octoctl.notify {
             let key = text::sha256(serde_json::to_vec(to).unwrap_or_default())[..16].to_owned();
             let notifier = self.0.entry(key.clone()).or_insert_with(|| {
                 earlier.remove(&key).unwrap_or_else(|| {
-                    let cursor = Arc::new(Cursor::open(&duty.deployment, &key, since));
-                    let (duty, duties) = watch::channel(duty.clone());
-                    Notifier { task: Task::spawn(send_all(to.clone(), cursor.clone(), duties)), cursor, duty }
+                    let cursor = Arc::new(Cursor::open(&active.deployment, &key, since));
+                    let (active, revisions) = watch::channel(active.clone());
+                    Notifier { task: Task::spawn(send_all(to.clone(), cursor.clone(), revisions)), cursor, active }
                 })
             });
-            notifier.duty.send_replace(duty.clone());
+            notifier.active.send_replace(active.clone());
         }
         // A destination that comes back later must not get all that happened in between.
-        for cursor in std::fs::read_dir(duty.deployment.dir().join("notified")).into_iter().flatten().flatten() {
+        for cursor in std::fs::read_dir(active.deployment.dir().join("notified")).into_iter().flatten().flatten() {
             if cursor.file_name().to_str().is_some_and(|key| !key.starts_with('.') && !self.0.contains_key(key)) {
                 let _ = files::remove(&cursor.path());
             }
@@ -95,9 +96,11 @@ impl Notifiers {
     }
 
     /// Serves the destinations of the latest revision, when none is current.
-    pub async fn serve_last(&mut self, deployment: &Deployment, intent: &Intent) {
-        if let Ok(Some(last)) = deployment.revision(intent.revisions.last().map(|last| last.revision)).await {
-            self.serve(&Duty::new(deployment, &last), intent);
+    pub async fn serve_last(&mut self, deployment: &Deployment, state: &DeploymentState) {
+        if let Ok(Some(last)) =
+            deployment.site().repository.revision(state.revisions.last().map(|last| last.revision)).await
+        {
+            self.serve(&ActiveRevision::new(deployment, &last), state);
         }
     }
 
@@ -107,26 +110,31 @@ impl Notifiers {
 
     /// Drops what has not been sent.
     pub async fn give_up(&mut self) {
-        for Notifier { cursor, duty, task } in std::mem::take(&mut self.0).into_values() {
+        for Notifier { cursor, active, task } in std::mem::take(&mut self.0).into_values() {
             task.end().await;
             if let Some(last) = cursor.rest().read().last() {
                 cursor.set(last.serial);
-                duty.borrow().deployment.reporter().warn(Error::unavailable("some notifications could not be sent"));
+                active
+                    .borrow()
+                    .deployment
+                    .site()
+                    .reporter
+                    .warn(Error::unavailable("some notifications could not be sent"));
             }
         }
     }
 }
 
-async fn send_all(to: Notify, cursor: Arc<Cursor>, duties: watch::Receiver<Arc<Duty>>) {
+async fn send_all(to: Notify, cursor: Arc<Cursor>, revisions: watch::Receiver<Arc<ActiveRevision>>) {
     let mut reader = cursor.rest();
     // `down --volumes` removes secrets that its own events need.
-    let first = duties.borrow().clone();
+    let first = revisions.borrow().clone();
     let _ = first.runner().await;
     drop(first);
     loop {
         for line in reader.read() {
             if to.on.is_empty() || to.on.contains(&line.event.kind) {
-                send(&to, &line.event, &duties).await;
+                send(&to, &line.event, &revisions).await;
             }
             cursor.set(line.serial);
         }
@@ -134,16 +142,20 @@ async fn send_all(to: Notify, cursor: Arc<Cursor>, duties: watch::Receiver<Arc<D
     }
 }
 
-async fn send(to: &Notify, event: &Event, duties: &watch::Receiver<Arc<Duty>>) {
+async fn send(to: &Notify, event: &Event, revisions: &watch::Receiver<Arc<ActiveRevision>>) {
     let mut pause = FIRST_RETRY;
     loop {
-        let duty = duties.borrow().clone();
-        let Err(error) = async { duty.runner().await?.notify(to, event).await }.await else { return };
+        let active = revisions.borrow().clone();
+        let Err(error) = async { tool::notify(active.runner().await?, to, event).await }.await else { return };
         if Timestamp::now().duration_since(event.time) > STALE {
-            return duty.deployment.reporter().warn(error.context(format!("gave up on a `{}` event", event.kind)));
+            return active
+                .deployment
+                .site()
+                .reporter
+                .warn(error.context(format!("gave up on a `{}` event", event.kind)));
         }
         if pause == FIRST_RETRY {
-            duty.deployment.reporter().warn(error.context("can't notify, and will try again"));
+            active.deployment.site().reporter.warn(error.context("can't notify, and will try again"));
         }
         sleep(pause).await;
         pause = (pause * 2).min(LONGEST_RETRY);

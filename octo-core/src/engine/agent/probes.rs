@@ -8,13 +8,14 @@ use futures::stream::{FuturesUnordered, StreamExt};
 use tokio::sync::Notify;
 use tokio::time::{Instant, sleep};
 
-use super::{Duty, Task};
-use crate::ErrorKind;
-use crate::engine::HealthCheck;
+use super::{ActiveRevision, Task};
+use crate::drive::health;
 use crate::engine::events::run_of;
-use crate::engine::observer::Snapshot;
-use crate::engine::revision::Entry;
 use crate::operator::{Health, Instance, Role, State, Unit};
+use crate::plan::snapshot::Snapshot;
+use crate::revision::entry::Entry;
+use crate::revision::health::HealthCheck;
+use crate::{ErrorKind, Result};
 
 /// The longest pause between the probes of an instance that is starting.
 const EAGER: Duration = Duration::from_millis(500);
@@ -24,7 +25,7 @@ type Key = (String, String, i128, bool);
 
 #[derive(Default)]
 pub(super) struct Probes {
-    tasks: BTreeMap<Key, (Arc<Duty>, Task)>,
+    tasks: BTreeMap<Key, (Arc<ActiveRevision>, Task)>,
     changed: Arc<Notify>,
 }
 
@@ -35,29 +36,29 @@ impl Probes {
     }
 
     /// Has one task for each running instance with checks. One of an earlier revision keeps the checks it had.
-    pub fn cover(&mut self, duty: Option<&Arc<Duty>>, snapshot: &Snapshot) {
+    pub fn cover(&mut self, active: Option<&Arc<ActiveRevision>>, snapshot: &Snapshot) {
         let mut earlier = std::mem::take(&mut self.tasks);
-        let Some(duty) = duty else { return };
+        let Some(active) = active else { return };
         for seen in snapshot.units().filter(|seen| seen.unit.identity.role == Role::Service) {
             let (unit, identity) = (&seen.unit, &seen.unit.identity);
-            let entry = duty.revision.entries.get(&identity.service);
+            let entry = active.revision.entries.get(&identity.service);
             let entry = entry.filter(|entry| entry.hash(identity.replica) == identity.hash);
             for instance in unit.instances.iter().filter(|instance| instance.state == State::Running) {
                 let judged = matches!(instance.health, Health::Healthy | Health::Unhealthy);
                 let key = (identity.name.clone(), instance.id.clone(), run_of(instance), judged);
-                let kept = earlier.remove(&key).filter(|(old, _)| entry.is_none() || Arc::ptr_eq(old, duty));
+                let kept = earlier.remove(&key).filter(|(old, _)| entry.is_none() || Arc::ptr_eq(old, active));
                 let task = kept.or_else(|| {
                     let mut checks = entry?.health_checks();
                     // A container engine that gives a verdict runs Compose's check itself.
                     checks.retain(|check| !(check.by_backend || (check.is_composes && judged)));
                     let probed = Probed {
-                        duty: duty.clone(),
+                        active: active.clone(),
                         entry: entry?.clone(),
                         unit: unit.clone(),
                         instance: instance.clone(),
                     };
                     (!checks.is_empty())
-                        .then(|| (duty.clone(), Task::spawn(probed.watch(checks, self.changed.clone()))))
+                        .then(|| (active.clone(), Task::spawn(probed.watch(checks, self.changed.clone()))))
                 });
                 self.tasks.extend(task.map(|task| (key, task)));
             }
@@ -66,7 +67,7 @@ impl Probes {
 }
 
 struct Probed {
-    duty: Arc<Duty>,
+    active: Arc<ActiveRevision>,
     entry: Arc<Entry>,
     unit: Unit,
     instance: Instance,
@@ -74,7 +75,7 @@ struct Probed {
 
 impl Probed {
     fn recorded(&self) -> (Health, Option<String>) {
-        self.duty.deployment.health_of(&self.entry, &self.unit, &self.instance)
+        health::health_of(self.active.deployment.site(), &self.entry, &self.unit, &self.instance)
     }
 
     async fn watch(self, checks: Vec<HealthCheck>, changed: Arc<Notify>) {
@@ -83,8 +84,8 @@ impl Probed {
         // A check's next run is set up only when its last has ended, so none pile up.
         let probe = async |at: usize, pause: Duration| {
             sleep(pause).await;
-            let runner = self.duty.runner().await.map_err(|error| error.with_kind(ErrorKind::Unavailable));
-            (at, async { runner?.probe(&self.entry, &checks[at], &self.unit, &self.instance).await }.await)
+            let runner = self.active.runner().await.map_err(|error| error.with_kind(ErrorKind::Unavailable));
+            (at, async { health::probe(runner?, &self.entry, &checks[at], &self.unit, &self.instance).await }.await)
         };
         let mut probes: FuturesUnordered<_> =
             (0..checks.len()).map(|at| probe(at, tallies[at].pause(&checks[at]))).collect();
@@ -103,7 +104,7 @@ impl Probed {
             let worst = worst.filter_map(|health| tallies.iter().find(|tally| tally.health == health)).next();
             let (health, reason) = worst.map_or((Health::Healthy, ""), |tally| (tally.health, &tally.reason));
             if std::mem::replace(&mut verdict, health) != health {
-                self.duty.deployment.record_health(&self.unit, &self.instance, health, reason);
+                health::record_health(self.active.deployment.site(), &self.unit, &self.instance, health, reason);
                 changed.notify_one();
             }
             probes.push(probe(at, tallies[at].pause(&checks[at])));

@@ -4,11 +4,14 @@ use std::sync::Arc;
 
 use tokio::task::JoinSet;
 
-use super::Duty;
+use super::ActiveRevision;
 use crate::Timestamp;
 use crate::cron::Rule;
-use crate::engine::state::Intent;
+use crate::drive::action;
+use crate::drive::site::Site;
 use crate::event::EventKind;
+use crate::revision::entry::Entry;
+use crate::state::DeploymentState;
 
 pub(super) struct Schedules {
     /// Rules have been served up to this time. What fell due while no agent ran is not made up for.
@@ -23,7 +26,7 @@ impl Default for Schedules {
 }
 
 impl Schedules {
-    pub fn run_due(&mut self, duty: Option<&Arc<Duty>>, intent: &Intent) {
+    pub fn run_due(&mut self, active: Option<&Arc<ActiveRevision>>, state: &DeploymentState) {
         let now = Timestamp::now();
         // A clock that is set back runs nothing twice.
         if now.as_second() / 60 <= self.served.as_second() / 60 {
@@ -31,21 +34,32 @@ impl Schedules {
         }
         let since = std::mem::replace(&mut self.served, now);
         while self.runs.try_join_next().is_some() {}
-        let Some(duty) = duty else { return };
-        for entry in duty.revision.entries.values().filter(|entry| !intent.stopped.contains(&entry.name)) {
-            for (name, action) in &entry.service.octocompose.actions {
-                let next = action.schedule.as_ref().and_then(|rule| rule.parse::<Rule>().ok()?.next_after(since));
-                if next.is_none_or(|next| next > now) || duty.deployment.backend_schedules(entry, action) {
-                    continue;
+        let Some(active) = active else { return };
+        for entry in active.revision.entries.values().filter(|entry| !state.goal.is_stopped(&entry.name)) {
+            for (name, rule) in own(active.deployment.site(), entry.as_ref()) {
+                if rule.next_after(since).is_some_and(|next| next <= now) {
+                    self.runs.spawn(run(active.clone(), entry.clone(), name.clone()));
                 }
-                let (duty, entry, name) = (duty.clone(), entry.clone(), name.clone());
-                self.runs.spawn(async move {
-                    if let Err(error) = async { duty.runner().await?.run_scheduled(&entry, &name).await }.await {
-                        let message = format!("the scheduled action {name} of {} didn't run: {error}", entry.name);
-                        duty.deployment.emit(EventKind::Failed, Some(&entry.name), Some(duty.revision.number), message);
-                    }
-                });
             }
         }
     }
+}
+
+/// The service's scheduled actions that its backend doesn't run.
+pub(super) fn own<'a>(site: &Site, entry: &'a Entry) -> impl Iterator<Item = (&'a String, Rule)> + use<'a> {
+    let backends = site.target(entry.target()).map(|target| entry.backend_schedules(target)).unwrap_or_default();
+    let actions = entry.service.octocompose.actions.iter();
+    let own = actions.filter(move |(name, _)| !backends.iter().any(|(kept, _)| kept == name));
+    own.filter_map(|(name, action)| Some((name, action.schedule.as_ref()?.parse().ok()?)))
+}
+
+/// Nobody is watching, so a failure is an event that can be sent.
+async fn run(active: Arc<ActiveRevision>, entry: Arc<Entry>, name: String) {
+    let how = match async { action::run_scheduled(active.runner().await?, &entry, &name).await }.await {
+        Ok(run) if run.exit_code == 0 => return,
+        Ok(run) => format!("failed with status {}", run.exit_code),
+        Err(error) => format!("didn't run to its end: {error}"),
+    };
+    let message = format!("the scheduled action {name} of {} {how}", entry.name);
+    active.deployment.site().emit(EventKind::Failed, Some(&entry.name), Some(active.revision.number), message);
 }

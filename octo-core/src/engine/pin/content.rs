@@ -1,9 +1,11 @@
 //! Reads and hashes the files of the host that count as part of a service.
 
+use std::collections::{BTreeMap, BTreeSet};
 use std::fs::{self, File};
 use std::io::{self, Read};
 use std::os::unix::ffi::OsStrExt;
-use std::path::Path;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use sha2::{Digest, Sha256};
 
@@ -57,4 +59,26 @@ fn add(hasher: &mut Sha256, path: &Path, top: bool) -> io::Result<()> {
         hasher.update(b"/");
     }
     Ok(())
+}
+
+/// Holds content once, however many services mount it.
+#[derive(Default)]
+pub(super) struct SharedContent {
+    files: BTreeMap<PathBuf, Arc<[u8]>>,
+    texts: BTreeSet<Arc<str>>,
+}
+
+impl SharedContent {
+    pub fn file(&mut self, path: &Path) -> Result<Arc<[u8]>> {
+        if !self.files.contains_key(path) {
+            self.files.insert(path.to_owned(), read_mounted(path)?.into());
+        }
+        Ok(self.files[path].clone())
+    }
+
+    pub fn text(&mut self, text: &str) -> Arc<str> {
+        let shared = self.texts.get(text).cloned().unwrap_or_else(|| text.into());
+        self.texts.insert(shared.clone());
+        shared
+    }
 }

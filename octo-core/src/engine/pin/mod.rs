@@ -1,26 +1,33 @@
 //! From a resolved stack to a revision: secrets, file content, images and programs are looked up and fixed.
 
 mod content;
-mod hash;
 mod tools;
+
+pub(super) use tools::tools;
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use futures::{StreamExt, TryStreamExt};
 
-pub(super) use content::read_mounted;
-pub(super) use hash::digest;
-
-use super::deployment::Target;
-use super::revision::{Content, Entry, PinnedFile, Revision, Section};
-use super::secrets::{Reading, Secrets, key_of};
-use super::{Deployment, Project, order};
+use self::content::SharedContent;
+use super::Project;
+use super::secrets::Reading;
+use crate::drive::site::Site;
 use crate::files::{self, Scratch};
 use crate::model::{FileReference, Map, Service, Stack};
+use crate::operator::target::Target;
 use crate::operator::{Prepare, PrepareMode, Prepared};
 use crate::plugin::Install;
+use crate::revision::content::{Content, PinnedFile, Section};
+use crate::revision::entry::Entry;
+use crate::revision::hash::{assign, keys_in};
+use crate::revision::health::backend_checks;
+use crate::revision::{Revision, order};
+use crate::state::secrets::Secrets;
 use crate::{Error, Result, deferred, text};
+
+pub(super) use content::read_mounted;
 
 /// How many images are pulled or built at once.
 const AT_ONCE: usize = 8;
@@ -54,12 +61,13 @@ impl Pinning<'_> {
     pub async fn pin(&self) -> Result<Revision> {
         let chosen = |name: &String| self.selected.is_none_or(|selected| selected.contains(name));
         let services = self.stack.services.iter().filter(|(name, _)| chosen(name));
+        let mut shared = SharedContent::default();
         let (entries, errors): (Vec<_>, Vec<_>) =
-            services.map(|(name, service)| self.entry(name, service)).partition(Result::is_ok);
+            services.map(|(name, service)| self.entry(name, service, &mut shared)).partition(Result::is_ok);
         Error::all(errors.into_iter().filter_map(Result::err))?;
         let mut entries: Vec<Entry> = entries.into_iter().flatten().collect();
 
-        let mut revision = Revision { tools: self.tools(&entries).await?, ..Revision::default() };
+        let mut revision = Revision { tools: tools(self, &entries).await?, ..Revision::default() };
         revision.secrets = self.read_secrets(&mut entries, &revision).await?;
         if self.depth != Depth::Offline {
             // One service may run the image that another builds.
@@ -71,13 +79,13 @@ impl Pinning<'_> {
         }
         let mut entries: Map<Entry> = entries.into_iter().map(|entry| (entry.name.clone(), entry)).collect();
         for entry in entries.values_mut() {
-            entry.backend_checks = super::health::backend_checks(
+            entry.backend_checks = backend_checks(
                 entry,
                 &revision.tools,
-                &self.project.deployment.target(entry.target())?.placement,
+                &self.project.deployment.site().target(entry.target())?.placement,
             );
         }
-        hash::assign(&mut entries, &self.project.deployment)?;
+        assign(&mut entries, self.previous, &self.project.deployment.site().targets)?;
 
         revision.entries = entries.into_iter().map(|(name, entry)| (name, Arc::new(entry))).collect();
         revision.stack = Stack { services: Map::new(), rendered: Map::new(), ..self.stack.clone() };
@@ -91,16 +99,17 @@ impl Pinning<'_> {
         self.previous?.entries.get(name).map(Arc::as_ref)
     }
 
-    fn entry(&self, name: &str, service: &Service) -> Result<Entry> {
+    fn entry(&self, name: &str, service: &Service, shared: &mut SharedContent) -> Result<Entry> {
         let stack = self.stack;
         let place = |key| self.project.loaded.place(&["services", name, key]);
-        let target = self.project.deployment.target(service.octocompose.target.as_deref().unwrap_or_default())?;
+        let target =
+            self.project.deployment.site().target(service.octocompose.target.as_deref().unwrap_or_default())?;
         let volumes = service.volumes.iter().filter_map(|mount| stack.volumes.get_key_value(mount.named_volume()?));
         let networks = service.networks.keys().filter_map(|key| stack.networks.get_key_value(key));
         let mut entry = Entry {
             name: name.to_owned(),
             service: service.clone(),
-            files: self.files(name, service)?,
+            files: self.files(name, service, shared)?,
             volumes: volumes.map(|(key, volume)| (key.clone(), volume.clone())).collect(),
             networks: networks.map(|(key, network)| (key.clone(), network.clone())).collect(),
             joined: stack.rendered.get(name).map(|rendered| rendered.joined.clone()).unwrap_or_default(),
@@ -115,7 +124,7 @@ impl Pinning<'_> {
         Ok(entry)
     }
 
-    fn files(&self, name: &str, service: &Service) -> Result<Vec<PinnedFile>> {
+    fn files(&self, name: &str, service: &Service, shared: &mut SharedContent) -> Result<Vec<PinnedFile>> {
         let rendered = self.stack.rendered.get(name);
         let mut files = vec![];
         for reference in &service.secrets {
@@ -133,12 +142,12 @@ impl Pinning<'_> {
             let place = || self.project.loaded.place(&["configs", &reference.source]);
             let (content, origin) =
                 match (rendered.and_then(|rendered| rendered.configs.get(&reference.source)), config.file) {
-                    (Some(text), _) => (Content::Text(text.clone()), None),
+                    (Some(text), _) => (Content::Text(shared.text(text)), None),
                     (None, Some(path)) => {
-                        (Content::Bytes(read_mounted(&path).map_err(|error| error.at(place()))?), Some(path))
+                        (Content::Bytes(shared.file(&path).map_err(|error| error.at(place()))?), Some(path))
                     }
                     (None, None) if config.external => (Content::External(config.name), None),
-                    (None, None) => (Content::Text(config.content.unwrap_or_default()), None),
+                    (None, None) => (Content::Text(shared.text(config.content.as_deref().unwrap_or_default())), None),
                 };
             files.push(PinnedFile { section: Section::Configs, reference: reference.clone(), content, origin });
         }
@@ -147,7 +156,7 @@ impl Pinning<'_> {
             files.push(PinnedFile {
                 section: Section::Values,
                 reference,
-                content: Content::Text(values),
+                content: Content::Text(shared.text(&values)),
                 origin: None,
             });
         }
@@ -157,7 +166,7 @@ impl Pinning<'_> {
     /// Fills in the entries' fingerprints, and gives those that notifications use.
     async fn read_secrets(&self, entries: &mut [Entry], revision: &Revision) -> Result<Map<String>> {
         let mut wanted: Vec<BTreeSet<String>> =
-            entries.iter().map(|entry| self.project.secret_keys(&entry.name)).collect();
+            entries.iter().map(|entry| secret_keys(&self.project, &entry.name)).collect();
         for (entry, keys) in entries.iter_mut().zip(&mut wanted) {
             let external = keys
                 .iter()
@@ -167,7 +176,7 @@ impl Pinning<'_> {
             keys.retain(|key| !entry.external_secrets.contains_key(key));
         }
         // A store that is part of the stack can't be asked on the way to starting it.
-        let notified = if self.selected.is_some() && self.previous.is_none() && self.project.store_services().is_some()
+        let notified = if self.selected.is_some() && self.previous.is_none() && store_services(&self.project).is_some()
         {
             BTreeSet::new()
         } else {
@@ -201,7 +210,7 @@ impl Pinning<'_> {
             return Ok(());
         }
         let (deployment, looks) = (&self.project.deployment, self.depth == Depth::Look);
-        let target = deployment.target(entry.target())?;
+        let target = deployment.site().target(entry.target())?;
         let same_image = |before: &&Entry| {
             (&before.service.image, &before.service.build, before.target())
                 == (&entry.service.image, &entry.service.build, entry.target())
@@ -215,7 +224,7 @@ impl Pinning<'_> {
         };
         let name = entry.name.clone();
         let about = |error: Error| error.context(&name);
-        entry.prepared = deployment.prepare(target, request, self.secrets, &entry.secrets).await?;
+        entry.prepared = prepare(deployment.site(), target, request, self.secrets, &entry.secrets).await?;
         entry.pending.extend(entry.prepared.pending.take().map(|work| format!("its image is known after a {work}")));
         if target.placement.capabilities.images {
             return Ok(());
@@ -229,9 +238,10 @@ impl Pinning<'_> {
                     cached_only: looks,
                 };
                 entry.program = deployment
-                    .engine()
+                    .site()
+                    .surroundings
                     .plugins("install a program")?
-                    .install(&request, deployment.reporter())
+                    .install(&request, &deployment.site().reporter)
                     .await
                     .map_err(about)?;
                 entry
@@ -275,56 +285,42 @@ impl Pinning<'_> {
     }
 }
 
-/// The keys of the secrets and prompts that stand in the text of `value`.
-pub(super) fn keys_in(value: &impl serde::Serialize) -> BTreeSet<String> {
-    deferred::values(&serde_json::to_string(value).unwrap_or_default()).iter().filter_map(key_of).collect()
+/// The keys of the secrets and prompts that a service names.
+pub(crate) fn secret_keys(project: &Project, name: &str) -> BTreeSet<String> {
+    let stack = project.stack();
+    let Some(service) = stack.services.get(name) else { return BTreeSet::new() };
+    if stack.secrets.is_empty() && stack.octoctl.prompts.is_empty() {
+        return BTreeSet::new();
+    }
+    let mut keys = keys_in(&(service, stack.rendered.get(name)));
+    keys.extend(service.secrets.iter().map(|reference| reference.source.clone()).chain(build_secrets(service)));
+    keys
 }
 
-impl Project {
-    /// The keys of the secrets and prompts that a service names.
-    pub(super) fn secret_keys(&self, name: &str) -> BTreeSet<String> {
-        let stack = self.stack();
-        let Some(service) = stack.services.get(name) else { return BTreeSet::new() };
-        if stack.secrets.is_empty() && stack.octoctl.prompts.is_empty() {
-            return BTreeSet::new();
-        }
-        let mut keys = keys_in(&(service, stack.rendered.get(name)));
-        keys.extend(service.secrets.iter().map(|reference| reference.source.clone()).chain(build_secrets(service)));
-        keys
-    }
-
-    /// The services that the default secret store needs, if it needs any.
-    pub(super) fn store_services(&self) -> Option<&[String]> {
-        self.stack()
-            .octoctl
-            .secrets
-            .as_ref()
-            .map(|store| store.depends.as_slice())
-            .filter(|depends| !depends.is_empty())
-    }
+/// The services that the default secret store needs, if it needs any.
+pub(crate) fn store_services(project: &Project) -> Option<&[String]> {
+    project.stack().octoctl.secrets.as_ref().map(|store| store.depends.as_slice()).filter(|depends| !depends.is_empty())
 }
 
 pub(super) fn build_secrets(service: &Service) -> BTreeSet<String> {
     service.build.iter().flat_map(|build| &build.secrets).map(|reference| reference.source.clone()).collect()
 }
 
-impl Deployment {
-    /// Has the operator prepare a service, lending it the secrets of its build as files.
-    pub(super) async fn prepare(
-        &self,
-        target: &Target,
-        mut request: Prepare,
-        secrets: &Secrets,
-        pinned: &Map<String>,
-    ) -> Result<Prepared> {
-        let keys = build_secrets(&request.service);
-        let lent = (!keys.is_empty() && request.mode != PrepareMode::Look)
-            .then(|| Scratch(self.dir().join(format!("build-{}", text::random_id()))));
-        for (key, dir) in keys.iter().filter_map(|key| Some((key, &lent.as_ref()?.0))) {
-            let path = dir.join(text::sha256(key));
-            files::replace(&path, &secrets.bytes(key, pinned)?, false)?;
-            request.secrets.insert(key.clone(), path);
-        }
-        target.operator.prepare(&request, self.reporter()).await.map_err(|error| error.context(&request.name))
+/// Has the operator prepare a service, lending it the secrets of its build as files.
+pub(crate) async fn prepare(
+    site: &Site,
+    target: &Target,
+    mut request: Prepare,
+    secrets: &Secrets,
+    pinned: &Map<String>,
+) -> Result<Prepared> {
+    let keys = build_secrets(&request.service);
+    let lent = (!keys.is_empty() && request.mode != PrepareMode::Look)
+        .then(|| Scratch(site.dir.join(format!("build-{}", text::random_id()))));
+    for (key, dir) in keys.iter().filter_map(|key| Some((key, &lent.as_ref()?.0))) {
+        let path = dir.join(text::sha256(key));
+        files::replace(&path, &secrets.bytes(key, pinned)?, false)?;
+        request.secrets.insert(key.clone(), path);
     }
+    target.operator.prepare(&request, &site.reporter).await.map_err(|error| error.context(&request.name))
 }

@@ -10,10 +10,13 @@ use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::time::timeout;
 
-use crate::engine::journal::Reader;
+use crate::drive::driver::News;
 use crate::engine::{Deployment, ServiceStatus, Status};
 use crate::event::EventKind;
 use crate::model::Map;
+use crate::operator::State;
+use crate::plan::reason::Reason;
+use crate::state::journal::Reader;
 use crate::{Error, Result, locked};
 
 const BACKEND_LIMIT: Duration = Duration::from_secs(5);
@@ -23,7 +26,7 @@ const CLIENTS_AT_ONCE: usize = 16;
 /// What the loop has counted. The rest is looked up for each request.
 pub(super) struct Metrics {
     deployment: Deployment,
-    drifted: Map<String>,
+    drifted: Map<Reason>,
     repairs: u64,
     failed_repairs: u64,
     journal: Reader,
@@ -38,13 +41,12 @@ impl Metrics {
         Self { deployment: deployment.clone(), drifted: Map::new(), repairs: 0, failed_repairs: 0, journal, events }
     }
 
-    pub fn update(&mut self, deployment: &Deployment, drifted: &Map<String>) {
-        (self.deployment, self.drifted) = (deployment.clone(), drifted.clone());
+    pub fn update(&mut self, deployment: &Deployment, drifted: Map<Reason>, news: &News) {
+        self.deployment = deployment.clone();
+        self.drifted = drifted;
+        self.repairs += news.repaired.len() as u64;
+        self.failed_repairs += news.errors.len() as u64;
         self.count_events();
-    }
-
-    pub fn count_repair(&mut self, succeeded: bool) {
-        *(if succeeded { &mut self.repairs } else { &mut self.failed_repairs }) += 1;
     }
 
     fn count_events(&mut self) {
@@ -68,7 +70,8 @@ impl Metrics {
             let services = status.iter().flat_map(|status| &status.services);
             services.map(|service| (label("service", &service.name), value(service).into())).collect()
         };
-        family("backend_up", "Whether every backend answers.", vec![(String::new(), status.is_some().into())]);
+        let is_up = status.is_some_and(|status| status.services.iter().all(|service| service.state != State::Unknown));
+        family("backend_up", "Whether every backend answers.", vec![(String::new(), is_up.into())]);
         let revision = status.and_then(|status| Some((String::new(), status.revision?.into())));
         family("revision", "The revision that should run.", revision.into_iter().collect());
         family("service_desired", "Instances that are wanted.", each(&|service| service.desired));
@@ -118,7 +121,7 @@ async fn answer(mut client: TcpStream, metrics: &Mutex<Metrics>) -> std::io::Res
             let status = timeout(BACKEND_LIMIT, deployment.status(&[])).await.ok().and_then(Result::ok);
             ("200 OK", locked(metrics).text(status.as_ref()))
         }
-        ("GET" | "HEAD", "/healthz") => match timeout(BACKEND_LIMIT, deployment.snapshot()).await {
+        ("GET" | "HEAD", "/healthz") => match timeout(BACKEND_LIMIT, deployment.site().snapshot()).await {
             Ok(Ok(_)) => ("200 OK", "ok\n".to_owned()),
             _ => ("503 Service Unavailable", "a backend doesn't answer\n".to_owned()),
         },

@@ -61,7 +61,7 @@ impl Files {
             }
             Err(error) => {
                 if last.as_ref() != Some(&error) {
-                    deployment.reporter().warn(error.clone().context("keeping the last good stack"));
+                    deployment.site().reporter.warn(error.clone().context("keeping the last good stack"));
                 }
                 self.broken = Some((error, Instant::now()));
                 None

@@ -42,16 +42,21 @@ async fn interrupt(rig: &Rig, text: &str, calls: usize, fault: Fault) -> bool {
     reached
 }
 
-fn assert_runs(rig: &Rig, version: &str, key: &[String], case: &str) {
+async fn assert_runs(rig: &Rig, version: &str, key: &[String], case: &str) {
     assert_eq!(rig.versions("web"), [version, version], "{case}");
     assert_eq!([rig.versions("api"), rig.versions("worker")], [[version], ["same"]], "{case}");
     assert_eq!(rig.versions("db"), key, "{case}");
-    let units = rig.backend.units();
+    // After a way back the job's unit may be gone, and its receipt stands for it.
+    let status = rig.deployment().await.status(&names(&["seed"])).await.unwrap();
+    assert_eq!(status.services[0].state, crate::operator::State::Completed, "{case}");
+    let (jobs, units): (Vec<_>, Vec<_>) =
+        rig.backend.units().into_iter().partition(|unit| unit.identity.service == "seed");
+    assert!(jobs.len() <= 1, "{case}: {jobs:#?}");
     let mut services: Vec<&str> = units.iter().map(|unit| unit.identity.service.as_str()).collect();
     services.sort_unstable();
-    assert_eq!(units.iter().map(|unit| unit.instances.len()).sum::<usize>(), 7, "{case}: {units:#?}");
+    assert_eq!(units.iter().map(|unit| unit.instances.len()).sum::<usize>(), 6, "{case}: {units:#?}");
     services.dedup();
-    assert_eq!(services, ["api", "db", &format!("only-{version}"), "seed", "web", "worker"], "{case}");
+    assert_eq!(services, ["api", "db", &format!("only-{version}"), "web", "worker"], "{case}");
 }
 
 /// Interrupts the update to `attempt` at each of its calls in each way, and then starts the version `next`.
@@ -69,7 +74,7 @@ async fn after_every_step(attempt: &str, next: &str) {
             rig.write(&stack(next, ""));
             rig.try_start(&ApplyOptions::default()).await.unwrap_or_else(|error| panic!("{case}: {error:?}"));
             assert_eq!(rig.changes().await, [], "{case}");
-            assert_runs(&rig, next, &key, &case);
+            assert_runs(&rig, next, &key, &case).await;
         }
     };
     futures::future::join_all(cases.map(campaign)).await;
@@ -164,9 +169,9 @@ async fn removing_a_damaged_history_lets_start_adopt_what_runs() {
 async fn state_of_a_later_format_is_refused_untouched() {
     let rig = Rig::new(Granularity::Replica);
     rig.start("services: {a: {<<: *quick}}").await;
-    let (path, later) = (rig.deployment().await.dir().join("state"), r#"{"format":2,"data":{}}"#);
+    let (path, later) = (rig.deployment().await.dir().join("state"), r#"{"format":3,"data":{}}"#);
     std::fs::write(&path, later).unwrap();
-    assert!(rig.fail_to_start("services: {b: {<<: *quick}}").await.message().contains("format 2"));
+    assert!(rig.fail_to_start("services: {b: {<<: *quick}}").await.message().contains("format 3"));
     rig.deployment().await.down(false).await.unwrap();
     assert_eq!(std::fs::read_to_string(path).unwrap(), later);
 }

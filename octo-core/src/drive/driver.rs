@@ -1,0 +1,738 @@
+//! The one loop: look, plan, do the steps, leave receipts, and end the change.
+//!
+//! A command drives until all is at rest, the controller until it is idle, and the agent and `reconcile` for ever.
+//!
+//! # Recovery
+//!
+//! The loop may be dropped or killed anywhere. The goal is stored before the first step, so the next driver goes on
+//! from what it observes. Receipts are stored in batches, so a kill may repeat a step that had just ended. Those
+//! whose loss would skip or undo something are stored before the next step.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+use std::time::Duration;
+
+use tokio::time::{Instant, sleep, sleep_until};
+
+use super::execute::{Done, Executor};
+use super::front::AgentLauncher;
+use super::looks::Looks;
+use super::narrate::narrate;
+use super::site::Site;
+use super::tool::UNLIMITED;
+use super::transaction::Transaction;
+use super::{ending, preflight};
+use crate::model::{EventKind, Map};
+use crate::plan::agenda::Agenda;
+use crate::plan::conclude::{self, Recovery, Weight};
+use crate::plan::preview::Preview;
+use crate::plan::progress::{FailureCause, ServiceProgress};
+use crate::plan::readiness::FIRST_MONITOR;
+use crate::plan::reason::Reason;
+use crate::plan::report::{Action, Applied, Operation};
+use crate::plan::service::{self, OUTAGE};
+use crate::plan::step::{Decision, Step};
+use crate::plan::world::{Authority, World, later};
+use crate::revision::Revision;
+use crate::revision::entry::Entry;
+use crate::state::goal::{Change, ChangeKind};
+use crate::state::lock::Holder;
+use crate::{Aftermath, Error, ErrorKind, Result, Timestamp};
+
+/// How long receipts may wait to be stored together.
+const BATCH: Duration = Duration::from_millis(250);
+/// The pause before a background driver tries again for the lock, the store or a lost backend.
+const RETRY: Duration = Duration::from_millis(250);
+const RETRY_AFTER_ERROR: Duration = Duration::from_secs(1);
+
+pub(crate) struct Driver {
+    pub site: Arc<Site>,
+    pub world: World,
+    pub transaction: Transaction,
+    agenda: Agenda,
+    looks: Looks,
+    executor: Executor,
+    clock: Clock,
+    ended: Vec<Done>,
+    /// Whether nothing can have happened since the last look at everything, as far as the driver knows.
+    is_fresh: bool,
+    /// Set while the state has edits that aren't stored.
+    save_at: Option<Instant>,
+    /// Nothing is planned before this.
+    resume_at: Option<Instant>,
+    /// The services whose operator and secrets are ready for their steps.
+    prepared: BTreeSet<String>,
+    /// The failure that the way back under way is for.
+    reverting_for: Option<Error>,
+    /// It has found a change in the store. Whether that one's command still lives, only the lock can tell.
+    needs_claim: bool,
+    /// It has given a failed change's last processes the time to open their ports.
+    has_lingered: bool,
+    /// Whether a goal was stored or a step begun.
+    has_touched: bool,
+    pub news: News,
+}
+
+/// What has happened since the caller last took this.
+#[derive(Default)]
+pub(crate) struct News {
+    /// The services that were touched, in the order of their first step.
+    pub changed: Vec<String>,
+    pub operations: Map<Vec<Operation>>,
+    pub errors: Vec<Error>,
+    pub drifted: Map<Reason>,
+    pub repaired: Vec<String>,
+    pub has_looked: bool,
+    pub has_concluded: bool,
+    /// A lost backend has left the change unfinished.
+    is_interrupted: bool,
+    /// Another command has replaced the change with its own.
+    is_superseded: bool,
+}
+
+/// The time of day, going by tokio's clock, which never jumps and which tests can turn.
+struct Clock {
+    origin: Timestamp,
+    began: Instant,
+}
+
+impl Clock {
+    fn now(&self) -> Timestamp {
+        later(self.origin, self.began.elapsed())
+    }
+
+    fn instant(&self, time: Timestamp) -> Instant {
+        let since = Duration::try_from(time.duration_since(self.origin)).unwrap_or_default();
+        self.began + since.min(self.began.elapsed() + UNLIMITED)
+    }
+}
+
+impl Driver {
+    pub fn new(site: &Arc<Site>, agent: Arc<dyn AgentLauncher>, holder: Holder, authority: Authority) -> Self {
+        let mut world = World::new(site.targets.clone());
+        world.orders.authority = authority;
+        Self {
+            site: site.clone(),
+            world,
+            transaction: Transaction::new(site, holder),
+            agenda: Agenda::default(),
+            looks: Looks::new(site),
+            executor: Executor::new(site, agent),
+            clock: Clock { origin: Timestamp::now(), began: Instant::now() },
+            ended: vec![],
+            is_fresh: false,
+            save_at: None,
+            resume_at: None,
+            prepared: BTreeSet::new(),
+            reverting_for: None,
+            needs_claim: false,
+            has_lingered: false,
+            has_touched: false,
+            news: News::default(),
+        }
+    }
+
+    pub fn now(&self) -> Timestamp {
+        self.clock.now()
+    }
+
+    /// Looks at everything, riding out a short outage of all backends.
+    pub async fn observe(&mut self) -> Result<()> {
+        let began = Instant::now();
+        loop {
+            self.looks.expire();
+            self.is_fresh = self.looks.look(&mut self.world, &mut self.agenda).await;
+            let lost = &self.world.snapshot.lost;
+            if lost.len() < self.site.targets.len() {
+                return Ok(());
+            }
+            let may_return = lost.values().all(|error| error.kind() == ErrorKind::Unavailable);
+            if !may_return || !self.transaction.is_locked() || began.elapsed() > OUTAGE {
+                return self.world.snapshot.require_all();
+            }
+            sleep(2 * RETRY).await;
+        }
+    }
+
+    /// Runs what can still refuse the edited goal before it is stored.
+    pub async fn check(&mut self, preview: &Preview) -> Result<()> {
+        let Some(revision) = self.world.wanted().cloned() else { return Ok(()) };
+        let runner = self.transaction.runner(&revision).await?;
+        let kind = self.world.change().map(|change| change.kind);
+        let starting = preview.starting(&self.world);
+        preflight::prepare(&runner, &self.world, &starting, kind == Some(ChangeKind::Update)).await?;
+        self.prepared = starting.iter().map(|entry| entry.name.clone()).collect();
+        let checks = preview.checks(&self.world);
+        preflight::run_checks(&mut self.transaction, &runner, &checks).await?;
+        for check in &checks {
+            self.news.operations.entry(check.service().to_owned()).or_default().push(check.operation(&revision));
+        }
+        if !checks.is_empty() {
+            self.looks.expire();
+        }
+        Ok(())
+    }
+
+    /// Stores the edited goal. From here on, the change survives a kill.
+    pub async fn begin(&mut self, preview: &Preview) -> Result<()> {
+        let number = self.world.state.goal.revision.unwrap_or_default();
+        if self.transaction.stored()?.summary(number).is_none()
+            && let Some(summary) = self.world.state.summary_mut(number)
+        {
+            summary.changed = preview.changed();
+        }
+        // A change with nothing to do writes nothing.
+        if preview.has_steps() || !self.world.unsaved.is_empty() {
+            self.transaction.save(&mut self.world).await?;
+            self.has_touched = true;
+        }
+        self.save_secrets().await
+    }
+
+    /// Stores the secrets. On the way back, the generated ones become those of the wanted revision again.
+    async fn save_secrets(&mut self) -> Result<()> {
+        let secrets = self.transaction.secrets().await?;
+        if let Some(ChangeKind::Rollback { .. } | ChangeKind::Revert { .. }) = self.world.change().map(|it| it.kind) {
+            self.world.wanted().into_iter().for_each(|revision| secrets.return_to(revision));
+        }
+        self.site.save_secrets(&secrets).await
+    }
+
+    /// Drives until every service has got as far as it will.
+    pub async fn run(&mut self) -> Result<Applied> {
+        self.reset();
+        self.advance().await?;
+        while !self.is_done() {
+            self.watch();
+            self.wait().await?;
+            self.advance().await?;
+        }
+        let News { mut changed, operations, errors, is_superseded, .. } = std::mem::take(&mut self.news);
+        if is_superseded {
+            return Err(
+                Error::new(ErrorKind::Cancelled, "another command has taken over").with_hint("its change counts")
+            );
+        }
+        Error::all(errors)?;
+        changed.sort_by_key(|name| (self.world.entry(name).is_none(), self.agenda.position(name)));
+        Ok(Applied { revision: self.world.state.goal.revision.unwrap_or_default(), changed, operations, notes: vec![] })
+    }
+
+    fn is_done(&self) -> bool {
+        let is_settled = self.resume_at.is_none() && self.agenda.is_at_rest() && self.world.change().is_none();
+        is_settled || self.news.is_interrupted || self.news.is_superseded
+    }
+
+    /// Drives until no step is in flight. Gives how soon it should be called again, even if nothing happens.
+    pub async fn run_until_idle(&mut self) -> Result<Option<Duration>> {
+        self.look_again();
+        self.advance().await?;
+        while self.agenda.has_steps_in_flight() {
+            self.wait().await?;
+            self.advance().await?;
+        }
+        let probed = (!self.executor.is_idle()).then(|| Instant::now() + RETRY);
+        Ok(self.next_timer().into_iter().chain(probed).min().map(|time| time - Instant::now()))
+    }
+
+    /// Has the backends' own events wake [`Driver::wait`].
+    pub fn watch(&mut self) {
+        self.looks.watch();
+    }
+
+    pub fn look_again(&mut self) {
+        self.looks.expire();
+    }
+
+    /// Whether another command had the lock when this driver last needed it, or an error has made it pause.
+    pub fn is_held_back(&self) -> bool {
+        self.resume_at.is_some()
+    }
+
+    /// How each service differs from the goal.
+    pub fn drift(&self) -> Map<Reason> {
+        self.agenda
+            .all()
+            .iter()
+            .filter_map(|(name, progress)| Some((name.clone(), progress.repairs.drift.clone()?)))
+            .collect()
+    }
+
+    fn next_timer(&self) -> Option<Instant> {
+        let planned = self.agenda.next_timer().map(|time| self.clock.instant(time));
+        self.resume_at.or(planned.into_iter().chain(self.save_at).min())
+    }
+
+    /// Returns when [`Driver::advance`] may have something to do. Safe to cancel.
+    pub async fn wait(&mut self) -> Result<()> {
+        self.is_fresh = false;
+        let timer = self.next_timer();
+        tokio::select! {
+            biased;
+            error = self.transaction.lost() => {
+                self.abandon().await;
+                return Err(error);
+            }
+            done = self.executor.next() => self.ended.push(done),
+            () = sleep_until(timer.unwrap_or_else(Instant::now)), if timer.is_some() => {}
+            () = self.looks.due(&self.agenda), if self.resume_at.is_none() => {}
+        }
+        Ok(())
+    }
+
+    /// Does all that can be done without waiting. After an error it begins anew from what is stored.
+    pub async fn advance(&mut self) -> Result<()> {
+        if self.resume_at.is_some_and(|time| time > Instant::now()) {
+            return Ok(());
+        }
+        if self.resume_at.take().is_some() {
+            self.looks.expire();
+        }
+        let result = self.take_turns().await;
+        if result.is_err() {
+            self.abandon().await;
+        }
+        result
+    }
+
+    async fn abandon(&mut self) {
+        self.executor.shut_down().await;
+        self.ended.clear();
+        self.save_at = None;
+        self.agenda.reset(&self.world);
+        if self.transaction.holder == Holder::Background {
+            self.transaction.unlock().await;
+            self.resume_at = Some(Instant::now() + RETRY_AFTER_ERROR);
+        }
+    }
+
+    async fn take_turns(&mut self) -> Result<()> {
+        loop {
+            self.take_in_results().await;
+            let now = self.look().await?;
+            let has_planned = self.plan(now).await?;
+            if !has_planned || self.is_due_to_conclude() && !self.transaction.is_locked() {
+                if self.try_lock().await? {
+                    continue;
+                }
+                return Ok(());
+            }
+            let needs_last_look =
+                self.is_due_to_conclude() || self.agenda.is_at_rest() && self.transaction.holder != Holder::Background;
+            // Every new replica is watched until the change commits, also one that was good long ago.
+            if needs_last_look && !self.is_fresh {
+                self.looks.expire();
+            } else if self.is_due_to_conclude() {
+                self.conclude().await?;
+                if self.resume_at.is_some() {
+                    return Ok(());
+                }
+            } else {
+                return self.rest().await;
+            }
+        }
+    }
+
+    fn is_due_to_conclude(&self) -> bool {
+        self.world.change().is_some() && self.agenda.is_at_rest()
+    }
+
+    async fn take_in_results(&mut self) {
+        let now = self.now();
+        self.ended.extend(self.executor.ended());
+        for done in std::mem::take(&mut self.ended) {
+            match done {
+                Done::Step { service, step, result } => {
+                    tracing::debug!(service, error = ?result.as_ref().err().map(Error::kind), "a step has ended");
+                    let is_urgent = matches!(step, Step::Init { .. } | Step::Rotate(_));
+                    self.agenda.finish(&mut self.world, &service, &step, result, now);
+                    self.save_within(if is_urgent { Duration::ZERO } else { BATCH });
+                    self.looks.stale.insert(service);
+                }
+                Done::Probe { probe, result } => {
+                    self.agenda.probed(&probe, result, now);
+                    self.looks.stale.insert(probe.unit.identity.service);
+                }
+            }
+        }
+        if self.save_at.is_some_and(|time| time <= Instant::now()) {
+            // Receipts that can't be stored now are tried again when the change ends.
+            let _ = self.save().await;
+        }
+    }
+
+    fn save_within(&mut self, delay: Duration) {
+        let due = Instant::now() + delay;
+        self.save_at = Some(self.save_at.map_or(due, |earlier| earlier.min(due)));
+    }
+
+    async fn save(&mut self) -> Result<()> {
+        self.save_at = None;
+        // What `stop` and `down` do needs no receipt, and they store their goal themselves.
+        if !self.transaction.is_locked() || self.world.orders.authority == Authority::Stop {
+            return Ok(());
+        }
+        self.transaction.save(&mut self.world).await
+    }
+
+    /// Gives a time at which all that is due to be planned had not been observed yet.
+    async fn look(&mut self) -> Result<Timestamp> {
+        let now = self.now();
+        self.looks.stale.extend(self.agenda.wake(now));
+        if self.looks.look(&mut self.world, &mut self.agenda).await {
+            self.is_fresh = true;
+            self.news.has_looked = true;
+            if !self.transaction.is_locked() {
+                self.reread().await?;
+            }
+        }
+        Ok(now)
+    }
+
+    /// Follows what other commands have stored.
+    async fn reread(&mut self) -> Result<()> {
+        let own_change = self.world.change().map(|change| (change.kind, self.world.state.goal.revision));
+        let routing = self.world.routing.clone();
+        let is_new = self.transaction.read(&mut self.world).await;
+        self.transaction.stored()?;
+        if is_new || self.world.state.goal.revision.is_some() && self.world.wanted().is_none() {
+            self.transaction.read_revisions(&mut self.world).await?;
+            let change = self.world.change().map(|change| (change.kind, self.world.state.goal.revision));
+            self.news.is_superseded |= own_change.is_some() && change != own_change;
+            self.reverting_for.take_if(|_| change != own_change);
+            self.prepared.clear();
+            self.reset();
+            self.needs_claim = self.world.change().is_some();
+        } else if routing != self.world.routing {
+            self.agenda.touch_all();
+        }
+        Ok(())
+    }
+
+    /// Begins anew with the goal as it is now.
+    fn reset(&mut self) {
+        self.executor.end_probes();
+        self.looks.reset(&mut self.world);
+        self.agenda.reset(&self.world);
+    }
+
+    /// Takes the lock for a background driver. What it saw without may have been another command's work in progress.
+    async fn try_lock(&mut self) -> Result<bool> {
+        match self.transaction.lock().await {
+            Err(error) if error.kind() == ErrorKind::Locked => {
+                self.resume_at = Some(Instant::now() + RETRY);
+                return Ok(false);
+            }
+            locked => locked?,
+        }
+        self.reread().await?;
+        if std::mem::take(&mut self.needs_claim) {
+            self.save_secrets().await?;
+        }
+        self.looks.expire();
+        Ok(!self.news.is_superseded || self.world.orders.scope.is_none())
+    }
+
+    /// Plans every service that is due, and launches the steps. It gives false if that takes a lock that it lacks.
+    async fn plan(&mut self, now: Timestamp) -> Result<bool> {
+        let is_locked = self.transaction.is_locked();
+        if self.needs_claim && !is_locked {
+            return Ok(false);
+        }
+        let mut launches = vec![];
+        while let Some(name) = self.agenda.next() {
+            let decision = service::plan(&self.world, &self.agenda, &name, now);
+            let before = self.agenda.progress(&name).cloned().unwrap_or_default();
+            let is_new_drift = decision.progress.repairs.drift.is_some() && before.repairs.drift.is_none();
+            if !is_locked && (is_new_drift || !decision.steps.is_empty() || !decision.records.is_empty()) {
+                return Ok(false);
+            }
+            narrate(&self.site, &self.world, &name, &before, &decision);
+            self.agenda.accept(&mut self.world, &name, &decision);
+            self.note(&name, &before, &decision).await;
+            self.executor.prune_probes(&name, &decision.progress);
+            for probe in decision.probes {
+                self.executor.probe(&mut self.transaction, &self.world, probe).await;
+            }
+            launches.extend(decision.steps.into_iter().map(|step| (name.clone(), step)));
+        }
+        self.launch(launches, now).await.map(|()| true)
+    }
+
+    /// Keeps the news, and the books of a decision that was accepted.
+    async fn note(&mut self, name: &str, before: &ServiceProgress, decision: &Decision) {
+        let after = &decision.progress;
+        tracing::debug!(service = name, stage = ?after.stage, wait = ?after.wait, steps = decision.steps.len(), "planned");
+        if !decision.records.is_empty() {
+            self.save_within(BATCH);
+        }
+        if after.reason.is_some() && before.reason.is_none() && !self.news.changed.iter().any(|other| other == name) {
+            self.news.changed.push(name.to_owned());
+        }
+        if let Some(revision) = self.world.wanted().filter(|_| !decision.steps.is_empty()) {
+            let operations = decision.steps.iter().filter_map(|step| step.operation(revision, name));
+            self.news.operations.entry(name.to_owned()).or_default().extend(operations);
+        }
+        match (&before.repairs.drift, &after.repairs.drift) {
+            (None, Some(drift)) => drop(self.news.drifted.insert(name.to_owned(), drift.clone())),
+            (Some(_), None) if before.reason.is_some() => self.news.repaired.push(name.to_owned()),
+            _ => {}
+        }
+        if after.reason.is_none() && before.reason.is_some() {
+            self.prepared.remove(name);
+        }
+        // Those of a change are weighed when it ends.
+        if let Some(failure) =
+            after.failure.as_ref().filter(|_| after.stage != before.stage && !self.world.is_changing(name))
+        {
+            let error = ending::explain(&self.site, &self.executor, failure).await;
+            if matches!(failure.cause, FailureCause::Exposed) {
+                let message = format!("{}; {}", error.message(), error.hint().unwrap_or_default());
+                self.site.emit(EventKind::Failed, Some(name), self.world.state.goal.revision, message);
+            }
+            if !self.news.errors.contains(&error) {
+                self.news.errors.push(error);
+            }
+        }
+    }
+
+    async fn launch(&mut self, launches: Vec<(String, Step)>, now: Timestamp) -> Result<()> {
+        if launches.is_empty() {
+            return Ok(());
+        }
+        self.transaction.check_lock()?;
+        self.has_touched = true;
+        self.is_fresh = false;
+        let mut refusals = self.prepare(&launches).await;
+        let mut must_be_stored = vec![];
+        for (name, step) in &launches {
+            if !refusals.contains_key(name) && self.world.begin(name, step, now) {
+                must_be_stored.push(name);
+            }
+        }
+        if !must_be_stored.is_empty()
+            && let Err(error) = self.save().await
+        {
+            refusals.extend(must_be_stored.into_iter().map(|name| (name.clone(), error.clone())));
+        }
+        for (name, step) in launches {
+            match refusals.get(&name) {
+                Some(error) => self.executor.refuse(&name, step, error.clone()),
+                None => self.executor.launch(&mut self.transaction, &self.world, &name, step).await,
+            }
+        }
+        Ok(())
+    }
+
+    /// Does for repairs and for the way back what [`Driver::begin`] does for a command. Gives the services refused.
+    async fn prepare(&mut self, launches: &[(String, Step)]) -> Map<Error> {
+        let Some(revision) = self.world.wanted().cloned() else { return Map::new() };
+        let is_coming_up = |name: &&String| {
+            let reason = self.agenda.progress(name).and_then(|progress| progress.reason.as_ref());
+            reason.is_some_and(|reason| !matches!(reason.action(false), Action::Remove | Action::Stop | Action::Finish))
+        };
+        let names: BTreeSet<&String> =
+            launches.iter().map(|(name, _)| name).filter(|name| !self.prepared.contains(*name)).collect();
+        let starting: Vec<&Entry> =
+            names.into_iter().filter(is_coming_up).filter_map(|name| Some(&**revision.entries.get(name)?)).collect();
+        if starting.is_empty() {
+            return Map::new();
+        }
+        let names = starting.iter().map(|entry| entry.name.clone()).collect::<Vec<_>>();
+        match self.prepare_all(&revision, &starting).await {
+            Ok(()) => {
+                self.prepared.extend(names);
+                Map::new()
+            }
+            Err(error) => names.into_iter().map(|name| (name, error.clone())).collect(),
+        }
+    }
+
+    async fn prepare_all(&mut self, revision: &Arc<Revision>, starting: &[&Entry]) -> Result<()> {
+        if self.prepared.is_empty() {
+            self.site.refuse_strays(&self.world.snapshot.lost).await?;
+        }
+        let before = self.transaction.stored()?;
+        for warning in preflight::admit(&mut self.world, before, starting, None)? {
+            self.site.reporter.warn(warning);
+            self.agenda.touch_all();
+        }
+        preflight::prepare(&self.transaction.runner(revision).await?, &self.world, starting, false).await
+    }
+
+    /// Stores what is due, and lets go of the lock if this is a background driver with no step in flight.
+    async fn rest(&mut self) -> Result<()> {
+        if self.transaction.holder == Holder::Background
+            && self.transaction.is_locked()
+            && !self.agenda.has_steps_in_flight()
+        {
+            let saved = self.save().await;
+            self.executor.settle().await;
+            self.transaction.unlock().await;
+            return saved;
+        }
+        Ok(())
+    }
+
+    async fn conclude(&mut self) -> Result<()> {
+        let Some(change) = self.world.change().cloned() else { return Ok(()) };
+        let failures = self.weigh_failures(&change).await;
+        let first = |weight| failures.iter().find(|failure| failure.weight == weight);
+        // Nothing has waited for what was started last, and a port may yet open.
+        if first(Weight::Fatal).is_some()
+            && self.looks.is_guarding()
+            && !std::mem::replace(&mut self.has_lingered, true)
+        {
+            sleep(FIRST_MONITOR).await;
+            self.looks.expire();
+            return Ok(());
+        }
+        self.has_lingered = false;
+        self.news.has_concluded = true;
+        match (first(Weight::Fatal), first(Weight::Outage)) {
+            (Some(fatal), _) => {
+                let others = failures.iter().filter(|other| other.service != fatal.service && other.is_worth_telling);
+                let error = Error::all([fatal].into_iter().chain(others).map(|failure| failure.error.clone()));
+                self.give_up(&fatal.service, error.err().unwrap_or_else(|| fatal.error.clone())).await;
+            }
+            (None, Some(outage)) => {
+                let error = self
+                    .reverting_for
+                    .take()
+                    .map_or_else(|| outage.error.clone(), |first| first.with_details([outage.error.to_string()]));
+                self.news.errors.push(ending::interrupted(error, &self.world));
+                self.news.is_interrupted = true;
+                self.resume_at = Some(Instant::now() + RETRY_AFTER_ERROR);
+                let _ = self.save().await;
+            }
+            (None, None) => self.commit(&change, failures).await?,
+        }
+        self.prepared.clear();
+        self.reset();
+        if self.news.is_interrupted {
+            self.abandon().await;
+        }
+        Ok(())
+    }
+
+    async fn weigh_failures(&self, change: &Change) -> Vec<Weighed> {
+        let mut failures = vec![];
+        for (name, failure) in
+            Vec::from_iter(self.agenda.failures().filter(|(name, _)| change.services.contains(*name)))
+        {
+            let weight = conclude::weigh(&self.world, &self.agenda, name);
+            let is_worth_telling = weight == Weight::Bystander
+                || matches!(failure.cause, FailureCause::Exposed)
+                || change.kind != ChangeKind::Update && !matches!(failure.cause, FailureCause::Blocked);
+            let error = ending::explain(&self.site, &self.executor, failure).await;
+            failures.push(Weighed { service: name.clone(), weight, error, is_worth_telling });
+        }
+        failures
+    }
+
+    async fn commit(&mut self, change: &Change, failures: Vec<Weighed>) -> Result<()> {
+        let outcome_before = self.world.state.outcome();
+        conclude::commit(&mut self.world, &self.agenda);
+        let saved = self.save().await;
+        let number = self.world.state.goal.revision.unwrap_or_default();
+        let emit = |kind, message| self.site.emit(kind, None, Some(number), message);
+        match change.kind {
+            ChangeKind::Revert { failed } => {
+                if failed != number {
+                    emit(EventKind::RolledBack, format!("revision {failed} failed, and revision {number} runs again"));
+                }
+                let error = self.reverting_for.take().map(|error| ending::undone(error, &self.world.state, failed));
+                self.news.errors.extend(error);
+            }
+            ChangeKind::Update | ChangeKind::Rollback { .. }
+                if saved.is_ok() && self.world.state.outcome() != outcome_before =>
+            {
+                let stopped: Vec<&str> = change
+                    .services
+                    .iter()
+                    .filter(|it| self.world.state.goal.is_stopped(it))
+                    .map(String::as_str)
+                    .collect();
+                emit(
+                    EventKind::Updated,
+                    match stopped.as_slice() {
+                        [] => format!("revision {number} is ready"),
+                        stopped => format!(
+                            "revision {number} is applied; stopped by hand, and left so: {}",
+                            stopped.join(", ")
+                        ),
+                    },
+                );
+                if let ChangeKind::Rollback { to } = change.kind {
+                    emit(EventKind::RolledBack, format!("rolled back to revision {to}"));
+                }
+            }
+            ChangeKind::Update | ChangeKind::Rollback { .. } | ChangeKind::Restart => {}
+        }
+        for Weighed { service, weight, error, .. } in failures {
+            match weight {
+                Weight::Tolerated => {
+                    self.site.reporter.warn(error.with_hint(format!("{service} is not required, so the rest went on")))
+                }
+                _ => self.news.errors.push(error),
+            }
+        }
+        // The old units must stay for as long as the stored goal may yet go back to them.
+        match saved {
+            Err(error) => Error::all(self.news.errors.drain(..).chain([error])),
+            Ok(()) => Ok(()),
+        }
+    }
+
+    async fn give_up(&mut self, culprit: &str, error: Error) {
+        let failed = self.world.state.goal.revision;
+        let now = self.now();
+        let recovery = conclude::give_up(&mut self.world, &self.agenda, culprit, error.message(), now);
+        tracing::debug!(culprit, ?recovery, "the change has failed");
+        if !matches!(recovery, Recovery::NothingToUndo | Recovery::RevertFailed) {
+            self.site.emit(EventKind::Failed, Some(culprit), failed, error.message().to_owned());
+        }
+        // On a full disk the services matter more than the record, so it goes back all the same.
+        let mut saved = self.save().await;
+        let error = error.with_kind(ErrorKind::Failed);
+        match (recovery, self.reverting_for.take()) {
+            (Recovery::RevertFailed, Some(first)) => self.news.errors.push(ending::not_undone(first, &error)),
+            (Recovery::Reverting(number), _) => {
+                self.site.announce(&format!("Rolling back to revision {number} of"));
+                saved = saved.and(self.save_secrets().await);
+                self.reverting_for = Some(error);
+            }
+            (Recovery::HandingBack, _) => self.reverting_for = Some(error),
+            (recovery, _) => self.news.errors.push(ending::left_as_it_is(error, &recovery)),
+        }
+        saved.unwrap_or_else(|error| self.site.reporter.warn(error));
+    }
+
+    /// Cuts short what is left, frees the lock, and says in an error what has been left behind.
+    pub async fn end<T>(mut self, result: Result<T>) -> Result<T> {
+        self.executor.shut_down().await;
+        if self.has_touched && self.save_at.is_some() {
+            // A backend that hangs must not make a command unstoppable.
+            let _ = tokio::time::timeout(RETRY_AFTER_ERROR, self.save()).await;
+        }
+        self.transaction.unlock().await;
+        result.map_err(|error| {
+            let guess = if self.has_touched { Aftermath::Unfinished } else { Aftermath::Untouched };
+            let aftermath = error.aftermath().unwrap_or(guess);
+            let error = self.site.masker.error(error).leaving(aftermath);
+            match (error.kind(), error.hint()) {
+                (ErrorKind::Cancelled, None) => error.with_hint(ending::after_cancel(&self.world, aftermath)),
+                _ => error,
+            }
+        })
+    }
+}
+
+/// One service's failure in a change.
+struct Weighed {
+    service: String,
+    weight: Weight,
+    error: Error,
+    /// Whether it is told beside the first fatal one. Those that an abort cuts short only repeat that.
+    is_worth_telling: bool,
+}

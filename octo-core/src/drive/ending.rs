@@ -1,0 +1,107 @@
+//! The words for a change that has failed: what went wrong, what is left, and what to do.
+
+use std::time::Duration;
+
+use futures::StreamExt;
+
+use super::execute::Executor;
+use super::site::Site;
+use super::tool::{SHOWN_LINES, shorten};
+use crate::operator::{Health, LogLine, LogOptions, State};
+use crate::plan::conclude::Recovery;
+use crate::plan::progress::{Failure, FailureCause};
+use crate::plan::snapshot::Seen;
+use crate::plan::world::World;
+use crate::state::goal::ChangeKind;
+use crate::state::{DeploymentState, history};
+use crate::{Aftermath, Error};
+
+const LOG_PATIENCE: Duration = Duration::from_secs(10);
+
+/// A failure with what only this host can add: the probe's last complaint, and the end of the unit's log.
+pub(super) async fn explain(site: &Site, executor: &Executor, failure: &Failure) -> Error {
+    let mut error = failure.error.clone();
+    let seen = match &failure.cause {
+        FailureCause::Unready(Some(seen)) => seen,
+        FailureCause::TimedOut(seen) => {
+            if let Some(complaint) = executor.complaint(seen.name()) {
+                error = Error::failed(format!("{}: {complaint}", error.message()))
+                    .with_hint(error.hint().unwrap_or_default());
+            }
+            seen
+        }
+        FailureCause::Unready(None) | FailureCause::Step | FailureCause::Blocked | FailureCause::Exposed => {
+            return site.masker.error(error);
+        }
+    };
+    let lines = tokio::time::timeout(LOG_PATIENCE, last_lines(site, seen)).await;
+    site.masker.error(error.with_details(lines.ok().flatten().unwrap_or_default()))
+}
+
+async fn last_lines(site: &Site, Seen { target, unit, .. }: &Seen) -> Option<Vec<String>> {
+    let newest = unit.instances.iter().filter(|instance| !instance.outdated);
+    let worst = newest.max_by_key(|it| (it.state != State::Running, it.restarts, it.health != Health::Healthy))?;
+    let options = LogOptions { tail: Some(SHOWN_LINES), ..LogOptions::default() };
+    let lines = site.target(target).ok()?.operator.logs(&unit.refer_to(worst), &options).await.ok()?;
+    let lines: Vec<_> = lines.collect().await;
+    let show = |line: LogLine| {
+        format!("{} | {}", unit.identity.service, shorten(&String::from_utf8_lossy(&site.masker.bytes(&line.bytes))))
+    };
+    Some(lines.into_iter().flatten().map(show).collect())
+}
+
+/// The error of a change that ends with `recovery`, which isn't a way back.
+pub(super) fn left_as_it_is(error: Error, recovery: &Recovery) -> Error {
+    let error = error.leaving(Aftermath::Unfinished);
+    match recovery {
+        Recovery::Barred(step) => error.and_hint(format!(
+            "nothing was rolled back, as `{}` of {} is irreversible; mend the cause and run `octoctl start`, or use \
+             `octoctl rollback --force`",
+            step.step, step.service
+        )),
+        Recovery::Paused => error.and_hint("the update was left as it is; `octoctl rollback` undoes it"),
+        Recovery::FirstStart => error
+            .and_hint("what has started keeps running; mend the cause and run `octoctl start`, or run `octoctl down`"),
+        Recovery::NothingToUndo | Recovery::RevertFailed | Recovery::Reverting(_) | Recovery::HandingBack => error,
+    }
+}
+
+/// The error of a change from `failed`, once the way back has ended well.
+pub(super) fn undone(error: Error, state: &DeploymentState, failed: u32) -> Error {
+    let Some(back_to) = state.goal.revision.filter(|revision| *revision != failed) else {
+        return error.leaving(Aftermath::Unfinished).and_hint("what the other tool ran is running again");
+    };
+    let error = error.leaving(Aftermath::RolledBack).and_hint(format!("rolled back to revision {back_to}"));
+    history::stay_applied(state.summary(failed)).into_iter().fold(error, Error::and_hint)
+}
+
+/// The error of a change whose way back has ended with `second`.
+pub(super) fn not_undone(error: Error, second: &Error) -> Error {
+    let hint = format!("going back failed too ({second}); mend that and run `octoctl start`");
+    error.leaving(Aftermath::Unfinished).and_hint(hint)
+}
+
+/// The error of a change that a lost backend has cut short. Its goal stands.
+pub(super) fn interrupted(error: Error, world: &World) -> Error {
+    let revision = world.state.goal.revision.unwrap_or_default();
+    let hint = match world.state.goal.change().map(|change| change.kind) {
+        Some(ChangeKind::Revert { .. } | ChangeKind::Rollback { .. }) => {
+            "going back is unfinished; run `octoctl rollback` once the backend answers".to_owned()
+        }
+        Some(ChangeKind::Update) => {
+            format!("revision {revision} is unfinished; run `octoctl start` again once the backend answers")
+        }
+        Some(ChangeKind::Restart) | None => "run the command again once the backend answers".to_owned(),
+    };
+    error.leaving(Aftermath::Unfinished).and_hint(hint)
+}
+
+/// What to do after a command was cancelled with this left behind.
+pub(super) fn after_cancel(world: &World, aftermath: Aftermath) -> &'static str {
+    match (aftermath, world.change().map(|change| change.kind)) {
+        (Aftermath::Untouched, _) => "nothing was changed",
+        (_, Some(ChangeKind::Update)) => "`octoctl start` finishes the change, and `octoctl rollback` undoes it",
+        (_, Some(ChangeKind::Revert { .. } | ChangeKind::Rollback { .. })) => "`octoctl rollback` finishes going back",
+        (_, Some(ChangeKind::Restart) | None) => "run the command again to finish it",
+    }
+}

@@ -1,0 +1,184 @@
+//! Runs steps and probes as tasks, so that none holds up the driver or another.
+
+use std::collections::BTreeSet;
+use std::sync::{Arc, Mutex};
+
+use tokio::task::{AbortHandle, JoinError, JoinSet};
+
+use super::archive::Archive;
+use super::front::{AgentLauncher, FrontClient};
+use super::site::Site;
+use super::steps::{self, StepContext, Version};
+use super::transaction::Transaction;
+use super::{health, ports};
+use crate::model::Map;
+use crate::operator::Identity;
+use crate::plan::progress::{ServiceProgress, Trial};
+use crate::plan::step::{Probe, Step};
+use crate::plan::world::World;
+use crate::revision::unknown_service;
+use crate::{Error, Result, locked};
+
+/// A task that has ended.
+pub(super) enum Done {
+    Step { service: String, step: Step, result: Result<()> },
+    Probe { probe: Probe, result: Result<()> },
+}
+
+/// Dropping it cuts its steps short, as a kill would.
+pub(super) struct Executor {
+    site: Arc<Site>,
+    front: FrontClient,
+    archive: Arc<Archive>,
+    tasks: JoinSet<Done>,
+    /// By service and unit.
+    probes: Map<Map<AbortHandle>>,
+    /// Why each unit's probe last failed.
+    complaints: Arc<Mutex<Map<String>>>,
+    /// The ports that replicas have behind the front, once one has been chosen.
+    given_ports: Option<BTreeSet<u16>>,
+}
+
+impl Executor {
+    pub fn new(site: &Arc<Site>, agent: Arc<dyn AgentLauncher>) -> Self {
+        Self {
+            site: site.clone(),
+            front: FrontClient::new(site, agent),
+            archive: Arc::new(Archive::new(site)),
+            tasks: JoinSet::new(),
+            probes: Map::new(),
+            complaints: Arc::default(),
+            given_ports: None,
+        }
+    }
+
+    pub async fn launch(&mut self, transaction: &mut Transaction, world: &World, service: &str, mut step: Step) {
+        tracing::debug!(service, step = ?world.wanted().and_then(|it| step.operation(it, service)).map(|it| it.kind), "launch");
+        if let Err(error) = self.choose_ports(world, &mut step) {
+            return self.refuse(service, step, error);
+        }
+        let unit = match &step {
+            Step::Stop(seen) | Step::Remove(seen) => Some(seen),
+            Step::Start(start) => start.existing.as_ref(),
+            _ => None,
+        };
+        let owner = match unit.and_then(|seen| world.owner(seen)) {
+            // Damaged secrets must not keep a unit from being stopped.
+            Some((revision, entry)) => {
+                transaction.runner(revision).await.ok().map(|runner| Version { runner, entry: entry.clone() })
+            }
+            None => None,
+        };
+        let context = StepContext {
+            service: service.to_owned(),
+            site: self.site.clone(),
+            front: self.front.clone(),
+            archive: self.archive.clone(),
+            wanted: wanted_version(transaction, world, service).await,
+            owner,
+            kill: world.orders.kill,
+        };
+        self.tasks.spawn(async move {
+            let result = steps::perform(&context, &step).await;
+            Done::Step { service: context.service, step, result }
+        });
+    }
+
+    fn choose_ports(&mut self, world: &World, step: &mut Step) -> Result<()> {
+        let Step::Start(start) = step else { return Ok(()) };
+        let Some(entry) = world.entry(&start.identity.service).filter(|_| start.existing.is_none()) else {
+            return Ok(());
+        };
+        let fronted = self.site.target(entry.target())?.placement.front_ports(&entry.service);
+        if fronted.is_empty() {
+            return Ok(());
+        }
+        let in_use = || world.snapshot.units().flat_map(|seen| seen.unit.identity.listen.values().copied()).collect();
+        ports::choose_behind_front(&mut start.identity, &fronted, self.given_ports.get_or_insert_with(in_use))
+    }
+
+    /// Has a step end with `error`, without running it.
+    pub fn refuse(&mut self, service: &str, step: Step, error: Error) {
+        self.tasks.spawn(std::future::ready(Done::Step { service: service.to_owned(), step, result: Err(error) }));
+    }
+
+    pub async fn probe(&mut self, transaction: &mut Transaction, world: &World, probe: Probe) {
+        let Identity { service, name, .. } = probe.unit.identity.clone();
+        let version = wanted_version(transaction, world, &service).await;
+        let complaints = self.complaints.clone();
+        locked(&complaints).remove(&name);
+        let task = self.tasks.spawn(async move {
+            let tell = |error: &Error| {
+                drop(locked(&complaints).insert(probe.unit.identity.name.clone(), error.message().into()))
+            };
+            let result = match version {
+                Ok(Version { runner, entry }) => health::prove(&runner, &entry, &probe, &tell).await,
+                Err(error) => Err(error),
+            };
+            Done::Probe { probe, result }
+        });
+        if let Some(earlier) = self.probes.entry(service).or_default().insert(name, task) {
+            earlier.abort();
+        }
+    }
+
+    /// Ends the service's probes that its `progress` no longer waits for.
+    pub fn prune_probes(&mut self, service: &str, progress: &ServiceProgress) {
+        let Some(probes) = self.probes.get_mut(service) else { return };
+        let is_over = |unit: &String, _: &mut AbortHandle| !progress.trials.get(unit).is_some_and(Trial::is_probing);
+        probes.extract_if(.., is_over).for_each(|(_, task)| task.abort());
+    }
+
+    pub fn end_probes(&mut self) {
+        std::mem::take(&mut self.probes).values().flat_map(Map::values).for_each(AbortHandle::abort);
+    }
+
+    pub fn complaint(&self, unit: &str) -> Option<String> {
+        locked(&self.complaints).get(unit).cloned()
+    }
+
+    pub fn is_idle(&self) -> bool {
+        self.tasks.is_empty()
+    }
+
+    /// Waits for a task to end. Safe to cancel.
+    pub async fn next(&mut self) -> Done {
+        while let Some(joined) = self.tasks.join_next().await {
+            if let Some(done) = unless_aborted(joined) {
+                return done;
+            }
+        }
+        std::future::pending().await
+    }
+
+    /// The tasks that have ended by now.
+    pub fn ended(&mut self) -> Vec<Done> {
+        std::iter::from_fn(|| self.tasks.try_join_next()).filter_map(unless_aborted).collect()
+    }
+
+    /// Closes what belongs to one holding of the lock.
+    pub async fn settle(&mut self) {
+        self.archive.finish().await;
+        self.archive = Arc::new(Archive::new(&self.site));
+        self.given_ports = None;
+    }
+
+    /// Cuts all tasks short, and returns once none can have a further effect.
+    pub async fn shut_down(&mut self) {
+        self.tasks.shutdown().await;
+        self.settle().await;
+    }
+}
+
+fn unless_aborted(joined: Result<Done, JoinError>) -> Option<Done> {
+    match joined {
+        Err(error) if error.is_panic() => std::panic::resume_unwind(error.into_panic()),
+        joined => joined.ok(),
+    }
+}
+
+async fn wanted_version(transaction: &mut Transaction, world: &World, service: &str) -> Result<Version> {
+    let revision = world.wanted().ok_or_else(|| unknown_service(service, []))?;
+    let entry = revision.entries.get(service).ok_or_else(|| unknown_service(service, []))?.clone();
+    Ok(Version { runner: transaction.runner(revision).await?, entry })
+}

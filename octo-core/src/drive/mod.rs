@@ -1,0 +1,26 @@
+//! Does what the planner decides. Nothing else changes a unit.
+//!
+//! [`driver::Driver`] is the loop. The rest is what it looks with, and what its steps run.
+
+pub(crate) mod action;
+pub(crate) mod archive;
+pub(crate) mod control;
+pub(crate) mod driver;
+mod ending;
+pub(crate) mod exec;
+mod execute;
+pub(crate) mod exposure;
+pub(crate) mod front;
+pub(crate) mod health;
+mod looks;
+mod narrate;
+pub(crate) mod observer;
+mod ports;
+pub(crate) mod preflight;
+pub(crate) mod prompts;
+pub(crate) mod runner;
+pub(crate) mod site;
+mod sockets;
+mod steps;
+pub(crate) mod tool;
+pub(crate) mod transaction;

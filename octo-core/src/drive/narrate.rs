@@ -1,0 +1,78 @@
+//! Turns decisions into progress and events.
+
+use super::site::Site;
+use crate::event::{Phase, Wait};
+use crate::model::EventKind;
+use crate::plan::progress::{Expectation, ServiceProgress, Stage};
+use crate::plan::reason::Reason;
+use crate::plan::report::Action;
+use crate::plan::step::{Decision, Record, Step};
+use crate::plan::world::World;
+
+pub(super) fn narrate(site: &Site, world: &World, name: &str, before: &ServiceProgress, decision: &Decision) {
+    let after = &decision.progress;
+    let revision = world.state.goal.revision;
+    let emit = |kind, message| site.emit(kind, Some(name), revision, message);
+    if let Some(drift) = after.repairs.drift.as_ref().filter(|_| before.repairs.drift.is_none()) {
+        emit(EventKind::Drifted, format!("{name} has drifted: {drift}"));
+    }
+    let is_of_interest = |wait: &&Wait| after.stage != Stage::Stuck && !matches!(wait, Wait::Dependant(_));
+    if let Some(wait) = after.wait.as_ref().filter(is_of_interest).filter(|_| after.wait != before.wait) {
+        site.reporter.waiting(name, wait);
+    }
+    if after.stage != before.stage {
+        // A service is told of once it has got there, however many steps that took.
+        match (after.stage, before.reason.as_ref()) {
+            (Stage::Ready, Some(reason)) => tell_ready(site, world, name, reason, before),
+            (Stage::Down, Some(_)) => tell(site, name, Phase::Stopped, EventKind::Stopped, None),
+            (Stage::Failed, _) => site.reporter.phase(name, Phase::Failed, ""),
+            _ => {}
+        }
+    }
+    if decision.records.contains(&Record::Gone) && before.reason.is_some() {
+        tell(site, name, Phase::Removed, EventKind::Removed, revision);
+    }
+    // Replicas that start or stop together are one piece of news.
+    if let Some((phase, detail)) = decision.steps.first().and_then(|step| phase_of(world, name, step)) {
+        site.reporter.phase(name, phase, detail);
+    }
+}
+
+fn tell(site: &Site, name: &str, phase: Phase, kind: EventKind, revision: Option<u32>) {
+    site.reporter.phase(name, phase, "");
+    site.emit(kind, Some(name), revision, format!("{name} {kind}"));
+}
+
+fn tell_ready(site: &Site, world: &World, name: &str, reason: &Reason, before: &ServiceProgress) {
+    let revision = world.state.goal.revision;
+    let is_unwatched = before.trials.values().any(|trial| trial.expectation == Expectation::Unwatched);
+    match reason.action(world.entry(name).is_some_and(|entry| entry.is_job())) {
+        _ if is_unwatched => tell(site, name, Phase::Starting, EventKind::Started, revision),
+        Action::Remove => tell(site, name, Phase::Stopped, EventKind::Stopped, revision),
+        Action::Run if before.trials.is_empty() => tell(site, name, Phase::Stopped, EventKind::Stopped, revision),
+        Action::Run => tell(site, name, Phase::Completed, EventKind::Completed, revision),
+        Action::Restart => tell(site, name, Phase::Ready, EventKind::Restarted, revision),
+        Action::Finish => site.reporter.phase(name, Phase::Ready, ""),
+        _ => tell(site, name, Phase::Ready, EventKind::Started, revision),
+    }
+    if before.repairs.drift.is_some() {
+        site.emit(EventKind::Repaired, Some(name), revision, format!("{name} was repaired"));
+    }
+}
+
+fn phase_of(world: &World, name: &str, step: &Step) -> Option<(Phase, String)> {
+    let entry = world.entry(name);
+    let detail = match step {
+        Step::Start(_) | Step::Resume(_) => return Some((Phase::Starting, String::new())),
+        Step::Stop(_) => return Some((Phase::Stopping, String::new())),
+        Step::Init { index, .. } => world.wanted()?.describe(&entry?.service.octocompose.init[*index]),
+        Step::Join { requirement, .. } => {
+            format!("joining {}", entry?.joins().find(|(own, ..)| *own == requirement)?.1)
+        }
+        Step::Rotate(rotation) => format!("rotating {}", rotation.secret),
+        Step::AfterJoin(replica) => format!("replica {} joins", replica.replica),
+        Step::BeforeLeave(replica) => format!("replica {} leaves", replica.replica),
+        Step::Remove(_) | Step::Hook(_) | Step::HoldPorts(_) | Step::Admit(_) | Step::Schedule { .. } => return None,
+    };
+    Some((Phase::Initialising, detail))
+}

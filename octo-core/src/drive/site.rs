@@ -1,0 +1,224 @@
+//! One deployment's operators, store and surroundings: all that effects need.
+
+use std::collections::BTreeSet;
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Mutex};
+use std::time::Duration;
+
+use futures::future::join_all;
+use tokio::time::Instant;
+
+use crate::event::{Event, Progress, Reporter};
+use crate::model::{EventKind, Map, Span};
+use crate::operator::target::{Target, anonymous_data, find_target};
+use crate::operator::{Placement, Unit};
+use crate::plan::snapshot::{Seen, Snapshot};
+use crate::plugin::{self, Plugins, Prompter};
+use crate::revision::Revision;
+use crate::state::journal;
+use crate::state::mask::Masker;
+use crate::state::repository::Repository;
+use crate::state::secrets::Secrets;
+use crate::{Environment, Error, ErrorKind, Result, Timestamp, locked};
+
+/// How long one of several targets may keep the others waiting, and how long it is then not asked.
+const PATIENCE: Duration = Duration::from_secs(10);
+const SHUNNED: Duration = Duration::from_secs(30);
+
+/// What the program that embeds the engine has given it.
+#[derive(Clone)]
+pub(crate) struct Surroundings {
+    pub environment: Arc<Environment>,
+    pub state_dir: PathBuf,
+    pub plugins: Option<Arc<dyn Plugins>>,
+    pub prompter: Option<Arc<dyn Prompter>>,
+    pub reporter: Reporter,
+}
+
+impl Surroundings {
+    pub fn plugins(&self, purpose: &str) -> Result<&dyn Plugins> {
+        self.plugins.as_deref().ok_or_else(|| plugin::missing(purpose))
+    }
+}
+
+pub(crate) struct Site {
+    pub project: String,
+    /// Where it runs, for a person.
+    pub destination: String,
+    /// Its private folder on this host.
+    pub dir: PathBuf,
+    /// The top-level operator under `""`, and each target under its name.
+    pub targets: Arc<Map<Target>>,
+    pub repository: Repository,
+    pub surroundings: Surroundings,
+    pub masker: Masker,
+    /// The surroundings' reporter, masked.
+    pub reporter: Reporter,
+    /// When each target last kept silent.
+    pub silent: Mutex<Map<Instant>>,
+}
+
+impl Site {
+    pub fn target(&self, name: &str) -> Result<&Target> {
+        find_target(&self.targets, name)
+    }
+
+    pub fn placements(&self) -> Map<Placement> {
+        self.targets.iter().map(|(name, target)| (name.clone(), target.placement.clone())).collect()
+    }
+
+    /// A private folder for whatever keeps its agent running. On this host it is the operator's own.
+    pub fn agent_dir(&self) -> &Path {
+        let own = self.targets.get("").filter(|top| top.operator.destination().id == "local");
+        own.map_or(&self.dir, |top| &top.state_dir)
+    }
+
+    pub fn not_started(&self) -> Error {
+        Error::not_found(format!("{} has not been started on {}", self.project, self.destination))
+            .with_hint("run `octoctl start`")
+    }
+
+    /// The revision that should run, for a command that can't do without.
+    pub async fn started(&self) -> Result<Arc<Revision>> {
+        self.repository.current().await?.1.ok_or_else(|| self.not_started())
+    }
+
+    /// One look at every target. Those that don't answer are in [`Snapshot::lost`].
+    pub async fn look(&self) -> Snapshot {
+        let looks: Vec<_> = self.targets.iter().map(|(name, target)| self.observe(name, target)).collect();
+        let mut snapshot = Snapshot::default();
+        for (target, look) in self.targets.keys().zip(join_all(looks).await) {
+            match look {
+                Ok(units) => units.into_iter().for_each(|unit| snapshot.add(Seen::new(target, unit))),
+                Err(error) if target.is_empty() => drop(snapshot.lost.insert(target.clone(), error)),
+                Err(error) => {
+                    let hint = format!("if it is gone for good, run `octoctl forget {target}`");
+                    snapshot.lost.insert(target.clone(), error.context(format!("target `{target}`")).and_hint(hint));
+                }
+            }
+        }
+        snapshot
+    }
+
+    async fn observe(&self, name: &str, target: &Target) -> Result<Vec<Unit>> {
+        if name.is_empty() {
+            return target.operator.observe().await;
+        }
+        let silent = || Error::unavailable(format!("no answer within {}", Span(PATIENCE)));
+        if locked(&self.silent).get(name).is_some_and(|since| since.elapsed() < SHUNNED) {
+            return Err(silent());
+        }
+        tokio::time::timeout(PATIENCE, target.operator.observe()).await.unwrap_or_else(|_| {
+            locked(&self.silent).insert(name.to_owned(), Instant::now());
+            Err(silent())
+        })
+    }
+
+    /// As [`Site::look`], for work that can do without some targets. It is an error if none answers.
+    pub async fn partial_snapshot(&self) -> Result<Snapshot> {
+        let snapshot = self.look().await;
+        if snapshot.lost.len() == self.targets.len() {
+            snapshot.require_all()?;
+        }
+        Ok(snapshot)
+    }
+
+    /// As [`Site::look`], for work that needs every target.
+    pub async fn snapshot(&self) -> Result<Snapshot> {
+        let snapshot = self.look().await;
+        snapshot.require_all().map(|()| snapshot)
+    }
+
+    /// The keys of the named volumes that hold something, and a word for each service that has anonymous ones.
+    pub async fn existing_data(&self) -> Result<BTreeSet<String>> {
+        let mut existing = BTreeSet::new();
+        for target in self.targets.values() {
+            existing.extend(target.volume_keys().await?);
+            let detached = target.operator.anonymous_volumes().await?.into_iter();
+            existing.extend(detached.map(|volume| anonymous_data(&volume.service.unwrap_or_default())));
+            if target.placement.capabilities.images && !target.has_workloads() {
+                let units = target.operator.observe().await?.into_iter();
+                let holders = units.filter(|unit| !unit.anonymous_volumes.is_empty());
+                existing.extend(holders.map(|unit| anonymous_data(&unit.identity.service)));
+            }
+        }
+        Ok(existing)
+    }
+
+    /// Refuses to go on while processes of the project run that none of its operators has a record of.
+    /// The targets that are `lost` aren't asked, as nothing is started there.
+    pub async fn refuse_strays(&self, lost: &Map<Error>) -> Result<()> {
+        let mut errors = vec![];
+        for (name, target) in self.targets.iter() {
+            if lost.contains_key(name) {
+                continue;
+            }
+            let siblings = self.targets.values().filter(|other| other.placement.names == target.placement.names);
+            let ours: Vec<String> = siblings.map(|sibling| sibling.operator.destination().id).collect();
+            let strays = target.operator.strays().await?.into_iter();
+            let strays = strays.filter(|stray| stray.destination.as_ref().is_none_or(|id| !ours.contains(id)));
+            errors.extend(strays.map(|stray| Error::failed(stray.description).with_hint(stray.hint)));
+        }
+        Error::all(errors)
+    }
+
+    pub async fn open_secrets(&self) -> Result<Secrets> {
+        Secrets::open(&self.repository, &self.masker).await
+    }
+
+    pub async fn save_secrets(&self, secrets: &Secrets) -> Result<()> {
+        secrets.save(&self.repository, self.existing_data()).await
+    }
+
+    /// Teaches the masker the stored secrets, and what `revision` computes from them, for a reader that builds no unit.
+    ///
+    /// If they can't be read, [`Masker::reason`] withholds what might hold them.
+    pub async fn learn_secrets(&self, revision: &Revision) {
+        if revision.entries.values().any(|entry| !entry.secrets.is_empty())
+            && let Ok(secrets) = self.open_secrets().await
+        {
+            secrets.teach_masker(revision);
+        }
+    }
+
+    /// The result of a public method's `work`, as its caller may see it.
+    pub async fn masked<T>(&self, work: impl Future<Output = Result<T>>) -> Result<T> {
+        Box::pin(work).await.map_err(|error| self.masker.error(error))
+    }
+
+    /// Turns a failure of the stored state into a warning, for work that a full disk or damage must not prevent.
+    pub fn despite_state<T>(&self, result: Result<T>) -> Result<Option<T>> {
+        match result {
+            Err(error) if error.kind() == ErrorKind::State => {
+                self.reporter.warn(error);
+                Ok(None)
+            }
+            other => other.map(Some),
+        }
+    }
+
+    /// Names the deployment, before anything is touched.
+    pub fn announce(&self, verb: &str) {
+        self.reporter.send(Progress::Heading(format!("{verb} {} on {}", self.project, self.destination)));
+    }
+
+    /// Records an event and tells the reporter. Never fails.
+    pub fn emit(&self, kind: EventKind, service: Option<&str>, revision: Option<u32>, message: String) {
+        let event = self.event(kind, service, revision, message);
+        // A full disk must not fail a change.
+        let _ = journal::append(&self.dir, event.clone(), None);
+        self.reporter.send(Progress::Event(event));
+    }
+
+    pub fn event(&self, kind: EventKind, service: Option<&str>, revision: Option<u32>, message: String) -> Event {
+        let message = self.masker.text(&message);
+        Event {
+            time: Timestamp::now(),
+            project: self.project.clone(),
+            kind,
+            service: service.map(str::to_owned),
+            revision,
+            message,
+        }
+    }
+}

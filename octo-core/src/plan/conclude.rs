@@ -1,0 +1,230 @@
+//! The end of a change: it commits, or its goal is edited to go back or to pause.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use super::agenda::Agenda;
+use super::edit;
+use super::progress::{Failure, FailureCause, Stage};
+use super::snapshot::Seen;
+use super::world::World;
+use crate::model::{FailureAction, Map};
+use crate::revision::Revision;
+use crate::revision::entry::Entry;
+use crate::state::goal::{Change, ChangeKind, OnFailure, Phase, Run};
+use crate::state::history::{Migration, Outcome};
+use crate::{ErrorKind, Timestamp};
+
+/// What one service's failure means for the change.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Weight {
+    /// All its dependants have `required: false`, so it is only a warning.
+    Tolerated,
+    /// The change didn't touch it. That is an error, but no reason to go back.
+    Bystander,
+    /// Its backend was lost, so nothing is known against the change.
+    Outage,
+    Fatal,
+}
+
+/// What follows a change that has failed.
+#[derive(Clone, Debug, PartialEq)]
+pub(crate) enum Recovery {
+    /// The goal is now this revision.
+    Reverting(u32),
+    /// The goal is now that another tool's units run again.
+    HandingBack,
+    /// This step is irreversible.
+    Barred(Migration),
+    /// It was asked not to go back.
+    Paused,
+    /// Nothing was good before.
+    FirstStart,
+    /// It was to nothing new.
+    NothingToUndo,
+    /// It was itself the way back.
+    RevertFailed,
+}
+
+pub(crate) fn weigh(world: &World, agenda: &Agenda, name: &str) -> Weight {
+    let progress = agenda.progress(name);
+    let is_touched = progress.is_some_and(|progress| progress.reason.is_some());
+    let failure = progress.and_then(|progress| progress.failure.as_ref());
+    // The same failure in a version that replaces a good one would leave a working service broken.
+    let breaks_nothing =
+        |entry: &Arc<Entry>| entry.is_job() || world.proven(name).is_none() || world.is_version_proven(entry);
+    match failure {
+        Some(failure) if failure.error.kind() == ErrorKind::Unavailable => Weight::Outage,
+        Some(Failure { cause: FailureCause::Exposed, .. }) if is_touched => Weight::Fatal,
+        _ if agenda.node(name).is_optional && world.entry(name).is_some_and(breaks_nothing) => Weight::Tolerated,
+        Some(Failure { cause: FailureCause::Blocked, .. }) => Weight::Fatal,
+        _ if !is_touched && world.entry(name).is_some_and(|entry| world.is_version_proven(entry)) => Weight::Bystander,
+        _ => Weight::Fatal,
+    }
+}
+
+fn failure_action(world: &World, name: &str) -> FailureAction {
+    world.entry(name).and_then(|entry| entry.service.update_config().failure_action).unwrap_or_default()
+}
+
+/// Whether the service's failure keeps the others from going on. A restart or a way back brings up all that it can.
+pub(super) fn aborts(world: &World, agenda: &Agenda, name: &str) -> bool {
+    world.is_changing(name)
+        && world.change().is_some_and(|change| change.kind == ChangeKind::Update)
+        && weigh(world, agenda, name) == Weight::Fatal
+        && failure_action(world, name) != FailureAction::Continue
+}
+
+/// Ends a change in which nothing fatal has happened. It vouches only for the services that it has seen good.
+pub(crate) fn commit(world: &mut World, agenda: &Agenda) {
+    let Phase::Changing(change) = std::mem::take(&mut world.state.goal.phase) else { return };
+    let Some(revision) = world.wanted().cloned() else { return };
+    let is_accepted = |name: &String| {
+        let is_good = agenda.progress(name).is_some_and(|progress| match progress.stage {
+            Stage::Failed => weigh(world, agenda, name) == Weight::Tolerated,
+            stage => stage == Stage::Ready,
+        });
+        (is_good && change.services.contains(name)) || world.is_proven(name)
+    };
+    let accepted: Vec<&String> = revision.entries.keys().filter(|name| is_accepted(name)).collect();
+    let is_whole = accepted.len() == revision.entries.len();
+    for name in accepted {
+        world.state.goal.service_mut(name).proven = Some(revision.number);
+    }
+    for name in &change.services {
+        let service = world.state.goal.service_mut(name);
+        service.restarts.clear();
+        service.displaced.clear();
+    }
+    if let Some(summary) = world.state.summary_mut(revision.number) {
+        if is_whole {
+            summary.outcome = Outcome::Good;
+        } else if summary.outcome == Outcome::Unfinished && change.kind != ChangeKind::Restart {
+            summary.outcome = Outcome::Partial;
+        }
+    }
+    // Only now is it true.
+    if let ChangeKind::Revert { failed } = change.kind
+        && let Some(summary) = world.state.summary_mut(failed).filter(|_| failed != revision.number)
+    {
+        summary.outcome = Outcome::RolledBack;
+    }
+}
+
+/// Ends a change in which `culprit` has failed with `message`, and sets the goal that follows.
+pub(crate) fn give_up(world: &mut World, agenda: &Agenda, culprit: &str, message: &str, now: Timestamp) -> Recovery {
+    let Phase::Changing(change) = std::mem::take(&mut world.state.goal.phase) else { return Recovery::NothingToUndo };
+    for name in &change.services {
+        world.state.goal.service_mut(name).restarts.clear();
+    }
+    if matches!(change.kind, ChangeKind::Revert { .. }) {
+        return Recovery::RevertFailed;
+    }
+    let failed = world.state.goal.revision.unwrap_or_default();
+    let is_news = change.kind != ChangeKind::Restart && world.state.outcome() != Some(Outcome::Good);
+    if let Some(summary) = world.state.summary_mut(failed).filter(|_| is_news) {
+        summary.outcome = Outcome::Failed;
+        summary.error = Some(message.to_owned());
+        world.state.rejected = Some(summary.fingerprint.clone());
+    }
+    let bar = world.state.unproven_irreversible().find(|(_, step)| change.services.contains(&step.service));
+    let bar = bar.map(|(_, step)| step.clone()).or_else(|| first_irreversible(world, &change));
+    let has_way_back = world.state.goal.services.keys().any(|name| world.proven(name).is_some());
+    let may_go_back = change.on_failure == OnFailure::Revert && bar.is_none();
+    let handed_back = if may_go_back { hand_back(world, &change) } else { BTreeSet::new() };
+    let recovery = match bar {
+        _ if !is_news => Recovery::NothingToUndo,
+        _ if !has_way_back => Recovery::FirstStart,
+        Some(step) => Recovery::Barred(step),
+        None if !may_go_back || failure_action(world, culprit) != FailureAction::Rollback => Recovery::Paused,
+        None => return Recovery::Reverting(revert(world, agenda, change, now)),
+    };
+    for name in &change.services {
+        if is_news || !world.is_proven(name) {
+            edit::pause(world, name);
+        }
+    }
+    if handed_back.is_empty() {
+        return recovery;
+    }
+    edit::begin(world, Change { kind: ChangeKind::Revert { failed }, services: handed_back, ..change });
+    Recovery::HandingBack
+}
+
+/// An irreversible step of a service that is new in this change. Its data may be that of the others.
+fn first_irreversible(world: &World, change: &Change) -> Option<Migration> {
+    let last_proven = world.state.goal.services.values().filter_map(|service| service.proven).max();
+    let since = world.state.revisions.iter().filter(|summary| Some(summary.revision) > last_proven);
+    let mut steps = since.flat_map(|summary| &summary.migrations);
+    steps.find(|step| step.irreversible && change.services.contains(&step.service)).cloned()
+}
+
+fn hand_back(world: &mut World, change: &Change) -> BTreeSet<String> {
+    let mut services = change.services.clone();
+    services.retain(|name| !world.state.goal.service(name).displaced.is_empty());
+    for name in &services {
+        world.state.goal.service_mut(name).run = Run::HandedBack;
+    }
+    services
+}
+
+/// Makes it the goal that each service of `change` is as it was last seen good. Gives the revision that says so.
+pub(crate) fn revert(world: &mut World, agenda: &Agenda, change: Change, now: Timestamp) -> u32 {
+    let Some(failed) = world.wanted().cloned() else { return 0 };
+    let mut services = BTreeSet::new();
+    for name in &change.services {
+        let proven = world.proven(name).cloned();
+        let is_touched = agenda.progress(name).is_some_and(|progress| progress.reason.is_some());
+        let is_astray = |seen: &Seen| seen.was_stopped() || proven.as_ref().is_none_or(|entry| !seen.is_of(entry));
+        if is_touched || !world.is_proven(name) || world.snapshot.members(name).any(is_astray) {
+            services.insert(name.clone());
+        }
+        let service = world.state.goal.service_mut(name);
+        // What the failed revision brought goes. What it was only going to remove stays.
+        service.dropped = proven.is_none() && failed.entries.contains_key(name) && service.run != Run::HandedBack;
+        if service.run == Run::Paused {
+            service.run = Run::Running;
+        }
+        let number = service.proven.unwrap_or_default();
+        world.state.receipts.entry(name.clone()).and_modify(|receipts| receipts.go_back(proven.as_deref(), number));
+    }
+    let target = want_proven(world, &failed, &change.services, now);
+    world.state.scale.retain(|name, _| !change.services.contains(name));
+    let scaled = change.services.iter().filter_map(|name| Some((name, world.proven_revision(name)?.scale.get(name)?)));
+    let scaled: Vec<_> = scaled.map(|(name, scale)| (name.clone(), *scale)).collect();
+    world.state.scale.extend(scaled);
+    let origins = &mut world.state.origins;
+    origins.origin.clone_from(&change.earlier_origins.origin);
+    origins.orphans.retain(|name, _| !target.entries.contains_key(name));
+    origins.orphans.extend(change.earlier_origins.orphans.clone());
+    // The way back takes as long as it takes, and nothing of it goes unwatched.
+    world.orders.timeout = None;
+    world.orders.no_wait = false;
+    edit::begin(world, Change { kind: ChangeKind::Revert { failed: failed.number }, services, ..change });
+    target.number
+}
+
+/// Makes a revision the wanted one that has `services` as they were proven, and the others as they are in `failed`.
+fn want_proven(world: &mut World, failed: &Revision, services: &BTreeSet<String>, now: Timestamp) -> Arc<Revision> {
+    let mut entries = failed.entries.clone();
+    entries.retain(|name, _| !services.contains(name));
+    entries.extend(services.iter().filter_map(|name| Some((name.clone(), world.proven(name)?.clone()))));
+    let proven: BTreeSet<u32> = world.state.goal.services.values().filter_map(|service| service.proven).collect();
+    let mut candidates = proven.iter().rev().filter_map(|number| world.revisions.get(number));
+    let latest = candidates.clone().next().map_or_else(|| failed.clone(), |latest| Revision::clone(latest));
+    if let Some(same) = candidates.find(|it| it.number != failed.number && it.entries == entries).cloned() {
+        world.state.goal.revision = Some(same.number);
+        return same;
+    }
+    // Services were proven apart, so no stored revision is what should run.
+    let mut mixed = Revision { entries: Map::new(), scale: Map::new(), ..latest };
+    for name in entries.keys() {
+        let source = world.proven_revision(name).filter(|_| services.contains(name)).map_or(failed, AsRef::as_ref);
+        mixed.carry(source, |other| other == name);
+        mixed.scale.extend(source.scale.get(name).map(|scale| (name.clone(), *scale)));
+    }
+    let rejected = world.state.rejected.clone();
+    let mixed = edit::want(world, mixed, format!("undo of {}", failed.number), now);
+    world.state.rejected = rejected;
+    mixed
+}

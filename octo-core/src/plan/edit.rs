@@ -1,0 +1,396 @@
+//! All that commands do: they edit the goal. What follows from it is the planner's to say.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use super::snapshot::Seen;
+use super::world::{World, stopped_by};
+use crate::model::{JobPolicy, Moment, Restart};
+use crate::operator::State;
+use crate::revision::entry::Entry;
+use crate::revision::{Revision, order};
+use crate::state::DeploymentState;
+use crate::state::goal::{Change, ChangeKind, Goal, OnFailure, Origins, Phase, RestartCause, Run, ServiceGoal};
+use crate::state::history::{Outcome, RevisionSummary};
+use crate::state::receipts::{KnownSecret, Receipts};
+use crate::{Error, Result, Timestamp};
+
+const HISTORY: u32 = 20;
+
+/// A request to go to a revision.
+pub(crate) struct Deploy {
+    pub revision: Revision,
+    /// For the history.
+    pub cause: String,
+    pub kind: ChangeKind,
+    /// The services of the revision that it is about.
+    pub services: BTreeSet<String>,
+    /// The services that are to go.
+    pub dropped: BTreeSet<String>,
+    /// A person's `start`, after which all of `services` run. Others leave alone what was stopped by hand.
+    pub starts_all: bool,
+    pub on_failure: OnFailure,
+    /// Set if the revision comes from files.
+    pub origins: Option<Origins>,
+}
+
+pub(crate) fn deploy(world: &mut World, request: Deploy, now: Timestamp) {
+    let Deploy { revision, cause, kind, mut services, dropped, starts_all, on_failure, origins } = request;
+    let earlier_origins = origins_to_return_to(world);
+    let last_has_failed = world.state.rejected.is_some();
+    let before = world.wanted().or(world.revisions.values().next_back()).cloned();
+    world.state.scale = revision.scale.clone();
+    world.state.origins = origins.unwrap_or_else(|| world.state.origins.clone());
+    let revision = want(world, revision, cause, now);
+    if !starts_all && kind == ChangeKind::Update && !last_has_failed {
+        services.retain(|name| !has_ended_for_good(world, name));
+    }
+    for (name, service) in &mut world.state.goal.services {
+        service.dropped &= !revision.entries.contains_key(name);
+    }
+    for entry in services.iter().filter_map(|name| revision.entries.get(name)) {
+        take_stock(world, entry, before.as_deref());
+        let service = world.state.goal.service_mut(&entry.name);
+        if starts_all {
+            service.exposed = None;
+        }
+        if starts_all || !matches!(service.run, Run::Stopped | Run::Removed) {
+            service.run = Run::Running;
+        }
+        if starts_all && entry.service.octocompose.job == Some(JobPolicy::Always) {
+            mark_restart(world, entry, &RestartCause::EveryStart, |seen| seen.unit.has_ended());
+        }
+    }
+    services.extend(dropped.iter().cloned());
+    if let ChangeKind::Rollback { to } = kind {
+        go_back(world, &services, to);
+    }
+    begin(world, Change { kind, services, on_failure, earlier_origins });
+    for name in &dropped {
+        world.state.goal.service_mut(name).dropped = true;
+    }
+}
+
+/// Files that fail have taken nothing over. An unfinished change may have recorded them already.
+fn origins_to_return_to(world: &World) -> Origins {
+    if let Some(change) = world.state.goal.change() {
+        return change.earlier_origins.clone();
+    }
+    let mut origins = world.state.origins.clone();
+    let last_proven = world.state.goal.services.values().filter_map(|service| service.proven).max();
+    if last_proven != world.state.goal.revision
+        && let Some(proven) = last_proven.and_then(|number| world.revisions.get(&number))
+    {
+        origins.origin.clone_from(&proven.origin);
+    }
+    origins
+}
+
+/// Makes `revision` the wanted one. The same input again goes on with its revision, unless that failed.
+pub(super) fn want(world: &mut World, mut revision: Revision, cause: String, now: Timestamp) -> Arc<Revision> {
+    let fingerprint = revision.fingerprint();
+    let state = &mut world.state;
+    let goes_on = |summary: &&RevisionSummary| {
+        summary.fingerprint == fingerprint && !matches!(summary.outcome, Outcome::Failed | Outcome::RolledBack)
+    };
+    let resumed = state.goal.revision.and_then(|number| state.summary(number)).filter(goes_on).map(|it| it.revision);
+    revision.number = resumed.unwrap_or(state.revisions.last().map_or(0, |last| last.revision) + 1);
+    state.goal.revision = Some(revision.number);
+    if resumed.is_none() {
+        let versions = revision.stack.charts.iter().filter_map(|it| Some((it.include.clone(), it.version.clone()?)));
+        let summary =
+            RevisionSummary { revision: revision.number, time: now, cause, fingerprint, ..Default::default() };
+        state.revisions.push(RevisionSummary { versions: versions.collect(), ..summary });
+        state.rejected = None;
+        prune_history(state, &revision);
+    }
+    // A value may have moved into a variable, and must be hidden from now on.
+    let is_stored = |stored: &Arc<Revision>| resumed.is_some() && stored.from_variables == revision.from_variables;
+    if !world.revisions.get(&revision.number).is_some_and(is_stored) {
+        world.unsaved.insert(revision.number);
+    }
+    let revision = Arc::new(revision);
+    world.revisions.insert(revision.number, revision.clone());
+    revision
+}
+
+fn prune_history(state: &mut DeploymentState, latest: &Revision) {
+    let limit = latest.stack.octoctl.engine.history.unwrap_or(HISTORY).max(1);
+    let mut needed: BTreeSet<u32> = state.goal.services.values().filter_map(|service| service.proven).collect();
+    needed.extend(state.revisions.iter().rfind(|it| it.outcome == Outcome::Good).map(|it| it.revision));
+    // Going back must still know of these.
+    needed.extend(state.unproven_irreversible().map(|(revision, _)| revision));
+    state.revisions.retain(|it| it.revision.saturating_add(limit) > latest.number || needed.contains(&it.revision));
+    let kept: BTreeSet<u32> = state.revisions.iter().map(|summary| summary.revision).collect();
+    state.content.retain(|revision, _| kept.contains(revision));
+    let oldest = kept.first().copied().unwrap_or_default();
+    for receipts in state.receipts.values_mut() {
+        let out_of_reach = receipts.versions.iter().skip(1).take_while(|next| next.revision <= oldest).count();
+        receipts.versions.drain(..out_of_reach);
+    }
+}
+
+/// Whether the service is unchanged, and has ended as its own policy allows.
+fn has_ended_for_good(world: &World, name: &str) -> bool {
+    let Some(entry) = world.entry(name).filter(|entry| !entry.is_job() && world.is_proven(name)) else { return false };
+    let has_ended = |seen: &Seen| seen.is_of(entry) && seen.unit.has_ended() && !seen.was_stopped();
+    let may_end = matches!(entry.service.restart_policy(), Restart::No | Restart::OnFailure(_));
+    may_end && world.snapshot.has_members(name) && world.snapshot.members(name).all(has_ended)
+}
+
+/// Notes how the service is before the change touches it, where its receipts don't tell.
+fn take_stock(world: &mut World, entry: &Entry, before: Option<&Revision>) {
+    let name = &entry.name;
+    let number = world.state.goal.revision.unwrap_or_default();
+    let earlier = world.proven(name).or(before.and_then(|before| before.entries.get(name))).cloned();
+    let has_run = |seen: &Seen| seen.is_of(entry) && seen.unit.instances.iter().any(|it| it.state != State::Pending);
+    // With the state lost, a unit that has run is the only proof that its steps have.
+    if !world.state.goal.services.contains_key(name) && world.snapshot.members(name).any(has_run) {
+        let receipts = world.state.receipts_mut(name);
+        receipts.adopt(entry, number);
+        receipts.joined =
+            entry.joins().map(|(key, provider, steps)| (key.clone(), entry.join_hash(provider, steps))).collect();
+    }
+    let foreign = world.snapshot.members(name).filter(|seen| seen.unit.foreign && !seen.unit.has_ended());
+    world.state.goal.service_mut(name).displaced.extend(foreign.map(|seen| seen.name().clone()));
+
+    let mut receipts = world.state.receipts(name).clone();
+    // The replicas that a service begins with need no action to join.
+    let founders = earlier.as_deref().filter(|_| world.snapshot.has_live_member(name)).unwrap_or(entry).replicas();
+    receipts.members =
+        entry.has_membership().then(|| receipts.members.take().unwrap_or_else(|| (0..founders).collect()));
+    let has_rotate_actions = entry.actions_on(Moment::Rotate).next().is_some();
+    receipts.secrets.retain(|key, _| has_rotate_actions && entry.secrets.contains_key(key));
+    // An answer to a prompt is never stored, so its old value couldn't be given.
+    for (key, own) in entry.secrets.iter().filter(|(key, _)| has_rotate_actions && !key.starts_with('$')) {
+        let value = earlier.as_ref().and_then(|earlier| earlier.secrets.get(key)).unwrap_or(own).clone();
+        receipts.secrets.entry(key.clone()).or_insert(KnownSecret { value, attempted: None });
+    }
+    if receipts != *world.state.receipts(name) {
+        *world.state.receipts_mut(name) = receipts;
+    }
+}
+
+/// Takes away the receipts that `services` got after revision `to`, of which the wanted one is a copy.
+fn go_back(world: &mut World, services: &BTreeSet<String>, to: u32) {
+    let was_good = world.state.summary(to).is_some_and(|summary| summary.outcome == Outcome::Good);
+    for name in services {
+        let entry = world.entry(name).cloned();
+        world.state.receipts.entry(name.clone()).and_modify(|receipts| receipts.go_back(entry.as_deref(), to));
+        // One that is stopped can't prove itself now, and has done so before.
+        if was_good && entry.is_some() && world.state.goal.is_stopped(name) {
+            world.state.goal.service_mut(name).proven = world.state.goal.revision;
+        }
+    }
+}
+
+/// Has those of the entry's present units start anew that `is_meant` accepts.
+fn mark_restart(world: &mut World, entry: &Entry, cause: &RestartCause, is_meant: impl Fn(&Seen) -> bool) {
+    let meant = world.snapshot.members(&entry.name).filter(|seen| seen.is_of(entry) && is_meant(seen));
+    let restarts = &mut world.state.goal.service_mut(&entry.name).restarts;
+    restarts.extend(meant.map(|seen| (seen.name().clone(), cause.clone())));
+    if entry.is_job() && world.state.receipts(&entry.name).has_completed(entry) {
+        let number = world.state.goal.revision.unwrap_or_default();
+        world.state.receipts_mut(&entry.name).version_mut(entry, number).completed = false;
+    }
+}
+
+/// Makes `change` the one under way, with the services that it draws in.
+pub(super) fn begin(world: &mut World, mut change: Change) {
+    let drawn_in = drawn_in(world, &change.services);
+    change.services.extend(drawn_in);
+    // What an interrupted change hasn't proven is not to be finished by a control loop, which would not roll it back.
+    if let Phase::Changing(earlier) = std::mem::take(&mut world.state.goal.phase) {
+        for name in earlier.services.difference(&change.services) {
+            if !world.is_proven(name) && !matches!(earlier.kind, ChangeKind::Revert { .. }) {
+                pause(world, name);
+            }
+        }
+    }
+    for name in &change.services {
+        world.state.goal.service_mut(name);
+    }
+    mark_followers(world, &change.services);
+    world.orders.scope.iter_mut().for_each(|scope| scope.clone_from(&change.services));
+    world.state.goal.phase = Phase::Changing(change);
+}
+
+pub(super) fn pause(world: &mut World, name: &str) {
+    let service = world.state.goal.service_mut(name);
+    service.dropped = false;
+    if service.run == Run::Running {
+        service.run = Run::Paused;
+    }
+}
+
+/// The services that `services` stop for a migration, or whose network they own.
+fn drawn_in(world: &World, services: &BTreeSet<String>) -> Vec<String> {
+    let entries = || world.wanted().into_iter().flat_map(|revision| revision.entries.values());
+    let migrating =
+        entries().filter(|it| services.contains(&it.name) && world.state.receipts(&it.name).due_init(it).is_some());
+    let stopped = migrating.flat_map(|entry| stopped_by(entry, usize::MAX));
+    let running = services.iter().filter_map(|name| world.state.receipts(name).running.as_ref());
+    let sharing = entries().filter(|entry| entry.service.network_owner().is_some_and(|owner| services.contains(owner)));
+    let all = stopped.chain(running.flat_map(|running| &running.stops)).chain(sharing.map(|entry| &entry.name));
+    all.filter(|name| world.snapshot.has_members(name)).cloned().collect()
+}
+
+/// Marks the running dependants with `restart: true` of each service that starts anew.
+fn mark_followers(world: &mut World, services: &BTreeSet<String>) {
+    let Some(revision) = world.wanted().cloned() else { return };
+    let follows_any = |entry: &&Arc<Entry>| entry.service.depends_on.values().any(|dependency| dependency.restart);
+    let followers =
+        revision.entries.values().filter(|it| services.contains(&it.name) && !it.is_job()).filter(follows_any);
+    for name in order::start_order(followers.map(|entry| (&entry.name, &entry.service))) {
+        let entry = &revision.entries[name];
+        let mut followed =
+            entry.service.depends_on.iter().filter(|(other, it)| it.restart && services.contains(*other));
+        if let Some((other, _)) = followed.find(|(other, _)| starts_anew(world, other))
+            && world.state.goal.service(name).restarts.is_empty()
+            && !world.state.goal.is_stopped(name)
+        {
+            mark_restart(world, entry, &RestartCause::Follows(other.clone()), |seen| !seen.unit.has_ended());
+        }
+    }
+}
+
+fn starts_anew(world: &World, name: &str) -> bool {
+    let Some(entry) = world.entry(name).filter(|it| !it.is_job() && !world.state.goal.is_stopped(name)) else {
+        return false;
+    };
+    let members = || world.snapshot.members(name);
+    let is_taken_over = |old: &Seen| {
+        members().any(|new| {
+            new.is_of(entry) && !new.unit.has_ended() && new.unit.identity.replica == old.unit.identity.replica
+        })
+    };
+    let is_replaced = |seen: &Seen| {
+        !seen.is_of(entry)
+            && seen.unit.identity.replica < entry.replicas()
+            && !(seen.unit.has_ended() && is_taken_over(seen))
+    };
+    !world.state.goal.service(name).restarts.is_empty() || members().any(is_replaced)
+}
+
+/// Has `named` start anew as they were last deployed. `services` also has those that they need, and their followers.
+pub(crate) fn restart(world: &mut World, named: &BTreeSet<String>, services: BTreeSet<String>) -> Result<()> {
+    let Some(revision) = world.wanted().cloned() else { return Ok(()) };
+    for entry in services.iter().filter_map(|name| revision.entries.get(name)) {
+        let name = &entry.name;
+        let is_named = named.contains(name);
+        if !is_named && world.state.goal.is_stopped(name) {
+            continue;
+        }
+        if world.state.receipts(name).due_init(entry).is_some() {
+            let message =
+                format!("{name} can't be restarted: its init steps for revision {} have not all run", revision.number);
+            return Err(Error::usage(message).with_hint("`octoctl start` runs them, and `octoctl rollback` goes back"));
+        }
+        let service = world.state.goal.service_mut(name);
+        service.run = Run::Running;
+        if is_named {
+            service.exposed = None;
+            mark_restart(world, entry, &RestartCause::Asked, |_| true);
+        }
+    }
+    begin_restart(world, services);
+    Ok(())
+}
+
+fn begin_restart(world: &mut World, services: BTreeSet<String>) {
+    let earlier_origins = world.state.origins.clone();
+    begin(world, Change { kind: ChangeKind::Restart, services, on_failure: OnFailure::Pause, earlier_origins });
+}
+
+/// Has all run that wasn't stopped by hand, as after a boot. Gives the services that stay down for their `init` steps.
+pub(crate) fn restore(world: &mut World) -> Vec<String> {
+    let Some(revision) = world.wanted().cloned() else { return vec![] };
+    let unfinished = world.state.goal.change().cloned();
+    let mut services = unfinished.as_ref().map(|change| change.services.clone()).unwrap_or_default();
+    let mut left = vec![];
+    for (name, entry) in &revision.entries {
+        if !matches!(world.state.goal.service(name).run, Run::Running | Run::Paused | Run::Suspended) {
+            continue;
+        }
+        // A migration that failed is not for a boot to try again.
+        let stays_down = !services.contains(name) && world.state.receipts(name).due_init(entry).is_some();
+        world.state.goal.service_mut(name).run = if stays_down { Run::Paused } else { Run::Running };
+        if stays_down {
+            left.push(name.clone());
+        } else {
+            services.insert(name.clone());
+        }
+    }
+    match unfinished {
+        Some(change) => begin(world, Change { services, ..change }),
+        None => begin_restart(world, services),
+    }
+    left
+}
+
+/// Has `services` stop, or go. A change that is unfinished stays so for the others.
+pub(crate) fn stop(world: &mut World, services: &BTreeSet<String>, run: Run) {
+    for name in services {
+        let was_stopped = world.state.goal.is_stopped(name);
+        let service = world.state.goal.service_mut(name);
+        service.restarts.clear();
+        // Neither a shutdown nor a `stop` undoes what a person has done before.
+        if run == Run::Removed || !was_stopped || matches!(service.run, Run::Suspended | Run::HandedBack) {
+            service.run = run;
+        }
+        if run == Run::Removed {
+            world.state.receipts.entry(name.clone()).and_modify(Receipts::forget_units);
+        }
+    }
+    world.orders.scope = Some(services.clone());
+}
+
+/// Nothing should run. What describes the data stays.
+pub(crate) fn forget_all(state: &mut DeploymentState) {
+    state.goal = Goal::default();
+    state.origins.orphans.clear();
+    state.receipts.values_mut().for_each(Receipts::forget_units);
+}
+
+/// `services` lose their data, so the steps that filled it are due again.
+pub(crate) fn forget_data(state: &mut DeploymentState, services: &BTreeSet<String>, last: Option<&Revision>) {
+    for name in services {
+        // A consumer's joins describe its provider's data, and not its own.
+        state.receipts.entry(name.clone()).and_modify(|receipts| {
+            *receipts = Receipts { joined: std::mem::take(&mut receipts.joined), ..Receipts::default() };
+        });
+    }
+    for entry in last.iter().flat_map(|revision| revision.entries.values()) {
+        for (requirement, _, _) in entry.joins().filter(|(_, provider, _)| services.contains(*provider)) {
+            state.receipts_mut(&entry.name).joined.remove(requirement);
+        }
+    }
+}
+
+/// Writes off the services of a target that is gone for good, and gives them. Nothing is asked of it.
+pub(crate) fn forget_target(world: &mut World, target: &str) -> Vec<String> {
+    let is_there = |entry: &Arc<Entry>| entry.target() == target;
+    let mut forgotten = vec![];
+    for name in Vec::from_iter(world.state.goal.services.keys().cloned()) {
+        let stays_there = world.last_entry(&name).is_some_and(is_there);
+        if !stays_there && !world.proven(&name).is_some_and(is_there) {
+            continue;
+        }
+        let service = world.state.goal.service_mut(&name);
+        service.proven = None;
+        if stays_there {
+            *service = ServiceGoal { run: Run::Removed, ..ServiceGoal::default() };
+            forgotten.push(name);
+        }
+    }
+    let last = world.wanted().cloned();
+    forget_data(&mut world.state, &forgotten.iter().cloned().collect(), last.as_deref());
+    forgotten
+}
+
+/// Goes on with the change that is under way.
+pub(crate) fn resume(world: &mut World) {
+    if let Some(change) = world.state.goal.change().cloned() {
+        begin(world, change);
+    }
+}

@@ -1,0 +1,241 @@
+//! How the services of one goal bear on each other. It is worked out once, so that each decision is a few look-ups.
+
+use std::collections::{BTreeMap, BTreeSet};
+
+use super::snapshot::Seen;
+use super::world::{World, stopped_by};
+use crate::model::{Condition, Map, Port};
+use crate::revision::entry::Entry;
+use crate::revision::order;
+
+/// Something that one unit holds at a time.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+enum Resource {
+    /// A port of this host, or of the named target's.
+    Port(Option<String>, u16),
+    Address(String, String),
+    ContainerName(String, String),
+    Volume(String, String),
+}
+
+/// One service's ties. Each list names only services that the driver covers, unless it says otherwise.
+#[derive(Debug, Default)]
+pub(crate) struct Node {
+    /// Its place in the order of starting.
+    pub position: usize,
+    pub dependencies: Vec<String>,
+    /// Some dependant needs it ready, and not only started.
+    pub is_awaited: bool,
+    /// It has dependants, and each has `required: false`.
+    pub is_optional: bool,
+    /// The dependants that go down too, and first.
+    pub stops_after: Vec<String>,
+    /// The services, covered or not, with an `init` step that stops it.
+    pub stoppers: Vec<String>,
+    /// Those of them whose steps it can wait for before it starts, as they don't need it.
+    pub migrates_after: Vec<String>,
+    /// The services whose old units hold something that it needs.
+    pub givers: Vec<String>,
+    /// The services that need something that its old units hold.
+    pub takers: Vec<String>,
+    /// The ports that its front must give up for those.
+    pub contested_ports: BTreeSet<u16>,
+    /// The services that must be told of a secret before it is replaced.
+    pub rotators: Vec<String>,
+}
+
+#[derive(Debug, Default)]
+pub(crate) struct Graph {
+    pub nodes: Map<Node>,
+    /// For any service, the covered ones whose plan reads it.
+    readers: Map<BTreeSet<String>>,
+}
+
+impl Graph {
+    pub fn new(world: &World) -> Self {
+        let mut graph = Self::default();
+        graph.order(world);
+        graph.add_dependencies(world);
+        graph.add_stop_order(world);
+        graph.add_migrations(world);
+        graph.add_handovers(world);
+        graph.add_rotations(world);
+        graph
+    }
+
+    pub fn readers(&self, name: &str) -> impl Iterator<Item = &String> {
+        self.readers.get(name).into_iter().flatten()
+    }
+
+    /// Adds `other` to one of the lists of `name`.
+    fn tie(&mut self, name: &str, other: &str, list: fn(&mut Node) -> &mut Vec<String>) {
+        let Some(list) = self.nodes.get_mut(name).map(list) else { return };
+        if list.last().is_none_or(|last| last != other) {
+            list.push(other.to_owned());
+        }
+        self.reads(name, other);
+    }
+
+    fn reads(&mut self, name: &str, other: &str) {
+        self.readers.entry(other.to_owned()).or_default().insert(name.to_owned());
+    }
+
+    fn order(&mut self, world: &World) {
+        let wanted = world.wanted().into_iter().flat_map(|revision| revision.entries.keys());
+        let known: BTreeSet<&String> = wanted.chain(world.state.goal.services.keys()).collect();
+        let entries = known.iter().filter_map(|name| Some((*name, &world.last_entry(name)?.service)));
+        let unknown = known.iter().filter(|name| world.last_entry(name).is_none()).map(|name| name.as_str());
+        let is_covered = |name: &str| world.orders.scope.as_ref().is_none_or(|scope| scope.contains(name));
+        for (position, name) in order::start_order(entries).into_iter().chain(unknown).enumerate() {
+            if is_covered(name) {
+                self.nodes.insert(name.to_owned(), Node { position, ..Node::default() });
+            }
+        }
+    }
+
+    /// Entries of two revisions can form a cycle that neither had. Waiting only for earlier services breaks it.
+    fn is_before(&self, one: &str, other: &str) -> bool {
+        self.nodes.get(one).zip(self.nodes.get(other)).is_some_and(|(one, other)| one.position < other.position)
+    }
+
+    fn add_dependencies(&mut self, world: &World) {
+        let mut required = BTreeSet::new();
+        for entry in world.wanted().into_iter().flat_map(|revision| revision.entries.values()) {
+            for (other, dependency) in &entry.service.depends_on {
+                if !self.is_before(other, &entry.name) {
+                    continue;
+                }
+                self.tie(&entry.name, other, |node| &mut node.dependencies);
+                if dependency.required != Some(false) {
+                    required.insert(other);
+                }
+                if let Some(node) = self.nodes.get_mut(other) {
+                    node.is_awaited |= dependency.condition.unwrap_or_default() != Condition::Started;
+                    node.is_optional = !required.contains(other);
+                }
+            }
+        }
+    }
+
+    fn add_stop_order(&mut self, world: &World) {
+        let goes_down = |name: &&String| world.state.goal.is_stopped(name) || world.state.goal.service(name).dropped;
+        let going: BTreeSet<String> = self.nodes.keys().filter(goes_down).cloned().collect();
+        for name in &going {
+            // A dependency that stays up still orders those on both sides of it.
+            let beyond = |other: &str| {
+                let entry = world.last_entry(other).filter(|_| other == name || !going.contains(other));
+                entry.into_iter().flat_map(|entry| entry.service.depends_on.keys().cloned())
+            };
+            for dependency in order::closure([name.clone()], beyond) {
+                if going.contains(&dependency) && self.is_before(&dependency, name) {
+                    self.tie(&dependency, name, |node| &mut node.stops_after);
+                }
+            }
+        }
+    }
+
+    fn add_migrations(&mut self, world: &World) {
+        for (name, receipts) in &world.state.receipts {
+            for stopped in receipts.running.iter().flat_map(|running| &running.stops) {
+                self.tie(stopped, name, |node| &mut node.stoppers);
+            }
+        }
+        let entries = world.wanted().into_iter().flat_map(|revision| revision.entries.values());
+        for entry in entries.filter(|entry| world.state.receipts(&entry.name).due_init(entry).is_some()) {
+            let stops: BTreeSet<&String> = stopped_by(entry, usize::MAX).filter(|name| **name != entry.name).collect();
+            for stopped in stops {
+                self.tie(stopped, &entry.name, |node| &mut node.stoppers);
+                if self.nodes.contains_key(&entry.name) {
+                    self.reads(&entry.name, stopped);
+                    if !self.needed_for_init(world, entry).contains(stopped) {
+                        self.tie(stopped, &entry.name, |node| &mut node.migrates_after);
+                    }
+                }
+            }
+        }
+    }
+
+    /// All services that must be up, at some time, before the entry's last `init` step can run.
+    fn needed_for_init(&self, world: &World, entry: &Entry) -> BTreeSet<String> {
+        let first = world.state.receipts(&entry.name).due_init(entry).unwrap_or_default();
+        let waits = |name: &str| {
+            let node = self.nodes.get(name);
+            node.into_iter().flat_map(|node| node.dependencies.iter().chain(&node.migrates_after)).cloned()
+        };
+        let dependencies = self.nodes[&entry.name].dependencies.iter();
+        let running = dependencies.filter(|name| !stopped_by(entry, first).any(|stopped| stopped == *name)).cloned();
+        order::closure(running.chain(entry.joins().map(|(_, provider, _)| provider.to_owned())), waits)
+    }
+
+    fn add_handovers(&mut self, world: &World) {
+        let mut givers: BTreeMap<Resource, Vec<String>> = BTreeMap::new();
+        for name in self.nodes.keys() {
+            for resource in given_up_by(world, name) {
+                givers.entry(resource).or_default().push(name.clone());
+            }
+        }
+        let takers: Vec<String> = self.nodes.keys().filter(|_| !givers.is_empty()).cloned().collect();
+        for taker in &takers {
+            for resource in world.entry(taker).into_iter().flat_map(|entry| needed_by(world, entry)) {
+                for giver in givers.get(&resource).into_iter().flatten() {
+                    self.tie(taker, giver, |node| &mut node.givers);
+                    self.tie(giver, taker, |node| &mut node.takers);
+                    if let (Resource::Port(None, port), Some(node)) = (&resource, self.nodes.get_mut(giver)) {
+                        node.contested_ports.insert(*port);
+                    }
+                }
+            }
+        }
+    }
+
+    fn add_rotations(&mut self, world: &World) {
+        let Some(revision) = world.wanted() else { return };
+        for keeper in revision.entries.values() {
+            let receipts = world.state.receipts(&keeper.name);
+            for rotation in receipts.due_rotations(keeper) {
+                for user in revision.entries.values().filter(|user| user.secrets.contains_key(&rotation.secret)) {
+                    if user.name != keeper.name && self.nodes.contains_key(&keeper.name) {
+                        self.tie(&user.name, &keeper.name, |node| &mut node.rotators);
+                    }
+                }
+            }
+        }
+    }
+}
+
+/// What the service's front and its units of other versions hold, and its wanted version doesn't need.
+fn given_up_by(world: &World, name: &str) -> BTreeSet<Resource> {
+    let wanted = world.entry(name);
+    let mut held: BTreeSet<_> = world.routing(name).ports.iter().map(|it| Resource::Port(None, it.port)).collect();
+    let is_old = |seen: &&Seen| seen.has_processes() && wanted.is_none_or(|entry| !seen.is_of(entry));
+    for seen in world.snapshot.members(name).filter(is_old) {
+        held.extend(world.owner(seen).into_iter().flat_map(|(_, entry)| needed_by(world, entry)));
+        held.extend(seen.held_ports().filter_map(|port| port_on(world, &seen.target, port)));
+        held.extend(seen.unit.volumes.iter().map(|volume| Resource::Volume(seen.target.clone(), volume.clone())));
+    }
+    if let Some(entry) = wanted.filter(|entry| !held.is_empty() && entry.replicas() > 0) {
+        held = &held - &needed_by(world, entry);
+    }
+    held
+}
+
+fn needed_by(world: &World, entry: &Entry) -> BTreeSet<Resource> {
+    let place = || entry.target().to_owned();
+    let Some(target) = world.targets.get(entry.target()) else { return BTreeSet::new() };
+    let service = &entry.service;
+    let listened = entry.member(target, 0).listen.into_values();
+    let ports = listened.chain(service.ports.iter().filter_map(Port::fixed));
+    let mut needed: BTreeSet<Resource> = ports.filter_map(|port| port_on(world, entry.target(), port)).collect();
+    let addresses = service.networks.values().flatten().flat_map(|it| it.ipv4_address.iter().chain(&it.ipv6_address));
+    needed.extend(addresses.map(|address| Resource::Address(place(), address.clone())));
+    needed.extend(service.container_name.clone().map(|name| Resource::ContainerName(place(), name)));
+    needed.extend(entry.single_writer_volumes().map(|volume| Resource::Volume(place(), target.volume_name(volume))));
+    needed
+}
+
+/// A workload's ports are its own.
+fn port_on(world: &World, name: &str, port: u16) -> Option<Resource> {
+    let target = world.targets.get(name).filter(|target| !target.has_workloads())?;
+    let is_here = target.placement.layout.is_host() || target.placement.capabilities.front;
+    Some(Resource::Port((!is_here).then(|| name.to_owned()), port))
+}

@@ -1,0 +1,30 @@
+//! Decides what happens next, from a goal, receipts and what is observed. Nothing here has an effect or reads a clock.
+//!
+//! [`edit`] is how commands change the goal. [`service::plan`] gives one service's next steps, and an
+//! [`Agenda`](agenda::Agenda) says whose turn it is. [`conclude`] ends a change, and [`preview`] plays one through.
+
+pub(crate) mod agenda;
+pub(crate) mod conclude;
+pub(crate) mod edit;
+mod gates;
+mod graph;
+pub(crate) mod overlap;
+mod planner;
+pub(crate) mod preview;
+pub(crate) mod progress;
+pub(crate) mod provenance;
+pub(crate) mod readiness;
+pub(crate) mod reason;
+mod replicas;
+pub(crate) mod report;
+mod routes;
+pub(crate) mod service;
+pub(crate) mod snapshot;
+pub(crate) mod step;
+mod teardown;
+#[cfg(test)]
+mod tests;
+mod units;
+mod workload;
+pub(crate) mod world;
+pub(crate) mod writers;

@@ -1,0 +1,213 @@
+//! One service of a revision.
+
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use super::content::PinnedFile;
+use super::hash::{digest, keys_in};
+use super::health::{COMPOSES, HealthCheck};
+use crate::model::{
+    Action, ActionPlace, DeployMode, Healthcheck, Map, Moment, Network, Protocol, Service, Span, Step, Volume,
+    WorkloadKind, is_default,
+};
+use crate::operator::target::Target;
+use crate::operator::{Identity, Prepared, Role, Unit};
+use crate::plugin::Installed;
+
+/// All that one service's units are built from.
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
+#[serde(default)]
+pub(crate) struct Entry {
+    pub name: String,
+    pub service: Service,
+    /// The unit's hash: one for all replicas, or one for each if templates tell them apart.
+    pub hashes: Vec<String>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub files: Vec<PinnedFile>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub volumes: Map<Volume>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub networks: Map<Network>,
+    /// The fingerprint of each secret and prompt that it uses. A prompt's key is `$VAR`.
+    #[serde(skip_serializing_if = "is_default")]
+    pub secrets: Map<String>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub external_secrets: Map<String>,
+    /// The provider's `joined` steps for each of its requirements.
+    #[serde(skip_serializing_if = "is_default")]
+    pub joined: Map<Vec<Step>>,
+    #[serde(skip_serializing_if = "is_default")]
+    pub prepared: Prepared,
+    /// Its binary from `repos`.
+    #[serde(skip_serializing_if = "is_default")]
+    pub program: Option<Installed>,
+    /// A hash of each of its `inputs`, and of each bound path that its operator copies.
+    #[serde(skip_serializing_if = "is_default")]
+    pub inputs: Map<String>,
+    /// The indexes of the health checks that its backend runs.
+    #[serde(skip_serializing_if = "is_default")]
+    pub backend_checks: Vec<usize>,
+    /// How often it was replaced by force.
+    #[serde(skip_serializing_if = "is_default")]
+    pub generation: u32,
+    /// `hashes` were made when other operators' options still counted, and are kept while the service is the same.
+    #[serde(skip_serializing_if = "is_default")]
+    pub has_earlier_hashes: bool,
+    /// What can't be pinned without changing something. Only a plan has any.
+    #[serde(skip)]
+    pub pending: Vec<String>,
+}
+
+impl Entry {
+    /// Its key in the deployment's targets.
+    pub fn target(&self) -> &str {
+        self.service.octocompose.target.as_deref().unwrap_or_default()
+    }
+
+    pub fn is_job(&self) -> bool {
+        self.service.octocompose.job.is_some()
+    }
+
+    /// How many replicas should exist.
+    pub fn replicas(&self) -> u32 {
+        if self.service.octocompose.external { 0 } else { self.service.replicas() }
+    }
+
+    /// The named volumes that it writes to and that have one writer at a time, by key.
+    pub fn single_writer_volumes(&self) -> impl Iterator<Item = (&String, &Volume)> {
+        self.service.single_writer_volumes(&self.volumes)
+    }
+
+    pub fn hash(&self, replica: u32) -> &str {
+        self.hashes.get(replica as usize).or(self.hashes.last()).map_or("", String::as_str)
+    }
+
+    /// Whether the backend decides how many instances there are.
+    pub fn is_on_every_node(&self, target: &Target) -> bool {
+        target.has_workloads()
+            && (self.service.deploy.mode == Some(DeployMode::Global)
+                || self.service.octocompose.kubernetes.kind == Some(WorkloadKind::DaemonSet))
+    }
+
+    pub fn join_hash(&self, provider: &str, steps: &[Step]) -> String {
+        let secrets: Vec<_> = keys_in(&steps).iter().map(|key| self.secrets.get(key)).collect();
+        digest(&(provider, steps, secrets))
+    }
+
+    pub fn actions_on(&self, moment: Moment) -> impl Iterator<Item = &String> {
+        self.service
+            .octocompose
+            .actions
+            .iter()
+            .filter(move |(_, action)| action.on.contains(&moment))
+            .map(|(name, _)| name)
+    }
+
+    pub fn health_checks(&self) -> Vec<HealthCheck> {
+        if self.is_job() {
+            return vec![];
+        }
+        let own = self.service.octocompose.health.iter().enumerate().map(|(index, step)| HealthCheck {
+            interval: Span::or_seconds(step.interval, 10),
+            start_period: Duration::ZERO,
+            passes: step.success_threshold.unwrap_or(1).max(1),
+            failures: step.failure_threshold.unwrap_or(3).max(1),
+            is_composes: false,
+            by_backend: self.backend_checks.contains(&index),
+            timeout: Span::or_seconds(step.timeout, 10),
+            step: step.clone(),
+        });
+        self.composes_check().into_iter().chain(own).collect()
+    }
+
+    /// The service's `healthcheck` over its image's.
+    pub fn composes_check(&self) -> Option<HealthCheck> {
+        let (own, image) = (self.service.healthcheck.as_ref(), self.prepared.healthcheck.as_ref());
+        let layers = || own.into_iter().chain(image);
+        let args = layers().find(|check| check.disable || !check.test.is_empty())?.command()?;
+        let span = |field: fn(&Healthcheck) -> Option<Span>, default| {
+            Span::or_seconds(layers().filter_map(field).find(|span| !span.0.is_zero()), default)
+        };
+        Some(HealthCheck {
+            interval: span(|check| check.interval, 30),
+            start_period: span(|check| check.start_period, 0),
+            passes: 1,
+            failures: layers().filter_map(|check| check.retries).find(|retries| *retries > 0).unwrap_or(3),
+            is_composes: true,
+            by_backend: self.backend_checks.contains(&COMPOSES),
+            timeout: span(|check| check.timeout, 30),
+            step: Step { tool: "healthcheck".into(), args, ..Step::default() },
+        })
+    }
+
+    /// Whether `unit`, on `target`, is one of its wanted units, in this version.
+    pub fn wants(&self, target: &str, unit: &Unit) -> bool {
+        let identity = &unit.identity;
+        target == self.target()
+            && !unit.foreign
+            && identity.hash == self.hash(identity.replica)
+            && identity.replica < self.replicas().max(1)
+    }
+
+    /// The identity of a replica or the workload, listening where it would without a front.
+    pub fn member(&self, target: &Target, replica: u32) -> Identity {
+        let hash = self.hash(replica);
+        let name = if target.has_workloads() {
+            self.name.clone()
+        } else {
+            format!("{}-{}-{}", self.name, replica + 1, &hash[..hash.len().min(8)])
+        };
+        let ports = self.service.container_ports().into_iter();
+        let ports = ports.filter(|(_, protocol)| *protocol == Protocol::Tcp && target.placement.layout.is_host());
+        Identity {
+            name,
+            service: self.name.clone(),
+            role: if self.is_job() { Role::Job } else { Role::Service },
+            replica,
+            hash: hash.to_owned(),
+            listen: ports.map(|(port, _)| (port, target.placement.service_port(&self.service, port))).collect(),
+        }
+    }
+
+    /// The name of the unit in which its `init` step of this index runs.
+    pub fn init_unit(&self, index: usize) -> String {
+        format!("{}-init-{}-{}", self.name, index + 1, &self.hash(0)[..8])
+    }
+
+    /// The actions whose schedule its backend keeps, so that the agent must not, each with the unit that does it.
+    pub fn backend_schedules(&self, target: &Target) -> Vec<(&String, Identity)> {
+        let is_kept = |action: &Action| {
+            let is_unit = action.tool.is_none() && action.place == ActionPlace::Unit;
+            is_unit && action.schedule.is_some() && target.placement.capabilities.schedules
+        };
+        let unit = |name: &String, action: &Action| Identity {
+            name: format!("{}-{name}", self.name),
+            role: Role::Schedule,
+            hash: digest(&(self.hash(0), action, &self.secrets)),
+            ..self.member(target, 0)
+        };
+        let kept = self.service.octocompose.actions.iter().filter(|(_, action)| is_kept(action));
+        kept.map(|(name, action)| (name, unit(name, action))).collect()
+    }
+
+    /// Its requirements that have `joined` steps, each with its provider and those steps.
+    pub fn joins(&self) -> impl Iterator<Item = (&String, &str, &[Step])> {
+        self.joined.iter().filter_map(|(requirement, steps)| {
+            let provider = self.service.octocompose.requires.get(requirement)?.from.as_deref()?;
+            Some((requirement, provider, steps.as_slice()))
+        })
+    }
+
+    /// Whether its replicas join and leave through actions.
+    pub fn has_membership(&self) -> bool {
+        !self.is_job()
+            && self.actions_on(Moment::AfterJoin).chain(self.actions_on(Moment::BeforeLeave)).next().is_some()
+    }
+
+    /// The service whose network it loses whenever that one's container starts anew.
+    pub fn borrowed_network(&self, target: &Target) -> Option<&str> {
+        let can = &target.placement.capabilities;
+        self.service.network_owner().filter(|_| can.images && !can.sidecars && !self.is_job())
+    }
+}

@@ -1,0 +1,85 @@
+//! The record of revisions and of the runs of actions.
+
+use serde::{Deserialize, Serialize};
+
+use crate::Timestamp;
+use crate::model::{Map, report, words};
+
+report! {
+    /// One revision in the history.
+    pub struct RevisionSummary {
+        /// Counted from 1.
+        revision: u32,
+        /// When its change began.
+        time: Timestamp,
+        /// How its change ended.
+        outcome: Outcome,
+        /// What asked for it, such as `start` or `rollback to 3`.
+        cause: String,
+        /// The services that it changed.
+        changed: Vec<String>,
+        /// The `init` steps that were begun for it.
+        migrations: Vec<Migration>,
+        /// The version of each remote include that has one.
+        versions: Map<String>,
+        /// Why it failed.
+        error: Option<String>,
+        /// Equal for two revisions exactly when they hold the same.
+        fingerprint: String,
+    }
+
+    /// An `init` step that was begun.
+    pub struct Migration {
+        /// Its service.
+        service: String,
+        /// The tool and its arguments, for a person.
+        step: String,
+        /// Whether a rollback past it needs force.
+        irreversible: bool,
+    }
+
+    /// One run of an action.
+    pub struct ActionRun {
+        /// When it began.
+        time: Timestamp,
+        /// Its service.
+        service: String,
+        /// Its name.
+        action: String,
+        /// What ran it: `user`, `schedule`, or a moment such as `before-upgrade`.
+        trigger: String,
+        /// Its parameters, with the defaults.
+        params: Map<String>,
+        /// 0 is success.
+        exit_code: i32,
+        /// The end of its output, with secrets masked.
+        output: String,
+    }
+}
+
+words! {
+    /// How a revision's change ended. One that is `unfinished` is under way, or was interrupted. One that is
+    /// `partial` succeeded, but has a version of some other service that has not been seen good.
+    pub enum Outcome {
+        Unfinished = "unfinished",
+        Good = "good",
+        Failed = "failed",
+        RolledBack = "rolled-back",
+        Partial = "partial",
+    }
+}
+
+/// The last runs of actions, under the key `actions`. They are apart because they run without the lock.
+#[derive(Debug, Default, Serialize, Deserialize)]
+pub(crate) struct ActionLog {
+    pub runs: Vec<ActionRun>,
+}
+
+/// Tells which of the revisions' migrations going back doesn't undo.
+pub(crate) fn stay_applied<'a>(summaries: impl IntoIterator<Item = &'a RevisionSummary>) -> Vec<String> {
+    let steps = summaries.into_iter().flat_map(|it| it.migrations.iter().map(|step| (it.revision, step)));
+    let note = |(revision, step): (u32, &Migration)| {
+        format!("the init step `{}` of {} ran for revision {revision}, and is not undone", step.step, step.service)
+    };
+    steps.map(note).collect()
+}
