@@ -54,7 +54,7 @@ pub(crate) fn check_host(site: &Site, transaction: &Transaction, world: &World, 
         // A file system that tells no size has none that could be checked.
         if disk.blocks() > 0 && free < needed {
             let message = format!(
-                "{} has {} KiB free, and this change needs {} KiB",
+                "there is no space for this change: {} has {} KiB free, and it needs {} KiB",
                 site.dir.display(),
                 free >> 10,
                 needed >> 10

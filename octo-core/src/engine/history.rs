@@ -97,6 +97,9 @@ async fn stage(
         on_failure: if options.no_rollback || irreversible.is_some() { OnFailure::Pause } else { OnFailure::Revert },
         origins: None,
     };
+    if options.force {
+        edit::void_since(&mut world.state, number);
+    }
     edit::deploy(world, request, now);
     Ok((number, notes))
 }

@@ -103,6 +103,9 @@ pub(crate) fn commit(world: &mut World, agenda: &Agenda) {
             summary.outcome = Outcome::Partial;
         }
     }
+    if is_whole {
+        world.state.voided.remove(&revision.number);
+    }
     // Only now is it true.
     if let ChangeKind::Revert { failed } = change.kind
         && let Some(summary) = world.state.summary_mut(failed).filter(|_| failed != revision.number)

@@ -123,6 +123,7 @@ fn prune_history(state: &mut DeploymentState, latest: &Revision) {
     state.revisions.retain(|it| it.revision.saturating_add(limit) > latest.number || needed.contains(&it.revision));
     let kept: BTreeSet<u32> = state.revisions.iter().map(|summary| summary.revision).collect();
     state.content.retain(|revision, _| kept.contains(revision));
+    state.voided.retain(|revision| kept.contains(revision));
     let oldest = kept.first().copied().unwrap_or_default();
     for receipts in state.receipts.values_mut() {
         let out_of_reach = receipts.versions.iter().skip(1).take_while(|next| next.revision <= oldest).count();
@@ -177,6 +178,10 @@ fn go_back(world: &mut World, services: &BTreeSet<String>, to: u32) {
     for name in services {
         let entry = world.entry(name).cloned();
         world.state.receipts.entry(name.clone()).and_modify(|receipts| receipts.go_back(entry.as_deref(), to));
+        // Going back undoes no step, so a good revision that is returned to finds its own still applied.
+        if let Some(entry) = entry.as_ref().filter(|_| was_good && !world.state.voided.contains(&to)) {
+            world.state.receipts_mut(name).vouch_for(entry, to);
+        }
         // One that is stopped can't prove itself now, and has done so before.
         if was_good && entry.is_some() && world.state.goal.is_stopped(name) {
             world.state.goal.service_mut(name).proven = world.state.goal.revision;
@@ -354,6 +359,7 @@ pub(crate) fn forget_all(state: &mut DeploymentState) {
 
 /// `services` lose their data, so the steps that filled it are due again.
 pub(crate) fn forget_data(state: &mut DeploymentState, services: &BTreeSet<String>, last: Option<&Revision>) {
+    state.voided.extend(state.revisions.iter().map(|summary| summary.revision));
     for name in services {
         // A consumer's joins describe its provider's data, and not its own.
         state.receipts.entry(name.clone()).and_modify(|receipts| {
@@ -393,4 +399,9 @@ pub(crate) fn resume(world: &mut World) {
     if let Some(change) = world.state.goal.change().cloned() {
         begin(world, change);
     }
+}
+
+/// The data is as it was in `revision`, so what later ones have done to it is due again.
+pub(crate) fn void_since(state: &mut DeploymentState, revision: u32) {
+    state.voided.extend(state.revisions.iter().map(|summary| summary.revision).filter(|later| *later > revision));
 }

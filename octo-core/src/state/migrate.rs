@@ -105,9 +105,7 @@ fn add_receipts(state: &mut DeploymentState, old: &Format1, kept: &BTreeMap<u32,
             let receipts = state.receipts_mut(&entry.name);
             receipts.hooks.clear();
             receipts.adopt(entry, revision.number);
-            if entry.is_job() {
-                receipts.version_mut(entry, revision.number).completed = true;
-            }
+            receipts.vouch_for(entry, revision.number);
         }
     }
     let current = old.current.and_then(|number| kept.get(&number));

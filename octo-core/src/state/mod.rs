@@ -36,6 +36,8 @@ pub(crate) struct DeploymentState {
     pub content: BTreeMap<u32, BTreeSet<String>>,
     /// The fingerprint of the input that failed last. A control loop doesn't try it again.
     pub rejected: Option<String>,
+    /// The revisions whose data is gone: restored to an earlier state for a forced rollback, or deleted.
+    pub voided: BTreeSet<u32>,
     pub scale: Map<Scale>,
     pub origins: Origins,
 }

@@ -125,6 +125,16 @@ impl Receipts {
         while self.versions.pop_if(is_later).is_some() {}
     }
 
+    /// Records `entry`'s `init` steps, and its run as a job, as done in `revision`.
+    pub fn vouch_for(&mut self, entry: &Entry, revision: u32) {
+        let steps = entry.service.octocompose.init.len();
+        if steps > 0 || entry.is_job() {
+            let version = self.version_mut(entry, revision);
+            version.steps = steps;
+            version.completed = entry.is_job();
+        }
+    }
+
     /// Records all of `entry`'s work as done, for units that are found running with no record of their start.
     pub fn adopt(&mut self, entry: &Entry, revision: u32) {
         let steps = entry.service.octocompose.init.len();

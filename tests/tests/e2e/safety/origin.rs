@@ -32,7 +32,7 @@ const OTHER: &str = r#"
 "#;
 
 /// Every command that changes something, in an order that works on [`OTHER`].
-const CHANGING: [&str; 20] = [
+const CHANGING: [&str; 21] = [
     "reconcile",
     "start",
     "start --force",
@@ -48,6 +48,7 @@ const CHANGING: [&str; 20] = [
     "pull",
     "upgrade",
     "autostart disable",
+    "forget elsewhere",
     "stop",
     "down",
     "down --volumes",
@@ -110,7 +111,7 @@ fn no_command_changes_what_it_was_not_given(backend: Backend) {
             command.wait()
         };
         // These may refuse, since they concern the whole deployment.
-        if !["rollback", "upgrade"].iter().any(|it| line.starts_with(it)) {
+        if !["rollback", "upgrade", "forget"].iter().any(|it| line.starts_with(it)) {
             outcome.ok();
         }
         assert_untouched(line);
