@@ -72,6 +72,11 @@ impl Snapshot {
         objects.filter(|object| !is_scheduled_run(object)).collect()
     }
 
+    /// The Jobs that `cron_job` has made, and that the cluster still keeps.
+    pub fn runs_of(&self, cron_job: &Value) -> impl Iterator<Item = &Value> {
+        self.all(Kind::Job).iter().filter(|job| job.is_owned_by(cron_job.uid()))
+    }
+
     pub fn workloads(&self) -> impl Iterator<Item = &Value> {
         Kind::WORKLOADS.iter().flat_map(|kind| self.all(*kind)).filter(|object| !is_scheduled_run(object))
     }

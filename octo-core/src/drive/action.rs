@@ -64,7 +64,7 @@ pub(crate) async fn run_scheduled(runner: &Runner, entry: &Entry, action: &str) 
         trigger: Trigger::Schedule,
         avoid: None,
     };
-    perform(&runner, request, Io::captured().0).await
+    perform(runner, request, Io::captured().0).await
 }
 
 /// Runs and records an action that a user has asked for.
@@ -102,7 +102,7 @@ pub(crate) async fn run_at_moment(
 ) -> Result<()> {
     let trigger = Trigger::Moment(moment);
     let run =
-        perform(&runner, ActionCall { entry, name, params: Map::new(), env, trigger, avoid }, Io::captured().0).await?;
+        perform(runner, ActionCall { entry, name, params: Map::new(), env, trigger, avoid }, Io::captured().0).await?;
     let failure = Error::failed(format!(
         "{}: the action `{name}` failed with status {} ({})",
         entry.name, run.exit_code, run.trigger
@@ -150,7 +150,7 @@ async fn perform(runner: &Runner, mut request: ActionCall<'_>, io: Io) -> Result
     let (stdout, passing_stdout) = masker.stream(io.stdout, hides_stdout);
     let (stderr, passing_stderr) = masker.stream(io.stderr, true);
     let io = Io { stdout: Box::pin(Tee(stdout, output.clone())), stderr: Box::pin(Tee(stderr, output.clone())), ..io };
-    let (ran, (), ()) = futures::join!(carry_out(&runner, action, &request, io), passing_stdout, passing_stderr);
+    let (ran, (), ()) = futures::join!(carry_out(runner, action, &request, io), passing_stdout, passing_stderr);
     let ran = ran.map_err(|error| error.context(format!("{}: the action `{name}`", entry.name)));
     let failure = ran.as_ref().err().map(|error| masker.text(error.message()));
     let lines: Vec<String> = masker.text(&output.text()).lines().map(tool::shorten).chain(failure).collect();
@@ -196,22 +196,16 @@ async fn carry_out(runner: &Runner, action: &Action, request: &ActionCall<'_>, m
         return Ok(answer.status);
     }
     if action.place == ActionPlace::Unit {
-        return exec::run_unit(
-            &runner,
-            entry,
-            &action_unit(&runner, entry, action, &one_off, params, env)?,
-            io,
-            timeout,
-        )
-        .await;
+        return exec::run_unit(runner, entry, &action_unit(runner, entry, action, &one_off, params, env)?, io, timeout)
+            .await;
     }
-    let instance = instance_for(&runner, entry, request.avoid).await?;
+    let instance = instance_for(runner, entry, request.avoid).await?;
     // A workload's instances share one identity, whose replica's number only the backend knows.
     let identity = Identity { role: Role::Run, ..instance.unit.clone() };
     let filling = Filling { params, ..runner.filling(entry, &identity) };
     let command =
         Command { timeout: action.timeout, ..filling.command(&action.command, &variables(action, params, env))? };
-    exec::exec(&runner, entry, &instance, &command, io).await
+    exec::exec(runner, entry, &instance, &command, io).await
 }
 
 async fn instance_for(runner: &Runner, entry: &Entry, avoid: Option<u32>) -> Result<InstanceRef> {

@@ -192,7 +192,7 @@ pub(crate) fn archive_dir(site: &Site) -> PathBuf {
 }
 
 pub(crate) fn archived(site: &Site, service: &str) -> Vec<(PathBuf, Header)> {
-    let entries = std::fs::read_dir(archive_dir(&site).join(service)).into_iter().flatten().flatten();
+    let entries = std::fs::read_dir(archive_dir(site).join(service)).into_iter().flatten().flatten();
     let stored = entries.filter(|entry| !entry.file_name().as_encoded_bytes().starts_with(b"."));
     stored.filter_map(|entry| Some((entry.path(), read_header(&entry.path())?))).collect()
 }

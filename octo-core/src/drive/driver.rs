@@ -14,12 +14,14 @@ use std::time::Duration;
 
 use tokio::time::{Instant, sleep, sleep_until};
 
+use super::clock::Clock;
+use super::ending::Weighed;
 use super::execute::{Done, Executor};
 use super::front::AgentLauncher;
 use super::looks::Looks;
-use super::narrate::narrate;
+use super::narrate::{narrate, narrate_commit};
+use super::news::News;
 use super::site::Site;
-use super::tool::UNLIMITED;
 use super::transaction::Transaction;
 use super::{ending, preflight};
 use crate::model::{EventKind, Map};
@@ -29,10 +31,10 @@ use crate::plan::preview::Preview;
 use crate::plan::progress::{FailureCause, ServiceProgress};
 use crate::plan::readiness::FIRST_MONITOR;
 use crate::plan::reason::Reason;
-use crate::plan::report::{Action, Applied, Operation};
+use crate::plan::report::{Action, Applied};
 use crate::plan::service::{self, OUTAGE};
 use crate::plan::step::{Decision, Step};
-use crate::plan::world::{Authority, World, later};
+use crate::plan::world::{Authority, World};
 use crate::revision::Revision;
 use crate::revision::entry::Entry;
 use crate::state::goal::{Change, ChangeKind};
@@ -73,40 +75,6 @@ pub(crate) struct Driver {
     pub news: News,
 }
 
-/// What has happened since the caller last took this.
-#[derive(Default)]
-pub(crate) struct News {
-    /// The services that were touched, in the order of their first step.
-    pub changed: Vec<String>,
-    pub operations: Map<Vec<Operation>>,
-    pub errors: Vec<Error>,
-    pub drifted: Map<Reason>,
-    pub repaired: Vec<String>,
-    pub has_looked: bool,
-    pub has_concluded: bool,
-    /// A lost backend has left the change unfinished.
-    is_interrupted: bool,
-    /// Another command has replaced the change with its own.
-    is_superseded: bool,
-}
-
-/// The time of day, going by tokio's clock, which never jumps and which tests can turn.
-struct Clock {
-    origin: Timestamp,
-    began: Instant,
-}
-
-impl Clock {
-    fn now(&self) -> Timestamp {
-        later(self.origin, self.began.elapsed())
-    }
-
-    fn instant(&self, time: Timestamp) -> Instant {
-        let since = Duration::try_from(time.duration_since(self.origin)).unwrap_or_default();
-        self.began + since.min(self.began.elapsed() + UNLIMITED)
-    }
-}
-
 impl Driver {
     pub fn new(site: &Arc<Site>, agent: Arc<dyn AgentLauncher>, holder: Holder, authority: Authority) -> Self {
         let mut world = World::new(site.targets.clone());
@@ -118,7 +86,7 @@ impl Driver {
             agenda: Agenda::default(),
             looks: Looks::new(site),
             executor: Executor::new(site, agent),
-            clock: Clock { origin: Timestamp::now(), began: Instant::now() },
+            clock: Clock::new(),
             ended: vec![],
             is_fresh: false,
             save_at: None,
@@ -167,7 +135,8 @@ impl Driver {
         for check in &checks {
             self.news.operations.entry(check.service().to_owned()).or_default().push(check.operation(&revision));
         }
-        if !checks.is_empty() {
+        // Checks take time, and an operator's set-up may have mended what a unit was stuck on.
+        if !checks.is_empty() || self.world.snapshot.has_reasons() {
             self.looks.expire();
         }
         Ok(())
@@ -207,13 +176,14 @@ impl Driver {
             self.wait().await?;
             self.advance().await?;
         }
-        let News { mut changed, operations, errors, is_superseded, .. } = std::mem::take(&mut self.news);
+        let News { changed, operations, errors, is_superseded, .. } = std::mem::take(&mut self.news);
         if is_superseded {
             return Err(
                 Error::new(ErrorKind::Cancelled, "another command has taken over").with_hint("its change counts")
             );
         }
         Error::all(errors)?;
+        let mut changed = Vec::from_iter(changed);
         changed.sort_by_key(|name| (self.world.entry(name).is_none(), self.agenda.position(name)));
         Ok(Applied { revision: self.world.state.goal.revision.unwrap_or_default(), changed, operations, notes: vec![] })
     }
@@ -466,18 +436,7 @@ impl Driver {
         if !decision.records.is_empty() {
             self.save_within(BATCH);
         }
-        if after.reason.is_some() && before.reason.is_none() && !self.news.changed.iter().any(|other| other == name) {
-            self.news.changed.push(name.to_owned());
-        }
-        if let Some(revision) = self.world.wanted().filter(|_| !decision.steps.is_empty()) {
-            let operations = decision.steps.iter().filter_map(|step| step.operation(revision, name));
-            self.news.operations.entry(name.to_owned()).or_default().extend(operations);
-        }
-        match (&before.repairs.drift, &after.repairs.drift) {
-            (None, Some(drift)) => drop(self.news.drifted.insert(name.to_owned(), drift.clone())),
-            (Some(_), None) if before.reason.is_some() => self.news.repaired.push(name.to_owned()),
-            _ => {}
-        }
+        self.news.note(&self.world, name, before, decision);
         if after.reason.is_none() && before.reason.is_some() {
             self.prepared.remove(name);
         }
@@ -576,7 +535,7 @@ impl Driver {
 
     async fn conclude(&mut self) -> Result<()> {
         let Some(change) = self.world.change().cloned() else { return Ok(()) };
-        let failures = self.weigh_failures(&change).await;
+        let failures = ending::weigh_failures(&self.site, &self.executor, &self.world, &self.agenda, &change).await;
         let first = |weight| failures.iter().find(|failure| failure.weight == weight);
         // Nothing has waited for what was started last, and a port may yet open.
         if first(Weight::Fatal).is_some()
@@ -615,58 +574,18 @@ impl Driver {
         Ok(())
     }
 
-    async fn weigh_failures(&self, change: &Change) -> Vec<Weighed> {
-        let mut failures = vec![];
-        for (name, failure) in
-            Vec::from_iter(self.agenda.failures().filter(|(name, _)| change.services.contains(*name)))
-        {
-            let weight = conclude::weigh(&self.world, &self.agenda, name);
-            let is_worth_telling = weight == Weight::Bystander
-                || matches!(failure.cause, FailureCause::Exposed)
-                || change.kind != ChangeKind::Update && !matches!(failure.cause, FailureCause::Blocked);
-            let error = ending::explain(&self.site, &self.executor, failure).await;
-            failures.push(Weighed { service: name.clone(), weight, error, is_worth_telling });
-        }
-        failures
-    }
-
     async fn commit(&mut self, change: &Change, failures: Vec<Weighed>) -> Result<()> {
         let outcome_before = self.world.state.outcome();
         conclude::commit(&mut self.world, &self.agenda);
         let saved = self.save().await;
-        let number = self.world.state.goal.revision.unwrap_or_default();
-        let emit = |kind, message| self.site.emit(kind, None, Some(number), message);
+        let is_news = saved.is_ok() && self.world.state.outcome() != outcome_before;
         match change.kind {
             ChangeKind::Revert { failed } => {
-                if failed != number {
-                    emit(EventKind::RolledBack, format!("revision {failed} failed, and revision {number} runs again"));
-                }
+                narrate_commit(&self.site, &self.world, change);
                 let error = self.reverting_for.take().map(|error| ending::undone(error, &self.world.state, failed));
                 self.news.errors.extend(error);
             }
-            ChangeKind::Update | ChangeKind::Rollback { .. }
-                if saved.is_ok() && self.world.state.outcome() != outcome_before =>
-            {
-                let stopped: Vec<&str> = change
-                    .services
-                    .iter()
-                    .filter(|it| self.world.state.goal.is_stopped(it))
-                    .map(String::as_str)
-                    .collect();
-                emit(
-                    EventKind::Updated,
-                    match stopped.as_slice() {
-                        [] => format!("revision {number} is ready"),
-                        stopped => format!(
-                            "revision {number} is applied; stopped by hand, and left so: {}",
-                            stopped.join(", ")
-                        ),
-                    },
-                );
-                if let ChangeKind::Rollback { to } = change.kind {
-                    emit(EventKind::RolledBack, format!("rolled back to revision {to}"));
-                }
-            }
+            _ if is_news => narrate_commit(&self.site, &self.world, change),
             ChangeKind::Update | ChangeKind::Rollback { .. } | ChangeKind::Restart => {}
         }
         for Weighed { service, weight, error, .. } in failures {
@@ -726,13 +645,4 @@ impl Driver {
             }
         })
     }
-}
-
-/// One service's failure in a change.
-struct Weighed {
-    service: String,
-    weight: Weight,
-    error: Error,
-    /// Whether it is told beside the first fatal one. Those that an abort cuts short only repeat that.
-    is_worth_telling: bool,
 }

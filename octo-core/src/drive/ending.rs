@@ -8,15 +8,45 @@ use super::execute::Executor;
 use super::site::Site;
 use super::tool::{SHOWN_LINES, shorten};
 use crate::operator::{Health, LogLine, LogOptions, State};
-use crate::plan::conclude::Recovery;
+use crate::plan::agenda::Agenda;
+use crate::plan::conclude::{self, Recovery, Weight};
 use crate::plan::progress::{Failure, FailureCause};
 use crate::plan::snapshot::Seen;
 use crate::plan::world::World;
-use crate::state::goal::ChangeKind;
+use crate::state::goal::{Change, ChangeKind};
 use crate::state::{DeploymentState, history};
 use crate::{Aftermath, Error};
 
 const LOG_PATIENCE: Duration = Duration::from_secs(10);
+
+/// One service's failure in a change.
+pub(super) struct Weighed {
+    pub service: String,
+    pub weight: Weight,
+    pub error: Error,
+    /// Whether it is told beside the first fatal one. Those that an abort cuts short only repeat that.
+    pub is_worth_telling: bool,
+}
+
+/// The failures of `change`, in the order in which they happened.
+pub(super) async fn weigh_failures(
+    site: &Site,
+    executor: &Executor,
+    world: &World,
+    agenda: &Agenda,
+    change: &Change,
+) -> Vec<Weighed> {
+    let mut failures = vec![];
+    for (name, failure) in Vec::from_iter(agenda.failures().filter(|(name, _)| change.services.contains(*name))) {
+        let weight = conclude::weigh(world, agenda, name);
+        let is_worth_telling = weight == Weight::Bystander
+            || matches!(failure.cause, FailureCause::Exposed)
+            || change.kind != ChangeKind::Update && !matches!(failure.cause, FailureCause::Blocked);
+        let error = explain(site, executor, failure).await;
+        failures.push(Weighed { service: name.clone(), weight, error, is_worth_telling });
+    }
+    failures
+}
 
 /// A failure with what only this host can add: the probe's last complaint, and the end of the unit's log.
 pub(super) async fn explain(site: &Site, executor: &Executor, failure: &Failure) -> Error {

@@ -22,7 +22,7 @@ pub(crate) async fn reach(site: &Site, service: &str, port: Option<u16>) -> Resu
             first.ok_or_else(|| Error::usage(format!("{service} names no port")).with_hint("give the port"))?
         }
     };
-    let (target, instance) = running_instance(&site, service, None).await?;
+    let (target, instance) = running_instance(site, service, None).await?;
     let target = site.target(&target)?;
     let mut route = target.operator.reach(&instance, port).await?;
     if target.placement.layout.is_host()
@@ -71,7 +71,7 @@ pub(crate) async fn exec(
     let service = runner.spec(entry, &instance.unit)?.service;
     let (program, args) = command.argv.split_first().ok_or_else(|| Error::config("the command is empty"))?;
     let mut call =
-        tool::host_call(&runner, Tool::Vault, args.to_vec(), command.timeout.map_or(UNLIMITED, |span| span.0));
+        tool::host_call(runner, Tool::Vault, args.to_vec(), command.timeout.map_or(UNLIMITED, |span| span.0));
     call.env =
         service.variables().chain(command.env.iter().map(|(name, value)| (name.as_str(), value.as_str()))).collect();
     call.dir = call.dir.join(command.working_dir.clone().or(service.working_dir).unwrap_or_default());

@@ -27,10 +27,10 @@ pub(crate) async fn probe(
     let (instance, filling) = (unit.refer_to(instance), runner.filling(entry, &unit.identity));
     if !check.is_composes {
         let invocation = Invocation { filling, instance: Some(&instance), env: Map::new(), timeout: check.timeout };
-        return tool::pass(&runner, &check.step, &invocation).await.map(drop);
+        return tool::pass(runner, &check.step, &invocation).await.map(drop);
     }
     let command = Command { timeout: Some(Span(check.timeout)), ..filling.command(&check.step.args, &Map::new())? };
-    match tool::capture_exec(&runner, entry, &instance, &command).await {
+    match tool::capture_exec(runner, entry, &instance, &command).await {
         Ok(output) if output.status == 0 => Ok(()),
         Ok(output) => Err(Answer::read(&output).failure("healthcheck")),
         Err(error) => Err(error.context("healthcheck")),
@@ -51,7 +51,7 @@ fn verdict_file(site: &Site, unit: &Unit, instance: &Instance) -> std::path::Pat
 }
 
 fn recorded_health(site: &Site, unit: &Unit, instance: &Instance) -> Option<Recorded> {
-    let recorded: Recorded = serde_json::from_slice(&std::fs::read(verdict_file(&site, unit, instance)).ok()?).ok()?;
+    let recorded: Recorded = serde_json::from_slice(&std::fs::read(verdict_file(site, unit, instance)).ok()?).ok()?;
     (recorded.started == instance.started).then_some(recorded)
 }
 
@@ -59,9 +59,9 @@ fn recorded_health(site: &Site, unit: &Unit, instance: &Instance) -> Option<Reco
 pub(crate) fn record_health(site: &Site, unit: &Unit, instance: &Instance, health: Health, reason: &str) {
     let reason = site.masker.text(reason);
     let verdict = Recorded { started: instance.started, since: Timestamp::now(), health, reason: reason.clone() };
-    if recorded_health(&site, unit, instance).is_none_or(|known| known.health != health || known.reason != reason) {
+    if recorded_health(site, unit, instance).is_none_or(|known| known.health != health || known.reason != reason) {
         let _ = files::replace(
-            &verdict_file(&site, unit, instance),
+            &verdict_file(site, unit, instance),
             &serde_json::to_vec(&verdict).unwrap_or_default(),
             false,
         );
@@ -88,7 +88,7 @@ pub(crate) fn health_of(site: &Site, entry: &Entry, unit: &Unit, instance: &Inst
     {
         return backends;
     }
-    match recorded_health(&site, unit, instance) {
+    match recorded_health(site, unit, instance) {
         // The backend never saw the check pass, so it still excuses the failures as those of a slow start.
         Some(Recorded { since, .. }) if instance.failing_since.is_some_and(|failing| failing > since) => {
             (Health::Unhealthy, None)

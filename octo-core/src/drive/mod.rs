@@ -4,6 +4,7 @@
 
 pub(crate) mod action;
 pub(crate) mod archive;
+mod clock;
 pub(crate) mod control;
 pub(crate) mod driver;
 mod ending;
@@ -14,6 +15,7 @@ pub(crate) mod front;
 pub(crate) mod health;
 mod looks;
 mod narrate;
+pub(crate) mod news;
 pub(crate) mod observer;
 mod ports;
 pub(crate) mod preflight;

@@ -8,6 +8,7 @@ use crate::plan::reason::Reason;
 use crate::plan::report::Action;
 use crate::plan::step::{Decision, Record, Step};
 use crate::plan::world::World;
+use crate::state::goal::{Change, ChangeKind};
 
 pub(super) fn narrate(site: &Site, world: &World, name: &str, before: &ServiceProgress, decision: &Decision) {
     let after = &decision.progress;
@@ -75,4 +76,27 @@ fn phase_of(world: &World, name: &str, step: &Step) -> Option<(Phase, String)> {
         Step::Remove(_) | Step::Hook(_) | Step::HoldPorts(_) | Step::Admit(_) | Step::Schedule { .. } => return None,
     };
     Some((Phase::Initialising, detail))
+}
+
+/// Records the events of a change that has committed.
+pub(super) fn narrate_commit(site: &Site, world: &World, change: &Change) {
+    let number = world.state.goal.revision.unwrap_or_default();
+    let emit = |kind, message| site.emit(kind, None, Some(number), message);
+    let stopped = Vec::from_iter(change.services.iter().filter(|it| world.state.goal.is_stopped(it)).cloned());
+    let applied = if stopped.is_empty() {
+        format!("revision {number} is ready")
+    } else {
+        format!("revision {number} is applied; stopped by hand, and left so: {}", stopped.join(", "))
+    };
+    match change.kind {
+        ChangeKind::Update => emit(EventKind::Updated, applied),
+        ChangeKind::Rollback { to } => {
+            emit(EventKind::Updated, applied);
+            emit(EventKind::RolledBack, format!("rolled back to revision {to}"));
+        }
+        ChangeKind::Revert { failed } if failed != number => {
+            emit(EventKind::RolledBack, format!("revision {failed} failed, and revision {number} runs again"));
+        }
+        ChangeKind::Revert { .. } | ChangeKind::Restart => {}
+    }
 }

@@ -145,18 +145,18 @@ pub(crate) async fn call(runner: &Runner, step: &Step, invocation: &Invocation<'
             let program = spec.service.entrypoint.unwrap_or_default();
             command.sensitive |= program.iter().any(|word| spec.sensitive.contains(word));
             command.argv.splice(..0, program);
-            capture_exec(&runner, entry, instance, &command).await?
+            capture_exec(runner, entry, instance, &command).await?
         }
         (RUN, None, _) => {
             let mut service = Service { command: Some(step.args.clone()), ..entry.service.clone() };
             service.environment.extend(env.into_iter().map(|(name, value)| (name, Some(value))));
-            capture_unit(&runner, entry, &filling.spec(service)?, None, timeout).await?
+            capture_unit(runner, entry, &filling.spec(service)?, None, timeout).await?
         }
         (_, _, Some(image)) => {
-            let spec = tool_unit(&runner, image, step, env, invocation)?;
-            capture_unit(&runner, entry, &spec, Some(runner.revision.tool_input()), timeout).await?
+            let spec = tool_unit(runner, image, step, env, invocation)?;
+            capture_unit(runner, entry, &spec, Some(runner.revision.tool_input()), timeout).await?
         }
-        _ => on_this_host(&runner, step, &env, invocation, timeout).await?,
+        _ => on_this_host(runner, step, &env, invocation, timeout).await?,
     };
     Ok(Answer::read(&output))
 }
@@ -173,7 +173,7 @@ fn tool_unit(
     let mut service = Service { networks: entry.service.networks.clone(), ..image.clone() };
     service.command = Some(image.command.iter().flatten().chain(&step.args).cloned().collect());
     service.environment =
-        tool_variables(&runner, invocation).into_iter().chain(env).map(|(name, value)| (name, Some(value))).collect();
+        tool_variables(runner, invocation).into_iter().chain(env).map(|(name, value)| (name, Some(value))).collect();
     service.octocompose.target.clone_from(&entry.service.octocompose.target);
     service.octocompose.kubernetes.pull_secrets.clone_from(&entry.service.octocompose.kubernetes.pull_secrets);
     let bare = Entry {
@@ -213,19 +213,19 @@ async fn on_this_host(
     let args = filling.texts(&step.args)?;
     let tool = match BuiltIn::parse(&step.tool, &args)? {
         Some(check) => Tool::Check(check),
-        None => host_tool(&runner, &step.tool)?,
+        None => host_tool(runner, &step.tool)?,
     };
-    let mut call = host_call(&runner, tool, args, timeout);
-    tool_variables(&runner, invocation)
+    let mut call = host_call(runner, tool, args, timeout);
+    tool_variables(runner, invocation)
         .into_iter()
         .chain(filling.variables(env)?)
         .for_each(|(name, value)| call.env.set(name, value));
     match &call.tool {
-        Tool::Check(BuiltIn::OpenPort(address)) if port_is_no_concern(&runner, filling.entry, address).await? => {
+        Tool::Check(BuiltIn::OpenPort(address)) if port_is_no_concern(runner, filling.entry, address).await? => {
             return Ok(ToolOutput::default());
         }
         Tool::Check(BuiltIn::OpenPort(_)) => {}
-        Tool::Check(check) => call.route = route(&runner, check.address(), invocation).await?,
+        Tool::Check(check) => call.route = route(runner, check.address(), invocation).await?,
         _ => {}
     }
     let mentions_files =
@@ -295,8 +295,8 @@ pub(crate) async fn notify(runner: &Runner, to: &Notify, event: &Event) -> Resul
         (Some(url), _) => plugins.post(&fill(url)?, &body).await,
         (None, Some(tool)) => {
             let mut call = host_call(
-                &runner,
-                host_tool(&runner, tool)?,
+                runner,
+                host_tool(runner, tool)?,
                 to.args.iter().map(fill).collect::<Result<_>>()?,
                 Duration::from_secs(30),
             );
@@ -316,7 +316,7 @@ pub(crate) async fn capture_exec(
     command: &Command,
 ) -> Result<ToolOutput> {
     let (io, stdout, stderr) = Io::captured();
-    let status = exec::exec(&runner, entry, instance, command, io).await?;
+    let status = exec::exec(runner, entry, instance, command, io).await?;
     Ok(ToolOutput { status, stdout: stdout.text(), stderr: stderr.text() })
 }
 
@@ -331,7 +331,7 @@ async fn capture_unit(
     if let Some(input) = input {
         io = io.with_stdin(std::io::Cursor::new(input));
     }
-    let status = exec::run_unit(&runner, entry, spec, io, timeout).await?;
+    let status = exec::run_unit(runner, entry, spec, io, timeout).await?;
     Ok(ToolOutput { status, stdout: stdout.text(), stderr: stderr.text() })
 }
 

@@ -179,7 +179,7 @@ fn asks_store(project: &Project, options: &ApplyOptions) -> bool {
     } else {
         order::with_dependencies(&stack.services, &options.services)
     };
-    covered.iter().any(|name| pin::secret_keys(&project, name).iter().any(by_tool))
+    covered.iter().any(|name| pin::secret_keys(project, name).iter().any(by_tool))
 }
 
 /// What can be refused before the backend is contacted.
@@ -187,7 +187,7 @@ fn check_request(project: &Project, options: &ApplyOptions) -> Result<()> {
     let stack = project.stack();
     options.services.iter().chain(options.scale.keys()).try_for_each(|name| stack.service(name).map(drop))?;
     options.rotate.iter().try_for_each(|name| project.secret_source(name).map(drop))?;
-    validate::validate_services(&project, stack, select(stack, options).as_ref(), true)
+    validate::validate_services(project, stack, select(stack, options).as_ref(), true)
 }
 
 /// Only the files can say that replicas may share a volume.
@@ -220,13 +220,13 @@ pub(super) fn desired_stack<'a>(
     scale.retain(|name, scale| in_files(name).is_none_or(|count| scale.over == Some(count) && scale.count != count));
     let selected = select(project.stack(), options);
     let mut covered = scale.iter().filter(|(name, _)| selected.as_ref().is_none_or(|it| it.contains(*name)));
-    covered.try_for_each(|(name, scale)| check_scale(&project, name, scale.count))?;
+    covered.try_for_each(|(name, scale)| check_scale(project, name, scale.count))?;
     let (stack, from_variables) = if scale.is_empty() {
         (Cow::Borrowed(project.stack()), Cow::Borrowed(&project.resolved.from_variables))
     } else {
         let Resolved { stack, from_variables, .. } =
             project.loaded.resolve(&project.deployment.site().placements(), &scale)?;
-        validate::validate_services(&project, &stack, select(&stack, options).as_ref(), false)?;
+        validate::validate_services(project, &stack, select(&stack, options).as_ref(), false)?;
         (Cow::Owned(stack), Cow::Owned(from_variables))
     };
     let named = if options.services.is_empty() {
@@ -246,16 +246,8 @@ pub(super) async fn pin(
     depth: Depth,
 ) -> Result<Revision> {
     let Desired { stack, forced, rotate, .. } = desired;
-    let pinning = Pinning {
-        project: project,
-        stack,
-        secrets,
-        previous,
-        selected: desired.selected.as_ref(),
-        forced,
-        rotate,
-        depth,
-    };
+    let pinning =
+        Pinning { project, stack, secrets, previous, selected: desired.selected.as_ref(), forced, rotate, depth };
     let mut revision = pinning.pin().await?;
     revision.from_variables.get_or_insert_default().extend(desired.from_variables.iter().map(|text| text_digest(text)));
     Ok(Revision { scale: desired.scale.clone(), origin: Some(project.loaded.origin.clone()), ..revision })

@@ -89,13 +89,13 @@ fn to_take_down(
     known_services(&undeclared, revision, snapshot)?;
 
     let all = known_services(&[], revision, snapshot)?;
-    let evicts = origin::removes_orphans(&deployment, options.remove_orphans);
+    let evicts = origin::removes_orphans(deployment, options.remove_orphans);
     let mut names = BTreeSet::from_iter(options.services.clone());
     match (options.services.is_empty(), evicts) {
         (true, true) => names.extend(all),
-        (true, false) => names.extend(origin::covered(&deployment, all, provenance)?),
+        (true, false) => names.extend(origin::covered(deployment, all, provenance)?),
         (false, true) => {
-            let (_, orphans) = origin::split_orphans(&deployment, all, provenance);
+            let (_, orphans) = origin::split_orphans(deployment, all, provenance);
             names.extend(orphans);
         }
         (false, false) => {}

@@ -9,6 +9,7 @@ use futures::stream::{self, BoxStream};
 use super::tracker::Tracker;
 use super::{Deployment, EventOptions};
 use crate::drive::health;
+use crate::drive::site::Site;
 use crate::event::{Event, EventKind};
 use crate::operator::{Health, Instance, Role, State, Unit};
 use crate::plan::snapshot::Snapshot;
@@ -50,6 +51,8 @@ pub(super) struct EventDetector {
     /// By unit and instance. Unset before the first look, which only takes note.
     last: Option<BTreeMap<(String, String), Instance>>,
     unhealthy: BTreeSet<String>,
+    /// The failures that backends last told of the schedules that they keep.
+    failed_runs: BTreeSet<String>,
 }
 
 impl EventDetector {
@@ -76,7 +79,7 @@ impl EventDetector {
                 };
                 if let Some(last) = &self.last {
                     // A unit of a revision that hasn't been read yet may have secrets that the masker lacks.
-                    let own = entry.filter(|entry| seen.is_of(&entry));
+                    let own = entry.filter(|entry| seen.is_of(entry));
                     let reason =
                         own.zip(instance.reason.as_ref()).map(|(entry, it)| deployment.site().masker.reason(entry, it));
                     for (kind, run, what) in endings(last.get(&key), instance, reason.as_deref()) {
@@ -90,7 +93,7 @@ impl EventDetector {
                     .map(|entry| health::health_of(deployment.site(), entry, unit, instance))
                     .unwrap_or_default();
                 if health == Health::Unhealthy && !was_unhealthy && self.last.is_some() {
-                    let reason = reason.filter(|_| entry.is_some_and(|entry| seen.is_of(&entry)));
+                    let reason = reason.filter(|_| entry.is_some_and(|entry| seen.is_of(entry)));
                     let reason = reason.map(|reason| format!(": {reason}")).unwrap_or_default();
                     tell(EventKind::Unhealthy, subject.clone(), instance, format!("is unhealthy{reason}"));
                 } else if health == Health::Healthy && was_unhealthy {
@@ -102,7 +105,29 @@ impl EventDetector {
                 instances.insert(key, instance.clone());
             }
         }
-        (self.last, self.unhealthy) = (Some(instances), unhealthy);
+        self.last = Some(instances);
+        self.unhealthy = unhealthy;
+        if let Some(revision) = revision {
+            events.extend(self.record_failed_runs(deployment.site(), revision, snapshot));
+        }
+        events
+    }
+
+    fn record_failed_runs(&mut self, site: &Site, revision: &Revision, snapshot: &Snapshot) -> Vec<Event> {
+        let known = std::mem::take(&mut self.failed_runs);
+        let mut events = vec![];
+        for seen in snapshot.units().filter(|seen| seen.unit.identity.role == Role::Schedule) {
+            let service = &seen.unit.identity.service;
+            let place = revision.entries.get(service).zip(site.targets.get(&seen.target));
+            let Some(message) = place.and_then(|(entry, target)| seen.failed_run(entry, target)) else { continue };
+            if !known.contains(&message) {
+                let event = site.event(EventKind::Failed, Some(service), Some(revision.number), message.clone());
+                let sighting = Sighting { subject: format!("schedule {}", seen.name()), fact: event.message.clone() };
+                let _ = journal::append(&site.dir, event.clone(), Some(sighting));
+                events.push(event);
+            }
+            self.failed_runs.insert(message);
+        }
         events
     }
 }

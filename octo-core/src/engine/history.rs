@@ -116,7 +116,7 @@ fn last_good(state: &DeploymentState, current: u32) -> Option<u32> {
 /// version of one that the caller's files don't stand for.
 fn rollback_scope(deployment: &Deployment, target: &Revision, provenance: Provenance<'_>) -> Result<BTreeSet<String>> {
     let all: BTreeSet<&String> = target.entries.keys().chain(provenance.snapshot.services.keys()).collect();
-    let (scope, others) = origin::split_orphans(&deployment, all.into_iter().cloned().collect(), provenance);
+    let (scope, others) = origin::split_orphans(deployment, all.into_iter().cloned().collect(), provenance);
     let version =
         |revision: &Revision, name: &String| revision.entries.get(name).map(|it| (it.hashes.clone(), it.replicas()));
     let differs =

@@ -56,10 +56,10 @@ pub(super) struct Choice {
 }
 
 pub(crate) async fn attach(engine: &Engine, source: &Source) -> Result<Deployment> {
-    let error = match load_files(&engine, source, &[], &Reporter::default()).await {
+    let error = match load_files(engine, source, &[], &Reporter::default()).await {
         // They would lead to the default operator, where nothing runs.
         Ok(loaded) if loaded.is_empty() => Error::config("the stack has no service"),
-        Ok(loaded) => match deployment_of(&engine, &Arc::new(loaded), source).await {
+        Ok(loaded) => match deployment_of(engine, &Arc::new(loaded), source).await {
             Ok(deployment) => return Ok(deployment),
             Err(error) => error,
         },
@@ -67,10 +67,10 @@ pub(crate) async fn attach(engine: &Engine, source: &Source) -> Result<Deploymen
     };
     let Located { dir, origin, given_name, likely_name: guess, environment } =
         config::locate(source, &engine.surroundings.environment);
-    let operator = source.operator.as_deref().map(|name| canonical(&engine, name));
-    let mut records = records(&engine);
+    let operator = source.operator.as_deref().map(|name| canonical(engine, name));
+    let mut records = records(engine);
     records.retain(|(_, record)| {
-        let top = record.targets.get("").map(|top| canonical(&engine, &top.operator));
+        let top = record.targets.get("").map(|top| canonical(engine, &top.operator));
         let named = given_name.as_ref().map_or_else(
             || record.dir == dir || record.named_dir.as_ref() == Some(&origin.dir),
             |project| *project == record.project,
@@ -105,7 +105,7 @@ pub(crate) async fn attach(engine: &Engine, source: &Source) -> Result<Deploymen
             // It was found by this folder, which is as good as a `name`.
             let naming = Naming { by_user: given_name.is_some(), by_files: given_name.is_none() };
             let files = Files::Broken { error, are_default: source.files.is_empty() };
-            reopen_for(&engine, dir, Some(Caller { origin, naming, files })).await
+            reopen_for(engine, dir, Some(Caller { origin, naming, files })).await
         }
         several => Err(error
             .with_details(several.iter().map(describe))
@@ -114,12 +114,12 @@ pub(crate) async fn attach(engine: &Engine, source: &Source) -> Result<Deploymen
 }
 
 pub(crate) async fn reopen(engine: &Engine, dir: &Path) -> Result<Deployment> {
-    reopen_for(&engine, dir, None).await
+    reopen_for(engine, dir, None).await
 }
 
 async fn reopen_for(engine: &Engine, dir: &Path, caller: Option<Caller>) -> Result<Deployment> {
     let record = read_record(dir)?.ok_or_else(|| Error::not_found(format!("{} holds no deployment", dir.display())))?;
-    let deployment = open(&engine, record.clone(), None, caller).await?;
+    let deployment = open(engine, record.clone(), None, caller).await?;
     if deployment.dir().file_name() != dir.file_name() {
         let now = deployment.destination();
         return Err(Error::usage(format!(
@@ -138,11 +138,11 @@ pub(crate) fn deployments(engine: &Engine) -> Vec<Listing> {
         dir: record.dir,
         state_dir,
     };
-    records(&engine).into_iter().filter(|(_, record)| !record.is_down).map(listing).collect()
+    records(engine).into_iter().filter(|(_, record)| !record.is_down).map(listing).collect()
 }
 
 pub(crate) async fn publisher_keys(engine: &Engine, source: &Source) -> Result<Vec<String>> {
-    config::publisher_keys(source, &inputs(&engine, &[], &engine.surroundings.reporter)).await
+    config::publisher_keys(source, &inputs(engine, &[], &engine.surroundings.reporter)).await
 }
 
 fn records(engine: &Engine) -> Vec<(PathBuf, Record)> {
@@ -155,7 +155,7 @@ fn records(engine: &Engine) -> Vec<(PathBuf, Record)> {
 
 fn inputs<'a>(engine: &'a Engine, pins: &'a [Chart], reporter: &'a Reporter) -> Inputs<'a> {
     let (environment, plugins) = (&*engine.surroundings.environment, engine.surroundings.plugins.as_deref());
-    Inputs { environment, plugins, reporter, cache_dir: cache_dir(&engine), pins, operators: operator_keys(engine) }
+    Inputs { environment, plugins, reporter, cache_dir: cache_dir(engine), pins, operators: operator_keys(engine) }
 }
 
 fn cache_dir(engine: &Engine) -> PathBuf {
@@ -168,7 +168,7 @@ pub(crate) async fn load_files(
     pins: &[Chart],
     reporter: &Reporter,
 ) -> Result<Loaded> {
-    config::load(source, &inputs(&engine, pins, reporter)).await
+    config::load(source, &inputs(engine, pins, reporter)).await
 }
 
 pub(crate) async fn deployment_of(engine: &Engine, loaded: &Arc<Loaded>, source: &Source) -> Result<Deployment> {
@@ -187,7 +187,7 @@ pub(crate) async fn deployment_of(engine: &Engine, loaded: &Arc<Loaded>, source:
                 loaded.place(&["octoctl", "targets", &target])
             }
         };
-        let executable = find_executable(&engine, operator, loaded, source).await.map_err(|error| error.at(place()))?;
+        let executable = find_executable(engine, operator, loaded, source).await.map_err(|error| error.at(place()))?;
         let mut choice = Choice {
             operator: operator.clone(),
             executable,
@@ -204,7 +204,7 @@ pub(crate) async fn deployment_of(engine: &Engine, loaded: &Arc<Loaded>, source:
         }
         record.targets.insert(target, choice);
     }
-    let deployment = open(&engine, record, Some(loaded), Some(Caller::of(loaded))).await?;
+    let deployment = open(engine, record, Some(loaded), Some(Caller::of(loaded))).await?;
     let on_this_host = |target: &&Target| !target.placement.capabilities.images || target.placement.layout.is_host();
     match deployment.site().targets.values().find(on_this_host).filter(|_| source.confined) {
         Some(target) => Err(Error::config(format!(
@@ -221,12 +221,12 @@ fn factory<'a>(engine: &'a Engine, name: &str) -> Option<&'a Arc<dyn OperatorFac
 }
 
 fn canonical<'a>(engine: &'a Engine, name: &'a str) -> &'a str {
-    factory(&engine, name).map_or(name, |factory| factory.name())
+    factory(engine, name).map_or(name, |factory| factory.name())
 }
 
 /// The executable that is the operator `name`, unless that is compiled in.
 async fn find_executable(engine: &Engine, name: &str, loaded: &Loaded, source: &Source) -> Result<Option<PathBuf>> {
-    if factory(&engine, name).is_some() {
+    if factory(engine, name).is_some() {
         return Ok(None);
     }
     if let Some(program) = loaded.operators.get(name) {
@@ -243,7 +243,7 @@ async fn find_executable(engine: &Engine, name: &str, loaded: &Loaded, source: &
     on_path
         .filter(|_| !name.contains('/'))
         .map(Some)
-        .ok_or_else(|| unknown_operator(&engine, name, loaded.operators.keys()))
+        .ok_or_else(|| unknown_operator(engine, name, loaded.operators.keys()))
 }
 
 fn unknown_operator<'a>(engine: &Engine, name: &str, from_repos: impl Iterator<Item = &'a String>) -> Error {
@@ -270,7 +270,7 @@ async fn open(
 ) -> Result<Deployment> {
     let mut targets = Map::new();
     for (name, choice) in &mut record.targets {
-        let opened = open_target(&engine, &record.project, &record.dir, name, choice).await;
+        let opened = open_target(engine, &record.project, &record.dir, name, choice).await;
         targets.insert(name.clone(), opened.map_err(|error| locate_key(error, name, loaded))?);
     }
     let top = targets.get("").ok_or_else(|| Error::state("the recorded deployment names no operator"))?;
@@ -287,7 +287,7 @@ async fn open(
     // A target that has left the files may still hold units.
     for (name, mut choice) in read_record(&dir).ok().flatten().filter(|old| !old.is_down).unwrap_or_default().targets {
         if let std::collections::btree_map::Entry::Vacant(slot) = targets.entry(name.clone()) {
-            let opened = open_target(&engine, &record.project, &record.dir, &name, &mut choice).await;
+            let opened = open_target(engine, &record.project, &record.dir, &name, &mut choice).await;
             // One that can't even be opened, as when its kubeconfig is gone, is lost like any other.
             slot.insert(
                 opened.unwrap_or_else(|error| Target::unreachable(&choice.operator, &choice.destination, error)),
@@ -327,18 +327,18 @@ async fn open(
 }
 
 async fn open_target(engine: &Engine, project: &str, dir: &Path, name: &str, choice: &mut Choice) -> Result<Target> {
-    let factory = match (factory(&engine, &choice.operator), &choice.executable) {
+    let factory = match (factory(engine, &choice.operator), &choice.executable) {
         (Some(factory), _) => factory.clone(),
         (None, Some(path)) => engine
             .surroundings
             .plugins("run an executable operator")?
             .executable_operator(&choice.operator, path.clone()),
-        (None, None) => return Err(unknown_operator(&engine, &choice.operator, [].iter())),
+        (None, None) => return Err(unknown_operator(engine, &choice.operator, [].iter())),
     };
     let state_dir = engine.surroundings.state_dir.join("projects").join(project).join(text::dns_label(factory.name()));
     let mut context = Context::new(project, dir, &state_dir);
     (context.operator, context.keys) = (choice.operator.clone(), choice.keys.clone());
-    (context.environment, context.cache_dir) = ((*engine.surroundings.environment).clone(), Some(cache_dir(&engine)));
+    (context.environment, context.cache_dir) = ((*engine.surroundings.environment).clone(), Some(cache_dir(engine)));
     let secret = factory.secret_keys().iter().filter_map(|key| Some(choice.keys.get(*key)?.as_str()?.to_owned()));
     choice.secret.extend(secret);
     choice.secret.sort();
@@ -382,21 +382,21 @@ pub(crate) fn moved_target(deployment: &Deployment) -> Option<String> {
     let moved = |(name, old): &(String, Choice)| {
         deployment.0.record.targets.get(name).is_some_and(|new| new.destination != old.destination)
     };
-    recorded(&deployment)?.targets.into_iter().find(moved).map(|(name, _)| name)
+    recorded(deployment)?.targets.into_iter().find(moved).map(|(name, _)| name)
 }
 
 /// Records how to open it again, with only the targets that `keep` accepts.
 pub(crate) fn remember(deployment: &Deployment, keep: impl Fn(&str) -> bool) -> Result<()> {
     let mut record = Record { is_down: false, ..deployment.0.record.clone() };
     record.targets.retain(|name, _| name.is_empty() || keep(name));
-    write_record(&deployment, &record)
+    write_record(deployment, &record)
 }
 
 /// As [`Deployment::remember`], for work that may yet be refused: what led the last change here stays.
 pub(crate) fn remember_attempt(deployment: &Deployment) -> Result<()> {
     let own = &deployment.0.record;
-    let selection = recorded(&deployment).map_or_else(|| own.selection.clone(), |last| last.selection);
-    write_record(&deployment, &Record { is_down: false, selection, ..own.clone() })
+    let selection = recorded(deployment).map_or_else(|| own.selection.clone(), |last| last.selection);
+    write_record(deployment, &Record { is_down: false, selection, ..own.clone() })
 }
 
 fn write_record(deployment: &Deployment, record: &Record) -> Result<()> {
@@ -409,7 +409,7 @@ fn write_record(deployment: &Deployment, record: &Record) -> Result<()> {
 }
 
 pub(crate) fn forget(deployment: &Deployment) -> Result<()> {
-    recorded(&deployment).map_or(Ok(()), |record| write_record(&deployment, &Record { is_down: true, ..record }))
+    recorded(deployment).map_or(Ok(()), |record| write_record(deployment, &Record { is_down: true, ..record }))
 }
 
 fn operator_keys(engine: &Engine) -> OperatorKeys {

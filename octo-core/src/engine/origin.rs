@@ -55,7 +55,7 @@ impl Caller {
 }
 
 pub(crate) async fn check_origin(deployment: &Deployment) -> Result<()> {
-    match unproven_caller(&deployment) {
+    match unproven_caller(deployment) {
         Some(_) => {
             check_origin_in(deployment, deployment.site().repository.state().await.as_ref().map_err(Error::clone)).await
         }
@@ -70,23 +70,23 @@ fn unproven_caller(deployment: &Deployment) -> Option<&Caller> {
 
 /// As [`Deployment::check_origin`], with the state already read. A damaged one leaves the other evidence.
 pub(crate) async fn check_origin_in(deployment: &Deployment, state: Result<&DeploymentState>) -> Result<()> {
-    let Some(caller) = unproven_caller(&deployment) else { return Ok(()) };
+    let Some(caller) = unproven_caller(deployment) else { return Ok(()) };
     let is_here = |origin: &Origin| origin.is_in(&caller.origin.dir);
-    let own_start = open::started_from(&deployment);
+    let own_start = open::started_from(deployment);
     // A colleague or CI has the same stack in another folder. Only one's own second folder is suspect.
     if caller.naming.by_files && own_start.as_ref().is_none_or(is_here) {
         return Ok(());
     }
     let mut origins = match state {
-        Ok(state) => origins(&deployment, state).await?,
-        Err(error) if error.kind() == ErrorKind::State => origins(&deployment, &DeploymentState::default()).await?,
+        Ok(state) => origins(deployment, state).await?,
+        Err(error) if error.kind() == ErrorKind::State => origins(deployment, &DeploymentState::default()).await?,
         Err(error) => return Err(error),
     };
     if origins.is_empty() {
         origins.extend(own_start);
     }
     let Some(other) = origins.first() else { return Ok(()) };
-    if origins.iter().any(is_here) || holds_nothing(&deployment).await? {
+    if origins.iter().any(is_here) || holds_nothing(deployment).await? {
         return Ok(());
     }
     let name = deployment.project();
@@ -144,7 +144,7 @@ pub(crate) fn covered(
     services: Vec<String>,
     provenance: Provenance<'_>,
 ) -> Result<Vec<String>> {
-    let (covered, mut left) = split_orphans(&deployment, services, provenance);
+    let (covered, mut left) = split_orphans(deployment, services, provenance);
     left.retain(|name| provenance.exists(name));
     if let Some(Caller { files: Files::Broken { error, .. }, .. }) = &deployment.0.caller
         && covered.is_empty()
@@ -153,7 +153,7 @@ pub(crate) fn covered(
         let hint = "mend the files, or name the services: what runs was started from other files";
         return Err(error.clone().with_hint(hint));
     }
-    warn_of_orphans(&deployment, &left, "give the files that they came from, or name them");
+    warn_of_orphans(deployment, &left, "give the files that they came from, or name them");
     Ok(covered)
 }
 
@@ -164,11 +164,11 @@ fn is_switched_on(deployment: &Deployment, variable: &str) -> bool {
 
 /// Whether `start` or `down` removes the orphans, given whether its options ask for that.
 pub(crate) fn removes_orphans(deployment: &Deployment, is_asked: bool) -> bool {
-    is_asked || is_switched_on(&deployment, "COMPOSE_REMOVE_ORPHANS")
+    is_asked || is_switched_on(deployment, "COMPOSE_REMOVE_ORPHANS")
 }
 
 pub(crate) fn warn_of_orphans(deployment: &Deployment, orphans: &[String], hint: &str) {
-    if !orphans.is_empty() && !is_switched_on(&deployment, "COMPOSE_IGNORE_ORPHANS") {
+    if !orphans.is_empty() && !is_switched_on(deployment, "COMPOSE_IGNORE_ORPHANS") {
         let message =
             format!("these files don't declare or enable {}; orphans are left as they are", orphans.join(", "));
         deployment.site().reporter.warn(Error::config(message).with_hint(hint));

@@ -36,7 +36,7 @@ pub(crate) async fn past_logs(
     if let Some(revision) = &revision {
         site.learn_secrets(revision).await;
     }
-    let folders = std::fs::read_dir(archive::archive_dir(&site)).into_iter().flatten().flatten();
+    let folders = std::fs::read_dir(archive::archive_dir(site)).into_iter().flatten().flatten();
     let mut known: BTreeSet<String> = folders.filter_map(|folder| folder.file_name().into_string().ok()).collect();
     known.extend(snapshot.services.keys().chain(revision.iter().flat_map(|it| it.entries.keys())).cloned());
     if let Some(name) = services.iter().find(|name| !known.contains(*name)) {
@@ -44,12 +44,12 @@ pub(crate) async fn past_logs(
     }
     let (mut lines, mut count) = (vec![], 0);
     for service in known.iter().filter(|name| services.is_empty() || services.contains(name)) {
-        let found = past_instances(&site, service, which, revision.as_deref(), &snapshot);
+        let found = past_instances(site, service, which, revision.as_deref(), &snapshot);
         count += found.len();
         for one in &found {
-            let label: Arc<str> = if found.len() > 1 { label(&site, one) } else { service.clone() }.into();
+            let label: Arc<str> = if found.len() > 1 { label(site, one) } else { service.clone() }.into();
             let labelled = |line| ServiceLine { service: service.as_str().into(), label: label.clone(), line };
-            lines.extend(lines_of(&site, one, options).await?.into_iter().map(labelled));
+            lines.extend(lines_of(site, one, options).await?.into_iter().map(labelled));
         }
     }
     if count == 0 {
@@ -71,10 +71,10 @@ fn past_instances(
     let is_of_revision = |unit: &Identity| entry.is_some_and(|entry| entry.hash(unit.replica) == unit.hash);
     let instances = snapshot.members(service).flat_map(|seen| seen.unit.instances.iter().map(move |it| (seen, it)));
     let present: Vec<(&Seen, &Instance)> = instances.filter(|(_, instance)| !instance.outdated).collect();
-    let mut gone = archive::archived(&site, service);
+    let mut gone = archive::archived(site, service);
     gone.retain(|(_, header)| !present.iter().any(|(_, instance)| instance.id == header.instance.id));
     // A replaced unit lingers until its change is good.
-    let is_replaced = |seen: &Seen| seen.unit.has_ended() && entry.is_some_and(|entry| !seen.is_of(&entry));
+    let is_replaced = |seen: &Seen| seen.unit.has_ended() && entry.is_some_and(|entry| !seen.is_of(entry));
     let wanted = present.iter().filter(|(seen, _)| match which {
         PastInstances::Previous => is_replaced(seen),
         PastInstances::OfRevision(_) => is_of_revision(&seen.unit.identity),

@@ -35,8 +35,8 @@ pub struct Project {
 }
 
 pub(crate) async fn load_pinned(engine: &Engine, source: &Source, pins: &[Chart]) -> Result<Project> {
-    let loaded = Arc::new(open::load_files(&engine, source, pins, &engine.surroundings.reporter).await?);
-    let deployment = open::deployment_of(&engine, &loaded, source).await?;
+    let loaded = Arc::new(open::load_files(engine, source, pins, &engine.surroundings.reporter).await?);
+    let deployment = open::deployment_of(engine, &loaded, source).await?;
     let mut resolved = loaded.resolve(&deployment.site().placements(), &Map::new())?;
     resolved.warnings.drain(..).for_each(|warning| engine.surroundings.reporter.warn(warning));
     // Operators' keys are kept apart from the history, which others may read.
@@ -104,14 +104,9 @@ impl Project {
                     .kept(&state, from.or(state.goal.revision).ok_or_else(|| deployment.site().not_started())?)
                     .await?;
                 let options = ApplyOptions::default();
-                let new = apply::pin(
-                    &self,
-                    &apply::desired_stack(&self, &state, &options)?,
-                    &secrets,
-                    Some(&old),
-                    Depth::Look,
-                )
-                .await?;
+                let new =
+                    apply::pin(self, &apply::desired_stack(self, &state, &options)?, &secrets, Some(&old), Depth::Look)
+                        .await?;
                 Ok(Comparison { old: &old, new: &new, reveal }.all())
             })
             .await
@@ -250,7 +245,7 @@ impl Project {
     async fn runner_for(&self, services: &[String], cancel: &super::Cancel) -> Result<Runner> {
         let deployment = &self.deployment;
         let options = ApplyOptions { services: services.to_vec(), no_deps: true, ..ApplyOptions::default() };
-        validate::validate_services(&self, self.stack(), Some(&services.iter().cloned().collect()), true)?;
+        validate::validate_services(self, self.stack(), Some(&services.iter().cloned().collect()), true)?;
         let mut driver = deployment.lock(Holder::command("run"), Authority::Change, cancel).await?;
         let work = async {
             let site = deployment.site();
@@ -288,7 +283,7 @@ impl Project {
 
     /// The stack's secrets, without their values.
     pub fn secrets(&self) -> Vec<SecretInfo> {
-        let used: Vec<_> = self.stack().services.keys().map(|name| (name, pin::secret_keys(&self, name))).collect();
+        let used: Vec<_> = self.stack().services.keys().map(|name| (name, pin::secret_keys(self, name))).collect();
         let info = |(name, secret): (&String, &Secret)| SecretInfo {
             name: name.clone(),
             source: match secret {

@@ -17,18 +17,18 @@ use crate::state::secrets::Secrets;
 use crate::{Error, Result};
 
 pub(crate) async fn render(project: &Project, reveal: bool) -> Result<Vec<Json>> {
-    project.deployment.site().masked(async { documents(&project, &rendering_runner(&project, reveal).await?) }).await
+    project.deployment.site().masked(async { documents(project, &rendering_runner(project, reveal).await?) }).await
 }
 
 async fn rendering_runner(project: &Project, reveal: bool) -> Result<Runner> {
     project.validate()?;
     let options = ApplyOptions::default();
-    let mut desired = apply::desired_stack(&project, &Default::default(), &options)?;
+    let mut desired = apply::desired_stack(project, &Default::default(), &options)?;
     if !reveal {
         desired.stack = Cow::Owned(with_repeated_secrets_hidden(project, desired.stack.into_owned()));
     }
     let mut revision =
-        apply::pin(&project, &desired, &Secrets::offline(&project.deployment.site().masker), None, Depth::Offline)
+        apply::pin(project, &desired, &Secrets::offline(&project.deployment.site().masker), None, Depth::Offline)
             .await?;
     let used = revision.entries.values().flat_map(|entry| entry.secrets.keys().cloned());
     let (secrets, pinned) = project.read_secrets(&used.filter(|_| reveal).collect()).await?;
@@ -67,7 +67,7 @@ fn documents(project: &Project, runner: &Runner) -> Result<Vec<Json>> {
                 let secrets: BTreeSet<_> = entries().flat_map(|entry| entry.secrets.keys()).collect();
                 withheld.extend(secrets.into_iter().map(|key| format!("the secret `{}`", key.trim_start_matches('$'))));
             }
-            warn_of_withheld(&project, withheld);
+            warn_of_withheld(project, withheld);
         }
         documents.extend(rendered);
     }

@@ -10,7 +10,7 @@ use crate::{Error, Result};
 pub(crate) async fn check_rotation(project: &Project, state: &DeploymentState, options: &ApplyOptions) -> Result<()> {
     for secret in options.rotate.iter().filter(|_| !options.force_rotate) {
         if project.secret_source(secret)?.generate.is_some()
-            && let Some(name) = keeper_of(&project, secret, state).await?
+            && let Some(name) = keeper_of(project, secret, state).await?
         {
             let message = format!("{name} gets the secret `{secret}`, and its volume may hold the old value");
             let hint = format!(
@@ -33,7 +33,7 @@ async fn keeper_of(project: &Project, secret: &str, state: &DeploymentState) -> 
     };
     let mut services = project.stack().services.iter().filter(|(name, _)| !is_told(name));
     if let Some((name, _)) =
-        services.find(|(name, it)| has_volume(it) && pin::secret_keys(&project, name).contains(secret))
+        services.find(|(name, it)| has_volume(it) && pin::secret_keys(project, name).contains(secret))
     {
         return Ok(Some(name.clone()));
     }
@@ -52,7 +52,7 @@ async fn keeper_of(project: &Project, secret: &str, state: &DeploymentState) -> 
 pub(crate) fn narrowed_to_rotation(project: &Project, options: &ApplyOptions) -> ApplyOptions {
     let mut options = options.clone();
     if options.services.is_empty() && !options.rotate.is_empty() {
-        let is_user = |name: &&String| pin::secret_keys(&project, name).iter().any(|key| options.rotate.contains(key));
+        let is_user = |name: &&String| pin::secret_keys(project, name).iter().any(|key| options.rotate.contains(key));
         options.services = project.stack().services.keys().filter(is_user).cloned().collect();
     }
     options

@@ -127,7 +127,7 @@ impl Reading<'_> {
             } else {
                 continue;
             };
-            if pin::secret_keys(&self.project, user).contains(name) {
+            if pin::secret_keys(self.project, user).contains(name) {
                 // What still runs elsewhere has the secret, and nothing here must replace it.
                 self.project.deployment.site().refuse_strays(&Map::new()).await?;
                 let lost = Error::state(format!("the generated secret `{name}` is lost, but {data} still exists"));
@@ -187,7 +187,7 @@ impl Reading<'_> {
 
     /// Whether the store is part of the stack, and has yet to be started.
     async fn store_is_down(&self) -> bool {
-        let Some(services) = pin::store_services(&self.project) else { return false };
+        let Some(services) = pin::store_services(self.project) else { return false };
         let snapshot = self.project.deployment.site().snapshot().await;
         snapshot.is_ok_and(|snapshot| services.iter().any(|name| snapshot.running(name).is_empty()))
     }

@@ -12,7 +12,7 @@ use crate::drive::health;
 use crate::drive::observer::Observer;
 use crate::drive::site::Site;
 use crate::model::{Map, Protocol};
-use crate::operator::{Health, Published, Role, State};
+use crate::operator::{Health, Published, State};
 use crate::plan::snapshot::{Seen, Snapshot};
 use crate::revision::Revision;
 use crate::revision::entry::Entry;
@@ -25,10 +25,9 @@ use crate::{ErrorKind, Result};
 const REREAD: Duration = Duration::from_secs(1);
 
 pub(crate) async fn status(deployment: &Deployment, services: &[String]) -> Result<Status> {
-    let (stored, snapshot) =
-        futures::try_join!(current_if_readable(&deployment), deployment.site().partial_snapshot())?;
+    let (stored, snapshot) = futures::try_join!(current_if_readable(deployment), deployment.site().partial_snapshot())?;
     snapshot.lost.values().for_each(|error| deployment.site().reporter.warn(error.clone()));
-    status_of(&deployment, services, &stored.0, stored.1.as_deref(), &snapshot).await
+    status_of(deployment, services, &stored.0, stored.1.as_deref(), &snapshot).await
 }
 
 pub(crate) fn watch_status(deployment: &Deployment, services: &[String]) -> BoxStream<'static, Result<Status>> {
@@ -87,13 +86,12 @@ async fn status_of(
         let members: Vec<&Seen> = snapshot.members(&name).collect();
         let unknown = || Entry { name: name.clone(), hashes: vec![], ..Entry::default() };
         let mut status =
-            service_status(&deployment, &entry.cloned().unwrap_or_else(|| Arc::new(unknown())), &members, state);
+            service_status(deployment, &entry.cloned().unwrap_or_else(|| Arc::new(unknown())), &members, state);
         if entry.is_none() {
             status.desired = members.iter().map(|seen| seen.unit.desired.unwrap_or(1)).sum();
         }
-        let schedules = snapshot.all_of(&name).iter().filter(|seen| seen.unit.identity.role == Role::Schedule);
-        let failed_run =
-            failed_runs.get(&name).cloned().or(schedules.into_iter().find_map(|seen| seen.unit.problem.clone()));
+        let at_backend = |seen: &Seen| seen.failed_run(entry?, deployment.site().targets.get(&seen.target)?);
+        let failed_run = failed_runs.get(&name).cloned().or_else(|| snapshot.all_of(&name).iter().find_map(at_backend));
         let paused = state.goal.service(&name).run == Run::Paused;
         let is_behind = |entry: &Arc<Entry>| members.iter().any(|seen| !seen.is_of(entry) && !seen.unit.has_ended());
         let paused = (paused && entry.is_some_and(is_behind))
@@ -129,7 +127,7 @@ fn service_status(
     // A unit that was replaced lingers until its change is good.
     let is_replaced = |seen: &Seen| {
         seen.unit.has_ended()
-            && !seen.is_of(&entry)
+            && !seen.is_of(entry)
             && members.iter().any(|other| other.is_of(entry) || !other.unit.has_ended())
     };
     let shown = members.iter().filter(|seen| !is_replaced(seen));

@@ -96,11 +96,11 @@ pub(crate) async fn updates(project: &Project) -> Result<Vec<ChartUpdates>> {
         chart,
         newer: newer.iter().filter(is_stable).map(|(_, release)| release.version.clone()).collect(),
     };
-    Ok(newer_releases(&project).await?.into_iter().map(updates).collect())
+    Ok(newer_releases(project).await?.into_iter().map(updates).collect())
 }
 
 pub(crate) async fn upgrade_path(project: &Project, version: Option<&str>) -> Result<Vec<UpgradeStep>> {
-    let charts = newer_releases(&project).await?;
+    let charts = newer_releases(project).await?;
     if charts.is_empty() {
         return Err(Error::usage("no include says where its versions are listed")
             .with_hint("give it `versions: {format, url}`"));
@@ -142,7 +142,7 @@ pub(crate) async fn upgrade(project: &Project, steps: &[UpgradeStep], options: &
         };
         pins.retain(|pin: &Chart| pin.include != step.to.include);
         pins.push(step.to.clone());
-        let next = project::load_pinned(&engine, &project.source, &pins).await.map_err(about)?;
+        let next = project::load_pinned(engine, &project.source, &pins).await.map_err(about)?;
         prepare_bystanders(&next, options).await.map_err(about)?;
         let before = project.deployment.site().repository.state().await?.goal.revision;
         // Pinned first, so that `start` finishes a step that is interrupted.

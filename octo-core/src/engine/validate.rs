@@ -13,7 +13,7 @@ use crate::revision::health::native_check;
 use crate::{Error, Result, checks};
 
 pub(crate) fn validate(project: &Project) -> Result<()> {
-    validate_services(&project, project.stack(), None, true)
+    validate_services(project, project.stack(), None, true)
 }
 
 pub(crate) fn validate_services(

@@ -19,6 +19,7 @@ record! {
         /// The backend has not finished bringing a workload to its spec, or its report is stale.
         rolling: bool,
         /// Why the backend can't create its instances, such as an exceeded quota. It fails a change at once.
+        /// For a schedule: where to find its last run, if that has failed.
         problem: Option<String>,
         /// How someone else changed it. Applying it again undoes that.
         drift: Option<String>,

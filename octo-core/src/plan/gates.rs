@@ -112,7 +112,8 @@ fn await_handovers(planner: &mut Planner<'_>) -> Flow {
     let world = planner.world;
     for giver in &planner.node.givers {
         let contested = &planner.agenda.node(giver).contested_ports;
-        let is_held = occupies(planner, giver, |seen| world.entry(giver).is_none_or(|entry| !seen.is_of(entry)))
+        let is_old = |seen: &Seen| seen.has_outdated() || world.entry(giver).is_none_or(|entry| !seen.is_of(entry));
+        let is_held = occupies(planner, giver, is_old)
             || world.routing(giver).ports.iter().any(|port| contested.contains(&port.port));
         if is_held && world.state.goal.service(giver).run == Run::Paused {
             return planner.block(giver, Wait::Handover(giver.clone()));

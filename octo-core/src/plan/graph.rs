@@ -213,6 +213,11 @@ fn given_up_by(world: &World, name: &str) -> BTreeSet<Resource> {
         held.extend(seen.held_ports().filter_map(|port| port_on(world, &seen.target, port)));
         held.extend(seen.unit.volumes.iter().map(|volume| Resource::Volume(seen.target.clone(), volume.clone())));
     }
+    // Its identity is already the new one, and doesn't tell which version those instances are.
+    if world.snapshot.members(name).any(Seen::has_outdated) {
+        let versions = world.revisions.values().filter_map(|revision| revision.entries.get(name));
+        held.extend(versions.flat_map(|entry| needed_by(world, entry)));
+    }
     if let Some(entry) = wanted.filter(|entry| !held.is_empty() && entry.replicas() > 0) {
         held = &held - &needed_by(world, entry);
     }

@@ -1,6 +1,7 @@
 //! What was seen at the backends.
 
 use crate::model::Map;
+use crate::operator::target::Target;
 use crate::operator::{Health, Identity, Instance, InstanceRef, Role, State, Unit};
 use crate::revision::entry::Entry;
 use crate::{Error, Result};
@@ -39,6 +40,11 @@ impl Seen {
         !self.unit.has_ended() || self.unit.instances.iter().any(|instance| !instance.state.has_ended())
     }
 
+    /// Whether it is a workload in which instances of an earlier version still run.
+    pub fn has_outdated(&self) -> bool {
+        self.unit.instances.iter().any(|instance| instance.outdated && !instance.state.has_ended())
+    }
+
     /// Whether it was told to end, or ended with its host.
     pub fn was_stopped(&self) -> bool {
         self.unit.stopped || self.has_instance(State::Stopped)
@@ -50,6 +56,13 @@ impl Seen {
             matches!(instance.state, State::Starting | State::Running | State::Stopping) && !instance.stuck
         };
         self.unit.identity.role == Role::Step && self.unit.instances.iter().any(works)
+    }
+
+    /// If it is the schedule of one of `entry`'s actions, and its last run has failed: the words for that.
+    pub fn failed_run(&self, entry: &Entry, target: &Target) -> Option<String> {
+        let problem = self.unit.problem.as_ref().filter(|_| self.unit.identity.role == Role::Schedule)?;
+        let (action, _) = entry.backend_schedules(target).into_iter().find(|(_, unit)| unit.name == *self.name())?;
+        Some(format!("the scheduled action {action} of {} failed: {problem}", entry.name))
     }
 
     /// The ports of its host that it holds itself.

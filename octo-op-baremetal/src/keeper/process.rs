@@ -15,7 +15,7 @@ use nix::sys::resource::Resource;
 use nix::sys::signal::{SigSet, Signal};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
 use nix::sys::wait::{WaitPidFlag, waitpid};
-use nix::unistd::{Pid, geteuid, getsid};
+use nix::unistd::{Pid, geteuid, getpid, getppid, getsid};
 use rustix::process::{PidfdFlags, pidfd_open};
 use serde::{Deserialize, Serialize};
 
@@ -208,8 +208,25 @@ pub struct Census {
 
 impl Census {
     pub fn take() -> Self {
+        Self::of(pids())
+    }
+
+    /// A census of `roots` and their descendants, whose cost doesn't grow with the host. What this keeper has started
+    /// leaves that tree only for the guardian, so there is none while the guardian has a child besides the keeper.
+    pub fn below(roots: impl IntoIterator<Item = i32>) -> Option<Self> {
+        let mut tree = Vec::from_iter(roots);
+        let mut next = 0;
+        while let Some(pid) = tree.get(next) {
+            tree.extend(children(*pid)?);
+            next += 1;
+        }
+        // Last, so that it also shows a process that has lost its parent during the walk.
+        (children(getppid().as_raw())? == [getpid().as_raw()]).then(|| Self::of(tree))
+    }
+
+    fn of(pids: impl IntoIterator<Item = i32>) -> Self {
         let mut census = Self::default();
-        for pid in pids() {
+        for pid in pids {
             if let Some(mark) = Mark::on(pid) {
                 census.marks.entry(mark).or_default().push(pid);
             }
@@ -245,6 +262,16 @@ impl Census {
         };
         pids.into_iter().filter(reach).count() > 0
     }
+}
+
+/// `None` if the process has gone, or the kernel doesn't list children.
+fn children(pid: i32) -> Option<Vec<i32>> {
+    let mut children = vec![];
+    for thread in fs::read_dir(format!("/proc/{pid}/task")).ok()? {
+        let listed = fs::read_to_string(thread.ok()?.path().join("children")).ok()?;
+        children.extend(listed.split_whitespace().filter_map(|child| child.parse::<i32>().ok()));
+    }
+    Some(children)
 }
 
 fn session(pid: i32) -> Option<i32> {

@@ -292,8 +292,9 @@ impl<'a> Keeper<'a> {
     fn advance(&mut self) {
         let census: LazyCell<Census> = LazyCell::new(Census::take);
         let busy = std::mem::take(&mut self.busy);
+        let commands = Vec::from_iter(self.commands.keys().copied());
         for key in &busy {
-            self.units.entry(*key).and_modify(|unit| unit.sweep(&census, &mut self.tools));
+            self.units.entry(*key).and_modify(|unit| unit.sweep(&census, &commands, &mut self.tools));
         }
         for key in &busy {
             self.fulfil(*key);

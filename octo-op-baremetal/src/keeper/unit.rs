@@ -65,6 +65,8 @@ pub struct Unit {
     pub log: Writer,
     /// No process of the unit is left, for certain.
     pub is_clear: bool,
+    /// This keeper has started its processes, and not adopted them.
+    is_own_run: bool,
     sweep: Option<Sweep>,
     restart_at: Option<Instant>,
 }
@@ -83,6 +85,7 @@ impl Unit {
             pipe: None,
             log,
             is_clear,
+            is_own_run: false,
             sweep: None,
             restart_at: None,
         }
@@ -144,6 +147,7 @@ impl Unit {
     /// Forks its main process, on `stdio` or else on its log. The caller learns from the child whether it worked.
     pub fn start(&mut self, stdio: Option<&[OwnedFd; 3]>, tools: &mut Tools) -> Result<Child> {
         (self.restart_at, self.is_clear) = (None, false);
+        self.is_own_run = true;
         (self.status.state, self.status.started, self.status.reason) = (State::Running, Some(Timestamp::now()), None);
         let child = self.fork(stdio, tools);
         match &child {
@@ -273,14 +277,18 @@ impl Unit {
         self.sweep = Some(Sweep { session, signal, kill_at, look_at: now, pause: Duration::from_millis(1) });
     }
 
-    /// Takes the sweep a step further if it is time. `census` is shared by all units that need one.
-    pub fn sweep(&mut self, census: &std::cell::LazyCell<Census>, tools: &mut Tools) {
-        let (now, has_main) = (Instant::now(), self.pid().is_some());
+    /// Takes the sweep a step further if it is time. `census` is shared by all units that need one, and `commands`
+    /// are the keeper's children that may have been run in this unit.
+    pub fn sweep(&mut self, census: &std::cell::LazyCell<Census>, commands: &[i32], tools: &mut Tools) {
+        let now = Instant::now();
+        let main = self.pid();
         let Some(sweep) = self.sweep.as_mut().filter(|sweep| sweep.look_at <= now) else { return };
         let mark = Some(Mark::of(&self.recipe.identity.name));
         let signal = sweep.signal.take().or((now >= sweep.kill_at).then_some(Signal::SIGKILL));
+        let nearby = self.is_own_run.then(|| Census::below(commands.iter().copied().chain(main))).flatten();
+        let census = nearby.as_ref().unwrap_or_else(|| census);
         let has_members = census.signal(Family { mark, session: sweep.session }, signal);
-        if has_main {
+        if main.is_some() {
             // Its end is an event, so there is nothing to look for until the grace period is over.
             sweep.look_at = if signal == Some(Signal::SIGKILL) { now + Duration::from_secs(1) } else { sweep.kill_at };
             return;

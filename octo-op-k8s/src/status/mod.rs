@@ -34,6 +34,10 @@ pub(crate) fn workloads<'a>(snapshot: &'a Snapshot, evidence: &'a Evidence) -> i
     snapshot.workloads().filter_map(|object| Workload::new(object, snapshot, evidence))
 }
 
+fn verdict_of(job: &Value) -> Option<&Value> {
+    ["Complete", "Failed"].map(|kind| job.condition(kind)).into_iter().find(|found| found["status"] == "True")
+}
+
 impl<'a> Workload<'a> {
     pub fn new(object: &'a Value, snapshot: &'a Snapshot, evidence: &'a Evidence) -> Option<Self> {
         let (kind, identities) = (Kind::of(object), identities_on(object));
@@ -116,15 +120,20 @@ impl<'a> Workload<'a> {
 
     /// How a Job ended, by its controller's word.
     pub fn verdict(&self) -> Option<&'a Value> {
-        ["Complete", "Failed"]
-            .map(|kind| self.object.condition(kind))
-            .into_iter()
-            .find(|found| found["status"] == "True")
+        verdict_of(self.object)
+    }
+
+    /// Set if the last run of a CronJob that has ended is a failure.
+    fn failed_run(&self) -> Option<String> {
+        let ended = self.snapshot.runs_of(self.object).filter_map(|job| Some((job, verdict_of(job)?)));
+        let (job, verdict) = ended.max_by_key(|(job, _)| job["metadata"]["creationTimestamp"].time())?;
+        (verdict["type"] == "Failed").then(|| format!("see the Job {}", job.name()))
     }
 
     /// The unit, then its sidecars.
     pub fn units(&self) -> Vec<Unit> {
-        let (rolling, problem) = (self.is_rolling(), self.problem());
+        let rolling = self.is_rolling();
+        let problem = if self.kind == Kind::CronJob { self.failed_run() } else { self.problem() };
         let units = self.identities.iter().enumerate().map(|(position, identity)| {
             let instances = match self.kind {
                 Kind::Job => self.attempts(identity),

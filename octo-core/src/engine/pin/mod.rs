@@ -166,7 +166,7 @@ impl Pinning<'_> {
     /// Fills in the entries' fingerprints, and gives those that notifications use.
     async fn read_secrets(&self, entries: &mut [Entry], revision: &Revision) -> Result<Map<String>> {
         let mut wanted: Vec<BTreeSet<String>> =
-            entries.iter().map(|entry| secret_keys(&self.project, &entry.name)).collect();
+            entries.iter().map(|entry| secret_keys(self.project, &entry.name)).collect();
         for (entry, keys) in entries.iter_mut().zip(&mut wanted) {
             let external = keys
                 .iter()
@@ -176,8 +176,7 @@ impl Pinning<'_> {
             keys.retain(|key| !entry.external_secrets.contains_key(key));
         }
         // A store that is part of the stack can't be asked on the way to starting it.
-        let notified = if self.selected.is_some() && self.previous.is_none() && store_services(&self.project).is_some()
-        {
+        let notified = if self.selected.is_some() && self.previous.is_none() && store_services(self.project).is_some() {
             BTreeSet::new()
         } else {
             keys_in(&self.stack.octoctl.notify)

@@ -18,7 +18,7 @@ struct Use<'a> {
 pub(crate) async fn tools(pinning: &Pinning<'_>, entries: &[Entry]) -> Result<Map<FoundTool>> {
     let mut found: Map<FoundTool> = Map::new();
     let mut prepared = std::collections::BTreeSet::new();
-    for Use { tool, place, target } in uses(&pinning, entries) {
+    for Use { tool, place, target } in uses(pinning, entries) {
         if [RUN, VAULT].contains(&tool) || checks::NAMES.contains(&tool) {
             continue;
         }
@@ -51,7 +51,7 @@ pub(crate) async fn tools(pinning: &Pinning<'_>, entries: &[Entry]) -> Result<Ma
             }
             slot.image = Some(service);
         } else if slot.executable.is_none() && pinning.depth != Depth::Offline {
-            slot.executable = executable(&pinning, tool, &place).await?;
+            slot.executable = executable(pinning, tool, &place).await?;
         }
     }
     Ok(found)

@@ -10,7 +10,7 @@ use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
 use tokio::net::{TcpListener, TcpStream};
 use tokio::time::timeout;
 
-use crate::drive::driver::News;
+use crate::drive::news::News;
 use crate::engine::{Deployment, ServiceStatus, Status};
 use crate::event::EventKind;
 use crate::model::Map;

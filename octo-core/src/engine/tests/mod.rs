@@ -1,6 +1,7 @@
 //! The engine on the in-memory operator, with replicas and with workloads.
 
 mod faults;
+mod simulation;
 mod starting;
 mod stored;
 mod updating;

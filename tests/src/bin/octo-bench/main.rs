@@ -1,5 +1,6 @@
 //! Measures the `octoctl` that was built beside it, and its peers. `tests/bench` runs it; see docs/benchmarks.md.
 
+mod chain;
 mod compose;
 mod controller;
 mod front;
@@ -18,6 +19,7 @@ const BENCHMARKS: &[(&str, fn())] = &[
     ("logs", logs::run),
     ("front", front::run),
     ("scaling", scaling::run),
+    ("chain", chain::run),
     ("compose", compose::run),
     ("update", compose::update_under_load),
     ("helm", helm::run),

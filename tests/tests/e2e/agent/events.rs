@@ -61,7 +61,7 @@ fn a_follower_sees_crashes_with_no_agent() {
 
 /// The agent keeps the schedule of a process, and the cluster its own. One test waits for both.
 #[test]
-fn scheduled_actions_fire_here_and_on_kubernetes() {
+fn scheduled_actions_fire_and_their_failures_are_told_here_and_on_kubernetes() {
     let sandbox = Sandbox::new(Backend::BareMetal).also(Backend::Kubernetes);
     sandbox.stack(
         r#"
@@ -74,6 +74,7 @@ fn scheduled_actions_fire_here_and_on_kubernetes() {
             octocompose:
               actions:
                 tick: {command: [sh, -c, 'echo "$$OCTO_PARAM_WORD" >>ticks'], params: {word: {default: tock}}, schedule: "* * * * *"}
+                dump: {command: [sh, -c, 'exit 3'], schedule: "* * * * *"}
                 never: {command: [touch, never], schedule: "0 0 29 2 *"}
           there:
             image: "@BUSYBOX@"
@@ -83,13 +84,19 @@ fn scheduled_actions_fire_here_and_on_kubernetes() {
               target: cluster
               actions:
                 tick: {command: [echo, tock], in: unit, schedule: "* * * * *"}
+                dump: {command: ["false"], in: unit, schedule: "* * * * *"}
         "#,
     );
     sandbox.run("start").ok();
-    await_event(&sandbox, "action here", 1);
+    await_event(&sandbox, "action here", 2);
     assert!(sandbox.read("ticks").starts_with("tock\n") && !sandbox.path("never").exists());
     let history = sandbox.run("history --json").ok().json();
     assert_eq!(history["actions"][0]["trigger"], "schedule", "{history}");
     let succeeded = || sandbox.kubectl(&["get", "jobs", "-o", "jsonpath={.items[*].status.succeeded}"]).ok().stdout;
     eventually("the CronJob has run", || succeeded().contains('1'));
+
+    for service in ["here", "there"] {
+        await_event(&sandbox, &format!("failed {service}"), 1);
+        sandbox.run(&format!("status {service}")).ok().stdout_has("scheduled action dump").lacks("tick");
+    }
 }

@@ -31,6 +31,7 @@ fn an_update_on_a_disk_that_fills_at_any_point_is_finished_once_there_is_room() 
           "$1" --quiet start 2>said && status=0 || status=$?
           rm "$OCTO_STATE_DIR/filler"
           [ $status = 0 ] || { [ $status = 1 ] && grep -qi "no space" said; } || { cat said; exit 1; }
+          for service in one two; do "$1" exec $service true; done
           "$1" --quiet start
           "$1" --quiet plan --exit-code >/dev/null
           [ "$("$1" exec two printenv KEY)" = "$key" ]
@@ -45,6 +46,30 @@ fn an_update_on_a_disk_that_fills_at_any_point_is_finished_once_there_is_room() 
     assert!(rounds.parse::<u32>().unwrap() > 2 && status == "0", "{said}");
     let sleepers: Vec<_> = sandbox.processes().into_iter().filter(|(_, line)| line.starts_with("sleep ")).collect();
     assert_eq!((sleepers.len(), processes(&sandbox, &format!("sleep 30{rounds}")).len()), (2, 2), "{sleepers:?}");
+}
+
+#[test]
+fn stop_and_down_work_on_a_full_disk() {
+    let sandbox = Sandbox::new(Backend::BareMetal);
+    let web = r#"command: ["@FIXTURE@", "{{.service.address}}", v1], scale: 2"#;
+    sandbox.stack(&format!("services: {{web: {{{web}, ports: ['127.0.0.1:{}:80']}}}}", octo_tests::free_port()));
+    let script = r#"
+        set -e
+        mount -t tmpfs -o size=4m,X-mount.mkdir tmpfs "$OCTO_STATE_DIR"
+        for command in stop down; do
+          "$1" --quiet start
+          cat /dev/zero >"$OCTO_STATE_DIR/filler" 2>/dev/null || true
+          "$1" --quiet $command
+          rm "$OCTO_STATE_DIR/filler"
+          [ $command = down ] || "$1" status --json >stopped.json
+        done
+    "#;
+    let mut isolated = sandbox.program("unshare");
+    isolated.args(["--map-root-user", "--mount"]).arg(sandbox.script("scene", script)).arg(octoctl());
+    run(&mut isolated).ok();
+    let stopped = octo_tests::Status::new(serde_json::from_str(&sandbox.read("stopped.json")).unwrap());
+    assert_eq!(stopped.service("web").state, "stopped");
+    assert!(!sandbox.processes().iter().any(|(_, line)| line.ends_with(" v1")), "{:?}", sandbox.processes());
 }
 
 #[test]

@@ -3,6 +3,7 @@
 mod crashes;
 mod examples;
 mod runtime;
+mod sequences;
 mod updates;
 mod upgrade;
 

@@ -1,0 +1,179 @@
+//! A command that is cut short or can't have its way, and the one that follows it.
+
+use std::os::unix::fs::symlink;
+
+use octo_tests::{Backend, Sandbox, eventually, eventually_eq, free_port, http, lab, on_every_backend};
+
+use super::{IDLE, inside, sh, with_data};
+
+on_every_backend!(
+    an_interrupted_bad_update_is_really_rolled_back,
+    a_killed_commands_migration_keeps_its_stops_and_its_timeout,
+    two_services_swap_their_ports,
+    a_rotation_tells_the_service_first_and_is_undone_by_a_rollback,
+);
+
+fn an_interrupted_bad_update_is_really_rolled_back(backend: Backend) {
+    let sandbox = Sandbox::new(backend);
+    let write = |version: &str, check: &str| {
+        let app = with_data(&format!("echo {version} > $DATA/serving; {IDLE}"));
+        let check = format!("{{test: [CMD, '{check}'], interval: 1s, retries: 60}}");
+        let store = with_data(IDLE);
+        sandbox.stack(&format!(
+            "volumes: {{data: }}\nservices: {{store: {{{store}}}, app: {{{app}, healthcheck: {check}}}}}"
+        ));
+    };
+    let serving = || inside(&sandbox, "store", "cat $DATA/serving");
+    write("good", "true");
+    sandbox.run("start").ok();
+    write("bad", "false");
+    let update = sandbox.spawn("start");
+    eventually_eq("the bad version runs", ["bad"], serving);
+    update.interrupt().exits(130).stderr_has("octoctl start");
+
+    sandbox.run("start app --timeout 3s").exits(1).stderr_has("rolled back to revision 1");
+    assert_eq!(serving(), ["good"]);
+}
+
+fn a_killed_commands_migration_keeps_its_stops_and_its_timeout(backend: Backend) {
+    let sandbox = Sandbox::new(backend);
+    let write = |version: &str, init: &str| {
+        sandbox.stack(&format!(
+            "volumes: {{data: }}\nservices: {{store: {{{}}}, worker: {{{}}}, app: {{{}, octocompose: {{init: [{init}]}}}}}}",
+            with_data(IDLE),
+            with_data(&format!("echo worker >> $DATA/log; {IDLE}")),
+            with_data(&format!("echo {version}; {IDLE}")),
+        ));
+    };
+    let log = || inside(&sandbox, "store", "uniq $DATA/log");
+    write("v1", "");
+    sandbox.run("start").ok();
+    let hangs = sh("trap exit TERM; for _ in $(seq 3000); do echo migration >> $DATA/log; sleep 0.1; done");
+    write("v2", &format!("{{tool: run, args: {hangs}, stops: [worker], timeout: 20s}}"));
+    let update = sandbox.spawn("start");
+    eventually_eq("the migration runs", ["worker", "migration"], log);
+    update.kill();
+
+    eventually("the dead command's lock is free", || sandbox.run("rollback").code == 0);
+    eventually_eq("the worker is back", ["worker", "migration", "worker"], log);
+    assert_eq!(inside(&sandbox, "store", "sleep 1; tail -n 1 $DATA/log"), ["worker"]);
+}
+
+fn two_services_swap_their_ports(backend: Backend) {
+    let sandbox = Sandbox::new(backend);
+    let [first, second] = [free_port(), free_port()];
+    for ports in [[first, second], [second, first]] {
+        let service = |name: &str, port: u16| {
+            let command = format!(r#"["@FIXTURE@", "{{{{.service.address}}}}", {name}]"#);
+            format!(r#"{name}: {{image: "@IMAGE@", command: {command}, ports: ["127.0.0.1:{port}:8080"]}}"#)
+        };
+        sandbox.stack(&format!("services: {{{}, {}}}", service("left", ports[0]), service("right", ports[1])));
+        sandbox.run("start").ok();
+        for (name, port) in ["left", "right"].into_iter().zip(ports) {
+            http::await_body(&sandbox.address(name, port, 8080), "/", name);
+        }
+    }
+}
+
+fn a_rotation_tells_the_service_first_and_is_undone_by_a_rollback(backend: Backend) {
+    let sandbox = Sandbox::new(backend);
+    let data = r#"image: "@IMAGE@", volumes: ["data:/data"]"#;
+    let variables = r#"environment: {DATA: "{{.service.volumes.data}}", KEY: "{{.secrets.key}}"}"#;
+    let db = sh(&format!("[ -e $DATA/key ] || echo $KEY > $DATA/key; {IDLE}"));
+    let tell =
+        sh("[ ! -e $DATA/refuse ] && [ $(cat $DATA/key) = $OCTO_SECRET_OLD ] && echo $OCTO_SECRET_NEW > $DATA/key");
+    // A client with a key that the data lacks ends at once.
+    let client = sh(&format!("[ $(cat $DATA/key) = $KEY ] || exit 9; {IDLE}"));
+    sandbox.stack(&format!(
+        "
+        secrets: {{key: {{generate: {{}}}}}}
+        volumes: {{data: }}
+        services:
+          db: {{{data}, {variables}, command: {db}, octocompose: {{actions: {{tell: {{command: {tell}, on: [rotate]}}}}}},
+               healthcheck: {{test: [CMD-SHELL, 'test -s $$DATA/key'], interval: 1s}}}}
+          client: {{{data}, {variables}, command: {client}, depends_on: {{db: {{condition: service_healthy}}}},
+                   octocompose: {{actions: {{tell: {{command: ['true'], on: [rotate]}}}}}}}}
+        "
+    ));
+    let key = || {
+        let key = sandbox.run("secrets get key").ok().stdout;
+        assert_eq!(inside(&sandbox, "client", "echo $KEY; cat $DATA/key"), [key.as_str(); 2]);
+        key
+    };
+    sandbox.run("start").ok();
+    let first = key();
+    sandbox.run("secrets rotate key").ok();
+    assert_ne!(key(), first);
+    sandbox.run("rollback").ok();
+    assert_eq!(key(), first);
+
+    inside(&sandbox, "db", "touch $DATA/refuse");
+    let before = sandbox.status();
+    sandbox.run("secrets rotate key").exits(1).stderr_has("tell");
+    assert_eq!(key(), first);
+    assert_eq!(sandbox.status().replaced_since(&before), [""; 0]);
+}
+
+#[test]
+fn a_hook_that_a_kill_cut_short_runs_again() {
+    let sandbox = Sandbox::new(Backend::BareMetal);
+    let hook = sh("if [ -e began ]; then touch ended; else touch began; sleep 600; fi");
+    sandbox.stack(&format!("services: {{app: {{command: [sleep, '600'], post_start: [{{command: {hook}}}]}}}}"));
+    let start = sandbox.spawn("start");
+    eventually("the hook runs", || sandbox.path("began").exists());
+    start.kill();
+    sandbox.run("plan --exit-code").exits(3);
+    sandbox.run("start").ok();
+    assert!(sandbox.path("ended").exists());
+    sandbox.run("plan --exit-code").ok();
+}
+
+#[test]
+fn a_container_follows_the_one_whose_network_it_shares_on_docker() {
+    let sandbox = Sandbox::new(Backend::Docker);
+    let write = |script: &str| {
+        let vpn = format!(r#"image: "@IMAGE@", command: {}, restart: always"#, sh(script));
+        let app = format!(r#"image: "@IMAGE@", command: {}, network_mode: "service:vpn""#, sh(IDLE));
+        sandbox.stack(&format!("services: {{vpn: {{{vpn}}}, app: {{{app}}}}}"));
+    };
+    let network_of = |service: &str| {
+        let container = format!("{}-{service}-1", sandbox.project());
+        lab::docker(&["exec", &container, "readlink", "/proc/self/ns/net"]).stdout
+    };
+    let is_attached = || network_of("app").starts_with("net:") && network_of("app") == network_of("vpn");
+    write(IDLE);
+    sandbox.run("start").ok();
+    write("exit 3");
+    sandbox.run("start").exits(1).stderr_has("rolled back");
+    assert!(is_attached());
+    sandbox.run("restart vpn").ok();
+    assert!(is_attached());
+    lab::docker(&["restart", &format!("{}-vpn-1", sandbox.project())]).ok();
+    eventually("the agent has restarted app", is_attached);
+}
+
+#[test]
+fn a_lost_docker_target_holds_back_only_its_own_and_can_be_forgotten() {
+    let sandbox = Sandbox::new(Backend::BareMetal).also(Backend::Docker);
+    symlink("/var/run/docker.sock", sandbox.path("engine")).unwrap();
+    let near = "near: {command: [sleep, '600']}";
+    let far = format!(r#"far: {{image: "@BUSYBOX@", command: {}"#, sh(IDLE));
+    let targets = "octoctl: {targets: {box: {operator: docker, host: 'unix://@DIR@/engine'}}}";
+    sandbox.stack(&format!("{targets}\nservices: {{{near}, {far}, octocompose: {{target: box}}}}}}"));
+    sandbox.run("start").ok();
+    std::fs::remove_file(sandbox.path("engine")).unwrap();
+
+    let states = || Vec::from_iter(sandbox.status().services.into_iter().map(|service| service.state));
+    assert_eq!(states(), ["unknown", "running"]);
+    sandbox.run("stop near").ok();
+    assert_eq!(states(), ["unknown", "stopped"]);
+    sandbox.run("start").exits(1).stderr_has("box");
+    assert_eq!(states(), ["unknown", "running"]);
+
+    sandbox.run("forget box").exits(2).stderr_has("still have");
+    sandbox.stack(&format!("services: {{{near}, {far}}}}}"));
+    sandbox.run("forget box").ok();
+    sandbox.run("start").ok();
+    assert_eq!(states(), ["running", "running"]);
+    assert_eq!(sandbox.containers().len(), 1, "nothing is asked of a forgotten target");
+}
