@@ -291,7 +291,7 @@ fn a_dependency_that_isnt_required_holds_back_nobody() {
     for (required, steps) in [(false, &["start web-1-a"][..]), (true, &[])] {
         let mut scene = Scene::running(&json!({"db": {"image": "a"}}));
         let needs = json!({"warm": {"condition": "service_completed_successfully", "required": required}});
-        let warm = json!({"image": "a", "octocompose": {"job": "once"}});
+        let warm = json!({"image": "a", "octocompose": {"job": "changed"}});
         scene.want(&json!({"db": {"image": "a"}, "warm": warm, "web": {"image": "a", "depends_on": needs}}));
         assert_eq!([scene.plan(), scene.step()].concat(), ["start warm-1-a"]);
         scene.end("warm", State::Failed);

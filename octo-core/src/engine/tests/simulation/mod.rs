@@ -9,7 +9,7 @@ mod referee;
 use std::collections::BTreeSet;
 use std::ops::Range;
 use std::path::Path;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use self::files::{Files, Flaw, SERVICES};
@@ -458,16 +458,15 @@ fn judge_preview(plan: &Plan, applied: &Applied) -> Verdict {
     })
 }
 
-fn simulate(seed: u64) {
+/// Gives the fault that this seed shows, with all that was done.
+fn simulate(seed: u64) -> Verdict {
     // In memory, as its events and logs are written and never read.
     let dir = tempfile::tempdir_in("/dev/shm").unwrap();
     let runtime = tokio::runtime::Builder::new_current_thread().enable_all().start_paused(true).build().unwrap();
     runtime.block_on(async {
         let mut simulation = Simulation::new(seed, dir.path()).await;
-        if let Err(fault) = simulation.run().await {
-            panic!("seed {seed}: {fault}\n{}", simulation.story.join("\n"));
-        }
-    });
+        simulation.run().await.map_err(|fault| format!("seed {seed}: {fault}\n{}", simulation.story.join("\n")))
+    })
 }
 
 #[test]
@@ -478,10 +477,14 @@ fn no_sequence_of_commands_and_mishaps_breaks_a_promise() {
     });
     let seeds = chosen.unwrap_or(SEEDS);
     let threads = std::thread::available_parallelism().map_or(1, usize::from);
+    let first_fault = OnceLock::new();
     std::thread::scope(|scope| {
         for first in 0..threads {
-            let own = seeds.clone().skip(first).step_by(threads);
-            scope.spawn(move || own.for_each(simulate));
+            let own = seeds.clone().skip(first).step_by(threads).take_while(|_| first_fault.get().is_none());
+            scope.spawn(|| own.map(simulate).find_map(Result::err).map(|fault| first_fault.set(fault)));
         }
     });
+    if let Some(fault) = first_fault.get() {
+        panic!("{fault}");
+    }
 }
