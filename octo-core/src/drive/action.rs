@@ -127,7 +127,8 @@ pub(crate) fn action_unit(
 }
 
 async fn perform(runner: &Runner, mut request: ActionCall<'_>, io: Io) -> Result<ActionRun> {
-    let (entry, name) = (request.entry, request.name);
+    let entry = request.entry;
+    let name = request.name;
     let actions = &entry.service.octocompose.actions;
     let unknown = || {
         Error::usage(format!("{} has no action `{name}`", entry.name))
@@ -143,7 +144,8 @@ async fn perform(runner: &Runner, mut request: ActionCall<'_>, io: Io) -> Result
         _ => error,
     })?;
 
-    let (time, output) = (Timestamp::now(), Capture::default());
+    let time = Timestamp::now();
+    let output = Capture::default();
     let masker = &runner.site.masker;
     // Its stdout may be a backup, which must stay as it is. But Docker quotes there a program that it can't start.
     let hides_stdout = action.command.first().is_some_and(|program| deferred::is_secret(program));
@@ -175,8 +177,8 @@ async fn perform(runner: &Runner, mut request: ActionCall<'_>, io: Io) -> Result
 
 async fn carry_out(runner: &Runner, action: &Action, request: &ActionCall<'_>, mut io: Io) -> Result<i32> {
     let ActionCall { entry, params, env, .. } = request;
-    let (timeout, one_off) =
-        (action.timeout.map_or(UNLIMITED, |span| span.0), runner.one_off(entry, Role::Run, "action")?);
+    let timeout = action.timeout.map_or(UNLIMITED, |span| span.0);
+    let one_off = runner.one_off(entry, Role::Run, "action")?;
     if let Some(tool) = &action.tool {
         let step = Step { tool: tool.clone(), args: action.args.clone(), ..Step::default() };
         let invocation = Invocation {
@@ -209,7 +211,8 @@ async fn carry_out(runner: &Runner, action: &Action, request: &ActionCall<'_>, m
 }
 
 async fn instance_for(runner: &Runner, entry: &Entry, avoid: Option<u32>) -> Result<InstanceRef> {
-    let (snapshot, counts) = (runner.site.partial_snapshot().await?, !runner.target(entry)?.has_workloads());
+    let snapshot = runner.site.partial_snapshot().await?;
+    let counts = !runner.target(entry)?.has_workloads();
     let mut running = snapshot.running(&entry.name);
     running.retain(|(target, instance)| *target == entry.target() && !(counts && Some(instance.unit.replica) == avoid));
     // A workload's first instance is the last to leave.

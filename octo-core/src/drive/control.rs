@@ -78,7 +78,8 @@ impl Control {
     /// `None` if another agent has it.
     pub async fn claim(dir: &Path) -> Result<Option<Self>> {
         files::create_private_dir(dir)?;
-        let (lock_path, socket) = (dir.join(LOCK), dir.join(SOCKET));
+        let lock_path = dir.join(LOCK);
+        let socket = dir.join(SOCKET);
         let lock = open_private(&lock_path).map_err(|cause| Error::io("open", &lock_path, &cause))?;
         for attempt in 0.. {
             match lock.try_lock() {

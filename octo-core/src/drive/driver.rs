@@ -483,7 +483,7 @@ impl Driver {
         Ok(())
     }
 
-    /// Does for repairs and for the way back what [`Driver::begin`] does for a command. Gives the services refused.
+    /// Does for repairs and for the way back what [`Driver::check`] does for a command. Gives the services refused.
     async fn prepare(&mut self, launches: &[(String, Step)]) -> Map<Error> {
         let Some(revision) = self.world.wanted().cloned() else { return Map::new() };
         let is_coming_up = |name: &&String| {

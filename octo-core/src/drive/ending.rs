@@ -89,6 +89,10 @@ pub(super) fn left_as_it_is(error: Error, recovery: &Recovery) -> Error {
              `octoctl rollback --force`",
             step.step, step.service
         )),
+        Recovery::HandedOver { volume, taker } => error.and_hint(format!(
+            "nothing was rolled back, as {taker} has since taken the volume `{volume}`; mend the cause and run \
+             `octoctl start`, or run `octoctl rollback`"
+        )),
         Recovery::Paused => error.and_hint("the update was left as it is; `octoctl rollback` undoes it"),
         Recovery::FirstStart => error
             .and_hint("what has started keeps running; mend the cause and run `octoctl start`, or run `octoctl down`"),
@@ -130,7 +134,13 @@ pub(super) fn interrupted(error: Error, world: &World) -> Error {
 pub(super) fn after_cancel(world: &World, aftermath: Aftermath) -> &'static str {
     match (aftermath, world.change().map(|change| change.kind)) {
         (Aftermath::Untouched, _) => "nothing was changed",
-        (_, Some(ChangeKind::Update)) => "`octoctl start` finishes the change, and `octoctl rollback` undoes it",
+        // With no new revision, `rollback` would go to an older one than ran before.
+        (_, Some(ChangeKind::Update))
+            if world.state.last_good().is_some_and(|good| Some(good) < world.state.goal.revision) =>
+        {
+            "`octoctl start` finishes the change, and `octoctl rollback` undoes it"
+        }
+        (_, Some(ChangeKind::Update)) => "`octoctl start` finishes the change",
         (_, Some(ChangeKind::Revert { .. } | ChangeKind::Rollback { .. })) => "`octoctl rollback` finishes going back",
         (_, Some(ChangeKind::Restart) | None) => "run the command again to finish it",
     }

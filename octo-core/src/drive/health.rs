@@ -24,7 +24,8 @@ pub(crate) async fn probe(
     unit: &Unit,
     instance: &Instance,
 ) -> Result<()> {
-    let (instance, filling) = (unit.refer_to(instance), runner.filling(entry, &unit.identity));
+    let instance = unit.refer_to(instance);
+    let filling = runner.filling(entry, &unit.identity);
     if !check.is_composes {
         let invocation = Invocation { filling, instance: Some(&instance), env: Map::new(), timeout: check.timeout };
         return tool::pass(runner, &check.step, &invocation).await.map(drop);

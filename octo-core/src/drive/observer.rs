@@ -80,7 +80,8 @@ impl Updates {
 async fn keep_looking(site: Arc<Site>, mut requested: watch::Receiver<u64>, publish: watch::Sender<Look>) {
     let mut pause = SAFETY_LOOK;
     while !matches!(tokio::time::timeout(pause, requested.changed()).await, Ok(Err(_))) {
-        let (answers, began) = (*requested.borrow_and_update(), Instant::now());
+        let answers = *requested.borrow_and_update();
+        let began = Instant::now();
         let result = site.partial_snapshot().await.map(Arc::new);
         pause = if result.as_ref().is_ok_and(|snapshot| snapshot.lost.is_empty()) { SAFETY_LOOK } else { RETRY };
         publish.send_replace(Look { answers, result });

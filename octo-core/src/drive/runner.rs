@@ -163,7 +163,8 @@ impl Filling<'_> {
 
     /// The unit that runs `service`, which is the entry's own or a one-off made from it.
     pub fn spec(&self, mut service: Service) -> Result<UnitSpec> {
-        let (entry, role) = (self.entry, self.identity.role);
+        let entry = self.entry;
+        let role = self.identity.role;
         let target = self.runner.target(entry)?;
         let own = &service.octocompose;
         // Steps and actions are the engine's, and may name secrets that the service doesn't.

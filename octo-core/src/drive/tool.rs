@@ -131,7 +131,8 @@ pub(crate) fn relay(runner: &Runner, service: &str, step: &Step, answer: &Answer
 /// Runs a step, whatever its status.
 pub(crate) async fn call(runner: &Runner, step: &Step, invocation: &Invocation<'_>) -> Result<Answer> {
     let Invocation { filling, instance, .. } = invocation;
-    let (entry, timeout) = (filling.entry, step.timeout.map_or(invocation.timeout, |span| span.0));
+    let entry = filling.entry;
+    let timeout = step.timeout.map_or(invocation.timeout, |span| span.0);
     let mut env = invocation.env.clone();
     env.extend(step.env.clone());
     let found = runner.revision.tools.get(&step.tool);

@@ -56,7 +56,6 @@ pub(super) async fn apply(project: &Project, holder: Holder, options: &ApplyOpti
 
 async fn apply_locked(project: &Project, driver: &mut Driver, options: &ApplyOptions) -> Result<Option<Applied>> {
     let deployment = &project.deployment;
-    let holder = driver.transaction.holder.clone();
     rotation::check_rotation(project, driver.transaction.stored()?, options).await?;
     refuse_moved_target(project)?;
     if let Some(base) = &options.base {
@@ -64,6 +63,50 @@ async fn apply_locked(project: &Project, driver: &mut Driver, options: &ApplyOpt
     }
     deployment.site().announce(if options.scale.is_empty() { "Starting" } else { "Scaling" });
     project.resolved.cache_files()?;
+    if let Some((narrowed, outage)) = without_lost_targets(project, driver, options).await? {
+        let applied = pin_and_drive(project, driver, &narrowed).await?;
+        let is_touched = applied.is_some_and(|applied| !applied.changed.is_empty());
+        let aftermath = if is_touched { Aftermath::Unfinished } else { Aftermath::Untouched };
+        return Err(outage.leaving(aftermath).and_hint("its services and their dependants were left as they are"));
+    }
+    pin_and_drive(project, driver, options).await
+}
+
+/// Nothing can be pinned on a target that doesn't answer. If the request has services there, this gives a request for
+/// the others that don't require them, and that target's error.
+async fn without_lost_targets(
+    project: &Project,
+    driver: &mut Driver,
+    options: &ApplyOptions,
+) -> Result<Option<(ApplyOptions, Error)>> {
+    if driver.site.targets.len() == 1 {
+        return Ok(None);
+    }
+    driver.observe().await?;
+    let services = &project.stack().services;
+    let lost_target = |name: &String| {
+        driver.world.snapshot.lost.get(services.get(name)?.octocompose.target.as_deref().unwrap_or_default())
+    };
+    let mut covered = project.covered_by(options);
+    let Some(outage) = covered.iter().find_map(lost_target).cloned() else { return Ok(None) };
+    let mut held_back = BTreeSet::new();
+    for name in order::start_order(services).into_iter().map(str::to_owned) {
+        let mut required = services[&name].depends_on.iter().filter(|(_, it)| it.required != Some(false));
+        if covered.contains(&name) && (lost_target(&name).is_some() || required.any(|(it, _)| held_back.contains(it))) {
+            covered.remove(&name);
+            held_back.insert(name);
+        }
+    }
+    // These are about the services that were named, and about all users of a secret or none.
+    if covered.is_empty() || !options.rotate.is_empty() || !options.scale.is_empty() || options.force {
+        return Err(outage);
+    }
+    Ok(Some((ApplyOptions { services: Vec::from_iter(covered), no_deps: true, ..options.clone() }, outage)))
+}
+
+async fn pin_and_drive(project: &Project, driver: &mut Driver, options: &ApplyOptions) -> Result<Option<Applied>> {
+    let deployment = &project.deployment;
+    let holder = driver.transaction.holder.clone();
     let mut first = start_secret_store(project, driver, options).await?;
     let Some(claim) = stage(project, driver, &holder, options, Depth::Ensure).await? else { return Ok(None) };
     claim.warn(project);

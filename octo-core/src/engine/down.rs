@@ -64,7 +64,14 @@ pub(super) async fn take_down(
         // First, since a step that runs again does less harm than one that is skipped.
         edit::forget_data(&mut driver.world.state, deletion.services(), deletion.last());
         stop::save_if_possible(driver).await?;
-        deletion.carry_out(&driver.world.snapshot, &mut report).await?;
+        let deleted = deletion.carry_out(&driver.world.snapshot, &mut report).await;
+        // If a full disk kept that from being stored, there may be room now.
+        if driver.transaction.stored().is_ok() {
+            let saved = driver.transaction.save(&mut driver.world).await;
+            saved
+                .map_err(|error| error.with_hint("free some disk space, and run this again before `octoctl start`"))?;
+        }
+        deleted?;
     }
     if is_whole {
         tear_down(driver, deletion.as_ref(), &mut report).await?;
@@ -125,6 +132,7 @@ async fn tear_down(driver: &mut Driver, deletion: Option<&Deletion<'_>>, report:
     if report.kept_volumes.is_empty() {
         let state = &mut driver.world.state;
         state.receipts.clear();
+        state.applied.clear();
         state.scale.retain(|name, _| !deletion.services().contains(name));
         stop::save_if_possible(driver).await?;
         let secrets = site.open_secrets().await.unwrap_or_else(|_| Secrets::offline(&site.masker));

@@ -20,7 +20,8 @@ use crate::{Result, Timestamp};
 const POLL: Duration = Duration::from_millis(100);
 
 pub(crate) fn events(deployment: &Deployment, options: &EventOptions) -> BoxStream<'static, Result<Event>> {
-    let (mut reader, since) = (Reader::after(deployment.dir(), 0), options.since);
+    let mut reader = Reader::after(deployment.dir(), 0);
+    let since = options.since;
     let lines = if options.follow {
         let poll = |mut reader: Reader| async {
             tokio::time::sleep(POLL).await;
@@ -35,7 +36,8 @@ pub(crate) fn events(deployment: &Deployment, options: &EventOptions) -> BoxStre
 }
 
 async fn record_sightings(deployment: Deployment) {
-    let (mut tracker, mut detector) = (Tracker::new(&deployment), EventDetector::default());
+    let mut tracker = Tracker::new(&deployment);
+    let mut detector = EventDetector::default();
     loop {
         if let Ok(snapshot) = tracker.updates.next_look().await
             && tracker.reread().await.is_ok()
@@ -58,9 +60,12 @@ pub(super) struct EventDetector {
 impl EventDetector {
     /// Records what has happened, and gives it.
     pub fn record(&mut self, deployment: &Deployment, revision: Option<&Revision>, snapshot: &Snapshot) -> Vec<Event> {
-        let (mut instances, mut unhealthy, mut events) = (BTreeMap::new(), BTreeSet::new(), vec![]);
+        let mut instances = BTreeMap::new();
+        let mut unhealthy = BTreeSet::new();
+        let mut events = vec![];
         for seen in snapshot.units().filter(|seen| seen.unit.identity.role == Role::Service && !seen.unit.foreign) {
-            let (unit, service) = (&seen.unit, &seen.unit.identity.service);
+            let unit = &seen.unit;
+            let service = &seen.unit.identity.service;
             let entry = revision.and_then(|revision| revision.entries.get(service));
             let is_workload = deployment.site().target(&seen.target).is_ok_and(|target| target.has_workloads());
             for instance in &unit.instances {

@@ -47,7 +47,8 @@ fn label(service: &Service, other: &str) -> String {
 fn tree(edges: &Edges) -> Vec<String> {
     let needed: BTreeSet<&str> = edges.values().flatten().map(|(name, _)| *name).collect();
     let mut roots: VecDeque<&str> = edges.keys().copied().filter(|name| !needed.contains(name)).collect();
-    let (mut lines, mut listed) = (vec![], BTreeSet::new());
+    let mut lines = vec![];
+    let mut listed = BTreeSet::new();
     while let Some(root) = roots.pop_front() {
         lines.push(root.to_owned());
         let mut path = vec![(edges[root].iter(), String::new())];
@@ -57,7 +58,8 @@ fn tree(edges: &Edges) -> Vec<String> {
                 continue;
             };
             let (branch, trunk) = if rest.len() == 0 { ("└── ", "    ") } else { ("├── ", "│   ") };
-            let (line, indent) = (format!("{indent}{branch}{name} ({label})"), format!("{indent}{trunk}"));
+            let line = format!("{indent}{branch}{name} ({label})");
+            let indent = format!("{indent}{trunk}");
             if edges[name].is_empty() {
                 lines.push(line);
             } else if !listed.insert(*name) {

@@ -75,10 +75,11 @@ async fn stage(
     }
     let none =
         || Error::not_found("there is no earlier good revision").with_hint("`octoctl history` lists the revisions");
-    let number = asked.or_else(|| last_good(&world.state, current)).ok_or_else(none)?;
+    let unfinished = world.state.goal.way_back.as_ref().map(|way| way.to);
+    let number = asked.or(unfinished).or_else(|| last_good(&world.state, current)).ok_or_else(none)?;
     let revision = site.repository.kept(&world.state, number).await?;
     let later = || world.state.revisions.iter().filter(later_than(number));
-    let irreversible = later().flat_map(|summary| &summary.migrations).find(|step| step.irreversible);
+    let irreversible = world.state.irreversible_after(number).map(|(_, step)| step).next();
     if let Some(step) = irreversible.filter(|_| !options.force) {
         let message = format!("`{}` of {} ran after revision {number}, and is irreversible", step.step, step.service);
         return Err(Error::failed(message)

@@ -22,7 +22,8 @@ pub(super) fn refuses(key: &str, placement: &Placement) -> bool {
 
 /// What the service, which `json` spells, asks for and an operator without images would ignore.
 pub(super) fn unhonoured(stack: &Stack, name: &str, json: &Json, placement: &Placement) -> Vec<Finding> {
-    let (service, operator) = (&stack.services[name], &placement.names[0]);
+    let service = &stack.services[name];
+    let operator = &placement.names[0];
     let keys = ISOLATING.into_iter().filter(|key| json.get(key).is_some());
     let mut found: Vec<(&str, String, &str)> =
         keys.map(|key| (key, format!("{operator} can't honour `{key}`"), MOVE_IT)).collect();

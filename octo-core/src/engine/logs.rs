@@ -37,7 +37,8 @@ pub(crate) async fn logs(
         let unknown = Error::usage(format!("there is no service `{name}` in this deployment"));
         return Err(unknown.with_hint(text::suggest(name, names)));
     }
-    let (deployment, services) = (deployment.clone(), services.to_vec());
+    let deployment = deployment.clone();
+    let services = services.to_vec();
     let mut finder = Finder { deployment, revision, services, since: options.since, known: BTreeSet::new() };
     let opened: Vec<_> = finder.new_sources(&snapshot).into_iter().map(|one| one.past(options.tail)).collect();
     let pasts: Vec<Past> = stream::iter(opened).buffered(OPENED_AT_ONCE).try_collect().await?;
@@ -100,7 +101,8 @@ struct Finder {
 
 impl Finder {
     fn new_sources(&mut self, snapshot: &Snapshot) -> Vec<Source> {
-        let (known, mut sources) = (std::mem::take(&mut self.known), vec![]);
+        let known = std::mem::take(&mut self.known);
+        let mut sources = vec![];
         for service in snapshot.services.keys().filter(|name| self.services.is_empty() || self.services.contains(name))
         {
             let planned = self.revision.as_ref().and_then(|revision| revision.entries.get(service));
@@ -227,7 +229,8 @@ impl Source {
     async fn resume(&mut self) -> Result<LogStream> {
         let time = self.cursor.time;
         if self.cursor.perhaps_cut && self.cursor.seen > 0 {
-            let (mut lines, mut seen) = (self.ask(false, None).await?, 0);
+            let mut lines = self.ask(false, None).await?;
+            let mut seen = 0;
             while let Some(line) = lines.try_next().await?.filter(|line| Some(line.time) <= time) {
                 seen += usize::from(Some(line.time) == time);
             }

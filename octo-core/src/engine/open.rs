@@ -154,7 +154,8 @@ fn records(engine: &Engine) -> Vec<(PathBuf, Record)> {
 }
 
 fn inputs<'a>(engine: &'a Engine, pins: &'a [Chart], reporter: &'a Reporter) -> Inputs<'a> {
-    let (environment, plugins) = (&*engine.surroundings.environment, engine.surroundings.plugins.as_deref());
+    let environment = &*engine.surroundings.environment;
+    let plugins = engine.surroundings.plugins.as_deref();
     Inputs { environment, plugins, reporter, cache_dir: cache_dir(engine), pins, operators: operator_keys(engine) }
 }
 
@@ -400,7 +401,8 @@ pub(crate) fn remember_attempt(deployment: &Deployment) -> Result<()> {
 }
 
 fn write_record(deployment: &Deployment, record: &Record) -> Result<()> {
-    let (path, content) = (deployment.dir().join(RECORD), encode(record)?);
+    let path = deployment.dir().join(RECORD);
+    let content = encode(record)?;
     if files::read(&path)?.is_some_and(|stored| stored == content) {
         Ok(())
     } else {

@@ -51,7 +51,8 @@ pub(crate) fn settle_orphans(
     let mut outsiders = Outsiders::default();
     let mut evicted = BTreeSet::new();
     for name in found.into_iter().filter(|name| !declares(name)) {
-        let (exists, origin) = (provenance.exists(name), provenance.of(name));
+        let exists = provenance.exists(name);
+        let origin = provenance.of(name);
         let has_own_unit = provenance.snapshot.has_own_member(name) || provenance.is_out_of_sight(name);
         let has_left = caller.has_files_of(&origin) && (has_own_unit || provenance.is_only_scheduled(name));
         // Another tool may have started it again since its `down`.

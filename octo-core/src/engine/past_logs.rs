@@ -42,7 +42,8 @@ pub(crate) async fn past_logs(
     if let Some(name) = services.iter().find(|name| !known.contains(*name)) {
         return Err(unknown_service(name, &known));
     }
-    let (mut lines, mut count) = (vec![], 0);
+    let mut lines = vec![];
+    let mut count = 0;
     for service in known.iter().filter(|name| services.is_empty() || services.contains(name)) {
         let found = past_instances(site, service, which, revision.as_deref(), &snapshot);
         count += found.len();

@@ -220,7 +220,8 @@ impl Project {
             .await?;
         }
         let runner = self.runner_for(std::slice::from_ref(&options.service), &options.cancel).await?;
-        let (entry, command) = (runner.revision.entry(&options.service)?, &options.command);
+        let entry = runner.revision.entry(&options.service)?;
+        let command = &options.command;
         if command.argv.iter().chain(command.env.values()).any(|text| deferred::has_reserved(text)) {
             return Err(Error::usage("the command holds a Unicode noncharacter"));
         }

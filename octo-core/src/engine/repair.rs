@@ -54,7 +54,7 @@ pub struct Repairs {
     pub errors: Vec<Error>,
     /// How soon the next pass is due, even if nothing happens at the backend.
     pub again_in: Option<Duration>,
-    /// Another command had the lock, so what is seen now may be its work in progress.
+    /// Another command had the lock, or the last pass has just failed. What is seen now may be work in progress.
     pub is_locked_out: bool,
 }
 

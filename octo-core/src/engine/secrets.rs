@@ -43,7 +43,8 @@ impl Reading<'_> {
         // A tool's arguments may hold the other kinds.
         let (by_tool, direct): (Vec<_>, Vec<_>) =
             all.iter().partition(|key| source(key).is_some_and(|secret| secret.tool.is_some()));
-        let (mut pinned, mut answers) = (Map::new(), Map::new());
+        let mut pinned = Map::new();
+        let mut answers = Map::new();
         for key in direct.into_iter().chain(by_tool) {
             let read = match (key.strip_prefix('$'), source(key)) {
                 (Some(variable), _) => self.prompted(variable).await,
@@ -94,7 +95,8 @@ impl Reading<'_> {
     /// Refuses to generate a secret for a service whose data was made with one that has been lost.
     async fn refuse_if_data_needs(&self, name: &str) -> Result<()> {
         const DROP_VOLUMES: &str = "; or drop the data with `octoctl down --volumes`";
-        let (stack, deployment) = (self.project.stack(), &self.project.deployment);
+        let stack = self.project.stack();
+        let deployment = &self.project.deployment;
         let older_data = self.secrets.older_data().await;
         if older_data.as_ref().is_some_and(BTreeSet::is_empty) {
             return Ok(());
@@ -147,7 +149,8 @@ impl Reading<'_> {
         pinned: &Map<String>,
         answers: &mut Map<Answer>,
     ) -> Result<Option<String>> {
-        let (stack, tool) = (self.project.stack(), secret.tool.as_deref().unwrap_or_default());
+        let stack = self.project.stack();
+        let tool = secret.tool.as_deref().unwrap_or_default();
         let renamed = !secret.name.is_empty() && secret.name != format!("{}_{name}", stack.name);
         let key = if renamed { &secret.name } else { name };
         let call = format!("{tool} {:?}", secret.args);

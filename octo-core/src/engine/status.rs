@@ -31,14 +31,16 @@ pub(crate) async fn status(deployment: &Deployment, services: &[String]) -> Resu
 }
 
 pub(crate) fn watch_status(deployment: &Deployment, services: &[String]) -> BoxStream<'static, Result<Status>> {
-    let (deployment, services) = (deployment.clone(), services.to_vec());
+    let deployment = deployment.clone();
+    let services = services.to_vec();
     let watching = async move {
         let observer = Observer::start(deployment.site());
         let updates = observer.updates();
         futures::stream::unfold(
             (observer, updates, None::<Result<Arc<Snapshot>>>, None),
             move |(observer, mut updates, mut look, last)| {
-                let (deployment, services) = (deployment.clone(), services.clone());
+                let deployment = deployment.clone();
+                let services = services.clone();
                 async move {
                     loop {
                         look = tokio::time::timeout(REREAD, updates.next_look()).await.ok().or(look);

@@ -89,8 +89,8 @@ pub(super) async fn restore(deployment: &Deployment, driver: &mut Driver) -> Res
     driver.world.wanted().ok_or_else(|| site.not_started())?;
     site.announce("Restoring");
     change::give_orders(&mut driver.world, &ApplyOptions::default());
-    for name in edit::restore(&mut driver.world) {
-        let warning = Error::failed(format!("{name} is not started: its init steps have not all run"));
+    for (name, owner) in edit::restore(&mut driver.world) {
+        let warning = Error::failed(format!("{name} is not started: the steps of {owner} have not all succeeded"));
         site.reporter.warn(warning.with_hint("`octoctl start` runs them, and `octoctl rollback` goes back"));
     }
     change::carry_out(deployment, driver, None).await

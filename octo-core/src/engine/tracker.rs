@@ -21,7 +21,8 @@ pub(super) struct Tracker {
 impl Tracker {
     pub fn new(deployment: &Deployment) -> Self {
         let observer = Observer::start(deployment.site());
-        let (deployment, updates) = (deployment.clone(), observer.updates());
+        let deployment = deployment.clone();
+        let updates = observer.updates();
         Self { deployment, state: DeploymentState::default(), revision: None, updates, observer }
     }
 

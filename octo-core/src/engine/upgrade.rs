@@ -29,7 +29,8 @@ fn tag_prefix(chart: &Chart, releases: &[Release]) -> String {
 
 /// The releases after the chart's own that its range allows, oldest first.
 fn newer(chart: &Chart, releases: Vec<Release>) -> Vec<(Version, Release)> {
-    let (current, prefix) = (chart.version.as_deref().and_then(version_of), tag_prefix(chart, &releases));
+    let current = chart.version.as_deref().and_then(version_of);
+    let prefix = tag_prefix(chart, &releases);
     // Exactly what loading allows, or the next `start` would ignore `octo.lock` and go back.
     let range = chart.range.as_deref().and_then(|range| VersionReq::parse(range).ok());
     let is_allowed = |version: &Version| range.as_ref().is_none_or(|range| range.matches(version));
@@ -134,8 +135,11 @@ pub(crate) async fn upgrade_path(project: &Project, version: Option<&str>) -> Re
 }
 
 pub(crate) async fn upgrade(project: &Project, steps: &[UpgradeStep], options: &ApplyOptions) -> Result<Vec<Applied>> {
-    let (engine, dir) = (project.deployment.engine(), &project.loaded.dir);
-    let (mut reached, mut pins, mut applied) = (project.stack().charts.clone(), vec![], vec![]);
+    let engine = project.deployment.engine();
+    let dir = &project.loaded.dir;
+    let mut reached = project.stack().charts.clone();
+    let mut pins = vec![];
+    let mut applied = vec![];
     for step in steps {
         let about = |error: Error| {
             error.context(format!("the upgrade to {}", step.to.version.as_deref().unwrap_or(&step.to.url)))
@@ -212,7 +216,8 @@ mod tests {
     fn the_tags_of_other_charts_and_moving_tags_are_passed_over() {
         let tags = ["shop-v1.0.0", "shop-v1.1.0", "blog-v9.0.0", "v1.0.0", "v2", "v2.0.0", "v2.1.0-rc1"];
         let next = |url: &str, range: Option<&str>| {
-            let (version, range) = (Some("v1.0.0".into()), range.map(Into::into));
+            let version = Some("v1.0.0".into());
+            let range = range.map(Into::into);
             let chart = Chart { url: url.into(), version, range, ..Chart::default() };
             let releases = tags.iter().map(|tag| Release { version: (*tag).into(), ..Release::default() }).collect();
             newer(&chart, releases)

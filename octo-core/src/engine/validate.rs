@@ -173,7 +173,8 @@ impl Review<'_> {
 
     /// Any user of the machine that a process runs on can read its arguments, in a container too.
     fn secrets_in_arguments(&mut self) {
-        let (service, own) = (self.service, &self.service.octocompose);
+        let service = self.service;
+        let own = &self.service.octocompose;
         let joined =
             self.stack.rendered.get(self.name).into_iter().flat_map(|rendered| rendered.joined.values().flatten());
         // A built-in check is no process.
@@ -202,12 +203,14 @@ impl Review<'_> {
 
     /// Nothing is mounted for a process, so it finds a volume or a file only where `text`, its keys, say.
     fn untold_paths(&mut self, volumes: &Path, text: &str) {
-        let (name, service) = (self.name, self.service);
+        let name = self.name;
+        let service = self.service;
         if service.octocompose.systemd.unit.is_some() {
             return;
         }
         for (index, mount) in service.volumes.iter().enumerate() {
-            let (path, target) = (["services", name, "volumes", &index.to_string()], &mount.target);
+            let path = ["services", name, "volumes", &index.to_string()];
+            let target = &mount.target;
             if mount.is_anonymous_volume() {
                 let message =
                     format!("{name}: a process gets no anonymous volume, so what it writes to {target} is in none");
@@ -253,14 +256,16 @@ impl Review<'_> {
         };
         let mut narrowed = ports.iter().filter(|port| !port.host().is_unspecified() && port.fixed().is_some());
         if let Some(narrow) = narrowed.find(|narrow| ports.iter().any(|wide| covers(wide, narrow))) {
-            let (host, port) = (narrow.host(), narrow.published.as_deref().unwrap_or_default());
+            let host = narrow.host();
+            let port = narrow.published.as_deref().unwrap_or_default();
             let hint = "keep one entry; to replace an earlier file's list, write `ports: !override [...]`";
             self.refuse("ports", format!("the port {port} is published on {host}, and on every address too"), hint);
         }
     }
 
     fn shared_ports(&mut self) {
-        let (service, placement) = (self.service, &self.target.placement);
+        let service = self.service;
+        let placement = &self.target.placement;
         let fronted = placement.front_ports(service);
         if service.replicas() > 1 && !self.target.has_workloads() {
             let fixed = service

@@ -82,7 +82,8 @@ pub(crate) async fn refuse_inherited_data(
     for used in &new {
         let target = site.target(&used.target)?;
         let Some(last) = earlier.iter().find(|other| used.is_same_volume(other, target)) else { continue };
-        let (old, name) = (&last.volume.name, &used.volume.name);
+        let old = &last.volume.name;
+        let name = &used.volume.name;
         if target.confuses((&last.key, &last.volume), (&used.key, &used.volume))
             && target.volume_keys().await?.contains(&last.key)
         {

@@ -164,6 +164,9 @@ impl Agenda {
             }
             Err(error) => {
                 world.fail(name, step, &error);
+                if let Step::Stop(seen) = step {
+                    progress.unstoppable.insert(seen.key());
+                }
                 progress.failure.get_or_insert(Failure { error, cause: FailureCause::Step });
             }
         }

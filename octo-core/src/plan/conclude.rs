@@ -4,14 +4,14 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use super::agenda::Agenda;
-use super::edit;
 use super::progress::{Failure, FailureCause, Stage};
 use super::snapshot::Seen;
 use super::world::World;
+use super::{edit, writers};
 use crate::model::{FailureAction, Map};
 use crate::revision::Revision;
 use crate::revision::entry::Entry;
-use crate::state::goal::{Change, ChangeKind, OnFailure, Phase, Run};
+use crate::state::goal::{Change, ChangeKind, OnFailure, Phase, Run, WayBack};
 use crate::state::history::{Migration, Outcome};
 use crate::{ErrorKind, Timestamp};
 
@@ -36,6 +36,8 @@ pub(crate) enum Recovery {
     HandingBack,
     /// This step is irreversible.
     Barred(Migration),
+    /// The earlier versions have a volume that has since passed to another service.
+    HandedOver { volume: String, taker: String },
     /// It was asked not to go back.
     Paused,
     /// Nothing was good before.
@@ -95,6 +97,9 @@ pub(crate) fn commit(world: &mut World, agenda: &Agenda) {
         let service = world.state.goal.service_mut(name);
         service.restarts.clear();
         service.displaced.clear();
+        if !world.snapshot.all_of(name).iter().any(Seen::is_running_step) {
+            world.state.receipts.entry(name.clone()).and_modify(|receipts| receipts.running = None);
+        }
     }
     if let Some(summary) = world.state.summary_mut(revision.number) {
         if is_whole {
@@ -103,15 +108,32 @@ pub(crate) fn commit(world: &mut World, agenda: &Agenda) {
             summary.outcome = Outcome::Partial;
         }
     }
-    if is_whole {
-        world.state.voided.remove(&revision.number);
-    }
+    let applied = revision.entries.values().filter(|entry| world.state.receipts(&entry.name).has_applied(entry));
+    let applied = applied.map(|entry| entry.name.clone()).collect();
+    world.state.applied.insert(revision.number, applied);
+    note_arrivals(world, &change);
     // Only now is it true.
     if let ChangeKind::Revert { failed } = change.kind
         && let Some(summary) = world.state.summary_mut(failed).filter(|_| failed != revision.number)
     {
         summary.outcome = Outcome::RolledBack;
     }
+}
+
+/// A way back is over once each of its services is there, or has been taken elsewhere by `change`.
+fn note_arrivals(world: &mut World, change: &Change) {
+    let Some(mut way) = world.state.goal.way_back.take() else { return };
+    let has_arrived = |name: &String| {
+        let entry = world.entry(name);
+        let should_run =
+            entry.is_some_and(|it| !it.is_job() && it.replicas() > 0) && !world.state.goal.is_stopped(name);
+        let is_astray = |seen: &Seen| seen.has_processes() && entry.is_none_or(|entry| !seen.is_of(entry));
+        world.is_proven(name)
+            && !world.snapshot.members(name).any(is_astray)
+            && (!should_run || world.snapshot.has_live_member(name))
+    };
+    way.services.retain(|name| !change.services.contains(name) && !has_arrived(name));
+    world.state.goal.way_back = Some(way).filter(|way| !way.services.is_empty());
 }
 
 /// Ends a change in which `culprit` has failed with `message`, and sets the goal that follows.
@@ -123,6 +145,9 @@ pub(crate) fn give_up(world: &mut World, agenda: &Agenda, culprit: &str, message
     if matches!(change.kind, ChangeKind::Revert { .. }) {
         return Recovery::RevertFailed;
     }
+    if matches!(change.kind, ChangeKind::Rollback { .. }) {
+        world.state.goal.way_back = None;
+    }
     let failed = world.state.goal.revision.unwrap_or_default();
     let is_news = change.kind != ChangeKind::Restart && world.state.outcome() != Some(Outcome::Good);
     if let Some(summary) = world.state.summary_mut(failed).filter(|_| is_news) {
@@ -130,8 +155,7 @@ pub(crate) fn give_up(world: &mut World, agenda: &Agenda, culprit: &str, message
         summary.error = Some(message.to_owned());
         world.state.rejected = Some(summary.fingerprint.clone());
     }
-    let bar = world.state.unproven_irreversible().find(|(_, step)| change.services.contains(&step.service));
-    let bar = bar.map(|(_, step)| step.clone()).or_else(|| first_irreversible(world, &change));
+    let bar = bar(world, &change).cloned();
     let has_way_back = world.state.goal.services.keys().any(|name| world.proven(name).is_some());
     let may_go_back = change.on_failure == OnFailure::Revert && bar.is_none();
     let handed_back = if may_go_back { hand_back(world, &change) } else { BTreeSet::new() };
@@ -140,7 +164,10 @@ pub(crate) fn give_up(world: &mut World, agenda: &Agenda, culprit: &str, message
         _ if !has_way_back => Recovery::FirstStart,
         Some(step) => Recovery::Barred(step),
         None if !may_go_back || failure_action(world, culprit) != FailureAction::Rollback => Recovery::Paused,
-        None => return Recovery::Reverting(revert(world, agenda, change, now)),
+        None => match writers::taken_since(world, &change.services) {
+            Some((volume, taker)) => Recovery::HandedOver { volume, taker },
+            None => return Recovery::Reverting(revert(world, agenda, change, now)),
+        },
     };
     for name in &change.services {
         if is_news || !world.is_proven(name) {
@@ -154,12 +181,12 @@ pub(crate) fn give_up(world: &mut World, agenda: &Agenda, culprit: &str, message
     Recovery::HandingBack
 }
 
-/// An irreversible step of a service that is new in this change. Its data may be that of the others.
-fn first_irreversible(world: &World, change: &Change) -> Option<Migration> {
-    let last_proven = world.state.goal.services.values().filter_map(|service| service.proven).max();
-    let since = world.state.revisions.iter().filter(|summary| Some(summary.revision) > last_proven);
-    let mut steps = since.flat_map(|summary| &summary.migrations);
-    steps.find(|step| step.irreversible && change.services.contains(&step.service)).cloned()
+/// An irreversible step that going back would pass. Whose step it is doesn't matter, as services share their data.
+fn bar<'a>(world: &'a World, change: &Change) -> Option<&'a Migration> {
+    let state = &world.state;
+    let returning = change.services.iter().filter(|name| !world.is_proven(name));
+    let oldest = returning.map(|name| state.goal.service(name).proven.or(state.last_good()).unwrap_or(0)).min()?;
+    state.irreversible_after(oldest).map(|(_, step)| step).next()
 }
 
 fn hand_back(world: &mut World, change: &Change) -> BTreeSet<String> {
@@ -189,7 +216,7 @@ pub(crate) fn revert(world: &mut World, agenda: &Agenda, change: Change, now: Ti
             service.run = Run::Running;
         }
         let number = service.proven.unwrap_or_default();
-        world.state.receipts.entry(name.clone()).and_modify(|receipts| receipts.go_back(proven.as_deref(), number));
+        world.state.go_back(name, proven.as_deref(), number);
     }
     let target = want_proven(world, &failed, &change.services, now);
     world.state.scale.retain(|name, _| !change.services.contains(name));
@@ -203,6 +230,7 @@ pub(crate) fn revert(world: &mut World, agenda: &Agenda, change: Change, now: Ti
     // The way back takes as long as it takes, and nothing of it goes unwatched.
     world.orders.timeout = None;
     world.orders.no_wait = false;
+    world.state.goal.way_back = Some(WayBack { to: target.number, services: services.clone() });
     edit::begin(world, Change { kind: ChangeKind::Revert { failed: failed.number }, services, ..change });
     target.number
 }

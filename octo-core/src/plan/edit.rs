@@ -10,7 +10,9 @@ use crate::operator::State;
 use crate::revision::entry::Entry;
 use crate::revision::{Revision, order};
 use crate::state::DeploymentState;
-use crate::state::goal::{Change, ChangeKind, Goal, OnFailure, Origins, Phase, RestartCause, Run, ServiceGoal};
+use crate::state::goal::{
+    Change, ChangeKind, Goal, OnFailure, Origins, Phase, RestartCause, Run, ServiceGoal, WayBack,
+};
 use crate::state::history::{Outcome, RevisionSummary};
 use crate::state::receipts::{KnownSecret, Receipts};
 use crate::{Error, Result, Timestamp};
@@ -64,6 +66,7 @@ pub(crate) fn deploy(world: &mut World, request: Deploy, now: Timestamp) {
     services.extend(dropped.iter().cloned());
     if let ChangeKind::Rollback { to } = kind {
         go_back(world, &services, to);
+        world.state.goal.way_back = Some(WayBack { to, services: services.clone() });
     }
     begin(world, Change { kind, services, on_failure, earlier_origins });
     for name in &dropped {
@@ -117,13 +120,15 @@ pub(super) fn want(world: &mut World, mut revision: Revision, cause: String, now
 fn prune_history(state: &mut DeploymentState, latest: &Revision) {
     let limit = latest.stack.octoctl.engine.history.unwrap_or(HISTORY).max(1);
     let mut needed: BTreeSet<u32> = state.goal.services.values().filter_map(|service| service.proven).collect();
-    needed.extend(state.revisions.iter().rfind(|it| it.outcome == Outcome::Good).map(|it| it.revision));
-    // Going back must still know of these.
-    needed.extend(state.unproven_irreversible().map(|(revision, _)| revision));
+    needed.extend(state.last_good());
+    needed.extend(state.goal.way_back.as_ref().map(|way| way.to));
+    // Going back to any of those must still know of these.
+    let oldest_needed = needed.first().copied().unwrap_or(latest.number);
+    needed.extend(state.irreversible_after(oldest_needed).map(|(revision, _)| revision));
     state.revisions.retain(|it| it.revision.saturating_add(limit) > latest.number || needed.contains(&it.revision));
     let kept: BTreeSet<u32> = state.revisions.iter().map(|summary| summary.revision).collect();
     state.content.retain(|revision, _| kept.contains(revision));
-    state.voided.retain(|revision| kept.contains(revision));
+    state.applied.retain(|revision, _| kept.contains(revision));
     let oldest = kept.first().copied().unwrap_or_default();
     for receipts in state.receipts.values_mut() {
         let out_of_reach = receipts.versions.iter().skip(1).take_while(|next| next.revision <= oldest).count();
@@ -177,11 +182,7 @@ fn go_back(world: &mut World, services: &BTreeSet<String>, to: u32) {
     let was_good = world.state.summary(to).is_some_and(|summary| summary.outcome == Outcome::Good);
     for name in services {
         let entry = world.entry(name).cloned();
-        world.state.receipts.entry(name.clone()).and_modify(|receipts| receipts.go_back(entry.as_deref(), to));
-        // Going back undoes no step, so a good revision that is returned to finds its own still applied.
-        if let Some(entry) = entry.as_ref().filter(|_| was_good && !world.state.voided.contains(&to)) {
-            world.state.receipts_mut(name).vouch_for(entry, to);
-        }
+        world.state.go_back(name, entry.as_deref(), to);
         // One that is stopped can't prove itself now, and has done so before.
         if was_good && entry.is_some() && world.state.goal.is_stopped(name) {
             world.state.goal.service_mut(name).proven = world.state.goal.revision;
@@ -286,9 +287,10 @@ pub(crate) fn restart(world: &mut World, named: &BTreeSet<String>, services: BTr
         if !is_named && world.state.goal.is_stopped(name) {
             continue;
         }
-        if world.state.receipts(name).due_init(entry).is_some() {
+        if let Some(owner) = awaited_steps(world, entry, is_uninitialised) {
+            let number = revision.number;
             let message =
-                format!("{name} can't be restarted: its init steps for revision {} have not all run", revision.number);
+                format!("{name} can't be restarted: the init steps of {owner} for revision {number} have not all run");
             return Err(Error::usage(message).with_hint("`octoctl start` runs them, and `octoctl rollback` goes back"));
         }
         let service = world.state.goal.service_mut(name);
@@ -302,28 +304,57 @@ pub(crate) fn restart(world: &mut World, named: &BTreeSet<String>, services: BTr
     Ok(())
 }
 
+fn is_uninitialised(world: &World, entry: &Entry) -> bool {
+    world.state.receipts(&entry.name).due_init(entry).is_some()
+}
+
+/// The service that `is_unfinished` and keeps `entry` from starting: itself or, if this version has never been good,
+/// one that it requires or whose steps stop it.
+fn awaited_steps(world: &World, entry: &Entry, is_unfinished: impl Fn(&World, &Entry) -> bool) -> Option<String> {
+    if is_unfinished(world, entry) {
+        return Some(entry.name.clone());
+    }
+    let entries = &world.wanted().filter(|_| !world.is_version_proven(entry))?.entries;
+    let required = order::closure([entry.name.clone()], |name| {
+        let dependencies = entries.get(name).into_iter().flat_map(|it| &it.service.depends_on);
+        dependencies.filter(|(_, it)| it.required != Some(false)).map(|(other, _)| other.clone())
+    });
+    let bears_on_it =
+        |other: &Entry| required.contains(&other.name) || stopped_by(other, usize::MAX).any(|name| *name == entry.name);
+    // One that was stopped by hand is nobody's to wait for.
+    let is_wanted = |other: &Entry| !matches!(world.state.goal.service(&other.name).run, Run::Stopped | Run::Removed);
+    let mut others = entries.values().filter(|other| bears_on_it(other) && is_wanted(other));
+    others.find(|other| is_unfinished(world, other)).map(|other| other.name.clone())
+}
+
 fn begin_restart(world: &mut World, services: BTreeSet<String>) {
     let earlier_origins = world.state.origins.clone();
     begin(world, Change { kind: ChangeKind::Restart, services, on_failure: OnFailure::Pause, earlier_origins });
 }
 
-/// Has all run that wasn't stopped by hand, as after a boot. Gives the services that stay down for their `init` steps.
-pub(crate) fn restore(world: &mut World) -> Vec<String> {
+/// Has all run that wasn't stopped by hand, as after a boot. Gives the services that stay down, each with the one whose
+/// `init` steps or run as a job it lacks.
+pub(crate) fn restore(world: &mut World) -> Vec<(String, String)> {
     let Some(revision) = world.wanted().cloned() else { return vec![] };
     let unfinished = world.state.goal.change().cloned();
     let mut services = unfinished.as_ref().map(|change| change.services.clone()).unwrap_or_default();
+    // A migration that has failed is not for a boot to try again. One that was interrupted is.
+    let has_failed = |world: &World, entry: &Entry| {
+        let is_incomplete =
+            entry.is_job() && entry.replicas() > 0 && !world.state.receipts(&entry.name).has_completed(entry);
+        let is_interrupted = unfinished.as_ref().is_some_and(|change| change.services.contains(&entry.name));
+        !is_interrupted && (is_incomplete || is_uninitialised(world, entry))
+    };
     let mut left = vec![];
     for (name, entry) in &revision.entries {
         if !matches!(world.state.goal.service(name).run, Run::Running | Run::Paused | Run::Suspended) {
             continue;
         }
-        // A migration that failed is not for a boot to try again.
-        let stays_down = !services.contains(name) && world.state.receipts(name).due_init(entry).is_some();
-        world.state.goal.service_mut(name).run = if stays_down { Run::Paused } else { Run::Running };
-        if stays_down {
-            left.push(name.clone());
-        } else {
-            services.insert(name.clone());
+        let awaited = awaited_steps(world, entry, has_failed).filter(|_| !services.contains(name));
+        world.state.goal.service_mut(name).run = if awaited.is_some() { Run::Paused } else { Run::Running };
+        match awaited {
+            Some(owner) => left.push((name.clone(), owner)),
+            None => _ = services.insert(name.clone()),
         }
     }
     match unfinished {
@@ -359,7 +390,7 @@ pub(crate) fn forget_all(state: &mut DeploymentState) {
 
 /// `services` lose their data, so the steps that filled it are due again.
 pub(crate) fn forget_data(state: &mut DeploymentState, services: &BTreeSet<String>, last: Option<&Revision>) {
-    state.voided.extend(state.revisions.iter().map(|summary| summary.revision));
+    state.applied.values_mut().for_each(|applied| applied.retain(|name| !services.contains(name)));
     for name in services {
         // A consumer's joins describe its provider's data, and not its own.
         state.receipts.entry(name.clone()).and_modify(|receipts| {
@@ -403,5 +434,5 @@ pub(crate) fn resume(world: &mut World) {
 
 /// The data is as it was in `revision`, so what later ones have done to it is due again.
 pub(crate) fn void_since(state: &mut DeploymentState, revision: u32) {
-    state.voided.extend(state.revisions.iter().map(|summary| summary.revision).filter(|later| *later > revision));
+    state.applied.retain(|other, _| *other <= revision);
 }

@@ -162,9 +162,13 @@ fn initialise(planner: &mut Planner<'_>, entry: &Entry) -> Flow {
         }
     }
     let unit = entry.init_unit(index);
-    let leftover = planner.world.snapshot.all_of(planner.name).iter().find(|seen| *seen.name() == unit).cloned();
+    let mut leftover = planner.world.snapshot.all_of(planner.name).iter().find(|seen| *seen.name() == unit);
+    // What it did may have been undone since, unless the receipts still wait for this very step.
+    let is_awaited =
+        planner.receipts.has_begun(entry) && planner.receipts.running.as_ref().is_some_and(|it| it.unit == unit);
+    planner.remove(leftover.take_if(|_| !is_awaited))?;
     let timeout = entry.service.octocompose.init[index].timeout.map(|span| span.0).or(planner.world.timeout());
-    planner.run([Step::Init { index, timeout, leftover }])
+    planner.run([Step::Init { index, timeout, leftover: leftover.cloned() }])
 }
 
 /// What keeps a service down.

@@ -26,7 +26,7 @@ pub(crate) struct Node {
     pub dependencies: Vec<String>,
     /// Some dependant needs it ready, and not only started.
     pub is_awaited: bool,
-    /// It has dependants, and each has `required: false`.
+    /// It has a covered dependant, and each, covered or not, has `required: false`.
     pub is_optional: bool,
     /// The dependants that go down too, and first.
     pub stops_after: Vec<String>,
@@ -102,18 +102,21 @@ impl Graph {
         let mut required = BTreeSet::new();
         for entry in world.wanted().into_iter().flat_map(|revision| revision.entries.values()) {
             for (other, dependency) in &entry.service.depends_on {
+                if dependency.required != Some(false) {
+                    required.insert(other);
+                }
                 if !self.is_before(other, &entry.name) {
                     continue;
                 }
                 self.tie(&entry.name, other, |node| &mut node.dependencies);
-                if dependency.required != Some(false) {
-                    required.insert(other);
-                }
                 if let Some(node) = self.nodes.get_mut(other) {
                     node.is_awaited |= dependency.condition.unwrap_or_default() != Condition::Started;
-                    node.is_optional = !required.contains(other);
+                    node.is_optional = true;
                 }
             }
+        }
+        for name in required {
+            self.nodes.entry(name.clone()).and_modify(|node| node.is_optional = false);
         }
     }
 

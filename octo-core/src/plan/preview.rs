@@ -85,7 +85,10 @@ impl Preview {
             };
             // Once the update has begun, a backup would no longer be of the old version's data.
             let is_untouched = world.snapshot.members(&entry.name).all(|seen| seen.is_of(old) || seen.unit.has_ended());
-            if is_untouched && !world.snapshot.running(&entry.name).is_empty() {
+            if is_untouched
+                && !has_migrated_since(world, revision.number, &entry.name)
+                && !world.snapshot.running(&entry.name).is_empty()
+            {
                 let actions = old.actions_on(Moment::BeforeUpgrade);
                 checks.extend(actions.map(|action| Precheck::BeforeUpgrade { revision, entry: old, action }));
             }
@@ -121,6 +124,14 @@ impl Preview {
         };
         self.services.iter().filter_map(explain).collect()
     }
+}
+
+/// Whether an attempt to update `name` after `revision` has begun a migration or a job, and wasn't rolled back.
+fn has_migrated_since(world: &World, revision: u32, name: &String) -> bool {
+    let begun = world.state.receipts.values().filter_map(|receipts| receipts.versions.last());
+    let mut attempts =
+        begun.filter(|version| version.revision > revision).filter_map(|it| world.state.summary(it.revision));
+    attempts.any(|summary| summary.changed.contains(name))
 }
 
 fn runs_first(kind: OperationKind) -> bool {

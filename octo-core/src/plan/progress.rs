@@ -34,11 +34,13 @@ pub(crate) struct ServiceProgress {
     pub batch: Batch,
     /// Calls that have succeeded although the backend doesn't show it, as for a sidecar. They aren't repeated.
     pub calls: BTreeSet<(Call, (String, String))>,
+    /// The units whose stop has failed.
+    pub unstoppable: BTreeSet<(String, String)>,
     /// Since when it has waited for a step of an earlier command.
     pub waiting_since: Option<Timestamp>,
     /// Since when its target has not answered.
     pub lost_since: Option<Timestamp>,
-    pub repairs: Repairs,
+    pub repairs: RepairHistory,
 }
 
 /// How far a service has got.
@@ -182,7 +184,7 @@ pub(crate) fn runs_of(instances: &[Instance]) -> Vec<(String, u32)> {
 
 /// What a background driver remembers of a service from one goal to the next.
 #[derive(Clone, Debug, Default)]
-pub(crate) struct Repairs {
+pub(crate) struct RepairHistory {
     /// How it differs from the goal.
     pub drift: Option<Reason>,
     pub backoff: Backoff,

@@ -60,7 +60,9 @@ fn close_exposed(planner: &mut Planner<'_>) -> Flow {
     let may_stop = planner.is_changing || planner.authority() == Authority::Supervise;
     let Some(entry) = planner.world.entry(planner.name).filter(|_| may_stop) else { return GO_ON };
     let is_open = |seen: &&Seen| seen.exposure.is_some() && seen.is_of(entry) && planner.progress.is_live(seen);
-    let open: Vec<&Seen> = planner.members().filter(is_open).collect();
+    // A stop that has failed is tried again as any failure is, and not at once.
+    let untried = planner.members().filter(|seen| !planner.progress.unstoppable.contains(&seen.key()));
+    let open: Vec<&Seen> = untried.filter(is_open).collect();
     let Some(error) = open.first().and_then(|seen| seen.exposure.clone()) else { return GO_ON };
     let is_known = planner.progress.failure.as_ref().is_some_and(|it| matches!(it.cause, FailureCause::Exposed));
     if is_known && planner.progress.in_flight > 0 {

@@ -221,8 +221,7 @@ fn need(planner: &mut Planner<'_>, entry: &Entry, target: &Target, slot: &Slot<'
         // A workload's instances are the backend's to start. A replica's `apply` was cut short.
         return seen.has_instance(State::Pending).then_some(Reason::NeverStarted);
     }
-    let is_sidecar = target.placement.capabilities.sidecars && entry.service.network_owner().is_some();
-    let is_counted_elsewhere = entry.is_on_every_node(target) || entry.is_job() || is_sidecar;
+    let is_counted_elsewhere = entry.is_counted_by_backend(target) || entry.is_job();
     let from = seen.unit.desired.filter(|desired| *desired != entry.replicas() && !is_counted_elsewhere)?;
     Some(Reason::Count { from, to: entry.replicas() })
 }
@@ -230,8 +229,12 @@ fn need(planner: &mut Planner<'_>, entry: &Entry, target: &Target, slot: &Slot<'
 fn why_started_again(planner: &mut Planner<'_>, entry: &Entry, target: &Target, seen: &Seen) -> Option<Reason> {
     let was_stopped = seen.was_stopped() || !seen.unit.has_ended();
     if entry.is_job() {
-        // One that has failed is only tried again when a change asks.
-        let is_due = !seen.has_instance(State::Completed) && (was_stopped || planner.is_changing);
+        let is_due = if seen.has_instance(State::Completed) {
+            !planner.receipts.has_begun(entry)
+        } else {
+            // One that has failed is only tried again when a change asks.
+            was_stopped || planner.is_changing
+        };
         return is_due.then_some(Reason::Incomplete);
     }
     if was_stopped {

@@ -3,6 +3,7 @@
 //! Services that one stack gives the same volume share it on purpose. These rules are about those that never did.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
 
 use super::provenance::Provenance;
 use super::world::World;
@@ -47,7 +48,8 @@ impl<'a> Writers<'a> {
         if self.starting.iter().all(|entry| entry.single_writer_volumes().next().is_none()) {
             return Ok(Map::new());
         }
-        let conflicts = self.conflicts();
+        let mut conflicts = self.conflicts();
+        conflicts.extend(self.unfinished_handovers());
         let mut errors: BTreeMap<_, _> =
             conflicts.iter().filter_map(|it| Some((&it.taker.name, self.refusal(it)?))).collect();
         for (taker, volume) in self.newly_written() {
@@ -75,19 +77,15 @@ impl<'a> Writers<'a> {
         let all =
             self.starting.iter().flat_map(|entry| entry.single_writer_volumes().map(move |volume| (*entry, volume)));
         let is_new = |(entry, volume): &(&Entry, _)| {
-            !self.world.proven(&entry.name).is_some_and(|old| self.writes(old, entry.target(), *volume))
+            !self.world.proven(&entry.name).is_some_and(|old| writes(self.world, old, entry.target(), *volume))
         };
         all.filter(is_new).collect()
     }
 
-    fn writes(&self, entry: &Entry, target: &str, volume: (&String, &Volume)) -> bool {
-        let Some(target) = self.world.targets.get(target).filter(|_| entry.target() == target) else { return false };
-        entry.single_writer_volumes().any(|own| target.is_same_volume(own, volume))
-    }
-
     /// Whether `service` has the volume that `taker` wants, to write to.
     fn has_volume(&self, service: &str, taker: &Entry, volume: (&String, &Volume)) -> bool {
-        let is_recorded = self.world.entry(service).is_some_and(|entry| self.writes(entry, taker.target(), volume));
+        let is_recorded =
+            self.world.entry(service).is_some_and(|entry| writes(self.world, entry, taker.target(), volume));
         let mut live =
             self.world.snapshot.members(service).filter(|it| it.target == taker.target() && !it.unit.has_ended());
         is_recorded || live.any(|seen| seen.unit.volumes.contains(&volume.1.name))
@@ -130,6 +128,28 @@ impl<'a> Writers<'a> {
         conflicts
     }
 
+    /// The volumes that an interrupted change was passing between two services, of which this one covers only one.
+    fn unfinished_handovers(&self) -> Vec<Conflict<'a>> {
+        let world = self.world;
+        let Some(scope) = &world.orders.scope else { return vec![] };
+        let outside = world.snapshot.units().filter(|seen| !scope.contains(&seen.unit.identity.service));
+        let mut conflicts = vec![];
+        for seen in outside.filter(|seen| seen.unit.identity.role.is_member() && seen.has_processes()) {
+            let rival = &seen.unit.identity.service;
+            let earlier = world.proven(rival).filter(|_| seen.has_outdated());
+            let running = Vec::from_iter(world.owner(seen).map(|(_, entry)| entry).into_iter().chain(earlier));
+            for taker in self.starting.iter().filter(|_| running.iter().any(|it| !it.volumes.is_empty())) {
+                for volume in taker.single_writer_volumes() {
+                    let has_it = |entry: &Arc<Entry>| writes(self.world, entry, taker.target(), volume);
+                    if running.iter().copied().any(has_it) && !world.entry(rival).is_some_and(has_it) {
+                        conflicts.push(Conflict { taker, volume: volume.0, rival: rival.clone() });
+                    }
+                }
+            }
+        }
+        conflicts
+    }
+
     /// One that has only crashed still has its volumes, or it would have been recorded as stopped.
     fn may_have_lost_volumes(&self, entry: &Entry) -> bool {
         let snapshot = &self.world.snapshot;
@@ -162,4 +182,28 @@ impl<'a> Writers<'a> {
             && self.world.snapshot.has_members(service)
             && self.world.targets.get(entry.target()).is_some_and(is_engine)
     }
+}
+
+fn writes(world: &World, entry: &Entry, target: &str, volume: (&String, &Volume)) -> bool {
+    let Some(target) = world.targets.get(target).filter(|_| entry.target() == target) else { return false };
+    entry.single_writer_volumes().any(|own| target.is_same_volume(own, volume))
+}
+
+/// A volume that would have two writers if `services` went back to their proven versions, with the one that has taken
+/// it. That happens when a hand-over was proven on one side only.
+pub(super) fn taken_since(world: &World, services: &BTreeSet<String>) -> Option<(String, String)> {
+    let afterwards = |name: &String| if services.contains(name) { world.proven(name) } else { world.entry(name) };
+    let writers = world.state.goal.services.keys().filter_map(afterwards);
+    let writers = Vec::from_iter(writers.filter(|entry| entry.single_writer_volumes().next().is_some()));
+    for giver in writers.iter().filter(|it| services.contains(&it.name) && !world.is_proven(&it.name)) {
+        let source = world.proven_revision(&giver.name)?;
+        for volume in giver.single_writer_volumes() {
+            let has_it = |entry: &Arc<Entry>| writes(world, entry, giver.target(), volume);
+            let is_taker = |other: &&&Arc<Entry>| has_it(other) && !source.entries.get(&other.name).is_some_and(has_it);
+            if let Some(taker) = writers.iter().find(is_taker) {
+                return Some((volume.0.clone(), taker.name.clone()));
+            }
+        }
+    }
+    None
 }

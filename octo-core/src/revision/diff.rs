@@ -74,11 +74,13 @@ impl Comparison<'_> {
 
     /// The values that differ under the keys `above`. Lists of plain values count as one.
     fn between(&self, old: &Json, new: &Json, above: &[&str]) -> Vec<FieldChange> {
-        let (before, after) = (leaves(old), leaves(new));
+        let before = leaves(old);
+        let after = leaves(new);
         let paths: BTreeSet<&Path> = before.keys().chain(after.keys()).collect();
         let change = |path: &Path| {
             let whole: Vec<&str> = above.iter().copied().chain(path.iter().map(String::as_str)).collect();
-            let (old, new) = (before.get(path).copied(), after.get(path).copied());
+            let old = before.get(path).copied();
+            let new = after.get(path).copied();
             let (old, new) = (
                 old.map(|value| self.show(&whole, (value, self.old), (new, self.new))),
                 new.map(|value| self.show(&whole, (value, self.new), (old, self.old))),

@@ -90,6 +90,12 @@ impl Entry {
                 || self.service.octocompose.kubernetes.kind == Some(WorkloadKind::DaemonSet))
     }
 
+    /// As [`Self::is_on_every_node`], or it runs in another service's pods.
+    pub fn is_counted_by_backend(&self, target: &Target) -> bool {
+        let is_sidecar = target.placement.capabilities.sidecars && self.service.network_owner().is_some();
+        is_sidecar || self.is_on_every_node(target)
+    }
+
     pub fn join_hash(&self, provider: &str, steps: &[Step]) -> String {
         let secrets: Vec<_> = keys_in(&steps).iter().map(|key| self.secrets.get(key)).collect();
         digest(&(provider, steps, secrets))
@@ -123,7 +129,8 @@ impl Entry {
 
     /// The service's `healthcheck` over its image's.
     pub fn composes_check(&self) -> Option<HealthCheck> {
-        let (own, image) = (self.service.healthcheck.as_ref(), self.prepared.healthcheck.as_ref());
+        let own = self.service.healthcheck.as_ref();
+        let image = self.prepared.healthcheck.as_ref();
         let layers = || own.into_iter().chain(image);
         let args = layers().find(|check| check.disable || !check.test.is_empty())?.command()?;
         let span = |field: fn(&Healthcheck) -> Option<Span>, default| {

@@ -35,7 +35,8 @@ pub(crate) fn closure<I: IntoIterator<Item = String>>(
     roots: impl IntoIterator<Item = String>,
     next: impl Fn(&str) -> I,
 ) -> BTreeSet<String> {
-    let (mut reached, mut pending) = (BTreeSet::new(), Vec::from_iter(roots));
+    let mut reached = BTreeSet::new();
+    let mut pending = Vec::from_iter(roots);
     while let Some(name) = pending.pop() {
         if !reached.contains(&name) {
             pending.extend(next(&name));

@@ -16,6 +16,16 @@ pub(crate) struct Goal {
     pub revision: Option<u32>,
     pub services: Map<ServiceGoal>,
     pub phase: Phase,
+    /// It outlives its change, so that `rollback` finishes it even after a command for some other service.
+    #[serde(skip_serializing_if = "is_default")]
+    pub way_back: Option<WayBack>,
+}
+
+/// A rollback, or the undoing of a failed change, that `services` have not finished.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub(crate) struct WayBack {
+    pub to: u32,
+    pub services: BTreeSet<String>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]

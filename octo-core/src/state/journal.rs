@@ -111,7 +111,8 @@ impl Reader {
         let open = self.file.as_ref().and_then(|file| file.metadata().ok()).map(|file| file.ino());
         if open.is_none() || open != self.dir.join(NEWER).metadata().ok().map(|file| file.ino()) {
             // In this order, a rotation between the two loses nothing.
-            let (newer, older) = (File::open(self.dir.join(NEWER)).ok(), File::open(self.dir.join(OLDER)).ok());
+            let newer = File::open(self.dir.join(NEWER)).ok();
+            let older = File::open(self.dir.join(OLDER)).ok();
             self.take_lines(&mut lines);
             for file in [older, newer].into_iter().flatten() {
                 let is_open =
@@ -146,7 +147,9 @@ mod tests {
     use crate::event::EventKind;
 
     fn event(message: impl ToString) -> Event {
-        let (time, project, message) = (Timestamp::now(), "shop".into(), message.to_string());
+        let time = Timestamp::now();
+        let project = "shop".into();
+        let message = message.to_string();
         Event { time, project, kind: EventKind::Crashed, service: None, revision: None, message }
     }
 
@@ -157,7 +160,8 @@ mod tests {
     #[test]
     fn a_reader_sees_each_line_once_through_rotations_of_bounded_files() {
         let dir = tempfile::tempdir().unwrap();
-        let (mut reader, mut read) = (Reader::after(dir.path(), 0), vec![]);
+        let mut reader = Reader::after(dir.path(), 0);
+        let mut read = vec![];
         let written: Vec<String> = (0..1600).map(|n| format!("{n:1900}")).collect();
         for batch in written.chunks(170) {
             batch.iter().for_each(|message| append(dir.path(), event(message), None).unwrap());

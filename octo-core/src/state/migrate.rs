@@ -101,11 +101,14 @@ fn unfinished_kind(state: &DeploymentState, number: u32) -> ChangeKind {
 fn add_receipts(state: &mut DeploymentState, old: &Format1, kept: &BTreeMap<u32, Arc<Revision>>) {
     let good = old.revisions.iter().filter(|summary| summary.outcome == Outcome::Good);
     for revision in good.filter_map(|summary| kept.get(&summary.revision)) {
-        for entry in revision.entries.values() {
+        for entry in revision.entries.values().filter(|entry| entry.replicas() > 0) {
             let receipts = state.receipts_mut(&entry.name);
             receipts.hooks.clear();
             receipts.adopt(entry, revision.number);
             receipts.vouch_for(entry, revision.number);
+            if receipts.has_applied(entry) {
+                state.applied.entry(revision.number).or_default().insert(entry.name.clone());
+            }
         }
     }
     let current = old.current.and_then(|number| kept.get(&number));
@@ -116,6 +119,8 @@ fn add_receipts(state: &mut DeploymentState, old: &Format1, kept: &BTreeMap<u32,
             Some(initialised) => receipts.version_mut(entry, number).steps = initialised.done,
             // A revision counted as good although its stopped services had run nothing. To repeat is the lesser harm.
             None if old.stopped.contains(name) => receipts.forget_units(),
+            // Its unit tells how far it has got.
+            None if entry.is_job() => _ = receipts.version_mut(entry, number),
             None => {}
         }
     }

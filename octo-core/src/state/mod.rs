@@ -22,6 +22,7 @@ use self::history::{Migration, Outcome, RevisionSummary};
 use self::receipts::Receipts;
 use crate::config::Scale;
 use crate::model::Map;
+use crate::revision::entry::Entry;
 
 /// The document `state`. Only the holder of the lock writes it.
 #[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
@@ -36,8 +37,9 @@ pub(crate) struct DeploymentState {
     pub content: BTreeMap<u32, BTreeSet<String>>,
     /// The fingerprint of the input that failed last. A control loop doesn't try it again.
     pub rejected: Option<String>,
-    /// The revisions whose data is gone: restored to an earlier state for a forced rollback, or deleted.
-    pub voided: BTreeSet<u32>,
+    /// For each revision, the services whose `init` steps and run as a job were all done in it. One leaves when its
+    /// data is deleted, or restored to an earlier state for a forced rollback.
+    pub applied: BTreeMap<u32, BTreeSet<String>>,
     pub scale: Map<Scale>,
     pub origins: Origins,
 }
@@ -71,12 +73,23 @@ impl DeploymentState {
         self.receipts.entry(service.to_owned()).or_default()
     }
 
-    /// The irreversible steps that were begun for a version which its service has not been seen good in.
-    pub fn unproven_irreversible(&self) -> impl Iterator<Item = (u32, &Migration)> {
-        let steps = self.revisions.iter().flat_map(|it| it.migrations.iter().map(|step| (it.revision, step)));
-        steps.filter(|(revision, step)| {
-            let proven = self.goal.service(&step.service).proven;
-            step.irreversible && proven.is_some_and(|proven| proven < *revision)
-        })
+    pub fn last_good(&self) -> Option<u32> {
+        self.revisions.iter().rfind(|summary| summary.outcome == Outcome::Good).map(|summary| summary.revision)
+    }
+
+    /// The irreversible steps that were begun after `revision`, each with its own revision.
+    pub fn irreversible_after(&self, revision: u32) -> impl Iterator<Item = (u32, &Migration)> {
+        let later = self.revisions.iter().filter(move |summary| summary.revision > revision);
+        let steps = later.flat_map(|summary| summary.migrations.iter().map(|step| (summary.revision, step)));
+        steps.filter(|(_, step)| step.irreversible)
+    }
+
+    /// Makes the service's receipts those of revision `to`, in which it is `entry`.
+    pub fn go_back(&mut self, name: &str, entry: Option<&Entry>, to: u32) {
+        self.receipts.entry(name.to_owned()).and_modify(|receipts| receipts.go_back(entry, to));
+        // Going back undoes no step, so a revision that is returned to finds its own still applied.
+        if let Some(entry) = entry.filter(|_| self.applied.get(&to).is_some_and(|services| services.contains(name))) {
+            self.receipts_mut(name).vouch_for(entry, to);
+        }
     }
 }

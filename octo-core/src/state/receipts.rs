@@ -90,6 +90,17 @@ impl Receipts {
         (entry.replicas() > 0 && done < entry.service.octocompose.init.len()).then_some(done)
     }
 
+    /// Whether the data is this version's. If not, a step or job of it that is found ended is from before a rollback.
+    pub fn has_begun(&self, entry: &Entry) -> bool {
+        self.version(entry).is_some()
+    }
+
+    /// Whether this version has `init` steps or is a job, and all of that is done.
+    pub fn has_applied(&self, entry: &Entry) -> bool {
+        let steps = entry.service.octocompose.init.len();
+        self.version(entry).is_some_and(|version| version.steps >= steps && (version.completed || !entry.is_job()))
+    }
+
     pub fn has_completed(&self, job: &Entry) -> bool {
         self.version(job).is_some_and(|version| version.completed)
     }
@@ -138,7 +149,7 @@ impl Receipts {
     /// Records all of `entry`'s work as done, for units that are found running with no record of their start.
     pub fn adopt(&mut self, entry: &Entry, revision: u32) {
         let steps = entry.service.octocompose.init.len();
-        if steps > 0 {
+        if steps > 0 || entry.is_job() {
             self.version_mut(entry, revision).steps = steps;
         }
         if !entry.service.post_start.is_empty() {

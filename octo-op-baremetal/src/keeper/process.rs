@@ -1,6 +1,6 @@
 //! Finding, recognising and signalling the host's processes.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 use std::ffi::{CStr, OsStr};
 use std::fs;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
@@ -15,7 +15,7 @@ use nix::sys::resource::Resource;
 use nix::sys::signal::{SigSet, Signal};
 use nix::sys::signalfd::{SfdFlags, SignalFd};
 use nix::sys::wait::{WaitPidFlag, waitpid};
-use nix::unistd::{Pid, geteuid, getpid, getppid, getsid};
+use nix::unistd::{Pid, geteuid, getpid, getsid};
 use rustix::process::{PidfdFlags, pidfd_open};
 use serde::{Deserialize, Serialize};
 
@@ -211,17 +211,19 @@ impl Census {
         Self::of(pids())
     }
 
-    /// A census of `roots` and their descendants, whose cost doesn't grow with the host. What this keeper has started
-    /// leaves that tree only for the guardian, so there is none while the guardian has a child besides the keeper.
-    pub fn below(roots: impl IntoIterator<Item = i32>) -> Option<Self> {
-        let mut tree = Vec::from_iter(roots);
+    /// A census of `roots` and their descendants, which spares a look at every process of the host.
+    ///
+    /// A process that loses its parent leaves that tree, and falls to the keeper. So there is none while the keeper has
+    /// a child that isn't one of `mains`, the units' main processes.
+    pub fn below(roots: &[i32], mains: &HashSet<i32>) -> Option<Self> {
+        let mut tree = roots.to_vec();
         let mut next = 0;
         while let Some(pid) = tree.get(next) {
             tree.extend(children(*pid)?);
             next += 1;
         }
         // Last, so that it also shows a process that has lost its parent during the walk.
-        (children(getppid().as_raw())? == [getpid().as_raw()]).then(|| Self::of(tree))
+        children(getpid().as_raw())?.iter().all(|child| mains.contains(child)).then(|| Self::of(tree))
     }
 
     fn of(pids: impl IntoIterator<Item = i32>) -> Self {

@@ -1,6 +1,5 @@
 //! The keeper's event loop.
 
-use std::cell::LazyCell;
 use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::io;
 use std::os::fd::AsFd;
@@ -290,12 +289,8 @@ impl<'a> Keeper<'a> {
 
     /// Does all that is due for the busy units.
     fn advance(&mut self) {
-        let census: LazyCell<Census> = LazyCell::new(Census::take);
         let busy = std::mem::take(&mut self.busy);
-        let commands = Vec::from_iter(self.commands.keys().copied());
-        for key in &busy {
-            self.units.entry(*key).and_modify(|unit| unit.sweep(&census, &commands, &mut self.tools));
-        }
+        self.sweep(&busy);
         for key in &busy {
             self.fulfil(*key);
             if let Some(child) = self.units.get_mut(key).and_then(|unit| unit.restart(&mut self.tools)) {
@@ -308,6 +303,21 @@ impl<'a> Keeper<'a> {
         self.settle();
         self.busy.extend(busy);
         self.busy.retain(|key| self.units.get(key).is_some_and(|unit| unit.deadline().is_some()));
+    }
+
+    /// Takes the sweeps that are due a step further, with one census for all.
+    fn sweep(&mut self, busy: &BTreeSet<u64>) {
+        let due = Vec::from_iter(busy.iter().filter_map(|key| self.units.get(key)).filter(|unit| unit.is_sweep_due()));
+        if due.is_empty() {
+            return;
+        }
+        let roots = Vec::from_iter(due.iter().filter_map(|unit| unit.pid()));
+        let nearby = || Census::below(&roots, &self.units.values().filter_map(|unit| unit.pid()).collect());
+        // What an earlier keeper started doesn't descend from this one.
+        let census = due.iter().all(|unit| unit.is_own_run).then(nearby).flatten().unwrap_or_else(Census::take);
+        for key in Vec::from_iter(due.iter().map(|unit| unit.key)) {
+            self.units.entry(key).and_modify(|unit| unit.sweep(&census, &mut self.tools));
+        }
     }
 
     /// Learns whether the forked units became their programs.

@@ -66,7 +66,7 @@ pub struct Unit {
     /// No process of the unit is left, for certain.
     pub is_clear: bool,
     /// This keeper has started its processes, and not adopted them.
-    is_own_run: bool,
+    pub is_own_run: bool,
     sweep: Option<Sweep>,
     restart_at: Option<Instant>,
 }
@@ -277,18 +277,19 @@ impl Unit {
         self.sweep = Some(Sweep { session, signal, kill_at, look_at: now, pause: Duration::from_millis(1) });
     }
 
-    /// Takes the sweep a step further if it is time. `census` is shared by all units that need one, and `commands`
-    /// are the keeper's children that may have been run in this unit.
-    pub fn sweep(&mut self, census: &std::cell::LazyCell<Census>, commands: &[i32], tools: &mut Tools) {
+    pub fn is_sweep_due(&self) -> bool {
+        self.sweep.as_ref().is_some_and(|sweep| sweep.look_at <= Instant::now())
+    }
+
+    /// Takes the sweep a step further.
+    pub fn sweep(&mut self, census: &Census, tools: &mut Tools) {
         let now = Instant::now();
-        let main = self.pid();
-        let Some(sweep) = self.sweep.as_mut().filter(|sweep| sweep.look_at <= now) else { return };
+        let has_main = self.pid().is_some();
+        let Some(sweep) = &mut self.sweep else { return };
         let mark = Some(Mark::of(&self.recipe.identity.name));
         let signal = sweep.signal.take().or((now >= sweep.kill_at).then_some(Signal::SIGKILL));
-        let nearby = self.is_own_run.then(|| Census::below(commands.iter().copied().chain(main))).flatten();
-        let census = nearby.as_ref().unwrap_or_else(|| census);
         let has_members = census.signal(Family { mark, session: sweep.session }, signal);
-        if main.is_some() {
+        if has_main {
             // Its end is an event, so there is nothing to look for until the grace period is over.
             sweep.look_at = if signal == Some(Signal::SIGKILL) { now + Duration::from_secs(1) } else { sweep.kill_at };
             return;

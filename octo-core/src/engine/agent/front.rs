@@ -6,9 +6,10 @@ use std::time::Duration;
 
 use futures::FutureExt;
 use futures::future::BoxFuture;
+use tokio_util::task::AbortOnDropHandle;
 
+use super::PATIENCE;
 use super::proxy::{self, Backend, Connections, Pool};
-use super::{PATIENCE, Task};
 use crate::drive::health;
 use crate::engine::Deployment;
 use crate::engine::events::run_of;
@@ -26,7 +27,7 @@ pub(super) struct Front(Map<Held>);
 #[derive(Default)]
 struct Held {
     wanted: Routing,
-    listeners: BTreeMap<FrontPort, Task>,
+    listeners: BTreeMap<FrontPort, AbortOnDropHandle<()>>,
     /// The admitted units that have been reached, by name.
     members: Map<Member>,
     pool: Arc<Pool>,
@@ -67,7 +68,9 @@ impl Front {
         held.publish();
         let unwanted: Vec<_> = held.listeners.extract_if(.., |port, _| !held.wanted.ports.contains(port)).collect();
         for (_, listener) in unwanted {
-            listener.end().await;
+            // Its port is free only once the task has been dropped.
+            listener.abort();
+            let _ = listener.await;
         }
         if held.wanted.ports.is_empty() {
             self.0.remove(service);
@@ -106,12 +109,14 @@ impl Front {
         held.members.values_mut().for_each(|member| member.health = None);
         let mut result = Ok(());
         for seen in snapshot.members(service) {
-            let (unit, name) = (&seen.unit, &seen.unit.identity.name);
+            let unit = &seen.unit;
+            let name = &seen.unit.identity.name;
             let running = unit.instances.iter().find(|instance| instance.state == State::Running);
             let Some(instance) = running.filter(|_| held.wanted.admitted.get(name) == Some(&seen.target)) else {
                 continue;
             };
-            let (member, ports) = (held.members.entry(name.clone()).or_default(), &held.wanted.ports);
+            let member = held.members.entry(name.clone()).or_default();
+            let ports = &held.wanted.ports;
             let run = (instance.id.clone(), run_of(instance));
             if member.run != run || ports.iter().any(|port| !member.routes.contains_key(&port.target)) {
                 let (routes, reached) = reach(&tracker.deployment, seen, instance, ports).await;
@@ -132,7 +137,9 @@ impl Held {
         let mut result = Ok(());
         for port in &self.wanted.ports {
             if !self.listeners.contains_key(port) {
-                let serve = |listener| Task::spawn(proxy::serve(listener, port.target, self.pool.clone()));
+                let serve = |listener| {
+                    AbortOnDropHandle::new(tokio::spawn(proxy::serve(listener, port.target, self.pool.clone())))
+                };
                 result =
                     result.and(proxy::bind(port).map(|bound| drop(self.listeners.insert(port.clone(), serve(bound)))));
             }
@@ -156,7 +163,9 @@ async fn reach(
     instance: &Instance,
     ports: &[FrontPort],
 ) -> (BTreeMap<u16, Route>, Result<()>) {
-    let (mut routes, mut result, name) = (BTreeMap::new(), Ok(()), &seen.unit.identity.name);
+    let mut routes = BTreeMap::new();
+    let mut result = Ok(());
+    let name = &seen.unit.identity.name;
     for port in ports {
         let ask = async {
             deployment.site().target(&seen.target)?.operator.reach(&seen.unit.refer_to(instance), port.target).await

@@ -16,6 +16,7 @@ use std::time::Duration;
 
 use tokio::sync::OnceCell;
 use tokio::time::{Instant, MissedTickBehavior, timeout};
+use tokio_util::task::AbortOnDropHandle;
 
 use self::front::Front;
 use self::notify::Notifiers;
@@ -88,7 +89,7 @@ fn needs_supervisor(site: &Site, entry: &Entry) -> bool {
 struct Supervisor {
     site: Arc<Site>,
     wakeups: Arc<tokio::sync::Notify>,
-    _task: Task,
+    _task: AbortOnDropHandle<()>,
 }
 
 impl Supervisor {
@@ -110,7 +111,7 @@ impl Supervisor {
                 }
             }
         };
-        Self { site: deployment.site().clone(), wakeups, _task: Task::spawn(drive) }
+        Self { site: deployment.site().clone(), wakeups, _task: AbortOnDropHandle::new(tokio::spawn(drive)) }
     }
 
     /// A verdict or the goal has changed, of which no backend tells.
@@ -175,7 +176,8 @@ impl Agent {
     async fn run(mut self, mut control: Control, resident: bool) {
         let mut ticks = tokio::time::interval(TICK);
         ticks.set_missed_tick_behavior(MissedTickBehavior::Delay);
-        let (mut needed_at, mut settled) = (Instant::now(), false);
+        let mut needed_at = Instant::now();
+        let mut settled = false;
         let mut awaits_start = open::recorded(&self.tracker.deployment).is_none();
         self.front.restore(&self.tracker.deployment).await;
         self.reread().await;
@@ -217,7 +219,8 @@ impl Agent {
         let look = timeout(PATIENCE, self.tracker.updates.next_look()).await;
         let look = look.unwrap_or_else(|_| Err(Error::unavailable("the backend doesn't answer")));
         self.note(look.clone());
-        let (deployment, mut later) = (self.tracker.deployment.clone(), vec![]);
+        let deployment = self.tracker.deployment.clone();
+        let mut later = vec![];
         for call in calls {
             match call.request.clone() {
                 Request::Generation => {}
@@ -314,26 +317,5 @@ impl Agent {
             deployment.site().reporter.send(Progress::Event(event));
         }
         self.probes.cover(self.active.as_ref(), &snapshot);
-    }
-}
-
-/// A task that ends when this is dropped.
-pub(super) struct Task(tokio::task::JoinHandle<()>);
-
-impl Task {
-    fn spawn(work: impl Future<Output = ()> + Send + 'static) -> Self {
-        Self(tokio::spawn(work))
-    }
-
-    /// Returns once all that the task held is dropped.
-    async fn end(mut self) {
-        self.0.abort();
-        let _ = (&mut self.0).await;
-    }
-}
-
-impl Drop for Task {
-    fn drop(&mut self) {
-        self.0.abort();
     }
 }

@@ -7,8 +7,9 @@ use std::time::Duration;
 
 use tokio::sync::watch;
 use tokio::time::sleep;
+use tokio_util::task::AbortOnDropHandle;
 
-use super::{ActiveRevision, Task};
+use super::ActiveRevision;
 use crate::drive::tool;
 use crate::engine::Deployment;
 use crate::event::Event;
@@ -31,7 +32,7 @@ struct Notifier {
     cursor: Arc<Cursor>,
     /// Replaced under a running task, so that a change cuts no delivery short.
     active: watch::Sender<Arc<ActiveRevision>>,
-    task: Task,
+    task: AbortOnDropHandle<()>,
 }
 
 /// The serial of the last event that a destination is done with.
@@ -44,7 +45,8 @@ struct Cursor {
 impl Cursor {
     /// A new destination begins with the events from `since` on.
     fn open(deployment: &Deployment, key: &str, since: Timestamp) -> Self {
-        let (journal, path) = (deployment.dir().to_owned(), deployment.dir().join("notified").join(key));
+        let journal = deployment.dir().to_owned();
+        let path = deployment.dir().join("notified").join(key);
         let stored = std::fs::read_to_string(&path).ok().and_then(|text| text.parse().ok());
         let cursor = Self { journal, path, serial: stored.unwrap_or(0).into() };
         if stored.is_none() {
@@ -82,7 +84,11 @@ impl Notifiers {
                 earlier.remove(&key).unwrap_or_else(|| {
                     let cursor = Arc::new(Cursor::open(&active.deployment, &key, since));
                     let (active, revisions) = watch::channel(active.clone());
-                    Notifier { task: Task::spawn(send_all(to.clone(), cursor.clone(), revisions)), cursor, active }
+                    Notifier {
+                        task: AbortOnDropHandle::new(tokio::spawn(send_all(to.clone(), cursor.clone(), revisions))),
+                        cursor,
+                        active,
+                    }
                 })
             });
             notifier.active.send_replace(active.clone());
@@ -111,7 +117,8 @@ impl Notifiers {
     /// Drops what has not been sent.
     pub async fn give_up(&mut self) {
         for Notifier { cursor, active, task } in std::mem::take(&mut self.0).into_values() {
-            task.end().await;
+            task.abort();
+            let _ = task.await;
             if let Some(last) = cursor.rest().read().last() {
                 cursor.set(last.serial);
                 active

@@ -7,8 +7,9 @@ use std::time::Duration;
 use futures::stream::{FuturesUnordered, StreamExt};
 use tokio::sync::Notify;
 use tokio::time::{Instant, sleep};
+use tokio_util::task::AbortOnDropHandle;
 
-use super::{ActiveRevision, Task};
+use super::ActiveRevision;
 use crate::drive::health;
 use crate::engine::events::run_of;
 use crate::operator::{Health, Instance, Role, State, Unit};
@@ -25,7 +26,7 @@ type Key = (String, String, i128, bool);
 
 #[derive(Default)]
 pub(super) struct Probes {
-    tasks: BTreeMap<Key, (Arc<ActiveRevision>, Task)>,
+    tasks: BTreeMap<Key, (Arc<ActiveRevision>, AbortOnDropHandle<()>)>,
     changed: Arc<Notify>,
 }
 
@@ -40,7 +41,8 @@ impl Probes {
         let mut earlier = std::mem::take(&mut self.tasks);
         let Some(active) = active else { return };
         for seen in snapshot.units().filter(|seen| seen.unit.identity.role == Role::Service) {
-            let (unit, identity) = (&seen.unit, &seen.unit.identity);
+            let unit = &seen.unit;
+            let identity = &seen.unit.identity;
             let entry = active.revision.entries.get(&identity.service);
             let entry = entry.filter(|entry| entry.hash(identity.replica) == identity.hash);
             for instance in unit.instances.iter().filter(|instance| instance.state == State::Running) {
@@ -57,8 +59,12 @@ impl Probes {
                         unit: unit.clone(),
                         instance: instance.clone(),
                     };
-                    (!checks.is_empty())
-                        .then(|| (active.clone(), Task::spawn(probed.watch(checks, self.changed.clone()))))
+                    (!checks.is_empty()).then(|| {
+                        (
+                            active.clone(),
+                            AbortOnDropHandle::new(tokio::spawn(probed.watch(checks, self.changed.clone()))),
+                        )
+                    })
                 });
                 self.tasks.extend(task.map(|task| (key, task)));
             }
@@ -89,7 +95,8 @@ impl Probed {
         };
         let mut probes: FuturesUnordered<_> =
             (0..checks.len()).map(|at| probe(at, tallies[at].pause(&checks[at]))).collect();
-        let (began, mut verdict) = (Instant::now(), health);
+        let began = Instant::now();
+        let mut verdict = health;
         while let Some((at, result)) = probes.next().await {
             // The command that started it probes too, and may have seen it pass.
             if verdict == Health::Starting && self.recorded().0 == Health::Healthy {

@@ -87,7 +87,8 @@ pub(super) fn bind(port: &FrontPort) -> Result<TcpListener> {
 
 /// Passes connections to the container port `port`, until it is dropped.
 pub(super) async fn serve(listener: TcpListener, port: u16, pool: Arc<Pool>) {
-    let (mut connections, mut turn) = (JoinSet::new(), 0usize);
+    let mut connections = JoinSet::new();
+    let mut turn = 0usize;
     loop {
         match listener.accept().await {
             Ok((client, _)) => {
@@ -102,7 +103,8 @@ pub(super) async fn serve(listener: TcpListener, port: u16, pool: Arc<Pool>) {
 }
 
 async fn pass(mut client: TcpStream, port: u16, turn: usize, pool: Arc<Pool>) -> io::Result<()> {
-    let (began, mut failures) = (Instant::now(), 0);
+    let began = Instant::now();
+    let mut failures = 0;
     loop {
         let Some((route, _counted)) = pool.pick(port, turn, failures) else {
             if began.elapsed() > WAIT {
@@ -139,7 +141,8 @@ mod tests {
         let port = listener.local_addr().unwrap().port();
         tokio::spawn(async move {
             loop {
-                let (mut stream, mut read) = (listener.accept().await.unwrap().0, vec![]);
+                let mut stream = listener.accept().await.unwrap().0;
+                let mut read = vec![];
                 stream.write_u8(name).await.unwrap();
                 stream.read_to_end(&mut read).await.unwrap();
                 stream.write_all(&read).await.unwrap();
@@ -150,7 +153,8 @@ mod tests {
 
     async fn front(backends: Vec<Backend>) -> (SocketAddr, Arc<Pool>) {
         let listener = bind(&FrontPort { host_ip: "127.0.0.1".into(), port: 0, target: 80 }).unwrap();
-        let (address, pool) = (listener.local_addr().unwrap(), Arc::new(Pool::default()));
+        let address = listener.local_addr().unwrap();
+        let pool = Arc::new(Pool::default());
         pool.replace(backends);
         tokio::spawn(serve(listener, 80, pool.clone()));
         (address, pool)
@@ -175,7 +179,8 @@ mod tests {
         let only = backend(server(b'a').await, true);
         let open = only.connections.clone();
         let (address, pool) = front(vec![only]).await;
-        let (mut client, mut answer) = (TcpStream::connect(address).await.unwrap(), String::new());
+        let mut client = TcpStream::connect(address).await.unwrap();
+        let mut answer = String::new();
         assert_eq!(client.read_u8().await.unwrap(), b'a');
         pool.replace(vec![]);
         assert!(open.ended().now_or_never().is_none());

@@ -208,7 +208,8 @@ impl Pinning<'_> {
         if entry.service.octocompose.external {
             return Ok(());
         }
-        let (deployment, looks) = (&self.project.deployment, self.depth == Depth::Look);
+        let deployment = &self.project.deployment;
+        let looks = self.depth == Depth::Look;
         let target = deployment.site().target(entry.target())?;
         let same_image = |before: &&Entry| {
             (&before.service.image, &before.service.build, before.target())

@@ -98,7 +98,8 @@ async fn executable(
     tool: &str,
     place: &(dyn Fn() -> Option<Place> + Sync),
 ) -> Result<Option<std::path::PathBuf>> {
-    let (engine, source) = (pinning.project.deployment.engine(), &pinning.project.source);
+    let engine = pinning.project.deployment.engine();
+    let source = &pinning.project.source;
     if source.confined {
         return Err(Error::config(format!("the tool `{tool}` has no image"))
             .at(place())

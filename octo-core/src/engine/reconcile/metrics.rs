@@ -57,7 +57,8 @@ impl Metrics {
 
     fn text(&mut self, status: Option<&Status>) -> String {
         self.count_events();
-        let (mut text, project) = (String::new(), self.deployment.project());
+        let mut text = String::new();
+        let project = self.deployment.project();
         let mut family = |name: &str, help: &str, samples: Vec<(String, u64)>| {
             let kind = if name.ends_with("_total") { "counter" } else { "gauge" };
             text += &format!("# HELP octo_{name} {help}\n# TYPE octo_{name} {kind}\n");
@@ -114,7 +115,8 @@ async fn answer(mut client: TcpStream, metrics: &Mutex<Metrics>) -> std::io::Res
     let request = head.next_line().await?.unwrap_or_default();
     while head.next_line().await?.is_some_and(|line| !line.is_empty()) {}
     let mut words = request.split([' ', '?']);
-    let (method, path) = (words.next().unwrap_or_default(), words.next().unwrap_or_default());
+    let method = words.next().unwrap_or_default();
+    let path = words.next().unwrap_or_default();
     let deployment = locked(metrics).deployment.clone();
     let (status, body) = match (method, path) {
         ("GET" | "HEAD", "/metrics") => {
@@ -127,7 +129,8 @@ async fn answer(mut client: TcpStream, metrics: &Mutex<Metrics>) -> std::io::Res
         },
         _ => ("404 Not Found", "there are /metrics and /healthz\n".to_owned()),
     };
-    let (kind, length) = ("text/plain; version=0.0.4; charset=utf-8", body.len());
+    let kind = "text/plain; version=0.0.4; charset=utf-8";
+    let length = body.len();
     let head =
         format!("HTTP/1.1 {status}\r\nContent-Type: {kind}\r\nContent-Length: {length}\r\nConnection: close\r\n\r\n");
     client.write_all((head + if method == "HEAD" { "" } else { &body }).as_bytes()).await

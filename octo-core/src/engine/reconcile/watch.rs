@@ -47,7 +47,8 @@ impl Files {
             if project.deployment().dir() == deployment.dir() {
                 return Ok(project);
             }
-            let (name, place) = (project.deployment().project(), project.deployment().destination());
+            let name = project.deployment().project();
+            let place = project.deployment().destination();
             Err(Error::config(format!("the files now mean another deployment, {name} on {place}"))
                 .with_hint("start `octoctl reconcile` anew to go there"))
         });
@@ -81,7 +82,8 @@ fn paths(project: &Project) -> impl Iterator<Item = PathBuf> {
 fn stamp(path: &Path) -> Stamp {
     use std::hash::BuildHasher;
     let hasher = std::hash::BuildHasherDefault::<std::hash::DefaultHasher>::default();
-    let (mut unseen, mut sum) = (vec![path.to_owned()], 0u64);
+    let mut unseen = vec![path.to_owned()];
+    let mut sum = 0u64;
     for _ in 0..MOST_FILES_IN_A_FOLDER {
         let Some(path) = unseen.pop() else { break };
         let Ok(file) = path.metadata() else { continue };

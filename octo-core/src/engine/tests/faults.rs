@@ -2,7 +2,6 @@
 
 use super::*;
 use crate::ErrorKind;
-use crate::testing::Fault;
 
 /// An update from one version to another replaces, adds and removes services, runs a job and migrates.
 fn stack(version: &str, web_keys: &str) -> String {

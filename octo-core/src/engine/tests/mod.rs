@@ -1,6 +1,8 @@
 //! The engine on the in-memory operator, with replicas and with workloads.
 
 mod faults;
+mod receipts;
+mod sequences;
 mod simulation;
 mod starting;
 mod stored;
@@ -12,7 +14,7 @@ use tempfile::TempDir;
 
 use super::{Action, Applied, ApplyOptions, Deployment, Engine, Outcome, Project, StopOptions};
 use crate::operator::Granularity;
-use crate::testing::Memory;
+use crate::testing::{Fault, Memory};
 use crate::{Environment, Error, Result, Source};
 
 const BOTH: [Granularity; 2] = [Granularity::Replica, Granularity::Workload];
@@ -76,6 +78,23 @@ impl Rig {
         self.try_start(&ApplyOptions::default()).await.unwrap_err()
     }
 
+    /// Drops `work` at the first call on a unit after `calls` others, as a kill would.
+    async fn kill_after<T>(&self, calls: usize, work: impl Future<Output = T>) {
+        self.backend.fault_after(calls, Fault::Hang);
+        tokio::select! {
+            _ = work => panic!("it ended first"),
+            () = self.backend.fault_reached() => self.backend.mend(),
+        }
+    }
+
+    async fn restart(&self, service: &str) -> Result<Applied> {
+        self.deployment().await.restart(&StopOptions { services: names(&[service]), ..StopOptions::default() }).await
+    }
+
+    async fn rollback(&self, force: bool) -> Result<Applied> {
+        self.deployment().await.rollback(None, &ApplyOptions { force, ..ApplyOptions::default() }).await
+    }
+
     async fn stop(&self, services: &[&str]) {
         let options = StopOptions { services: names(services), ..StopOptions::default() };
         self.deployment().await.stop(&options).await.unwrap();
@@ -102,4 +121,8 @@ impl Rig {
 
 fn names(names: &[&str]) -> Vec<String> {
     names.iter().map(|name| (*name).to_owned()).collect()
+}
+
+fn only(service: &str) -> ApplyOptions {
+    ApplyOptions { services: names(&[service]), ..ApplyOptions::default() }
 }

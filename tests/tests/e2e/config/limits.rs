@@ -44,6 +44,8 @@ fn too_many_services_replicas_or_files() {
     let services = lines(10_001, |n| format!("  s{n}: {{image: a}}"));
     refused("octo.yaml", &format!("services:\n{services}"), "more than 10,000 services");
     refused("octo.yaml", "services: {app: {image: a, scale: 4000000000}}", "10000");
+    let wide = lines(3, |n| format!("  s{n}: {{image: a, scale: 10000}}"));
+    refused("octo.yaml", &format!("services:\n{wide}"), "20,000");
     let sandbox = sandbox();
     sandbox.stack(&format!("include:\n{}", lines(1001, |n| format!("  - url: ./{n}.yaml"))));
     for n in 0..1001 {

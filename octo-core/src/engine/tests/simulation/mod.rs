@@ -66,6 +66,8 @@ struct Simulation {
     is_target_lost: bool,
     /// How many migrations had run when each revision was first seen good.
     backups: Map<usize>,
+    /// The fingerprint of the revision that an interrupted rollback was going to.
+    going_back_to: Option<String>,
     story: Vec<String>,
 }
 
@@ -96,6 +98,7 @@ impl Simulation {
             edits: 0,
             is_target_lost: false,
             backups: Map::new(),
+            going_back_to: None,
         }
     }
 
@@ -234,10 +237,11 @@ impl Simulation {
         if let Some(violation) = self.referee.books().violations.first() {
             return Err(violation.clone());
         }
-        self.keep_books(command, &before).await;
+        let going_back_to = self.going_back_to.clone();
+        self.keep_books(command, &before, ending.is_none()).await;
         match ending {
             Some(Ok(applied)) => {
-                self.judge_success(command, &before, &applied, plan.filter(|_| !has_struck), has_struck).await
+                self.judge_success(command, going_back_to, &applied, plan.filter(|_| !has_struck), has_struck).await
             }
             Some(Err(error)) => self.judge_failure(command, &error, has_struck).await,
             None => Ok(()),
@@ -293,7 +297,7 @@ impl Simulation {
     }
 
     /// Takes a backup of each revision that is good, and restores one for a forced rollback that has begun.
-    async fn keep_books(&mut self, command: Command, before: &History) {
+    async fn keep_books(&mut self, command: Command, before: &History, was_killed: bool) {
         let Ok(history) = self.project.deployment().history().await else { return };
         let migrations = self.referee.migrations().len();
         let begun = history
@@ -305,6 +309,13 @@ impl Simulation {
         {
             self.referee.books().undone_migrations.extend(*backup..migrations);
         }
+        let unfinished = history.revisions.last().filter(|last| matches!(last.outcome, Outcome::Unfinished));
+        self.going_back_to = match command {
+            Command::Rollback if was_killed => begun.and(unfinished).filter(|it| it.cause.starts_with("rollback")),
+            Command::Stop(_) | Command::Restart(Some(_)) => unfinished.filter(|_| self.going_back_to.is_some()),
+            _ => None,
+        }
+        .map(|summary| summary.fingerprint.clone());
         for good in history.revisions.iter().filter(|summary| summary.outcome == Outcome::Good) {
             self.backups.entry(good.revision.to_string()).or_insert(migrations);
         }
@@ -344,7 +355,7 @@ impl Simulation {
     async fn judge_success(
         &self,
         command: Command,
-        before: &History,
+        going_back_to: Option<String>,
         applied: &Applied,
         plan: Option<Plan>,
         has_struck: bool,
@@ -364,13 +375,9 @@ impl Simulation {
             }
             Command::Rollback => {
                 let history = self.project.deployment().history().await.map_err(|error| error.to_string())?;
-                let interrupted = before
-                    .revisions
-                    .last()
-                    .filter(|it| it.outcome == Outcome::Unfinished && it.cause.starts_with("rollback"));
-                let was_under_way = interrupted.is_some()
-                    && self.story.iter().nth_back(3).is_some_and(|it| it.starts_with("Rollback,"));
-                ensure(!was_under_way || history.current == before.current, || "it didn't finish the rollback".into())?;
+                let arrived = history.revisions.iter().find(|summary| Some(summary.revision) == history.current);
+                let is_there = |wanted: &String| arrived.is_some_and(|summary| summary.fingerprint == *wanted);
+                ensure(going_back_to.as_ref().is_none_or(is_there), || "it didn't finish the rollback".into())?;
                 let mut services: BTreeSet<String> = applied.changed.iter().cloned().collect();
                 services.retain(|service| service != "web" || !self.has_late_death());
                 self.judge_running(&services).await

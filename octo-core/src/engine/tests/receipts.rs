@@ -1,0 +1,144 @@
+//! A migration or a job runs exactly when its data needs it.
+
+use super::*;
+use crate::Aftermath;
+use crate::engine::Cancel;
+
+fn variable(version: &str) -> String {
+    format!("environment: {{V: {version}}}")
+}
+
+/// A command that signs the log with its version, and then does `rest`.
+fn signs(rest: &str) -> String {
+    format!("[sh, -c, 'echo $$V >> /log; {rest}']")
+}
+
+fn stack(services: &str) -> String {
+    format!("services: {{other: *quick, {services}}}")
+}
+
+fn migrating(version: &str, rest: &str, step_keys: &str) -> String {
+    format!(
+        "<<: *quick, {}, octocompose: {{init: [{{tool: run, args: {}, {step_keys}}}]}}",
+        variable(version),
+        signs(rest)
+    )
+}
+
+fn log(rig: &Rig) -> Vec<String> {
+    rig.backend.file("/log").unwrap_or_default().lines().map(str::to_owned).collect()
+}
+
+async fn reboot(rig: &Rig) {
+    let deployment = rig.deployment().await;
+    deployment.stop(&StopOptions { transient: true, ..StopOptions::default() }).await.unwrap();
+    deployment.restore(&Cancel::default()).await.unwrap();
+}
+
+#[tokio::test(start_paused = true)]
+async fn no_later_command_rolls_any_service_back_past_an_irreversible_step() {
+    let rig = Rig::new(Granularity::Replica);
+    rig.start(&stack("worker: {<<: *quick, environment: {V: old}}")).await;
+    let worker = "worker: {<<: *quick, command: [sh, -c, 'exit 1'], depends_on: [mig]}";
+    let update = stack(&format!("{worker}, mig: {{{}}}", migrating("new", "true", "irreversible: true")));
+    rig.fail_to_start(&update).await;
+    rig.restart("other").await.unwrap();
+    for options in [ApplyOptions { no_deps: true, ..only("worker") }, ApplyOptions::default()] {
+        let error = rig.try_start(&options).await.unwrap_err();
+        assert!(error.hint().unwrap().contains("irreversible"), "{error:?}");
+        assert_eq!(rig.versions("worker"), NOTHING);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_job_that_ended_before_a_forced_rollback_runs_again() {
+    for granularity in BOTH {
+        let rig = Rig::new(granularity);
+        let text = |version| {
+            let job = format!("{{image: app, {}, command: {}}}", variable(version), signs("true"));
+            stack(&format!(
+                "job: {job}, web: {{<<: *quick, depends_on: {{job: {{condition: service_completed_successfully}}}}}}"
+            ))
+        };
+        rig.start(&text("one")).await;
+        rig.start(&text("two")).await;
+        rig.stop(&[]).await;
+        rig.rollback(true).await.unwrap();
+        rig.start(&text("two")).await;
+        assert_eq!(log(&rig), ["one", "two", "two"]);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_rollback_vouches_for_no_step_that_never_ran() {
+    let rig = Rig::new(Granularity::Replica);
+    let text = |edit, count| {
+        stack(&format!(
+            "side: {{<<: *quick, environment: {{V: {edit}}}}}, web: {{{}, scale: {count}}}",
+            migrating("one", "true", "")
+        ))
+    };
+    rig.start(&text("a", 0)).await;
+    rig.start(&text("b", 0)).await;
+    rig.rollback(false).await.unwrap();
+    rig.start(&text("a", 1)).await;
+    assert_eq!(log(&rig), ["one"]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_rollback_starts_no_optional_service_whose_step_has_failed() {
+    let rig = Rig::new(Granularity::Replica);
+    for edit in ["a", "b"] {
+        let needs = "depends_on: {web: {condition: service_started, required: false}}";
+        let side = format!("side: {{<<: *quick, environment: {{V: {edit}}}, {needs}}}");
+        rig.write(&stack(&format!("{side}, web: {{{}}}", migrating("one", "exit 1", ""))));
+        rig.try_start(&ApplyOptions::default()).await.unwrap();
+    }
+    rig.rollback(false).await.unwrap();
+    assert_eq!([rig.versions("side"), rig.versions("web")], [vec!["a"], vec![]]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_rollback_that_fails_repeats_no_migration() {
+    let rig = Rig::new(Granularity::Replica);
+    for version in ["one", "two"] {
+        rig.start(&stack(&format!("web: {{{}}}", migrating(version, "true", "")))).await;
+    }
+    rig.backend.fault_after(1, Fault::Fail);
+    assert_eq!(rig.rollback(false).await.unwrap_err().aftermath(), Some(Aftermath::RolledBack));
+    assert_eq!([log(&rig), rig.versions("web")], [vec!["one", "two"], vec!["two"]]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn after_a_failed_migration_neither_a_boot_nor_a_restart_starts_what_needs_it() {
+    let paused = ApplyOptions { no_rollback: true, ..ApplyOptions::default() };
+    let step = format!("{{{}}}", migrating("new", "exit 1", "stops: [side]"));
+    let job =
+        format!("{{image: app, {}, command: {}, octocompose: {{job: changed}}}}", variable("new"), signs("exit 1"));
+    for (mig, condition) in [(&step, "service_started"), (&job, "service_completed_successfully")] {
+        let rig = Rig::new(Granularity::Replica);
+        rig.start(&stack("side: *quick, worker: *quick")).await;
+        let new = "<<: *quick, environment: {V: new}";
+        let worker = format!("worker: {{{new}, depends_on: {{mig: {{condition: {condition}}}}}}}");
+        rig.write(&stack(&format!("mig: {mig}, side: {{{new}}}, {worker}")));
+        rig.try_start(&paused).await.unwrap_err();
+        reboot(&rig).await;
+        assert_eq!([log(&rig), rig.versions("worker")], [vec!["new"], vec![]]);
+        assert_eq!(rig.backend.running("other").len(), 1);
+        if *mig == step {
+            assert!(rig.restart("side").await.unwrap_err().message().contains("init steps of mig"));
+            assert_eq!(rig.versions("side"), NOTHING);
+        }
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_retry_keeps_the_backup_from_before_the_migration() {
+    let rig = Rig::new(Granularity::Replica);
+    let backup = format!("actions: {{backup: {{command: {}, on: [before-upgrade]}}}}", signs("true"));
+    rig.start(&stack(&format!("web: {{<<: *quick, {}, octocompose: {{{backup}}}}}", variable("backup")))).await;
+    for _ in 0..2 {
+        rig.fail_to_start(&stack(&format!("web: {{{}}}", migrating("step", "exit 1", "irreversible: true")))).await;
+    }
+    assert_eq!(log(&rig), ["backup", "step", "step"]);
+}

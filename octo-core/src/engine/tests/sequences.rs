@@ -1,0 +1,65 @@
+//! A change that is cut short, and a command for only some of its services.
+
+use super::*;
+
+#[tokio::test(start_paused = true)]
+async fn an_interrupted_way_back_outlasts_commands_for_other_services() {
+    let text = |version: &str, keys: &str| {
+        format!("services: {{other: *quick, web: {{<<: *quick, environment: {{V: {version}}}, {keys}}}}}")
+    };
+    for (is_automatic, wanted) in [(false, "one"), (true, "two")] {
+        let rig = Rig::new(Granularity::Replica);
+        rig.start(&text("one", "")).await;
+        rig.start(&text("two", "")).await;
+        if is_automatic {
+            // The operator's set-up, the stop and the start come before the way back.
+            rig.kill_after(3, rig.fail_to_start(&text("bad", "command: [sh, -c, 'exit 1']"))).await;
+        } else {
+            rig.kill_after(2, rig.rollback(false)).await;
+        }
+        assert_eq!(rig.versions("web"), NOTHING);
+        rig.restart("other").await.unwrap();
+        rig.try_start(&only("other")).await.unwrap();
+        rig.rollback(false).await.unwrap();
+        assert_eq!(rig.versions("web"), [wanted]);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn half_of_an_interrupted_hand_over_is_refused() {
+    let rig = Rig::new(Granularity::Replica);
+    let writer = "{<<: *quick, environment: {V: writes, DATA: '{{.service.volumes.data}}'}, volumes: ['data:/data']}";
+    rig.start(&format!("volumes: {{data: }}\nservices: {{a: {writer}, b: *quick}}")).await;
+    rig.write(&format!("volumes: {{data: }}\nservices: {{a: *quick, b: {writer}}}"));
+    rig.kill_after(1, rig.try_start(&ApplyOptions::default())).await;
+    assert_eq!(rig.versions("a"), ["writes"]);
+    for refused in [rig.restart("b").await, rig.try_start(&only("b")).await] {
+        assert!(refused.unwrap_err().message().contains("while a still does"));
+    }
+    rig.try_start(&ApplyOptions::default()).await.unwrap();
+    assert_eq!([rig.versions("a"), rig.versions("b")], [vec![], vec!["writes"]]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_change_is_made_only_while_its_plans_base_holds() {
+    let rig = Rig::new(Granularity::Replica);
+    let text = |version| format!("services: {{web: {{<<: *quick, environment: {{V: {version}}}}}}}");
+    let approved = async || {
+        let plan = rig.project().await.plan(&ApplyOptions::default()).await.unwrap();
+        ApplyOptions { base: Some(plan.base), ..ApplyOptions::default() }
+    };
+    rig.write(&text("one"));
+    rig.try_start(&approved().await).await.unwrap();
+
+    rig.write(&text("two"));
+    let before_edit = approved().await;
+    rig.write(&text("three"));
+    let before_stop = approved().await;
+    rig.stop(&[]).await;
+    for options in [before_edit, before_stop] {
+        let error = rig.try_start(&options).await.unwrap_err();
+        assert_eq!((error.kind(), error.aftermath()), (crate::ErrorKind::Outdated, Some(crate::Aftermath::Untouched)));
+    }
+    rig.try_start(&approved().await).await.unwrap();
+    assert_eq!(rig.versions("web"), ["three"]);
+}
