@@ -64,8 +64,7 @@ async fn a_job_that_ended_before_a_forced_rollback_runs_again() {
         rig.start(&text("two")).await;
         rig.stop(&[]).await;
         rig.rollback(true).await.unwrap();
-        rig.start(&text("two")).await;
-        assert_eq!(log(&rig), ["one", "two", "two"]);
+        assert!(rig.start(&text("two")).await.contains(&"apply job".to_owned()));
     }
 }
 

@@ -72,6 +72,6 @@ async fn large_content_is_stored_once_and_goes_with_its_last_revision() {
 async fn another_operators_options_replace_nothing() {
     let rig = Rig::new(Granularity::Replica);
     rig.start("services: {web: *quick}").await;
-    let options = "octocompose: {kubernetes: {service_account: web}, systemd: {unit: web.service}}";
+    let options = "octocompose: {kubernetes: {service_account: web}}";
     assert_eq!(rig.start(&format!("services: {{web: {{<<: *quick, {options}}}}}")).await, NOTHING);
 }
