@@ -15,7 +15,7 @@ use crate::operator::{Capture, Command, Identity, InstanceRef, Io, Role, UnitSpe
 use crate::revision::entry::Entry;
 use crate::state::history::{ActionLog, ActionRun};
 use crate::store::{FileStore, Store};
-use crate::{Error, ErrorKind, Result, Timestamp, deferred, text};
+use crate::{Aftermath, Error, ErrorKind, Result, Timestamp, deferred, text};
 
 const KEPT_RUNS: usize = 100;
 
@@ -34,8 +34,15 @@ struct ActionCall<'a> {
     params: Map<String>,
     env: Map<String>,
     trigger: Trigger,
-    /// A replica that it must not run in.
-    avoid: Option<u32>,
+    instance: InstanceChoice,
+}
+
+/// Which instance an action runs in, if it runs in one.
+pub(crate) enum InstanceChoice {
+    Any,
+    /// Any but this replica.
+    Except(u32),
+    This(InstanceRef),
 }
 
 async fn record_action(site: &Site, run: &ActionRun) -> Result<()> {
@@ -62,7 +69,7 @@ pub(crate) async fn run_scheduled(runner: &Runner, entry: &Entry, action: &str) 
         params: Map::new(),
         env: Map::new(),
         trigger: Trigger::Schedule,
-        avoid: None,
+        instance: InstanceChoice::Any,
     };
     perform(runner, request, Io::captured().0).await
 }
@@ -76,8 +83,14 @@ pub(crate) async fn run_for_user(
     io: Io,
 ) -> Result<ActionRun> {
     prompts::ask_again(runner, entry).await?;
-    let request =
-        ActionCall { entry, name, params: params.clone(), env: Map::new(), trigger: Trigger::User, avoid: None };
+    let request = ActionCall {
+        entry,
+        name,
+        params: params.clone(),
+        env: Map::new(),
+        trigger: Trigger::User,
+        instance: InstanceChoice::Any,
+    };
     perform(runner, request, io).await
 }
 
@@ -98,16 +111,43 @@ pub(crate) async fn run_at_moment(
     name: &str,
     moment: Moment,
     env: Map<String>,
-    avoid: Option<u32>,
+    instance: InstanceChoice,
 ) -> Result<()> {
-    let trigger = Trigger::Moment(moment);
-    let run =
-        perform(runner, ActionCall { entry, name, params: Map::new(), env, trigger, avoid }, Io::captured().0).await?;
-    let failure = Error::failed(format!(
-        "{}: the action `{name}` failed with status {} ({})",
-        entry.name, run.exit_code, run.trigger
-    ));
-    if run.exit_code == 0 { Ok(()) } else { Err(failure.with_details(run.output.lines().map(str::to_owned))) }
+    let call = ActionCall { entry, name, params: Map::new(), env, trigger: Trigger::Moment(moment), instance };
+    require_success(&perform(runner, call, Io::captured().0).await?)
+}
+
+/// Runs the entry's `rotate` actions, in every instance, as each may have data of its own.
+///
+/// The error has left things [untouched](Aftermath::Untouched) only if the very first run refused by itself.
+pub(crate) async fn run_rotation(runner: &Runner, entry: &Entry, env: &Map<String>) -> Result<()> {
+    let mut has_told = false;
+    let refusal = |error: Error, has_told: bool| if has_told { error } else { error.leaving(Aftermath::Untouched) };
+    for name in Vec::from_iter(entry.actions_on(Moment::Rotate)) {
+        let mut instances = vec![InstanceChoice::Any];
+        if entry.service.octocompose.actions[name].needs_instance() {
+            let running = running_instances(runner, entry, None).await.map_err(|error| refusal(error, has_told))?;
+            instances = running.into_iter().map(InstanceChoice::This).collect();
+        }
+        for instance in instances {
+            let trigger = Trigger::Moment(Moment::Rotate);
+            let call = ActionCall { entry, name, params: Map::new(), env: env.clone(), trigger, instance };
+            let run = perform(runner, call, Io::captured().0).await?;
+            let was_killed = run.exit_code > 128;
+            require_success(&run).map_err(|error| refusal(error, has_told || was_killed))?;
+            has_told = true;
+        }
+    }
+    Ok(())
+}
+
+fn require_success(run: &ActionRun) -> Result<()> {
+    let ActionRun { service, action, exit_code, trigger, output, .. } = run;
+    if *exit_code == 0 {
+        return Ok(());
+    }
+    let failure = Error::failed(format!("{service}: the action `{action}` failed with status {exit_code} ({trigger})"));
+    Err(failure.with_details(output.lines().map(str::to_owned)))
 }
 
 /// The one-off that runs the action's command.
@@ -171,8 +211,11 @@ async fn perform(runner: &Runner, mut request: ActionCall<'_>, io: Io) -> Result
     };
     let message = format!("the action {name} of {} ended with status {}", entry.name, run.exit_code);
     runner.site.emit(EventKind::Action, Some(&entry.name), Some(runner.revision.number), message);
-    let recorded = record_action(&runner.site, &run).await;
-    ran.and(recorded).map(|()| run)
+    // What it has done stays done, so a record that can't be written is no failure of the action.
+    if let Err(error) = record_action(&runner.site, &run).await {
+        runner.site.reporter.warn(error);
+    }
+    ran.map(|_| run)
 }
 
 async fn carry_out(runner: &Runner, action: &Action, request: &ActionCall<'_>, mut io: Io) -> Result<i32> {
@@ -201,7 +244,11 @@ async fn carry_out(runner: &Runner, action: &Action, request: &ActionCall<'_>, m
         return exec::run_unit(runner, entry, &action_unit(runner, entry, action, &one_off, params, env)?, io, timeout)
             .await;
     }
-    let instance = instance_for(runner, entry, request.avoid).await?;
+    let instance = match &request.instance {
+        InstanceChoice::Any => running_instances(runner, entry, None).await?.remove(0),
+        InstanceChoice::Except(replica) => running_instances(runner, entry, Some(*replica)).await?.remove(0),
+        InstanceChoice::This(instance) => instance.clone(),
+    };
     // A workload's instances share one identity, whose replica's number only the backend knows.
     let identity = Identity { role: Role::Run, ..instance.unit.clone() };
     let filling = Filling { params, ..runner.filling(entry, &identity) };
@@ -210,17 +257,19 @@ async fn carry_out(runner: &Runner, action: &Action, request: &ActionCall<'_>, m
     exec::exec(runner, entry, &instance, &command, io).await
 }
 
-async fn instance_for(runner: &Runner, entry: &Entry, avoid: Option<u32>) -> Result<InstanceRef> {
+/// At least one, the best for an action first.
+async fn running_instances(runner: &Runner, entry: &Entry, avoid: Option<u32>) -> Result<Vec<InstanceRef>> {
     let snapshot = runner.site.partial_snapshot().await?;
     let counts = !runner.target(entry)?.has_workloads();
     let mut running = snapshot.running(&entry.name);
     running.retain(|(target, instance)| *target == entry.target() && !(counts && Some(instance.unit.replica) == avoid));
     // A workload's first instance is the last to leave.
     running.sort_by_key(|(_, instance)| (!counts).then(|| (instance.id.len(), instance.id.clone())));
-    let none = || {
-        Error::not_found("it needs a running instance").with_hint("start the service, or give the action `in: unit`")
-    };
-    running.into_iter().next().map(|(_, instance)| instance).ok_or_else(none)
+    if running.is_empty() {
+        let error = Error::not_found("it needs a running instance");
+        return Err(error.with_hint("start the service, or give the action `in: unit`"));
+    }
+    Ok(running.into_iter().map(|(_, instance)| instance).collect())
 }
 
 fn variables(action: &Action, params: &Map<String>, more: &Map<String>) -> Map<String> {

@@ -104,7 +104,15 @@ pub(super) async fn run_checks(transaction: &mut Transaction, wanted: &Runner, c
         if let Precheck::BeforeUpgrade { revision, entry, action } = check {
             let runner = transaction.runner(revision).await?;
             runner.site.reporter.phase(&entry.name, crate::event::Phase::Preparing, format!("action {action}"));
-            let ran = action::run_at_moment(&runner, entry, action, Moment::BeforeUpgrade, Map::new(), None).await;
+            let ran = action::run_at_moment(
+                &runner,
+                entry,
+                action,
+                Moment::BeforeUpgrade,
+                Map::new(),
+                action::InstanceChoice::Any,
+            )
+            .await;
             ran.map_err(|error| error.with_hint("nothing was changed"))?;
         }
     }

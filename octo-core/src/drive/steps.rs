@@ -220,10 +220,7 @@ async fn rotate(Version { runner, entry }: &Version, rotation: &Rotation) -> Res
         knowing.secrets.insert(variable.to_owned(), fingerprint.clone());
         env.insert(variable.to_owned(), Value::Secret(variable.to_owned()).placeholder());
     }
-    for action in Vec::from_iter(entry.actions_on(Moment::Rotate)) {
-        action::run_at_moment(runner, &knowing, action, Moment::Rotate, env.clone(), None).await?;
-    }
-    Ok(())
+    action::run_rotation(runner, &knowing, &env).await
 }
 
 /// Runs the moment's actions in another replica, telling them about this one.
@@ -243,7 +240,15 @@ async fn tell_members(Version { runner, entry }: &Version, replica: &Identity, m
         env.insert(format!("OCTO_REPLICA_PORT_{port}"), replica.listen.get(&port).unwrap_or(&port).to_string());
     }
     for action in Vec::from_iter(entry.actions_on(moment)) {
-        action::run_at_moment(runner, entry, action, moment, env.clone(), Some(replica.replica)).await?;
+        action::run_at_moment(
+            runner,
+            entry,
+            action,
+            moment,
+            env.clone(),
+            action::InstanceChoice::Except(replica.replica),
+        )
+        .await?;
     }
     Ok(())
 }

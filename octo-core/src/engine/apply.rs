@@ -167,9 +167,18 @@ async fn stage(
 ) -> Result<Option<Claim>> {
     driver.transaction.read_revisions(&mut driver.world).await?;
     let secrets = driver.transaction.secrets().await?;
+    let with_dependencies = ApplyOptions { no_deps: false, ..options.clone() };
     let mut desired = desired_stack(project, &driver.world.state, options)?;
     let baseline = driver.world.wanted().cloned();
     let mut revision = pin(project, &desired, &secrets, baseline.as_deref(), depth).await?;
+    // A count needs nothing of other services. A new version may need their edits too, such as a migration job's.
+    let is_edited =
+        |name: &String| revision.entries.get(name).is_some_and(|entry| !driver.world.is_version_proven(entry));
+    if options.no_deps && options.scale.keys().any(is_edited) {
+        desired = desired_stack(project, &driver.world.state, &with_dependencies)?;
+        validate::validate_services(project, &desired.stack, desired.selected.as_ref(), false)?;
+        revision = pin(project, &desired, &secrets, baseline.as_deref(), depth).await?;
+    }
     // Pulls and builds take long, so a change looks only now.
     if depth == Depth::Ensure {
         change::survey(driver).await?;

@@ -9,6 +9,7 @@ use crate::drive::preflight;
 use crate::operator::Role;
 use crate::plan::preview::Preview;
 use crate::plan::report::{Applied, Plan};
+use crate::plan::rotations;
 use crate::plan::world::{Authority, World};
 use crate::plan::writers::Outsiders;
 use crate::revision::Revision;
@@ -37,6 +38,7 @@ pub(super) fn give_orders(world: &mut World, options: &ApplyOptions) {
     world.orders.scope = Some(BTreeSet::new());
     world.orders.timeout = options.timeout;
     world.orders.no_wait = options.no_wait;
+    world.orders.force = options.force;
 }
 
 /// The services that aren't in `revision`, and of which something is left to remove or forget.
@@ -72,8 +74,10 @@ pub(super) async fn rehearse(driver: &mut Driver, outsiders: Option<&Outsiders>)
     let starting: Vec<Arc<Entry>> =
         preview.starting(&driver.world).iter().filter_map(|it| driver.world.entry(&it.name).cloned()).collect();
     let starting: Vec<&Entry> = starting.iter().map(AsRef::as_ref).collect();
-    let warnings = preflight::admit(&mut driver.world, before, &starting, outsiders)?;
+    let mut warnings = preflight::admit(&mut driver.world, before, &starting, outsiders)?;
+    warnings.extend(preview.missed_backups(&driver.world)?);
     if outsiders.is_some() {
+        rotations::refuse_untold(&driver.world, &starting)?;
         volume_names::refuse_inherited_data(&driver.site, &starting, &driver.world, before).await?;
     }
     Ok((preview, warnings))
@@ -88,6 +92,9 @@ pub(super) async fn explain(
 ) -> Result<Plan> {
     let world = &driver.world;
     Error::all(preview.services.iter().find_map(|it| Some(world.lost_target(&it.name)?.1.clone())))?;
+    Error::all(
+        preview.failure.clone().filter(|_| world.change().is_some()).map(|error| error.context("it would fail")),
+    )?;
     let services = preview.explain(world, baseline, reveal);
     let mut wanted = world.wanted().map(|revision| Revision::clone(revision)).unwrap_or_default();
     // Until secrets are first stored, each command has a key of its own for their fingerprints.

@@ -31,6 +31,7 @@ pub(super) async fn take_down(
         world.routing.keys().filter(|name| world.entry(name).is_none() && !world.snapshot.has_members(name)).cloned(),
     );
     let removed: Vec<String> = world.snapshot.services.keys().filter(|name| names.contains(*name)).cloned().collect();
+    stop::refuse_lone_sidecars(world, &names)?;
     site.announce("Taking down");
     edit::stop(world, &names, Run::Removed);
     if world.state.goal.revision.is_some() {

@@ -8,6 +8,7 @@ use crate::drive::driver::Driver;
 use crate::plan::edit;
 use crate::plan::report::Applied;
 use crate::plan::snapshot::Snapshot;
+use crate::plan::world::World;
 use crate::revision::entry::Entry;
 use crate::revision::{Revision, order, unknown_service};
 use crate::state::goal::Run;
@@ -36,9 +37,11 @@ pub(super) async fn stop(deployment: &Deployment, driver: &mut Driver, options: 
     if options.services.is_empty() {
         names = origin::covered(deployment, names, world.provenance())?;
     }
+    let names = BTreeSet::from_iter(names);
+    refuse_lone_sidecars(world, &names)?;
     site.announce("Stopping");
     world.orders.kill = options.force;
-    edit::stop(world, &names.into_iter().collect(), if options.transient { Run::Suspended } else { Run::Stopped });
+    edit::stop(world, &names, if options.transient { Run::Suspended } else { Run::Stopped });
     // Without a revision no control loop would start them.
     if world.state.goal.revision.is_some() {
         save_if_possible(driver).await?;
@@ -70,6 +73,7 @@ pub(super) async fn restart(deployment: &Deployment, driver: &mut Driver, option
         named.extend(origin::covered(deployment, all.map(|entry| entry.name.clone()).collect(), world.provenance())?);
         services.clone_from(&named);
     }
+    refuse_lone_sidecars(world, &services)?;
     // One that isn't running in this version must still wait for what it depends on.
     let has_run = |name: &String| world.snapshot.members(name).any(|seen| seen.is_of(&revision.entries[name]));
     let dependencies =
@@ -94,6 +98,18 @@ pub(super) async fn restore(deployment: &Deployment, driver: &mut Driver) -> Res
         site.reporter.warn(warning.with_hint("`octoctl start` runs them, and `octoctl rollback` goes back"));
     }
     change::carry_out(deployment, driver, None).await
+}
+
+/// A sidecar stops and starts only with the service whose pods it runs in.
+pub(super) fn refuse_lone_sidecars(world: &World, names: &BTreeSet<String>) -> Result<()> {
+    for entry in names.iter().filter_map(|name| world.entry(name)) {
+        let has_sidecars = world.targets.get(entry.target()).is_some_and(|it| it.placement.capabilities.sidecars);
+        if let Some(owner) = entry.service.network_owner().filter(|owner| has_sidecars && !names.contains(*owner)) {
+            let error = Error::usage(format!("{} runs in the pods of {owner}, and only with it", entry.name));
+            return Err(error.with_hint(format!("name {owner} too")));
+        }
+    }
+    Ok(())
 }
 
 /// `asked`, or every service if it is empty.

@@ -188,9 +188,15 @@ async fn prepare_bystanders(project: &Project, options: &ApplyOptions) -> Result
         let is_replaced = plan.changes().any(|planned| planned.name == name && planned.action == Action::Replace);
         if !is_replaced && !snapshot.running(&name).is_empty() {
             prompts::ask_again(&runner, current.entry(&name)?).await?;
-            let ran =
-                action::run_at_moment(&runner, current.entry(&name)?, &action, Moment::BeforeUpgrade, Map::new(), None)
-                    .await;
+            let ran = action::run_at_moment(
+                &runner,
+                current.entry(&name)?,
+                &action,
+                Moment::BeforeUpgrade,
+                Map::new(),
+                action::InstanceChoice::Any,
+            )
+            .await;
             ran.map_err(|error| error.with_hint("this step changed nothing"))?;
         }
     }

@@ -104,6 +104,7 @@ impl Review<'_> {
         if let Layout::Host { volumes, .. } = &placement.layout {
             self.untold_paths(volumes, &text);
         }
+        self.steps_of_sidecars();
         self.shared_ports();
         self.widened_ports();
         if text.contains(MASK) {
@@ -134,6 +135,27 @@ impl Review<'_> {
 
     fn refuse(&mut self, key: &str, message: String, hint: &str) {
         self.findings.push(Finding::error(&["services", self.name, key], format!("{}: {message}", self.name), hint));
+    }
+
+    /// A sidecar starts and stops only with the service whose pods it runs in.
+    fn steps_of_sidecars(&mut self) {
+        if !self.target.placement.capabilities.sidecars {
+            return;
+        }
+        let init = &self.service.octocompose.init;
+        if let Some(owner) = self.service.network_owner().filter(|_| !init.is_empty()) {
+            let message = format!("it starts with the pods of {owner}, so no `init` step of its own can run first");
+            self.refuse("octocompose", message, &format!("move its steps to {owner}"));
+        }
+        for step in init {
+            for stopped in &step.stops {
+                let owner = self.stack.services.get(stopped).and_then(Service::network_owner);
+                if let Some(owner) = owner.filter(|owner| !step.stops.iter().any(|other| other == owner)) {
+                    let message = format!("its step can't stop {stopped}, which runs in the pods of {owner}");
+                    self.refuse("octocompose", message, &format!("add {owner} to `stops`"));
+                }
+            }
+        }
     }
 
     fn something_to_run(&mut self) {

@@ -178,3 +178,10 @@ words! {
         LoadBalancer = "LoadBalancer",
     }
 }
+
+impl Action {
+    /// Whether it runs in a running instance.
+    pub(crate) fn needs_instance(&self) -> bool {
+        self.tool.is_none() && self.place != ActionPlace::Unit
+    }
+}

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use super::conclude;
 use super::graph::{Graph, Node};
-use super::progress::{Failure, FailureCause, ServiceProgress, Stage};
+use super::progress::{Failure, ServiceProgress, Stage};
 use super::step::{Decision, Probe, Step};
 use super::world::World;
 use crate::model::Map;
@@ -164,10 +164,7 @@ impl Agenda {
             }
             Err(error) => {
                 world.fail(name, step, &error);
-                if let Step::Stop(seen) = step {
-                    progress.unstoppable.insert(seen.key());
-                }
-                progress.failure.get_or_insert(Failure { error, cause: FailureCause::Step });
+                progress.fail(step, error, now);
             }
         }
         self.touch(name);

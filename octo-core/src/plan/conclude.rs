@@ -92,6 +92,9 @@ pub(crate) fn commit(world: &mut World, agenda: &Agenda) {
     let is_whole = accepted.len() == revision.entries.len();
     for name in accepted {
         world.state.goal.service_mut(name).proven = Some(revision.number);
+        if !world.state.goal.is_removed(name) {
+            world.state.emptied.remove(name);
+        }
     }
     for name in &change.services {
         let service = world.state.goal.service_mut(name);

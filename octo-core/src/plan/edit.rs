@@ -149,6 +149,7 @@ fn take_stock(world: &mut World, entry: &Entry, before: Option<&Revision>) {
     let name = &entry.name;
     let number = world.state.goal.revision.unwrap_or_default();
     let earlier = world.proven(name).or(before.and_then(|before| before.entries.get(name))).cloned();
+    let earlier = earlier.filter(|_| !world.state.emptied.contains(name));
     let has_run = |seen: &Seen| seen.is_of(entry) && seen.unit.instances.iter().any(|it| it.state != State::Pending);
     // With the state lost, a unit that has run is the only proof that its steps have.
     if !world.state.goal.services.contains_key(name) && world.snapshot.members(name).any(has_run) {
@@ -165,6 +166,14 @@ fn take_stock(world: &mut World, entry: &Entry, before: Option<&Revision>) {
     let founders = earlier.as_deref().filter(|_| world.snapshot.has_live_member(name)).unwrap_or(entry).replicas();
     receipts.members =
         entry.has_membership().then(|| receipts.members.take().unwrap_or_else(|| (0..founders).collect()));
+    // It may be in or out, so it gets the action that leads to where it should be now.
+    if let (Some(replica), Some(members)) = (receipts.moving.take(), &mut receipts.members) {
+        if replica < entry.replicas() {
+            members.remove(&replica);
+        } else {
+            members.insert(replica);
+        }
+    }
     let has_rotate_actions = entry.actions_on(Moment::Rotate).next().is_some();
     receipts.secrets.retain(|key, _| has_rotate_actions && entry.secrets.contains_key(key));
     // An answer to a prompt is never stored, so its old value couldn't be given.
@@ -390,6 +399,7 @@ pub(crate) fn forget_all(state: &mut DeploymentState) {
 
 /// `services` lose their data, so the steps that filled it are due again.
 pub(crate) fn forget_data(state: &mut DeploymentState, services: &BTreeSet<String>, last: Option<&Revision>) {
+    state.emptied.extend(services.iter().cloned());
     state.applied.values_mut().for_each(|applied| applied.retain(|name| !services.contains(name)));
     for name in services {
         // A consumer's joins describe its provider's data, and not its own.

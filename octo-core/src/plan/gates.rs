@@ -3,13 +3,14 @@
 use super::planner::{Flow, GO_ON, Planner};
 use super::progress::Stage;
 use super::reason::Reason;
+use super::rotations;
 use super::snapshot::Seen;
 use super::step::Step;
 use super::units::Units;
-use super::world::{Authority, World, later, stopped_by};
+use super::world::{Authority, later, stopped_by};
 use crate::event::Wait;
 use crate::model::Condition;
-use crate::operator::{FrontPort, Health, State};
+use crate::operator::FrontPort;
 use crate::revision::entry::Entry;
 use crate::state::goal::Run;
 
@@ -25,9 +26,7 @@ pub(super) fn prepare<'a>(planner: &mut Planner<'a>, units: &Units<'a>) -> Flow 
         return GO_ON;
     }
     // Before its dependencies, since those that use the secret wait for this.
-    if planner.may_change() && can_rotate_now(planner.world, planner.name) {
-        planner.run(planner.receipts.due_rotations(entry).take(1).map(Step::Rotate))?;
-    }
+    rotations::before_start(planner, entry)?;
     for step in planner.world.snapshot.all_of(planner.name).iter().filter(|seen| seen.is_running_step()) {
         await_earlier_step(planner, step)?;
     }
@@ -74,19 +73,12 @@ fn await_dependencies(planner: &mut Planner<'_>, entry: &Entry) -> Flow {
     GO_ON
 }
 
-/// Whether the service has a sound instance in which its `rotate` actions can run.
-fn can_rotate_now(world: &World, name: &str) -> bool {
-    let is_sound =
-        |seen: &Seen| seen.has_instance(State::Running) && matches!(seen.health, Health::Healthy | Health::None);
-    world.snapshot.members(name).any(is_sound)
-}
-
 fn await_rotations(planner: &mut Planner<'_>) -> Flow {
     let world = planner.world;
     for keeper in &planner.node.rotators {
         let is_due =
             world.entry(keeper).is_some_and(|it| world.state.receipts(keeper).due_rotations(it).next().is_some());
-        if is_due && can_rotate_now(world, keeper) {
+        if is_due && rotations::can_run_now(world, keeper) {
             await_other(planner, keeper, Wait::Rotation(keeper.clone()))?;
         }
     }
@@ -115,7 +107,8 @@ fn await_handovers(planner: &mut Planner<'_>) -> Flow {
         let is_old = |seen: &Seen| seen.has_outdated() || world.entry(giver).is_none_or(|entry| !seen.is_of(entry));
         let is_held = occupies(planner, giver, is_old)
             || world.routing(giver).ports.iter().any(|port| contested.contains(&port.port));
-        if is_held && world.state.goal.service(giver).run == Run::Paused {
+        let goal = world.state.goal.service(giver);
+        if is_held && goal.run == Run::Paused && !goal.dropped {
             return planner.block(giver, Wait::Handover(giver.clone()));
         }
         if is_held {
@@ -239,7 +232,9 @@ pub(super) fn await_earlier_step<'a>(planner: &mut Planner<'a>, step: &'a Seen) 
     let own_limit = planner.world.timeout().map(|timeout| later(since, timeout));
     match running.and_then(|running| running.deadline).into_iter().chain(own_limit).min() {
         Some(deadline) if deadline > planner.now => planner.wake_at(deadline),
-        Some(_) if planner.may_change() => planner.run([Step::Remove(step.clone())])?,
+        Some(_) if planner.may_change() || planner.authority() == Authority::Stop => {
+            planner.run([Step::Remove(step.clone())])?
+        }
         _ => {}
     }
     planner.wait(Wait::EarlierStep(service.clone()))

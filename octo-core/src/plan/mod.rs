@@ -17,6 +17,7 @@ pub(crate) mod readiness;
 pub(crate) mod reason;
 mod replicas;
 pub(crate) mod report;
+pub(crate) mod rotations;
 mod routes;
 pub(crate) mod service;
 pub(crate) mod snapshot;

@@ -4,7 +4,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::agenda::Agenda;
-use super::conclude;
+use super::conclude::{self, Weight};
 use super::overlap::gap;
 use super::reason::Reason;
 use super::report::{Action, Operation, OperationKind, PlannedService};
@@ -12,7 +12,6 @@ use super::service::plan;
 use super::snapshot::Seen;
 use super::step::{Decision, Step};
 use super::world::{World, later};
-use crate::Timestamp;
 use crate::model::{Map, Moment};
 use crate::operator::target::Target;
 use crate::operator::{Health, Instance, Role, State, Unit};
@@ -20,11 +19,14 @@ use crate::revision::Revision;
 use crate::revision::diff::Comparison;
 use crate::revision::entry::Entry;
 use crate::state::goal::ChangeKind;
+use crate::{Error, Result, Timestamp};
 
 /// What a driver would do.
 pub(crate) struct Preview {
     /// Every service that it covers, in the order of starting. Those that are dropped are last.
     pub services: Vec<Foreseen>,
+    /// Why it would fail even if every step succeeded.
+    pub failure: Option<Error>,
 }
 
 pub(crate) struct Foreseen {
@@ -42,6 +44,8 @@ impl Preview {
         }
         order.sort();
         rehearsal.run();
+        let is_fatal = |name: &str| conclude::weigh(&rehearsal.world, &rehearsal.agenda, name) == Weight::Fatal;
+        let failure = rehearsal.agenda.failures().find(|(name, _)| is_fatal(name)).map(|(_, it)| it.error.clone());
         if rehearsal.world.change().is_some() && rehearsal.agenda.failures().next().is_none() {
             conclude::commit(&mut rehearsal.world, &rehearsal.agenda);
             rehearsal.agenda.reset(&rehearsal.world);
@@ -51,7 +55,7 @@ impl Preview {
             let (reason, steps) = rehearsal.done.remove(&name).unwrap_or_default();
             Foreseen { name, reason, steps }
         };
-        Self { services: order.into_iter().map(foreseen).collect() }
+        Self { services: order.into_iter().map(foreseen).collect(), failure }
     }
 
     pub fn has_steps(&self) -> bool {
@@ -79,21 +83,61 @@ impl Preview {
         let steps =
             starting.iter().flat_map(|entry| entry.service.octocompose.validate.iter().map(move |step| (*entry, step)));
         let mut checks: Vec<Precheck> = steps.map(|(entry, step)| Precheck::Validate { entry, step }).collect();
-        for entry in starting.iter().filter(|entry| !world.is_version_proven(entry)) {
-            let Some((revision, old)) = world.proven_revision(&entry.name).zip(world.proven(&entry.name)) else {
+        let backups = self.backups(world).into_iter().filter(|backup| backup.can_run(world));
+        checks.extend(backups.map(|Backup { revision, entry, action }| Precheck::BeforeUpgrade {
+            revision,
+            entry,
+            action,
+        }));
+        checks
+    }
+
+    /// The `before-upgrade` actions that are due.
+    fn backups<'a>(&self, world: &'a World) -> Vec<Backup<'a>> {
+        let mut backups = vec![];
+        for new in self.starting(world).iter().filter(|entry| !world.state.emptied.contains(&entry.name)) {
+            // After `down` its data is still that of the last good revision.
+            let last_good = || world.revisions.get(&world.state.last_good()?);
+            let Some(revision) = world.proven_revision(&new.name).or_else(last_good) else { continue };
+            let Some(entry) = revision.entries.get(&new.name).filter(|old| old.hash(0) != new.hash(0)) else {
                 continue;
             };
             // Once the update has begun, a backup would no longer be of the old version's data.
-            let is_untouched = world.snapshot.members(&entry.name).all(|seen| seen.is_of(old) || seen.unit.has_ended());
-            if is_untouched
-                && !has_migrated_since(world, revision.number, &entry.name)
-                && !world.snapshot.running(&entry.name).is_empty()
-            {
-                let actions = old.actions_on(Moment::BeforeUpgrade);
-                checks.extend(actions.map(|action| Precheck::BeforeUpgrade { revision, entry: old, action }));
+            let is_untouched = world
+                .snapshot
+                .members(&new.name)
+                .all(|seen| seen.is_of(entry) || (seen.unit.has_ended() && !seen.is_of(new)));
+            if is_untouched && entry.replicas() > 0 && !has_migrated_since(world, revision.number, &new.name) {
+                backups.extend(entry.actions_on(Moment::BeforeUpgrade).map(|action| Backup {
+                    revision,
+                    entry,
+                    action,
+                }));
             }
         }
-        checks
+        backups
+    }
+
+    /// A warning for each `before-upgrade` action that can't run. Before an irreversible step that is an error.
+    pub fn missed_backups(&self, world: &World) -> Result<Vec<Error>> {
+        if world.change().is_none_or(|change| change.kind != ChangeKind::Update) {
+            return Ok(vec![]);
+        }
+        let missed = self.backups(world).into_iter().filter(|backup| !backup.can_run(world));
+        let missed = missed.map(|Backup { entry, action, .. }| {
+            Error::failed(format!("{} doesn't run, so its `before-upgrade` action {action} doesn't either", entry.name))
+        });
+        let missed = Vec::from_iter(missed);
+        let is_irreversible = |Foreseen { name, steps, .. }: &Foreseen| {
+            let init = world.entry(name).map_or(&[][..], |entry| &entry.service.octocompose.init);
+            steps.iter().any(|step| matches!(step, Step::Init { index, .. } if init[*index].irreversible))
+        };
+        match missed.first().filter(|_| !world.orders.force && self.services.iter().any(is_irreversible)) {
+            Some(error) => Err(error.clone().with_hint(
+                "the update has an irreversible step: start the old version first, as `octoctl restart` does, or add --force",
+            )),
+            None => Ok(missed),
+        }
     }
 
     /// The preview for people and programs, with what differs from `baseline`.
@@ -123,6 +167,21 @@ impl Preview {
             (entry.is_some() || reason.is_some()).then_some(planned)
         };
         self.services.iter().filter_map(explain).collect()
+    }
+}
+
+/// A `before-upgrade` action of the version that is being replaced.
+struct Backup<'a> {
+    revision: &'a Arc<Revision>,
+    entry: &'a Entry,
+    action: &'a String,
+}
+
+impl Backup<'_> {
+    /// Force leaves out those of a service that is down, or one that fails for that very reason would bar its mending.
+    fn can_run(&self, world: &World) -> bool {
+        let needs_instance = self.entry.service.octocompose.actions[self.action].needs_instance();
+        !world.snapshot.running(&self.entry.name).is_empty() || !(needs_instance || world.orders.force)
     }
 }
 

@@ -12,6 +12,7 @@ use crate::model::Map;
 use crate::operator::Instance;
 use crate::{Error, Result, Timestamp};
 
+const RETRY_PAUSE: Duration = Duration::from_secs(1);
 const LONGEST_BACKOFF: Duration = Duration::from_secs(60);
 /// After this long without need of an attempt, earlier ones are forgotten.
 const QUIET: Duration = Duration::from_secs(60);
@@ -34,6 +35,8 @@ pub(crate) struct ServiceProgress {
     pub batch: Batch,
     /// Calls that have succeeded although the backend doesn't show it, as for a sidecar. They aren't repeated.
     pub calls: BTreeSet<(Call, (String, String))>,
+    /// Set while a rotation may fail because the service has only just started.
+    pub rotation_retry: Option<Retry>,
     /// The units whose stop has failed.
     pub unstoppable: BTreeSet<(String, String)>,
     /// Since when it has waited for a step of an earlier command.
@@ -41,6 +44,12 @@ pub(crate) struct ServiceProgress {
     /// Since when its target has not answered.
     pub lost_since: Option<Timestamp>,
     pub repairs: RepairHistory,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Retry {
+    pub next: Timestamp,
+    pub deadline: Timestamp,
 }
 
 /// How far a service has got.
@@ -252,6 +261,19 @@ impl ServiceProgress {
             | Step::HoldPorts(_)
             | Step::Admit(_) => {}
         }
+    }
+
+    /// Notes that one of its steps has failed.
+    pub fn fail(&mut self, step: &Step, error: Error, now: Timestamp) {
+        match (step, &mut self.rotation_retry) {
+            (Step::Rotate(_), Some(retry)) if now < retry.deadline => {
+                retry.next = later(now, RETRY_PAUSE);
+                return;
+            }
+            (Step::Stop(seen), _) => _ = self.unstoppable.insert(seen.key()),
+            _ => {}
+        }
+        self.failure.get_or_insert(Failure { error, cause: FailureCause::Step });
     }
 
     /// Notes how a probe has ended, unless it was about processes that have gone since.

@@ -6,11 +6,11 @@ use std::time::Duration;
 use super::planner::{Flow, GO_ON, Planner};
 use super::progress::{Expectation, Failure, FailureCause, Probing, Trial, Up, runs_of};
 use super::reason::Reason;
-use super::routes;
 use super::snapshot::Seen;
 use super::step::Probe;
 use super::units::Units;
 use super::world::{World, later};
+use super::{rotations, routes};
 use crate::model::{Restart, Span};
 use crate::operator::{Health, Instance, State, Unit};
 use crate::revision::entry::Entry;
@@ -110,7 +110,7 @@ fn judge(
             trial.up = None;
             waiting_for = Some(what);
         }
-        Sight::Up(_) if units.lacks_hooks(planner, seen) => trial.up = None,
+        Sight::Up(_) if units.lacks_hooks(planner, seen) || rotations::is_due(planner, units.entry) => trial.up = None,
         Sight::Up(_) if was_good && seen.health == Health::Unhealthy => {
             return Err(unready(Error::failed("became unhealthy")));
         }
@@ -173,6 +173,8 @@ fn prove(
     let without_checks = |length| if checks.is_empty() { length } else { Duration::ZERO };
     let monitor = match trial.expectation {
         Expectation::Unwatched | Expectation::Kept => Duration::ZERO,
+        // A cluster notices an exit only at its next look, once a second.
+        Expectation::First if units.target.has_workloads() => without_checks(UPDATE_MONITOR),
         Expectation::First => without_checks(FIRST_MONITOR),
         Expectation::Update => {
             units.entry.service.update_config().monitor.map_or(without_checks(UPDATE_MONITOR), |it| it.0)

@@ -7,10 +7,10 @@ use super::planner::{DECIDED, Flow, GO_ON, Planner};
 use super::progress::{Batch, Call, Failure, FailureCause, ServiceProgress, Stage};
 use super::reason::Reason;
 use super::snapshot::Seen;
-use super::step::{Decision, Record, Step};
+use super::step::{Decision, Record};
 use super::units::Units;
 use super::world::{Authority, World, later};
-use super::{gates, readiness, replicas, teardown, workload};
+use super::{gates, readiness, replicas, rotations, teardown, workload};
 use crate::event::Wait;
 use crate::model::OnUnhealthy;
 use crate::operator::{Health, State};
@@ -132,6 +132,7 @@ fn keep_running<'a>(planner: &mut Planner<'a>, units: &Units<'a>) -> Flow {
         planner.progress.stage = Stage::Started;
     }
     planner.progress.is_migrating = false;
+    rotations::after_start(planner, units)?;
     if units.target.has_workloads() && entry.replicas() > 0 {
         workload::roll(planner, units)?;
     } else {
@@ -193,8 +194,8 @@ fn await_backoff(planner: &mut Planner<'_>) -> Flow {
 fn finish<'a>(planner: &mut Planner<'a>, units: &Units<'a>) -> Flow {
     let entry = units.entry;
     if planner.may_change() {
-        // With no instance that could be told before, the new one is.
-        planner.run(planner.receipts.due_rotations(entry).take(1).map(Step::Rotate))?;
+        // Left for one that has no instance, such as a job.
+        rotations::run(planner, entry)?;
         if entry.is_job() && units.have_completed() && !planner.receipts.has_completed(entry) {
             return planner.record(Record::Completed);
         }

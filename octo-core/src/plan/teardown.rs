@@ -51,6 +51,9 @@ pub(super) fn take_down(planner: &mut Planner<'_>) -> Flow {
     let is_asked = planner.authority() == Authority::Stop;
     let members: Vec<&Seen> = planner.members().filter(|seen| is_asked || !seen.unit.foreign).collect();
     planner.reason = members.iter().any(|seen| planner.progress.needs_stop(seen)).then_some(Reason::ToStop);
+    if is_asked {
+        end_migration(planner)?;
+    }
     stop_all(planner, &members)?;
     match planner.goal.run {
         Run::Removed if is_asked => planner.remove(planner.world.snapshot.all_of(planner.name))?,
@@ -58,6 +61,19 @@ pub(super) fn take_down(planner: &mut Planner<'_>) -> Flow {
         _ => {}
     }
     planner.rest(Stage::Down)
+}
+
+/// An `init` step that outlived its command may finish, unless the stop is by force. What it needs stays up meanwhile.
+fn end_migration(planner: &mut Planner<'_>) -> Flow {
+    let unit = planner.receipts.running.as_ref().map(|running| &running.unit);
+    let Some(step) = with_role(planner, Role::Step).find(|seen| Some(seen.name()) == unit && seen.is_running_step())
+    else {
+        return GO_ON;
+    };
+    if planner.world.orders.kill {
+        return planner.stop([step]);
+    }
+    gates::await_earlier_step(planner, step)
 }
 
 /// A service that has left the stack.

@@ -13,7 +13,9 @@ pub(super) fn roll<'a>(planner: &mut Planner<'a>, units: &Units<'a>) -> Flow {
     let entry = units.entry;
     planner.stop(units.extras.iter().copied())?;
     let Some(slot) = units.slots.first() else { return GO_ON };
-    planner.stop(slot.olds.iter().copied().filter(|seen| seen.target != entry.target()))?;
+    // It may be asked to make way at any time. To stop it always keeps the steps the same as in the plan.
+    let hands_over = !planner.node.takers.is_empty();
+    planner.stop(slot.olds.iter().copied().filter(|seen| hands_over || seen.target != entry.target()))?;
     routes::hold_ports(planner, units)?;
     let own = planner.members().find(|seen| seen.target == entry.target());
     if let Some(current) =

@@ -17,7 +17,7 @@ use crate::state::front::Routing;
 use crate::state::goal::{Change, RestartCause};
 use crate::state::history::Migration;
 use crate::state::receipts::{KnownSecret, Receipts, RunningStep, VersionReceipt};
-use crate::{Error, ErrorKind, Timestamp};
+use crate::{Aftermath, Error, ErrorKind, Timestamp};
 
 #[derive(Clone)]
 pub(crate) struct World {
@@ -43,6 +43,8 @@ pub(crate) struct Orders {
     pub timeout: Option<Duration>,
     /// Don't wait for a new service that nothing depends on.
     pub no_wait: bool,
+    /// Go on without the `before-upgrade` actions of a service that doesn't run.
+    pub force: bool,
     /// Give no grace period.
     pub kill: bool,
 }
@@ -183,6 +185,10 @@ impl World {
                 secrets.insert(rotation.secret.clone(), known);
                 true
             }
+            Step::AfterJoin(replica) | Step::BeforeLeave(replica) => {
+                self.state.receipts_mut(name).moving = Some(replica.replica);
+                true
+            }
             // From here on the data is no longer the last version's, however the job ends.
             Step::Start(start) if start.identity.role == Role::Job => {
                 self.take_hook_receipt(&start.identity);
@@ -200,8 +206,6 @@ impl World {
             Step::Resume(_)
             | Step::Join { .. }
             | Step::Hook(_)
-            | Step::AfterJoin(_)
-            | Step::BeforeLeave(_)
             | Step::HoldPorts(_)
             | Step::Admit(_)
             | Step::Schedule { .. } => false,
@@ -250,8 +254,8 @@ impl World {
                 self.state.receipts_mut(name).hooks.insert((identity.replica, identity.hash.clone()));
             }
             Step::Rotate(rotation) => self.know_secret(name, &rotation.secret, &rotation.new),
-            Step::AfterJoin(replica) => _ = self.members_mut(name).insert(replica.replica),
-            Step::BeforeLeave(replica) => _ = self.members_mut(name).remove(&replica.replica),
+            Step::AfterJoin(replica) => _ = self.end_move(name).insert(replica.replica),
+            Step::BeforeLeave(replica) => _ = self.end_move(name).remove(&replica.replica),
             Step::HoldPorts(ports) if ports.is_empty() => drop(self.routing.remove(name)),
             Step::HoldPorts(ports) => self.routing.entry(name.to_owned()).or_default().ports.clone_from(ports),
             Step::Admit(seen) => {
@@ -262,12 +266,16 @@ impl World {
         }
     }
 
-    /// Notes that a step has failed. One whose backend was lost may have taken effect.
+    /// Notes that a step has failed. A rotation may have taken effect all the same, unless it says otherwise.
     pub fn fail(&mut self, name: &str, step: &Step, error: &Error) {
-        if let Step::Rotate(rotation) = step
-            && error.kind() != ErrorKind::Unavailable
-        {
-            self.know_secret(name, &rotation.secret, &rotation.old);
+        match step {
+            Step::Rotate(rotation) if error.aftermath() == Some(Aftermath::Untouched) && !rotation.is_uncertain => {
+                self.know_secret(name, &rotation.secret, &rotation.old);
+            }
+            Step::AfterJoin(_) | Step::BeforeLeave(_) if error.kind() != ErrorKind::Unavailable => {
+                self.state.receipts_mut(name).moving = None;
+            }
+            _ => {}
         }
     }
 
@@ -276,8 +284,11 @@ impl World {
         self.state.receipts_mut(name).secrets.insert(secret.to_owned(), known);
     }
 
-    fn members_mut(&mut self, name: &str) -> &mut BTreeSet<u32> {
-        self.state.receipts_mut(name).members.get_or_insert_default()
+    /// Gives the members, to note where the replica has arrived.
+    fn end_move(&mut self, name: &str) -> &mut BTreeSet<u32> {
+        let receipts = self.state.receipts_mut(name);
+        receipts.moving = None;
+        receipts.members.get_or_insert_default()
     }
 }
 

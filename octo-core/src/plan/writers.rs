@@ -72,12 +72,14 @@ impl<'a> Writers<'a> {
         Ok(conflicts.into_iter().filter(|conflict| would_return(&conflict.rival)).map(warning).collect())
     }
 
-    /// The volumes with one writer that a service is about to write to, and didn't when it was last good.
+    /// The volumes with one writer that a service is about to write to, and didn't when it was last good or before this edit.
     fn newly_written(&self) -> Vec<(&'a Entry, (&'a String, &'a Volume))> {
         let all =
             self.starting.iter().flat_map(|entry| entry.single_writer_volumes().map(move |volume| (*entry, volume)));
+        let before = self.before.goal.revision.and_then(|number| self.world.revisions.get(&number));
         let is_new = |(entry, volume): &(&Entry, _)| {
-            !self.world.proven(&entry.name).is_some_and(|old| writes(self.world, old, entry.target(), *volume))
+            let earlier = [self.world.proven(&entry.name), before.and_then(|it| it.entries.get(&entry.name))];
+            !earlier.iter().all(|old| old.is_some_and(|old| writes(self.world, old, entry.target(), *volume)))
         };
         all.filter(is_new).collect()
     }

@@ -29,6 +29,9 @@ pub(crate) struct Receipts {
     /// The replicas that are members, if they join and leave through actions.
     #[serde(skip_serializing_if = "is_default")]
     pub members: Option<BTreeSet<u32>>,
+    /// The replica whose action to join or leave has begun, and not been seen to end.
+    #[serde(skip_serializing_if = "is_default")]
+    pub moving: Option<u32>,
     /// If it has `rotate` actions: the value that it knows of each of its secrets.
     #[serde(skip_serializing_if = "is_default")]
     pub secrets: Map<KnownSecret>,
@@ -68,6 +71,8 @@ pub(crate) struct Rotation {
     pub secret: String,
     pub old: String,
     pub new: String,
+    /// An earlier one was cut short, so the service may have either value.
+    pub is_uncertain: bool,
 }
 
 impl Receipts {
@@ -124,7 +129,12 @@ impl Receipts {
         self.secrets.iter().filter(move |_| has_actions).filter_map(|(secret, known)| {
             let new = entry.secrets.get(secret)?;
             let old = known.attempted.iter().chain([&known.value]).find(|value| *value != new)?;
-            Some(Rotation { secret: secret.clone(), old: old.clone(), new: new.clone() })
+            Some(Rotation {
+                secret: secret.clone(),
+                old: old.clone(),
+                new: new.clone(),
+                is_uncertain: known.attempted.is_some(),
+            })
         })
     }
 

@@ -43,6 +43,7 @@ pub(super) async fn reconcile(project: &Project, options: &ReconcileOptions) -> 
         files: options.watch.then(|| watch::Files::of(project)),
         unapplied: (!options.report_only).then(Backoff::default),
         trouble: None,
+        has_seen_revision: false,
     };
     let result = tokio::select! {
         result = control.run() => result,
@@ -81,6 +82,7 @@ struct Loop<'a> {
     /// Set while the files wait to be applied.
     unapplied: Option<Backoff>,
     trouble: Option<Error>,
+    has_seen_revision: bool,
 }
 
 impl Loop<'_> {
@@ -122,10 +124,18 @@ impl Loop<'_> {
         self.trouble = None;
         if self.options.report_only {
             self.tell_plan(&project).await;
+        } else if self.is_taken_down() {
+            let note = "the stack was taken down, so the edit waits for `octoctl start`";
+            self.deployment.site().reporter.note(note.to_owned());
         } else {
             self.unapplied = Some(Backoff::default());
         }
         self.edited = Some(project);
+    }
+
+    /// Whether `down` has ended what this loop kept running.
+    fn is_taken_down(&self) -> bool {
+        self.has_seen_revision && self.driver.world.state.goal.revision.is_none()
     }
 
     async fn tell_plan(&mut self, project: &Project) {
@@ -182,6 +192,7 @@ impl Loop<'_> {
         }
         self.driver.watch();
         self.driver.advance().await?;
+        self.has_seen_revision |= self.driver.world.state.goal.revision.is_some();
         let news = std::mem::take(&mut self.driver.news);
         let Driver { site, world, .. } = &self.driver;
         if news.has_looked && world.snapshot.lost.len() < site.targets.len() {

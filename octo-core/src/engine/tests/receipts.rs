@@ -141,3 +141,20 @@ async fn a_retry_keeps_the_backup_from_before_the_migration() {
     }
     assert_eq!(log(&rig), ["backup", "step", "step"]);
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_stopped_service_is_backed_up_or_its_irreversible_update_is_refused() {
+    let update = stack(&format!("web: {{{}}}", migrating("step", "true", "irreversible: true")));
+    for (place, wanted) in [("in: unit", &["backup", "step"][..]), ("", &["step"])] {
+        let rig = Rig::new(Granularity::Replica);
+        let backup = format!("actions: {{backup: {{command: {}, on: [before-upgrade], {place}}}}}", signs("true"));
+        rig.start(&stack(&format!("web: {{<<: *quick, {}, octocompose: {{{backup}}}}}", variable("backup")))).await;
+        rig.stop(&[]).await;
+        if place.is_empty() {
+            assert_eq!(rig.fail_to_start(&update).await.aftermath(), Some(Aftermath::Untouched));
+        }
+        rig.write(&update);
+        rig.try_start(&ApplyOptions { force: place.is_empty(), ..ApplyOptions::default() }).await.unwrap();
+        assert_eq!(log(&rig), wanted);
+    }
+}

@@ -1,5 +1,7 @@
 //! A change that is cut short, and a command for only some of its services.
 
+use std::time::Duration;
+
 use super::*;
 
 #[tokio::test(start_paused = true)]
@@ -62,4 +64,53 @@ async fn a_change_is_made_only_while_its_plans_base_holds() {
     }
     rig.try_start(&approved().await).await.unwrap();
     assert_eq!(rig.versions("web"), ["three"]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_volume_passes_on_from_a_service_whose_update_was_paused() {
+    let rig = Rig::new(Granularity::Replica);
+    let text = |name: &str, check: &str| {
+        let volume = "environment: {V: one, DATA: '{{.service.volumes.data}}'}, volumes: ['data:/data']";
+        let check = format!("healthcheck: {{test: [CMD, '{check}'], interval: 10ms, retries: 1}}");
+        format!("volumes: {{data: }}\nservices: {{{name}: {{<<: *quick, {volume}, {check}}}}}")
+    };
+    rig.fail_to_start(&text("old", "false")).await;
+    rig.start(&text("new", "true")).await;
+    assert_eq!([rig.versions("old"), rig.versions("new")], [vec![], vec!["one"]]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn scale_starts_no_new_version_without_its_job() {
+    let rig = Rig::new(Granularity::Replica);
+    let text = |version: &str, job: &str| {
+        let needs = "depends_on: {job: {condition: service_completed_successfully}}";
+        format!(
+            "services: {{job: {{image: app, command: ['{job}']}}, web: {{<<: *quick, environment: {{V: {version}}}, {needs}}}}}"
+        )
+    };
+    rig.start(&text("one", "true")).await;
+    let scale = ApplyOptions { no_deps: true, scale: [("web".to_owned(), 2)].into(), ..only("web") };
+    rig.write(&text("two", "false"));
+    rig.try_start(&scale).await.unwrap_err();
+    assert_eq!(rig.versions("web"), ["one"]);
+    rig.write(&text("one", "false"));
+    rig.try_start(&scale).await.unwrap();
+    assert_eq!(rig.versions("web"), ["one", "one"]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_replica_whose_leaving_was_cut_short_joins_again_in_a_rollback() {
+    let rig = Rig::new(Granularity::Replica);
+    let text = |count: u32| {
+        let action =
+            |moment| format!("{moment}: {{command: [sh, -c, 'echo {moment} >> /log; sleep 5'], on: [{moment}]}}");
+        let actions = ["after-join", "before-leave"].map(action).join(", ");
+        format!("services: {{db: {{<<: *quick, scale: {count}, octocompose: {{actions: {{{actions}}}}}}}}}")
+    };
+    rig.start(&text(3)).await;
+    rig.write(&text(2));
+    tokio::time::timeout(Duration::from_secs(2), rig.try_start(&ApplyOptions::default())).await.unwrap_err();
+    tokio::task::yield_now().await;
+    rig.rollback(false).await.unwrap();
+    assert_eq!(rig.backend.file("/log").unwrap(), "before-leave\nafter-join\n");
 }

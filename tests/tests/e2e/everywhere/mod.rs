@@ -2,6 +2,7 @@
 
 mod crashes;
 mod examples;
+mod rotation;
 mod runtime;
 mod sequences;
 mod updates;

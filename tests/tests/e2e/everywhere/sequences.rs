@@ -10,7 +10,6 @@ on_every_backend!(
     an_interrupted_bad_update_is_really_rolled_back,
     a_killed_commands_migration_keeps_its_stops_and_its_timeout,
     two_services_swap_their_ports,
-    a_rotation_tells_the_service_first_and_is_undone_by_a_rollback,
 );
 
 fn an_interrupted_bad_update_is_really_rolled_back(backend: Backend) {
@@ -75,45 +74,6 @@ fn two_services_swap_their_ports(backend: Backend) {
     }
 }
 
-fn a_rotation_tells_the_service_first_and_is_undone_by_a_rollback(backend: Backend) {
-    let sandbox = Sandbox::new(backend);
-    let data = r#"image: "@IMAGE@", volumes: ["data:/data"]"#;
-    let variables = r#"environment: {DATA: "{{.service.volumes.data}}", KEY: "{{.secrets.key}}"}"#;
-    let db = sh(&format!("[ -e $DATA/key ] || echo $KEY > $DATA/key; {IDLE}"));
-    let tell =
-        sh("[ ! -e $DATA/refuse ] && [ $(cat $DATA/key) = $OCTO_SECRET_OLD ] && echo $OCTO_SECRET_NEW > $DATA/key");
-    // A client with a key that the data lacks ends at once.
-    let client = sh(&format!("[ $(cat $DATA/key) = $KEY ] || exit 9; {IDLE}"));
-    sandbox.stack(&format!(
-        "
-        secrets: {{key: {{generate: {{}}}}}}
-        volumes: {{data: }}
-        services:
-          db: {{{data}, {variables}, command: {db}, octocompose: {{actions: {{tell: {{command: {tell}, on: [rotate]}}}}}},
-               healthcheck: {{test: [CMD-SHELL, 'test -s $$DATA/key'], interval: 1s}}}}
-          client: {{{data}, {variables}, command: {client}, depends_on: {{db: {{condition: service_healthy}}}},
-                   octocompose: {{actions: {{tell: {{command: ['true'], on: [rotate]}}}}}}}}
-        "
-    ));
-    let key = || {
-        let key = sandbox.run("secrets get key").ok().stdout;
-        assert_eq!(inside(&sandbox, "client", "echo $KEY; cat $DATA/key"), [key.as_str(); 2]);
-        key
-    };
-    sandbox.run("start").ok();
-    let first = key();
-    sandbox.run("secrets rotate key").ok();
-    assert_ne!(key(), first);
-    sandbox.run("rollback").ok();
-    assert_eq!(key(), first);
-
-    inside(&sandbox, "db", "touch $DATA/refuse");
-    let before = sandbox.status();
-    sandbox.run("secrets rotate key").exits(1).stderr_has("tell");
-    assert_eq!(key(), first);
-    assert_eq!(sandbox.status().replaced_since(&before), [""; 0]);
-}
-
 #[test]
 fn a_hook_that_a_kill_cut_short_runs_again() {
     let sandbox = Sandbox::new(Backend::BareMetal);
@@ -126,6 +86,44 @@ fn a_hook_that_a_kill_cut_short_runs_again() {
     sandbox.run("start").ok();
     assert!(sandbox.path("ended").exists());
     sandbox.run("plan --exit-code").ok();
+}
+
+#[test]
+fn down_lets_a_killed_commands_migration_finish_on_docker() {
+    let sandbox = Sandbox::new(Backend::Docker);
+    let step = sh("touch /io/began; while [ ! -e /io/go ]; do sleep 0.1; done; touch /io/ended");
+    let keys = format!("volumes: ['.:/io'], octocompose: {{init: [{{tool: run, args: {step}}}]}}");
+    sandbox.stack(&format!(r#"services: {{app: {{image: "@BUSYBOX@", command: {}, {keys}}}}}"#, sh(IDLE)));
+    let start = sandbox.spawn("start");
+    eventually("the step runs", || sandbox.path("began").exists());
+    start.kill();
+    let down = sandbox.spawn("down");
+    down.await_output("an earlier command began");
+    sandbox.write("go", "");
+    down.wait().ok();
+    assert!(sandbox.path("ended").exists() && sandbox.containers().is_empty());
+}
+
+#[test]
+fn a_sidecar_on_kubernetes_stops_only_with_its_owner_and_has_no_steps() {
+    let sandbox = Sandbox::new(Backend::Kubernetes);
+    let write = |side: &str, app: &str| {
+        let idle = format!(r#"image: "@BUSYBOX@", command: {}"#, sh(IDLE));
+        sandbox.stack(&format!(
+            "services: {{app: {{{idle}, {app}}}, side: {{{idle}, network_mode: 'service:app', {side}}}}}"
+        ));
+    };
+    write("octocompose: {init: [{tool: run, args: ['true']}]}", "");
+    sandbox.run("start").exits(2).stderr_has("move its steps to app");
+    write("", "octocompose: {init: [{tool: run, args: ['true'], stops: [side]}]}");
+    sandbox.run("start").exits(2).stderr_has("add app to `stops`");
+    write("", "");
+    sandbox.run("start").ok();
+    for line in ["stop side", "restart side", "down side"] {
+        sandbox.run(line).exits(2).stderr_has("name app too");
+    }
+    sandbox.run("stop side app").ok();
+    assert_eq!(sandbox.kubectl(&["get", "pods", "-o", "name"]).ok().lines(), [""; 0]);
 }
 
 #[test]

@@ -263,6 +263,8 @@ impl Simulation {
     fn release_stops(&self, command: Command) {
         let released = match command {
             Command::Converge => return,
+            // With edits it covers the dependencies too.
+            Command::Scale(_) => self.covered(Command::StartOnly("web")),
             Command::Restart(None) => SERVICES.map(str::to_owned).into(),
             Command::Restart(Some(service)) => [service.to_owned()].into(),
             _ => self.covered(command),

@@ -110,6 +110,12 @@ impl Referee {
         self.point(false).await.and(result)
     }
 
+    /// The other units that may hold a port or a volume. A workload's backend keeps its own two versions apart.
+    fn rivals(&self, unit: &UnitSpec) -> Vec<UnitSpec> {
+        let others = ["db", "worker", "mailer"].into_iter().flat_map(|other| self.running(other));
+        others.filter(|other| other.identity.name != unit.identity.name).collect()
+    }
+
     fn judge_start(&self, unit: &UnitSpec) {
         let service = &unit.identity.service;
         let version = version_of(unit);
@@ -125,13 +131,9 @@ impl Referee {
             faults.extend((service == "worker" && is_step_running()).then_some("it started during a migration"));
             faults.extend(self.books().stopped_by_hand.contains(service).then_some("it was stopped by hand"));
         }
-        // A workload's backend keeps its own two versions apart.
-        let others = ["db", "worker", "mailer"].into_iter().flat_map(|other| self.running(other));
-        for other in others.filter(|other| other.identity.name != unit.identity.name) {
+        for other in self.rivals(unit) {
             let shares_volume = unit.volumes.keys().any(|key| other.volumes.contains_key(key));
-            let shares_port = !unit.service.ports.is_empty() && unit.service.ports == other.service.ports;
             faults.extend(shares_volume.then_some("a volume got a second writer"));
-            faults.extend((shares_port && unit.identity.name != *service).then_some("its port was taken"));
         }
         self.books().violations.extend(faults.into_iter().map(|fault| format!("{service} {version}: {fault}")));
     }
@@ -192,6 +194,10 @@ impl Operator for Watched {
 
     async fn apply(&self, unit: &UnitSpec) -> Result<()> {
         let judged = async {
+            let has_port = unit.identity.name != unit.identity.service && !unit.service.ports.is_empty();
+            if has_port && self.referee.rivals(unit).iter().any(|other| other.service.ports == unit.service.ports) {
+                return Err(Error::failed("its port is taken"));
+            }
             self.referee.judge_start(unit);
             self.referee.books().hooked.remove(&unit.identity.name);
             self.inner.apply(unit).await
