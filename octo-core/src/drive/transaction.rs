@@ -89,17 +89,20 @@ impl Transaction {
         true
     }
 
-    /// Reads the revisions that the goal names, and the others too if a unit belongs to none of those.
+    /// Reads the revisions that the state names, and the others too if a unit belongs to none of those.
     pub async fn read_revisions(&self, world: &mut World) -> Result<()> {
         let repository = &self.site.repository;
         let proven = world.state.goal.services.values().filter_map(|service| service.proven);
         let named: BTreeSet<u32> = proven.chain(world.state.last_revision()).collect();
-        for number in named.into_iter().rev() {
+        let good = world.state.receipts.values().filter_map(|receipts| receipts.good_in);
+        let good = BTreeSet::from_iter(good.filter(|number| world.state.summary(*number).is_some()));
+        for number in (&named | &good).into_iter().rev() {
+            // After `down` nothing depends on any of them.
+            let is_needed = named.contains(&number) && world.state.goal.revision.is_some();
             if !world.revisions.contains_key(&number) {
                 match repository.revision(Some(number)).await {
                     Ok(revision) => world.revisions.extend(revision.map(|revision| (number, revision))),
-                    // After `down` nothing depends on it.
-                    Err(error) if error.kind() == ErrorKind::State && world.state.goal.revision.is_none() => {}
+                    Err(error) if error.kind() == ErrorKind::State && !is_needed => {}
                     Err(error) => return Err(error),
                 }
             }

@@ -8,7 +8,7 @@ use super::pin::{self, Depth, Pinning};
 use super::{ApplyOptions, Deployment, Project, change, open, rotation, validate};
 use crate::config::{self, Resolved, Scale};
 use crate::drive::driver::Driver;
-use crate::model::{Map, Stack};
+use crate::model::{Map, Service, Stack};
 use crate::plan::edit::{self, Deploy};
 use crate::plan::preview::Preview;
 use crate::plan::report::{Applied, Plan};
@@ -89,14 +89,14 @@ async fn without_lost_targets(
     };
     let mut covered = project.covered_by(options);
     let Some(outage) = covered.iter().find_map(lost_target).cloned() else { return Ok(None) };
-    let mut held_back = BTreeSet::new();
-    for name in order::start_order(services).into_iter().map(str::to_owned) {
-        let mut required = services[&name].depends_on.iter().filter(|(_, it)| it.required != Some(false));
-        if covered.contains(&name) && (lost_target(&name).is_some() || required.any(|(it, _)| held_back.contains(it))) {
-            covered.remove(&name);
-            held_back.insert(name);
-        }
-    }
+    let held_back = order::closure(covered.iter().filter(|name| lost_target(name).is_some()).cloned(), |name| {
+        let requires = |service: &Service| service.depends_on.get(name).is_some_and(|it| it.required != Some(false));
+        let dependants = services.iter().filter(|(_, service)| requires(service)).map(|(other, _)| other);
+        // Their new versions may need its migration as much as a dependant's.
+        let stopped = services.get(name).into_iter().flat_map(|it| &it.octocompose.init).flat_map(|step| &step.stops);
+        Vec::from_iter(dependants.chain(stopped).filter(|other| covered.contains(*other)).cloned())
+    });
+    covered.retain(|name| !held_back.contains(name));
     // These are about the services that were named, and about all users of a secret or none.
     if covered.is_empty() || !options.rotate.is_empty() || !options.scale.is_empty() || options.force {
         return Err(outage);
@@ -172,8 +172,9 @@ async fn stage(
     let baseline = driver.world.wanted().cloned();
     let mut revision = pin(project, &desired, &secrets, baseline.as_deref(), depth).await?;
     // A count needs nothing of other services. A new version may need their edits too, such as a migration job's.
-    let is_edited =
-        |name: &String| revision.entries.get(name).is_some_and(|entry| !driver.world.is_version_proven(entry));
+    let is_edited = |name: &String| {
+        revision.entries.get(name).is_some_and(|entry| entry.replicas() > 0 && !driver.world.is_version_proven(entry))
+    };
     if options.no_deps && options.scale.keys().any(is_edited) {
         desired = desired_stack(project, &driver.world.state, &with_dependencies)?;
         validate::validate_services(project, &desired.stack, desired.selected.as_ref(), false)?;

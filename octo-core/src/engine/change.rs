@@ -38,7 +38,7 @@ pub(super) fn give_orders(world: &mut World, options: &ApplyOptions) {
     world.orders.scope = Some(BTreeSet::new());
     world.orders.timeout = options.timeout;
     world.orders.no_wait = options.no_wait;
-    world.orders.force = options.force;
+    world.orders.force = options.force || options.force_rotate;
 }
 
 /// The services that aren't in `revision`, and of which something is left to remove or forget.
@@ -76,8 +76,8 @@ pub(super) async fn rehearse(driver: &mut Driver, outsiders: Option<&Outsiders>)
     let starting: Vec<&Entry> = starting.iter().map(AsRef::as_ref).collect();
     let mut warnings = preflight::admit(&mut driver.world, before, &starting, outsiders)?;
     warnings.extend(preview.missed_backups(&driver.world)?);
-    if outsiders.is_some() {
-        rotations::refuse_untold(&driver.world, &starting)?;
+    if let Some(outsiders) = outsiders {
+        rotations::refuse_untold(&driver.world, &starting, outsiders)?;
         volume_names::refuse_inherited_data(&driver.site, &starting, &driver.world, before).await?;
     }
     Ok((preview, warnings))

@@ -48,7 +48,8 @@ pub(crate) fn settle_orphans(
     let mut foreign: Map<Origin> = passed_over.map(|name| ((*name).clone(), provenance.of(name))).collect();
     foreign.retain(|_, origin| !caller.has_files_of(origin));
     let mut orphans = Map::new();
-    let mut outsiders = Outsiders::default();
+    let declared = project.stack().services.keys().filter(|name| is_passed_over(name)).cloned().collect();
+    let mut outsiders = Outsiders { declared, ..Outsiders::default() };
     let mut evicted = BTreeSet::new();
     for name in found.into_iter().filter(|name| !declares(name)) {
         let exists = provenance.exists(name);

@@ -93,7 +93,7 @@ pub(crate) fn commit(world: &mut World, agenda: &Agenda) {
     for name in accepted {
         world.state.goal.service_mut(name).proven = Some(revision.number);
         if !world.state.goal.is_removed(name) {
-            world.state.emptied.remove(name);
+            world.state.receipts_mut(name).good_in = Some(revision.number);
         }
     }
     for name in &change.services {
@@ -112,8 +112,8 @@ pub(crate) fn commit(world: &mut World, agenda: &Agenda) {
         }
     }
     let applied = revision.entries.values().filter(|entry| world.state.receipts(&entry.name).has_applied(entry));
-    let applied = applied.map(|entry| entry.name.clone()).collect();
-    world.state.applied.insert(revision.number, applied);
+    let applied = Vec::from_iter(applied.map(|entry| entry.name.clone()));
+    world.state.applied.entry(revision.number).or_default().extend(applied);
     note_arrivals(world, &change);
     // Only now is it true.
     if let ChangeKind::Revert { failed } = change.kind

@@ -40,7 +40,6 @@ pub(crate) fn deploy(world: &mut World, request: Deploy, now: Timestamp) {
     let Deploy { revision, cause, kind, mut services, dropped, starts_all, on_failure, origins } = request;
     let earlier_origins = origins_to_return_to(world);
     let last_has_failed = world.state.rejected.is_some();
-    let before = world.wanted().or(world.revisions.values().next_back()).cloned();
     world.state.scale = revision.scale.clone();
     world.state.origins = origins.unwrap_or_else(|| world.state.origins.clone());
     let revision = want(world, revision, cause, now);
@@ -51,7 +50,7 @@ pub(crate) fn deploy(world: &mut World, request: Deploy, now: Timestamp) {
         service.dropped &= !revision.entries.contains_key(name);
     }
     for entry in services.iter().filter_map(|name| revision.entries.get(name)) {
-        take_stock(world, entry, before.as_deref());
+        take_stock(world, entry);
         let service = world.state.goal.service_mut(&entry.name);
         if starts_all {
             service.exposed = None;
@@ -145,11 +144,10 @@ fn has_ended_for_good(world: &World, name: &str) -> bool {
 }
 
 /// Notes how the service is before the change touches it, where its receipts don't tell.
-fn take_stock(world: &mut World, entry: &Entry, before: Option<&Revision>) {
+fn take_stock(world: &mut World, entry: &Entry) {
     let name = &entry.name;
     let number = world.state.goal.revision.unwrap_or_default();
-    let earlier = world.proven(name).or(before.and_then(|before| before.entries.get(name))).cloned();
-    let earlier = earlier.filter(|_| !world.state.emptied.contains(name));
+    let earlier = world.good_version(name).map(|(_, entry)| entry.clone());
     let has_run = |seen: &Seen| seen.is_of(entry) && seen.unit.instances.iter().any(|it| it.state != State::Pending);
     // With the state lost, a unit that has run is the only proof that its steps have.
     if !world.state.goal.services.contains_key(name) && world.snapshot.members(name).any(has_run) {
@@ -330,10 +328,7 @@ fn awaited_steps(world: &World, entry: &Entry, is_unfinished: impl Fn(&World, &E
     });
     let bears_on_it =
         |other: &Entry| required.contains(&other.name) || stopped_by(other, usize::MAX).any(|name| *name == entry.name);
-    // One that was stopped by hand is nobody's to wait for.
-    let is_wanted = |other: &Entry| !matches!(world.state.goal.service(&other.name).run, Run::Stopped | Run::Removed);
-    let mut others = entries.values().filter(|other| bears_on_it(other) && is_wanted(other));
-    others.find(|other| is_unfinished(world, other)).map(|other| other.name.clone())
+    entries.values().find(|other| bears_on_it(other) && is_unfinished(world, other)).map(|other| other.name.clone())
 }
 
 fn begin_restart(world: &mut World, services: BTreeSet<String>) {
@@ -399,7 +394,6 @@ pub(crate) fn forget_all(state: &mut DeploymentState) {
 
 /// `services` lose their data, so the steps that filled it are due again.
 pub(crate) fn forget_data(state: &mut DeploymentState, services: &BTreeSet<String>, last: Option<&Revision>) {
-    state.emptied.extend(services.iter().cloned());
     state.applied.values_mut().for_each(|applied| applied.retain(|name| !services.contains(name)));
     for name in services {
         // A consumer's joins describe its provider's data, and not its own.

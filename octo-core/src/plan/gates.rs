@@ -33,7 +33,10 @@ pub(super) fn prepare<'a>(planner: &mut Planner<'a>, units: &Units<'a>) -> Flow 
     if !was_migrating {
         await_dependencies(planner, entry)?;
     }
-    await_rotations(planner)?;
+    // Two that have started and are both yet to be told must not wait for each other.
+    if units.slots.iter().any(|slot| slot.need.is_some()) {
+        await_rotations(planner)?;
+    }
     planner.progress.stage = Stage::Unblocked;
     await_handovers(planner)?;
     if planner.may_change() {

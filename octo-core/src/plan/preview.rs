@@ -95,13 +95,13 @@ impl Preview {
     /// The `before-upgrade` actions that are due.
     fn backups<'a>(&self, world: &'a World) -> Vec<Backup<'a>> {
         let mut backups = vec![];
-        for new in self.starting(world).iter().filter(|entry| !world.state.emptied.contains(&entry.name)) {
-            // After `down` its data is still that of the last good revision.
-            let last_good = || world.revisions.get(&world.state.last_good()?);
-            let Some(revision) = world.proven_revision(&new.name).or_else(last_good) else { continue };
-            let Some(entry) = revision.entries.get(&new.name).filter(|old| old.hash(0) != new.hash(0)) else {
+        for new in self.starting(world) {
+            let Some((revision, entry)) = world.good_version(&new.name) else { continue };
+            // `down` forgets how often it was replaced by force, and that alone is no upgrade.
+            let as_before = || Entry { generation: entry.generation, hashes: entry.hashes.clone(), ..new.clone() };
+            if entry.hash(0) == new.hash(0) || (world.proven(&new.name).is_none() && as_before() == **entry) {
                 continue;
-            };
+            }
             // Once the update has begun, a backup would no longer be of the old version's data.
             let is_untouched = world
                 .snapshot
@@ -134,7 +134,8 @@ impl Preview {
         };
         match missed.first().filter(|_| !world.orders.force && self.services.iter().any(is_irreversible)) {
             Some(error) => Err(error.clone().with_hint(
-                "the update has an irreversible step: start the old version first, as `octoctl restart` does, or add --force",
+                "the update has an irreversible step: start the old version first, with `octoctl restart` or from its \
+                 files; or go without, with `octoctl start --force`",
             )),
             None => Ok(missed),
         }

@@ -6,8 +6,9 @@ use super::planner::{Flow, GO_ON, Planner};
 use super::progress::Retry;
 use super::snapshot::Seen;
 use super::step::Step;
-use super::units::Units;
+use super::units::{Slot, Units};
 use super::world::{World, later};
+use super::writers::Outsiders;
 use crate::event::Wait;
 use crate::operator::{Health, State};
 use crate::revision::entry::Entry;
@@ -17,11 +18,15 @@ use crate::{Error, Result};
 /// How long a service that has just started may refuse, unless its checks allow more.
 const WARM_UP: Duration = Duration::from_secs(30);
 
-/// Whether the service has a sound instance in which its `rotate` actions can run.
+/// Whether each replica that has data, and stays, has a sound instance in which the `rotate` actions can run.
 pub(super) fn can_run_now(world: &World, name: &str) -> bool {
-    let is_sound =
-        |seen: &Seen| seen.has_instance(State::Running) && matches!(seen.health, Health::Healthy | Health::None);
-    world.snapshot.members(name).any(is_sound)
+    let counts = [world.proven(name), world.entry(name)].into_iter().flatten().map(|entry| entry.replicas());
+    let sound = world.snapshot.members(name).filter(|seen| matches!(seen.health, Health::Healthy | Health::None));
+    sound.map(running).sum::<usize>() >= counts.min().unwrap_or_default().max(1) as usize
+}
+
+fn running(seen: &Seen) -> usize {
+    seen.unit.instances.iter().filter(|instance| instance.state == State::Running).count()
 }
 
 pub(super) fn is_due(planner: &Planner<'_>, entry: &Entry) -> bool {
@@ -43,12 +48,12 @@ pub(super) fn before_start(planner: &mut Planner<'_>, entry: &Entry) -> Flow {
 /// With no sound instance before, the new ones are told. Their checks may need that, so it can't wait for those, and
 /// is tried until they answer.
 pub(super) fn after_start(planner: &mut Planner<'_>, units: &Units<'_>) -> Flow {
-    let staying = Vec::from_iter(units.slots.iter().filter(|slot| slot.need.is_none()).filter_map(|slot| slot.current));
-    let runs = |seen: &&Seen| {
-        let running = seen.unit.instances.iter().filter(|it| it.state == State::Running && !it.outdated);
-        running.count() >= units.instances() as usize
+    let has_started =
+        units.slots.iter().any(|slot| slot.need.is_none() && slot.current.is_some_and(|it| running(it) > 0));
+    let is_filled = |slot: &Slot<'_>| {
+        slot.current.iter().chain(&slot.olds).map(|seen| running(seen)).sum::<usize>() >= units.instances() as usize
     };
-    if !is_due(planner, units.entry) || staying.is_empty() || !staying.iter().all(runs) {
+    if !is_due(planner, units.entry) || !has_started || !units.slots.iter().all(is_filled) {
         return GO_ON;
     }
     let patience = units.entry.health_checks().iter().map(HealthCheck::patience).fold(WARM_UP, Duration::max);
@@ -63,12 +68,13 @@ pub(super) fn after_start(planner: &mut Planner<'_>, units: &Units<'_>) -> Flow 
 }
 
 /// Refuses to give one of `starting` a new value of a secret, if a service that must be told of it isn't in the change.
-pub(crate) fn refuse_untold(world: &World, starting: &[&Entry]) -> Result<()> {
-    let is_left_out = |name: &String| world.entry(name).is_some() && !world.is_changing(name);
+pub(crate) fn refuse_untold(world: &World, starting: &[&Entry], outsiders: &Outsiders) -> Result<()> {
+    let is_known = |name: &String| world.entry(name).is_some() || outsiders.declared.contains(name);
+    let is_left_out = |name: &String| is_known(name) && !world.is_changing(name);
     for (keeper, receipts) in world.state.receipts.iter().filter(|(name, _)| is_left_out(name)) {
         for (secret, known) in &receipts.secrets {
             let gets_new_value = |user: &&&Entry| {
-                let had = world.proven(&user.name).and_then(|proven| proven.secrets.get(secret));
+                let had = world.good_version(&user.name).and_then(|(_, good)| good.secrets.get(secret));
                 user.secrets.get(secret).is_some_and(|value| *value != known.value && Some(value) != had)
             };
             if let Some(user) = starting.iter().find(gets_new_value) {

@@ -96,6 +96,12 @@ impl World {
         self.proven_revision(name)?.entries.get(name)
     }
 
+    /// The version that the service's data was last good with, if that is still kept.
+    pub fn good_version(&self, name: &str) -> Option<(&Arc<Revision>, &Arc<Entry>)> {
+        let revision = self.revisions.get(&self.state.receipts(name).good_in?)?;
+        Some((revision, revision.entries.get(name)?))
+    }
+
     /// Whether the service should be exactly as it was last seen good.
     pub fn is_proven(&self, name: &str) -> bool {
         self.entry(name) == self.proven(name)

@@ -18,6 +18,8 @@ use crate::{Error, Result};
 pub(crate) struct Outsiders {
     /// Those that it doesn't declare, and that stay.
     pub kept: BTreeSet<String>,
+    /// Those that the files declare.
+    pub declared: BTreeSet<String>,
     /// Those that still have a volume which the files have taken from them, with its key.
     pub mounts: Vec<(String, String)>,
 }

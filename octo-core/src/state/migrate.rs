@@ -103,6 +103,7 @@ fn add_receipts(state: &mut DeploymentState, old: &Format1, kept: &BTreeMap<u32,
     for revision in good.filter_map(|summary| kept.get(&summary.revision)) {
         for entry in revision.entries.values().filter(|entry| entry.replicas() > 0) {
             let receipts = state.receipts_mut(&entry.name);
+            receipts.good_in = Some(revision.number);
             receipts.hooks.clear();
             receipts.adopt(entry, revision.number);
             receipts.vouch_for(entry, revision.number);
@@ -127,6 +128,8 @@ fn add_receipts(state: &mut DeploymentState, old: &Format1, kept: &BTreeMap<u32,
     for (name, receipts) in &mut state.receipts {
         if old.current.is_none() || old.removed.contains(name) {
             receipts.forget_units();
+            // Format 1 doesn't tell whether its data went with it.
+            receipts.good_in = None;
         }
     }
     for (key, hash) in &old.joined {

@@ -40,8 +40,6 @@ pub(crate) struct DeploymentState {
     /// For each revision, the services whose `init` steps and run as a job were all done in it. One leaves when its
     /// data is deleted, or restored to an earlier state for a forced rollback.
     pub applied: BTreeMap<u32, BTreeSet<String>>,
-    /// The services whose data was deleted, and that have not been good since.
-    pub emptied: BTreeSet<String>,
     pub scale: Map<Scale>,
     pub origins: Origins,
 }

@@ -17,6 +17,9 @@ pub(crate) struct Receipts {
     /// earlier one.
     #[serde(skip_serializing_if = "is_default")]
     pub versions: Vec<VersionReceipt>,
+    /// The last revision in which it was good with its present data. Unlike the goal, this outlives `down`.
+    #[serde(skip_serializing_if = "is_default")]
+    pub good_in: Option<u32>,
     /// The `init` step that has begun and not been seen to end. It outlives a rollback, as its unit may.
     #[serde(skip_serializing_if = "is_default")]
     pub running: Option<RunningStep>,
@@ -174,6 +177,5 @@ impl Receipts {
             last.completed = false;
         }
         self.hooks.clear();
-        self.running = None;
     }
 }

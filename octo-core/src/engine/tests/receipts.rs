@@ -2,7 +2,7 @@
 
 use super::*;
 use crate::Aftermath;
-use crate::engine::Cancel;
+use crate::engine::{Cancel, DownOptions};
 
 fn variable(version: &str) -> String {
     format!("environment: {{V: {version}}}")
@@ -127,6 +127,8 @@ async fn after_a_failed_migration_neither_a_boot_nor_a_restart_starts_what_needs
         if *mig == step {
             assert!(rig.restart("side").await.unwrap_err().message().contains("init steps of mig"));
             assert_eq!(rig.versions("side"), NOTHING);
+            rig.stop(&[]).await;
+            assert!(rig.restart("worker").await.unwrap_err().message().contains("init steps of mig"));
         }
     }
 }
@@ -157,4 +159,40 @@ async fn a_stopped_service_is_backed_up_or_its_irreversible_update_is_refused() 
         rig.try_start(&ApplyOptions { force: place.is_empty(), ..ApplyOptions::default() }).await.unwrap();
         assert_eq!(log(&rig), wanted);
     }
+}
+
+async fn down(rig: &Rig, services: &[&str]) {
+    let options = DownOptions { services: names(services), ..DownOptions::default() };
+    rig.deployment().await.take_down(&options).await.unwrap();
+}
+
+#[tokio::test(start_paused = true)]
+async fn down_forgets_neither_a_backup_that_is_due_nor_a_migration_that_is_done() {
+    let backup = "actions: {backup: {command: [sh, -c, 'echo backup >> /log'], on: [before-upgrade], in: unit}}, init:";
+    let text = |version| stack(&format!("web: {{{}}}", migrating(version, "true", "").replace("init:", backup)));
+    for services in [&[][..], &["web"]] {
+        let rig = Rig::new(Granularity::Replica);
+        rig.start(&text("one")).await;
+        down(&rig, services).await;
+        rig.try_start(&only("other")).await.unwrap();
+        rig.start(&text("two")).await;
+        rig.deployment().await.rollback(Some(1), &ApplyOptions::default()).await.unwrap();
+        assert_eq!(log(&rig), ["one", "backup", "two"]);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn services_that_were_down_in_whole_or_in_part_are_all_told_of_a_new_secret() {
+    let rig = Rig::new(Granularity::Replica);
+    let tell = "actions: {tell: {command: [sh, -c, 'echo told >> /log'], on: [rotate]}}";
+    let keeper = format!("<<: *quick, environment: {{V: '{{{{.secrets.key}}}}'}}, octocompose: {{{tell}}}");
+    let services = stack(&format!("a: {{{keeper}, scale: 2}}, b: {{{keeper}}}"));
+    rig.start(&format!("secrets: {{key: {{generate: {{}}}}}}\n{services}")).await;
+    let rotate = ApplyOptions { rotate: names(&["key"]), ..ApplyOptions::default() };
+    rig.stop(&[]).await;
+    rig.try_start(&rotate).await.unwrap();
+    assert_eq!(log(&rig).len(), 3);
+    rig.backend.remove(&rig.backend.running("a")[1].identity.name);
+    rig.try_start(&rotate).await.unwrap();
+    assert_eq!(log(&rig).len(), 6);
 }
