@@ -116,7 +116,11 @@ fn last_good(state: &DeploymentState, current: u32) -> Option<u32> {
 /// The services that going back to `target` may touch. A revision is whole, so it is refused if it has another
 /// version of one that the caller's files don't stand for.
 fn rollback_scope(deployment: &Deployment, target: &Revision, provenance: Provenance<'_>) -> Result<BTreeSet<String>> {
-    let all: BTreeSet<&String> = target.entries.keys().chain(provenance.snapshot.services.keys()).collect();
+    // The units on a target that doesn't answer are known only from the revision.
+    let current = provenance.revision.into_iter().flat_map(|revision| revision.entries.values());
+    let unseen = current.filter(|entry| provenance.snapshot.lost.contains_key(entry.target())).map(|entry| &entry.name);
+    let all: BTreeSet<&String> =
+        target.entries.keys().chain(provenance.snapshot.services.keys()).chain(unseen).collect();
     let (scope, others) = origin::split_orphans(deployment, all.into_iter().cloned().collect(), provenance);
     let version =
         |revision: &Revision, name: &String| revision.entries.get(name).map(|it| (it.hashes.clone(), it.replicas()));

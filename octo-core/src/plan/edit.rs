@@ -156,6 +156,10 @@ fn take_stock(world: &mut World, entry: &Entry) {
         receipts.joined =
             entry.joins().map(|(key, provider, steps)| (key.clone(), entry.join_hash(provider, steps))).collect();
     }
+    // A way back that was cut short has left it running, so it needn't begin again.
+    if entry.is_job() && world.snapshot.members(name).any(|seen| seen.is_of(entry) && !seen.unit.has_ended()) {
+        world.state.receipts_mut(name).version_mut(entry, number);
+    }
     let foreign = world.snapshot.members(name).filter(|seen| seen.unit.foreign && !seen.unit.has_ended());
     world.state.goal.service_mut(name).displaced.extend(foreign.map(|seen| seen.name().clone()));
 

@@ -47,14 +47,17 @@ impl<'a> Writers<'a> {
     /// It gives the ended services that lose a volume, each with a warning. They must be recorded as stopped, or a
     /// repair or a reboot would bring them back.
     pub fn check(&self) -> Result<Map<Error>> {
-        if self.starting.iter().all(|entry| entry.single_writer_volumes().next().is_none()) {
+        let entries = self.world.wanted().into_iter().flat_map(|revision| revision.entries.values());
+        let changing = Vec::from_iter(entries.map(AsRef::as_ref).filter(|entry| self.world.is_changing(&entry.name)));
+        if self.starting.iter().chain(&changing).all(|entry| entry.single_writer_volumes().next().is_none()) {
             return Ok(Map::new());
         }
         let mut conflicts = self.conflicts();
         conflicts.extend(self.unfinished_handovers());
         let mut errors: BTreeMap<_, _> =
             conflicts.iter().filter_map(|it| Some((&it.taker.name, self.refusal(it)?))).collect();
-        for (taker, volume) in self.newly_written() {
+        // Also one that runs already, or the revision would give the volume to both.
+        for (taker, volume) in self.newly_written(&changing) {
             // Even a stopped one would have the volume again at its restart.
             if let Some((giver, key)) = self.outsiders.iter().flat_map(|it| &it.mounts).find(|(_, key)| key == volume.0)
             {
@@ -74,10 +77,9 @@ impl<'a> Writers<'a> {
         Ok(conflicts.into_iter().filter(|conflict| would_return(&conflict.rival)).map(warning).collect())
     }
 
-    /// The volumes with one writer that a service is about to write to, and didn't when it was last good or before this edit.
-    fn newly_written(&self) -> Vec<(&'a Entry, (&'a String, &'a Volume))> {
-        let all =
-            self.starting.iter().flat_map(|entry| entry.single_writer_volumes().map(move |volume| (*entry, volume)));
+    /// The volumes with one writer that one of `entries` is to write to, and didn't when it was last good or before this edit.
+    fn newly_written(&self, entries: &[&'a Entry]) -> Vec<(&'a Entry, (&'a String, &'a Volume))> {
+        let all = entries.iter().flat_map(|entry| entry.single_writer_volumes().map(move |volume| (*entry, volume)));
         let before = self.before.goal.revision.and_then(|number| self.world.revisions.get(&number));
         let is_new = |(entry, volume): &(&Entry, _)| {
             let earlier = [self.world.proven(&entry.name), before.and_then(|it| it.entries.get(&entry.name))];
@@ -105,7 +107,7 @@ impl<'a> Writers<'a> {
                 conflicts.push(Conflict { taker, volume: volume.0, rival: rival.clone() });
             }
         };
-        for (taker, volume) in self.newly_written() {
+        for (taker, volume) in self.newly_written(self.starting) {
             self.outsiders.iter().flat_map(|it| &it.kept).for_each(|rival| add(taker, volume, rival));
         }
         // Other files may have given the volume away while its writer didn't run.

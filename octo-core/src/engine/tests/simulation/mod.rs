@@ -213,6 +213,7 @@ impl Simulation {
         let options = Self::options(command);
         let plan = if self.random.chance(2) { self.preview(command, asked, &options).await } else { None };
         self.release_stops(command);
+        let migrated = self.referee.migrations().len();
         self.referee.books().mishap = mishap;
         let work = tokio::time::timeout(Duration::from_secs(3600), self.perform(command, asked, &options));
         let ending = tokio::select! {
@@ -238,7 +239,7 @@ impl Simulation {
             return Err(violation.clone());
         }
         let going_back_to = self.going_back_to.clone();
-        self.keep_books(command, &before, ending.is_none()).await;
+        self.keep_books(command, &before, migrated, ending.is_none()).await;
         match ending {
             Some(Ok(applied)) => {
                 self.judge_success(command, going_back_to, &applied, plan.filter(|_| !has_struck), has_struck).await
@@ -299,7 +300,8 @@ impl Simulation {
     }
 
     /// Takes a backup of each revision that is good, and restores one for a forced rollback that has begun.
-    async fn keep_books(&mut self, command: Command, before: &History, was_killed: bool) {
+    /// `migrated` is how many migrations had run before the command.
+    async fn keep_books(&mut self, command: Command, before: &History, migrated: usize, was_killed: bool) {
         let Ok(history) = self.project.deployment().history().await else { return };
         let migrations = self.referee.migrations().len();
         let begun = history
@@ -309,7 +311,7 @@ impl Simulation {
         if let (Command::ForcedRollback, Some(begun)) = (command, begun)
             && let Some(backup) = begun.cause.strip_prefix("rollback to ").and_then(|target| self.backups.get(target))
         {
-            self.referee.books().undone_migrations.extend(*backup..migrations);
+            self.referee.books().undone_migrations.extend(*backup..migrated);
         }
         let unfinished = history.revisions.last().filter(|last| matches!(last.outcome, Outcome::Unfinished));
         self.going_back_to = match command {
@@ -394,10 +396,9 @@ impl Simulation {
             let wanted = self.files.version(service).label();
             ensure(self.versions(service).iter().all(|it| *it == wanted), || format!("{service} isn't {wanted}"))?;
         }
-        // Replicas that the change didn't start aren't watched.
-        if self.earlier_files.iter().any(|files| files.version("web") == self.files.version("web"))
-            && self.has_late_death()
-        {
+        // Replicas that the change didn't start aren't watched, and a workload's all outlive their watch.
+        let has_run = self.earlier_files.iter().any(|files| files.version("web") == self.files.version("web"));
+        if (has_run || self.has_workloads) && self.has_late_death() {
             covered.remove("web");
         }
         self.judge_running(&covered).await?;
@@ -435,6 +436,7 @@ impl Simulation {
         if error.aftermath() == Some(Aftermath::RolledBack) && !has_struck {
             let mut covered = self.covered(command);
             covered.retain(|service| service != "web" || !self.has_late_death());
+            covered.retain(|service| service != "edge" || !self.is_target_lost);
             // What the change never touched may have been down before.
             let history = deployment.history().await.map_err(|error| error.to_string())?;
             let failed = history
