@@ -303,6 +303,10 @@ impl Simulation {
     /// `migrated` is how many migrations had run before the command.
     async fn keep_books(&mut self, command: Command, before: &History, migrated: usize, was_killed: bool) {
         let Ok(history) = self.project.deployment().history().await else { return };
+        // One that has left the stack comes back as a new service.
+        if let Ok(state) = self.project.deployment().site().repository.state().await {
+            self.referee.books().stopped_by_hand.retain(|service| state.goal.services.contains_key(service));
+        }
         let migrations = self.referee.migrations().len();
         let begun = history
             .revisions
