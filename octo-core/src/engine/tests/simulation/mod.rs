@@ -111,7 +111,9 @@ impl Simulation {
             if matches!(command, Command::Start | Command::StartPaused | Command::StartOnly(_) | Command::Converge) {
                 self.edit().await;
             }
-            let effects = self.random.below(24);
+            // Short commands have few effects, and must be hit too.
+            let most = *self.random.pick(&[8, 24]);
+            let effects = self.random.below(most);
             let mishap = match self.random.below(10) {
                 0..3 => Mishap::Kill(effects),
                 3 => Mishap::FullDisk(effects / 2),
@@ -119,6 +121,10 @@ impl Simulation {
                 _ => Mishap::None,
             };
             self.command(command, mishap).await?;
+            // That is what people do after an interruption.
+            if matches!(mishap, Mishap::Kill(_)) && self.random.chance(3) {
+                self.command(command, Mishap::None).await?;
+            }
             tokio::time::sleep(Duration::from_millis(*self.random.pick(&[0, 0, 200, 5000]))).await;
         }
         // Whatever has happened, sound files lead out of it.
@@ -134,7 +140,8 @@ impl Simulation {
     fn choose(&mut self) -> Command {
         let service = *self.random.pick(&SERVICES[..4]);
         match self.random.below(24) {
-            0..6 => Command::Start,
+            0..5 => Command::Start,
+            5 => Command::Rollback,
             6 => Command::StartPaused,
             7..9 => Command::StartOnly(service),
             9..11 => Command::Converge,
