@@ -123,7 +123,10 @@ fn a_sidecar_on_kubernetes_stops_only_with_its_owner_and_has_no_steps() {
         sandbox.run(line).exits(2).stderr_has("name app too");
     }
     sandbox.run("stop side app").ok();
-    assert_eq!(sandbox.kubectl(&["get", "pods", "-o", "name"]).ok().lines(), [""; 0]);
+    // The kubelet deletes a pod's object some time after its containers have ended.
+    let live = "--field-selector=status.phase!=Succeeded,status.phase!=Failed";
+    assert_eq!(sandbox.kubectl(&["get", "pods", live, "-o", "name"]).ok().lines(), [""; 0]);
+    eventually("the ended pod is deleted", || sandbox.kubectl(&["get", "pods", "-o", "name"]).ok().lines().is_empty());
 }
 
 #[test]
