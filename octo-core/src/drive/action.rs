@@ -10,7 +10,7 @@ use super::site::Site;
 use super::tool::{self, Invocation, SHOWN_LINES, UNLIMITED};
 use super::{exec, prompts};
 use crate::event::EventKind;
-use crate::model::{Action, ActionPlace, Map, Moment, ParamKind, Service, Step};
+use crate::model::{Action, Map, Moment, ParamKind, Service, Step};
 use crate::operator::{Capture, Command, Identity, InstanceRef, Io, Role, UnitSpec};
 use crate::revision::entry::Entry;
 use crate::state::history::{ActionLog, ActionRun};
@@ -240,7 +240,7 @@ async fn carry_out(runner: &Runner, action: &Action, request: &ActionCall<'_>, m
         let _ = io.stdout.flush().await;
         return Ok(answer.status);
     }
-    if action.place == ActionPlace::Unit {
+    if action.runs_as_unit() {
         return exec::run_unit(runner, entry, &action_unit(runner, entry, action, &one_off, params, env)?, io, timeout)
             .await;
     }

@@ -37,7 +37,7 @@ fn label(service: &Service, other: &str) -> String {
         Condition::Completed => "completed",
     };
     let mut words = vec![condition.to_owned()];
-    words.extend((dependency.required == Some(false)).then(|| "optional".to_owned()));
+    words.extend((!dependency.is_required()).then(|| "optional".to_owned()));
     let bound = service.octocompose.requires.iter().filter(|(_, needed)| needed.from.as_deref() == Some(other));
     words.extend(bound.map(|(name, needed)| format!("relation {name}: {}", needed.interface)));
     words.join(", ")

@@ -103,8 +103,8 @@ pub(super) async fn restore(deployment: &Deployment, driver: &mut Driver) -> Res
 /// A sidecar stops and starts only with the service whose pods it runs in.
 pub(super) fn refuse_lone_sidecars(world: &World, names: &BTreeSet<String>) -> Result<()> {
     for entry in names.iter().filter_map(|name| world.entry(name)) {
-        let has_sidecars = world.targets.get(entry.target()).is_some_and(|it| it.placement.capabilities.sidecars);
-        if let Some(owner) = entry.service.network_owner().filter(|owner| has_sidecars && !names.contains(*owner)) {
+        let owner = world.targets.get(entry.target()).and_then(|target| target.sidecar_owner(&entry.service));
+        if let Some(owner) = owner.filter(|owner| !names.contains(*owner)) {
             let error = Error::usage(format!("{} runs in the pods of {owner}, and only with it", entry.name));
             return Err(error.with_hint(format!("name {owner} too")));
         }

@@ -139,17 +139,14 @@ impl Review<'_> {
 
     /// A sidecar starts and stops only with the service whose pods it runs in.
     fn steps_of_sidecars(&mut self) {
-        if !self.target.placement.capabilities.sidecars {
-            return;
-        }
         let init = &self.service.octocompose.init;
-        if let Some(owner) = self.service.network_owner().filter(|_| !init.is_empty()) {
+        if let Some(owner) = self.target.sidecar_owner(self.service).filter(|_| !init.is_empty()) {
             let message = format!("it starts with the pods of {owner}, so no `init` step of its own can run first");
             self.refuse("octocompose", message, &format!("move its steps to {owner}"));
         }
         for step in init {
             for stopped in &step.stops {
-                let owner = self.stack.services.get(stopped).and_then(Service::network_owner);
+                let owner = self.stack.services.get(stopped).and_then(|it| self.target.sidecar_owner(it));
                 if let Some(owner) = owner.filter(|owner| !step.stops.iter().any(|other| other == owner)) {
                     let message = format!("its step can't stop {stopped}, which runs in the pods of {owner}");
                     self.refuse("octocompose", message, &format!("add {owner} to `stops`"));

@@ -182,6 +182,11 @@ words! {
 impl Action {
     /// Whether it runs in a running instance.
     pub(crate) fn needs_instance(&self) -> bool {
-        self.tool.is_none() && self.place != ActionPlace::Unit
+        self.tool.is_none() && !self.runs_as_unit()
+    }
+
+    /// Whether its command runs in a one-off unit.
+    pub(crate) fn runs_as_unit(&self) -> bool {
+        self.tool.is_none() && self.place == ActionPlace::Unit
     }
 }

@@ -191,6 +191,13 @@ impl Ulimit {
     }
 }
 
+impl Dependency {
+    /// Whether the service can't start without it.
+    pub(crate) fn is_required(&self) -> bool {
+        self.required != Some(false)
+    }
+}
+
 impl Healthcheck {
     /// The command to run in the instance, unless the check is switched off or has none.
     pub fn command(&self) -> Option<Vec<String>> {

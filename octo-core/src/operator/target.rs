@@ -17,6 +17,11 @@ pub(crate) struct Target {
 }
 
 impl Target {
+    /// The service in whose pods `service` runs here, if it is a sidecar.
+    pub fn sidecar_owner<'a>(&self, service: &'a Service) -> Option<&'a str> {
+        service.network_owner().filter(|_| self.placement.capabilities.sidecars)
+    }
+
     pub fn has_workloads(&self) -> bool {
         self.placement.capabilities.granularity == Granularity::Workload
     }

@@ -328,7 +328,7 @@ fn awaited_steps(world: &World, entry: &Entry, is_unfinished: impl Fn(&World, &E
     let entries = &world.wanted().filter(|_| !world.is_version_proven(entry))?.entries;
     let required = order::closure([entry.name.clone()], |name| {
         let dependencies = entries.get(name).into_iter().flat_map(|it| &it.service.depends_on);
-        dependencies.filter(|(_, it)| it.required != Some(false)).map(|(other, _)| other.clone())
+        dependencies.filter(|(_, it)| it.is_required()).map(|(other, _)| other.clone())
     });
     let bears_on_it =
         |other: &Entry| required.contains(&other.name) || stopped_by(other, usize::MAX).any(|name| *name == entry.name);

@@ -69,7 +69,7 @@ fn await_dependencies(planner: &mut Planner<'_>, entry: &Entry) -> Flow {
             Stage::Ready | Stage::Down | Stage::Idle => !(condition == Condition::Completed && is_unfinished_job()),
             Stage::Stuck | Stage::Failed => false,
         };
-        if !is_met && dependency.required != Some(false) {
+        if !is_met && dependency.is_required() {
             return planner.block(other, Wait::Dependency(other.clone()));
         }
     }

@@ -102,7 +102,7 @@ impl Graph {
         let mut required = BTreeSet::new();
         for entry in world.wanted().into_iter().flat_map(|revision| revision.entries.values()) {
             for (other, dependency) in &entry.service.depends_on {
-                if dependency.required != Some(false) {
+                if dependency.is_required() {
                     required.insert(other);
                 }
                 if !self.is_before(other, &entry.name) {

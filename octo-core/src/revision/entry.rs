@@ -8,8 +8,8 @@ use super::content::PinnedFile;
 use super::hash::{digest, keys_in};
 use super::health::{COMPOSES, HealthCheck};
 use crate::model::{
-    Action, ActionPlace, DeployMode, Healthcheck, Map, Moment, Network, Protocol, Service, Span, Step, Volume,
-    WorkloadKind, is_default,
+    Action, DeployMode, Healthcheck, Map, Moment, Network, Protocol, Service, Span, Step, Volume, WorkloadKind,
+    is_default,
 };
 use crate::operator::target::Target;
 use crate::operator::{Identity, Prepared, Role, Unit};
@@ -92,8 +92,7 @@ impl Entry {
 
     /// As [`Self::is_on_every_node`], or it runs in another service's pods.
     pub fn is_counted_by_backend(&self, target: &Target) -> bool {
-        let is_sidecar = target.placement.capabilities.sidecars && self.service.network_owner().is_some();
-        is_sidecar || self.is_on_every_node(target)
+        target.sidecar_owner(&self.service).is_some() || self.is_on_every_node(target)
     }
 
     pub fn join_hash(&self, provider: &str, steps: &[Step]) -> String {
@@ -185,8 +184,7 @@ impl Entry {
     /// The actions whose schedule its backend keeps, so that the agent must not, each with the unit that does it.
     pub fn backend_schedules(&self, target: &Target) -> Vec<(&String, Identity)> {
         let is_kept = |action: &Action| {
-            let is_unit = action.tool.is_none() && action.place == ActionPlace::Unit;
-            is_unit && action.schedule.is_some() && target.placement.capabilities.schedules
+            action.runs_as_unit() && action.schedule.is_some() && target.placement.capabilities.schedules
         };
         let unit = |name: &String, action: &Action| Identity {
             name: format!("{}-{name}", self.name),

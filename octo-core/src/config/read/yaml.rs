@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::sync::Arc;
 
-use granit_parser::{Event, Marker, Options, Parser, ScalarStyle};
+use granit_parser::{ErrorKind, Event, Marker, Options, Parser, ScalarStyle};
 
 use crate::config::files::Files;
 use crate::config::limits::{Budget, NESTING};
@@ -46,15 +46,15 @@ pub(super) fn parse(text: &str, file: u32, files: &Files, budget: &Budget) -> Re
     let at = |mark: &Marker| At { file, line: mark.line() as u32, column: mark.col() as u32 + 1 };
     let mut builder = Builder { files, budget, open: vec![], anchors: HashMap::new(), documents: vec![] };
     for event in Parser::new_from_str_with_options(text, options) {
-        let (event, span) = event.map_err(|cause| syntax_error(text, &cause.info(), at(cause.marker()), files))?;
+        let (event, span) = event.map_err(|cause| syntax_error(text, cause.kind(), at(cause.marker()), files))?;
         builder.take(event, at(&span.start)).map_err(|error| files.locate(at(&span.start), error))?;
     }
     Ok(builder.documents)
 }
 
-fn syntax_error(text: &str, cause: &str, at: At, files: &Files) -> Error {
+fn syntax_error(text: &str, cause: &ErrorKind, at: At, files: &Files) -> Error {
     let line = text.lines().nth((at.line as usize).saturating_sub(1)).unwrap_or_default();
-    if cause.contains("limit") {
+    if matches!(cause, ErrorKind::RecursionLimitExceeded) {
         return files.locate(at, super::too_deep());
     }
     let error = files.error(at, format!("the file's syntax is wrong: {cause}"));
@@ -64,9 +64,10 @@ fn syntax_error(text: &str, cause: &str, at: At, files: &Files) -> Error {
         error.with_hint("YAML is indented with spaces, not tabs")
     } else if line.contains(['\u{A0}', '“', '”']) {
         error.with_hint("the line holds a non-breaking space or a curly quote; retype it")
-    } else if cause.contains("comments must be separated") {
+    } else if matches!(cause, ErrorKind::CommentNotSeparated) {
         error.with_hint("put a space before the `#`")
-    } else if cause.contains("plain scalar cannot start") || cause.contains("unexpected character") {
+    } else if matches!(cause, ErrorKind::PlainScalarStartsWithDashFlowIndicator | ErrorKind::UnexpectedCharacter { .. })
+    {
         error.with_hint("put the value in quotes")
     } else {
         error.with_hint("check the indentation and the quotes here and on the line before")

@@ -146,7 +146,7 @@ pub(super) fn select(context: &Context<'_>, reports: &mut Reports) -> Selection 
             let at = slot.node.get("depends_on").and_then(|all| all.entry(name)).unwrap_or(&slot.node).at;
             let fault =
                 |why| merged.files.error(at, format!("`{}` depends on `{}`, which {why}", slot.name, brief(name)));
-            if dependency.required == Some(false) {
+            if !dependency.is_required() {
                 if found.is_none() {
                     reports.warn(fault("doesn't exist").with_hint("it isn't required, so nothing waits for it"));
                 }
