@@ -1,5 +1,6 @@
 //! OctoCompose's configuration model, operator contract, planner and engine.
 
+mod backoff;
 pub mod checks;
 pub mod config;
 mod cron;
@@ -22,6 +23,7 @@ pub mod testing;
 pub mod text;
 
 pub use async_trait::async_trait;
+pub use backoff::Backoff;
 pub use config::{Source, StackFile};
 pub use engine::{Deployment, Engine, Project};
 pub use environment::Environment;

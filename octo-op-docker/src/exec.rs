@@ -10,7 +10,7 @@ use bollard::models::ExecConfig;
 use bollard::query_parameters::{AttachContainerOptions, ResizeContainerTTYOptions, ResizeExecOptions};
 use futures::{Stream, StreamExt};
 use octo_core::operator::{Command, Io, UnitSpec};
-use octo_core::{Error, Result, text};
+use octo_core::{Backoff, Error, Result, text};
 use tokio::io::{AsyncWrite, AsyncWriteExt};
 
 use crate::kill::{self, Running};
@@ -77,14 +77,13 @@ impl Project {
         {
             self.relay(Process::Exec(exec), output, input, io).await?;
         }
-        let mut pause = Duration::from_millis(2);
+        let mut backoff = Backoff::new(Duration::from_millis(2), Duration::from_millis(250));
         loop {
             let seen = api.inspect_exec(exec).await.map_err(&fault)?;
             if let Some(code) = seen.exit_code.filter(|_| seen.running != Some(true)) {
                 return Ok(code as i32);
             }
-            tokio::time::sleep(pause).await;
-            pause = (pause * 2).min(Duration::from_millis(250));
+            backoff.wait().await;
         }
     }
 

@@ -12,7 +12,7 @@ use tokio::sync::watch;
 
 use super::{Operator, UnitSpec};
 use crate::model::{Map, Span, record};
-use crate::{Error, Result, Timestamp};
+use crate::{Backoff, Error, Result, Timestamp};
 
 record! {
     /// Which lines of a log are wanted.
@@ -138,7 +138,8 @@ impl AsyncWrite for Capture {
 /// The default of [`Operator::run`]: applies `unit`, copies its log to `io`'s stdout, and gives its exit status.
 pub async fn run_through_logs<O: Operator + ?Sized>(operator: &O, unit: &UnitSpec, mut io: Io) -> Result<i32> {
     operator.apply(unit).await?;
-    let (mut copied, mut pause) = (0, Duration::from_millis(5));
+    let mut copied = 0;
+    let mut backoff = Backoff::new(Duration::from_millis(5), Duration::from_millis(250));
     loop {
         let units = operator.observe().await?;
         let found = units.iter().find(|found| found.identity.name == unit.identity.name);
@@ -164,7 +165,6 @@ pub async fn run_through_logs<O: Operator + ?Sized>(operator: &O, unit: &UnitSpe
                 return Ok(instance.exit_code.unwrap_or(1));
             }
         }
-        tokio::time::sleep(pause).await;
-        pause = (pause * 2).min(Duration::from_millis(250));
+        backoff.wait().await;
     }
 }

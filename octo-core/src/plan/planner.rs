@@ -143,9 +143,9 @@ impl<'a> Planner<'a> {
     pub fn fail(&mut self, failure: Failure) -> Flow {
         if self.is_background() {
             if self.progress.stage != Stage::Failed {
-                self.progress.repairs.backoff.attempted(0, self.now);
+                self.progress.repairs.attempts.note(0, self.now);
             }
-            self.progress.wake_at = self.progress.repairs.backoff.pending(self.now);
+            self.progress.wake_at = self.progress.repairs.attempts.pending(self.now);
         }
         self.progress.failure = Some(failure);
         self.progress.trials.clear();

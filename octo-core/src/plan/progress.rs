@@ -10,10 +10,10 @@ use super::world::later;
 use crate::event::Wait;
 use crate::model::Map;
 use crate::operator::Instance;
-use crate::{Error, Result, Timestamp};
+use crate::{Backoff, Error, Result, Timestamp};
 
 const RETRY_PAUSE: Duration = Duration::from_secs(1);
-const LONGEST_BACKOFF: Duration = Duration::from_secs(60);
+const BACKOFF: Backoff = Backoff::new(Duration::from_secs(1), Duration::from_secs(60));
 /// After this long without need of an attempt, earlier ones are forgotten.
 const QUIET: Duration = Duration::from_secs(60);
 
@@ -196,7 +196,7 @@ pub(crate) fn runs_of(instances: &[Instance]) -> Vec<(String, u32)> {
 pub(crate) struct RepairHistory {
     /// How it differs from the goal.
     pub drift: Option<Reason>,
-    pub backoff: Backoff,
+    pub attempts: Attempts,
     /// By unit, where the backend applies no restart policy.
     pub policy: Map<PolicyRestarts>,
 }
@@ -208,25 +208,25 @@ pub(crate) enum PolicyRestarts {
     GivenUp,
 }
 
-/// Spaces out attempts at something that keeps going wrong. The wait doubles from a second to a minute.
+/// Recent attempts at something that keeps going wrong, and when the next is due.
 #[derive(Clone, Copy, Debug, Default)]
-pub(crate) struct Backoff {
-    attempts: u32,
+pub(crate) struct Attempts {
+    count: u32,
     next: Option<Timestamp>,
 }
 
-impl Backoff {
+impl Attempts {
     /// When the next attempt is due, unless it is already.
     pub fn pending(&self, now: Timestamp) -> Option<Timestamp> {
         self.next.filter(|next| *next > now)
     }
 
     /// Notes an attempt that has ended. The first `free` in a row cost no wait.
-    pub fn attempted(&mut self, free: u32, now: Timestamp) {
+    pub fn note(&mut self, free: u32, now: Timestamp) {
         let is_forgotten = self.next.is_none_or(|next| later(next, QUIET) < now);
-        self.attempts = if is_forgotten { 1 } else { self.attempts.saturating_add(1) };
-        let wait = self.attempts.checked_sub(free + 1).map(|doublings| Duration::from_secs(1 << doublings.min(6)));
-        self.next = Some(later(now, wait.unwrap_or_default().min(LONGEST_BACKOFF)));
+        self.count = if is_forgotten { 1 } else { self.count.saturating_add(1) };
+        let wait = self.count.checked_sub(free + 1).map(|earlier| BACKOFF.after(earlier));
+        self.next = Some(later(now, wait.unwrap_or_default()));
     }
 }
 

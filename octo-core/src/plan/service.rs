@@ -86,7 +86,7 @@ fn forget_shown_calls(planner: &mut Planner<'_>) {
 fn retry_or_stay_failed(planner: &mut Planner<'_>) -> Flow {
     let Some(failure) = planner.progress.failure.clone() else { return GO_ON };
     let has_waited =
-        planner.progress.stage == Stage::Failed && planner.progress.repairs.backoff.pending(planner.now).is_none();
+        planner.progress.stage == Stage::Failed && planner.progress.repairs.attempts.pending(planner.now).is_none();
     if !(planner.is_background() && has_waited) {
         return planner.fail(failure);
     }
@@ -183,7 +183,7 @@ fn mark_restarts(planner: &mut Planner<'_>, units: &Units<'_>) -> Flow {
 /// Keeps the background from racing whatever keeps breaking the service.
 fn await_backoff(planner: &mut Planner<'_>) -> Flow {
     let is_new_attempt = planner.is_background() && planner.progress.reason.is_none();
-    let Some(due) = planner.progress.repairs.backoff.pending(planner.now).filter(|_| is_new_attempt) else {
+    let Some(due) = planner.progress.repairs.attempts.pending(planner.now).filter(|_| is_new_attempt) else {
         return GO_ON;
     };
     planner.wake_at(due);
@@ -203,7 +203,7 @@ fn finish<'a>(planner: &mut Planner<'a>, units: &Units<'a>) -> Flow {
     if planner.is_background() {
         if planner.progress.reason.take().is_some() {
             let free = if planner.authority() == Authority::Supervise { 0 } else { PROMPT_REPAIRS };
-            planner.progress.repairs.backoff.attempted(free, planner.now);
+            planner.progress.repairs.attempts.note(free, planner.now);
             planner.progress.repairs.drift = None;
             // What has changed again in the meantime is looked at without the trials.
             planner.wake_at(planner.now);

@@ -9,7 +9,7 @@ use serde_json::{Value, json};
 use super::agenda::Agenda;
 use super::conclude::{self, Recovery};
 use super::edit::{self, Deploy};
-use super::progress::{Backoff, Stage};
+use super::progress::{Attempts, Stage};
 use super::service::{OUTAGE, plan};
 use super::snapshot::Seen;
 use super::step::Step;
@@ -337,13 +337,13 @@ fn dependants_stop_first_and_a_repair_leaves_them_so() {
 
 #[test]
 fn a_backoff_doubles_to_a_minute_and_is_forgotten_after_a_quiet_one() {
-    let mut backoff = Backoff::default();
+    let mut attempts = Attempts::default();
     let mut now = Timestamp::UNIX_EPOCH;
     let mut wait_after = |quiet: u64| {
         now = later(now, Duration::from_secs(quiet));
-        backoff.attempted(1, now);
+        attempts.note(1, now);
         let began = now;
-        now = backoff.pending(now).unwrap_or(now);
+        now = attempts.pending(now).unwrap_or(now);
         now.duration_since(began).as_secs()
     };
     assert_eq!([0, 0, 0, 0, 0, 0, 0, 0, 0, 61, 0].map(&mut wait_after), [0, 1, 2, 4, 8, 16, 32, 60, 60, 0, 1]);

@@ -336,7 +336,7 @@ impl Unit {
 /// The least time between two starts, after this many quick endings in a row.
 fn spacing(failures: u32) -> Duration {
     match failures.checked_sub(2) {
-        Some(doublings) => (Duration::from_millis(100) * (1 << doublings.min(16))).min(LONGEST_BACKOFF),
+        Some(earlier) => octo_core::Backoff::new(Duration::from_millis(100), LONGEST_BACKOFF).after(earlier),
         None => Duration::ZERO,
     }
 }

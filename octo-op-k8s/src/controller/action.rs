@@ -8,14 +8,13 @@ use octo_core::operator::Io;
 use octo_core::{Deployment, Error, ErrorKind, Result};
 use serde::Deserialize;
 use serde_json::{Value, json};
-use tokio::time::sleep;
 
-use super::Backoff;
 use super::dispatch::Shared;
 use super::resources::{ACTIONS, Meta, Resource, STACKS};
 use super::spec::Spec;
 use super::status::{self, MESSAGE_LIMIT, condition, now, shorten};
 use super::tenant::Tenant;
+use super::{LONGEST_RETRY, backoff};
 use crate::api::unless;
 use crate::json::Json;
 
@@ -32,7 +31,7 @@ struct Request {
 }
 
 pub(super) async fn serve(shared: &Shared, meta: &Meta) -> Result<()> {
-    let mut waits = Backoff::from_seconds(1);
+    let mut waits = backoff(1, LONGEST_POLL);
     let (request, deployment) = loop {
         let Some(resource) = shared.resources.refresh(ACTIONS, meta).await? else { return Ok(()) };
         let version = Some(resource.metadata.resource_version.as_str());
@@ -55,7 +54,7 @@ pub(super) async fn serve(shared: &Shared, meta: &Meta) -> Result<()> {
         match ready {
             Readiness::Now(request, deployment) if is_written => break (request, deployment),
             Readiness::Never(..) if is_written => return Ok(()),
-            _ => sleep(waits.next().min(LONGEST_POLL)).await,
+            _ => waits.wait().await,
         }
     };
     let status = match run(&deployment, &request).await {
@@ -67,10 +66,10 @@ pub(super) async fn serve(shared: &Shared, meta: &Meta) -> Result<()> {
         Err(error) => ending(meta, false, "Error", &Spec::default().describe(&error)),
     };
     // Only this task knows the result, so it must not give up.
-    waits.reset();
+    let mut waits = backoff(1, LONGEST_RETRY);
     while let Err(refusal) = unless(&[404], shared.resources.set_status(ACTIONS, meta, None, &status).await) {
         shared.reporter.warn(refusal.error.context(format!("{}/{}", meta.namespace, meta.name)));
-        sleep(waits.next()).await;
+        waits.wait().await;
     }
     Ok(())
 }

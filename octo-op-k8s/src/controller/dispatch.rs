@@ -11,12 +11,13 @@ use octo_core::{Error, Timestamp};
 use tokio::sync::{Semaphore, mpsc};
 use tokio::task::JoinSet;
 use tokio::time::sleep;
+use tokio_util::task::AbortOnDropHandle;
 
 use super::follow::{Change, follow};
 use super::news::News;
 use super::resources::{ACTIONS, Collection, Meta, Resources, STACKS};
 use super::tenant::Home;
-use super::{Backoff, Controller, Task, action, worker};
+use super::{Controller, LONGEST_RETRY, action, worker};
 use crate::api::{Api, Kind};
 use crate::names::STACK;
 
@@ -99,14 +100,14 @@ struct Served {
     /// As it was when the task began.
     meta: Meta,
     home: Arc<Home>,
-    task: Task,
+    task: AbortOnDropHandle<()>,
 }
 
 struct Dispatcher {
     shared: Arc<Shared>,
     stacks: BTreeMap<Key, Served>,
     /// With each resource's uid.
-    actions: BTreeMap<Key, (String, Task)>,
+    actions: BTreeMap<Key, (String, AbortOnDropHandle<()>)>,
 }
 
 impl Dispatcher {
@@ -147,19 +148,23 @@ impl Dispatcher {
         let home = old.as_ref().filter(|old| old.meta.uid == meta.uid).map(|old| old.home.clone());
         let home = home.unwrap_or_else(|| Arc::new(Home::new(&self.shared, &meta)));
         let (shared, own_meta, own_home) = (self.shared.clone(), meta.clone(), home.clone());
-        let task = Task::spawn(async move {
+        let task = tokio::spawn(async move {
             if let Some(old) = old {
-                old.task.end().await;
+                // Until it has ended, it holds the lock.
+                old.task.abort();
+                let _ = old.task.await;
             }
             persist(&shared, &own_meta, || worker::serve(&shared, &own_meta, &own_home)).await;
         });
+        let task = AbortOnDropHandle::new(task);
         self.stacks.insert(key(&meta), Served { meta, home, task });
     }
 
     fn serve_action(&mut self, meta: Meta) {
         if self.actions.get(&key(&meta)).is_none_or(|(uid, _)| *uid != meta.uid) {
             let (shared, key, uid) = (self.shared.clone(), key(&meta), meta.uid.clone());
-            let task = Task::spawn(async move { persist(&shared, &meta, || action::serve(&shared, &meta)).await });
+            let task = tokio::spawn(async move { persist(&shared, &meta, || action::serve(&shared, &meta)).await });
+            let task = AbortOnDropHandle::new(task);
             self.actions.insert(key, (uid, task));
         }
     }
@@ -176,7 +181,7 @@ async fn persist<F>(shared: &Shared, meta: &Meta, work: impl Fn() -> F)
 where
     F: Future<Output = octo_core::Result<()>>,
 {
-    let mut backoff = Backoff::from_seconds(1);
+    let mut backoff = super::backoff(1, LONGEST_RETRY);
     loop {
         let error = match AssertUnwindSafe(work()).catch_unwind().await {
             Ok(Ok(())) => return,
@@ -184,6 +189,6 @@ where
             Err(_) => Error::failed("its task panicked"),
         };
         shared.reporter.warn(error.context(format!("{}/{}", meta.namespace, meta.name)));
-        sleep(backoff.next()).await;
+        backoff.wait().await;
     }
 }

@@ -4,10 +4,10 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use futures::{AsyncBufReadExt, StreamExt};
+use octo_core::Backoff;
 use serde::Deserialize;
 use tokio::time::{sleep, timeout};
 
-use super::Backoff;
 use super::dispatch::Shared;
 use super::resources::{Brief, Collection, Meta};
 use crate::api::Reply;
@@ -31,14 +31,14 @@ struct Line {
 }
 
 pub(super) async fn follow(shared: Arc<Shared>, collection: Collection, tell: impl Fn(Change) + Sync) {
-    let mut backoff = Backoff::from_seconds(1);
+    let mut backoff = super::backoff(1, LONGEST_PAUSE);
     loop {
         if let Err(refusal) = follow_once(&shared, &collection, &tell, &mut backoff).await
-            && backoff.attempts == 0
+            && backoff.is_fresh()
         {
             shared.reporter.warn(refusal.error.context(format!("can't watch {}", collection.path)));
         }
-        sleep(backoff.next().min(LONGEST_PAUSE)).await;
+        backoff.wait().await;
     }
 }
 

@@ -26,7 +26,7 @@ use octo_core::event::Reporter;
 use octo_core::operator::Context;
 use octo_core::store::{Lock, Store};
 use octo_core::text::{dns_label, random_id};
-use octo_core::{Environment, Error, ErrorKind, Result};
+use octo_core::{Backoff, Environment, Error, ErrorKind, Result};
 use tokio::time::sleep;
 
 pub(crate) use policy::Policy;
@@ -37,6 +37,8 @@ use crate::connect::Access;
 use crate::names::Scope;
 use crate::settings::Settings;
 use crate::store::NamespaceStore;
+
+const LONGEST_RETRY: Duration = Duration::from_secs(300);
 
 const CAMPAIGN_PAUSE: Duration = Duration::from_secs(1);
 /// Loading recurses as deep as a stack's author nests, and an overflow would end every stack's task.
@@ -195,48 +197,9 @@ impl Drop for Term {
     }
 }
 
-/// Waits that double, from `first` up to five minutes.
-struct Backoff {
-    first: Duration,
-    attempts: u32,
-}
-
-impl Backoff {
-    const LONGEST: Duration = Duration::from_secs(300);
-
-    fn from_seconds(first: u64) -> Self {
-        Self { first: Duration::from_secs(first), attempts: 0 }
-    }
-
-    fn next(&mut self) -> Duration {
-        self.attempts = self.attempts.saturating_add(1);
-        (self.first * (1 << (self.attempts - 1).min(10))).min(Self::LONGEST)
-    }
-
-    fn reset(&mut self) {
-        self.attempts = 0;
-    }
-}
-
-/// A task that ends when this is dropped.
-struct Task(tokio::task::JoinHandle<()>);
-
-impl Task {
-    fn spawn(work: impl Future<Output = ()> + Send + 'static) -> Self {
-        Self(tokio::spawn(work))
-    }
-
-    /// Returns once all that the task held is dropped.
-    async fn end(mut self) {
-        self.0.abort();
-        let _ = (&mut self.0).await;
-    }
-}
-
-impl Drop for Task {
-    fn drop(&mut self) {
-        self.0.abort();
-    }
+/// Waits for one of many tasks that retry at one API server.
+const fn backoff(first_seconds: u64, longest: Duration) -> Backoff {
+    Backoff::new(Duration::from_secs(first_seconds), longest).with_jitter()
 }
 
 /// Locks a mutex whose data stays valid even if a holder panicked.

@@ -16,12 +16,13 @@ use octo_core::{Deployment, Engine, Environment, Error, Project, Result};
 use serde_json::Value;
 use tokio::runtime::Handle;
 use tokio::sync::Notify;
+use tokio_util::task::AbortOnDropHandle;
 
 use super::dispatch::Shared;
 use super::resources::{Meta, Resource, STACKS};
 use super::spec::Spec;
 use super::status::shorten;
-use super::{Policy, Task, locked};
+use super::{Policy, locked};
 use crate::Kubernetes;
 
 const KEPT_WARNINGS: usize = 20;
@@ -31,7 +32,7 @@ const WARNING_LIMIT: usize = 500;
 pub(super) struct Home {
     /// Told when one of its objects has changed.
     pub wake: Notify,
-    agent: Mutex<Option<Task>>,
+    agent: Mutex<Option<AbortOnDropHandle<()>>>,
     state_dir: PathBuf,
 }
 
@@ -142,9 +143,10 @@ impl AgentHost for InHome {
     async fn ensure(&self, deployment: &Deployment) -> Result<()> {
         let home = self.0.upgrade().ok_or_else(|| Error::not_found("the Stack has gone"))?;
         let (mut agent, deployment) = (locked(&home.agent), deployment.clone());
-        if agent.as_ref().is_none_or(|task| task.0.is_finished()) {
+        if agent.as_ref().is_none_or(AbortOnDropHandle::is_finished) {
             // Whoever asked for it finds that it doesn't answer, and tells of that.
-            *agent = Some(Task::spawn(async move { drop(deployment.run_agent().await) }));
+            let task = tokio::spawn(async move { drop(deployment.run_agent().await) });
+            *agent = Some(AbortOnDropHandle::new(task));
         }
         Ok(())
     }

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use octo_core::engine::{ApplyOptions, History, Outcome, Reason, Repairer, Repairs, RevisionSummary, Status};
 use octo_core::model::Map;
-use octo_core::{Deployment, Error, Project, Result};
+use octo_core::{Backoff, Deployment, Error, Project, Result};
 use serde_json::Value;
 use tokio::sync::Semaphore;
 use tokio::time::{Instant, sleep, timeout_at};
@@ -15,7 +15,7 @@ use super::resources::{Meta, Resource, STACKS};
 use super::spec::Spec;
 use super::status::{self, Standing, Verdict};
 use super::tenant::{Home, Tenant};
-use super::{Backoff, removal};
+use super::{LONGEST_RETRY, backoff, removal};
 
 /// Changes come in bursts, and each pass costs a round of requests.
 const QUIET: Duration = Duration::from_millis(200);
@@ -69,7 +69,7 @@ pub(super) async fn serve(shared: &Shared, meta: &Meta, home: &Arc<Home>) -> Res
         deployment,
         verdict,
         is_retry: retry.is_some(),
-        attempts: Backoff::from_seconds(2),
+        attempts: backoff(2, LONGEST_RETRY),
     };
     worker.run(home).await
 }
@@ -115,7 +115,7 @@ struct Worker<'a> {
 
 impl Worker<'_> {
     async fn run(mut self, home: &Home) -> ! {
-        let mut troubles = Backoff::from_seconds(1);
+        let mut troubles = backoff(1, RECHECK);
         loop {
             let next = match self.pass().await {
                 Ok(next) => {
@@ -123,10 +123,10 @@ impl Worker<'_> {
                     next
                 }
                 Err(error) => {
-                    if troubles.attempts == 0 {
+                    if troubles.is_fresh() {
                         self.board.shared.news.warn(&self.board.meta, "Trouble", error.message());
                     }
-                    Instant::now() + troubles.next().min(RECHECK)
+                    Instant::now() + troubles.next_wait()
                 }
             };
             let _ = timeout_at(self.apply_at.map_or(next, |at| at.min(next)), home.wake.notified()).await;
@@ -226,7 +226,7 @@ impl Worker<'_> {
             self.is_retry = false;
             self.attempts.reset();
         }
-        self.apply_at = tries_again.then(|| Instant::now() + self.attempts.next());
+        self.apply_at = tries_again.then(|| Instant::now() + self.attempts.next_wait());
         self.verdict = verdict;
     }
 }

@@ -16,11 +16,10 @@ use crate::event::Event;
 use crate::model::{Map, Notify};
 use crate::state::DeploymentState;
 use crate::state::journal::Reader;
-use crate::{Error, Timestamp, files, text};
+use crate::{Backoff, Error, Timestamp, files, text};
 
 const POLL: Duration = Duration::from_millis(200);
-const FIRST_RETRY: Duration = Duration::from_millis(250);
-const LONGEST_RETRY: Duration = Duration::from_secs(30);
+const RETRIES: Backoff = Backoff::new(Duration::from_millis(250), Duration::from_secs(30)).with_jitter();
 /// An event older than this gets no further attempt after one has failed.
 const STALE: jiff::SignedDuration = jiff::SignedDuration::from_mins(15);
 
@@ -150,7 +149,7 @@ async fn send_all(to: Notify, cursor: Arc<Cursor>, revisions: watch::Receiver<Ar
 }
 
 async fn send(to: &Notify, event: &Event, revisions: &watch::Receiver<Arc<ActiveRevision>>) {
-    let mut pause = FIRST_RETRY;
+    let mut backoff = RETRIES;
     loop {
         let active = revisions.borrow().clone();
         let Err(error) = async { tool::notify(active.runner().await?, to, event).await }.await else { return };
@@ -161,10 +160,9 @@ async fn send(to: &Notify, event: &Event, revisions: &watch::Receiver<Arc<Active
                 .reporter
                 .warn(error.context(format!("gave up on a `{}` event", event.kind)));
         }
-        if pause == FIRST_RETRY {
+        if backoff.is_fresh() {
             active.deployment.site().reporter.warn(error.context("can't notify, and will try again"));
         }
-        sleep(pause).await;
-        pause = (pause * 2).min(LONGEST_RETRY);
+        backoff.wait().await;
     }
 }

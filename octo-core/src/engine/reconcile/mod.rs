@@ -14,7 +14,7 @@ use super::events::EventDetector;
 use super::{ApplyOptions, Deployment, Project, ReconcileOptions, agent, open};
 use crate::drive::driver::Driver;
 use crate::event::Progress;
-use crate::plan::progress::Backoff;
+use crate::plan::progress::Attempts;
 use crate::plan::report::PlannedService;
 use crate::plan::world::Authority;
 use crate::state::lock::Holder;
@@ -41,7 +41,7 @@ pub(super) async fn reconcile(project: &Project, options: &ReconcileOptions) -> 
         driver: deployment.driver(Holder::Background, authority),
         detector: EventDetector::default(),
         files: options.watch.then(|| watch::Files::of(project)),
-        unapplied: (!options.report_only).then(Backoff::default),
+        unapplied: (!options.report_only).then(Attempts::default),
         trouble: None,
         has_seen_revision: false,
     };
@@ -80,7 +80,7 @@ struct Loop<'a> {
     detector: EventDetector,
     files: Option<watch::Files>,
     /// Set while the files wait to be applied.
-    unapplied: Option<Backoff>,
+    unapplied: Option<Attempts>,
     trouble: Option<Error>,
     has_seen_revision: bool,
 }
@@ -128,7 +128,7 @@ impl Loop<'_> {
             let note = "the stack was taken down, so the edit waits for `octoctl start`";
             self.deployment.site().reporter.note(note.to_owned());
         } else {
-            self.unapplied = Some(Backoff::default());
+            self.unapplied = Some(Attempts::default());
         }
         self.edited = Some(project);
     }
@@ -151,7 +151,7 @@ impl Loop<'_> {
     async fn apply(&mut self) -> Result<()> {
         let now = self.driver.now();
         let is_free = !self.driver.transaction.is_locked();
-        let Some(mut backoff) = self.unapplied.take_if(|backoff| is_free && backoff.pending(now).is_none()) else {
+        let Some(mut attempts) = self.unapplied.take_if(|attempts| is_free && attempts.pending(now).is_none()) else {
             return Ok(());
         };
         let options = ApplyOptions { cancel: self.options.cancel.clone(), ..ApplyOptions::default() };
@@ -163,9 +163,9 @@ impl Loop<'_> {
             ),
             Err(error) if matches!(error.kind(), ErrorKind::Locked | ErrorKind::Unavailable | ErrorKind::State) => {
                 if error.kind() != ErrorKind::Locked {
-                    backoff.attempted(0, self.driver.now());
+                    attempts.note(0, self.driver.now());
                 }
-                self.unapplied = Some(backoff);
+                self.unapplied = Some(attempts);
                 self.warn(error);
             }
             Err(error) => {

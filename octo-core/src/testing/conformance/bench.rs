@@ -16,7 +16,7 @@ use crate::operator::{
     Capabilities, Context, Granularity, InstanceRef, Layout, LogLine, LogOptions, Operator, Prepare, PrepareMode, Role,
     State, Unit, UnitFile, UnitSpec,
 };
-use crate::{Error, Result, files, text};
+use crate::{Backoff, Error, Result, files, text};
 
 /// Prints `up`, and runs until it is stopped. The first process of a container ignores signals without a trap.
 pub const IDLE: &str = "trap 'exit 0' TERM; echo up; sleep 3000 & wait";
@@ -168,15 +168,15 @@ impl<'a> Bench<'a> {
     where
         F: Future<Output = Result<T>>,
     {
-        let (began, mut pause) = (Instant::now(), Duration::from_millis(5));
+        let began = Instant::now();
+        let mut backoff = Backoff::new(Duration::from_millis(5), Duration::from_millis(200));
         loop {
             let seen = read().await?;
             if holds(&seen) {
                 return Ok(seen);
             }
             ensure!(began.elapsed() < self.suite.patience, "gave up waiting until {what}; last saw {seen:?}");
-            tokio::time::sleep(pause).await;
-            pause = (pause * 2).min(Duration::from_millis(200));
+            backoff.wait().await;
         }
     }
 
