@@ -290,6 +290,12 @@ impl Error {
             .edit(|parts| parts.holder = Some(holder.to_owned()))
     }
 
+    /// The error for a command that needs a deployment which was never started, is down, or has lost its state.
+    pub fn no_revision(project: &str, destination: &str) -> Self {
+        Self::not_found(format!("{project} has no current revision on {destination}"))
+            .with_hint("`octoctl start` deploys one")
+    }
+
     pub(crate) fn overdraft(message: &str) -> Self {
         Self::config(message).edit(|parts| parts.is_overdraft = true)
     }

@@ -135,15 +135,16 @@ impl Session {
 pub(super) async fn started_status(deployment: &Deployment, services: &[String]) -> Result<Status> {
     let status = deployment.status(&[]).await?;
     if status.revision.is_none() {
-        let message = format!("{} has not been started on {}", status.project, status.destination);
-        return Err(Error::not_found(message).with_hint("run `octoctl start`"));
+        return Err(Error::no_revision(&status.project, &status.destination));
     }
     if services.is_empty() { Ok(status) } else { deployment.status(services).await }
 }
 
 fn describe(status: &Status, palette: Palette) -> String {
     let revision = match (status.revision, status.outcome) {
-        (None, _) => "not started".to_owned(),
+        (None, _) if status.services.is_empty() => "not started".to_owned(),
+        // Another tool has started them, or the state is lost.
+        (None, _) => "no recorded revision".to_owned(),
         (Some(number), None | Some(Outcome::Good)) => format!("revision {number}"),
         (Some(number), Some(outcome)) => format!("revision {number} ({outcome})"),
     };

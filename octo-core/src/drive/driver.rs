@@ -15,7 +15,7 @@ use std::time::Duration;
 use tokio::time::{Instant, sleep, sleep_until};
 
 use super::clock::Clock;
-use super::ending::Weighed;
+use super::ending::{Ending, Weighed};
 use super::execute::{Done, Executor};
 use super::front::AgentLauncher;
 use super::looks::Looks;
@@ -64,8 +64,7 @@ pub(crate) struct Driver {
     resume_at: Option<Instant>,
     /// The services whose operator and secrets are ready for their steps.
     prepared: BTreeSet<String>,
-    /// The failure that the way back under way is for.
-    reverting_for: Option<Error>,
+    ending: Ending,
     /// It has found a change in the store. Whether that one's command still lives, only the lock can tell.
     needs_claim: bool,
     /// It has given a failed change's last processes the time to open their ports.
@@ -92,7 +91,7 @@ impl Driver {
             save_at: None,
             resume_at: None,
             prepared: BTreeSet::new(),
-            reverting_for: None,
+            ending: Ending::default(),
             needs_claim: false,
             has_lingered: false,
             has_touched: false,
@@ -369,7 +368,9 @@ impl Driver {
             self.transaction.read_revisions(&mut self.world).await?;
             let change = self.world.change().map(|change| (change.kind, self.world.state.goal.revision));
             self.news.is_superseded |= own_change.is_some() && change != own_change;
-            self.reverting_for.take_if(|_| change != own_change);
+            if change != own_change {
+                self.ending = Ending::default();
+            }
             self.prepared.clear();
             self.reset();
             self.needs_claim = self.world.change().is_some();
@@ -555,11 +556,7 @@ impl Driver {
                 self.give_up(&fatal.service, error.err().unwrap_or_else(|| fatal.error.clone())).await;
             }
             (None, Some(outage)) => {
-                let error = self
-                    .reverting_for
-                    .take()
-                    .map_or_else(|| outage.error.clone(), |first| first.with_details([outage.error.to_string()]));
-                self.news.errors.push(ending::interrupted(error, &self.world));
+                self.news.errors.push(self.ending.interrupted(&outage.error, &self.world));
                 self.news.is_interrupted = true;
                 self.resume_at = Some(Instant::now() + RETRY_AFTER_ERROR);
                 let _ = self.save().await;
@@ -579,23 +576,10 @@ impl Driver {
         conclude::commit(&mut self.world, &self.agenda);
         let saved = self.save().await;
         let is_news = saved.is_ok() && self.world.state.outcome() != outcome_before;
-        match change.kind {
-            ChangeKind::Revert { failed } => {
-                narrate_commit(&self.site, &self.world, change);
-                let error = self.reverting_for.take().map(|error| ending::undone(error, &self.world.state, failed));
-                self.news.errors.extend(error);
-            }
-            _ if is_news => narrate_commit(&self.site, &self.world, change),
-            ChangeKind::Update | ChangeKind::Rollback { .. } | ChangeKind::Restart => {}
+        if is_news || matches!(change.kind, ChangeKind::Revert { .. }) {
+            narrate_commit(&self.site, &self.world, change);
         }
-        for Weighed { service, weight, error, .. } in failures {
-            match weight {
-                Weight::Tolerated => {
-                    self.site.reporter.warn(error.with_hint(format!("{service} is not required, so the rest went on")))
-                }
-                _ => self.news.errors.push(error),
-            }
-        }
+        self.news.errors.extend(self.ending.committed(&self.site, &self.world.state, change, failures));
         // The old units must stay for as long as the stored goal may yet go back to them.
         match saved {
             Err(error) => Error::all(self.news.errors.drain(..).chain([error])),
@@ -613,17 +597,11 @@ impl Driver {
         }
         // On a full disk the services matter more than the record, so it goes back all the same.
         let mut saved = self.save().await;
-        let error = error.with_kind(ErrorKind::Failed);
-        match (recovery, self.reverting_for.take()) {
-            (Recovery::RevertFailed, Some(first)) => self.news.errors.push(ending::not_undone(first, &error)),
-            (Recovery::Reverting(number), _) => {
-                self.site.announce(&format!("Rolling back to revision {number} of"));
-                saved = saved.and(self.save_secrets().await);
-                self.reverting_for = Some(error);
-            }
-            (Recovery::HandingBack, _) => self.reverting_for = Some(error),
-            (recovery, _) => self.news.errors.push(ending::left_as_it_is(error, &recovery)),
+        if let Recovery::Reverting(number) = recovery {
+            self.site.announce(&format!("Rolling back to revision {number} of"));
+            saved = saved.and(self.save_secrets().await);
         }
+        self.news.errors.extend(self.ending.given_up(error, &recovery));
         saved.unwrap_or_else(|error| self.site.reporter.warn(error));
     }
 

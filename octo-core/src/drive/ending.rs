@@ -1,4 +1,4 @@
-//! The words for a change that has failed: what went wrong, what is left, and what to do.
+//! How a change that has failed is told: what went wrong, what is left, and what to do.
 
 use std::time::Duration;
 
@@ -15,9 +15,62 @@ use crate::plan::snapshot::Seen;
 use crate::plan::world::World;
 use crate::state::goal::{Change, ChangeKind};
 use crate::state::{DeploymentState, history};
-use crate::{Aftermath, Error};
+use crate::{Aftermath, Error, ErrorKind};
 
 const LOG_PATIENCE: Duration = Duration::from_secs(10);
+
+/// Carries a change's failure through its way back, so that it is told once, with what came of it.
+#[derive(Default)]
+pub(super) struct Ending {
+    /// The failure that the way back under way is for.
+    reverting_for: Option<Error>,
+}
+
+impl Ending {
+    /// The errors of a change that has committed: the one that it went back for, and those of bystanders.
+    pub fn committed(
+        &mut self,
+        site: &Site,
+        state: &DeploymentState,
+        change: &Change,
+        failures: Vec<Weighed>,
+    ) -> Vec<Error> {
+        let mut errors = vec![];
+        if let ChangeKind::Revert { failed } = change.kind {
+            errors.extend(self.reverting_for.take().map(|error| undone(error, state, failed)));
+        }
+        for Weighed { service, weight, error, .. } in failures {
+            if weight == Weight::Tolerated {
+                site.reporter.warn(error.with_hint(format!("{service} is not required, so the rest went on")));
+            } else {
+                errors.push(error);
+            }
+        }
+        errors
+    }
+
+    /// The error of a change that has failed. While a way back follows, there is none yet.
+    pub fn given_up(&mut self, error: Error, recovery: &Recovery) -> Option<Error> {
+        let error = error.with_kind(ErrorKind::Failed);
+        match (recovery, self.reverting_for.take()) {
+            (Recovery::RevertFailed, Some(first)) => Some(not_undone(first, &error)),
+            (Recovery::Reverting(_) | Recovery::HandingBack, _) => {
+                self.reverting_for = Some(error);
+                None
+            }
+            (recovery, _) => Some(left_as_it_is(error, recovery)),
+        }
+    }
+
+    /// The error of a change that a lost backend has cut short. Its goal stands.
+    pub fn interrupted(&mut self, outage: &Error, world: &World) -> Error {
+        let error = match self.reverting_for.take() {
+            Some(first) => first.with_details([outage.to_string()]),
+            None => outage.clone(),
+        };
+        error.leaving(Aftermath::Unfinished).and_hint(after_outage(world))
+    }
+}
 
 /// One service's failure in a change.
 pub(super) struct Weighed {
@@ -81,7 +134,7 @@ async fn last_lines(site: &Site, Seen { target, unit, .. }: &Seen) -> Option<Vec
 }
 
 /// The error of a change that ends with `recovery`, which isn't a way back.
-pub(super) fn left_as_it_is(error: Error, recovery: &Recovery) -> Error {
+fn left_as_it_is(error: Error, recovery: &Recovery) -> Error {
     let error = error.leaving(Aftermath::Unfinished);
     match recovery {
         Recovery::Barred(step) => error.and_hint(format!(
@@ -101,7 +154,7 @@ pub(super) fn left_as_it_is(error: Error, recovery: &Recovery) -> Error {
 }
 
 /// The error of a change from `failed`, once the way back has ended well.
-pub(super) fn undone(error: Error, state: &DeploymentState, failed: u32) -> Error {
+fn undone(error: Error, state: &DeploymentState, failed: u32) -> Error {
     let Some(back_to) = state.goal.revision.filter(|revision| *revision != failed) else {
         return error.leaving(Aftermath::Unfinished).and_hint("what the other tool ran is running again");
     };
@@ -110,15 +163,15 @@ pub(super) fn undone(error: Error, state: &DeploymentState, failed: u32) -> Erro
 }
 
 /// The error of a change whose way back has ended with `second`.
-pub(super) fn not_undone(error: Error, second: &Error) -> Error {
+fn not_undone(error: Error, second: &Error) -> Error {
     let hint = format!("going back failed too ({second}); mend that and run `octoctl start`");
     error.leaving(Aftermath::Unfinished).and_hint(hint)
 }
 
-/// The error of a change that a lost backend has cut short. Its goal stands.
-pub(super) fn interrupted(error: Error, world: &World) -> Error {
+/// What to do after a lost backend has cut the change short.
+fn after_outage(world: &World) -> String {
     let revision = world.state.goal.revision.unwrap_or_default();
-    let hint = match world.state.goal.change().map(|change| change.kind) {
+    match world.state.goal.change().map(|change| change.kind) {
         Some(ChangeKind::Revert { .. } | ChangeKind::Rollback { .. }) => {
             "going back is unfinished; run `octoctl rollback` once the backend answers".to_owned()
         }
@@ -126,8 +179,7 @@ pub(super) fn interrupted(error: Error, world: &World) -> Error {
             format!("revision {revision} is unfinished; run `octoctl start` again once the backend answers")
         }
         Some(ChangeKind::Restart) | None => "run the command again once the backend answers".to_owned(),
-    };
-    error.leaving(Aftermath::Unfinished).and_hint(hint)
+    }
 }
 
 /// What to do after a command was cancelled with this left behind.

@@ -53,8 +53,13 @@ pub(super) fn refuse_taken(world: &World, preview: &Preview) -> Result<()> {
     let ours: BTreeSet<u16> =
         yielding.flat_map(|it| held_by(&it.name, &world.snapshot, world.routing(&it.name))).collect();
     let refusal = |((_, port), service): ((String, u16), &String)| {
-        Error::failed(format!("{service}: the port {port} is already in use by another process"))
-            .with_hint("end that process, or choose another port")
+        let holds_it = |name: &&String| held_by(name, &world.snapshot, world.routing(name)).contains(&port);
+        match world.snapshot.services.keys().chain(world.routing.keys()).find(holds_it) {
+            Some(holder) => Error::failed(format!("{service}: the port {port} is already in use by {holder}"))
+                .with_hint(format!("stop {holder}, or name it too if the files give it another port")),
+            None => Error::failed(format!("{service}: the port {port} is already in use by another process"))
+                .with_hint("end that process, or choose another port"),
+        }
     };
     Error::all(needed.into_iter().filter(|((_, port), _)| !ours.contains(port)).map(refusal))
 }

@@ -74,8 +74,7 @@ impl Site {
     }
 
     pub fn not_started(&self) -> Error {
-        Error::not_found(format!("{} has not been started on {}", self.project, self.destination))
-            .with_hint("run `octoctl start`")
+        Error::no_revision(&self.project, &self.destination)
     }
 
     /// The revision that should run, for a command that can't do without.

@@ -92,9 +92,18 @@ impl Preview {
         checks
     }
 
+    /// Whether any of its steps is irreversible.
+    fn is_irreversible(&self, world: &World) -> bool {
+        self.services.iter().any(|Foreseen { name, steps, .. }| {
+            let init = world.entry(name).map_or(&[][..], |entry| &entry.service.octocompose.init);
+            steps.iter().any(|step| matches!(step, Step::Init { index, .. } if init[*index].irreversible))
+        })
+    }
+
     /// The `before-upgrade` actions that are due.
     fn backups<'a>(&self, world: &'a World) -> Vec<Backup<'a>> {
         let mut backups = vec![];
+        let is_irreversible = self.is_irreversible(world);
         for new in self.starting(world) {
             let Some((revision, entry)) = world.good_version(&new.name) else { continue };
             // `down` forgets how often it was replaced by force, and that alone is no upgrade.
@@ -102,11 +111,10 @@ impl Preview {
             if entry.hash(0) == new.hash(0) || (world.proven(&new.name).is_none() && as_before() == **entry) {
                 continue;
             }
-            // Once the update has begun, a backup would no longer be of the old version's data.
-            let is_untouched = world
-                .snapshot
-                .members(&new.name)
-                .all(|seen| seen.is_of(entry) || (seen.unit.has_ended() && !seen.is_of(new)));
+            // Once the update has begun, a backup would no longer be of the old version's data. But a version that was
+            // left paused may have served for long, so the next irreversible step needs one all the same.
+            let is_from_before = |seen: &Seen| !seen.is_of(new) && (seen.unit.has_ended() || is_irreversible);
+            let is_untouched = world.snapshot.members(&new.name).all(|seen| seen.is_of(entry) || is_from_before(seen));
             if is_untouched && entry.replicas() > 0 && !has_migrated_since(world, revision.number, &new.name) {
                 backups.extend(entry.actions_on(Moment::BeforeUpgrade).map(|action| Backup {
                     revision,
@@ -128,11 +136,7 @@ impl Preview {
             Error::failed(format!("{} doesn't run, so its `before-upgrade` action {action} doesn't either", entry.name))
         });
         let missed = Vec::from_iter(missed);
-        let is_irreversible = |Foreseen { name, steps, .. }: &Foreseen| {
-            let init = world.entry(name).map_or(&[][..], |entry| &entry.service.octocompose.init);
-            steps.iter().any(|step| matches!(step, Step::Init { index, .. } if init[*index].irreversible))
-        };
-        match missed.first().filter(|_| !world.orders.force && self.services.iter().any(is_irreversible)) {
+        match missed.first().filter(|_| !world.orders.force && self.is_irreversible(world)) {
             Some(error) => Err(error.clone().with_hint(
                 "the update has an irreversible step: start the old version first, with `octoctl restart` or from its \
                  files; or go without, with `octoctl start --force`",

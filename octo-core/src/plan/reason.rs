@@ -104,14 +104,12 @@ impl Reason {
             | Self::Moved
             | Self::Drifted(_) => Action::Replace,
             Self::Count { .. } => Action::Scale,
-            Self::NeverStarted
-            | Self::Stopped
-            | Self::Killed
-            | Self::Ended
-            | Self::Incomplete
-            | Self::EveryStart
-            | Self::Held(_) => Action::Start,
-            Self::Policy | Self::Asked | Self::Follows(_) | Self::LostNetwork(_) | Self::Unhealthy => Action::Restart,
+            Self::NeverStarted | Self::Stopped | Self::Killed | Self::Ended | Self::Incomplete | Self::EveryStart => {
+                Action::Start
+            }
+            Self::Policy | Self::Asked | Self::Held(_) | Self::Follows(_) | Self::LostNetwork(_) | Self::Unhealthy => {
+                Action::Restart
+            }
         };
         if is_job { Action::Run } else { action }
     }

@@ -8,6 +8,7 @@ use octo_core::operator::Io;
 use octo_core::{Deployment, Error, ErrorKind, Result};
 use serde::Deserialize;
 use serde_json::{Value, json};
+use tokio::time::sleep;
 
 use super::dispatch::Shared;
 use super::resources::{ACTIONS, Meta, Resource, STACKS};

@@ -145,6 +145,22 @@ async fn a_retry_keeps_the_backup_from_before_the_migration() {
 }
 
 #[tokio::test(start_paused = true)]
+async fn a_version_that_was_left_paused_is_backed_up_before_an_irreversible_step() {
+    for granularity in BOTH {
+        let rig = Rig::new(granularity);
+        let backup =
+            format!("octocompose: {{actions: {{backup: {{command: {}, on: [before-upgrade]}}}}}}", signs("true"));
+        let web = |version| format!("web: {{<<: *quick, {}, {backup}}}", variable(version));
+        rig.start(&stack(&web("one"))).await;
+        let broken = "side: {<<: *quick, command: [sh, -c, 'exit 1'], depends_on: {web: {condition: service_healthy}}}";
+        rig.write(&stack(&format!("{}, {broken}", web("two"))));
+        rig.try_start(&ApplyOptions { no_rollback: true, ..ApplyOptions::default() }).await.unwrap_err();
+        rig.start(&stack(&format!("web: {{{}}}", migrating("step", "true", "irreversible: true")))).await;
+        assert_eq!(log(&rig), ["one", "two", "step"]);
+    }
+}
+
+#[tokio::test(start_paused = true)]
 async fn a_stopped_service_is_backed_up_or_its_irreversible_update_is_refused() {
     let update = stack(&format!("web: {{{}}}", migrating("step", "true", "irreversible: true")));
     for (place, wanted) in [("in: unit", &["backup", "step"][..]), ("", &["step"])] {
@@ -195,4 +211,22 @@ async fn services_that_were_down_in_whole_or_in_part_are_all_told_of_a_new_secre
     rig.backend.remove(&rig.backend.running("a")[1].identity.name);
     rig.try_start(&rotate).await.unwrap();
     assert_eq!(log(&rig).len(), 6);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_rotation_is_refused_while_a_replica_with_its_own_data_is_scaled_away() {
+    let rig = Rig::new(Granularity::Replica);
+    let tell = "actions: {tell: {command: [sh, -c, 'echo told >> /log'], on: [rotate]}}";
+    let db = format!(
+        "<<: *quick, environment: {{V: '{{{{.secrets.key}}}}'}}, volumes: ['data:/data'], octocompose: {{{tell}}}"
+    );
+    let head = "secrets: {key: {generate: {}}}\nvolumes: {data: {octocompose: {per_replica: true}}}";
+    let text = |count| format!("{head}\n{}", stack(&format!("db: {{{db}, scale: {count}}}")));
+    let rotate = ApplyOptions { rotate: names(&["key"]), ..ApplyOptions::default() };
+    rig.start(&text(3)).await;
+    rig.start(&text(1)).await;
+    assert!(rig.try_start(&rotate).await.unwrap_err().hint().unwrap().contains("scale db=3"));
+    rig.start(&text(3)).await;
+    rig.try_start(&rotate).await.unwrap();
+    assert_eq!(log(&rig).len(), 3);
 }

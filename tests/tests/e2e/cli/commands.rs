@@ -102,7 +102,7 @@ fn exit_statuses_tell_usage_from_failure() {
     ] {
         sandbox.run(line).exits(2).stderr_has(tip);
     }
-    sandbox.run("port app").exits(1).stderr_has("has not been started");
+    sandbox.run("port app").exits(1).stderr_has("has no current revision");
     sandbox.run("config").ok().stdout_has("services:");
     sandbox.run("start ap").exits(2).stderr_has("did you mean `app`?");
     sandbox.run_bare("--operator nomad start").exits(2).stderr_has("baremetal");

@@ -75,6 +75,22 @@ fn two_services_swap_their_ports(backend: Backend) {
 }
 
 #[test]
+fn a_port_that_a_service_outside_the_change_holds_is_refused_with_its_name() {
+    let sandbox = Sandbox::new(Backend::BareMetal);
+    let [first, second] = [free_port(), free_port()];
+    let write = |left: u16, right: u16| {
+        let service = |port| {
+            format!(r#"{{command: ["@FIXTURE@", "{{{{.service.address}}}}", ok], ports: ["127.0.0.1:{port}:8080"]}}"#)
+        };
+        sandbox.stack(&format!("services: {{left: {}, right: {}}}", service(left), service(right)));
+    };
+    write(first, second);
+    sandbox.run("start").ok();
+    write(second, first);
+    sandbox.run("start left").exits(1).stderr_has("already in use by right");
+}
+
+#[test]
 fn a_hook_that_a_kill_cut_short_runs_again() {
     let sandbox = Sandbox::new(Backend::BareMetal);
     let hook = sh("if [ -e began ]; then touch ended; else touch began; sleep 600; fi");
