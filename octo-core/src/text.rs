@@ -32,8 +32,9 @@ pub fn sha256(bytes: impl AsRef<[u8]>) -> String {
 /// If `alphabet` is empty, or the system has no source of randomness.
 pub fn random(length: usize, alphabet: &str) -> String {
     let alphabet: Vec<char> = alphabet.chars().collect();
-    let draw = || getrandom::u64().expect("the system has a source of randomness") % alphabet.len() as u64;
-    (0..length).map(|_| alphabet[draw() as usize]).collect()
+    let mut draws = vec![[0; 8]; length];
+    getrandom::fill(draws.as_flattened_mut()).expect("the system has a source of randomness");
+    draws.into_iter().map(|draw| alphabet[(u64::from_ne_bytes(draw) % alphabet.len() as u64) as usize]).collect()
 }
 
 /// Eight random characters that suit any name.

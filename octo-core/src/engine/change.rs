@@ -6,6 +6,7 @@ use std::sync::Arc;
 use super::{ApplyOptions, Deployment, agent, open, origin, volume_names};
 use crate::drive::driver::Driver;
 use crate::drive::preflight;
+use crate::model::Map;
 use crate::operator::Role;
 use crate::plan::preview::Preview;
 use crate::plan::report::{Applied, Plan};
@@ -96,21 +97,28 @@ pub(super) async fn explain(
         preview.failure.clone().filter(|_| world.change().is_some()).map(|error| error.context("it would fail")),
     )?;
     let services = preview.explain(world, baseline, reveal);
-    let mut wanted = world.wanted().map(|revision| Revision::clone(revision)).unwrap_or_default();
-    // Until secrets are first stored, each command has a key of its own for their fingerprints.
-    if driver.transaction.secrets().await?.older_data().await.is_none() {
-        wanted.secrets.clear();
-        for entry in wanted.entries.values_mut().filter(|entry| !entry.secrets.is_empty()).map(Arc::make_mut) {
-            entry.secrets.clear();
-            entry.hashes.clear();
-        }
-    }
+    let is_key_stored = driver.transaction.secrets().await?.older_data().await.is_some();
+    let fingerprint = world.wanted().map(|wanted| repeatable_fingerprint(world, wanted, is_key_stored));
     let steps: Vec<_> = services.iter().map(|service| (&service.name, service.action, &service.operations)).collect();
     let stored = driver.transaction.stored()?;
-    let basis = serde_json::to_vec(&(&stored.goal, stored.revisions.last(), wanted.fingerprint(), steps))
-        .map_err(Error::failed)?;
+    let basis =
+        serde_json::to_vec(&(&stored.goal, stored.revisions.last(), fingerprint, steps)).map_err(Error::failed)?;
     let base = text::sha256(basis)[..32].to_owned();
     Ok(Plan { project: driver.site.project.clone(), destination: driver.site.destination.clone(), services, base })
+}
+
+/// Until secrets are first stored, each command has a key of its own for their fingerprints, so those are left out.
+fn repeatable_fingerprint(world: &World, wanted: &Revision, is_key_stored: bool) -> String {
+    let has_secrets = !wanted.secrets.is_empty() || wanted.entries.values().any(|entry| !entry.secrets.is_empty());
+    if let Some(summary) = world.state.summary(wanted.number).filter(|_| is_key_stored || !has_secrets) {
+        return summary.fingerprint.clone();
+    }
+    let mut wanted = Revision { secrets: Map::new(), ..wanted.clone() };
+    for entry in wanted.entries.values_mut().filter(|entry| !entry.secrets.is_empty()).map(Arc::make_mut) {
+        entry.secrets.clear();
+        entry.hashes.clear();
+    }
+    wanted.fingerprint()
 }
 
 pub(super) fn check_base(plan: &Plan, base: &str) -> Result<()> {

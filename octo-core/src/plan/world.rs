@@ -104,7 +104,7 @@ impl World {
 
     /// Whether the service should be exactly as it was last seen good.
     pub fn is_proven(&self, name: &str) -> bool {
-        self.entry(name) == self.proven(name)
+        self.state.goal.service(name).proven == self.state.goal.revision || self.entry(name) == self.proven(name)
     }
 
     /// Whether units of the wanted version have been seen good, if perhaps not as many.

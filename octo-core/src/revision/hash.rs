@@ -91,7 +91,7 @@ fn shared_with(service: &Service) -> Vec<String> {
 fn hashes(entry: &Entry, placement: &Placement) -> Result<Vec<String>> {
     let service = running_form(&entry.service, placement);
     let files: Vec<_> = entry.files.iter().map(|file| (file.section, &file.reference, &file.content)).collect();
-    let mut used = keys_in(&(&service, &files, &entry.joined));
+    let mut used = if entry.secrets.is_empty() { BTreeSet::new() } else { keys_in(&(&service, &files, &entry.joined)) };
     used.extend(
         entry.files.iter().filter(|file| file.content == Content::Secret).map(|file| file.reference.source.clone()),
     );

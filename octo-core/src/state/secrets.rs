@@ -50,7 +50,11 @@ impl Secrets {
     /// With nothing read from the store.
     pub fn offline(masker: &Masker) -> Self {
         let vault = Vault { key: text::random(64, "0123456789abcdef"), ..Vault::default() };
-        Self { vault: vault.into(), stored: None.into(), answers: Mutex::default(), masker: masker.clone() }
+        Self::new(vault, None, masker)
+    }
+
+    fn new(vault: Vault, stored: Option<Vault>, masker: &Masker) -> Self {
+        Self { vault: vault.into(), stored: stored.into(), answers: Mutex::default(), masker: masker.clone() }
     }
 
     pub async fn open(repository: &Repository, masker: &Masker) -> Result<Self> {
@@ -58,7 +62,7 @@ impl Secrets {
         for (fingerprint, value) in &vault.values {
             STANDARD.decode(value).into_iter().for_each(|value| masker.learn(fingerprint, &value));
         }
-        Ok(Self { stored: Some(vault.clone()).into(), vault: vault.into(), ..Self::offline(masker) })
+        Ok(Self::new(vault.clone(), Some(vault), masker))
     }
 
     /// The volumes that held data before the secrets were first stored. Unset if they never were.

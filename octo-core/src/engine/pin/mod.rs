@@ -5,7 +5,8 @@ mod tools;
 
 pub(super) use tools::tools;
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::Path;
 use std::sync::Arc;
 
 use futures::{StreamExt, TryStreamExt};
@@ -15,7 +16,7 @@ use super::Project;
 use super::secrets::Reading;
 use crate::drive::site::Site;
 use crate::files::{self, Scratch};
-use crate::model::{FileReference, Map, Service, Stack};
+use crate::model::{FileReference, Map, Program, Service, Stack};
 use crate::operator::target::Target;
 use crate::operator::{Prepare, PrepareMode, Prepared};
 use crate::plugin::Install;
@@ -25,7 +26,7 @@ use crate::revision::hash::{assign, keys_in};
 use crate::revision::health::backend_checks;
 use crate::revision::{Revision, order};
 use crate::state::secrets::Secrets;
-use crate::{Error, Result, deferred, text};
+use crate::{Environment, Error, Result, deferred, text};
 
 pub(super) use content::read_mounted;
 
@@ -70,6 +71,7 @@ impl Pinning<'_> {
         let mut revision = Revision { tools: tools(self, &entries).await?, ..Revision::default() };
         revision.secrets = self.read_secrets(&mut entries, &revision).await?;
         if self.depth != Depth::Offline {
+            self.check_programs(&entries)?;
             // One service may run the image that another builds.
             for builds in [true, false] {
                 let chosen = entries.iter_mut().filter(|entry| entry.service.build.is_some() == builds);
@@ -229,41 +231,46 @@ impl Pinning<'_> {
         if target.placement.capabilities.images {
             return Ok(());
         }
-        match self.stack.repos.services.get(&entry.name).and_then(|repo| repo.baremetal.clone()) {
-            Some(program) => {
-                let request = Install {
-                    name: entry.name.clone(),
-                    program,
-                    insecure: self.project.source.insecure,
-                    cached_only: looks,
-                };
-                entry.program = deployment
-                    .site()
-                    .surroundings
-                    .plugins("install a program")?
-                    .install(&request, &deployment.site().reporter)
-                    .await
-                    .map_err(about)?;
-                entry
-                    .pending
-                    .extend(entry.program.is_none().then(|| "its program is known after it is installed".to_owned()));
-                Ok(())
-            }
-            None => self.find_program(entry),
-        }
+        let Some(program) = self.program_in_repos(&name).cloned() else { return Ok(()) };
+        let request =
+            Install { name: name.clone(), program, insecure: self.project.source.insecure, cached_only: looks };
+        let site = deployment.site();
+        let plugins = site.surroundings.plugins("install a program")?;
+        entry.program = plugins.install(&request, &site.reporter).await.map_err(about)?;
+        entry.pending.extend(entry.program.is_none().then(|| "its program is known after it is installed".to_owned()));
+        Ok(())
     }
 
-    fn find_program(&self, entry: &Entry) -> Result<()> {
-        let service = &entry.service;
-        let Some(program) = service.argv().into_iter().next().filter(|word| !deferred::is_deferred(word)) else {
-            return Ok(());
-        };
-        let mut environment = self.project.deployment.engine().environment().basic();
-        service.variables().for_each(|(name, value)| environment.set(name, value));
-        let dir = self.stack.dir.join(service.working_dir.clone().unwrap_or_default());
-        if environment.find_program(&program, &dir).is_some() {
-            return Ok(());
+    fn program_in_repos(&self, name: &str) -> Option<&Program> {
+        self.stack.repos.services.get(name)?.baremetal.as_ref()
+    }
+
+    /// Refuses a process whose program doesn't exist, and that nothing would install or make.
+    fn check_programs(&self, entries: &[Entry]) -> Result<()> {
+        let deployment = &self.project.deployment;
+        let callers_path = deployment.engine().environment().get("PATH");
+        // Services often share a program, and each search reads every folder of PATH.
+        let mut searches = BTreeMap::new();
+        for entry in entries {
+            let service = &entry.service;
+            let has_image = deployment.site().target(entry.target())?.placement.capabilities.images;
+            if has_image || service.octocompose.external || self.program_in_repos(&entry.name).is_some() {
+                continue;
+            }
+            let Some(program) = service.argv().into_iter().next().filter(|word| !deferred::is_deferred(word)) else {
+                continue;
+            };
+            let path = service.environment.get("PATH").and_then(Option::as_deref).or(callers_path);
+            let dir = self.stack.dir.join(service.working_dir.clone().unwrap_or_default());
+            let search = || Environment::from_iter(path.map(|path| ("PATH", path))).find_program(&program, &dir);
+            if searches.entry((program.clone(), path, dir.clone())).or_insert_with(search).is_none() {
+                self.refuse_missing_program(entry, &program, &dir)?;
+            }
         }
+        Ok(())
+    }
+
+    fn refuse_missing_program(&self, entry: &Entry, program: &str, dir: &Path) -> Result<()> {
         // Something that runs earlier may make it.
         let earlier = order::with_dependencies(&self.stack.services, std::slice::from_ref(&entry.name));
         let makes = |name: &String| {
@@ -273,8 +280,8 @@ impl Pinning<'_> {
         if earlier.iter().any(makes) {
             return Ok(());
         }
-        let key = if service.entrypoint.is_some() { "entrypoint" } else { "command" };
-        let hint = match (dir.join(&program).is_file(), program.contains('/')) {
+        let key = if entry.service.entrypoint.is_some() { "entrypoint" } else { "command" };
+        let hint = match (dir.join(program).is_file(), program.contains('/')) {
             (true, true) => format!("make it executable: chmod +x {program}"),
             (true, false) => format!("for the file in this folder, write ./{program}"),
             (false, _) => "install it, give its path, or name it under `repos.services`".to_owned(),

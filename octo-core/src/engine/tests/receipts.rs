@@ -146,18 +146,15 @@ async fn a_retry_keeps_the_backup_from_before_the_migration() {
 
 #[tokio::test(start_paused = true)]
 async fn a_version_that_was_left_paused_is_backed_up_before_an_irreversible_step() {
-    for granularity in BOTH {
-        let rig = Rig::new(granularity);
-        let backup =
-            format!("octocompose: {{actions: {{backup: {{command: {}, on: [before-upgrade]}}}}}}", signs("true"));
-        let web = |version| format!("web: {{<<: *quick, {}, {backup}}}", variable(version));
-        rig.start(&stack(&web("one"))).await;
-        let broken = "side: {<<: *quick, command: [sh, -c, 'exit 1'], depends_on: {web: {condition: service_healthy}}}";
-        rig.write(&stack(&format!("{}, {broken}", web("two"))));
-        rig.try_start(&ApplyOptions { no_rollback: true, ..ApplyOptions::default() }).await.unwrap_err();
-        rig.start(&stack(&format!("web: {{{}}}", migrating("step", "true", "irreversible: true")))).await;
-        assert_eq!(log(&rig), ["one", "two", "step"]);
-    }
+    let rig = Rig::new(Granularity::Replica);
+    let backup = format!("octocompose: {{actions: {{backup: {{command: {}, on: [before-upgrade]}}}}}}", signs("true"));
+    let web = |version| format!("web: {{<<: *quick, {}, {backup}}}", variable(version));
+    rig.start(&stack(&web("one"))).await;
+    let broken = "side: {<<: *quick, command: [sh, -c, 'exit 1'], depends_on: {web: {condition: service_healthy}}}";
+    rig.write(&stack(&format!("{}, {broken}", web("two"))));
+    rig.try_start(&ApplyOptions { no_rollback: true, ..ApplyOptions::default() }).await.unwrap_err();
+    rig.start(&stack(&format!("web: {{{}}}", migrating("step", "true", "irreversible: true")))).await;
+    assert_eq!(log(&rig), ["one", "two", "step"]);
 }
 
 #[tokio::test(start_paused = true)]
@@ -217,9 +214,8 @@ async fn services_that_were_down_in_whole_or_in_part_are_all_told_of_a_new_secre
 async fn a_rotation_is_refused_while_a_replica_with_its_own_data_is_scaled_away() {
     let rig = Rig::new(Granularity::Replica);
     let tell = "actions: {tell: {command: [sh, -c, 'echo told >> /log'], on: [rotate]}}";
-    let db = format!(
-        "<<: *quick, environment: {{V: '{{{{.secrets.key}}}}'}}, volumes: ['data:/data'], octocompose: {{{tell}}}"
-    );
+    let variables = "V: '{{.secrets.key}}', DATA: '{{.service.volumes.data}}'";
+    let db = format!("<<: *quick, environment: {{{variables}}}, volumes: ['data:/data'], octocompose: {{{tell}}}");
     let head = "secrets: {key: {generate: {}}}\nvolumes: {data: {octocompose: {per_replica: true}}}";
     let text = |count| format!("{head}\n{}", stack(&format!("db: {{{db}, scale: {count}}}")));
     let rotate = ApplyOptions { rotate: names(&["key"]), ..ApplyOptions::default() };

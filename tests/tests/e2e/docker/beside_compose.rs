@@ -126,6 +126,7 @@ fn a_project_begun_under_compose_keeps_its_data_and_survives_a_failed_takeover()
     compose(&sandbox, "up -d").ok();
     shell(&sandbox, "db-1", "echo one >/named/x; echo two >/anonymous/x").ok();
     let theirs = inspect(&sandbox, "db-1");
+    sandbox.run("status").ok().stdout_has("no recorded revision");
     sandbox.run("plan").ok().stdout_has("db").stdout_has("replace");
 
     sandbox.edit("compose.yaml", r#""true""#, r#""false""#);
