@@ -464,6 +464,7 @@ impl Driver {
         self.has_touched = true;
         self.is_fresh = false;
         let mut refusals = self.prepare(&launches).await;
+        let checkpoint = self.world.checkpoint(launches.iter().map(|(name, _)| name));
         let mut must_be_stored = vec![];
         for (name, step) in &launches {
             if !refusals.contains_key(name) && self.world.begin(name, step, now) {
@@ -473,6 +474,7 @@ impl Driver {
         if !must_be_stored.is_empty()
             && let Err(error) = self.save().await
         {
+            self.world.retract(checkpoint, must_be_stored.iter().copied());
             refusals.extend(must_be_stored.into_iter().map(|name| (name.clone(), error.clone())));
         }
         for (name, step) in launches {

@@ -75,7 +75,7 @@ impl Looks {
         self.full_at = Instant::now();
     }
 
-    pub fn is_full_due(&self) -> bool {
+    fn is_full_due(&self) -> bool {
         self.full_at <= Instant::now()
     }
 

@@ -8,7 +8,7 @@ use super::pin::{self, Depth, Pinning};
 use super::{ApplyOptions, Deployment, Project, change, open, rotation, validate};
 use crate::config::{self, Resolved, Scale};
 use crate::drive::driver::Driver;
-use crate::model::{Dependency, Map, Service, Stack};
+use crate::model::{Map, Stack};
 use crate::plan::edit::{self, Deploy};
 use crate::plan::preview::Preview;
 use crate::plan::report::{Applied, Plan};
@@ -89,12 +89,13 @@ async fn without_lost_targets(
     };
     let mut covered = project.covered_by(options);
     let Some(outage) = covered.iter().find_map(lost_target).cloned() else { return Ok(None) };
+    let dependants = order::dependants(services);
     let held_back = order::closure(covered.iter().filter(|name| lost_target(name).is_some()).cloned(), |name| {
-        let requires = |service: &Service| service.depends_on.get(name).is_some_and(Dependency::is_required);
-        let dependants = services.iter().filter(|(_, service)| requires(service)).map(|(other, _)| other);
         // Their new versions may need its migration as much as a dependant's.
         let stopped = services.get(name).into_iter().flat_map(|it| &it.octocompose.init).flat_map(|step| &step.stops);
-        Vec::from_iter(dependants.chain(stopped).filter(|other| covered.contains(*other)).cloned())
+        Vec::from_iter(
+            dependants.get(name).into_iter().flatten().chain(stopped).filter(|other| covered.contains(*other)).cloned(),
+        )
     });
     covered.retain(|name| !held_back.contains(name));
     // These are about the services that were named, and about all users of a secret or none.

@@ -77,6 +77,12 @@ pub(super) async fn rehearse(driver: &mut Driver, outsiders: Option<&Outsiders>)
     let starting: Vec<&Entry> = starting.iter().map(AsRef::as_ref).collect();
     let mut warnings = preflight::admit(&mut driver.world, before, &starting, outsiders)?;
     warnings.extend(preview.missed_backups(&driver.world)?);
+    let world = &driver.world;
+    // What only goes on with an earlier command's goal has no way round a refusal.
+    let sets_goal = !world.unsaved.is_empty();
+    if sets_goal && !world.orders.force && !rotations::keepers_per_replica(world).is_empty() {
+        rotations::refuse_absent_replicas(world, &driver.site.repository.kept_revisions(before).await)?;
+    }
     if let Some(outsiders) = outsiders {
         rotations::refuse_untold(&driver.world, &starting, outsiders)?;
         volume_names::refuse_inherited_data(&driver.site, &starting, &driver.world, before).await?;

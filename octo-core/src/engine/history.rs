@@ -99,7 +99,7 @@ async fn stage(
         origins: None,
     };
     if options.force {
-        edit::void_since(&mut world.state, number);
+        edit::void_since(&mut world.state, &scope, number);
     }
     edit::deploy(world, request, now);
     Ok((number, notes))

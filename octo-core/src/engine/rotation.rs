@@ -1,18 +1,14 @@
 //! Which rotations are safe, and which services they are about.
 
-use std::sync::Arc;
-
 use super::{ApplyOptions, Project, pin};
 use crate::model::{Moment, Mount, MountKind, Service};
 use crate::operator::target::anonymous_data;
-use crate::revision::entry::Entry;
 use crate::state::DeploymentState;
 use crate::{Error, Result};
 
 /// A database keeps the password that it was first given, so a new one would lock its clients out.
 pub(crate) async fn check_rotation(project: &Project, state: &DeploymentState, options: &ApplyOptions) -> Result<()> {
     for secret in options.rotate.iter().filter(|_| !options.force_rotate) {
-        refuse_absent_replicas(project, secret, state).await?;
         if project.secret_source(secret)?.generate.is_some()
             && let Some(name) = keeper_of(project, secret, state).await?
         {
@@ -25,33 +21,6 @@ pub(crate) async fn check_rotation(project: &Project, state: &DeploymentState, o
             let hint = format!(
                 "{remedy}; or add --force if it takes a new value when it starts, or if you will tell it yourself"
             );
-            return Err(Error::usage(message).with_hint(hint));
-        }
-    }
-    Ok(())
-}
-
-/// `rotate` actions reach only the replicas that there are. One that was scaled away would return with the old value.
-async fn refuse_absent_replicas(project: &Project, secret: &str, state: &DeploymentState) -> Result<()> {
-    let site = project.deployment.site();
-    let revisions = site.repository.kept_revisions(state).await;
-    let Some(last) = revisions.iter().find(|revision| Some(revision.number) == state.last_revision()) else {
-        return Ok(());
-    };
-    let is_told = |entry: &&Arc<Entry>| entry.actions_on(Moment::Rotate).next().is_some();
-    for entry in last.entries.values().filter(is_told) {
-        let Some(value) = entry.secrets.get(secret) else { continue };
-        let Some((key, _)) = entry.volumes.iter().find(|(_, volume)| volume.octocompose.per_replica) else { continue };
-        let versions = revisions.iter().filter_map(|revision| revision.entries.get(&entry.name));
-        let with_value = versions.filter(|version| version.secrets.get(secret) == Some(value));
-        let most = with_value.map(|version| version.replicas()).max().unwrap_or_default();
-        if most > entry.replicas() && site.existing_data().await?.contains(key) {
-            let name = &entry.name;
-            let message = format!(
-                "{name} has had {most} replicas, and the volumes of those that are gone may hold the old value of `{secret}`"
-            );
-            let hint =
-                format!("run `octoctl scale {name}={most}` first; or add --force if they won't return with that data");
             return Err(Error::usage(message).with_hint(hint));
         }
     }

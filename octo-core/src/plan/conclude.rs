@@ -92,7 +92,8 @@ pub(crate) fn commit(world: &mut World, agenda: &Agenda) {
     let is_whole = accepted.len() == revision.entries.len();
     for name in accepted {
         world.state.goal.service_mut(name).proven = Some(revision.number);
-        if !world.state.goal.is_removed(name) {
+        // A version of which nothing runs hasn't touched the data.
+        if !world.state.goal.is_removed(name) && revision.entries[name].replicas() > 0 {
             world.state.receipts_mut(name).good_in = Some(revision.number);
         }
     }
@@ -187,7 +188,9 @@ pub(crate) fn give_up(world: &mut World, agenda: &Agenda, culprit: &str, message
 /// An irreversible step that going back would pass. Whose step it is doesn't matter, as services share their data.
 fn bar<'a>(world: &'a World, change: &Change) -> Option<&'a Migration> {
     let state = &world.state;
-    let returning = change.services.iter().filter(|name| !world.is_proven(name));
+    // After a forced rollback even a proven version has steps to run, which its way back would only repeat.
+    let has_steps_due = |name: &str| world.entry(name).is_some_and(|it| state.receipts(name).due_init(it).is_some());
+    let returning = change.services.iter().filter(|name| !world.is_proven(name) || has_steps_due(name));
     let oldest = returning.map(|name| state.goal.service(name).proven.or(state.last_good()).unwrap_or(0)).min()?;
     state.irreversible_after(oldest).map(|(_, step)| step).next()
 }

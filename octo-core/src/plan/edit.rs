@@ -120,6 +120,8 @@ fn prune_history(state: &mut DeploymentState, latest: &Revision) {
     let limit = latest.stack.octoctl.engine.history.unwrap_or(HISTORY).max(1);
     let mut needed: BTreeSet<u32> = state.goal.services.values().filter_map(|service| service.proven).collect();
     needed.extend(state.last_good());
+    // A service that is down or has no replicas is backed up as the version that last had its data.
+    needed.extend(latest.entries.keys().filter_map(|name| state.receipts(name).good_in));
     needed.extend(state.goal.way_back.as_ref().map(|way| way.to));
     // Going back to any of those must still know of these.
     let oldest_needed = needed.first().copied().unwrap_or(latest.number);
@@ -249,7 +251,8 @@ fn drawn_in(world: &World, services: &BTreeSet<String>) -> Vec<String> {
     let running = services.iter().filter_map(|name| world.state.receipts(name).running.as_ref());
     let sharing = entries().filter(|entry| entry.service.network_owner().is_some_and(|owner| services.contains(owner)));
     let all = stopped.chain(running.flat_map(|running| &running.stops)).chain(sharing.map(|entry| &entry.name));
-    all.filter(|name| world.snapshot.has_members(name)).cloned().collect()
+    // On a target that doesn't answer it may run unseen.
+    all.filter(|name| world.snapshot.has_members(name) || world.lost_target(name).is_some()).cloned().collect()
 }
 
 /// Marks the running dependants with `restart: true` of each service that starts anew.
@@ -348,8 +351,7 @@ pub(crate) fn restore(world: &mut World) -> Vec<(String, String)> {
     let mut services = unfinished.as_ref().map(|change| change.services.clone()).unwrap_or_default();
     // A migration that has failed is not for a boot to try again. One that was interrupted is.
     let has_failed = |world: &World, entry: &Entry| {
-        let is_incomplete =
-            entry.is_job() && entry.replicas() > 0 && !world.state.receipts(&entry.name).has_completed(entry);
+        let is_incomplete = world.state.receipts(&entry.name).is_job_due(entry);
         let is_interrupted = unfinished.as_ref().is_some_and(|change| change.services.contains(&entry.name));
         !is_interrupted && (is_incomplete || is_uninitialised(world, entry))
     };
@@ -365,6 +367,7 @@ pub(crate) fn restore(world: &mut World) -> Vec<(String, String)> {
             None => _ = services.insert(name.clone()),
         }
     }
+    world.orders.is_boot = true;
     match unfinished {
         Some(change) => begin(world, Change { services, ..change }),
         None => begin_restart(world, services),
@@ -396,9 +399,15 @@ pub(crate) fn forget_all(state: &mut DeploymentState) {
     state.receipts.values_mut().for_each(Receipts::forget_units);
 }
 
-/// `services` lose their data, so the steps that filled it are due again.
+/// `services` lose their data, so the steps that filled it are due again: their own, and those of all that require them.
 pub(crate) fn forget_data(state: &mut DeploymentState, services: &BTreeSet<String>, last: Option<&Revision>) {
-    state.applied.values_mut().for_each(|applied| applied.retain(|name| !services.contains(name)));
+    let entries = last.iter().flat_map(|revision| &revision.entries);
+    let dependants = order::dependants(entries.map(|(name, entry)| (name, &entry.service)));
+    let fillers = order::closure(services.iter().cloned(), |name| dependants.get(name).cloned().unwrap_or_default());
+    state.applied.values_mut().for_each(|applied| applied.retain(|name| !fillers.contains(name)));
+    for name in &fillers {
+        state.receipts.entry(name.clone()).and_modify(|receipts| receipts.versions.clear());
+    }
     for name in services {
         // A consumer's joins describe its provider's data, and not its own.
         state.receipts.entry(name.clone()).and_modify(|receipts| {
@@ -440,7 +449,11 @@ pub(crate) fn resume(world: &mut World) {
     }
 }
 
-/// The data is as it was in `revision`, so what later ones have done to it is due again.
-pub(crate) fn void_since(state: &mut DeploymentState, revision: u32) {
+/// The data of `services` is as it was in `revision`, so what later ones have done to it is due again.
+pub(crate) fn void_since(state: &mut DeploymentState, services: &BTreeSet<String>, revision: u32) {
     state.applied.retain(|other, _| *other <= revision);
+    // Going back keeps the receipt of the version that it goes to, which may have got its steps only later.
+    for (_, receipts) in state.receipts.iter_mut().filter(|(name, _)| services.contains(*name)) {
+        receipts.go_back(None, revision);
+    }
 }

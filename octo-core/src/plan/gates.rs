@@ -58,10 +58,8 @@ fn await_dependencies(planner: &mut Planner<'_>, entry: &Entry) -> Flow {
         }
         let dependency = &entry.service.depends_on[other];
         let condition = dependency.condition.unwrap_or_default();
-        let is_unfinished_job = || {
-            let job = planner.world.entry(other).filter(|job| job.is_job() && job.replicas() > 0);
-            job.is_some_and(|job| !planner.world.state.receipts(other).has_completed(job))
-        };
+        let is_unfinished_job =
+            || planner.world.entry(other).is_some_and(|it| planner.world.state.receipts(other).is_job_due(it));
         let is_met = match planner.stage_of(other) {
             Stage::Started if condition == Condition::Started => true,
             Stage::Pending | Stage::Unblocked | Stage::Started => return planner.wait(Wait::Dependency(other.clone())),

@@ -18,7 +18,7 @@ use crate::operator::{Health, Instance, Role, State, Unit};
 use crate::revision::Revision;
 use crate::revision::diff::Comparison;
 use crate::revision::entry::Entry;
-use crate::state::goal::ChangeKind;
+use crate::state::history::Outcome;
 use crate::{Error, Result, Timestamp};
 
 /// What a driver would do.
@@ -74,9 +74,9 @@ impl Preview {
     }
 
     /// What runs before the goal is stored, so that its failure changes nothing: `validate` steps, then the old
-    /// versions' `before-upgrade` actions. Only a change to what the files say has any.
+    /// versions' `before-upgrade` actions.
     pub fn checks<'a>(&self, world: &'a World) -> Vec<Precheck<'a>> {
-        if world.change().is_none_or(|change| change.kind != ChangeKind::Update) {
+        if !world.has_prechecks() {
             return vec![];
         }
         let starting = self.starting(world);
@@ -111,37 +111,53 @@ impl Preview {
             if entry.hash(0) == new.hash(0) || (world.proven(&new.name).is_none() && as_before() == **entry) {
                 continue;
             }
-            // Once the update has begun, a backup would no longer be of the old version's data. But a version that was
-            // left paused may have served for long, so the next irreversible step needs one all the same.
-            let is_from_before = |seen: &Seen| !seen.is_of(new) && (seen.unit.has_ended() || is_irreversible);
-            let is_untouched = world.snapshot.members(&new.name).all(|seen| seen.is_of(entry) || is_from_before(seen));
-            if is_untouched && entry.replicas() > 0 && !has_migrated_since(world, revision.number, &new.name) {
-                backups.extend(entry.actions_on(Moment::BeforeUpgrade).map(|action| Backup {
-                    revision,
-                    entry,
-                    action,
-                }));
+            let members = || world.snapshot.members(&new.name);
+            if members().any(|seen| seen.is_of(new)) || has_migrated_since(world, revision.number, &new.name) {
+                continue;
             }
+            let (revision, entry) = match members().find(|seen| !seen.is_of(entry) && !seen.unit.has_ended()) {
+                None => (revision, entry),
+                // Another backup would take the place of the good version's. But a version that was left paused may
+                // have served for long, so an irreversible step needs one all the same. Force is for when it is broken.
+                Some(paused) => match world.owner(paused).filter(|_| is_irreversible && !world.orders.force) {
+                    Some(version) => version,
+                    None => continue,
+                },
+            };
+            let actions = entry.actions_on(Moment::BeforeUpgrade).filter(|_| entry.replicas() > 0);
+            backups.extend(actions.map(|action| Backup { revision, entry, action }));
         }
         backups
     }
 
-    /// A warning for each `before-upgrade` action that can't run. Before an irreversible step that is an error.
+    /// A warning for each `before-upgrade` action that can't run. Before an irreversible step that is an error, as is
+    /// one that would run in the middle of a migration.
     pub fn missed_backups(&self, world: &World) -> Result<Vec<Error>> {
-        if world.change().is_none_or(|change| change.kind != ChangeKind::Update) {
+        if !world.has_prechecks() {
             return Ok(vec![]);
         }
-        let missed = self.backups(world).into_iter().filter(|backup| !backup.can_run(world));
-        let missed = missed.map(|Backup { entry, action, .. }| {
+        let (runnable, missed): (Vec<_>, Vec<_>) = self.backups(world).into_iter().partition(|it| it.can_run(world));
+        if let Some((backup, step)) = runnable.first().zip(world.snapshot.units().find(|seen| seen.is_running_step())) {
+            let migrating = &step.unit.identity.service;
+            let message = format!(
+                "{} can't be backed up while a step of {migrating} from an earlier command runs",
+                backup.entry.name
+            );
+            let hint = format!("run this again when it has ended, or end it with `octoctl stop --force {migrating}`");
+            return Err(Error::failed(message).with_hint(hint));
+        }
+        let complaint = |Backup { entry, action, .. }: &Backup| {
             Error::failed(format!("{} doesn't run, so its `before-upgrade` action {action} doesn't either", entry.name))
-        });
-        let missed = Vec::from_iter(missed);
-        match missed.first().filter(|_| !world.orders.force && self.is_irreversible(world)) {
-            Some(error) => Err(error.clone().with_hint(
+        };
+        // A revision lists the services that it changes only once their actions have run, so this one is being resumed.
+        let summary = world.state.goal.revision.and_then(|number| world.state.summary(number));
+        let lacks_one = |backup: &&Backup| summary.is_none_or(|summary| !summary.changed.contains(&backup.entry.name));
+        match missed.iter().find(lacks_one).filter(|_| !world.orders.force && self.is_irreversible(world)) {
+            Some(backup) => Err(complaint(backup).with_hint(
                 "the update has an irreversible step: start the old version first, with `octoctl restart` or from its \
                  files; or go without, with `octoctl start --force`",
             )),
-            None => Ok(missed),
+            None => Ok(missed.iter().map(complaint).collect()),
         }
     }
 
@@ -159,6 +175,9 @@ impl Preview {
             let mut planned =
                 PlannedService { name: name.clone(), action, reason: reason.clone(), ..Default::default() };
             planned.cause = reason.as_ref().map_or_else(|| why_kept(world, name), Reason::to_string);
+            if *reason == Some(Reason::Moved) && entry.is_some_and(|entry| !entry.volumes.is_empty()) {
+                planned.cause += ", and its data stays behind";
+            }
             planned.operations = operations.remove(name).unwrap_or_default();
             planned.operations.extend(steps.iter().filter_map(|step| step.operation(revision, name)));
             let first = planned.operations.iter().filter(|operation| runs_first(operation.kind));
@@ -195,7 +214,7 @@ fn has_migrated_since(world: &World, revision: u32, name: &String) -> bool {
     let begun = world.state.receipts.values().filter_map(|receipts| receipts.versions.last());
     let mut attempts =
         begun.filter(|version| version.revision > revision).filter_map(|it| world.state.summary(it.revision));
-    attempts.any(|summary| summary.changed.contains(name))
+    attempts.any(|summary| summary.outcome != Outcome::Good && summary.changed.contains(name))
 }
 
 fn runs_first(kind: OperationKind) -> bool {

@@ -1,5 +1,6 @@
 //! Tells a service the new value of a secret, before anything that uses it is replaced if that can be done.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use super::planner::{Flow, GO_ON, Planner};
@@ -11,8 +12,10 @@ use super::world::{World, later};
 use super::writers::Outsiders;
 use crate::event::Wait;
 use crate::operator::{Health, State};
+use crate::revision::Revision;
 use crate::revision::entry::Entry;
 use crate::revision::health::HealthCheck;
+use crate::state::receipts::Rotation;
 use crate::{Error, Result};
 
 /// How long a service that has just started may refuse, unless its checks allow more.
@@ -82,6 +85,37 @@ pub(crate) fn refuse_untold(world: &World, starting: &[&Entry], outsiders: &Outs
                     format!("{} would get a new value of `{secret}`, of which {keeper} hasn't been told", user.name);
                 return Err(Error::usage(message).with_hint(format!("run `octoctl start {keeper} {}`", user.name)));
             }
+        }
+    }
+    Ok(())
+}
+
+/// The services of the change that must be told of a secret, and whose replicas each have a volume of their own.
+pub(crate) fn keepers_per_replica(world: &World) -> Vec<(&Entry, Rotation)> {
+    let entries = world.wanted().into_iter().flat_map(|revision| revision.entries.values());
+    let has_own_data = |entry: &Entry| entry.volumes.values().any(|volume| volume.octocompose.per_replica);
+    let keepers = entries.map(AsRef::as_ref).filter(|entry| has_own_data(entry) && world.is_changing(&entry.name));
+    keepers
+        .flat_map(|it| world.state.receipts(&it.name).due_rotations(it).map(move |rotation| (it, rotation)))
+        .collect()
+}
+
+/// `rotate` actions reach only the replicas that there are. One that was scaled away would return with the old value.
+pub(crate) fn refuse_absent_replicas(world: &World, history: &[Arc<Revision>]) -> Result<()> {
+    for (keeper, Rotation { secret, old, .. }) in keepers_per_replica(world) {
+        let name = &keeper.name;
+        let versions = history.iter().filter_map(|revision| revision.entries.get(name));
+        let with_old_value = versions.filter(|version| version.secrets.get(&secret) == Some(&old));
+        let most = with_old_value.map(|version| version.replicas()).max().unwrap_or_default();
+        let told =
+            if can_run_now(world, name) { world.snapshot.running(name).len() } else { keeper.replicas() as usize };
+        if told < most as usize {
+            let message = format!(
+                "{name} has had {most} replicas, and the volumes of those that are gone may hold the old value of `{secret}`"
+            );
+            return Err(Error::usage(message).with_hint(format!(
+                "run `octoctl scale {name}={most}` before the value changes; or add --force if they won't return with that data"
+            )));
         }
     }
     Ok(())

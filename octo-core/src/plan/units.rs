@@ -97,7 +97,7 @@ impl<'a> Units<'a> {
 
     /// How many instances a slot's unit should have.
     pub fn instances(&self) -> u32 {
-        if self.target.has_workloads() { self.entry.replicas() } else { 1 }
+        instances(self.entry, self.target)
     }
 
     /// Whether the wanted version takes the place of one that ran.
@@ -182,6 +182,10 @@ impl<'a> Units<'a> {
     }
 }
 
+fn instances(entry: &Entry, target: &Target) -> u32 {
+    if target.has_workloads() { entry.replicas() } else { 1 }
+}
+
 fn why_replaced(planner: &Planner<'_>, entry: &Entry, old: &Seen) -> Reason {
     match planner.world.proven(planner.name) {
         _ if old.unit.foreign => Reason::Foreign,
@@ -208,8 +212,7 @@ fn need(planner: &mut Planner<'_>, entry: &Entry, target: &Target, slot: &Slot<'
     if planner.progress.repairs.policy.get(&name) == Some(&PolicyRestarts::GivenUp) {
         planner.progress.repairs.policy.remove(&name);
     }
-    let instances = if target.has_workloads() { entry.replicas() } else { 1 };
-    let was_applied = trial.is_some_and(|trial| trial.is_own_start && trial.instances == instances);
+    let was_applied = trial.is_some_and(|trial| trial.is_own_start && trial.instances == instances(entry, target));
     // A backend that doesn't take what it is given would otherwise get it for ever.
     if was_applied {
         return None;

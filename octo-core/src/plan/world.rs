@@ -14,7 +14,7 @@ use crate::revision::Revision;
 use crate::revision::entry::Entry;
 use crate::state::DeploymentState;
 use crate::state::front::Routing;
-use crate::state::goal::{Change, RestartCause};
+use crate::state::goal::{Change, ChangeKind, RestartCause};
 use crate::state::history::Migration;
 use crate::state::receipts::{KnownSecret, Receipts, RunningStep, VersionReceipt};
 use crate::{Aftermath, Error, ErrorKind, Timestamp};
@@ -47,6 +47,15 @@ pub(crate) struct Orders {
     pub force: bool,
     /// Give no grace period.
     pub kill: bool,
+    /// It is the start after a boot, which no check may refuse.
+    pub is_boot: bool,
+}
+
+/// The receipts from before some steps began.
+pub(crate) struct Checkpoint {
+    receipts: Map<Receipts>,
+    /// How many migrations the wanted revision had begun.
+    migrations: usize,
 }
 
 /// How far a driver may go towards the goal.
@@ -136,6 +145,11 @@ impl World {
         self.state.goal.change().filter(|_| matches!(self.orders.authority, Authority::Repair | Authority::Change))
     }
 
+    /// Whether the change is a command's to what the files say. Only that has `validate` steps and backups.
+    pub fn has_prechecks(&self) -> bool {
+        self.change().is_some_and(|change| change.kind == ChangeKind::Update) && !self.orders.is_boot
+    }
+
     pub fn is_changing(&self, name: &str) -> bool {
         self.change().is_some_and(|change| change.services.contains(name))
     }
@@ -175,6 +189,23 @@ impl World {
         let entry = self.entry(name)?.clone();
         let revision = self.state.goal.revision?;
         Some(self.state.receipts_mut(name).version_mut(&entry, revision))
+    }
+
+    pub fn checkpoint<'a>(&self, services: impl IntoIterator<Item = &'a String>) -> Checkpoint {
+        let summary = self.state.goal.revision.and_then(|number| self.state.summary(number));
+        Checkpoint {
+            receipts: services.into_iter().map(|name| (name.clone(), self.state.receipts(name).clone())).collect(),
+            migrations: summary.map_or(0, |summary| summary.migrations.len()),
+        }
+    }
+
+    /// Takes back what [`World::begin`] has noted for `services`, whose steps don't run after all. They must include
+    /// all that have begun an `init` step since the checkpoint.
+    pub fn retract<'a>(&mut self, mut checkpoint: Checkpoint, services: impl IntoIterator<Item = &'a String>) {
+        self.state.receipts.extend(services.into_iter().filter_map(|name| checkpoint.receipts.remove_entry(name)));
+        if let Some(summary) = self.state.goal.revision.and_then(|number| self.state.summary_mut(number)) {
+            summary.migrations.truncate(checkpoint.migrations);
+        }
     }
 
     /// Notes that `step` begins. Tells whether the state must be stored first, for a kill during it to be survived.

@@ -30,6 +30,17 @@ pub(crate) fn start_order<'a>(services: impl IntoIterator<Item = (&'a String, &'
     order
 }
 
+/// For each service, those of `services` that require it.
+pub(crate) fn dependants<'a>(services: impl IntoIterator<Item = (&'a String, &'a Service)>) -> Map<Vec<String>> {
+    let mut dependants: Map<Vec<String>> = Map::new();
+    for (name, service) in services {
+        for (other, _) in service.depends_on.iter().filter(|(_, dependency)| dependency.is_required()) {
+            dependants.entry(other.clone()).or_default().push(name.clone());
+        }
+    }
+    dependants
+}
+
 /// `roots`, and all that `next` leads to from them.
 pub(crate) fn closure<I: IntoIterator<Item = String>>(
     roots: impl IntoIterator<Item = String>,

@@ -113,6 +113,11 @@ impl Receipts {
         self.version(job).is_some_and(|version| version.completed)
     }
 
+    /// Whether this version is a job that has yet to complete.
+    pub fn is_job_due(&self, entry: &Entry) -> bool {
+        entry.is_job() && entry.replicas() > 0 && !self.has_completed(entry)
+    }
+
     /// The first requirement whose `joined` steps haven't run as they are now, with its provider.
     pub fn due_join<'a>(&self, entry: &'a Entry) -> Option<(&'a String, &'a str)> {
         let mut joins = entry.joins().filter(|_| entry.replicas() > 0);

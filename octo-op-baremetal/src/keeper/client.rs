@@ -12,7 +12,7 @@ use std::time::{Duration, Instant, SystemTime};
 use nix::sys::socket::{ControlMessage, MsgFlags, sendmsg};
 use nix::unistd::geteuid;
 use octo_core::operator::Unit;
-use octo_core::{Error, Result, files};
+use octo_core::{Backoff, Error, Result, files};
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader, Interest};
 use tokio::net::UnixStream;
 use tokio::sync::{Mutex, Notify, mpsc, oneshot};
@@ -201,7 +201,9 @@ impl Client {
     }
 
     async fn connect_or_launch(&self) -> Result<UnixStream> {
-        let (began, mut pause) = (Instant::now(), Duration::ZERO);
+        let began = Instant::now();
+        let mut pauses = Backoff::new(Duration::from_millis(1), Duration::from_millis(200));
+        let mut pause = Duration::ZERO;
         loop {
             if let Some(stream) = self.connect().await? {
                 return Ok(stream);
@@ -212,7 +214,7 @@ impl Client {
             if !pause.is_zero() {
                 tokio::time::sleep(pause).await;
             }
-            pause = (pause * 2).clamp(Duration::from_millis(1), Duration::from_millis(200));
+            pause = pauses.next_wait();
             files::create_private_dir(self.dir())?;
             // A keeper runs what its folder says, with the powers of whoever started it.
             if self.dir().metadata().is_ok_and(|found| found.uid() != geteuid().as_raw()) {

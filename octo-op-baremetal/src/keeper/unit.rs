@@ -9,6 +9,7 @@ use std::time::{Duration, Instant};
 use nix::libc::O_NONBLOCK;
 use nix::sys::signal::Signal;
 use nix::sys::stat::Mode;
+use octo_core::Backoff;
 use octo_core::operator::State;
 use octo_core::{Error, Result, Timestamp};
 
@@ -47,7 +48,7 @@ struct Sweep {
     kill_at: Instant,
     /// When to look again. A process that isn't our child ends without a word.
     look_at: Instant,
-    pause: Duration,
+    pauses: Backoff,
 }
 
 pub struct Unit {
@@ -274,7 +275,8 @@ impl Unit {
     fn begin_sweep(&mut self, session: Option<i32>, signal: Option<Signal>) {
         let now = Instant::now();
         let kill_at = if signal.is_some() { now + self.recipe.grace } else { now };
-        self.sweep = Some(Sweep { session, signal, kill_at, look_at: now, pause: Duration::from_millis(1) });
+        let pauses = Backoff::new(Duration::from_millis(1), Duration::from_millis(100));
+        self.sweep = Some(Sweep { session, signal, kill_at, look_at: now, pauses });
     }
 
     pub fn is_sweep_due(&self) -> bool {
@@ -295,7 +297,7 @@ impl Unit {
             return;
         }
         if has_members {
-            (sweep.look_at, sweep.pause) = (now + sweep.pause, (sweep.pause * 2).min(Duration::from_millis(100)));
+            sweep.look_at = now + sweep.pauses.next_wait();
             return;
         }
         (self.sweep, self.is_clear) = (None, true);
@@ -336,7 +338,7 @@ impl Unit {
 /// The least time between two starts, after this many quick endings in a row.
 fn spacing(failures: u32) -> Duration {
     match failures.checked_sub(2) {
-        Some(earlier) => octo_core::Backoff::new(Duration::from_millis(100), LONGEST_BACKOFF).after(earlier),
+        Some(earlier) => Backoff::new(Duration::from_millis(100), LONGEST_BACKOFF).after(earlier),
         None => Duration::ZERO,
     }
 }

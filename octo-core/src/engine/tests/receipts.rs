@@ -225,4 +225,110 @@ async fn a_rotation_is_refused_while_a_replica_with_its_own_data_is_scaled_away(
     rig.start(&text(3)).await;
     rig.try_start(&rotate).await.unwrap();
     assert_eq!(log(&rig).len(), 3);
+    rig.start(&text(1)).await;
+    let refusal = rig.deployment().await.rollback(Some(1), &ApplyOptions::default()).await.unwrap_err();
+    assert!(refusal.hint().unwrap().contains("scale db=3"), "{refusal:?}");
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_irreversible_update_that_was_killed_after_its_backup_is_finished_by_a_boot_or_a_start() {
+    for is_boot in [true, false] {
+        let rig = Rig::new(Granularity::Replica);
+        let backup = format!("actions: {{backup: {{command: {}, on: [before-upgrade]}}}}", signs("true"));
+        rig.start(&stack(&format!("web: {{<<: *quick, {}, octocompose: {{{backup}}}}}", variable("backup")))).await;
+        let update = stack(&format!("web: {{{}}}", migrating("step", "true", "irreversible: true, stops: [web]")));
+        rig.write(&update);
+        rig.kill_after(2, rig.try_start(&ApplyOptions::default())).await;
+        if is_boot {
+            reboot(&rig).await;
+        } else {
+            rig.stop(&["web"]).await;
+            rig.start(&update).await;
+        }
+        assert_eq!([log(&rig), rig.versions("web")], [vec!["backup", "step"], vec!["step"]]);
+        assert_eq!(rig.backend.running("other").len(), 1);
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn what_filled_a_deleted_volume_from_another_service_runs_again() {
+    let rig = Rig::new(Granularity::Replica);
+    let db = "db: {<<: *quick, environment: {DATA: '{{.service.volumes.data}}'}, volumes: ['data:/data']}";
+    let seed = format!("seed: {{image: app, {}, command: {}, depends_on: [db]}}", variable("job"), signs("true"));
+    let needs = "depends_on: {seed: {condition: service_completed_successfully}}";
+    let services = stack(&format!("{db}, {seed}, web: {{{}, {needs}}}", migrating("step", "true", "")));
+    let text = format!("volumes: {{data: }}\n{services}");
+    rig.start(&text).await;
+    let options = DownOptions { services: names(&["db"]), volumes: true, ..DownOptions::default() };
+    rig.deployment().await.take_down(&options).await.unwrap();
+    rig.start(&text).await;
+    assert_eq!(log(&rig), ["job", "step", "job", "step"]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_irreversible_step_of_a_proven_version_that_fails_is_not_repeated_by_the_way_back() {
+    let rig = Rig::new(Granularity::Replica);
+    let update =
+        stack(&format!("web: {{{}}}", migrating("step", "test ! -e /ran && touch /ran", "irreversible: true")));
+    rig.start(&stack("web: *quick")).await;
+    rig.start(&update).await;
+    rig.kill_after(1, rig.rollback(true)).await;
+    assert!(rig.fail_to_start(&update).await.hint().unwrap().contains("irreversible"));
+    assert_eq!(log(&rig), ["step", "step"]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_forced_rollback_to_no_replicas_makes_the_step_of_that_very_version_due_again() {
+    let rig = Rig::new(Granularity::Replica);
+    let text = |count| stack(&format!("web: {{{}, scale: {count}}}", migrating("step", "true", "irreversible: true")));
+    rig.start(&text(0)).await;
+    rig.start(&text(1)).await;
+    rig.rollback(true).await.unwrap();
+    rig.start(&text(1)).await;
+    assert_eq!(log(&rig), ["step", "step"]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_step_whose_beginning_could_not_be_stored_bars_no_way_back() {
+    let rig = Rig::new(Granularity::Replica);
+    rig.start(&stack("web: {<<: *quick, environment: {V: old}}")).await;
+    let state = rig.deployment().await.dir().join("state");
+    let web = migrating("new", "true", "irreversible: true, stops: [web]");
+    let needs = "depends_on: {slow: {condition: service_completed_successfully}}";
+    let update = stack(&format!("slow: {{image: app, command: [sleep, '2']}}, web: {{{web}, {needs}}}"));
+    let break_store = async {
+        tokio::time::sleep(std::time::Duration::from_secs(1)).await;
+        std::fs::remove_file(&state).unwrap();
+        std::fs::create_dir_all(state.join("in the way")).unwrap();
+    };
+    let (error, ()) = tokio::join!(rig.fail_to_start(&update), break_store);
+    assert!(!format!("{error:?}").contains("irreversible"), "{error:?}");
+    assert_eq!([log(&rig), rig.versions("web")], [vec![], vec!["old"]]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn an_edit_to_a_service_with_no_replicas_costs_it_no_backup() {
+    let rig = Rig::new(Granularity::Replica);
+    let backup = format!("actions: {{backup: {{command: {}, on: [before-upgrade], in: unit}}}}", signs("true"));
+    rig.start(&stack(&format!("web: {{<<: *quick, {}, octocompose: {{{backup}}}}}", variable("backup")))).await;
+    for count in [0, 1] {
+        rig.start(&stack(&format!("web: {{{}, scale: {count}}}", migrating("step", "true", "irreversible: true"))))
+            .await;
+    }
+    assert_eq!(log(&rig), ["backup", "step"]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn no_backup_is_taken_in_the_middle_of_an_earlier_commands_migration() {
+    let rig = Rig::new(Granularity::Workload);
+    let backup = "octocompose: {actions: {backup: {command: ['true'], on: [before-upgrade]}}}";
+    rig.start(&stack(&format!("web: {{<<: *quick, {backup}}}"))).await;
+    let update = stack(&format!("web: {{{}}}", migrating("step", "sleep 30", "")));
+    rig.write(&update);
+    let options = ApplyOptions::default();
+    tokio::time::timeout(std::time::Duration::from_secs(5), rig.try_start(&options)).await.unwrap_err();
+    rig.rollback(false).await.unwrap();
+    assert!(rig.fail_to_start(&update).await.message().contains("can't be backed up while a step of web"));
+    tokio::time::sleep(std::time::Duration::from_secs(30)).await;
+    rig.start(&update).await;
 }

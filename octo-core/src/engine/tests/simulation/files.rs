@@ -97,7 +97,13 @@ impl Files {
             Flaw::None | Flaw::Unhealthy | Flaw::MigrationFails => sound,
         };
         let key = if matches!(service, "db" | "api") { ", KEY: '{{.secrets.key}}'" } else { "" };
-        format!("image: app, command: [sh, -c, '{script}'], environment: {{V: {}{key}}}", version.label())
+        let stops = if service == "api" { format!(", STOPS: '{}'", self.stops()) } else { String::new() };
+        format!("image: app, command: [sh, -c, '{script}'], environment: {{V: {}{key}{stops}}}", version.label())
+    }
+
+    /// The services that are down while `api` migrates.
+    fn stops(&self) -> &str {
+        if self.has_edge && self.starts_first { "worker, edge" } else { "worker" }
     }
 
     fn check(&self, service: &str) -> String {
@@ -129,7 +135,7 @@ services:
   mailer: {{{mailer}, volumes: [{mailer_cache}]}}
   api: {{{api_program}, {api_check}, volumes: ['schema:/schema'],
     depends_on: {{seed: {{condition: service_completed_successfully}}}},
-    octocompose: {{init: [{{tool: run, args: [sh, -c, 'sleep 0.3; {migration}'], stops: [worker], irreversible: {is_irreversible}}}]}}}}
+    octocompose: {{init: [{{tool: run, args: [sh, -c, 'sleep 0.3; {migration}'], stops: [{stops}], irreversible: {is_irreversible}}}]}}}}
   worker: {{{worker}, ports: ['{worker_port}:80'], volumes: [{worker_spool}], depends_on: {{db: {{condition: service_started, restart: true}}}}}}
   web: {{{web}, post_start: [{{command: [hook]}}], deploy: {{replicas: 3, update_config: {{order: {order}}}}},
     depends_on: {{api: {{condition: service_started}}, warm: {{condition: service_completed_successfully, required: false}}}}}}
@@ -141,6 +147,7 @@ services:
             warm = self.program("warm", "true"),
             api_program = serve("api"),
             api_check = self.check("api"),
+            stops = self.stops(),
             is_irreversible = api.is_irreversible,
             worker = serve("worker"),
             mailer = serve("mailer"),

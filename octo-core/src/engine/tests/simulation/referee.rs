@@ -122,7 +122,9 @@ impl Referee {
         let mut faults = vec![];
         let is_step_running = || self.near.running("api").iter().any(|other| other.identity.role == Role::Step);
         if unit.identity.role == Role::Step {
-            faults.extend((!self.running("worker").is_empty()).then_some("a migration began beside what it stops"));
+            let stops_edge = unit.service.environment["STOPS"].as_ref().is_some_and(|stops| stops.contains("edge"));
+            let is_beside = !self.running("worker").is_empty() || (stops_edge && !self.running("edge").is_empty());
+            faults.extend(is_beside.then_some("a migration began beside what it stops"));
         } else {
             let undone = self.books().undone_migrations.clone();
             let is_migrated =
