@@ -126,7 +126,9 @@ pub(crate) async fn run_rotation(runner: &Runner, entry: &Entry, env: &Map<Strin
     for name in Vec::from_iter(entry.actions_on(Moment::Rotate)) {
         let mut instances = vec![InstanceChoice::Any];
         if entry.service.octocompose.actions[name].needs_instance() {
-            let running = running_instances(runner, entry, None).await.map_err(|error| refusal(error, has_told))?;
+            let running = running_instances(runner, entry, None).await;
+            let about = |error: Error| error.context(format!("{}: the action `{name}`", entry.name));
+            let running = running.map_err(|error| refusal(about(error), has_told))?;
             instances = running.into_iter().map(InstanceChoice::This).collect();
         }
         for instance in instances {

@@ -33,7 +33,7 @@ pub(crate) async fn probe(
     let command = Command { timeout: Some(Span(check.timeout)), ..filling.command(&check.step.args, &Map::new())? };
     match tool::capture_exec(runner, entry, &instance, &command).await {
         Ok(output) if output.status == 0 => Ok(()),
-        Ok(output) => Err(Answer::read(&output).failure("healthcheck")),
+        Ok(output) => Err(Answer::read(&output).failure("healthcheck", &runner.site.masker)),
         Err(error) => Err(error.context("healthcheck")),
     }
 }

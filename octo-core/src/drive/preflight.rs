@@ -113,7 +113,11 @@ pub(super) async fn run_checks(transaction: &mut Transaction, wanted: &Runner, c
                 action::InstanceChoice::Any,
             )
             .await;
-            ran.map_err(|error| error.with_hint("nothing was changed"))?;
+            let hint = format!(
+                "nothing was changed; the action ran as revision {} has it, so apply a fix to it with no other edit to {}",
+                revision.number, entry.name
+            );
+            ran.map_err(|error| error.with_hint(hint))?;
         }
     }
     Ok(())

@@ -152,7 +152,7 @@ async fn run_hooks(Version { runner, entry }: &Version, hooks: &[Hook], unit: &U
             };
             let output = tool::capture_exec(runner, entry, &unit.refer_to(instance), &command).await?;
             if output.status != 0 {
-                return Err(Answer::read(&output).failure("the hook"));
+                return Err(Answer::read(&output).failure("the hook", &runner.site.masker));
             }
         }
     }

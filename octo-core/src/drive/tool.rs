@@ -17,6 +17,7 @@ use crate::plugin::{Tool, ToolCall, ToolOutput};
 use crate::revision::entry::Entry;
 use crate::revision::{RUN, VAULT};
 use crate::state::front::Routing;
+use crate::state::mask::Masker;
 use crate::{Error, Result, files, text};
 
 /// How many last lines of output an error shows.
@@ -76,7 +77,9 @@ impl Answer {
     }
 
     /// The error of a tool that didn't pass.
-    pub fn failure(&self, tool: &str) -> Error {
+    pub fn failure(&self, tool: &str, masker: &Masker) -> Error {
+        // Masked first, as what is left of a secret that was cut can't be recognised.
+        let shown = |line: &String| shorten(&masker.text(line));
         let said = self
             .messages
             .iter()
@@ -84,9 +87,9 @@ impl Answer {
             .find(|(serious, _)| *serious)
             .or(self.messages.last())
             .map(|(_, message)| message);
-        let last = self.log.iter().skip(self.log.len().saturating_sub(SHOWN_LINES)).map(|line| shorten(line));
+        let last = self.log.iter().skip(self.log.len().saturating_sub(SHOWN_LINES)).map(shown);
         let message = match said.or(self.log.first().filter(|_| self.log.len() == 1)) {
-            Some(said) => format!("{tool} failed with status {}: {}", self.status, shorten(said)),
+            Some(said) => format!("{tool} failed with status {}: {}", self.status, shown(said)),
             None => format!("{tool} failed with status {}", self.status),
         };
         Error::failed(message).with_details(last.filter(|_| said.is_some() || self.log.len() > 1))
@@ -115,7 +118,7 @@ pub(crate) struct Invocation<'a> {
 /// Runs a step. One that doesn't pass is an error.
 pub(crate) async fn pass(runner: &Runner, step: &Step, invocation: &Invocation<'_>) -> Result<Answer> {
     let answer = call(runner, step, invocation).await.map_err(|error| error.context(&step.tool))?;
-    if answer.status == 0 { Ok(answer) } else { Err(answer.failure(&step.tool)) }
+    if answer.status == 0 { Ok(answer) } else { Err(answer.failure(&step.tool, &runner.site.masker)) }
 }
 
 /// Shows what a step that passed had to say.
@@ -304,7 +307,9 @@ pub(crate) async fn notify(runner: &Runner, to: &Notify, event: &Event) -> Resul
             call.env.set("OCTO_PROJECT", &runner.site.project);
             call.env.set("OCTO_EVENT", body.to_string());
             let answer = plugins.run_tool(&call).await.map(|output| Answer::read(&output));
-            answer.and_then(|answer| if answer.status == 0 { Ok(()) } else { Err(answer.failure(tool)) })
+            answer.and_then(
+                |answer| if answer.status == 0 { Ok(()) } else { Err(answer.failure(tool, &runner.site.masker)) },
+            )
         }
         (None, None) => Ok(()),
     }
@@ -384,10 +389,19 @@ mod tests {
                 prop_assert!(!name.is_empty() && !name.contains('='));
                 prop_assert!([name, value].iter().all(|text| !text.contains('\0') && !deferred::has_reserved(text)));
             }
-            prop_assert!(!answer.failure("tool").report(false).contains('\x1b'));
+            prop_assert!(!answer.failure("tool", &Masker::default()).report(false).contains('\x1b'));
             Ok(())
         });
         fuzzed.unwrap();
+    }
+
+    #[test]
+    fn a_line_is_not_cut_inside_a_secret() {
+        let masker = Masker::default();
+        masker.hide(b"correct horse battery staple");
+        let stdout = format!("{} correct horse battery staple and more", "x".repeat(1985));
+        let answer = Answer::read(&ToolOutput { status: 1, stdout, stderr: String::new() });
+        assert!(!answer.failure("tool", &masker).message().contains("correct"));
     }
 
     #[test]
@@ -396,7 +410,7 @@ mod tests {
             ["{\"env\":".repeat(100_000), "é\n".repeat(300_000), json!({"message": "é ".repeat(300_000)}).to_string()]
         {
             let answer = Answer::read(&ToolOutput { status: 1, stdout, stderr: String::new() });
-            assert!(answer.failure("tool").report(false).len() < 8000);
+            assert!(answer.failure("tool", &Masker::default()).report(false).len() < 8000);
         }
     }
 }

@@ -185,6 +185,7 @@ async fn stage(
     if depth == Depth::Ensure {
         change::survey(driver).await?;
     }
+    change::notice_lost_volumes(driver, desired.selected.as_ref()).await?;
     let now = driver.now();
     let world = &mut driver.world;
     let claim = orphans::settle_orphans(project, &mut revision, &mut desired.selected, world.provenance(), options);

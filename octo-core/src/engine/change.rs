@@ -10,9 +10,9 @@ use crate::model::Map;
 use crate::operator::Role;
 use crate::plan::preview::Preview;
 use crate::plan::report::{Applied, Plan};
-use crate::plan::rotations;
 use crate::plan::world::{Authority, World};
 use crate::plan::writers::Outsiders;
+use crate::plan::{edit, rotations};
 use crate::revision::Revision;
 use crate::revision::entry::Entry;
 use crate::state::lock::Holder;
@@ -32,6 +32,46 @@ pub(super) async fn onlooker(deployment: &Deployment, authority: Authority) -> R
     origin::check_origin_in(deployment, driver.transaction.stored()).await?;
     survey(&mut driver).await?;
     Ok(driver)
+}
+
+/// Makes steps due again whose volume someone else has deleted. A unit holds its volumes, so only a service that has
+/// lost all its units can have lost one. `selected` is `None` for all services.
+pub(super) async fn notice_lost_volumes(driver: &mut Driver, selected: Option<&BTreeSet<String>>) -> Result<()> {
+    let mut emptied = BTreeSet::new();
+    for (key, missing) in missing_with_volumes(&driver.world, selected) {
+        let existing = driver.site.target(&key)?.volume_keys().await?;
+        for entry in missing {
+            let Entry { name, volumes, .. } = &*entry;
+            if let Some((key, _)) = volumes.iter().find(|(key, volume)| !volume.external && !existing.contains(*key)) {
+                let warning = Error::failed(format!("{name} is missing, and no data was found in its volume `{key}`"));
+                driver.site.reporter.warn(warning.with_hint("its steps, and those of its dependants, are due again"));
+                emptied.insert(name.clone());
+            }
+        }
+    }
+    if !emptied.is_empty() {
+        let last = driver.world.wanted().cloned();
+        edit::forget_steps(&mut driver.world.state, &emptied, last.as_deref());
+    }
+    Ok(())
+}
+
+/// By target, the proven versions of those of `selected` that have named volumes, and should have units but have none.
+fn missing_with_volumes(world: &World, selected: Option<&BTreeSet<String>>) -> Map<Vec<Arc<Entry>>> {
+    let is_missing = |name: &&String| {
+        let may_have_units = world.snapshot.has_members(name) || world.lost_target(name).is_some();
+        !may_have_units
+            && !world.state.goal.is_removed(name)
+            && selected.is_none_or(|selected| selected.contains(*name))
+    };
+    let mut missing: Map<Vec<_>> = Map::new();
+    for entry in world.state.goal.services.keys().filter(is_missing).filter_map(|name| world.proven(name)) {
+        let has_data = !entry.is_job() && entry.replicas() > 0 && !entry.volumes.is_empty();
+        if has_data && world.targets.contains_key(entry.target()) {
+            missing.entry(entry.target().to_owned()).or_default().push(entry.clone());
+        }
+    }
+    missing
 }
 
 /// Sets what `options` say about how a change goes. The edit that follows fills in its scope.

@@ -5,10 +5,12 @@ use std::collections::BTreeSet;
 use super::{ApplyOptions, Deployment, History, change, origin};
 use crate::drive::driver::Driver;
 use crate::drive::site::Site;
+use crate::model::Moment;
 use crate::plan::edit::{self, Deploy};
 use crate::plan::provenance::Provenance;
 use crate::plan::report::{Applied, Plan};
-use crate::plan::world::Authority;
+use crate::plan::rotations;
+use crate::plan::world::{Authority, World};
 use crate::revision::Revision;
 use crate::revision::diff::{Comparison, FieldChange};
 use crate::state::DeploymentState;
@@ -50,7 +52,7 @@ pub(super) async fn rollback(
     Ok(Applied { notes, ..change::carry_out(deployment, driver, None).await? })
 }
 
-/// Makes going back the driver's goal. Gives the revision that it goes to, and which migrations that doesn't undo.
+/// Makes going back the driver's goal. Gives the revision that it goes to, and what that doesn't undo.
 async fn stage(
     deployment: &Deployment,
     driver: &mut Driver,
@@ -85,10 +87,16 @@ async fn stage(
         return Err(Error::failed(message)
             .with_hint("restore the data first if the old version can't read it, then add --force"));
     }
-    let notes = stay_applied(later());
+    let mut notes = stay_applied(later());
     let scope = rollback_scope(deployment, &revision, world.provenance())?;
+    refuse_forgotten_target(world, &revision, &scope)?;
+    let mut copy = Revision::clone(&revision);
+    if let Some(present) = world.wanted() {
+        rotations::lend_actions(&world.state, present, &mut copy);
+        notes.extend(untold_secrets(present, &copy));
+    }
     let request = Deploy {
-        revision: Revision::clone(&revision),
+        revision: copy,
         cause: format!("rollback to {number}"),
         kind: ChangeKind::Rollback { to: number },
         services: revision.entries.keys().filter(|name| scope.contains(*name)).cloned().collect(),
@@ -103,6 +111,36 @@ async fn stage(
     }
     edit::deploy(world, request, now);
     Ok((number, notes))
+}
+
+fn refuse_forgotten_target(world: &World, revision: &Revision, scope: &BTreeSet<String>) -> Result<()> {
+    let mut entries = revision.entries.values().filter(|entry| scope.contains(&entry.name));
+    let Some(entry) = entries.find(|entry| !world.targets.contains_key(entry.target())) else { return Ok(()) };
+    let message = format!(
+        "revision {} has {} on the target `{}`, which this deployment no longer has",
+        revision.number,
+        entry.name,
+        entry.target()
+    );
+    Err(Error::usage(message).with_hint("put that target back into the files, or choose a later revision"))
+}
+
+/// A note for each secret that returns to an earlier value in a service that has data, and no action to be told by.
+fn untold_secrets(present: &Revision, earlier: &Revision) -> Vec<String> {
+    let keepers =
+        earlier.entries.values().filter(|it| !it.volumes.is_empty() && it.actions_on(Moment::Rotate).next().is_none());
+    let mut notes = vec![];
+    for entry in keepers {
+        let Some(now) = present.entries.get(&entry.name) else { continue };
+        for (key, _) in entry.secrets.iter().filter(|(key, value)| now.secrets.get(*key).is_some_and(|it| it != *value))
+        {
+            notes.push(format!(
+                "{} gets the earlier value of `{key}` again, and no `rotate` action tells its data of that",
+                entry.name
+            ));
+        }
+    }
+    notes
 }
 
 /// The last good revision before `current` that isn't what already runs.

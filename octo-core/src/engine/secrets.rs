@@ -221,7 +221,7 @@ impl Reading<'_> {
             // Whatever it printed on stdout may be a secret.
             output.stdout.clear();
             answer.log = Answer::read(&output).log;
-            return Err(answer.failure(name));
+            return Err(answer.failure(name, &deployment.site().masker));
         }
         Ok(answer)
     }

@@ -7,7 +7,7 @@ use super::agenda::Agenda;
 use super::progress::{Failure, FailureCause, Stage};
 use super::snapshot::Seen;
 use super::world::World;
-use super::{edit, writers};
+use super::{edit, rotations, writers};
 use crate::model::{FailureAction, Map};
 use crate::revision::Revision;
 use crate::revision::entry::Entry;
@@ -249,17 +249,23 @@ fn want_proven(world: &mut World, failed: &Revision, services: &BTreeSet<String>
     let proven: BTreeSet<u32> = world.state.goal.services.values().filter_map(|service| service.proven).collect();
     let mut candidates = proven.iter().rev().filter_map(|number| world.revisions.get(number));
     let latest = candidates.clone().next().map_or_else(|| failed.clone(), |latest| Revision::clone(latest));
-    if let Some(same) = candidates.find(|it| it.number != failed.number && it.entries == entries).cloned() {
+    let lacks_actions = entries.iter().any(|(name, entry)| {
+        failed.entries.get(name).is_some_and(|lender| rotations::needs_actions_of(&world.state, lender, entry))
+    });
+    if let Some(same) =
+        candidates.find(|it| it.number != failed.number && it.entries == entries && !lacks_actions).cloned()
+    {
         world.state.goal.revision = Some(same.number);
         return same;
     }
-    // Services were proven apart, so no stored revision is what should run.
+    // Services were proven apart, or must borrow an action, so no stored revision is what should run.
     let mut mixed = Revision { entries: Map::new(), scale: Map::new(), ..latest };
     for name in entries.keys() {
         let source = world.proven_revision(name).filter(|_| services.contains(name)).map_or(failed, AsRef::as_ref);
         mixed.carry(source, |other| other == name);
         mixed.scale.extend(source.scale.get(name).map(|scale| (name.clone(), *scale)));
     }
+    rotations::lend_actions(&world.state, failed, &mut mixed);
     let rejected = world.state.rejected.clone();
     let mixed = edit::want(world, mixed, format!("undo of {}", failed.number), now);
     world.state.rejected = rejected;

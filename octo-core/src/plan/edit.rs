@@ -399,22 +399,27 @@ pub(crate) fn forget_all(state: &mut DeploymentState) {
     state.receipts.values_mut().for_each(Receipts::forget_units);
 }
 
-/// `services` lose their data, so the steps that filled it are due again: their own, and those of all that require them.
+/// `services` lose their data, and all that is known of it.
 pub(crate) fn forget_data(state: &mut DeploymentState, services: &BTreeSet<String>, last: Option<&Revision>) {
-    let entries = last.iter().flat_map(|revision| &revision.entries);
-    let dependants = order::dependants(entries.map(|(name, entry)| (name, &entry.service)));
-    let fillers = order::closure(services.iter().cloned(), |name| dependants.get(name).cloned().unwrap_or_default());
-    state.applied.values_mut().for_each(|applied| applied.retain(|name| !fillers.contains(name)));
-    for name in &fillers {
-        state.receipts.entry(name.clone()).and_modify(|receipts| receipts.versions.clear());
-    }
     for name in services {
         // A consumer's joins describe its provider's data, and not its own.
         state.receipts.entry(name.clone()).and_modify(|receipts| {
             *receipts = Receipts { joined: std::mem::take(&mut receipts.joined), ..Receipts::default() };
         });
     }
-    for entry in last.iter().flat_map(|revision| revision.entries.values()) {
+    forget_steps(state, services, last);
+}
+
+/// Makes the steps due again that filled the data of `services`: their own, and those of all that require them.
+pub(crate) fn forget_steps(state: &mut DeploymentState, services: &BTreeSet<String>, last: Option<&Revision>) {
+    let entries = || last.into_iter().flat_map(|revision| revision.entries.values());
+    let dependants = order::dependants(entries().map(|entry| (&entry.name, &entry.service)));
+    let fillers = order::closure(services.iter().cloned(), |name| dependants.get(name).cloned().unwrap_or_default());
+    state.applied.values_mut().for_each(|applied| applied.retain(|name| !fillers.contains(name)));
+    for name in &fillers {
+        state.receipts.entry(name.clone()).and_modify(|receipts| receipts.versions.clear());
+    }
+    for entry in entries() {
         for (requirement, _, _) in entry.joins().filter(|(_, provider, _)| services.contains(*provider)) {
             state.receipts_mut(&entry.name).joined.remove(requirement);
         }

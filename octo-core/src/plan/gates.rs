@@ -80,7 +80,9 @@ fn await_rotations(planner: &mut Planner<'_>) -> Flow {
         let is_due =
             world.entry(keeper).is_some_and(|it| world.state.receipts(keeper).due_rotations(it).next().is_some());
         if is_due && rotations::can_run_now(world, keeper) {
-            await_other(planner, keeper, Wait::Rotation(keeper.clone()))?;
+            // One that has come to rest untold will never be.
+            let wait = Wait::Rotation(keeper.clone());
+            return if planner.stage_of(keeper).is_final() { planner.block(keeper, wait) } else { planner.wait(wait) };
         }
     }
     GO_ON

@@ -19,6 +19,7 @@ use crate::revision::Revision;
 use crate::revision::diff::Comparison;
 use crate::revision::entry::Entry;
 use crate::state::history::Outcome;
+use crate::state::receipts::Receipts;
 use crate::{Error, Result, Timestamp};
 
 /// What a driver would do.
@@ -84,7 +85,7 @@ impl Preview {
             starting.iter().flat_map(|entry| entry.service.octocompose.validate.iter().map(move |step| (*entry, step)));
         let mut checks: Vec<Precheck> = steps.map(|(entry, step)| Precheck::Validate { entry, step }).collect();
         let backups = self.backups(world).into_iter().filter(|backup| backup.can_run(world));
-        checks.extend(backups.map(|Backup { revision, entry, action }| Precheck::BeforeUpgrade {
+        checks.extend(backups.map(|Backup { revision, entry, action, .. }| Precheck::BeforeUpgrade {
             revision,
             entry,
             action,
@@ -112,20 +113,24 @@ impl Preview {
                 continue;
             }
             let members = || world.snapshot.members(&new.name);
-            if members().any(|seen| seen.is_of(new)) || has_migrated_since(world, revision.number, &new.name) {
+            if members().any(|seen| seen.is_of(new)) {
                 continue;
             }
-            let (revision, entry) = match members().find(|seen| !seen.is_of(entry) && !seen.unit.has_ended()) {
-                None => (revision, entry),
-                // Another backup would take the place of the good version's. But a version that was left paused may
-                // have served for long, so an irreversible step needs one all the same. Force is for when it is broken.
-                Some(paused) => match world.owner(paused).filter(|_| is_irreversible && !world.orders.force) {
-                    Some(version) => version,
-                    None => continue,
-                },
+            let mut attempts = migrations_since(world, revision.number, &new.name);
+            let paused = members().find(|seen| !seen.is_of(entry) && !seen.unit.has_ended());
+            let version = match paused {
+                None => attempts.next().is_none().then_some((revision, entry)),
+                // Another backup may take the place of the good version's. But a version that was left paused may have
+                // served for long, so an irreversible step needs one all the same. Force is for when it is broken.
+                Some(paused) if is_irreversible && !world.orders.force && attempts.all(Receipts::is_at_rest) => {
+                    world.owner(paused)
+                }
+                Some(_) => None,
             };
-            let actions = entry.actions_on(Moment::BeforeUpgrade).filter(|_| entry.replicas() > 0);
-            backups.extend(actions.map(|action| Backup { revision, entry, action }));
+            let Some((revision, entry)) = version.filter(|(_, entry)| entry.replicas() > 0) else { continue };
+            let is_deployed = entry.actions_on(Moment::BeforeUpgrade).next().is_some();
+            let actions = if is_deployed { &**entry } else { new }.actions_on(Moment::BeforeUpgrade);
+            backups.extend(actions.map(|action| Backup { revision, entry, action, is_deployed }));
         }
         backups
     }
@@ -146,18 +151,12 @@ impl Preview {
             let hint = format!("run this again when it has ended, or end it with `octoctl stop --force {migrating}`");
             return Err(Error::failed(message).with_hint(hint));
         }
-        let complaint = |Backup { entry, action, .. }: &Backup| {
-            Error::failed(format!("{} doesn't run, so its `before-upgrade` action {action} doesn't either", entry.name))
-        };
         // A revision lists the services that it changes only once their actions have run, so this one is being resumed.
         let summary = world.state.goal.revision.and_then(|number| world.state.summary(number));
         let lacks_one = |backup: &&Backup| summary.is_none_or(|summary| !summary.changed.contains(&backup.entry.name));
         match missed.iter().find(lacks_one).filter(|_| !world.orders.force && self.is_irreversible(world)) {
-            Some(backup) => Err(complaint(backup).with_hint(
-                "the update has an irreversible step: start the old version first, with `octoctl restart` or from its \
-                 files; or go without, with `octoctl start --force`",
-            )),
-            None => Ok(missed.iter().map(complaint).collect()),
+            Some(backup) => Err(backup.refusal()),
+            None => Ok(missed.iter().map(Backup::complaint).collect()),
         }
     }
 
@@ -199,22 +198,50 @@ struct Backup<'a> {
     revision: &'a Arc<Revision>,
     entry: &'a Entry,
     action: &'a String,
+    /// Unset if only the update brings the action, so that the old version can't run it.
+    is_deployed: bool,
 }
 
 impl Backup<'_> {
     /// Force leaves out those of a service that is down, or one that fails for that very reason would bar its mending.
     fn can_run(&self, world: &World) -> bool {
-        let needs_instance = self.entry.service.octocompose.actions[self.action].needs_instance();
-        !world.snapshot.running(&self.entry.name).is_empty() || !(needs_instance || world.orders.force)
+        let needs_instance = || self.entry.service.octocompose.actions[self.action].needs_instance();
+        let is_running = !world.snapshot.running(&self.entry.name).is_empty();
+        self.is_deployed && (is_running || !(needs_instance() || world.orders.force))
+    }
+
+    /// Why it can't run.
+    fn complaint(&self) -> Error {
+        let Self { entry: Entry { name, .. }, action, .. } = self;
+        Error::failed(if self.is_deployed {
+            format!("{name} doesn't run, so its `before-upgrade` action {action} doesn't either")
+        } else {
+            format!(
+                "{name} gets its `before-upgrade` action {action} only with this update, so that doesn't run before it"
+            )
+        })
+    }
+
+    fn refusal(&self) -> Error {
+        let remedy = if self.is_deployed {
+            "start the old version first, from its files, or with `octoctl restart` if it was only stopped"
+        } else {
+            "first apply the action with no other edit to the service"
+        };
+        let hint =
+            format!("the update has an irreversible step: {remedy}; or go without, with `octoctl start --force`");
+        self.complaint().with_hint(hint)
     }
 }
 
-/// Whether an attempt to update `name` after `revision` has begun a migration or a job, and wasn't rolled back.
-fn has_migrated_since(world: &World, revision: u32, name: &String) -> bool {
-    let begun = world.state.receipts.values().filter_map(|receipts| receipts.versions.last());
-    let mut attempts =
-        begun.filter(|version| version.revision > revision).filter_map(|it| world.state.summary(it.revision));
-    attempts.any(|summary| summary.outcome != Outcome::Good && summary.changed.contains(name))
+/// The receipts of the migrations and jobs that failed attempts to update `name` after `revision` have begun, and that
+/// weren't rolled back.
+fn migrations_since<'a>(world: &'a World, revision: u32, name: &String) -> impl Iterator<Item = &'a Receipts> {
+    world.state.receipts.values().filter(move |receipts| {
+        let begun = receipts.versions.last().filter(|version| version.revision > revision);
+        let attempt = begun.and_then(|version| world.state.summary(version.revision));
+        attempt.is_some_and(|summary| summary.outcome != Outcome::Good && summary.changed.contains(name))
+    })
 }
 
 fn runs_first(kind: OperationKind) -> bool {

@@ -11,11 +11,14 @@ use super::units::{Slot, Units};
 use super::world::{World, later};
 use super::writers::Outsiders;
 use crate::event::Wait;
+use crate::model::{Action, Moment};
 use crate::operator::{Health, State};
 use crate::revision::Revision;
 use crate::revision::entry::Entry;
+use crate::revision::hash::keys_in;
 use crate::revision::health::HealthCheck;
-use crate::state::receipts::Rotation;
+use crate::state::DeploymentState;
+use crate::state::receipts::{KnownSecret, Rotation};
 use crate::{Error, Result};
 
 /// How long a service that has just started may refuse, unless its checks allow more.
@@ -24,7 +27,10 @@ const WARM_UP: Duration = Duration::from_secs(30);
 /// Whether each replica that has data, and stays, has a sound instance in which the `rotate` actions can run.
 pub(super) fn can_run_now(world: &World, name: &str) -> bool {
     let counts = [world.proven(name), world.entry(name)].into_iter().flatten().map(|entry| entry.replicas());
-    let sound = world.snapshot.members(name).filter(|seen| matches!(seen.health, Health::Healthy | Health::None));
+    // One that moves to another target leaves its data behind.
+    let staying =
+        world.snapshot.members(name).filter(|seen| world.entry(name).is_some_and(|it| it.target() == seen.target));
+    let sound = staying.filter(|seen| matches!(seen.health, Health::Healthy | Health::None));
     sound.map(running).sum::<usize>() >= counts.min().unwrap_or_default().max(1) as usize
 }
 
@@ -119,4 +125,37 @@ pub(crate) fn refuse_absent_replicas(world: &World, history: &[Arc<Revision>]) -
         }
     }
     Ok(())
+}
+
+/// Gives the services of `earlier` the `rotate` actions that they have only in `present`, where going back changes a
+/// secret that they know. Actions are no part of a unit, so they are the same versions still.
+pub(crate) fn lend_actions(state: &DeploymentState, present: &Revision, earlier: &mut Revision) {
+    for (name, entry) in &mut earlier.entries {
+        let Some(lender) = present.entries.get(name).filter(|lender| needs_actions_of(state, lender, entry)) else {
+            continue;
+        };
+        let entry = Arc::make_mut(entry);
+        for action in lender.actions_on(Moment::Rotate) {
+            let lent = Action { on: vec![Moment::Rotate], ..lender.service.octocompose.actions[action].clone() };
+            for key in keys_in(&lent) {
+                entry
+                    .secrets
+                    .entry(key.clone())
+                    .or_insert_with(|| lender.secrets.get(&key).cloned().unwrap_or_default());
+            }
+            if let Some((name, tool)) = lent.tool.as_ref().and_then(|tool| present.tools.get_key_value(tool)) {
+                earlier.tools.entry(name.clone()).or_insert_with(|| tool.clone());
+            }
+            entry.service.octocompose.actions.insert(action.clone(), lent);
+        }
+    }
+}
+
+/// Whether `earlier` has no `rotate` action, and the service must be told of a value that it has there.
+pub(super) fn needs_actions_of(state: &DeploymentState, lender: &Entry, earlier: &Entry) -> bool {
+    let has_actions = |entry: &Entry| entry.actions_on(Moment::Rotate).next().is_some();
+    let differs = |(key, known): (&String, &KnownSecret)| {
+        earlier.secrets.get(key).is_some_and(|value| *value != known.value || known.attempted.is_some())
+    };
+    has_actions(lender) && !has_actions(earlier) && state.receipts(&earlier.name).secrets.iter().any(differs)
 }

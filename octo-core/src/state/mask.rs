@@ -5,7 +5,7 @@
 //! methods. Each of those masks.
 
 use std::borrow::Cow;
-use std::collections::{BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::pin::Pin;
 use std::sync::{Arc, Mutex};
 
@@ -15,6 +15,7 @@ use futures::FutureExt;
 use futures::future::BoxFuture;
 use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWrite, AsyncWriteExt, BufReader};
 
+use super::unescape::unescape;
 use crate::deferred::{self, MASK};
 use crate::event::{Event, Progress, Reporter};
 use crate::revision::Revision;
@@ -79,9 +80,9 @@ impl Masker {
         spellings.extend(within_base64(text.trim().as_bytes()).filter(|part| part.len() >= 2 * SHORTEST));
         for part in text.lines().chain([&*text]).map(str::trim).filter(|part| part.len() >= SHORTEST) {
             let quoted = serde_json::Value::from(part).to_string();
-            let in_query: String = url::form_urlencoded::byte_serialize(part.as_bytes()).collect();
             spellings.extend([part.to_owned(), quoted[1..quoted.len() - 1].to_owned()]);
-            spellings.extend([in_query.replace('+', "%20"), in_query]);
+            // In a query a space may be a plus.
+            spellings.push(part.replace(' ', "+"));
         }
         let mut known = locked(&self.0);
         for spelling in spellings.into_iter().map(String::into_bytes) {
@@ -97,6 +98,7 @@ impl Masker {
         if known.spellings.is_empty() {
             return bytes.into();
         }
+        let escaped = known.escaped_in(bytes);
         let mut masked = Vec::with_capacity(bytes.len());
         let mut hidden_until = 0;
         let mut at = 0;
@@ -107,7 +109,7 @@ impl Masker {
                 at += MASK.len();
                 continue;
             }
-            let length = known.length_at(&bytes[at..]);
+            let length = known.length_at(&bytes[at..]).max(escaped.get(&at).copied().unwrap_or(0));
             match (at >= hidden_until, length) {
                 (true, 0) => masked.push(bytes[at]),
                 (true, _) => masked.extend(MASK.as_bytes()),
@@ -186,6 +188,14 @@ impl Masker {
 }
 
 impl Known {
+    /// The length of each secret that stands in `text` with escapes, by where it begins.
+    fn escaped_in(&self, text: &[u8]) -> BTreeMap<usize, usize> {
+        let Some(plain) = unescape(text) else { return BTreeMap::new() };
+        let lengths = (0..plain.bytes.len()).map(|at| (at, self.length_at(&plain.bytes[at..])));
+        let found = lengths.filter(|(_, length)| *length > 0);
+        found.map(|(at, length)| (plain.origins[at], plain.origins[at + length] - plain.origins[at])).collect()
+    }
+
     /// How many of the first bytes of `rest` are a secret's.
     fn length_at(&self, rest: &[u8]) -> usize {
         let candidates = rest.first_chunk().and_then(|beginning| self.spellings.get(beginning));
@@ -224,6 +234,19 @@ mod tests {
             let encoded = STANDARD.encode(format!("{user}:correct horse@db"));
             let masked = masker.text(&encoded);
             assert!(masked.replace(MASK, "").len() <= encoded.len() - 16, "{masked}");
+        }
+    }
+
+    #[test]
+    fn a_secret_is_masked_whichever_of_its_characters_an_encoder_escapes() {
+        let masker = knowing(&["ab/c+d=~ä<😀"]);
+        for spelling in [
+            "ab/c%2Bd%3D~%C3%A4%3C%F0%9F%98%80",
+            "%61b%2fc%2bd%3d%7e%c3%a4%3c%f0%9f%98%80",
+            r"ab/c+d=~\u00e4<\ud83d\ude00",
+            r"ab\/c+d=~ä\u003c😀",
+        ] {
+            assert_eq!(masker.text(&format!(r"50% \x {spelling}%20\")), r"50% \x <secret>%20\");
         }
     }
 

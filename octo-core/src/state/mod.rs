@@ -11,6 +11,7 @@ mod migrate;
 pub(crate) mod receipts;
 pub(crate) mod repository;
 pub(crate) mod secrets;
+mod unescape;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::LazyLock;

@@ -109,6 +109,11 @@ impl Receipts {
         self.version(entry).is_some_and(|version| version.steps >= steps && (version.completed || !entry.is_job()))
     }
 
+    /// Whether the last `init` step or job that was begun has succeeded.
+    pub fn is_at_rest(&self) -> bool {
+        self.running.is_none() && self.versions.last().is_none_or(|last| last.steps > 0 || last.completed)
+    }
+
     pub fn has_completed(&self, job: &Entry) -> bool {
         self.version(job).is_some_and(|version| version.completed)
     }

@@ -194,7 +194,11 @@ impl Pinning<'_> {
         let pinned = if self.depth == Depth::Offline { Map::new() } else { reading.read(&all).await? };
         for (entry, keys) in entries.iter_mut().zip(wanted) {
             for key in keys {
-                let earlier = self.before(&entry.name).and_then(|before| before.secrets.get(&key));
+                // One that is yet to be made will differ. What a tool or a prompt gives may well be the same again.
+                let is_made =
+                    self.stack.secrets.get(&key).is_some_and(|it| it.generate.is_some() || it.prompt.is_some());
+                let before = self.before(&entry.name).filter(|_| !(is_made && self.depth == Depth::Look));
+                let earlier = before.and_then(|before| before.secrets.get(&key));
                 if !pinned.contains_key(&key) {
                     entry.pending.push(format!("the secret `{}` is known after apply", key.trim_start_matches('$')));
                 }

@@ -332,3 +332,80 @@ async fn no_backup_is_taken_in_the_middle_of_an_earlier_commands_migration() {
     tokio::time::sleep(std::time::Duration::from_secs(30)).await;
     rig.start(&update).await;
 }
+
+#[tokio::test(start_paused = true)]
+async fn an_irreversible_update_that_brings_its_own_backup_is_refused() {
+    let rig = Rig::new(Granularity::Replica);
+    let backup = "actions: {backup: {command: [sh, -c, 'echo backup >> /log'], on: [before-upgrade]}}";
+    let web = migrating("step", "true", "irreversible: true").replace("init:", &format!("{backup}, init:"));
+    let update = stack(&format!("web: {{{web}}}"));
+    rig.start(&stack("web: *quick")).await;
+    assert!(rig.fail_to_start(&update).await.message().contains("only with this update"));
+    rig.start(&stack(&format!("web: {{<<: *quick, octocompose: {{{backup}}}}}"))).await;
+    rig.start(&update).await;
+    assert_eq!(log(&rig), ["backup", "step"]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_paused_version_that_has_migrated_and_serves_is_backed_up_before_the_next_irreversible_step() {
+    let rig = Rig::new(Granularity::Replica);
+    let backup = "actions: {backup: {command: [sh, -c, 'echo backup >> /log'], on: [before-upgrade]}}, init:";
+    let web =
+        |version| format!("web: {{{}}}", migrating(version, "true", "irreversible: true").replace("init:", backup));
+    let broken = "side: {<<: *quick, command: [sh, -c, 'exit 1'], depends_on: {web: {condition: service_healthy}}}";
+    rig.start(&stack(&web("one"))).await;
+    rig.fail_to_start(&stack(&format!("{}, {broken}", web("two")))).await;
+    rig.start(&stack(&web("three"))).await;
+    assert_eq!(log(&rig), ["one", "backup", "two", "backup", "three"]);
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_volume_that_someone_else_has_deleted_is_migrated_again() {
+    let rig = Rig::new(Granularity::Workload);
+    let step = "octocompose: {init: [{tool: run, args: [sh, -c, 'echo migrated >> /data/log']}]}";
+    let text =
+        format!("volumes: {{data: }}\n{}", stack(&format!("db: {{<<: *quick, volumes: ['data:/data'], {step}}}")));
+    rig.start(&text).await;
+    rig.backend.remove("db");
+    rig.start(&text).await;
+    assert_eq!(rig.backend.file("log").unwrap(), "migrated\n");
+    rig.backend.remove("db");
+    let operator = rig.deployment().await.site().target("").unwrap().operator.clone();
+    operator.remove_volume("data", &Default::default()).await.unwrap();
+    assert_eq!(rig.backend.file("log"), None);
+    rig.start(&text).await;
+    assert_eq!(rig.backend.file("log").unwrap(), "migrated\n");
+}
+
+#[tokio::test(start_paused = true)]
+async fn going_back_past_the_first_rotation_tells_the_service_of_its_old_value() {
+    for fails in [false, true] {
+        let rig = Rig::new(Granularity::Replica);
+        let text = |db: &str, app: &str| {
+            let user = "<<: *quick, environment: {V: '{{.secrets.key}}'}";
+            let services = stack(&format!("db: {{{user}, {db}}}, app: {{{user}, {app}}}"));
+            format!("secrets: {{key: {{generate: {{}}}}}}\n{services}")
+        };
+        let tell =
+            "octocompose: {actions: {tell: {command: [sh, -c, 'echo $$OCTO_SECRET_NEW >> /log'], on: [rotate]}}}";
+        rig.start(&text("", "")).await;
+        let first = rig.versions("db");
+        rig.write(&text(tell, if fails { "command: ['false']" } else { "" }));
+        let rotated = rig.try_start(&ApplyOptions { rotate: names(&["key"]), ..ApplyOptions::default() }).await;
+        assert_eq!(rotated.is_err(), fails);
+        if !fails {
+            rig.rollback(false).await.unwrap();
+        }
+        assert_eq!([rig.versions("db"), rig.versions("app"), log(&rig)[1..].to_vec()], [(); 3].map(|()| first.clone()));
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_plan_replaces_the_users_of_a_secret_that_is_yet_to_be_generated() {
+    let rig = Rig::new(Granularity::Replica);
+    let services = stack("db: {<<: *quick, environment: {V: '{{.secrets.key}}'}}");
+    std::fs::write(rig.dir().join("key"), "from a file").unwrap();
+    rig.start(&format!("secrets: {{key: {{file: key}}}}\n{services}")).await;
+    rig.write(&format!("secrets: {{key: {{generate: {{}}}}}}\n{services}"));
+    assert_eq!(rig.changes().await, [("db".to_owned(), Action::Replace)]);
+}

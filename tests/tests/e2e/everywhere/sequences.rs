@@ -193,4 +193,5 @@ fn a_lost_docker_target_holds_back_only_its_own_and_can_be_forgotten() {
     sandbox.run("start").ok();
     assert_eq!(states(), ["running", "running"]);
     assert_eq!(sandbox.containers().len(), 1, "nothing is asked of a forgotten target");
+    sandbox.run("rollback 1").exits(2).stderr_has("no longer has");
 }
