@@ -12,7 +12,7 @@ use crate::plan::preview::Preview;
 use crate::plan::report::{Applied, Plan};
 use crate::plan::world::{Authority, World};
 use crate::plan::writers::Outsiders;
-use crate::plan::{edit, rotations};
+use crate::plan::{downgrade, edit, rotations};
 use crate::revision::Revision;
 use crate::revision::entry::Entry;
 use crate::state::lock::Holder;
@@ -117,17 +117,31 @@ pub(super) async fn rehearse(driver: &mut Driver, outsiders: Option<&Outsiders>)
     let starting: Vec<&Entry> = starting.iter().map(AsRef::as_ref).collect();
     let mut warnings = preflight::admit(&mut driver.world, before, &starting, outsiders)?;
     warnings.extend(preview.missed_backups(&driver.world)?);
-    let world = &driver.world;
-    // What only goes on with an earlier command's goal has no way round a refusal.
-    let sets_goal = !world.unsaved.is_empty();
-    if sets_goal && !world.orders.force && !rotations::keepers_per_replica(world).is_empty() {
-        rotations::refuse_absent_replicas(world, &driver.site.repository.kept_revisions(before).await)?;
-    }
+    check_history(driver, &starting).await?;
     if let Some(outsiders) = outsiders {
         rotations::refuse_untold(&driver.world, &starting, outsiders)?;
         volume_names::refuse_inherited_data(&driver.site, &starting, &driver.world, before).await?;
     }
     Ok((preview, warnings))
+}
+
+/// The refusals that take the whole history, which is read only if one may apply.
+async fn check_history(driver: &Driver, starting: &[&Entry]) -> Result<()> {
+    let world = &driver.world;
+    // What only goes on with an earlier command's goal has no way round a refusal.
+    if world.unsaved.is_empty() || world.orders.force {
+        return Ok(());
+    }
+    let may_downgrade =
+        world.has_prechecks() && starting.iter().any(|entry| downgrade::last_irreversible(world, entry).is_some());
+    if !may_downgrade && rotations::keepers_per_replica(world).is_empty() {
+        return Ok(());
+    }
+    let history = driver.site.repository.kept_revisions(driver.transaction.stored()?).await;
+    if may_downgrade {
+        downgrade::refuse(world, starting, &history)?;
+    }
+    rotations::refuse_absent_replicas(world, &history)
 }
 
 /// The plan for the edited goal. `baseline` is what it is compared with.

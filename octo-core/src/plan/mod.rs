@@ -5,6 +5,7 @@
 
 pub(crate) mod agenda;
 pub(crate) mod conclude;
+pub(crate) mod downgrade;
 pub(crate) mod edit;
 mod gates;
 mod graph;

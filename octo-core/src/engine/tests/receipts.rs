@@ -409,3 +409,18 @@ async fn a_plan_replaces_the_users_of_a_secret_that_is_yet_to_be_generated() {
     rig.write(&format!("secrets: {{key: {{generate: {{}}}}}}\n{services}"));
     assert_eq!(rig.changes().await, [("db".to_owned(), Action::Replace)]);
 }
+
+#[tokio::test(start_paused = true)]
+async fn earlier_files_take_no_service_back_past_its_irreversible_step() {
+    let rig = Rig::new(Granularity::Replica);
+    let text =
+        |image, level| stack(&format!("web: {{{}, image: {image}}}", migrating(level, "true", "irreversible: true")));
+    rig.start(&text("old", "info")).await;
+    for level in ["info", "debug", "info"] {
+        rig.start(&text("new", level)).await;
+    }
+    assert!(rig.fail_to_start(&text("old", "info")).await.hint().unwrap().contains("rollback 1 --force"));
+    let force = ApplyOptions { force: true, ..ApplyOptions::default() };
+    rig.deployment().await.rollback(Some(1), &force).await.unwrap();
+    assert_eq!(rig.start(&text("old", "info")).await, NOTHING);
+}
