@@ -193,6 +193,12 @@ impl Operator for Project {
         self.volume_keys().await
     }
 
+    async fn lacks_volume(&self, key: &str, volume: &Volume) -> Result<bool> {
+        // Replicas' volumes have other names, and one that was made by hand has no label.
+        let is_listed = self.volume_keys().await?.iter().any(|listed| listed == key);
+        Ok(!is_listed && self.find_volume(&volume.name).await?.is_none())
+    }
+
     async fn remove_volume(&self, key: &str, volume: &Volume) -> Result<Removal> {
         self.remove_named(key, volume).await
     }

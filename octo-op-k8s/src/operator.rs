@@ -167,6 +167,13 @@ impl Operator for Cluster {
         Ok(claims.map(|claim| claim.annotation(VOLUME).to_owned()).collect::<BTreeSet<_>>().into_iter().collect())
     }
 
+    async fn lacks_volume(&self, key: &str, volume: &Volume) -> Result<bool> {
+        // Replicas' claims have other names, and one that was made by hand has no label.
+        let is_listed = self.volumes().await?.iter().any(|listed| listed == key);
+        let name = manifest::storage::claim_name(&self.scope, key, volume);
+        Ok(!is_listed && self.api.get(Kind::PersistentVolumeClaim, &name).await?.is_none_or(|claim| claim.is_deleted()))
+    }
+
     fn volume_name(&self, key: &str, volume: &Volume) -> String {
         let name = manifest::storage::claim_name(&self.scope, key, volume);
         if volume.octocompose.per_replica { format!("{name}-*") } else { name }

@@ -27,6 +27,7 @@ use super::{ending, preflight};
 use crate::model::{EventKind, Map};
 use crate::plan::agenda::Agenda;
 use crate::plan::conclude::{self, Recovery, Weight};
+use crate::plan::prechecks;
 use crate::plan::preview::Preview;
 use crate::plan::progress::{FailureCause, ServiceProgress};
 use crate::plan::readiness::FIRST_MONITOR;
@@ -129,10 +130,10 @@ impl Driver {
         let starting = preview.starting(&self.world);
         preflight::prepare(&runner, &self.world, &starting, kind == Some(ChangeKind::Update)).await?;
         self.prepared = starting.iter().map(|entry| entry.name.clone()).collect();
-        let checks = preview.checks(&self.world);
+        let checks = prechecks::due(preview, &self.world);
         preflight::run_checks(&mut self.transaction, &runner, &checks).await?;
-        for check in &checks {
-            self.news.operations.entry(check.service().to_owned()).or_default().push(check.operation(&revision));
+        for (name, operations) in prechecks::operations(&checks, &self.world) {
+            self.news.operations.entry(name).or_default().extend(operations);
         }
         // Checks take time, and an operator's set-up may have mended what a unit was stuck on.
         if !checks.is_empty() || self.world.snapshot.has_reasons() {

@@ -12,7 +12,7 @@ use crate::plan::preview::Preview;
 use crate::plan::report::{Applied, Plan};
 use crate::plan::world::{Authority, World};
 use crate::plan::writers::Outsiders;
-use crate::plan::{downgrade, edit, rotations};
+use crate::plan::{downgrade, edit, prechecks, rotations};
 use crate::revision::Revision;
 use crate::revision::entry::Entry;
 use crate::state::lock::Holder;
@@ -38,12 +38,12 @@ pub(super) async fn onlooker(deployment: &Deployment, authority: Authority) -> R
 /// lost all its units can have lost one. `selected` is `None` for all services.
 pub(super) async fn notice_lost_volumes(driver: &mut Driver, selected: Option<&BTreeSet<String>>) -> Result<()> {
     let mut emptied = BTreeSet::new();
-    for (key, missing) in missing_with_volumes(&driver.world, selected) {
-        let existing = driver.site.target(&key)?.volume_keys().await?;
-        for entry in missing {
-            let Entry { name, volumes, .. } = &*entry;
-            if let Some((key, _)) = volumes.iter().find(|(key, volume)| !volume.external && !existing.contains(*key)) {
-                let warning = Error::failed(format!("{name} is missing, and no data was found in its volume `{key}`"));
+    for entry in missing_services(&driver.world, selected) {
+        let name = &entry.name;
+        let Some(target) = driver.site.targets.get(entry.target()) else { continue };
+        for (key, volume) in &entry.volumes {
+            if !volume.external && target.lacks_volume(key, volume).await? {
+                let warning = Error::failed(format!("the volume `{key}` of {name} is gone, so it starts empty"));
                 driver.site.reporter.warn(warning.with_hint("its steps, and those of its dependants, are due again"));
                 emptied.insert(name.clone());
             }
@@ -56,22 +56,16 @@ pub(super) async fn notice_lost_volumes(driver: &mut Driver, selected: Option<&B
     Ok(())
 }
 
-/// By target, the proven versions of those of `selected` that have named volumes, and should have units but have none.
-fn missing_with_volumes(world: &World, selected: Option<&BTreeSet<String>>) -> Map<Vec<Arc<Entry>>> {
+/// The proven versions of those of `selected` that should have units, and have none.
+fn missing_services(world: &World, selected: Option<&BTreeSet<String>>) -> Vec<Arc<Entry>> {
     let is_missing = |name: &&String| {
         let may_have_units = world.snapshot.has_members(name) || world.lost_target(name).is_some();
         !may_have_units
             && !world.state.goal.is_removed(name)
             && selected.is_none_or(|selected| selected.contains(*name))
     };
-    let mut missing: Map<Vec<_>> = Map::new();
-    for entry in world.state.goal.services.keys().filter(is_missing).filter_map(|name| world.proven(name)) {
-        let has_data = !entry.is_job() && entry.replicas() > 0 && !entry.volumes.is_empty();
-        if has_data && world.targets.contains_key(entry.target()) {
-            missing.entry(entry.target().to_owned()).or_default().push(entry.clone());
-        }
-    }
-    missing
+    let missing = world.state.goal.services.keys().filter(is_missing).filter_map(|name| world.proven(name));
+    missing.filter(|entry| !entry.is_job() && entry.replicas() > 0).cloned().collect()
 }
 
 /// Sets what `options` say about how a change goes. The edit that follows fills in its scope.
@@ -116,7 +110,7 @@ pub(super) async fn rehearse(driver: &mut Driver, outsiders: Option<&Outsiders>)
         preview.starting(&driver.world).iter().filter_map(|it| driver.world.entry(&it.name).cloned()).collect();
     let starting: Vec<&Entry> = starting.iter().map(AsRef::as_ref).collect();
     let mut warnings = preflight::admit(&mut driver.world, before, &starting, outsiders)?;
-    warnings.extend(preview.missed_backups(&driver.world)?);
+    warnings.extend(prechecks::missed_backups(&preview, &driver.world)?);
     check_history(driver, &starting).await?;
     if let Some(outsiders) = outsiders {
         rotations::refuse_untold(&driver.world, &starting, outsiders)?;
@@ -156,7 +150,8 @@ pub(super) async fn explain(
     Error::all(
         preview.failure.clone().filter(|_| world.change().is_some()).map(|error| error.context("it would fail")),
     )?;
-    let services = preview.explain(world, baseline, reveal);
+    let first = prechecks::operations(&prechecks::due(preview, world), world);
+    let services = preview.explain(world, first, baseline, reveal);
     let is_key_stored = driver.transaction.secrets().await?.older_data().await.is_some();
     let fingerprint = world.wanted().map(|wanted| repeatable_fingerprint(world, wanted, is_key_stored));
     let steps: Vec<_> = services.iter().map(|service| (&service.name, service.action, &service.operations)).collect();

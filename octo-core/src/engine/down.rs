@@ -63,7 +63,9 @@ pub(super) async fn take_down(
     let mut report = TakenDown { removed, left: Vec::from_iter(left), ..TakenDown::default() };
     if let Some(deletion) = &deletion {
         // First, since a step that runs again does less harm than one that is skipped.
+        let holders = deletion.holders().await?;
         edit::forget_data(&mut driver.world.state, deletion.services(), deletion.last());
+        edit::forget_steps(&mut driver.world.state, &holders, deletion.last());
         stop::save_if_possible(driver).await?;
         let deleted = deletion.carry_out(&driver.world.snapshot, &mut report).await;
         // If a full disk kept that from being stored, there may be room now.

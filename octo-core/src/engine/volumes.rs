@@ -11,6 +11,7 @@ use super::volume_names::{Use, uses, uses_in};
 use super::{Deployment, DownOptions, Kept, TakenDown};
 use crate::model::{Map, Mount};
 use crate::operator::target::Target;
+use crate::operator::target::anonymous_data;
 use crate::operator::{AnonymousVolume, Removal};
 use crate::plan::snapshot::Snapshot;
 use crate::revision::Revision;
@@ -70,6 +71,14 @@ impl<'a> Deletion<'a> {
 
     pub fn services(&self) -> &BTreeSet<String> {
         &self.services
+    }
+
+    /// Those of its services that have a volume which may be deleted.
+    pub async fn holders(&self) -> Result<BTreeSet<String>> {
+        let existing = self.deployment.site().existing_data().await?;
+        let named = self.meant().filter(|used| !used.volume.external).map(|used| &used.service);
+        let anonymous = self.services.iter().filter(|name| existing.contains(&anonymous_data(name)));
+        Ok(named.chain(anonymous).cloned().collect())
     }
 
     /// Whether the generated secret of this name goes: the files declare it, and nothing that stays may need it.

@@ -120,6 +120,11 @@ pub trait Operator: Send + Sync {
         Ok(vec![])
     }
 
+    /// Whether the named volume `key` surely doesn't exist, whoever may have made it. A [`Layout::Host`] isn't asked.
+    async fn lacks_volume(&self, _key: &str, _volume: &Volume) -> Result<bool> {
+        Ok(false)
+    }
+
     /// What the backend calls the volume `key`. Two declarations mean one volume if this is the same for both.
     /// A [`Layout::Host`] knows a volume by its key, and isn't asked.
     fn volume_name(&self, _key: &str, volume: &Volume) -> String {

@@ -71,6 +71,14 @@ impl Target {
         Ok(keys)
     }
 
+    /// Whether the named volume surely doesn't exist.
+    pub async fn lacks_volume(&self, key: &str, volume: &Volume) -> Result<bool> {
+        match &self.placement.layout {
+            Layout::Host { volumes, .. } => Ok(matches!(volumes.join(key).try_exists(), Ok(false))),
+            Layout::Network { .. } => self.operator.lacks_volume(key, volume).await,
+        }
+    }
+
     pub async fn delete_volume(&self, key: &str, volume: &Volume) -> Result<Removal> {
         let removal = self.operator.remove_volume(key, volume).await;
         let Layout::Host { volumes, .. } = &self.placement.layout else { return removal };

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::world::World;
 use crate::revision::Revision;
 use crate::revision::entry::Entry;
-use crate::state::history::Migration;
+use crate::state::history::{Migration, Outcome};
 use crate::{Error, Result};
 
 /// The last irreversible step that another version of the service has begun on its present data, with its revision.
@@ -17,18 +17,23 @@ pub(crate) fn last_irreversible<'a>(world: &'a World, entry: &Entry) -> Option<(
     })
 }
 
-/// Refuses to start one of `starting` in a version from before its irreversible step. One that only sets other options
-/// for the same code may run, as may any that the history doesn't know: nothing says that it is older.
+/// Refuses to start one of `starting` with code that it had before its irreversible step, which came with other code.
+/// Code that the history doesn't know may run: nothing says that it is older.
 pub(crate) fn refuse(world: &World, starting: &[&Entry], history: &[Arc<Revision>]) -> Result<()> {
     for entry in starting {
         let name = &entry.name;
         let Some((migrated, step)) = last_irreversible(world, entry) else { continue };
-        let versions = || history.iter().filter_map(|revision| Some((revision.number, revision.entries.get(name)?)));
-        let is_same_code = versions().any(|(number, version)| number == migrated && has_same_code(version, entry));
-        let earlier = versions().find(|(number, version)| *number < migrated && version.hash(0) == entry.hash(0));
-        if let Some((number, _)) = earlier.filter(|_| !is_same_code) {
+        let has_this_code = |it: &&Arc<Revision>| it.entries.get(name).is_some_and(|other| has_same_code(other, entry));
+        let numbers = Vec::from_iter(history.iter().filter(has_this_code).map(|revision| revision.number));
+        let is_good = |number: &u32| world.state.summary(*number).is_some_and(|it| it.outcome == Outcome::Good);
+        // The step's own code, and any that has been good since, is known to fit the data.
+        if numbers.iter().any(|number| *number == migrated || (*number > migrated && is_good(number))) {
+            continue;
+        }
+        let earlier = numbers.iter().filter(|number| **number < migrated);
+        if let Some(number) = earlier.max_by_key(|number| (is_good(number), **number)) {
             let message = format!(
-                "{name} would be as in revision {number} again, but `{}` ran after that, and is irreversible",
+                "{name} would run the code of revision {number} again, but `{}` ran after that, and is irreversible",
                 step.step
             );
             let hint = format!(
@@ -45,6 +50,5 @@ fn has_same_code(one: &Entry, other: &Entry) -> bool {
         && one.prepared.image_id == other.prepared.image_id
         && one.program == other.program
         && one.inputs == other.inputs
-        && one.service.argv() == other.service.argv()
-        && one.service.octocompose.init == other.service.octocompose.init
+        && one.service.argv().first() == other.service.argv().first()
 }

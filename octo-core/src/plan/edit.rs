@@ -399,15 +399,24 @@ pub(crate) fn forget_all(state: &mut DeploymentState) {
     state.receipts.values_mut().for_each(Receipts::forget_units);
 }
 
-/// `services` lose their data, and all that is known of it.
+/// Forgets all that is known of the data of `services`.
 pub(crate) fn forget_data(state: &mut DeploymentState, services: &BTreeSet<String>, last: Option<&Revision>) {
+    state.applied.values_mut().for_each(|applied| applied.retain(|name| !services.contains(name)));
     for name in services {
         // A consumer's joins describe its provider's data, and not its own.
         state.receipts.entry(name.clone()).and_modify(|receipts| {
             *receipts = Receipts { joined: std::mem::take(&mut receipts.joined), ..Receipts::default() };
         });
     }
-    forget_steps(state, services, last);
+    forget_joins(state, services, last);
+}
+
+fn forget_joins(state: &mut DeploymentState, providers: &BTreeSet<String>, last: Option<&Revision>) {
+    for entry in last.iter().flat_map(|revision| revision.entries.values()) {
+        for (requirement, _, _) in entry.joins().filter(|(_, provider, _)| providers.contains(*provider)) {
+            state.receipts_mut(&entry.name).joined.remove(requirement);
+        }
+    }
 }
 
 /// Makes the steps due again that filled the data of `services`: their own, and those of all that require them.
@@ -416,14 +425,10 @@ pub(crate) fn forget_steps(state: &mut DeploymentState, services: &BTreeSet<Stri
     let dependants = order::dependants(entries().map(|entry| (&entry.name, &entry.service)));
     let fillers = order::closure(services.iter().cloned(), |name| dependants.get(name).cloned().unwrap_or_default());
     state.applied.values_mut().for_each(|applied| applied.retain(|name| !fillers.contains(name)));
-    for name in &fillers {
-        state.receipts.entry(name.clone()).and_modify(|receipts| receipts.versions.clear());
+    for entry in entries().filter(|entry| fillers.contains(&entry.name)) {
+        state.receipts.entry(entry.name.clone()).and_modify(|receipts| receipts.forget_steps(entry));
     }
-    for entry in entries() {
-        for (requirement, _, _) in entry.joins().filter(|(_, provider, _)| services.contains(*provider)) {
-            state.receipts_mut(&entry.name).joined.remove(requirement);
-        }
-    }
+    forget_joins(state, services, last);
 }
 
 /// Writes off the services of a target that is gone for good, and gives them. Nothing is asked of it.
@@ -443,7 +448,9 @@ pub(crate) fn forget_target(world: &mut World, target: &str) -> Vec<String> {
         }
     }
     let last = world.wanted().cloned();
-    forget_data(&mut world.state, &forgotten.iter().cloned().collect(), last.as_deref());
+    let services = forgotten.iter().cloned().collect();
+    forget_data(&mut world.state, &services, last.as_deref());
+    forget_steps(&mut world.state, &services, last.as_deref());
     forgotten
 }
 

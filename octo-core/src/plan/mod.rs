@@ -11,6 +11,7 @@ mod gates;
 mod graph;
 pub(crate) mod overlap;
 mod planner;
+pub(crate) mod prechecks;
 pub(crate) mod preview;
 pub(crate) mod progress;
 pub(crate) mod provenance;

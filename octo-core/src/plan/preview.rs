@@ -1,6 +1,5 @@
 //! A plan is the planner itself, run on a world in which every step succeeds at once.
 
-use std::sync::Arc;
 use std::time::Duration;
 
 use super::agenda::Agenda;
@@ -12,15 +11,13 @@ use super::service::plan;
 use super::snapshot::Seen;
 use super::step::{Decision, Step};
 use super::world::{World, later};
-use crate::model::{Map, Moment};
+use crate::model::Map;
 use crate::operator::target::Target;
 use crate::operator::{Health, Instance, Role, State, Unit};
 use crate::revision::Revision;
 use crate::revision::diff::Comparison;
 use crate::revision::entry::Entry;
-use crate::state::history::Outcome;
-use crate::state::receipts::Receipts;
-use crate::{Error, Result, Timestamp};
+use crate::{Error, Timestamp};
 
 /// What a driver would do.
 pub(crate) struct Preview {
@@ -74,99 +71,23 @@ impl Preview {
         self.services.iter().filter(starts).filter_map(|it| world.entry(&it.name).map(AsRef::as_ref)).collect()
     }
 
-    /// What runs before the goal is stored, so that its failure changes nothing: `validate` steps, then the old
-    /// versions' `before-upgrade` actions.
-    pub fn checks<'a>(&self, world: &'a World) -> Vec<Precheck<'a>> {
-        if !world.has_prechecks() {
-            return vec![];
-        }
-        let starting = self.starting(world);
-        let steps =
-            starting.iter().flat_map(|entry| entry.service.octocompose.validate.iter().map(move |step| (*entry, step)));
-        let mut checks: Vec<Precheck> = steps.map(|(entry, step)| Precheck::Validate { entry, step }).collect();
-        let backups = self.backups(world).into_iter().filter(|backup| backup.can_run(world));
-        checks.extend(backups.map(|Backup { revision, entry, action, .. }| Precheck::BeforeUpgrade {
-            revision,
-            entry,
-            action,
-        }));
-        checks
-    }
-
     /// Whether any of its steps is irreversible.
-    fn is_irreversible(&self, world: &World) -> bool {
+    pub(super) fn is_irreversible(&self, world: &World) -> bool {
         self.services.iter().any(|Foreseen { name, steps, .. }| {
             let init = world.entry(name).map_or(&[][..], |entry| &entry.service.octocompose.init);
             steps.iter().any(|step| matches!(step, Step::Init { index, .. } if init[*index].irreversible))
         })
     }
 
-    /// The `before-upgrade` actions that are due.
-    fn backups<'a>(&self, world: &'a World) -> Vec<Backup<'a>> {
-        let mut backups = vec![];
-        let is_irreversible = self.is_irreversible(world);
-        for new in self.starting(world) {
-            let Some((revision, entry)) = world.good_version(&new.name) else { continue };
-            // `down` forgets how often it was replaced by force, and that alone is no upgrade.
-            let as_before = || Entry { generation: entry.generation, hashes: entry.hashes.clone(), ..new.clone() };
-            if entry.hash(0) == new.hash(0) || (world.proven(&new.name).is_none() && as_before() == **entry) {
-                continue;
-            }
-            let members = || world.snapshot.members(&new.name);
-            if members().any(|seen| seen.is_of(new)) {
-                continue;
-            }
-            let mut attempts = migrations_since(world, revision.number, &new.name);
-            let paused = members().find(|seen| !seen.is_of(entry) && !seen.unit.has_ended());
-            let version = match paused {
-                None => attempts.next().is_none().then_some((revision, entry)),
-                // Another backup may take the place of the good version's. But a version that was left paused may have
-                // served for long, so an irreversible step needs one all the same. Force is for when it is broken.
-                Some(paused) if is_irreversible && !world.orders.force && attempts.all(Receipts::is_at_rest) => {
-                    world.owner(paused)
-                }
-                Some(_) => None,
-            };
-            let Some((revision, entry)) = version.filter(|(_, entry)| entry.replicas() > 0) else { continue };
-            let is_deployed = entry.actions_on(Moment::BeforeUpgrade).next().is_some();
-            let actions = if is_deployed { &**entry } else { new }.actions_on(Moment::BeforeUpgrade);
-            backups.extend(actions.map(|action| Backup { revision, entry, action, is_deployed }));
-        }
-        backups
-    }
-
-    /// A warning for each `before-upgrade` action that can't run. Before an irreversible step that is an error, as is
-    /// one that would run in the middle of a migration.
-    pub fn missed_backups(&self, world: &World) -> Result<Vec<Error>> {
-        if !world.has_prechecks() {
-            return Ok(vec![]);
-        }
-        let (runnable, missed): (Vec<_>, Vec<_>) = self.backups(world).into_iter().partition(|it| it.can_run(world));
-        if let Some((backup, step)) = runnable.first().zip(world.snapshot.units().find(|seen| seen.is_running_step())) {
-            let migrating = &step.unit.identity.service;
-            let message = format!(
-                "{} can't be backed up while a step of {migrating} from an earlier command runs",
-                backup.entry.name
-            );
-            let hint = format!("run this again when it has ended, or end it with `octoctl stop --force {migrating}`");
-            return Err(Error::failed(message).with_hint(hint));
-        }
-        // A revision lists the services that it changes only once their actions have run, so this one is being resumed.
-        let summary = world.state.goal.revision.and_then(|number| world.state.summary(number));
-        let lacks_one = |backup: &&Backup| summary.is_none_or(|summary| !summary.changed.contains(&backup.entry.name));
-        match missed.iter().find(lacks_one).filter(|_| !world.orders.force && self.is_irreversible(world)) {
-            Some(backup) => Err(backup.refusal()),
-            None => Ok(missed.iter().map(Backup::complaint).collect()),
-        }
-    }
-
-    /// The preview for people and programs, with what differs from `baseline`.
-    pub fn explain(&self, world: &World, baseline: Option<&Revision>, reveal: bool) -> Vec<PlannedService> {
+    /// The preview for people and programs, with what differs from `baseline`. `operations` come before its own.
+    pub fn explain(
+        &self,
+        world: &World,
+        mut operations: Map<Vec<Operation>>,
+        baseline: Option<&Revision>,
+        reveal: bool,
+    ) -> Vec<PlannedService> {
         let Some(revision) = world.wanted() else { return vec![] };
-        let mut operations: Map<Vec<Operation>> = Map::new();
-        for check in self.checks(world) {
-            operations.entry(check.service().to_owned()).or_default().push(check.operation(revision));
-        }
         let explain = |Foreseen { name, reason, steps }: &Foreseen| {
             let entry = revision.entries.get(name);
             let action =
@@ -193,57 +114,6 @@ impl Preview {
     }
 }
 
-/// A `before-upgrade` action of the version that is being replaced.
-struct Backup<'a> {
-    revision: &'a Arc<Revision>,
-    entry: &'a Entry,
-    action: &'a String,
-    /// Unset if only the update brings the action, so that the old version can't run it.
-    is_deployed: bool,
-}
-
-impl Backup<'_> {
-    /// Force leaves out those of a service that is down, or one that fails for that very reason would bar its mending.
-    fn can_run(&self, world: &World) -> bool {
-        let needs_instance = || self.entry.service.octocompose.actions[self.action].needs_instance();
-        let is_running = !world.snapshot.running(&self.entry.name).is_empty();
-        self.is_deployed && (is_running || !(needs_instance() || world.orders.force))
-    }
-
-    /// Why it can't run.
-    fn complaint(&self) -> Error {
-        let Self { entry: Entry { name, .. }, action, .. } = self;
-        Error::failed(if self.is_deployed {
-            format!("{name} doesn't run, so its `before-upgrade` action {action} doesn't either")
-        } else {
-            format!(
-                "{name} gets its `before-upgrade` action {action} only with this update, so that doesn't run before it"
-            )
-        })
-    }
-
-    fn refusal(&self) -> Error {
-        let remedy = if self.is_deployed {
-            "start the old version first, from its files, or with `octoctl restart` if it was only stopped"
-        } else {
-            "first apply the action with no other edit to the service"
-        };
-        let hint =
-            format!("the update has an irreversible step: {remedy}; or go without, with `octoctl start --force`");
-        self.complaint().with_hint(hint)
-    }
-}
-
-/// The receipts of the migrations and jobs that failed attempts to update `name` after `revision` have begun, and that
-/// weren't rolled back.
-fn migrations_since<'a>(world: &'a World, revision: u32, name: &String) -> impl Iterator<Item = &'a Receipts> {
-    world.state.receipts.values().filter(move |receipts| {
-        let begun = receipts.versions.last().filter(|version| version.revision > revision);
-        let attempt = begun.and_then(|version| world.state.summary(version.revision));
-        attempt.is_some_and(|summary| summary.outcome != Outcome::Good && summary.changed.contains(name))
-    })
-}
-
 fn runs_first(kind: OperationKind) -> bool {
     use OperationKind::{BeforeUpgrade, Init, Join, Rotate, Validate};
     matches!(kind, Validate | BeforeUpgrade | Rotate | Join | Init)
@@ -255,27 +125,6 @@ fn why_kept(world: &World, name: &str) -> String {
         _ if world.state.goal.is_stopped(name) => "it was stopped by hand".to_owned(),
         Some(exposure) => exposure.to_owned(),
         None => entry.pending.join("; "),
-    }
-}
-
-/// Something that can refuse a change before anything is touched.
-pub(crate) enum Precheck<'a> {
-    Validate { entry: &'a Entry, step: &'a crate::model::Step },
-    BeforeUpgrade { revision: &'a Arc<Revision>, entry: &'a Entry, action: &'a String },
-}
-
-impl Precheck<'_> {
-    pub fn service(&self) -> &str {
-        let (Self::Validate { entry, .. } | Self::BeforeUpgrade { entry, .. }) = self;
-        &entry.name
-    }
-
-    pub fn operation(&self, wanted: &Revision) -> Operation {
-        let (kind, detail) = match self {
-            Self::Validate { step, .. } => (OperationKind::Validate, wanted.describe(step)),
-            Self::BeforeUpgrade { action, .. } => (OperationKind::BeforeUpgrade, (*action).clone()),
-        };
-        Operation { kind, replica: None, detail }
     }
 }
 

@@ -120,7 +120,7 @@ pub(crate) fn refuse_absent_replicas(world: &World, history: &[Arc<Revision>]) -
                 "{name} has had {most} replicas, and the volumes of those that are gone may hold the old value of `{secret}`"
             );
             return Err(Error::usage(message).with_hint(format!(
-                "run `octoctl scale {name}={most}` before the value changes; or add --force if they won't return with that data"
+                "run `octoctl scale {name}={most}` with the old value first; or add --force if they won't return with that data"
             )));
         }
     }

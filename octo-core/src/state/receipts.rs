@@ -180,6 +180,16 @@ impl Receipts {
         }
     }
 
+    /// Makes the `init` steps of every version due again, and the run of `entry` if it is a job.
+    pub fn forget_steps(&mut self, entry: &Entry) {
+        if entry.is_job() {
+            // With a receipt, the unit that has ended would pass for the next run.
+            self.versions.clear();
+        }
+        // The receipts stay, as they tell of irreversible steps on any other data.
+        self.versions.iter_mut().for_each(|version| version.steps = 0);
+    }
+
     /// The service's units are gone, so its next start is a first one. What describes its data stays.
     pub fn forget_units(&mut self) {
         if let Some(last) = self.versions.last_mut() {

@@ -240,6 +240,15 @@ impl Operator for Remote {
         }
     }
 
+    async fn lacks_volume(&self, key: &str, volume: &Volume) -> Result<bool> {
+        match self.fallback("lacks_volume") {
+            Some(default) => default.lacks_volume(key, volume).await,
+            None => {
+                self.program.call(Request::LacksVolume { key: key.to_owned(), volume: Box::new(volume.clone()) }).await
+            }
+        }
+    }
+
     async fn remove_volume(&self, key: &str, volume: &Volume) -> Result<Removal> {
         match self.fallback("remove_volume") {
             Some(default) => default.remove_volume(key, volume).await,

@@ -172,6 +172,7 @@ impl Server {
             Request::Begin { units } => encode(operator.begin(&units).await?),
             Request::Resume { unit } => encode(operator.resume(&unit).await?),
             Request::Volumes {} => encode(operator.volumes().await?),
+            Request::LacksVolume { key, volume } => encode(operator.lacks_volume(&key, &volume).await?),
             Request::RemoveVolume { key, volume } => encode(operator.remove_volume(&key, &volume).await?),
             Request::AnonymousVolumes {} => encode(operator.anonymous_volumes().await?),
             Request::RemoveAnonymousVolume { name } => encode(operator.remove_anonymous_volume(&name).await?),

@@ -19,7 +19,7 @@ pub(super) const VERSION: u32 = 1;
 const MAX_LINE: u64 = 64 << 20;
 
 /// The methods that an operator may leave out.
-pub(super) const OPTIONAL: [&str; 14] = [
+pub(super) const OPTIONAL: [&str; 15] = [
     "check",
     "render",
     "withheld",
@@ -27,6 +27,7 @@ pub(super) const OPTIONAL: [&str; 14] = [
     "begin",
     "resume",
     "volumes",
+    "lacks_volume",
     "remove_volume",
     "anonymous_volumes",
     "remove_anonymous_volume",
@@ -107,6 +108,7 @@ pub(super) enum Request {
     Begin { units: Vec<UnitSpec> },
     Resume { unit: Identity },
     Volumes {},
+    LacksVolume { key: String, volume: Box<Volume> },
     RemoveVolume { key: String, volume: Box<Volume> },
     AnonymousVolumes {},
     RemoveAnonymousVolume { name: String },

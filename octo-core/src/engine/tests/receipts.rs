@@ -254,15 +254,18 @@ async fn an_irreversible_update_that_was_killed_after_its_backup_is_finished_by_
 async fn what_filled_a_deleted_volume_from_another_service_runs_again() {
     let rig = Rig::new(Granularity::Replica);
     let db = "db: {<<: *quick, environment: {DATA: '{{.service.volumes.data}}'}, volumes: ['data:/data']}";
-    let seed = format!("seed: {{image: app, {}, command: {}, depends_on: [db]}}", variable("job"), signs("true"));
+    let seed =
+        format!("seed: {{image: app, {}, command: {}, depends_on: [db, cache]}}", variable("job"), signs("true"));
     let needs = "depends_on: {seed: {condition: service_completed_successfully}}";
-    let services = stack(&format!("{db}, {seed}, web: {{{}, {needs}}}", migrating("step", "true", "")));
+    let services = stack(&format!("{db}, cache: *quick, {seed}, web: {{{}, {needs}}}", migrating("step", "true", "")));
     let text = format!("volumes: {{data: }}\n{services}");
     rig.start(&text).await;
-    let options = DownOptions { services: names(&["db"]), volumes: true, ..DownOptions::default() };
-    rig.deployment().await.take_down(&options).await.unwrap();
-    rig.start(&text).await;
-    assert_eq!(log(&rig), ["job", "step", "job", "step"]);
+    for (service, runs) in [("cache", 1), ("db", 2)] {
+        let options = DownOptions { services: names(&[service]), volumes: true, ..DownOptions::default() };
+        rig.deployment().await.take_down(&options).await.unwrap();
+        rig.start(&text).await;
+        assert_eq!(log(&rig), ["job", "step"].repeat(runs));
+    }
 }
 
 #[tokio::test(start_paused = true)]
@@ -416,10 +419,12 @@ async fn earlier_files_take_no_service_back_past_its_irreversible_step() {
     let text =
         |image, level| stack(&format!("web: {{{}, image: {image}}}", migrating(level, "true", "irreversible: true")));
     rig.start(&text("old", "info")).await;
+    let broken = text("old", "info").replace("other: *quick", "other: {<<: *quick, command: ['false']}");
+    rig.fail_to_start(&broken).await;
     for level in ["info", "debug", "info"] {
         rig.start(&text("new", level)).await;
     }
-    assert!(rig.fail_to_start(&text("old", "info")).await.hint().unwrap().contains("rollback 1 --force"));
+    assert!(rig.fail_to_start(&text("old", "debug")).await.hint().unwrap().contains("rollback 1 --force"));
     let force = ApplyOptions { force: true, ..ApplyOptions::default() };
     rig.deployment().await.rollback(Some(1), &force).await.unwrap();
     assert_eq!(rig.start(&text("old", "info")).await, NOTHING);

@@ -146,6 +146,10 @@ impl Operator for InMemory {
         self.with(|project| Ok(project.disk.volumes.iter().filter(|_| !project.disk.shared).cloned().collect()))
     }
 
+    async fn lacks_volume(&self, key: &str, _: &Volume) -> Result<bool> {
+        self.with(|project| Ok(!project.disk.volumes.contains(key)))
+    }
+
     async fn remove_volume(&self, key: &str, _: &Volume) -> Result<Removal> {
         self.with(|project| {
             project.disk.files.retain(|(holder, _), _| *holder != Holder::Volume(key.to_owned()));

@@ -91,6 +91,32 @@ fn a_port_that_a_service_outside_the_change_holds_is_refused_with_its_name() {
 }
 
 #[test]
+fn a_volume_that_was_deleted_by_hand_is_migrated_again_on_docker_and_kubernetes() {
+    for backend in [Backend::Docker, Backend::Kubernetes] {
+        let sandbox = Sandbox::new(backend);
+        let step = format!("{{tool: run, args: {}}}", sh("echo migrated >>/data/log"));
+        let keys = format!("volumes: ['data:/data'], octocompose: {{init: [{step}]}}");
+        let db = format!(r#"db: {{image: "@BUSYBOX@", command: {}, {keys}}}"#, sh(IDLE));
+        sandbox.stack(&format!("volumes: {{data: }}\nservices: {{{db}}}"));
+        sandbox.run("start").ok();
+        for loses_volume in [false, true] {
+            if backend == Backend::Docker {
+                sandbox.containers().iter().for_each(|container| drop(lab::docker(&["rm", "-f", container]).ok()));
+                if loses_volume {
+                    lab::docker(&["volume", "rm", &format!("{}_data", sandbox.project())]).ok();
+                }
+            } else {
+                let kinds = if loses_volume { "deployment,pvc" } else { "deployment" };
+                sandbox.kubectl(&["delete", kinds, "--all", "--cascade=foreground"]).ok();
+            }
+            let start = sandbox.run("start").ok();
+            assert_eq!(start.stderr.contains("is gone"), loses_volume, "{}", start.stderr);
+            assert_eq!(sandbox.run("exec db cat /data/log").ok().lines(), ["migrated"]);
+        }
+    }
+}
+
+#[test]
 fn a_hook_that_a_kill_cut_short_runs_again() {
     let sandbox = Sandbox::new(Backend::BareMetal);
     let hook = sh("if [ -e began ]; then touch ended; else touch began; sleep 600; fi");

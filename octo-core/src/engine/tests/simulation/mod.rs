@@ -435,11 +435,7 @@ impl Simulation {
     async fn judge_failure(&self, command: Command, error: &crate::Error, has_struck: bool) -> Verdict {
         let deployment = self.project.deployment();
         let must_succeed = match command {
-            Command::Start | Command::StartPaused => {
-                let is_barred = self.earlier_files.iter().any(|files| files.version("api").is_irreversible)
-                    && error.message().contains("api would be as in revision");
-                self.files.are_sound() && !self.is_target_lost && !is_barred
-            }
+            Command::Start | Command::StartPaused => self.files.are_sound() && !self.is_target_lost,
             Command::Stop(service) => {
                 deployment.status(&names(&[service])).await.is_ok()
                     || self.is_target_lost && !self.versions(service).is_empty()
