@@ -46,8 +46,13 @@ pub(crate) fn deploy(world: &mut World, request: Deploy, now: Timestamp) {
     if !starts_all && kind == ChangeKind::Update && !last_has_failed {
         services.retain(|name| !has_ended_for_good(world, name));
     }
+    let under_way = world.state.goal.change().map(|change| change.services.clone()).unwrap_or_default();
     for (name, service) in &mut world.state.goal.services {
-        service.dropped &= !revision.entries.contains_key(name);
+        if service.dropped && revision.entries.contains_key(name) {
+            service.dropped = false;
+            // Its removal has committed, and only the tidying was cut short. So going back must not bring it back.
+            service.proven.take_if(|_| !under_way.contains(name));
+        }
     }
     for entry in services.iter().filter_map(|name| revision.entries.get(name)) {
         take_stock(world, entry);

@@ -114,3 +114,16 @@ async fn a_replica_whose_leaving_was_cut_short_joins_again_in_a_rollback() {
     rig.rollback(false).await.unwrap();
     assert_eq!(rig.backend.file("/log").unwrap(), "before-leave\nafter-join\n");
 }
+
+#[tokio::test(start_paused = true)]
+async fn a_service_whose_removal_was_not_tidied_is_no_part_of_a_later_way_back() {
+    let rig = Rig::new(Granularity::Replica);
+    rig.start("services: {web: *quick, side: *quick}").await;
+    rig.write("services: {web: *quick}");
+    // The change has committed by the time that it removes the unit.
+    rig.kill_after(2, rig.try_start(&ApplyOptions::default())).await;
+    assert_eq!(rig.outcomes().await, [Outcome::Good; 2]);
+    rig.fail_to_start("services: {web: {<<: *quick, command: ['false']}, side: *quick}").await;
+    assert_eq!(rig.deployment().await.history().await.unwrap().current, Some(2));
+    assert_eq!(rig.backend.running("side").len(), 0);
+}
