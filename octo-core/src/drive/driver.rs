@@ -19,7 +19,7 @@ use super::ending::{Ending, Weighed};
 use super::execute::{Done, Executor};
 use super::front::AgentLauncher;
 use super::looks::Looks;
-use super::narrate::{narrate, narrate_commit};
+use super::narrate::{narrate, narrate_commit, narrate_exposure};
 use super::news::News;
 use super::site::Site;
 use super::transaction::Transaction;
@@ -29,12 +29,12 @@ use crate::plan::agenda::Agenda;
 use crate::plan::conclude::{self, Recovery, Weight};
 use crate::plan::prechecks;
 use crate::plan::preview::Preview;
-use crate::plan::progress::{FailureCause, ServiceProgress};
+use crate::plan::progress::ServiceProgress;
 use crate::plan::readiness::FIRST_MONITOR;
 use crate::plan::reason::Reason;
 use crate::plan::report::{Action, Applied};
 use crate::plan::service::{self, OUTAGE};
-use crate::plan::step::{Decision, Step};
+use crate::plan::step::{Decision, Record, Step};
 use crate::plan::world::{Authority, World};
 use crate::revision::Revision;
 use crate::revision::entry::Entry;
@@ -315,7 +315,11 @@ impl Driver {
                 Done::Step { service, step, result } => {
                     tracing::debug!(service, error = ?result.as_ref().err().map(Error::kind), "a step has ended");
                     let is_urgent = matches!(step, Step::Init { .. } | Step::Rotate(_));
+                    let has_succeeded = result.is_ok();
                     self.agenda.finish(&mut self.world, &service, &step, result, now);
+                    if has_succeeded && self.agenda.progress(&service).is_some_and(|it| it.in_flight == 0) {
+                        narrate_exposure(&self.site, &self.world, &step);
+                    }
                     self.save_within(if is_urgent { Duration::ZERO } else { BATCH });
                     self.looks.stale.insert(service);
                 }
@@ -438,6 +442,10 @@ impl Driver {
         if !decision.records.is_empty() {
             self.save_within(BATCH);
         }
+        // Whoever sees it stopped must find the reason. A full disk must not keep the port open, though.
+        if decision.records.iter().any(|record| matches!(record, Record::Exposed(_))) {
+            let _ = self.save().await;
+        }
         self.news.note(&self.world, name, before, decision);
         if after.reason.is_none() && before.reason.is_some() {
             self.prepared.remove(name);
@@ -447,10 +455,6 @@ impl Driver {
             after.failure.as_ref().filter(|_| after.stage != before.stage && !self.world.is_changing(name))
         {
             let error = ending::explain(&self.site, &self.executor, failure).await;
-            if matches!(failure.cause, FailureCause::Exposed) {
-                let message = format!("{}; {}", error.message(), error.hint().unwrap_or_default());
-                self.site.emit(EventKind::Failed, Some(name), self.world.state.goal.revision, message);
-            }
             if !self.news.errors.contains(&error) {
                 self.news.errors.push(error);
             }

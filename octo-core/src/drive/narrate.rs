@@ -78,6 +78,16 @@ fn phase_of(world: &World, name: &str, step: &Step) -> Option<(Phase, String)> {
     Some((Phase::Initialising, detail))
 }
 
+/// Records it if `step` has stopped a unit that listened too widely. In a change, that one's failure tells of it.
+pub(super) fn narrate_exposure(site: &Site, world: &World, step: &Step) {
+    let Step::Stop(seen) = step else { return };
+    let name = &seen.unit.identity.service;
+    if let Some(error) = seen.exposure.as_ref().filter(|_| !world.is_changing(name)) {
+        let message = format!("{}; {}", error.message(), error.hint().unwrap_or_default());
+        site.emit(EventKind::Failed, Some(name), world.state.goal.revision, message);
+    }
+}
+
 /// Records the events of a change that has committed.
 pub(super) fn narrate_commit(site: &Site, world: &World, change: &Change) {
     let number = world.state.goal.revision.unwrap_or_default();
