@@ -6,7 +6,8 @@ use std::sync::Arc;
 use futures::{StreamExt, TryStreamExt};
 use serde_json::Value as Json;
 
-use super::pin::{self, Depth, Pinning, build_secrets};
+use super::pin::images::{self, build_secrets};
+use super::pin::{self, Depth, Pinning};
 use super::secrets::{Reading, with_repeated_secrets_hidden};
 use super::{
     ApplyOptions, ChartUpdates, Deployment, Engine, ExecOptions, GraphFormat, ReconcileOptions, SecretInfo,
@@ -126,7 +127,9 @@ impl Project {
                 work.push(async move {
                     let (secrets, pinned) = self.read_secrets(&build_secrets(service)).await?;
                     let request = Prepare { name: name.clone(), service: service.clone(), mode, ..Prepare::default() };
-                    pin::prepare(self.deployment.site(), target, request, &secrets, &pinned).await.map(|_| name.clone())
+                    images::prepare(self.deployment.site(), target, request, &secrets, &pinned)
+                        .await
+                        .map(|_| name.clone())
                 });
             }
         }

@@ -8,6 +8,7 @@ mod io;
 mod layout;
 mod observed;
 mod origin;
+mod prepare;
 mod route;
 mod settings;
 mod spec;
@@ -27,6 +28,7 @@ pub use io::*;
 pub use layout::*;
 pub use observed::*;
 pub use origin::*;
+pub use prepare::*;
 pub use route::*;
 pub use spec::*;
 
@@ -98,6 +100,17 @@ pub trait Operator: Send + Sync {
     /// Looks up or fetches what a service needs, such as its image, touching no unit.
     async fn prepare(&self, _request: &Prepare, _reporter: &Reporter) -> Result<Prepared> {
         Ok(Prepared::default())
+    }
+
+    /// The services of `stack` on whose images the build of `service` is based. The engine prepares those first.
+    async fn build_bases(&self, _stack: &Stack, _service: &str) -> Result<Vec<String>> {
+        Ok(vec![])
+    }
+
+    /// Shields what the history's revisions run from against the backend's own clean-ups, and removes what was made
+    /// or kept for the project that none of them needs.
+    async fn retain(&self, _kept: &[Retained]) -> Result<()> {
+        Ok(())
     }
 
     /// Sets up what the stack's units share, such as a namespace, before a change. It may also refuse the change.

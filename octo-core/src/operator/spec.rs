@@ -3,7 +3,8 @@ use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
-use crate::model::{Healthcheck, Map, Network, Service, Step, Volume, record, words};
+use super::Prepared;
+use crate::model::{Map, Network, Service, Step, Volume, record, words};
 
 record! {
     /// Who a unit is. An operator stores all of it with the unit, as JSON for example, and gives it back in
@@ -90,32 +91,6 @@ record! {
         step: Step,
         check: Check,
     }
-
-    /// A request to [`Operator::prepare`](super::Operator::prepare).
-    pub struct Prepare {
-        /// The service's name.
-        name: String,
-        /// It may hold placeholders, except in `image` and `build`.
-        service: Service,
-        mode: PrepareMode,
-        /// What the last good revision found, if the service's `image` and `build` are the same.
-        previous: Option<Prepared>,
-        /// For each secret in `build.secrets`, by key: a file that holds its value until the call returns.
-        /// Empty with [`PrepareMode::Look`].
-        secrets: Map<PathBuf>,
-    }
-
-    /// What a service will run from. It is kept with the revision, so that a rollback runs the same.
-    pub struct Prepared {
-        /// The image's id at the backend. It is part of the unit's hash.
-        image_id: Option<String>,
-        /// The image's digest in its registry.
-        digest: Option<String>,
-        /// The image's own health check.
-        healthcheck: Option<Healthcheck>,
-        /// With [`PrepareMode::Look`]: what would be done first, such as `pull` or `build`.
-        pending: Option<String>,
-    }
 }
 
 words! {
@@ -127,16 +102,6 @@ words! {
         Step = "step",
         Run = "run",
         Schedule = "schedule",
-    }
-
-    /// How far [`Operator::prepare`](super::Operator::prepare) goes: `look` writes nothing, `ensure` follows
-    /// `pull_policy`, and the others do that one thing whatever is there.
-    pub enum PrepareMode {
-        Look = "look",
-        Ensure = "ensure",
-        Pull = "pull",
-        Build = "build",
-        BuildAndPush = "build-and-push",
     }
 }
 

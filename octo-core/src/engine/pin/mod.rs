@@ -1,6 +1,7 @@
 //! From a resolved stack to a revision: secrets, file content, images and programs are looked up and fixed.
 
 mod content;
+pub(super) mod images;
 mod tools;
 
 pub(super) use tools::tools;
@@ -14,11 +15,7 @@ use futures::{StreamExt, TryStreamExt};
 use self::content::SharedContent;
 use super::Project;
 use super::secrets::Reading;
-use crate::drive::site::Site;
-use crate::files::{self, Scratch};
 use crate::model::{FileReference, Map, Program, Service, Stack};
-use crate::operator::target::Target;
-use crate::operator::{Prepare, PrepareMode, Prepared};
 use crate::plugin::Install;
 use crate::revision::content::{Content, PinnedFile, Section};
 use crate::revision::entry::Entry;
@@ -26,7 +23,7 @@ use crate::revision::hash::{assign, keys_in};
 use crate::revision::health::backend_checks;
 use crate::revision::{Revision, order};
 use crate::state::secrets::Secrets;
-use crate::{Environment, Error, Result, deferred, text};
+use crate::{Environment, Error, Result, deferred};
 
 pub(super) use content::read_mounted;
 
@@ -72,12 +69,9 @@ impl Pinning<'_> {
         revision.secrets = self.read_secrets(&mut entries, &revision).await?;
         if self.depth != Depth::Offline {
             self.check_programs(&entries)?;
-            // One service may run the image that another builds.
-            for builds in [true, false] {
-                let chosen = entries.iter_mut().filter(|entry| entry.service.build.is_some() == builds);
-                let fetches: Vec<_> = chosen.map(|entry| self.fetch(entry)).collect();
-                futures::stream::iter(fetches).buffer_unordered(AT_ONCE).try_collect::<()>().await?;
-            }
+            images::fetch_all(self, &mut entries).await?;
+            let installs: Vec<_> = entries.iter_mut().map(|entry| self.install(entry)).collect();
+            futures::stream::iter(installs).buffer_unordered(AT_ONCE).try_collect::<()>().await?;
         }
         let mut entries: Map<Entry> = entries.into_iter().map(|entry| (entry.name.clone(), entry)).collect();
         for entry in entries.values_mut() {
@@ -209,32 +203,16 @@ impl Pinning<'_> {
         Ok(pinned.into_iter().filter(|(key, _)| notified.contains(key)).collect())
     }
 
-    /// Gets the entry's image or program.
-    async fn fetch(&self, entry: &mut Entry) -> Result<()> {
-        if entry.service.octocompose.external {
-            return Ok(());
-        }
+    /// Gets the entry's program from `repos`.
+    async fn install(&self, entry: &mut Entry) -> Result<()> {
         let deployment = &self.project.deployment;
         let looks = self.depth == Depth::Look;
-        let target = deployment.site().target(entry.target())?;
-        let same_image = |before: &&Entry| {
-            (&before.service.image, &before.service.build, before.target())
-                == (&entry.service.image, &entry.service.build, entry.target())
-        };
-        let request = Prepare {
-            name: entry.name.clone(),
-            service: entry.service.clone(),
-            mode: if looks { PrepareMode::Look } else { PrepareMode::Ensure },
-            previous: self.before(&entry.name).filter(same_image).map(|before| before.prepared.clone()),
-            ..Prepare::default()
-        };
-        let name = entry.name.clone();
-        let about = |error: Error| error.context(&name);
-        entry.prepared = prepare(deployment.site(), target, request, self.secrets, &entry.secrets).await?;
-        entry.pending.extend(entry.prepared.pending.take().map(|work| format!("its image is known after a {work}")));
-        if target.placement.capabilities.images {
+        if entry.service.octocompose.external || deployment.site().target(entry.target())?.placement.capabilities.images
+        {
             return Ok(());
         }
+        let name = entry.name.clone();
+        let about = |error: Error| error.context(&name);
         let Some(program) = self.program_in_repos(&name).cloned() else { return Ok(()) };
         let request =
             Install { name: name.clone(), program, insecure: self.project.source.insecure, cached_only: looks };
@@ -304,34 +282,11 @@ pub(crate) fn secret_keys(project: &Project, name: &str) -> BTreeSet<String> {
         return BTreeSet::new();
     }
     let mut keys = keys_in(&(service, stack.rendered.get(name)));
-    keys.extend(service.secrets.iter().map(|reference| reference.source.clone()).chain(build_secrets(service)));
+    keys.extend(service.secrets.iter().map(|reference| reference.source.clone()).chain(images::build_secrets(service)));
     keys
 }
 
 /// The services that the default secret store needs, if it needs any.
 pub(crate) fn store_services(project: &Project) -> Option<&[String]> {
     project.stack().octoctl.secrets.as_ref().map(|store| store.depends.as_slice()).filter(|depends| !depends.is_empty())
-}
-
-pub(super) fn build_secrets(service: &Service) -> BTreeSet<String> {
-    service.build.iter().flat_map(|build| &build.secrets).map(|reference| reference.source.clone()).collect()
-}
-
-/// Has the operator prepare a service, lending it the secrets of its build as files.
-pub(crate) async fn prepare(
-    site: &Site,
-    target: &Target,
-    mut request: Prepare,
-    secrets: &Secrets,
-    pinned: &Map<String>,
-) -> Result<Prepared> {
-    let keys = build_secrets(&request.service);
-    let lent = (!keys.is_empty() && request.mode != PrepareMode::Look)
-        .then(|| Scratch(site.dir.join(format!("build-{}", text::random_id()))));
-    for (key, dir) in keys.iter().filter_map(|key| Some((key, &lent.as_ref()?.0))) {
-        let path = dir.join(text::sha256(key));
-        files::replace(&path, &secrets.bytes(key, pinned)?, false)?;
-        request.secrets.insert(key.clone(), path);
-    }
-    target.operator.prepare(&request, &site.reporter).await.map_err(|error| error.context(&request.name))
 }
