@@ -3,7 +3,7 @@
 use std::fs::{self, DirBuilder, OpenOptions, Permissions};
 use std::io::{self, Write};
 use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt, PermissionsExt};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 
 use crate::{Error, Result};
 
@@ -56,6 +56,17 @@ pub fn remove(path: &Path) -> Result<()> {
     absent_is_none(removed).map(drop).map_err(|cause| Error::io("remove", path, &cause))
 }
 
+/// `path` with the links followed in as much of it as exists.
+pub fn real_path(path: &Path) -> PathBuf {
+    let resolve = |above: &Path| Some(join(&above.canonicalize().ok()?, path.strip_prefix(above).ok()?));
+    path.ancestors().find_map(resolve).unwrap_or_else(|| path.to_owned())
+}
+
+/// As [`Path::join`], which would add a slash for an empty `inside`, and so no longer name a file.
+pub fn join(root: &Path, inside: &Path) -> PathBuf {
+    if inside.as_os_str().is_empty() { root.to_owned() } else { root.join(inside) }
+}
+
 fn absent_is_none<T>(result: io::Result<T>) -> io::Result<Option<T>> {
     match result {
         Err(cause) if cause.kind() == io::ErrorKind::NotFound => Ok(None),
@@ -64,7 +75,7 @@ fn absent_is_none<T>(result: io::Result<T>) -> io::Result<Option<T>> {
 }
 
 /// A folder that is removed when this is dropped.
-pub(crate) struct Scratch(pub std::path::PathBuf);
+pub(crate) struct Scratch(pub PathBuf);
 
 impl Drop for Scratch {
     fn drop(&mut self) {

@@ -2,6 +2,7 @@
 
 mod backoff;
 pub mod checks;
+pub mod code;
 pub mod config;
 mod cron;
 pub mod deferred;

@@ -4,8 +4,34 @@ use sha2::{Digest, Sha256};
 
 /// Whether `text` holds `path`, and not just a longer name that begins like it.
 pub fn mentions(text: &str, path: &str) -> bool {
-    let goes_on = |c: char| c.is_ascii_alphanumeric() || "_-.".contains(c);
-    text.split(path).skip(1).any(|rest| !rest.starts_with(goes_on))
+    text.split(path).skip(1).any(|rest| !rest.starts_with(is_part_of_name))
+}
+
+/// `text` with each of the absolute paths in `moves` replaced by its partner, where it stands whole or begins a path.
+pub fn redirect(text: &str, moves: &[(String, String)]) -> String {
+    let mut redirected = String::new();
+    let mut rest = text;
+    while let Some(next) = rest.chars().next() {
+        // A flag such as `-I` may stand right before a path, and another path's beginning may not.
+        let before = redirected.rsplit(|c: char| c != '/' && !is_part_of_name(c)).next().unwrap_or_default();
+        let may_begin = before.is_empty() || before == "//" || (before.starts_with('-') && !before.contains('/'));
+        let after = |from: &str| rest.strip_prefix(from).filter(|after| !after.starts_with(is_part_of_name));
+        match moves.iter().filter(|_| may_begin).find_map(|(from, to)| Some((to, after(from)?))) {
+            Some((to, after)) => {
+                redirected += to;
+                rest = after;
+            }
+            None => {
+                redirected.push(next);
+                rest = &rest[next.len_utf8()..];
+            }
+        }
+    }
+    redirected
+}
+
+fn is_part_of_name(c: char) -> bool {
+    c.is_ascii_alphanumeric() || "_-.".contains(c)
 }
 
 /// `text` with control codes other than newline and tab spelled out, so that it can't drive a terminal.

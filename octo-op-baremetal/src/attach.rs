@@ -4,10 +4,8 @@ use std::io;
 use std::os::fd::OwnedFd;
 use std::pin::{Pin, pin};
 
-use nix::fcntl::{FcntlArg, OFlag, fcntl, open};
-use nix::pty::{grantpt, posix_openpt, ptsname_r, unlockpt};
-use nix::sys::stat::Mode;
-use nix::unistd::{pipe2, read, write};
+use nix::fcntl::{FcntlArg, OFlag, fcntl};
+use nix::unistd::{read, write};
 use octo_core::model::Span;
 use octo_core::operator::Io;
 use octo_core::{Error, Result};
@@ -18,6 +16,7 @@ use tokio::sync::watch;
 
 use crate::keeper::{Client, Request};
 use crate::program::Program;
+use crate::sys::fd::{self, pipe};
 
 /// Runs `program` to its end, as part of the keeper's unit `within` if one is named.
 pub async fn exec(keeper: &Client, program: Program, within: Option<&str>, limit: Option<Span>, io: Io) -> Result<i32> {
@@ -64,18 +63,13 @@ fn watched(fd: OwnedFd) -> io::Result<AsyncFd<OwnedFd>> {
 }
 
 fn pipes() -> io::Result<([OwnedFd; 3], Ends)> {
-    let pipe = || pipe2(OFlag::O_CLOEXEC);
     let ((stdin, input), (output, stdout), (errors, stderr)) = (pipe()?, pipe()?, pipe()?);
     let ours = Ends { input: watched(input)?, output: watched(output)?, errors: Some(watched(errors)?) };
     Ok(([stdin, stdout, stderr], ours))
 }
 
 fn terminal(size: (u16, u16)) -> io::Result<([OwnedFd; 3], Ends)> {
-    let flags = OFlag::O_RDWR | OFlag::O_NOCTTY | OFlag::O_CLOEXEC;
-    let master = posix_openpt(flags)?;
-    grantpt(&master).and_then(|()| unlockpt(&master))?;
-    let device = open(ptsname_r(&master)?.as_str(), flags, Mode::empty())?;
-    let master = OwnedFd::from(master);
+    let (master, device) = fd::terminal()?;
     resize(&master, size);
     let ours = Ends { input: watched(master.try_clone()?)?, output: watched(master)?, errors: None };
     Ok(([device.try_clone()?, device.try_clone()?, device], ours))

@@ -30,6 +30,8 @@ pub struct AutostartStatus {
     pub state: String,
     /// It is a user's unit that runs only while the user is logged in.
     pub needs_lingering: bool,
+    /// The program that it would run, if that has been moved or deleted.
+    pub missing_program: Option<PathBuf>,
 }
 
 impl Autostart {
@@ -87,13 +89,17 @@ impl Autostart {
 
     /// Asks systemd about the unit.
     pub async fn status(&self) -> Result<AutostartStatus> {
-        let shown = self.manager.show(&[checked_name(&self.unit)?], "ActiveState,UnitFileState").await?;
+        let shown = self.manager.show(&[checked_name(&self.unit)?], "ActiveState,UnitFileState,ExecStart").await?;
         let properties = shown.first().ok_or_else(|| Error::failed("systemctl show printed nothing"))?;
         let property = |name: &str| properties.get(name).cloned().unwrap_or_default();
         let user = User::from_uid(geteuid()).ok().flatten();
         let lingers = user.is_some_and(|user| Path::new("/var/lib/systemd/linger").join(user.name).exists());
         let path = Some(self.manager.unit_path(&self.unit)).filter(|path| path.exists());
+        let start = property("ExecStart");
+        let program =
+            start.strip_prefix("{ path=").and_then(|rest| rest.split_once(" ; argv[]=")).map(|(path, _)| path);
         Ok(AutostartStatus {
+            missing_program: program.map(PathBuf::from).filter(|program| !program.exists()),
             unit: self.unit.clone(),
             enabled: path.is_some() && property("UnitFileState") == "enabled",
             path,
@@ -107,6 +113,9 @@ impl fmt::Display for AutostartStatus {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         let Some(path) = self.path.as_ref().filter(|_| self.enabled) else { return f.write_str("disabled") };
         write!(f, "enabled: {} ({})", path.display(), self.state)?;
+        if let Some(program) = &self.missing_program {
+            write!(f, "\nit won't start, as {} is gone; run `octoctl autostart enable` again", program.display())?;
+        }
         if self.needs_lingering {
             f.write_str("\nit starts at your login, not at boot, until you run `loginctl enable-linger`")?;
         }

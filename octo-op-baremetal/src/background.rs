@@ -5,7 +5,7 @@ use octo_core::operator::Identity;
 use octo_core::{Environment, Result, text};
 
 use crate::Launcher;
-use crate::keeper::{BACKGROUND, Client, Recipe, Request};
+use crate::keeper::{BACKGROUND, Client, Recipe, Request, Store};
 use crate::program::Program;
 
 /// Keeps one program running in the background, such as a deployment's agent.
@@ -15,23 +15,27 @@ use crate::program::Program;
 /// `dir/keeper/units/_background`.
 #[derive(Clone)]
 pub struct Background {
+    launcher: Launcher,
     keeper: Client,
 }
 
 impl Background {
     /// Starts nothing yet.
     pub fn new(launcher: Launcher, dir: impl Into<PathBuf>) -> Self {
-        Self { keeper: Client::new(launcher, &dir.into()) }
+        Self { keeper: Client::new(launcher.clone(), &dir.into()), launcher }
     }
 
     /// Starts the program in `/` with exactly these variables. One that runs with the same `argv` is left alone,
     /// and any other is replaced.
     pub async fn ensure(&self, argv: &[String], env: &Environment) -> Result<()> {
         let env = env.iter().map(|(name, value)| (name.to_owned(), value.to_owned())).collect();
-        let program = Program { argv: argv.to_vec(), env, dir: "/".into(), ..Program::default() };
+        let is_launcher = argv.first().is_some_and(|program| self.launcher.is(program.as_ref()));
+        let program = Program { argv: argv.to_vec(), env, dir: "/".into(), is_launcher, ..Program::default() };
         let mut identity = Identity::default();
         (identity.name, identity.hash) = (BACKGROUND.to_owned(), text::sha256(argv.join("\0")));
-        if self.keeper.program(BACKGROUND).await?.is_some_and(|running| running.argv != argv) {
+        // Also one that waits to be restarted, as it would for ever if its program has moved.
+        let stored = Store::new(self.keeper.dir()).load(BACKGROUND)?;
+        if stored.is_some_and(|(recipe, _)| recipe.identity != identity) {
             self.stop().await?;
         }
         // The caller's variables may hold secrets, which have no place on disk.

@@ -13,9 +13,11 @@ use serde_json::{Value, json};
 
 use crate::factory::Supervisor;
 use crate::host::{Host, checked_name, published};
-use crate::keeper::{Client, Recipe, Reply, Request, Store, marked_like};
+use crate::keeper::{Client, Recipe, Reply, Request, Store};
+use crate::limits::{self, Limits};
 use crate::log::{Reader, Retention};
 use crate::program::{Program, stop_signal};
+use crate::sys::process::marked_like;
 use crate::systemd::Systemd;
 use crate::{attach, check};
 
@@ -33,6 +35,8 @@ impl Builtin {
 
     fn recipe(&self, unit: &UnitSpec) -> Result<Recipe> {
         let service = &unit.service;
+        let limits = Some(Limits::of(service)).filter(|limits| *limits != Limits::default());
+        let cgroup = limits.map(|limits| (self.host.cgroup_name(&unit.identity.name), limits));
         Ok(Recipe {
             restart: service.restart_policy(),
             delay: service.deploy.restart_policy.as_ref().and_then(|policy| policy.delay).unwrap_or_default().0,
@@ -41,7 +45,7 @@ impl Builtin {
             ports: published(unit),
             retention: Retention::of(service)?,
             volatile: unit.volatile,
-            ..Recipe::new(unit.identity.clone(), self.host.furnish(unit)?)
+            ..Recipe::new(unit.identity.clone(), Program { cgroup, ..self.host.furnish(unit)? })
         })
     }
 
@@ -57,9 +61,10 @@ impl Operator for Builtin {
     fn capabilities(&self) -> Capabilities {
         let mut can = Capabilities::default();
         (can.restarts, can.exec, can.watch, can.front) = (true, true, true, true);
+        can.code = true;
         can.isolates = vec!["user".into()];
         can.limits = KeyLimit::for_processes();
-        can.limits.retain(|limit| limit.key != "logging");
+        can.limits.retain(|limit| limit.key != "logging" && !limits::KEYS.contains(&limit.key.as_str()));
         can.limits.extend(KeyLimit::refused(&["octocompose.systemd.unit"], "set `octoctl.supervisor: systemd`"));
         can
     }
@@ -74,12 +79,14 @@ impl Operator for Builtin {
 
     fn check(&self, stack: &Stack, services: &[&str]) -> Vec<Finding> {
         let logging = services.iter().filter_map(|name| Retention::finding(name, stack.services.get(*name)?));
-        check::findings(stack, services).into_iter().chain(logging).collect()
+        let unenforced = services.iter().filter_map(|name| Some(limits::unenforced(name, stack.services.get(*name)?)));
+        check::findings(stack, services).into_iter().chain(logging).chain(unenforced.flatten()).collect()
     }
 
     async fn begin(&self, units: &[UnitSpec]) -> Result<()> {
         self.host.admit(units)?;
-        self.host.prepare_volumes(units, || self.programs())
+        self.host.prepare_volumes(units, || self.programs())?;
+        if units.is_empty() { Ok(()) } else { self.keeper.renew().await }
     }
 
     async fn volumes(&self) -> Result<Vec<String>> {

@@ -85,7 +85,7 @@ impl OperatorFactory for BareMetal {
         }
         let host = Host::new(context, settings.volume_path.as_deref(), settings.supervisor);
         let keeper = Client::new(self.launcher.clone(), &context.state_dir);
-        let systemd = Systemd::new(context, host.clone(), keeper.clone());
+        let systemd = Systemd::new(context, host.clone(), keeper.clone(), self.launcher.clone());
         Ok(match settings.supervisor {
             Supervisor::Builtin => Arc::new(Builtin::new(host, keeper, systemd)),
             Supervisor::Systemd => Arc::new(systemd),

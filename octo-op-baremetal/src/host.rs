@@ -6,6 +6,7 @@ use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, PermissionsE
 use std::path::{Component, Path, PathBuf};
 
 use nix::unistd::geteuid;
+use octo_core::code::Code;
 use octo_core::model::Protocol;
 use octo_core::operator::{Command, Context, Layout, Published, UnitFile, UnitSpec};
 use octo_core::{Environment, Error, Result, files, text};
@@ -15,8 +16,10 @@ use crate::factory::Supervisor;
 use crate::loan::Loan;
 use crate::program::{Program, stop_signal};
 use crate::strays::Tags;
+use crate::sys::acl;
+use crate::view::View;
+use crate::volatile;
 use crate::volumes::Volumes;
-use crate::{acl, volatile};
 
 /// Where root's volumes and files go instead of its home folder, which no other user can enter.
 const SHARED: &str = "/var/lib/octocompose";
@@ -27,6 +30,8 @@ pub struct Host {
     caller: Environment,
     pub volumes: Volumes,
     files: PathBuf,
+    /// Holds `views` and `written`.
+    base: PathBuf,
     cache: Option<PathBuf>,
     /// What other users need of the cache.
     loans: PathBuf,
@@ -55,6 +60,7 @@ impl Host {
             own: own.collect(),
             volumes: Volumes::new(volumes, state),
             files,
+            base,
             cache,
             loans,
             supervisor,
@@ -76,8 +82,18 @@ impl Host {
         stop_signal(&unit.service)?;
         let mut program = Program::of(unit).with_user(unit.service.user.as_deref(), &self.caller)?;
         program.volumes = unit.volumes.keys().map(|key| self.volumes.root.join(key)).collect();
+        program.view = unit.code.clone().map(|code| self.view(&unit.identity.name, code));
         let loan = self.borrow(&mut program);
         Ok((program, loan))
+    }
+
+    fn view(&self, unit: &str, code: Code) -> View {
+        View { code, dir: self.base.join("views").join(unit), written: self.base.join("written").join(unit) }
+    }
+
+    /// A name for the unit's cgroup that no other deployment's has.
+    pub fn cgroup_name(&self, unit: &str) -> String {
+        format!("octo-{unit}-{}", &text::sha256(self.base.as_os_str().as_encoded_bytes())[..8])
     }
 
     /// `command`, ready to run in the surroundings of a unit's program.
@@ -124,6 +140,11 @@ impl Host {
         }
         let Some(guest) = guest else { return Ok(program) };
         self.lend(loan, guest)?;
+        if program.view.as_ref().is_some_and(View::has_kept) {
+            let views = self.base.join("views");
+            // Most starts need no copies, and a mounted one needs no way there.
+            let _ = files::create_private_dir(&views).and_then(|()| self.open_way(&views, guest));
+        }
         for (key, volume) in &unit.volumes {
             let mut folder = self.volumes.root.join(key);
             if volume.octocompose.per_replica {
@@ -171,9 +192,10 @@ impl Host {
         self.volumes.withdraw(uid, &Vec::from_iter(own.flat_map(|(name, program)| self.all_told(&name, program))));
     }
 
-    /// Removes the unit's files.
+    /// Removes the unit's files, and its copies of code.
     pub fn clear(&self, name: &str) -> Result<()> {
-        volatile::remove(&self.files.join(checked_name(name)?))
+        self.view(checked_name(name)?, Code::default()).leave()?;
+        volatile::remove(&self.files.join(name))
     }
 
     /// Removes what was lent, and our folders if they are empty.
@@ -181,9 +203,10 @@ impl Host {
         self.volumes.close_again();
         let _ = files::remove(&self.loans);
         let _ = fs::remove_dir(&self.files);
-        if let Some(base) = self.files.parent().filter(|base| base.starts_with(SHARED)) {
-            let _ = fs::remove_dir(base.join("volumes"));
-            let _ = fs::remove_dir(base);
+        let _ = fs::remove_dir(self.base.join("views"));
+        if self.base.starts_with(SHARED) {
+            let _ = fs::remove_dir(self.base.join("volumes"));
+            let _ = fs::remove_dir(&self.base);
         }
     }
 
@@ -274,7 +297,8 @@ pub fn published(unit: &UnitSpec) -> Vec<Published> {
     let describe = |(target, protocol): (u16, Protocol)| {
         let mut ports = unit.service.ports.iter();
         let mapped = ports.find(|port| port.target == target && port.protocol.unwrap_or_default() == protocol);
-        let chosen = unit.identity.listen.get(&target).copied().filter(|_| protocol == Protocol::Tcp);
+        let chosen = unit.identity.listen.get(&target).copied();
+        let chosen = chosen.filter(|_| protocol == Protocol::Tcp || mapped.is_some_and(|port| port.fixed().is_none()));
         let mut published = Published::default();
         (published.target, published.protocol) = (target, protocol);
         published.port = chosen.or(mapped.and_then(|port| port.fixed())).unwrap_or(target);

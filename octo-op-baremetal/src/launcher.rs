@@ -1,8 +1,12 @@
+use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Stdio;
 
 use nix::sys::resource::{Resource, getrlimit};
-use octo_core::{Error, Result};
+use octo_core::{Error, Result, files, text};
+
+use crate::sys::OWN_PROGRAM;
+use crate::systemd::wrapper;
 
 /// The first argument of a process that is to be a supervisor. Its folder follows, then the soft limit on open
 /// files that services get.
@@ -26,20 +30,48 @@ impl Launcher {
     pub fn hook() -> Self {
         let mut args = std::env::args_os();
         let shown_as = args.next().unwrap_or_default().into();
-        if args.next().is_some_and(|arg| arg == FLAG)
-            && let Some(dir) = args.next()
-        {
-            let open_files = args.next().and_then(|limit| limit.to_str()?.parse().ok());
-            crate::keeper::launch(Path::new(&dir), open_files);
+        if let Some((flag, path)) = args.next().zip(args.next()) {
+            match flag.to_str() {
+                Some(FLAG) => {
+                    let open_files = args.next().and_then(|limit| limit.to_str()?.parse().ok());
+                    crate::keeper::launch(Path::new(&path), open_files);
+                }
+                Some(wrapper::ENTER) => wrapper::enter(Path::new(&path), args),
+                Some(wrapper::LEAVE) => wrapper::leave(Path::new(&path)),
+                _ => {}
+            }
         }
-        // This path still works after an upgrade has replaced the program's file.
-        Self { program: "/proc/self/exe".into(), shown_as, open_files: open_files() }
+        Self { program: OWN_PROGRAM.into(), shown_as, open_files: open_files() }
     }
 
     /// Uses another program that calls [`Launcher::hook`], such as this crate's `octo-keeper`.
     pub fn helper(path: impl Into<PathBuf>) -> Self {
         let program = path.into();
         Self { shown_as: program.clone(), program, open_files: open_files() }
+    }
+
+    /// Whether `program` is its file.
+    pub(crate) fn is(&self, program: &Path) -> bool {
+        files::real_path(program) == files::real_path(&self.program)
+    }
+
+    /// Makes `copy` a copy of it, for whoever must still run it once it has been moved.
+    pub(crate) fn copy_to(&self, copy: &Path) -> Result<()> {
+        let version = |path: &Path| path.metadata().and_then(|found| Ok((found.len(), found.modified()?)));
+        let failed = |cause| Error::io("copy the supervisor to", copy, &cause);
+        let (length, time) = version(&self.program).map_err(failed)?;
+        if version(copy).is_ok_and(|found| found == (length, time)) {
+            return Ok(());
+        }
+        files::create_private_dir(copy.parent().unwrap_or(copy))?;
+        let draft = copy.with_extension(text::random_id());
+        let place = || {
+            fs::copy(&self.program, &draft)?;
+            fs::File::open(&draft)?.set_modified(time)?;
+            fs::rename(&draft, copy)
+        };
+        let placed = place().map_err(failed);
+        files::remove(&draft).and(placed)
     }
 
     /// Starts a supervisor in `dir`, unless one runs there.

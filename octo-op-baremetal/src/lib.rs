@@ -12,7 +12,6 @@
 //! ```
 
 mod account;
-mod acl;
 mod attach;
 mod autostart;
 mod background;
@@ -22,11 +21,14 @@ mod factory;
 mod host;
 mod keeper;
 mod launcher;
+mod limits;
 mod loan;
 mod log;
 mod program;
 mod strays;
+mod sys;
 mod systemd;
+mod view;
 mod volatile;
 mod volumes;
 

@@ -11,6 +11,9 @@ use octo_core::{Environment, Error, Result, text};
 use serde::{Deserialize, Serialize};
 
 use crate::account::Account;
+use crate::limits::Limits;
+use crate::sys::cgroup::Groups;
+use crate::view::View;
 
 /// Compose's names of `ulimits`. `locks` is missing: Linux doesn't enforce it, and the keeper uses it as a mark.
 pub const LIMITS: [(&str, Resource); 14] = [
@@ -44,9 +47,35 @@ pub struct Program {
     /// The folders of its volumes.
     #[serde(default, skip_serializing_if = "Vec::is_empty")]
     pub volumes: Vec<PathBuf>,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub view: Option<View>,
+    /// The name of its cgroup under the built-in supervisor, and what that enforces.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub cgroup: Option<(String, Limits)>,
+    /// It runs in the surroundings of a unit, and isn't that unit's main process.
+    #[serde(default)]
+    pub is_command: bool,
+    /// It is the supervisor's own program, which can be run wherever its file has gone.
+    #[serde(default)]
+    pub is_launcher: bool,
 }
 
 impl Program {
+    /// Has its words and variables name the second path of each of `moves` for the first.
+    pub fn redirect(&mut self, moves: &[(PathBuf, PathBuf)]) {
+        let moves =
+            Vec::from_iter(moves.iter().map(|(from, to)| (from.display().to_string(), to.display().to_string())));
+        for word in self.argv.iter_mut().chain(self.env.values_mut()).filter(|_| !moves.is_empty()) {
+            *word = text::redirect(word, &moves);
+        }
+    }
+
+    /// Removes what was set up for its processes, of which none is left. A failure is met again at the next start.
+    pub fn clean_up(&self) {
+        self.cgroup.iter().for_each(|(name, limits)| Groups::own().remove(name, limits));
+        let _ = self.view.as_ref().map(View::leave);
+    }
+
     /// Its words, the values of its variables, and its folders.
     pub fn into_texts(self) -> impl Iterator<Item = String> {
         let folders = self.volumes.into_iter().chain([self.dir]).map(|folder| folder.display().to_string());
@@ -60,10 +89,8 @@ impl Program {
             argv: service.argv(),
             env: service.variables().map(|(name, value)| (name.to_owned(), value.to_owned())).collect(),
             dir: service.working_dir.as_ref().map_or_else(|| unit.dir.clone(), |dir| unit.dir.join(dir)),
-            account: None,
             limits: service.ulimits.iter().map(|(name, limit)| (name.clone(), limit.limits())).collect(),
-            tag: None,
-            volumes: vec![],
+            ..Self::default()
         }
     }
 
@@ -87,6 +114,7 @@ impl Program {
     /// `command`, in the surroundings of this program.
     pub fn running(self, command: &Command, caller: &Environment) -> Result<Self> {
         let mut program = self.with_user(command.user.as_deref(), caller)?;
+        program.is_command = true;
         program.argv.clone_from(&command.argv);
         program.env.extend(command.env.clone());
         if let Some(dir) = &command.working_dir {

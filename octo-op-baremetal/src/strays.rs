@@ -7,12 +7,12 @@
 use std::os::unix::fs::symlink;
 use std::path::{Path, PathBuf};
 
-use nix::sys::resource::Resource::RLIMIT_RTTIME;
 use octo_core::operator::{Stray, Unit};
 use octo_core::{Error, Result, files, text};
 
 use crate::factory::Supervisor;
-use crate::keeper::{children_of_lost_keeper, has_ended, pids, soft_limit};
+use crate::sys::process::{has_ended, pids, tag_on};
+use crate::sys::supervisor::children_of_lost_keeper;
 
 const RECORDS_BITS: u32 = 28;
 const RECORDS_DIGITS: usize = RECORDS_BITS as usize / 4;
@@ -65,7 +65,7 @@ impl Tags {
         let known = [Supervisor::Builtin, Supervisor::Systemd].map(|supervisor| self.existing(supervisor));
         let abandoned = children_of_lost_keeper(&self.state_dir.join(Supervisor::Builtin.folder()));
         let is_stray = |pid: &i32| {
-            let Some(tag) = soft_limit(*pid, RLIMIT_RTTIME) else { return false };
+            let Some(tag) = tag_on(*pid) else { return false };
             let is_ours = tag >> RECORDS_BITS == self.volumes || abandoned.contains(pid);
             is_ours && !known.contains(&Some(tag)) && !has_ended(*pid)
         };

@@ -9,7 +9,7 @@ use nix::libc::{O_NOFOLLOW, O_NONBLOCK};
 use nix::unistd::geteuid;
 use octo_core::{Error, Result, files, text};
 
-const MEMORY: &str = "/dev/shm";
+use crate::sys::MEMORY;
 
 /// Points `link` at a new name in memory that nobody can guess, and gives that name.
 pub fn link(link: &Path) -> Result<PathBuf> {

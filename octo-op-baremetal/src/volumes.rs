@@ -8,8 +8,8 @@ use std::path::{Path, PathBuf};
 use octo_core::operator::{Removal, UnitSpec};
 use octo_core::{Error, Result, files, text};
 
-use crate::acl;
 use crate::program::Program;
+use crate::sys::acl;
 
 #[derive(Clone)]
 pub struct Volumes {

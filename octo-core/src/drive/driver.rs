@@ -586,7 +586,7 @@ impl Driver {
         if is_news || matches!(change.kind, ChangeKind::Revert { .. }) {
             narrate_commit(&self.site, &self.world, change);
         }
-        self.news.errors.extend(self.ending.committed(&self.site, &self.world.state, change, failures));
+        self.news.errors.extend(self.ending.committed(&self.site, &self.world, change, failures));
         // The old units must stay for as long as the stored goal may yet go back to them.
         match saved {
             Err(error) => Error::all(self.news.errors.drain(..).chain([error])),

@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use futures::StreamExt;
 
+use super::code;
 use super::execute::Executor;
 use super::site::Site;
 use super::tool::{SHOWN_LINES, shorten};
@@ -28,16 +29,13 @@ pub(super) struct Ending {
 
 impl Ending {
     /// The errors of a change that has committed: the one that it went back for, and those of bystanders.
-    pub fn committed(
-        &mut self,
-        site: &Site,
-        state: &DeploymentState,
-        change: &Change,
-        failures: Vec<Weighed>,
-    ) -> Vec<Error> {
+    pub fn committed(&mut self, site: &Site, world: &World, change: &Change, failures: Vec<Weighed>) -> Vec<Error> {
         let mut errors = vec![];
         if let ChangeKind::Revert { failed } = change.kind {
-            errors.extend(self.reverting_for.take().map(|error| undone(error, state, failed)));
+            let entries = change.services.iter().filter_map(|name| world.entry(name));
+            let notes = entries.flat_map(|entry| code::not_brought_back(site, entry));
+            let error = self.reverting_for.take().map(|error| undone(error, &world.state, failed));
+            errors.extend(error.map(|error| notes.fold(error, Error::and_hint)));
         }
         for Weighed { service, weight, error, .. } in failures {
             if weight == Weight::Tolerated {

@@ -97,6 +97,8 @@ pub(crate) async fn run_unit(
     let target = runner.target(entry)?;
     let operator = &target.operator;
     runner.create_volumes(entry, spec)?;
+    let spec = &mut spec.clone();
+    super::code::bind_copies(&runner.site, entry, spec)?;
     // An engine's step outlives a cancelled change, so that a migration isn't cut short. The next change waits for it.
     let mut guard = RemoveOnDrop(
         (spec.identity.role != crate::operator::Role::Step).then(|| (operator.clone(), spec.identity.clone())),

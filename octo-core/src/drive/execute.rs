@@ -11,13 +11,15 @@ use super::site::Site;
 use super::steps::{self, StepContext, Version};
 use super::transaction::Transaction;
 use super::{health, ports};
-use crate::model::Map;
+use crate::model::{HIGH_PORTS, Map};
 use crate::operator::Identity;
 use crate::plan::progress::{ServiceProgress, Trial};
 use crate::plan::step::{Probe, Step};
 use crate::plan::world::World;
 use crate::revision::unknown_service;
-use crate::{Error, Result, locked};
+use crate::state::goal::ChangeKind;
+use crate::state::history::Outcome;
+use crate::{Error, Result, Timestamp, locked};
 
 /// A task that has ended.
 pub(super) enum Done {
@@ -35,8 +37,9 @@ pub(super) struct Executor {
     probes: Map<Map<AbortHandle>>,
     /// Why each unit's probe last failed.
     complaints: Arc<Mutex<Map<String>>>,
-    /// The ports that replicas have behind the front, once one has been chosen.
+    /// The ports that were chosen for replicas, once one is needed.
     given_ports: Option<BTreeSet<u16>>,
+    created: Timestamp,
 }
 
 impl Executor {
@@ -49,6 +52,7 @@ impl Executor {
             probes: Map::new(),
             complaints: Arc::default(),
             given_ports: None,
+            created: Timestamp::now(),
         }
     }
 
@@ -62,6 +66,10 @@ impl Executor {
             Step::Start(start) => start.existing.as_ref(),
             _ => None,
         };
+        if let (Step::Stop(seen), Some(given)) = (&step, &mut self.given_ports) {
+            // Its successor may need its port of a narrow range.
+            given.retain(|port| HIGH_PORTS.contains(port) || !seen.held_ports().any(|held| held == *port));
+        }
         let owner = match unit.and_then(|seen| world.owner(seen)) {
             // Damaged secrets must not keep a unit from being stopped.
             Some((revision, entry)) => {
@@ -77,6 +85,7 @@ impl Executor {
             wanted: wanted_version(transaction, world, service).await,
             owner,
             kill: world.orders.kill,
+            making_since: self.making_since(world),
         };
         self.tasks.spawn(async move {
             let result = steps::perform(&context, &step).await;
@@ -84,17 +93,26 @@ impl Executor {
         });
     }
 
+    fn making_since(&self, world: &World) -> Option<Timestamp> {
+        if !matches!(world.change()?.kind, ChangeKind::Update | ChangeKind::Restart) {
+            return None;
+        }
+        // An earlier command may have run the jobs.
+        let summary = world.state.summary(world.state.goal.revision?).filter(|it| it.outcome == Outcome::Unfinished);
+        Some(summary.map_or(self.created, |summary| summary.time.min(self.created)))
+    }
+
     fn choose_ports(&mut self, world: &World, step: &mut Step) -> Result<()> {
         let Step::Start(start) = step else { return Ok(()) };
-        let Some(entry) = world.entry(&start.identity.service).filter(|_| start.existing.is_none()) else {
-            return Ok(());
-        };
-        let fronted = self.site.target(entry.target())?.placement.front_ports(&entry.service);
-        if fronted.is_empty() {
+        let Some(entry) = world.entry(&start.identity.service) else { return Ok(()) };
+        let placement = &self.site.target(entry.target())?.placement;
+        let ranges = ports::ranges_of(entry, placement);
+        if ranges.is_empty() || start.existing.is_some() {
             return Ok(());
         }
-        let in_use = || world.snapshot.units().flat_map(|seen| seen.unit.identity.listen.values().copied()).collect();
-        ports::choose_behind_front(&mut start.identity, &fronted, self.given_ports.get_or_insert_with(in_use))
+        let in_use = || world.snapshot.units().flat_map(ports::reserved_by).collect();
+        let chosen = ports::choose(&mut start.identity, &ranges, self.given_ports.get_or_insert_with(in_use));
+        chosen.map_err(|error| error.context(&entry.name))
     }
 
     /// Has a step end with `error`, without running it.

@@ -41,7 +41,9 @@ fn private_ports(entry: &Entry, target: &Target) -> Vec<PrivatePort> {
 
 fn too_wide(target: &Target, entry: &Entry, seen: &Seen, port: &PrivatePort, listeners: &[Listener]) -> Option<Error> {
     let instance = seen.unit.instances.iter().find(|instance| instance.state == State::Running)?;
-    let chosen = seen.unit.identity.listen.get(&port.target).copied().filter(|_| port.protocol == Protocol::Tcp);
+    let is_chosen =
+        port.protocol == Protocol::Tcp || target.placement.picked_from(&entry.service, port.target).is_some();
+    let chosen = seen.unit.identity.listen.get(&port.target).copied().filter(|_| is_chosen);
     let number = chosen.unwrap_or_else(|| target.placement.service_port(&entry.service, port.target));
     let is_published = entry.service.ports.iter().any(|it| it.target != port.target && it.fixed() == Some(port.target));
     // A program that was written for a container listens on the container's port.
@@ -52,7 +54,7 @@ fn too_wide(target: &Target, entry: &Entry, seen: &Seen, port: &PrivatePort, lis
     };
     // A stranger may hold the port on another address, or take it while the service doesn't.
     let is_its_own = |listener: &&Listener| match instance.pid {
-        Some(pid) => listener.is_held_by(pid, &target.operator.processes(pid)),
+        Some(pid) => listener.is_held_by(pid, || target.operator.processes(pid)),
         None => listener.address.ip().is_unspecified() && listener.address.port() == number,
     };
     let listener = listeners.iter().filter(is_wide).find(is_its_own)?;

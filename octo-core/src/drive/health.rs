@@ -6,6 +6,7 @@ use futures::future::try_join_all;
 use serde::{Deserialize, Serialize};
 use tokio::time::Instant;
 
+use super::listening;
 use super::runner::Runner;
 use super::site::Site;
 use super::tool::{self, Answer, Invocation};
@@ -107,7 +108,8 @@ pub(super) fn of_unit(site: &Site, entry: &Entry, unit: &Unit) -> Health {
     worst_first.into_iter().find(|health| verdicts.contains(health)).unwrap_or_default()
 }
 
-/// Probes new instances until they pass the checks that their backend doesn't run. `tell` hears of each failure.
+/// Probes new instances until they pass the checks that their backend doesn't run, and hold their port.
+/// `tell` hears of each failure.
 pub(super) async fn prove(runner: &Runner, entry: &Entry, asked: &Probe, tell: &(dyn Fn(&Error) + Sync)) -> Result<()> {
     let checks = entry.health_checks();
     let mut probes = vec![];
@@ -118,6 +120,12 @@ pub(super) async fn prove(runner: &Runner, entry: &Entry, asked: &Probe, tell: &
     }
     try_join_all(probes).await?;
     for instance in &asked.instances {
+        // After the checks, which may give it far longer, and which a stranger's answer would pass.
+        if let Some(process) = listening::Process::of(&runner.site, entry, &asked.unit.identity, instance) {
+            listening::await_port(runner, &process, tell).await?;
+        }
+    }
+    for instance in asked.instances.iter().filter(|_| !checks.is_empty()) {
         record_health(&runner.site, &asked.unit, instance, Health::Healthy, "");
     }
     Ok(())

@@ -5,6 +5,7 @@
 pub(crate) mod action;
 pub(crate) mod archive;
 mod clock;
+pub(crate) mod code;
 pub(crate) mod control;
 pub(crate) mod driver;
 mod ending;
@@ -13,6 +14,7 @@ mod execute;
 pub(crate) mod exposure;
 pub(crate) mod front;
 pub(crate) mod health;
+pub(crate) mod listening;
 mod looks;
 mod narrate;
 pub(crate) mod news;

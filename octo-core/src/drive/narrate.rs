@@ -1,11 +1,14 @@
 //! Turns decisions into progress and events.
 
+use super::listening::{Process, Sockets};
 use super::site::Site;
 use crate::event::{Phase, Wait};
 use crate::model::EventKind;
+use crate::operator::State;
 use crate::plan::progress::{Expectation, ServiceProgress, Stage};
 use crate::plan::reason::Reason;
 use crate::plan::report::Action;
+use crate::plan::snapshot::Seen;
 use crate::plan::step::{Decision, Record, Step};
 use crate::plan::world::World;
 use crate::state::goal::{Change, ChangeKind};
@@ -47,11 +50,16 @@ fn tell(site: &Site, name: &str, phase: Phase, kind: EventKind, revision: Option
 fn tell_ready(site: &Site, world: &World, name: &str, reason: &Reason, before: &ServiceProgress) {
     let revision = world.state.goal.revision;
     let is_unwatched = before.trials.values().any(|trial| trial.expectation == Expectation::Unwatched);
+    let members = || world.snapshot.members(name).filter(|seen| world.entry(name).is_some_and(|it| seen.is_of(it)));
+    let has_completed = members().next().is_some() && members().all(|seen| seen.has_instance(State::Completed));
     match reason.action(world.entry(name).is_some_and(|entry| entry.is_job())) {
-        _ if is_unwatched => tell(site, name, Phase::Starting, EventKind::Started, revision),
+        _ if is_unwatched || members().any(|seen| is_silent(site, world, seen)) => {
+            tell(site, name, Phase::Starting, EventKind::Started, revision);
+        }
         Action::Remove => tell(site, name, Phase::Stopped, EventKind::Stopped, revision),
         Action::Run if before.trials.is_empty() => tell(site, name, Phase::Stopped, EventKind::Stopped, revision),
         Action::Run => tell(site, name, Phase::Completed, EventKind::Completed, revision),
+        _ if has_completed => tell(site, name, Phase::Completed, EventKind::Started, revision),
         Action::Restart => tell(site, name, Phase::Ready, EventKind::Restarted, revision),
         Action::Finish => site.reporter.phase(name, Phase::Ready, ""),
         _ => tell(site, name, Phase::Ready, EventKind::Started, revision),
@@ -59,6 +67,13 @@ fn tell_ready(site: &Site, world: &World, name: &str, reason: &Reason, before: &
     if before.repairs.drift.is_some() {
         site.emit(EventKind::Repaired, Some(name), revision, format!("{name} was repaired"));
     }
+}
+
+/// Whether it is a process that has passed without opening its port.
+fn is_silent(site: &Site, world: &World, seen: &Seen) -> bool {
+    let Some(entry) = world.entry(&seen.unit.identity.service) else { return false };
+    let mut processes = seen.unit.instances.iter().filter_map(|it| Process::of(site, entry, &seen.unit.identity, it));
+    processes.any(|process| process.held_port(&Sockets::default()).is_none())
 }
 
 fn phase_of(world: &World, name: &str, step: &Step) -> Option<(Phase, String)> {

@@ -1,11 +1,13 @@
-//! Ports of this host: whether they are free, and free ones for replicas behind the front.
+//! Ports of this host: whether they are free, and free ones for replicas that have none of their own.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::net::TcpListener;
+use std::io::{self, ErrorKind};
+use std::net::{TcpListener, UdpSocket};
 use std::ops::RangeInclusive;
 
+use crate::model::HIGH_PORTS;
 use crate::operator::target::{Target, find_target};
-use crate::operator::{FrontPort, Identity};
+use crate::operator::{Identity, Placement};
 use crate::plan::preview::Preview;
 use crate::plan::snapshot::{Seen, Snapshot};
 use crate::plan::world::World;
@@ -13,11 +15,16 @@ use crate::revision::entry::Entry;
 use crate::state::front::Routing;
 use crate::{Error, Result};
 
-/// Above the range from which Linux numbers outgoing connections, so none of those takes one meanwhile.
-const BEHIND_FRONT: RangeInclusive<u16> = 61000..=65535;
-
 fn is_taken(host: &str, port: u16) -> bool {
-    TcpListener::bind((host, port)).is_err_and(|cause| cause.kind() == std::io::ErrorKind::AddrInUse)
+    is_in_use(TcpListener::bind((host, port)))
+}
+
+fn is_in_use<T>(bound: io::Result<T>) -> bool {
+    bound.is_err_and(|cause| cause.kind() == ErrorKind::AddrInUse)
+}
+
+fn is_free(port: u16) -> bool {
+    !is_taken("0.0.0.0", port) && !is_in_use(UdpSocket::bind(("0.0.0.0", port)))
 }
 
 /// The ports of this host that `service` holds, itself or through the front.
@@ -29,7 +36,8 @@ pub(super) fn held_by(service: &str, snapshot: &Snapshot, routing: &Routing) -> 
 fn needed_by(entry: &Entry, target: &Target) -> Vec<(String, u16)> {
     let fronted = target.placement.front_ports(&entry.service);
     let mut own = entry.member(target, 0).listen;
-    own.retain(|port, _| !fronted.iter().any(|front| front.target == *port));
+    let chosen = ranges_of(entry, &target.placement);
+    own.retain(|port, _| !chosen.contains_key(port));
     let address = |(container_port, port): (u16, u16)| {
         let published = entry.service.ports.iter().find(|published| published.target == container_port);
         (published.and_then(|published| published.host_ip.clone()).unwrap_or_else(|| "127.0.0.1".into()), port)
@@ -39,6 +47,7 @@ fn needed_by(entry: &Entry, target: &Target) -> Vec<(String, u16)> {
 
 /// Refuses to start a service on a port where a stranger's answer would pass for its own.
 pub(super) fn refuse_taken(world: &World, preview: &Preview) -> Result<()> {
+    refuse_full_ranges(world, preview)?;
     let mut needed: BTreeMap<(String, u16), &String> = BTreeMap::new();
     for entry in preview.starting(world).into_iter().filter(|entry| entry.service.octocompose.systemd.unit.is_none()) {
         for (host, port) in needed_by(entry, find_target(&world.targets, entry.target())?) {
@@ -64,19 +73,55 @@ pub(super) fn refuse_taken(world: &World, preview: &Preview) -> Result<()> {
     Error::all(needed.into_iter().filter(|((_, port), _)| !ours.contains(port)).map(refusal))
 }
 
-/// Gives a new replica free ports where it stands behind the front. `given` are those that other replicas have.
-pub(super) fn choose_behind_front(
+/// Refuses to start a service whose range has fewer free ports than it has replicas.
+fn refuse_full_ranges(world: &World, preview: &Preview) -> Result<()> {
+    for entry in preview.starting(world) {
+        let ranges = ranges_of(entry, &find_target(&world.targets, entry.target())?.placement);
+        for range in ranges.into_values().filter(|range| *range != HIGH_PORTS) {
+            let own = held_by(&entry.name, &world.snapshot, world.routing(&entry.name));
+            let mut usable = range.clone().filter(|port| own.contains(port) || is_free(*port));
+            if usable.nth(entry.replicas().saturating_sub(1) as usize).is_none() {
+                return Err(too_few(&range).context(&entry.name));
+            }
+        }
+    }
+    Ok(())
+}
+
+fn too_few(range: &RangeInclusive<u16>) -> Error {
+    Error::failed(format!("too few of the ports {}-{} are free", range.start(), range.end()))
+        .with_hint("each replica needs one; widen the range, or end what holds them")
+}
+
+/// For each container port whose own is chosen when a replica starts: the ports to choose from.
+pub(super) fn ranges_of(entry: &Entry, placement: &Placement) -> BTreeMap<u16, RangeInclusive<u16>> {
+    if !placement.layout.is_host() {
+        return BTreeMap::new();
+    }
+    let fronted = placement.front_ports(&entry.service).into_iter().map(|front| (front.target, HIGH_PORTS));
+    let targets = entry.service.ports.iter().map(|port| port.target);
+    fronted.chain(targets.filter_map(|port| Some((port, placement.picked_from(&entry.service, port)?)))).collect()
+}
+
+/// The ports that no new replica gets. A unit that has ended keeps its own where there are plenty.
+pub(super) fn reserved_by(seen: &Seen) -> impl Iterator<Item = u16> {
+    let ports = seen.unit.identity.listen.values().copied();
+    ports.filter(|port| HIGH_PORTS.contains(port) || !seen.unit.has_ended())
+}
+
+/// Gives a new replica a free port out of each of `ranges`. `given` are those that other replicas have.
+pub(super) fn choose(
     identity: &mut Identity,
-    fronted: &[FrontPort],
+    ranges: &BTreeMap<u16, RangeInclusive<u16>>,
     given: &mut BTreeSet<u16>,
 ) -> Result<()> {
-    for front in fronted {
-        let Some(port) = identity.listen.get_mut(&front.target) else { continue };
-        // Beginning anywhere keeps two stacks from choosing the same.
-        let skipped = getrandom::u32().unwrap_or_default() as usize % BEHIND_FRONT.len();
-        let mut candidates = BEHIND_FRONT.cycle().skip(skipped).take(BEHIND_FRONT.len());
-        let free = candidates.find(|port| !is_taken("0.0.0.0", *port) && given.insert(*port));
-        *port = free.ok_or_else(|| Error::failed("no port from 61000 up is free for a replica"))?;
+    for (target, range) in ranges {
+        // Beginning anywhere keeps two stacks from choosing the same. The user's own range is filled from its start.
+        let skipped =
+            if *range == HIGH_PORTS { getrandom::u32().unwrap_or_default() as usize % range.len() } else { 0 };
+        let mut candidates = range.clone().cycle().skip(skipped).take(range.len());
+        let free = candidates.find(|port| is_free(*port) && given.insert(*port));
+        identity.listen.insert(*target, free.ok_or_else(|| too_few(range))?);
     }
     Ok(())
 }

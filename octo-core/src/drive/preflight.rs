@@ -5,7 +5,7 @@ use futures::StreamExt;
 use super::runner::Runner;
 use super::site::Site;
 use super::transaction::Transaction;
-use super::{action, ports, prompts, tool};
+use super::{action, code, ports, prompts, tool};
 use crate::model::{Map, Moment};
 use crate::plan::prechecks::Precheck;
 use crate::plan::preview::Preview;
@@ -71,6 +71,7 @@ pub(crate) fn check_host(site: &Site, transaction: &Transaction, world: &World, 
 /// With `for_settings` every operator of the revision is asked, as a quota may change although no unit does.
 pub(super) async fn prepare(runner: &Runner, world: &World, starting: &[&Entry], for_settings: bool) -> Result<()> {
     for entry in starting {
+        code::check(&runner.site, entry).map_err(|error| error.context(&entry.name))?;
         prompts::ask_again(runner, entry).await?;
     }
     for (name, target) in runner.site.targets.iter() {

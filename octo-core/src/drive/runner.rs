@@ -191,6 +191,9 @@ impl Filling<'_> {
             spec.fronted = target.placement.front_ports(&entry.service).iter().map(|port| port.target).collect();
             spec.probes = self.probes(&spec.service);
         }
+        if !target.placement.capabilities.images {
+            super::code::complete_process(&self.runner.site, entry, &mut spec);
+        }
         self.complete_environment(&mut spec, target);
         if let Some(program) = &entry.program {
             let rest = spec.service.entrypoint.iter().flatten().skip(1).cloned();

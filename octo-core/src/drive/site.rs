@@ -8,6 +8,7 @@ use std::time::Duration;
 use futures::future::join_all;
 use tokio::time::Instant;
 
+use crate::code::CodeStore;
 use crate::event::{Event, Progress, Reporter};
 use crate::model::{EventKind, Map, Span};
 use crate::operator::target::{Target, anonymous_data, find_target};
@@ -71,6 +72,10 @@ impl Site {
     pub fn agent_dir(&self) -> &Path {
         let own = self.targets.get("").filter(|top| top.operator.destination().id == "local");
         own.map_or(&self.dir, |top| &top.state_dir)
+    }
+
+    pub fn code_store(&self) -> CodeStore {
+        CodeStore::new(self.dir.join("code"))
     }
 
     pub fn not_started(&self) -> Error {

@@ -46,8 +46,17 @@ fn parse(line: &str, protocol: Protocol) -> Option<Listener> {
 }
 
 impl Listener {
+    pub fn is_on(&self, protocol: Protocol, port: u16) -> bool {
+        self.protocol == protocol && self.address.port() == port
+    }
+
     /// Whether it is open in the process `main`, one that descends from it or shares its session, or one of `others`.
-    pub fn is_held_by(&self, main: u32, others: &[u32]) -> bool {
+    pub fn is_held_by(&self, main: u32, others: impl FnOnce() -> Vec<u32>) -> bool {
+        // A look at every process of the host is seldom needed.
+        if self.is_open_in(main) || children(main).any(|child| self.is_open_in(child)) {
+            return true;
+        }
+        let others = others();
         let entries = fs::read_dir("/proc").into_iter().flatten().flatten();
         let all = entries.filter_map(|entry| entry.file_name().to_str()?.parse().ok());
         all.filter(|pid| others.contains(pid) || belongs_to(*pid, main)).any(|pid| self.is_open_in(pid))
@@ -61,6 +70,17 @@ impl Listener {
             Err(_) => fs::metadata(format!("/proc/{pid}")).is_ok_and(|process| process.uid() == self.uid),
         }
     }
+}
+
+/// Whether the process is in sight, and in the network whose sockets [`listeners`] gives.
+pub(crate) fn is_in_sight(pid: u32) -> bool {
+    let network = |process: &str| fs::read_link(format!("/proc/{process}/ns/net")).ok();
+    parent_and_session(pid).is_some() && network(&pid.to_string()).is_none_or(|own| Some(own) == network("self"))
+}
+
+fn children(pid: u32) -> impl Iterator<Item = u32> {
+    let listed = fs::read_to_string(format!("/proc/{pid}/task/{pid}/children")).unwrap_or_default();
+    Vec::from_iter(listed.split_whitespace().filter_map(|child| child.parse().ok())).into_iter()
 }
 
 fn belongs_to(pid: u32, main: u32) -> bool {
@@ -94,8 +114,8 @@ mod tests {
         assert_eq!(find(Protocol::Tcp, client.local_addr().unwrap()), None);
 
         let listener = find(Protocol::Tcp, tcp.local_addr().unwrap()).unwrap();
-        assert!(listener.is_held_by(std::process::id(), &[]));
-        assert!(!listener.is_held_by(u32::MAX, &[]));
-        assert!(listener.is_held_by(u32::MAX, &[std::process::id()]));
+        assert!(listener.is_held_by(std::process::id(), Vec::new));
+        assert!(!listener.is_held_by(u32::MAX, Vec::new));
+        assert!(listener.is_held_by(u32::MAX, || vec![std::process::id()]));
     }
 }

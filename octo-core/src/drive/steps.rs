@@ -10,7 +10,7 @@ use super::front::FrontClient;
 use super::runner::Runner;
 use super::site::Site;
 use super::tool::{self, Answer, Invocation, UNLIMITED};
-use super::{action, health};
+use super::{action, code, health};
 use crate::deferred::Value;
 use crate::model::{Hook, Map, Moment, Span};
 use crate::operator::{Command, Identity, Layout, LogOptions, Role, State, Unit, UnitSpec};
@@ -19,7 +19,7 @@ use crate::plan::step::{Start, Step};
 use crate::plugin::ToolOutput;
 use crate::revision::entry::Entry;
 use crate::state::receipts::Rotation;
-use crate::{Error, Result, text};
+use crate::{Error, Result, Timestamp, text};
 
 const JOIN_TIMEOUT: Duration = Duration::from_secs(300);
 const HOOK_TIMEOUT: Duration = Duration::from_secs(300);
@@ -42,12 +42,17 @@ pub(super) struct StepContext {
     /// The version of the unit that the step is about, if that is known.
     pub owner: Option<Version>,
     pub kill: bool,
+    /// Set in a change that runs jobs and steps: what is written from then on is their work.
+    pub making_since: Option<Timestamp>,
 }
 
 pub(super) async fn perform(context: &StepContext, step: &Step) -> Result<()> {
     let service = &context.service;
     let wanted = || context.wanted.as_ref().map_err(Error::clone);
     let operator = |seen: &Seen| context.site.target(&seen.target).map(|target| &target.operator);
+    if let (Step::Start(_) | Step::Init { .. }, Some(since)) = (step, context.making_since) {
+        code::adopt_made(&context.site, &wanted()?.entry, since)?;
+    }
     match step {
         Step::Start(unit) => start(context, wanted()?, unit).await,
         Step::Stop(seen) => stop(context, seen).await,
@@ -95,7 +100,13 @@ async fn start(context: &StepContext, Version { runner, entry }: &Version, unit:
             context.archive.keep(seen).await;
         }
     }
-    let spec = UnitSpec { replicas: unit.instances, ..runner.spec(entry, &unit.identity)? };
+    let mut spec = UnitSpec { replicas: unit.instances, ..runner.spec(entry, &unit.identity)? };
+    // A container keeps the mounts that it was created with.
+    if code::bind_copies(&context.site, entry, &mut spec)?
+        && let Some(seen) = &unit.existing
+    {
+        remove(context, seen).await?;
+    }
     runner.create_volumes(entry, &spec)?;
     target.operator.apply(&spec).await.map_err(|error| error.context(&entry.name))
 }

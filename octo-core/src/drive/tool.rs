@@ -276,7 +276,8 @@ async fn route(runner: &Runner, address: &Address, invocation: &Invocation<'_>) 
         (Some(port), Some(instance), _) => {
             let listen = instance.unit.listen.get(&port).copied().unwrap_or(port);
             let mut published = entry.service.ports.iter();
-            let declared = published.find(|it| it.fixed() == Some(listen)).map_or(port, |it| it.target);
+            let declared =
+                published.find(|it| instance.unit.listen.get(&it.target) == Some(&listen)).map_or(port, |it| it.target);
             let host = target.placement.replica_host(&entry.service, Some(declared));
             Ok((listen != port || host != Ipv4Addr::LOCALHOST).then(|| Route::direct(host.to_string(), listen)))
         }

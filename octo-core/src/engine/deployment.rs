@@ -153,6 +153,8 @@ impl Deployment {
     }
 
     /// Stops services and starts them again, as they were last deployed. A job that is named runs again.
+    ///
+    /// They first get the present content of their secret, config and bound files, as a new revision.
     pub async fn restart(&self, options: &StopOptions) -> Result<Applied> {
         let mut driver = self.lock(Holder::command("restart"), Authority::Change, &Cancel::default()).await?;
         let result = Box::pin(stop::restart(self, &mut driver, options)).await;

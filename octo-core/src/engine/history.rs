@@ -2,7 +2,8 @@
 
 use std::collections::BTreeSet;
 
-use super::{ApplyOptions, Deployment, History, change, origin};
+use super::{ApplyOptions, Deployment, History, change, origin, pin};
+use crate::drive::code;
 use crate::drive::driver::Driver;
 use crate::drive::site::Site;
 use crate::model::Moment;
@@ -13,6 +14,7 @@ use crate::plan::rotations;
 use crate::plan::world::{Authority, World};
 use crate::revision::Revision;
 use crate::revision::diff::{Comparison, FieldChange};
+use crate::revision::entry::Entry;
 use crate::state::DeploymentState;
 use crate::state::goal::{ChangeKind, OnFailure};
 use crate::state::history::{ActionLog, Outcome, RevisionSummary, stay_applied};
@@ -90,6 +92,15 @@ async fn stage(
     let mut notes = stay_applied(later());
     let scope = rollback_scope(deployment, &revision, world.provenance())?;
     refuse_forgotten_target(world, &revision, &scope)?;
+    let returning = revision.entries.values().filter(|entry| scope.contains(&entry.name));
+    for entry in returning.filter(|entry| world.entry(&entry.name).is_none_or(|present| present.hashes != entry.hashes))
+    {
+        if !options.force {
+            refuse_unkept(site, entry, world.entry(&entry.name).map(AsRef::as_ref))
+                .map_err(|it| it.context(&entry.name))?;
+        }
+        notes.extend(code::not_brought_back(site, entry));
+    }
     let mut copy = Revision::clone(&revision);
     if let Some(present) = world.wanted() {
         rotations::lend_actions(&world.state, present, &mut copy);
@@ -111,6 +122,30 @@ async fn stage(
     }
     edit::deploy(world, request, now);
     Ok((number, notes))
+}
+
+/// Refuses to go back to `entry` with files that came with a later version, and of which it has no copy.
+fn refuse_unkept(site: &Site, entry: &Entry, present: Option<&Entry>) -> Result<()> {
+    let Some(code) = &entry.code else {
+        let is_process = site.target(entry.target()).is_ok_and(|target| !target.placement.capabilities.images);
+        if is_process && pin::inputs(&entry.service, false).ok().as_ref() != Some(&entry.inputs) {
+            return Err(Error::failed("its `inputs` have changed, and the release that deployed it kept no copy")
+                .with_hint("put them back, or add --force to go back with them as they are"));
+        }
+        return Ok(());
+    };
+    let later = present.and_then(|present| present.code.as_ref()).map_or(&[][..], |code| &code.writable);
+    for own in &code.writable {
+        // One that has changed again since the last update is being written to.
+        let now = site.code_store().scan(&own.path, None).map(|scan| scan.id());
+        if later.iter().any(|it| it.path == own.path && it.id != own.id && Some(&it.id) == now.as_ref()) {
+            let message = format!("{} has changed since, and is bound writable, so it has no copy", own.path.display());
+            return Err(Error::failed(message).with_hint(
+                "put it back, or add --force to go back with it as it is; bound with `:ro` it would have one",
+            ));
+        }
+    }
+    Ok(())
 }
 
 fn refuse_forgotten_target(world: &World, revision: &Revision, scope: &BTreeSet<String>) -> Result<()> {

@@ -24,6 +24,7 @@ mod past_logs;
 mod pin;
 mod project;
 mod reconcile;
+mod refresh;
 mod render;
 mod repair;
 mod reports;

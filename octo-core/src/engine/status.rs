@@ -8,15 +8,17 @@ use futures::stream::BoxStream;
 
 use super::stop::known_services;
 use super::{Deployment, InstanceStatus, ServiceStatus, Status};
-use crate::drive::health;
+use crate::drive::listening::{Process, Sockets};
 use crate::drive::observer::Observer;
 use crate::drive::site::Site;
+use crate::drive::{code, control, health};
 use crate::model::{Map, Protocol};
 use crate::operator::{Health, Published, State};
 use crate::plan::snapshot::{Seen, Snapshot};
 use crate::revision::Revision;
 use crate::revision::entry::Entry;
 use crate::state::DeploymentState;
+use crate::state::front::Routing;
 use crate::state::goal::Run;
 use crate::state::history::ActionLog;
 use crate::{ErrorKind, Result};
@@ -83,12 +85,14 @@ async fn status_of(
         deployment.site().learn_secrets(revision).await;
     }
     let failed_runs = failed_schedules(deployment.site(), revision).await;
+    let has_front = !Routing::holds_any_port(&deployment.site().dir) || control::is_running(deployment.dir()).await;
+    let here = Here { sockets: Sockets::default(), has_front };
     let service = |name: String| {
         let entry = revision.and_then(|revision| revision.entries.get(&name));
         let members: Vec<&Seen> = snapshot.members(&name).collect();
         let unknown = || Entry { name: name.clone(), hashes: vec![], ..Entry::default() };
         let mut status =
-            service_status(deployment, &entry.cloned().unwrap_or_else(|| Arc::new(unknown())), &members, state);
+            service_status(deployment, &entry.cloned().unwrap_or_else(|| Arc::new(unknown())), &members, state, &here);
         if entry.is_none() {
             status.desired = members.iter().map(|seen| seen.unit.desired.unwrap_or(1)).sum();
         }
@@ -117,11 +121,19 @@ async fn status_of(
     })
 }
 
+/// What only this host can tell.
+struct Here {
+    sockets: Sockets,
+    /// The agent runs, if it should hold a port.
+    has_front: bool,
+}
+
 fn service_status(
     deployment: &Deployment,
     entry: &Entry,
     members: &[&Seen],
     stored: &DeploymentState,
+    here: &Here,
 ) -> ServiceStatus {
     let key = members.first().filter(|_| entry.hashes.is_empty()).map_or(entry.target(), |seen| &seen.target);
     let target = deployment.site().targets.get(key);
@@ -136,6 +148,7 @@ fn service_status(
     let mut reasons: Vec<String> =
         shown.clone().filter_map(|seen| seen.unit.problem.clone().or(seen.unit.drift.clone())).collect();
     let mut instances = vec![];
+    let mut ready = 0;
     for (unit, instance) in shown.flat_map(|seen| seen.unit.instances.iter().map(|instance| (&seen.unit, instance))) {
         let (health, reason) = health::health_of(deployment.site(), entry, unit, instance);
         reasons.extend(
@@ -148,6 +161,17 @@ fn service_status(
             .ports
             .iter()
             .filter(|port| port.protocol != Protocol::Tcp || !fronted.iter().any(|front| front.target == port.target));
+        let process = Process::of(deployment.site(), entry, &unit.identity, instance)
+            .filter(|_| instance.state == State::Running);
+        let silence = process.as_ref().filter(|it| it.held_port(&here.sockets).is_none()).map(Process::silence);
+        let is_closed = !fronted.is_empty() && !here.has_front && instance.state == State::Running;
+        let closure =
+            is_closed.then(|| "its port is closed, as the agent doesn't run; `octoctl start` starts it".to_owned());
+        let is_well = instance.state == State::Running && matches!(health, Health::Healthy | Health::None);
+        ready += u32::from(is_well && silence.is_none() && closure.is_none());
+        reasons.extend(silence.or(closure));
+        let confirm =
+            |port: &Published| process.as_ref().map_or(Some(port.clone()), |it| it.confirm(&here.sockets, port));
         instances.push(InstanceStatus {
             id: instance.id.clone(),
             pid: instance.pid,
@@ -156,7 +180,7 @@ fn service_status(
             restarts: instance.restarts,
             exit_code: instance.exit_code,
             started: instance.started,
-            ports: own.cloned().collect(),
+            ports: own.filter_map(confirm).collect(),
         });
     }
     let running = || instances.iter().filter(|instance| instance.state == State::Running);
@@ -192,8 +216,9 @@ fn service_status(
         port: port.port,
     });
     let mut ports: Vec<Published> = vec![];
-    for port in
-        front.filter(|_| running().next().is_some()).chain(running().flat_map(|instance| instance.ports.clone()))
+    for port in front
+        .filter(|_| here.has_front && running().next().is_some())
+        .chain(running().flat_map(|instance| instance.ports.clone()))
     {
         ports.extend((!ports.contains(&port)).then_some(port));
     }
@@ -219,7 +244,7 @@ fn service_status(
             .find(|health| running().any(|instance| instance.health == *health))
             .unwrap_or_default(),
         desired: on_every_node.unwrap_or(entry.replicas()),
-        ready: running().filter(|instance| matches!(instance.health, Health::Healthy | Health::None)).count() as u32,
+        ready,
         runs: if entry.service.octocompose.external {
             Some("external".to_owned())
         } else if uses_image {
@@ -232,7 +257,8 @@ fn service_status(
             .digest
             .clone()
             .or(entry.prepared.image_id.clone())
-            .or(entry.program.as_ref().map(|program| program.sha256.clone())),
+            .or(entry.program.as_ref().map(|program| program.sha256.clone()))
+            .or_else(|| program_hash(deployment.site(), entry)),
         ports,
         relations: entry
             .service
@@ -248,6 +274,12 @@ fn service_status(
             .or(reasons.first().map(|it| deployment.site().masker.reason(entry, it))),
         instances,
     }
+}
+
+fn program_hash(site: &Site, entry: &Entry) -> Option<String> {
+    let program = entry.code.as_ref()?.program.as_ref()?;
+    let kept = code::kept(&site.code_store(), entry).into_iter().find(|kept| kept.path == program.file);
+    kept.map(|kept| kept.id).or(program.is_systems().then(|| program.version.clone()))
 }
 
 /// For each service, why the last run of one of its scheduled actions failed, unless a later one has passed.

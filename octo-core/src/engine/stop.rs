@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use super::{ApplyOptions, Deployment, StopOptions, agent, change, origin};
+use super::{ApplyOptions, Deployment, StopOptions, agent, change, origin, refresh};
 use crate::drive::driver::Driver;
 use crate::plan::edit;
 use crate::plan::report::Applied;
@@ -80,9 +80,12 @@ pub(super) async fn restart(deployment: &Deployment, driver: &mut Driver, option
         |name: &str| revision.entries.get(name).into_iter().flat_map(|it| it.service.depends_on.keys().cloned());
     services.extend(order::closure(named.iter().filter(|name| !has_run(name)).cloned(), dependencies));
     services.retain(|name| revision.entries.contains_key(name));
+    let refreshed = refresh::with_present_files(deployment, driver, &revision, &named).await?;
+    let now = driver.now();
+    let world = &mut driver.world;
     change::give_orders(world, &ApplyOptions::default());
     world.orders.kill = options.force;
-    edit::restart(world, &named, services)?;
+    edit::restart(world, &named, services, refreshed, now)?;
     site.announce("Restarting");
     change::carry_out(deployment, driver, None).await
 }

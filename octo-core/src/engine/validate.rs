@@ -287,12 +287,7 @@ impl Review<'_> {
         let placement = &self.target.placement;
         let fronted = placement.front_ports(service);
         if service.replicas() > 1 && !self.target.has_workloads() {
-            let fixed = service
-                .ports
-                .iter()
-                .filter(|port| port.fixed().is_some())
-                .map(|port| (port.target, port.protocol.unwrap_or_default()));
-            let held: Vec<_> = if placement.layout.is_host() { service.container_ports() } else { fixed.collect() };
+            let held = placement.exclusive_ports(service);
             let shared = |(target, protocol): &&(u16, Protocol)| {
                 *protocol != Protocol::Tcp || !fronted.iter().any(|port| port.target == *target)
             };
@@ -308,21 +303,40 @@ impl Review<'_> {
                 self.refuse("container_name", "replicas can't share a `container_name`".into(), "remove it");
             }
         }
-        if placement.layout.is_host() && !fronted.is_empty() {
-            let told =
-                (&service.entrypoint, &service.command, &service.environment, self.stack.rendered.get(self.name));
-            let told = deferred::values(&serde_json::to_string(&told).unwrap_or_default());
-            if let Some(port) = fronted.iter().find(|port| !told.contains(&Value::Port(port.target))) {
-                let message = format!(
+        if placement.layout.is_host() {
+            self.untold_ports();
+        }
+    }
+
+    /// A port that is chosen when a replica starts can't be in the program's own settings.
+    fn untold_ports(&mut self) {
+        let service = self.service;
+        let placement = &self.target.placement;
+        let fronted = placement.front_ports(service).into_iter().map(|port| {
+            (
+                port.target,
+                format!(
                     "the front holds the port {}, but the service is never told where to listen instead",
                     port.port
-                );
-                self.refuse(
-                    "ports",
-                    message,
-                    "pass `{{.service.address}}` or `{{.service.port}}` in its command, environment or a config",
-                );
-            }
+                ),
+            )
+        });
+        let picked =
+            service.ports.iter().filter(|port| placement.picked_from(service, port.target).is_some()).map(|port| {
+                (
+                    port.target,
+                    format!("a port is picked for its port {}, but the service is never told which", port.target),
+                )
+            });
+        let chosen = Vec::from_iter(fronted.chain(picked));
+        if chosen.is_empty() {
+            return;
+        }
+        let told = (&service.entrypoint, &service.command, &service.environment, self.stack.rendered.get(self.name));
+        let told = deferred::values(&serde_json::to_string(&told).unwrap_or_default());
+        if let Some((_, message)) = chosen.into_iter().find(|(target, _)| !told.contains(&Value::Port(*target))) {
+            let hint = "pass `{{.service.address}}` or `{{.service.port}}` in its command, environment or a config";
+            self.refuse("ports", message, hint);
         }
     }
 }

@@ -1,6 +1,11 @@
 use std::net::{IpAddr, Ipv4Addr};
+use std::ops::RangeInclusive;
 
 use super::Map;
+
+/// Where a port is picked for a process. It is above the range from which Linux numbers outgoing connections, so none
+/// of those takes one meanwhile.
+pub(crate) const HIGH_PORTS: RangeInclusive<u16> = 61000..=65535;
 
 record! {
     /// A port of a service. A range of container ports is one entry for each.
@@ -73,6 +78,14 @@ impl Port {
     /// The host's port, if exactly one is asked for.
     pub fn fixed(&self) -> Option<u16> {
         self.published.as_deref()?.parse().ok().filter(|port| *port != 0)
+    }
+
+    /// The host's ports to pick one from, if a range or 0 is asked for.
+    pub(crate) fn range(&self) -> Option<RangeInclusive<u16>> {
+        match self.published.as_deref()? {
+            "0" => Some(HIGH_PORTS),
+            text => text.split_once('-').and_then(|(first, last)| Some(first.parse().ok()?..=last.parse().ok()?)),
+        }
     }
 
     /// The address that it is published on. Without `host_ip` that is every address.

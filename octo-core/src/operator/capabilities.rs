@@ -26,6 +26,9 @@ record! {
         external_secrets: bool,
         /// The backend runs units of [`Role::Schedule`](super::Role::Schedule).
         schedules: bool,
+        /// Without `images`: each start of a process honours [`UnitSpec::code`](super::UnitSpec::code). Otherwise the
+        /// engine refuses to go back to a program or input that has changed since.
+        code: bool,
         /// Without `images`: the keys that isolate a service, such as `user` or `read_only`, which it honours all
         /// the same. The engine refuses the others.
         isolates: Vec<String>,

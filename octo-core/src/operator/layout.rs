@@ -1,10 +1,11 @@
 use std::net::{IpAddr, Ipv4Addr};
+use std::ops::RangeInclusive;
 use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
 use super::Capabilities;
-use crate::model::{Protocol, Service, UpdateOrder};
+use crate::model::{Port, Protocol, Service, UpdateOrder};
 
 /// How an operator's services find each other and their files.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -86,12 +87,35 @@ impl Placement {
         let mut ports: Vec<FrontPort> = published.collect();
         if self.layout.is_host() {
             for (target, protocol) in service.container_ports() {
-                if protocol == Protocol::Tcp && !ports.iter().any(|port| port.target == target) {
+                let has_own =
+                    ports.iter().any(|port| port.target == target) || self.picked_from(service, target).is_some();
+                if protocol == Protocol::Tcp && !has_own {
                     ports.push(FrontPort { host_ip: "127.0.0.1".into(), port: target, target });
                 }
             }
         }
         ports
+    }
+
+    /// On a host layout: the ports out of which each replica gets one for the container port `target`.
+    pub fn picked_from(&self, service: &Service, target: u16) -> Option<RangeInclusive<u16>> {
+        let mut published = service.ports.iter().filter(|port| port.target == target && self.layout.is_host());
+        if published.clone().any(|port| port.fixed().is_some()) { None } else { published.find_map(Port::range) }
+    }
+
+    /// The container ports that only one unit at a time can have, unless the front holds them.
+    pub fn exclusive_ports(&self, service: &Service) -> Vec<(u16, Protocol)> {
+        if self.layout.is_host() {
+            let ports = service.container_ports().into_iter();
+            return ports.filter(|(target, _)| self.picked_from(service, *target).is_none()).collect();
+        }
+        let fixed = service.ports.iter().filter(|port| port.fixed().is_some());
+        fixed.map(|port| (port.target, port.protocol.unwrap_or_default())).collect()
+    }
+
+    /// Whether the source of a bind is a path of this host.
+    pub fn binds_this_host(&self) -> bool {
+        self.layout.is_host() || self.capabilities.front
     }
 
     /// On a host layout: the address at which this host reaches a replica's container port `target`.

@@ -19,7 +19,7 @@ record! {
         replica: u32,
         /// Changes exactly when the unit must be replaced. 32 hex digits.
         hash: String,
-        /// On a host layout, the port at which it listens for each TCP container port.
+        /// On a host layout, the port at which it listens for each TCP container port, and each other whose port was picked.
         listen: BTreeMap<u16, u16>,
     }
 
@@ -38,6 +38,8 @@ record! {
         replicas: u32,
         /// What [`Operator::prepare`](super::Operator::prepare) found for this revision.
         prepared: Prepared,
+        /// What a process must find whenever it starts, for an operator that [keeps code](super::Capabilities::code).
+        code: Option<crate::code::Code>,
         /// Secrets and configs, to be readable at their paths before the unit starts.
         files: Vec<UnitFile>,
         /// The named volumes it mounts, by key.

@@ -46,9 +46,13 @@ pub(crate) fn refuse(world: &World, starting: &[&Entry], history: &[Arc<Revision
 }
 
 fn has_same_code(one: &Entry, other: &Entry) -> bool {
-    one.service.image == other.service.image
+    let program = |entry: &Entry| Some(entry.code.as_ref()?.own_program()?.version.clone());
+    // The first release didn't record it.
+    let is_same_program = program(one).zip(program(other)).is_none_or(|(one, other)| one == other);
+    is_same_program
+        && one.service.image == other.service.image
         && one.prepared.image_id == other.prepared.image_id
         && one.program == other.program
-        && one.inputs == other.inputs
+        && one.inputs.values().eq(other.inputs.values())
         && one.service.argv().first() == other.service.argv().first()
 }

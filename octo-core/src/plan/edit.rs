@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use super::snapshot::Seen;
 use super::world::{World, stopped_by};
+use crate::code::Kept;
 use crate::model::{JobPolicy, Moment, Restart};
 use crate::operator::State;
 use crate::revision::entry::Entry;
@@ -42,9 +43,10 @@ pub(crate) fn deploy(world: &mut World, request: Deploy, now: Timestamp) {
     let last_has_failed = world.state.rejected.is_some();
     world.state.scale = revision.scale.clone();
     world.state.origins = origins.unwrap_or_else(|| world.state.origins.clone());
+    let left = world.wanted().cloned();
     let revision = want(world, revision, cause, now);
     if !starts_all && kind == ChangeKind::Update && !last_has_failed {
-        services.retain(|name| !has_ended_for_good(world, name));
+        services.retain(|name| !has_ended_for_good(world, name) || !world.state.goal.service(name).restarts.is_empty());
     }
     let under_way = world.state.goal.change().map(|change| change.services.clone()).unwrap_or_default();
     for (name, service) in &mut world.state.goal.services {
@@ -70,6 +72,7 @@ pub(crate) fn deploy(world: &mut World, request: Deploy, now: Timestamp) {
     services.extend(dropped.iter().cloned());
     if let ChangeKind::Rollback { to } = kind {
         go_back(world, &services, to);
+        left.inspect(|left| mark_rebinding(world, &services, left));
         world.state.goal.way_back = Some(WayBack { to, services: services.clone() });
     }
     begin(world, Change { kind, services, on_failure, earlier_origins });
@@ -219,6 +222,18 @@ fn mark_restart(world: &mut World, entry: &Entry, cause: &RestartCause, is_meant
     }
 }
 
+/// Marks the containers that have run on through `left`, and so bind that revision's files instead of their own.
+pub(super) fn mark_rebinding(world: &mut World, services: &BTreeSet<String>, left: &Revision) {
+    for name in services {
+        let Some((entry, later)) = world.entry(name).cloned().zip(left.entries.get(name)) else { continue };
+        let is_container = world.targets.get(entry.target()).is_some_and(|it| it.placement.capabilities.images);
+        let has_changed = |own: &Kept| later.bound().iter().any(|other| other.path == own.path && other.id != own.id);
+        if is_container && !entry.is_job() && entry.bound().iter().any(has_changed) {
+            mark_restart(world, &entry, &RestartCause::BoundFiles, |seen| !seen.unit.has_ended());
+        }
+    }
+}
+
 /// Makes `change` the one under way, with the services that it draws in.
 pub(super) fn begin(world: &mut World, mut change: Change) {
     let drawn_in = drawn_in(world, &change.services);
@@ -298,7 +313,15 @@ fn starts_anew(world: &World, name: &str) -> bool {
 }
 
 /// Has `named` start anew as they were last deployed. `services` also has those that they need, and their followers.
-pub(crate) fn restart(world: &mut World, named: &BTreeSet<String>, services: BTreeSet<String>) -> Result<()> {
+///
+/// `refreshed` is that revision with the present content of their files, if this differs.
+pub(crate) fn restart(
+    world: &mut World,
+    named: &BTreeSet<String>,
+    mut services: BTreeSet<String>,
+    refreshed: Option<Revision>,
+    now: Timestamp,
+) -> Result<()> {
     let Some(revision) = world.wanted().cloned() else { return Ok(()) };
     for entry in services.iter().filter_map(|name| revision.entries.get(name)) {
         let name = &entry.name;
@@ -314,12 +337,32 @@ pub(crate) fn restart(world: &mut World, named: &BTreeSet<String>, services: BTr
         }
         let service = world.state.goal.service_mut(name);
         service.run = Run::Running;
-        if is_named {
-            service.exposed = None;
+        if !is_named {
+            continue;
+        }
+        service.exposed = None;
+        // A new version starts anew by itself.
+        if refreshed.as_ref().is_none_or(|refreshed| refreshed.entries[name].hashes == entry.hashes) {
             mark_restart(world, entry, &RestartCause::Asked, |_| true);
         }
     }
-    begin_restart(world, services);
+    let Some(refreshed) = refreshed else {
+        begin_restart(world, services);
+        return Ok(());
+    };
+    let replaced = refreshed.entries.iter().filter(|(name, entry)| revision.entries[*name].hashes != entry.hashes);
+    services.extend(replaced.map(|(name, _)| name.clone()));
+    let request = Deploy {
+        revision: refreshed,
+        cause: "restart".to_owned(),
+        kind: ChangeKind::Update,
+        services,
+        dropped: BTreeSet::new(),
+        starts_all: false,
+        on_failure: OnFailure::Revert,
+        origins: None,
+    };
+    deploy(world, request, now);
     Ok(())
 }
 

@@ -231,7 +231,9 @@ fn needed_by(world: &World, entry: &Entry) -> BTreeSet<Resource> {
     let place = || entry.target().to_owned();
     let Some(target) = world.targets.get(entry.target()) else { return BTreeSet::new() };
     let service = &entry.service;
-    let listened = entry.member(target, 0).listen.into_values();
+    let listened = entry.member(target, 0).listen.into_iter();
+    let listened =
+        listened.filter(|(port, _)| target.placement.picked_from(service, *port).is_none()).map(|(_, port)| port);
     let ports = listened.chain(service.ports.iter().filter_map(Port::fixed));
     let mut needed: BTreeSet<Resource> = ports.filter_map(|port| port_on(world, entry.target(), port)).collect();
     let addresses = service.networks.values().flatten().flat_map(|it| it.ipv4_address.iter().chain(&it.ipv6_address));

@@ -2,7 +2,7 @@
 
 use super::snapshot::Seen;
 use super::world::World;
-use crate::model::{Protocol, UpdateOrder, Volume};
+use crate::model::{Port, Protocol, UpdateOrder, Volume};
 use crate::operator::target::Target;
 use crate::revision::entry::Entry;
 
@@ -41,22 +41,14 @@ fn port_obstacle(entry: &Entry, target: &Target) -> Option<String> {
     let is_unfronted = |(port, protocol): &(u16, Protocol)| {
         *protocol != Protocol::Tcp || !fronted.iter().any(|front| front.target == *port)
     };
-    let fixed = service.ports.iter().filter(|port| port.fixed().is_some());
-    let fixed = fixed.map(|port| (port.target, port.protocol.unwrap_or_default()));
-    let held = if target.placement.layout.is_host() { service.container_ports() } else { fixed.collect() };
-    if let Some((port, _)) = held.into_iter().find(is_unfronted) {
+    if let Some((port, _)) = target.placement.exclusive_ports(service).into_iter().find(is_unfronted) {
         let could_be_fronted = target.placement.capabilities.front && fronted.is_empty();
         let hint = if could_be_fronted { "; `order: start-first` avoids that" } else { "" };
         return Some(format!("only one version at a time can hold its port {port}{hint}"));
     }
     let at_once = entry.replicas().saturating_add(batch_size(entry).min(entry.replicas()));
-    let is_too_narrow = |range: &&String| {
-        let ends =
-            range.split_once('-').and_then(|(first, last)| Some(first.parse::<u32>().ok()?..=last.parse().ok()?));
-        ends.is_some_and(|ports| ports.count() < at_once as usize)
-    };
-    let range = service.ports.iter().filter_map(|port| port.published.as_ref()).find(is_too_narrow)?;
-    Some(format!("the ports {range} are too few for two versions at a time"))
+    let range = service.ports.iter().filter_map(Port::range).find(|range| range.len() < at_once as usize)?;
+    Some(format!("the ports {}-{} are too few for two versions at a time", range.start(), range.end()))
 }
 
 /// Why replacing the service's running units makes it unreachable for a while, if it does.

@@ -99,7 +99,8 @@ fn judge(
 ) -> Result<(), Failure> {
     let name = planner.name;
     let unready = |error: Error| {
-        let error = Error::failed(format!("{name} {}", error.message())).with_details(error.details().to_vec());
+        let told = Error::failed(format!("{name} {}", error.message())).with_details(error.details().to_vec());
+        let error = error.hint().into_iter().fold(told, Error::with_hint);
         Failure { error, cause: FailureCause::Unready(Some(Box::new(seen.clone()))) }
     };
     let was_good = std::mem::take(&mut trial.is_good);
@@ -159,7 +160,8 @@ fn prove(
         trial.is_own_start && !units.target.has_workloads() && runs.iter().all(|(_, restarts)| *restarts == 0);
     let up = trial.up.get_or_insert_with(|| {
         let mut probing = Probing::Passed(if is_first_run { trial.since } else { planner.now });
-        if checks.iter().any(|check| !check.by_backend) {
+        let must_listen = units.entry.must_listen(units.target) && instances.iter().any(|it| it.pid.is_some());
+        if must_listen || checks.iter().any(|check| !check.by_backend) {
             planner.probe(Probe { unit: seen.unit.clone(), instances });
             probing = Probing::Running;
         }
@@ -208,6 +210,9 @@ fn look(
     let waiting = |otherwise: String| Ok(Sight::Waiting(reason.clone().unwrap_or(otherwise)));
     if let Some(last) = instances.last().filter(|_| !unit.rolling && instances.iter().all(|it| it.state.has_ended())) {
         let ending = instances.iter().find(|instance| instance.state == State::Completed).unwrap_or(last);
+        if ending.state == State::Completed && entry.must_listen(units.target) {
+            return Err(ended(ending).with_hint("a service with a port must stay in the foreground, and not daemonize"));
+        }
         let is_fine = ending.state == State::Completed && trial.expectation != Expectation::Update;
         return if is_fine { Ok(Sight::Done) } else { Err(ended(ending)) };
     }

@@ -59,6 +59,8 @@ pub enum Reason {
     LostNetwork(String),
     /// Its checks fail.
     Unhealthy,
+    /// It must get the earlier content of its bound files.
+    BoundFiles,
     /// An `init` step of this service stops it.
     Held(String),
     /// It runs, and a step, hook or action of it has not.
@@ -81,6 +83,7 @@ impl Reason {
             RestartCause::Follows(dependency) => Self::Follows(dependency.clone()),
             RestartCause::LostNetwork(owner) => Self::LostNetwork(owner.clone()),
             RestartCause::Unhealthy => Self::Unhealthy,
+            RestartCause::BoundFiles => Self::BoundFiles,
         }
     }
 
@@ -107,9 +110,13 @@ impl Reason {
             Self::NeverStarted | Self::Stopped | Self::Killed | Self::Ended | Self::Incomplete | Self::EveryStart => {
                 Action::Start
             }
-            Self::Policy | Self::Asked | Self::Held(_) | Self::Follows(_) | Self::LostNetwork(_) | Self::Unhealthy => {
-                Action::Restart
-            }
+            Self::Policy
+            | Self::Asked
+            | Self::Held(_)
+            | Self::Follows(_)
+            | Self::LostNetwork(_)
+            | Self::Unhealthy
+            | Self::BoundFiles => Action::Restart,
         };
         if is_job { Action::Run } else { action }
     }
@@ -137,6 +144,7 @@ impl fmt::Display for Reason {
             Self::Follows(dependency) => return write!(f, "it follows {dependency}"),
             Self::LostNetwork(owner) => return write!(f, "it shares the network of {owner}, which starts anew"),
             Self::Unhealthy => "it is unhealthy",
+            Self::BoundFiles => "its bound files have changed under it",
             Self::Held(service) => return write!(f, "it stays down while {service} is initialised"),
             Self::StepsDue => "not all of its steps have run",
             Self::Unrouted => "the front doesn't lead to it",

@@ -232,7 +232,8 @@ fn a_migration_is_due_until_it_has_a_receipt() {
     let mut scene = Scene::running(&services("a"));
     scene.want(&services("b"));
     assert_eq!(scene.plan(), ["init web"]);
-    let error = edit::restart(&mut scene.world.clone(), &names(&["web"]), names(&["web"])).unwrap_err();
+    let error = edit::restart(&mut scene.world.clone(), &names(&["web"]), names(&["web"]), None, Timestamp::UNIX_EPOCH)
+        .unwrap_err();
     assert!(error.message().contains("init steps"), "{error}");
     scene.begin_anew();
     assert_eq!(scene.plan(), ["init web"]);

@@ -177,9 +177,21 @@ fn pinned_form(entry: &Entry) -> Json {
     });
     let inputs = entry.inputs.iter().map(|(path, hash)| (path.clone(), short(hash)));
     let mut form = serde_json::to_value(&entry.service).unwrap_or_default();
-    form["content"] = serde_json::json!(content.chain(inputs).collect::<Map<String>>());
+    let bound = entry.bound().iter().map(|kept| (kept.path.display().to_string(), short(&kept.id)));
+    form["content"] = serde_json::json!(content.chain(inputs).chain(bound).collect::<Map<String>>());
     form["image_id"] = entry.prepared.image_id.as_deref().map(short).into();
     form["program"] = entry.program.as_ref().map(|program| short(&program.sha256)).into();
+    if let Some(code) = &entry.code {
+        if let Some(program) = &code.program {
+            form["program"] = format!("{} ({})", program.file.display(), short(&program.version)).into();
+        }
+        let folder = code.folder.as_ref().map(|folder| {
+            let id = text::sha256(folder.id.as_deref().unwrap_or_default());
+            format!("{} ({})", code.working_dir.as_ref().unwrap_or(&folder.path).display(), short(&id))
+        });
+        form["folder"] = folder.or(code.working_dir.as_ref().map(|dir| dir.display().to_string())).into();
+        form["on_path"] = serde_json::json!(code.lookups);
+    }
     form["volume"] = serde_json::json!(entry.volumes);
     form["network"] = serde_json::json!(entry.networks);
     form["joined"] = serde_json::json!(entry.joined);

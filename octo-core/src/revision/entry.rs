@@ -4,9 +4,11 @@ use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
+use super::code::PinnedCode;
 use super::content::PinnedFile;
 use super::hash::{digest, keys_in};
 use super::health::{COMPOSES, HealthCheck};
+use crate::code::Kept;
 use crate::model::{
     Action, DeployMode, Healthcheck, Map, Moment, Network, Protocol, Service, Span, Step, Volume, WorkloadKind,
     is_default,
@@ -45,6 +47,9 @@ pub(crate) struct Entry {
     /// A hash of each of its `inputs`, and of each bound path that its operator copies.
     #[serde(skip_serializing_if = "is_default")]
     pub inputs: Map<String>,
+    /// Unset where it uses nothing of this host, and in what the first release stored.
+    #[serde(skip_serializing_if = "is_default")]
+    pub code: Option<PinnedCode>,
     /// The indexes of the health checks that its backend runs.
     #[serde(skip_serializing_if = "is_default")]
     pub backend_checks: Vec<usize>,
@@ -67,6 +72,25 @@ impl Entry {
 
     pub fn is_job(&self) -> bool {
         self.service.octocompose.job.is_some()
+    }
+
+    /// Whether something runs before it, which may write its program or its inputs.
+    pub fn has_predecessors(&self) -> bool {
+        !self.service.depends_on.is_empty() || !self.service.octocompose.init.is_empty()
+    }
+
+    /// Whether it is a process that serves only once it has opened a port of the stack's choosing.
+    pub fn must_listen(&self, target: &Target) -> bool {
+        let has_port = || self.service.container_ports().iter().any(|(_, protocol)| *protocol == Protocol::Tcp);
+        target.placement.layout.is_host()
+            && !self.is_job()
+            && self.service.octocompose.systemd.unit.is_none()
+            && has_port()
+    }
+
+    /// The bound files and folders that are part of it.
+    pub fn bound(&self) -> &[Kept] {
+        self.code.as_ref().map_or(&[], |code| &code.bound)
     }
 
     /// How many replicas should exist.
@@ -156,7 +180,7 @@ impl Entry {
             && identity.replica < self.replicas().max(1)
     }
 
-    /// The identity of a replica or the workload, listening where it would without a front.
+    /// The identity of a replica or the workload, listening where it would if no port were chosen for it.
     pub fn member(&self, target: &Target, replica: u32) -> Identity {
         let hash = self.hash(replica);
         let name = if target.has_workloads() {
@@ -165,7 +189,10 @@ impl Entry {
             format!("{}-{}-{}", self.name, replica + 1, &hash[..hash.len().min(8)])
         };
         let ports = self.service.container_ports().into_iter();
-        let ports = ports.filter(|(_, protocol)| *protocol == Protocol::Tcp && target.placement.layout.is_host());
+        let is_chosen = |(port, protocol): &(u16, Protocol)| {
+            *protocol == Protocol::Tcp || target.placement.picked_from(&self.service, *port).is_some()
+        };
+        let ports = ports.filter(|port| target.placement.layout.is_host() && is_chosen(port));
         Identity {
             name,
             service: self.name.clone(),

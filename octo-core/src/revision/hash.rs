@@ -7,6 +7,7 @@ use std::collections::BTreeSet;
 use serde::Serialize;
 use serde_json::{Value as Json, json};
 
+use super::code::PinnedCode;
 use super::content::Content;
 use super::entry::Entry;
 use super::{Revision, order};
@@ -108,6 +109,7 @@ fn hashes(entry: &Entry, placement: &Placement) -> Result<Vec<String>> {
         "image": entry.prepared.image_id,
         "program": entry.program.as_ref().map(|program| &program.sha256),
         "inputs": entry.inputs.values().collect::<Vec<_>>(),
+        "code": entry.code.as_ref().and_then(PinnedCode::hashed),
         "fronted": placement.front_ports(&entry.service).iter().map(|port| port.target).collect::<Vec<_>>(),
         "generation": (entry.generation > 0).then_some(entry.generation),
     });

@@ -50,6 +50,12 @@ impl DeploymentState {
         self.revisions.iter().find(|summary| summary.revision == number)
     }
 
+    /// When the last revision began that changed the service, or else the oldest that is kept.
+    pub fn last_changed(&self, service: &str) -> Option<crate::Timestamp> {
+        let last = self.revisions.iter().rfind(|summary| summary.changed.iter().any(|name| name == service));
+        last.or(self.revisions.first()).map(|summary| summary.time)
+    }
+
     pub fn summary_mut(&mut self, number: u32) -> Option<&mut RevisionSummary> {
         self.revisions.iter_mut().find(|summary| summary.revision == number)
     }

@@ -2,14 +2,14 @@
 
 use std::collections::HashMap;
 use std::fs::File;
-use std::io::{self, IoSlice};
-use std::os::fd::{AsRawFd, OwnedFd};
+use std::io;
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
 
-use nix::sys::socket::{ControlMessage, MsgFlags, sendmsg};
+use nix::sys::signal::Signal;
 use nix::unistd::geteuid;
 use octo_core::operator::Unit;
 use octo_core::{Backoff, Error, Result, files};
@@ -22,6 +22,8 @@ use super::{BACKGROUND, Reply, Request, SOCKET, Store};
 use crate::Launcher;
 use crate::factory::Supervisor;
 use crate::program::Program;
+use crate::sys::fd;
+use crate::sys::supervisor::supervisors_of;
 
 /// How long a keeper may take to appear.
 const PATIENCE: Duration = Duration::from_secs(30);
@@ -85,6 +87,23 @@ impl Client {
         self.order(&Request::AwaitChange(None)).await
     }
 
+    /// Replaces a keeper of an earlier release, which would ignore part of a recipe. The new one adopts its services.
+    pub async fn renew(&self) -> Result<()> {
+        let outdated = match self.ask(&Request::KeepsCode).await {
+            Err(error) if error.kind() == octo_core::ErrorKind::Unsupported => error,
+            other => return other.map(drop),
+        };
+        let supervisors = supervisors_of(self.dir());
+        if supervisors.is_empty() {
+            return Err(outdated);
+        }
+        // Either would replace the other.
+        for signal in [Signal::SIGSTOP, Signal::SIGKILL] {
+            supervisors.iter().for_each(|process| process.signal(signal));
+        }
+        self.order(&Request::KeepsCode).await
+    }
+
     /// The stack's units, whether or not a keeper runs.
     pub async fn units(&self) -> Result<Vec<Unit>> {
         let mut units = match self.ask(&Request::Observe).await? {
@@ -135,12 +154,9 @@ impl Client {
         let (line, fds) = (encode(0, request)?, stdio.each_ref().map(AsRawFd::as_raw_fd));
         for _ in 0..ATTEMPTS {
             let mut stream = self.connect_or_launch().await?;
-            let (socket, first) = (stream.as_raw_fd(), [IoSlice::new(&line[..1])]);
-            let rights = [ControlMessage::ScmRights(&fds)];
-            let send = || Ok(sendmsg::<()>(socket, &first, &rights, MsgFlags::MSG_NOSIGNAL, None)?);
             let mut answer = vec![];
             let exchange = async {
-                stream.async_io(Interest::WRITABLE, send).await?;
+                stream.async_io(Interest::WRITABLE, || Ok(fd::send(stream.as_fd(), &line[..1], &fds)?)).await?;
                 stream.write_all(&line[1..]).await?;
                 BufReader::new(&mut stream).read_until(b'\n', &mut answer).await
             };
@@ -186,10 +202,9 @@ impl Client {
     }
 
     async fn connect(&self) -> Result<Option<UnixStream>> {
-        // The path of a socket ends at 107 bytes, so go through the open folder.
         let connect = async {
             let dir = File::open(self.dir())?;
-            UnixStream::connect(format!("/proc/self/fd/{}/{SOCKET}", dir.as_raw_fd())).await
+            UnixStream::connect(fd::path_to(&dir).join(SOCKET)).await
         };
         match connect.await {
             Ok(stream) => Ok(Some(stream)),

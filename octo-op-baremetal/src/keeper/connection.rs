@@ -1,17 +1,17 @@
 //! The keeper's side of one client's connection. It never blocks.
 
-use std::io::{self, IoSliceMut, Write};
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
+use std::io::{self, Write};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd};
 use std::os::unix::net::UnixStream;
 
 use nix::errno::Errno;
-use nix::sys::socket::{ControlMessageOwned, MsgFlags, getsockopt, recvmsg, sockopt};
 use nix::unistd::geteuid;
 use octo_core::Error;
 use serde_json::value::RawValue;
 
 use super::protocol::encode;
 use super::{Reply, Request};
+use crate::sys::fd::{peer_uid, receive};
 
 /// Who waits for a reply.
 #[derive(Clone, Copy)]
@@ -31,7 +31,7 @@ pub struct Connection {
 impl Connection {
     /// `None` for anyone but our own user and root, whatever the folder's mode has become.
     pub fn admit(stream: UnixStream) -> Option<Self> {
-        let peer = getsockopt(&stream, sockopt::PeerCredentials).ok()?.uid();
+        let peer = peer_uid(&stream)?;
         stream.set_nonblocking(true).ok()?;
         (peer == 0 || peer == geteuid().as_raw()).then_some(Self { stream, input: vec![], output: vec![], fds: vec![] })
     }
@@ -83,18 +83,4 @@ impl AsFd for Connection {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.stream.as_fd()
     }
-}
-
-/// Reads into `buffer` without waiting, and adds the descriptors that came along to `fds`.
-pub fn receive(socket: BorrowedFd, buffer: &mut [u8], fds: &mut Vec<OwnedFd>) -> nix::Result<usize> {
-    let (mut slices, mut control) = ([IoSliceMut::new(buffer)], nix::cmsg_space!([RawFd; 3]));
-    let flags = MsgFlags::MSG_CMSG_CLOEXEC | MsgFlags::MSG_DONTWAIT;
-    let message = recvmsg::<()>(socket.as_raw_fd(), &mut slices, Some(&mut control), flags)?;
-    for control in message.cmsgs().into_iter().flatten() {
-        if let ControlMessageOwned::ScmRights(received) = control {
-            // SAFETY: the kernel has just opened these descriptors for us, and nothing else knows them.
-            fds.extend(received.into_iter().map(|fd| unsafe { OwnedFd::from_raw_fd(fd) }));
-        }
-    }
-    Ok(message.bytes)
 }

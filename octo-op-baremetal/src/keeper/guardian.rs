@@ -9,16 +9,15 @@ use std::path::Path;
 use std::time::{Duration, Instant};
 
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
-use nix::sys::prctl;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 use nix::sys::stat::{Mode, umask};
 use nix::sys::wait::{WaitStatus, waitpid};
 use nix::unistd::{ForkResult, Pid, dup2_stderr, dup2_stdin, dup2_stdout, fork, setsid};
 
 use super::link::{Link, Note, Received};
-use super::process::{self, Children};
 use super::server::{Keeper, Outcome};
-use super::{SOCKET, Store, spawn};
+use super::{SOCKET, Store};
+use crate::sys::supervisor::{self, Children, GUARDIAN, KEEPER};
 
 /// The pipes of the units that run, by name.
 pub type Pipes = HashMap<String, File>;
@@ -50,7 +49,7 @@ pub fn launch(dir: &Path, open_files: Option<u64>) -> ! {
 }
 
 fn take_post(dir: &Path, open_files: Option<u64>) -> io::Result<Option<Post>> {
-    spawn::forget_caller();
+    supervisor::forget_caller();
     umask(Mode::S_IRWXG | Mode::S_IRWXO);
     // All paths are relative from here on, so a folder that is removed and made anew is not ours.
     std::env::set_current_dir(dir)?;
@@ -75,14 +74,14 @@ fn serve(post: &Post) {
     let (mut pipes, mut is_first) = (Pipes::new(), true);
     loop {
         let began = Instant::now();
+        supervisor::take_role(GUARDIAN);
         // SAFETY: the process has one thread.
         let forked = Link::pair().and_then(|links| Ok((links, unsafe { fork() }?)));
-        let _ = prctl::set_child_subreaper(true);
         match forked {
             Ok(((other, link), ForkResult::Child)) => {
                 drop(other);
                 pipes.clear();
-                let _ = prctl::set_name(process::KEEPER);
+                supervisor::take_role(KEEPER);
                 match Keeper::new(post, link, is_first).and_then(Keeper::serve) {
                     Ok(Outcome::Idle) => std::process::exit(0),
                     Ok(Outcome::Orphaned(open)) => pipes = open,
@@ -91,7 +90,6 @@ fn serve(post: &Post) {
             }
             Ok(((link, other), ForkResult::Parent { child })) => {
                 drop(other);
-                let _ = prctl::set_name(process::GUARDIAN);
                 let _ = guard(&link, &mut pipes, child);
                 match waitpid(child, None) {
                     Ok(WaitStatus::Exited(_, 0)) => return drop(fs::remove_file(SOCKET)),
@@ -121,7 +119,7 @@ fn guard(link: &Link, pipes: &mut Pipes, keeper: Pid) -> nix::Result<()> {
             Received::Note(Note::Hold(name), Some(pipe)) => drop(pipes.insert(name, pipe)),
             Received::Note(Note::Hold(name), None) => drop(pipes.remove(&name)),
             Received::Note(Note::Recorded(pid), _) => {
-                process::reap(pid);
+                supervisor::reap(pid);
                 reported = false;
             }
             Received::Note(..) | Received::Nothing => {}

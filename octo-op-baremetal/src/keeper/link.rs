@@ -1,14 +1,12 @@
 //! The socket pair between guardian and keeper. Its end tells each that the other has died.
 
 use std::fs::File;
-use std::io::IoSlice;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
 
 use nix::errno::Errno;
-use nix::sys::socket::{AddressFamily, ControlMessage, MsgFlags, SockFlag, SockType, sendmsg, socketpair};
 use serde::{Deserialize, Serialize};
 
-use super::connection::receive;
+use crate::sys::fd::{message_pair, receive, send};
 
 #[derive(Serialize, Deserialize)]
 pub enum Note {
@@ -31,15 +29,14 @@ pub struct Link(OwnedFd);
 
 impl Link {
     pub fn pair() -> nix::Result<(Self, Self)> {
-        let (one, other) = socketpair(AddressFamily::Unix, SockType::SeqPacket, None, SockFlag::SOCK_CLOEXEC)?;
+        let (one, other) = message_pair()?;
         Ok((Self(one), Self(other)))
     }
 
     /// A failure means that the other side has died, which [`Link::receive`] tells.
     pub fn send(&self, note: &Note, file: Option<&File>) {
-        let (bytes, fds) = (serde_json::to_vec(note).unwrap_or_default(), file.map(|file| [file.as_raw_fd()]));
-        let rights: Vec<_> = fds.iter().map(|fds| ControlMessage::ScmRights(fds)).collect();
-        let _ = sendmsg::<()>(self.0.as_raw_fd(), &[IoSlice::new(&bytes)], &rights, MsgFlags::MSG_NOSIGNAL, None);
+        let bytes = serde_json::to_vec(note).unwrap_or_default();
+        let _ = send(self.0.as_fd(), &bytes, file.map(File::as_raw_fd).as_slice());
     }
 
     pub fn receive(&self) -> Received {

@@ -16,7 +16,6 @@ mod client;
 mod connection;
 mod guardian;
 mod link;
-mod process;
 mod protocol;
 mod requests;
 mod server;
@@ -26,8 +25,8 @@ mod unit;
 
 pub use client::Client;
 pub use guardian::launch;
-pub use process::{children_of_lost_keeper, has_ended, marked_like, pids, soft_limit};
 pub use protocol::{Reply, Request};
+pub use spawn::{NOT_EXECUTED, execute};
 pub use store::{Recipe, Store};
 
 /// The unit of [`Background`](crate::Background). No name of the engine's begins like it.

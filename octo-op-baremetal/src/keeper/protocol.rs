@@ -38,6 +38,8 @@ pub enum Request {
         unit: String,
         seen: u64,
     },
+    /// Refused by a keeper that would ignore a program's view and cgroup.
+    KeepsCode,
     /// If nothing runs, the keeper exits without waiting for its clients to leave.
     Quit,
 }

@@ -7,19 +7,21 @@ use octo_core::operator::State;
 use octo_core::{Error, Result, text};
 
 use super::connection::Caller;
-use super::process::{Census, Family, Mark};
 use super::server::Keeper;
 use super::spawn::{Setup, spawn};
 use super::store::{Recipe, Status, describe};
 use super::unit::{Intent, UNKNOWN_STATUS, Unit};
 use super::{Reply, Request};
 use crate::program::Program;
+use crate::sys::process::{Census, Family, Mark};
 
 /// A process that runs for a client.
 pub struct Command {
     caller: Caller,
     /// Its own mark, unless it is part of a unit and ends with that.
     mark: Option<Mark>,
+    /// Set if it is a one-off, which has surroundings of its own.
+    one_off: Option<Box<Program>>,
 }
 
 /// A request that only reads, and may have to wait for its answer.
@@ -43,6 +45,7 @@ impl Keeper<'_> {
                 let program = self.running(&name).map(|unit| Box::new(unit.recipe.program.clone()));
                 return self.reply(caller, &Reply::Program(program));
             }
+            Request::KeepsCode => return self.reply(caller, &Reply::Done),
             Request::Quit => {
                 self.is_dismissed = true;
                 return self.reply(caller, &Reply::Done);
@@ -193,7 +196,8 @@ impl Keeper<'_> {
         let child = spawn(program, &Setup { stdin: Some(stdin.as_fd()), stdout, stderr, mark, open_files }, || ())?;
         let pid = child.pid;
         child.executed()?;
-        self.commands.insert(pid, Command { caller, mark: within.is_none().then_some(mark) });
+        let one_off = (!program.is_command).then(|| Box::new(program.clone()));
+        self.commands.insert(pid, Command { caller, mark: within.is_none().then_some(mark), one_off });
         Ok(())
     }
 
@@ -201,6 +205,7 @@ impl Keeper<'_> {
         if command.mark.is_some() || !self.connections.contains_key(&command.caller.connection) {
             kill_all(pid, command);
         }
+        command.one_off.iter().for_each(|program| program.clean_up());
         self.reply(command.caller, &Reply::Exited(status));
     }
 

@@ -6,18 +6,19 @@ use std::os::fd::AsFd;
 use std::path::Path;
 use std::time::{Duration, Instant};
 
-use nix::sys::epoll::{Epoll, EpollCreateFlags, EpollEvent, EpollFlags, EpollTimeout};
 use octo_core::Timestamp;
 
 use super::Reply;
 use super::connection::{Caller, Connection};
 use super::guardian::{Pipes, Post};
 use super::link::{Link, Note, Received};
-use super::process::{self, Census, Children};
 use super::requests::{Command, Question};
 use super::spawn::Child;
 use super::store::{Recipe, Status, Store};
 use super::unit::Unit;
+use crate::sys::poll::Poller;
+use crate::sys::process::Census;
+use crate::sys::supervisor::{self, Children};
 
 /// How long a new keeper waits for the client that launched it.
 const FIRST_CLIENT: Duration = Duration::from_secs(5);
@@ -44,7 +45,7 @@ pub enum Source {
 }
 
 impl Source {
-    fn event(self, flags: EpollFlags) -> EpollEvent {
+    fn token(self) -> u64 {
         let (kind, key) = match self {
             Self::Listener => (0, 0),
             Self::Children => (1, 0),
@@ -53,11 +54,11 @@ impl Source {
             Self::Pipe(key) => (4, key),
             Self::Handle(key) => (5, key),
         };
-        EpollEvent::new(flags, key << 3 | kind)
+        key << 3 | kind
     }
 
-    fn of(event: &EpollEvent) -> Self {
-        match (event.data() & 7, event.data() >> 3) {
+    fn of(token: u64) -> Self {
+        match (token & 7, token >> 3) {
             (0, _) => Self::Listener,
             (1, _) => Self::Children,
             (2, _) => Self::Guardian,
@@ -75,18 +76,18 @@ pub struct Tools {
     pub open_files: (u64, u64),
     /// Rises whenever a unit changes.
     pub version: u64,
-    epoll: Epoll,
+    poller: Poller,
 }
 
 impl Tools {
     pub fn listen(&self, fd: impl AsFd, source: Source) {
-        let _ = self.epoll.add(fd, source.event(EpollFlags::EPOLLIN));
+        self.poller.add(fd, source.token());
     }
 
     /// Closing isn't enough to end a descriptor's events while another process has a copy.
     pub fn forget(&self, fd: Option<impl AsFd>) {
         if let Some(fd) = fd {
-            let _ = self.epoll.delete(fd);
+            self.poller.remove(fd);
         }
     }
 }
@@ -114,14 +115,14 @@ pub struct Keeper<'a> {
 impl<'a> Keeper<'a> {
     /// Takes over the units in the current folder. The first keeper of a guardian follows a time without any.
     pub fn new(post: &'a Post, guardian: Link, is_first: bool) -> io::Result<Self> {
-        let (store, epoll) = (Store::new(Path::new("")), Epoll::new(EpollCreateFlags::EPOLL_CLOEXEC)?);
+        let store = Store::new(Path::new(""));
         let records = store.load_all().map_err(io::Error::other)?;
         let version = Timestamp::now().as_nanosecond() as u64;
         let mut keeper = Self {
             post,
             children: Children::new()?,
             last_key: 0,
-            tools: Tools { store, guardian, open_files: post.open_files, version, epoll },
+            tools: Tools { store, guardian, open_files: post.open_files, version, poller: Poller::new()? },
             units: HashMap::new(),
             keys: BTreeMap::new(),
             busy: BTreeSet::new(),
@@ -155,7 +156,6 @@ impl<'a> Keeper<'a> {
     }
 
     pub fn serve(mut self) -> io::Result<Outcome> {
-        let mut events = [EpollEvent::empty(); 128];
         let mut last_output = Instant::now();
         loop {
             self.advance();
@@ -169,13 +169,11 @@ impl<'a> Keeper<'a> {
             }
             self.is_dismissed = false;
 
-            let count = match self.tools.epoll.wait(&mut events, self.timeout()) {
-                Err(nix::Error::EINTR) => 0,
-                count => count?,
-            };
-            let (woken, mut output) = (Instant::now(), 0);
-            for event in &events[..count] {
-                match Source::of(event) {
+            let tokens = self.tools.poller.wait(self.timeout())?;
+            let woken = Instant::now();
+            let mut output = 0;
+            for token in tokens {
+                match Source::of(token) {
                     Source::Listener => self.accept(),
                     Source::Children => self.reap(),
                     Source::Connection(key) => self.receive(key),
@@ -204,11 +202,9 @@ impl<'a> Keeper<'a> {
         self.units.into_values().filter_map(|unit| Some((unit.recipe.identity.name, unit.pipe?))).collect()
     }
 
-    fn timeout(&self) -> EpollTimeout {
+    fn timeout(&self) -> Option<Duration> {
         let deadlines = self.busy.iter().filter_map(|key| self.units.get(key)?.deadline());
-        let Some(next) = deadlines.chain(self.stay_until).min() else { return EpollTimeout::NONE };
-        let millis = next.saturating_duration_since(Instant::now()).as_micros().div_ceil(1000);
-        millis.try_into().unwrap_or(EpollTimeout::MAX)
+        deadlines.chain(self.stay_until).min().map(|next| next.saturating_duration_since(Instant::now()))
     }
 
     fn accept(&mut self) {
@@ -235,7 +231,7 @@ impl<'a> Keeper<'a> {
             connection.flush();
         }
         if !connection.has_output() {
-            let _ = self.tools.epoll.modify(&*connection, &mut Source::Connection(key).event(EpollFlags::EPOLLIN));
+            self.tools.poller.await_room(&*connection, Source::Connection(key).token(), false);
         }
         for (number, request) in requests {
             self.handle(Caller { connection: key, number }, request);
@@ -252,8 +248,7 @@ impl<'a> Keeper<'a> {
         for (key, connection) in self.connections.iter_mut().filter(|(_, connection)| connection.has_output()) {
             connection.flush();
             if connection.has_output() {
-                let mut event = Source::Connection(*key).event(EpollFlags::EPOLLIN | EpollFlags::EPOLLOUT);
-                let _ = self.tools.epoll.modify(&*connection, &mut event);
+                self.tools.poller.await_room(&*connection, Source::Connection(*key).token(), true);
             }
         }
     }
@@ -262,7 +257,7 @@ impl<'a> Keeper<'a> {
         self.children.acknowledge();
         while let Some((pid, status)) = self.children.ended() {
             self.ended(pid, status);
-            process::reap(pid);
+            supervisor::reap(pid);
         }
     }
 

@@ -3,19 +3,20 @@
 use std::convert::Infallible;
 use std::fs::File;
 use std::io::{self, Read, Write};
-use std::os::fd::{BorrowedFd, RawFd};
+use std::os::fd::BorrowedFd;
 use std::os::unix::process::CommandExt;
 
-use nix::fcntl::OFlag;
 use nix::libc;
-use nix::sys::resource::{RLIM_INFINITY, Resource, getrlimit, setrlimit};
+use nix::sys::resource::{RLIM_INFINITY, Resource, setrlimit};
 use nix::sys::signal::SigSet;
 use nix::sys::stat::{Mode, umask};
 use nix::unistd::{self, ForkResult, Gid, Uid};
 use octo_core::{Environment, Error, Result};
 
-use super::process::Mark;
 use crate::program::{LIMITS, Program};
+use crate::sys::cgroup::Groups;
+use crate::sys::process::{Mark, wear_tag};
+use crate::sys::{OWN_PROGRAM, fd};
 
 /// The status of a process that never became its program, as in a shell.
 pub const NOT_EXECUTED: i32 = 127;
@@ -52,14 +53,14 @@ impl Child {
 /// Forks a child in a session of its own, which calls `announce` and then becomes `program`.
 pub fn spawn(program: &Program, setup: &Setup, announce: impl FnOnce()) -> Result<Child> {
     let failed = |cause| Error::failed(format!("can't create a process: {}", io::Error::from(cause)));
-    let (complaint, sink) = unistd::pipe2(OFlag::O_CLOEXEC).map_err(failed)?;
+    let (complaint, sink) = fd::pipe().map_err(failed)?;
     // SAFETY: the process has one thread.
     match unsafe { unistd::fork() }.map_err(failed)? {
         ForkResult::Parent { child } => Ok(Child { pid: child.as_raw(), complaint: complaint.into() }),
         ForkResult::Child => {
             let _ = unistd::setsid();
             announce();
-            let Err(reason) = enter(program, setup);
+            let Err(reason) = enter(program.clone(), setup);
             let _ = File::from(sink).write_all(&serde_json::to_vec(&reason).unwrap_or_default());
             // SAFETY: it ends the child without running any of the keeper's clean-up.
             unsafe { libc::_exit(NOT_EXECUTED) }
@@ -67,14 +68,20 @@ pub fn spawn(program: &Program, setup: &Setup, announce: impl FnOnce()) -> Resul
     }
 }
 
-fn enter(program: &Program, setup: &Setup) -> Result<Infallible> {
-    let (name, args) = program.argv.split_first().ok_or_else(|| Error::failed("there is no command to run"))?;
+fn enter(mut program: Program, setup: &Setup) -> Result<Infallible> {
     let _ = SigSet::empty().thread_set_mask();
     umask(Mode::S_IWGRP | Mode::S_IWOTH);
-    connect(program, setup).map_err(cant("connect the output".into()))?;
+    connect(&program, setup).map_err(cant("connect the output".into()))?;
 
-    let _ = setrlimit(Resource::RLIMIT_LOCKS, setup.mark.0 as _, RLIM_INFINITY);
-    let _ = program.tag.map(|tag| setrlimit(Resource::RLIMIT_RTTIME, tag as _, RLIM_INFINITY));
+    setup.mark.wear();
+    program.tag.into_iter().for_each(wear_tag);
+    // Before its limits apply, which copying must not count against.
+    if let Some(view) = program.view.take() {
+        view.enter(&mut program)?;
+    }
+    if let Some((name, limits)) = &program.cgroup {
+        Groups::own().enter(name, limits)?;
+    }
     let _ = setrlimit(Resource::RLIMIT_NOFILE, setup.open_files.0, setup.open_files.1);
     for (key, resource) in LIMITS {
         let Some((soft, hard)) = program.limits.get(key) else { continue };
@@ -83,6 +90,12 @@ fn enter(program: &Program, setup: &Setup) -> Result<Infallible> {
             setrlimit(resource, amount(soft), amount(hard)).map_err(cant(format!("set the limit `{key}` to {hard}")));
         set.map_err(|error| error.with_hint("lower it, or raise the hard limit of whoever starts the stack"))?;
     }
+    execute(&program)
+}
+
+/// Becomes the program's user, and then the program.
+pub fn execute(program: &Program) -> Result<Infallible> {
+    let (name, args) = program.argv.split_first().ok_or_else(|| Error::failed("there is no command to run"))?;
     if let Some(account) = &program.account {
         let groups: Vec<_> = account.groups.iter().copied().map(Gid::from_raw).collect();
         let switch = unistd::setgroups(&groups).and_then(|()| unistd::setgid(account.gid.into()));
@@ -91,7 +104,8 @@ fn enter(program: &Program, setup: &Setup) -> Result<Infallible> {
     }
     let entered = unistd::chdir(&program.dir).map_err(cant(format!("enter {}", program.dir.display())));
     entered.map_err(|error| error.with_hint("the working folder must exist on this host, and be open to the user"))?;
-    let cause = std::process::Command::new(name).args(args).env_clear().envs(&program.env).exec();
+    let file = if program.is_launcher && !std::path::Path::new(name).exists() { OWN_PROGRAM } else { name };
+    let cause = std::process::Command::new(file).arg0(name).args(args).env_clear().envs(&program.env).exec();
     // The search also ends in this error when it has only passed a closed folder, such as one in root's home.
     if cause.kind() == io::ErrorKind::PermissionDenied && !name.contains('/') && !is_on_path(name, program) {
         return Err(Error::failed(format!("can't run {name}: it is in no folder of PATH that its user can enter"))
@@ -138,24 +152,4 @@ fn connect(program: &Program, setup: &Setup) -> nix::Result<()> {
         }
     }
     unistd::dup2_stdout(setup.stdout).and_then(|()| unistd::dup2_stderr(setup.stderr))
-}
-
-/// Drops what a new supervisor inherited and mustn't keep or pass on: descriptors, ignored signals and a mark.
-pub fn forget_caller() {
-    let names = std::fs::read_dir("/proc/self/fd").into_iter().flatten().flatten().map(|entry| entry.file_name());
-    let open: Vec<RawFd> = names.filter_map(|name| name.to_str()?.parse().ok()).collect();
-    for fd in open.into_iter().filter(|fd| *fd > 2) {
-        // SAFETY: this runs at the top of `main`, where nothing owns a descriptor, and never returns there.
-        unsafe { libc::close(fd) };
-    }
-    // Not through libc, which refuses to reset the two signals that its `posix_spawn` leaves ignored.
-    let (default_action, set_size) = ([0_u64; 4], size_of::<u64>());
-    for signal in (1..=libc::SIGRTMAX()).filter(|signal| *signal != libc::SIGPIPE) {
-        // SAFETY: all zeros is the default action in the kernel's layout, and no old action is asked for.
-        unsafe { libc::syscall(libc::SYS_rt_sigaction, signal, &raw const default_action, 0_usize, set_size) };
-    }
-    // SAFETY: this installs no handler.
-    unsafe { libc::signal(libc::SIGPIPE, libc::SIG_IGN) };
-    let _ = SigSet::empty().thread_set_mask();
-    let _ = getrlimit(Resource::RLIMIT_LOCKS).and_then(|(_, hard)| setrlimit(Resource::RLIMIT_LOCKS, hard, hard));
 }

@@ -15,9 +15,9 @@ use octo_core::operator::{Identity, Instance, Published, State, Unit};
 use octo_core::{Error, Result, Timestamp, files, text};
 use serde::{Deserialize, Serialize};
 
-use super::process::Process;
 use crate::log::Retention;
 use crate::program::Program;
+use crate::sys::process::Process;
 use crate::volatile;
 
 const FORMAT: u32 = 1;

@@ -10,19 +10,21 @@ use nix::libc::O_NONBLOCK;
 use nix::sys::signal::Signal;
 use nix::sys::stat::Mode;
 use octo_core::Backoff;
-use octo_core::operator::State;
+use octo_core::operator::{Role, State};
 use octo_core::{Error, Result, Timestamp};
 
+use super::BACKGROUND;
 use super::connection::Caller;
 use super::link::Note;
-use super::process::{Census, Family, Mark, Process};
 use super::server::{Source, Tools};
 use super::spawn::{Child, NOT_EXECUTED, Setup, spawn};
 use super::store::{Recipe, Status};
 use crate::log::Writer;
+use crate::sys::process::{Census, Family, Mark, Process};
 
 /// The longest time between two starts of a failing unit. One that runs this long counts as recovered.
 const LONGEST_BACKOFF: Duration = Duration::from_secs(10);
+const DAEMONIZED: &str = "it went into the background, and was ended there; a service must stay in the foreground";
 /// Stands for an exit status that nobody saw.
 pub const UNKNOWN_STATUS: i32 = 255;
 
@@ -43,7 +45,7 @@ impl Intent {
 /// The ending of all of a unit's processes. Nothing else happens to the unit meanwhile.
 struct Sweep {
     session: Option<i32>,
-    /// The stop signal, until it is sent.
+    /// The stop signal, until what the main process has left behind has got it.
     signal: Option<Signal>,
     kill_at: Instant,
     /// When to look again. A process that isn't our child ends without a word.
@@ -236,12 +238,24 @@ impl Unit {
             } else {
                 self.status.state = State::after(code);
             }
+            if code == 0 && self.has_daemonized(session) {
+                self.status.reason = Some(DAEMONIZED.to_owned());
+                if self.status.state == State::Completed {
+                    self.status.state = State::Failed;
+                }
+            }
         }
         match &mut self.sweep {
             Some(sweep) => sweep.look_at = Instant::now(),
             None => self.begin_sweep(session, None),
         }
         self.save(tools);
+    }
+
+    /// Whether it is a service whose main process, of this `session`, has left others to do its work.
+    fn has_daemonized(&self, session: Option<i32>) -> bool {
+        let family = Family { mark: Some(Mark::of(self.name())), session };
+        self.recipe.identity.role == Role::Service && self.name() != BACKGROUND && Census::take().signal(family, None)
     }
 
     fn uptime(&self) -> Duration {
@@ -255,20 +269,29 @@ impl Unit {
         spacing(self.status.failures).saturating_sub(self.uptime())
     }
 
-    /// Begins to end all its processes.
-    pub fn stop(&mut self, tools: &mut Tools) {
+    fn note_stopping(&mut self, tools: &mut Tools) {
         self.restart_at = None;
         if !self.status.state.has_ended() {
             self.status.state = State::Stopping;
             self.save(tools);
         }
-        self.begin_sweep(self.pid(), Signal::try_from(self.recipe.stop_signal).ok());
+    }
+
+    /// Begins to end all its processes.
+    pub fn stop(&mut self, tools: &mut Tools) {
+        self.note_stopping(tools);
+        let signal = Signal::try_from(self.recipe.stop_signal).ok();
+        // Only the main process knows which of its children may finish their work.
+        if let Some((main, signal)) = self.status.process.as_ref().zip(signal) {
+            main.signal(signal);
+        }
+        self.begin_sweep(self.pid(), signal);
     }
 
     /// As [`Unit::stop`] with no grace period. It cuts short one that has begun.
     pub fn kill(&mut self, tools: &mut Tools) {
         let session = self.sweep.as_ref().map_or(self.pid(), |sweep| sweep.session);
-        self.stop(tools);
+        self.note_stopping(tools);
         self.begin_sweep(session, None);
     }
 
@@ -289,7 +312,7 @@ impl Unit {
         let has_main = self.pid().is_some();
         let Some(sweep) = &mut self.sweep else { return };
         let mark = Some(Mark::of(&self.recipe.identity.name));
-        let signal = sweep.signal.take().or((now >= sweep.kill_at).then_some(Signal::SIGKILL));
+        let signal = if now >= sweep.kill_at { Some(Signal::SIGKILL) } else { sweep.signal.take_if(|_| !has_main) };
         let has_members = census.signal(Family { mark, session: sweep.session }, signal);
         if has_main {
             // Its end is an event, so there is nothing to look for until the grace period is over.
@@ -303,6 +326,7 @@ impl Unit {
         (self.sweep, self.is_clear) = (None, true);
         self.drain();
         let _ = self.log.end_line();
+        self.recipe.program.clean_up();
         if self.status.state == State::Stopping {
             self.status.state = State::Stopped;
             self.save(tools);

@@ -4,11 +4,10 @@ use std::os::unix::fs::{FileExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
-use nix::errno::Errno;
-use nix::fcntl::{FcntlArg, SpliceFFlags, fcntl, splice};
 use octo_core::Timestamp;
 
 use super::{Retention, Stamp, index_path, length, segments, text_path};
+use crate::sys::fd;
 
 /// Moves a pipe's bytes into a log. It can be killed at any moment without losing or doubling one: `splice` takes
 /// them from the pipe and puts them in the file in one step.
@@ -35,7 +34,7 @@ impl LargePipe {
     const MOST: usize = 8;
 
     fn make(pipe: &File) -> Option<Self> {
-        let is_made = LARGE_PIPES.load(Relaxed) < Self::MOST && fcntl(pipe, FcntlArg::F_SETPIPE_SZ(1 << 20)).is_ok();
+        let is_made = LARGE_PIPES.load(Relaxed) < Self::MOST && fd::resize_pipe(pipe, 1 << 20);
         is_made.then(|| {
             LARGE_PIPES.fetch_add(1, Relaxed);
             Self
@@ -111,15 +110,13 @@ impl Writer {
     fn take(&mut self, mut pipe: &File, most: u64) -> io::Result<u64> {
         let text = self.stamp()?;
         let most = most.min(self.retention.size.saturating_sub(self.length)) as usize;
-        let mut offset = self.length.cast_signed();
-        let moved = match splice(pipe, None, &text, Some(&mut offset), most, SpliceFFlags::SPLICE_F_NONBLOCK) {
-            // Some file systems have no `splice`.
-            Err(Errno::EINVAL | Errno::ENOSYS) => {
+        let moved = match fd::move_to_file(pipe, &text, self.length, most)? {
+            Some(moved) => moved,
+            None => {
                 let mut bytes = vec![0; most];
                 let length = pipe.read(&mut bytes)?;
                 text.write_all_at(&bytes[..length], self.length).map(|()| length)?
             }
-            moved => moved?,
         };
         (self.length, self.stamps) = (self.length + moved as u64, self.stamps + 1);
         Ok(moved as u64)

@@ -7,6 +7,7 @@ mod record;
 mod service;
 mod signals;
 mod syntax;
+pub mod wrapper;
 
 pub use manager::Manager;
 pub use operator::Systemd;

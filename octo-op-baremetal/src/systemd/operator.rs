@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 use std::path::PathBuf;
+use std::time::Duration;
 
 use futures::stream::BoxStream;
 use octo_core::model::{Stack, Volume};
@@ -19,13 +20,15 @@ use super::service::{self, Surroundings};
 use super::{Manager, journal, signals};
 use crate::factory::Supervisor;
 use crate::host::{Host, checked_name, published};
-use crate::keeper::{Client, Request, pids};
+use crate::keeper::{Client, Request};
 use crate::program::Program;
-use crate::{attach, check};
+use crate::sys::cgroup;
+use crate::{Launcher, attach, check};
 
 pub struct Systemd {
     host: Host,
     keeper: Client,
+    launcher: Launcher,
     manager: Manager,
     records: Records,
     /// The names of the manager's own variables.
@@ -35,11 +38,11 @@ pub struct Systemd {
 }
 
 impl Systemd {
-    pub fn new(context: &Context, host: Host, keeper: Client) -> Self {
+    pub fn new(context: &Context, host: Host, keeper: Client, launcher: Launcher) -> Self {
         let records =
             Records { dir: context.state_dir.join(Supervisor::Systemd.folder()), project: context.project.clone() };
         let manager = Manager::new(&context.environment);
-        Self { host, keeper, manager, records, inherited: OnceCell::new(), turns: Semaphore::new(64) }
+        Self { host, keeper, launcher, manager, records, inherited: OnceCell::new(), turns: Semaphore::new(64) }
     }
 
     pub fn has_records(&self) -> bool {
@@ -77,12 +80,22 @@ impl Systemd {
         others: &[Record],
     ) -> Result<service::Files> {
         let name = &unit.identity.name;
-        let (folder, variables_file) = (&self.folder(name), &self.vault(name, unit.volatile).join("variables"));
-        service::files(
-            unit,
-            program,
-            &Surroundings { name: &self.records.unit_name(name), folder, variables_file, inherited, others },
-        )
+        let vault = self.vault(name, unit.volatile);
+        let around = Surroundings {
+            name: &self.records.unit_name(name),
+            folder: &self.folder(name),
+            variables_file: &vault.join("variables"),
+            program_file: &vault.join("program"),
+            launcher: &self.launcher_copy(),
+            is_system: self.manager.is_system,
+            inherited,
+            others,
+        };
+        service::files(unit, program, &around)
+    }
+
+    fn launcher_copy(&self) -> PathBuf {
+        self.records.dir.join(".launcher")
     }
 
     async fn inherited(&self) -> Result<&Vec<String>> {
@@ -116,9 +129,17 @@ impl Systemd {
     async fn install(&self, unit: &UnitSpec, record: &Record) -> Result<()> {
         let (name, inherited) = (&unit.identity.name, self.inherited().await?);
         let (folder, vault) = (self.folder(name), self.vault(name, unit.volatile));
-        let program = Program { tag: Some(self.host.tags.of(Supervisor::Systemd)?), ..self.host.program(unit)? };
+        let mut program = Program { tag: Some(self.host.tags.of(Supervisor::Systemd)?), ..self.host.program(unit)? };
         let others = self.records.all()?;
         let generated = (!record.is_borrowed).then(|| self.files(unit, &program, inherited, &others)).transpose()?;
+        if service::is_wrapped(&program) {
+            self.launcher.copy_to(&self.launcher_copy())?;
+        }
+        if let Some(word) = service::first_word(&program)
+            && let Some(view) = program.view.as_mut().filter(|view| Some(&view.code.word) == program.argv.first())
+        {
+            view.code.word = word;
+        }
         record.write(&folder)?;
         self.host.furnish(unit)?;
         files::remove(&folder.join(ENDED)).and_then(|()| files::remove(&folder.join(STOPPED)))?;
@@ -170,13 +191,10 @@ impl Systemd {
         let (instance, shown) = self.show(record).await?;
         let is = |name: &str, value| shown.get(name).is_some_and(|found| found == value);
         if !is("ActiveState", "inactive") && !is("ActiveState", "failed") {
-            if at_once {
-                // Once it is stopping, the kill can't cause a restart. It fails if the unit has ended by then.
-                self.manager.systemctl(&["stop", "--no-block", "--", &record.unit]).await?;
-                let _ = self.manager.systemctl(&["kill", "--signal=KILL", "--", &record.unit]).await;
-            }
-            self.manager.systemctl(&["stop", "--", &record.unit]).await?;
+            self.end(record, if at_once { Duration::ZERO } else { record.grace.unwrap_or(Duration::MAX) }).await?;
         }
+        // The kill may have cut short the unit's own last step.
+        self.stored_program(record).into_iter().flatten().for_each(|program| program.clean_up());
         if !instance.state.has_ended() {
             // On a full disk the unit shows as ended instead.
             let _ = files::replace(&self.folder(&record.identity.name).join(STOPPED), b"yes", false);
@@ -186,6 +204,20 @@ impl Systemd {
             let _ = self.manager.systemctl(&["reset-failed", "--", &record.unit]).await;
         }
         Ok(())
+    }
+
+    /// Ends the unit's processes. By itself systemd gives those that the main one leaves a second grace period.
+    async fn end(&self, record: &Record, grace: Duration) -> Result<()> {
+        let stop = ["stop", "--", &record.unit];
+        if !grace.is_zero()
+            && let Ok(stopped) = tokio::time::timeout(grace, self.manager.systemctl(&stop)).await
+        {
+            return stopped.map(drop);
+        }
+        // Once it is stopping, the kill can't cause a restart. It fails if the unit has ended by then.
+        self.manager.systemctl(&["stop", "--no-block", "--", &record.unit]).await?;
+        let _ = self.manager.systemctl(&["kill", "--signal=KILL", "--", &record.unit]).await;
+        self.manager.systemctl(&stop).await.map(drop)
     }
 
     fn record(&self, instance: &InstanceRef) -> Result<Record> {
@@ -199,6 +231,7 @@ impl Operator for Systemd {
     fn capabilities(&self) -> Capabilities {
         let mut can = Capabilities::default();
         (can.restarts, can.exec, can.watch, can.front) = (true, true, true, true);
+        can.code = true;
         can.isolates = vec!["user".into()];
         can.limits = service::key_limits();
         can
@@ -214,7 +247,9 @@ impl Operator for Systemd {
 
     fn check(&self, stack: &Stack, services: &[&str]) -> Vec<Finding> {
         let borrowing = services.iter().filter_map(|name| service::borrowing(stack, name));
-        check::findings(stack, services).into_iter().chain(borrowing).collect()
+        let of_user = services.iter().filter(|_| !self.manager.is_system);
+        let unprotected = of_user.filter_map(|name| service::unprotected(stack, name));
+        check::findings(stack, services).into_iter().chain(borrowing).chain(unprotected).collect()
     }
 
     async fn begin(&self, units: &[UnitSpec]) -> Result<()> {
@@ -223,6 +258,7 @@ impl Operator for Systemd {
             self.existing(name).await?;
         }
         self.host.prepare_volumes(units, || self.programs())?;
+        self.keeper.renew().await?;
         self.inherited().await.map(drop)
     }
 
@@ -239,9 +275,7 @@ impl Operator for Systemd {
     }
 
     fn processes(&self, pid: u32) -> Vec<u32> {
-        let groups = |pid: u32| std::fs::read_to_string(format!("/proc/{pid}/cgroup")).ok();
-        let Some(own) = groups(pid) else { return vec![] };
-        pids().map(i32::cast_unsigned).filter(|other| groups(*other).as_ref() == Some(&own)).collect()
+        cgroup::members_like(pid.cast_signed()).into_iter().map(i32::cast_unsigned).collect()
     }
 
     async fn observe(&self) -> Result<Vec<Unit>> {
@@ -278,6 +312,7 @@ impl Operator for Systemd {
         let record = Record {
             identity: unit.identity.clone(),
             is_borrowed: borrowed.is_some(),
+            grace: borrowed.is_none().then(|| unit.service.grace_period()),
             unit: borrowed.unwrap_or_else(|| self.records.unit_name(name)),
             id,
             created,
@@ -317,6 +352,7 @@ impl Operator for Systemd {
 
     async fn teardown(&self, _volumes: bool) -> Result<()> {
         self.host.tidy();
+        files::remove(&self.launcher_copy())?;
         self.keeper.ask(&Request::Quit).await.map(drop)
     }
 

@@ -2,6 +2,7 @@
 
 use std::fs;
 use std::path::{Path, PathBuf};
+use std::time::Duration;
 
 use jiff::civil::DateTime;
 use jiff::tz::TimeZone;
@@ -34,6 +35,8 @@ pub struct Record {
     pub created: Timestamp,
     pub ports: Vec<Published>,
     pub volatile: bool,
+    /// How long all its processes together have to stop.
+    pub grace: Option<Duration>,
     /// The services that it depended on when it was applied.
     pub depends_on: Vec<String>,
 }

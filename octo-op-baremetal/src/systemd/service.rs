@@ -1,15 +1,18 @@
 //! A unit as a systemd service: its unit file, which everyone may read, and its private file of variables.
 
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use nix::sys::signal::Signal;
 use octo_core::model::{Restart, Service, Stack, UpdateOrder};
 use octo_core::operator::{Finding, KeyLimit, UnitSpec};
-use octo_core::{Environment, Error, Result};
+use octo_core::{Environment, Error, Result, files};
 
 use super::record::{ENDED, Record, STOPPED};
-use super::{UnitText, command_line, quoted, text};
+use super::{UnitText, command_line, quoted, text, wrapper};
+use crate::limits::{self, Limits};
 use crate::program::{LIMITS, Program, stop_signal};
+use crate::view::View;
 
 /// What systemd itself tells a service, beyond the manager's own variables.
 const INJECTED: [&str; 11] = [
@@ -32,6 +35,11 @@ pub struct Surroundings<'a> {
     pub name: &'a str,
     pub folder: &'a Path,
     pub variables_file: &'a Path,
+    /// The file that holds its [`Program`], and the copy of the launcher that reads it.
+    pub program_file: &'a Path,
+    pub launcher: &'a Path,
+    /// Whether the manager is the system's.
+    pub is_system: bool,
     pub inherited: &'a [String],
     /// The project's other units.
     pub others: &'a [Record],
@@ -68,8 +76,18 @@ pub fn files(spec: &UnitSpec, program: &Program, around: &Surroundings) -> Resul
         _ => unit.set("StartLimitIntervalSec", 0),
     };
 
-    unit.section("Service").set("Type", "exec").set("ExecStart", start);
-    unit.set("WorkingDirectory", text(&program.dir.to_string_lossy())?);
+    unit.section("Service").set("Type", "exec");
+    let dir = text(&program.dir.to_string_lossy())?;
+    if is_wrapped(program) {
+        let path = |path: &Path| path.to_string_lossy().into_owned();
+        let wrapper = |flag: &str| command_line(&[path(around.launcher), flag.to_owned(), path(around.program_file)]);
+        // The wrapper itself becomes the user, and finds a folder that has moved.
+        unit.set("ExecStart", format!("!{} {start}", wrapper(wrapper::ENTER)))
+            .set("WorkingDirectory", format!("-{dir}"));
+        unit.set("ExecStopPost", format!("-+{}", wrapper(wrapper::LEAVE)));
+    } else {
+        unit.set("ExecStart", start).set("WorkingDirectory", dir);
+    }
     let pattern = around.variables_file.to_string_lossy();
     let pattern: String =
         pattern.chars().flat_map(|c| "*?[\\".contains(c).then_some('\\').into_iter().chain([c])).collect();
@@ -81,30 +99,56 @@ pub fn files(spec: &UnitSpec, program: &Program, around: &Surroundings) -> Resul
         unit.set("User", account.uid).set("Group", account.gid);
     }
     unit.set("UMask", "0022").set("IgnoreSIGPIPE", "no").set("OOMPolicy", "continue");
-    unit.set("KillSignal", stop_signal(service)?.as_str()).set("TimeoutStopSec", span(service.grace_period()));
+    let signal = stop_signal(service)?;
+    unit.set("KillSignal", signal.as_str()).set("TimeoutStopSec", span(service.grace_period()));
+    unit.set("TimeoutStopFailureMode", "kill");
     restarts(&mut unit, service);
-    resources(&mut unit, service);
+    resources(&mut unit, service, around.is_system);
     if let Some(tag) = program.tag {
         unit.set("LimitRTTIME", format!("{tag}:infinity"));
     }
     unit.set("StandardOutput", "journal")
         .set("StandardError", "inherit")
         .set("SyslogIdentifier", identifier(around.name));
-    unit.set("SyslogLevelPrefix", "no").set("LogRateLimitIntervalSec", 0);
+    // An interval of 0 would mean the journal's own limit, and not none.
+    unit.set("SyslogLevelPrefix", "no").set("LogRateLimitIntervalSec", "1ms").set("LogRateLimitBurst", 1_000_000);
 
-    bookkeeping(&mut unit, restart, around.folder);
+    bookkeeping(&mut unit, restart, signal, around.folder);
     Ok(Files { unit: unit.finish(), variables })
 }
 
-/// Has the unit keep the files [`STOPPED`] and [`ENDED`] in `folder`.
-fn bookkeeping(unit: &mut UnitText, restart: Restart, folder: &Path) {
+/// Whether it starts through the [`wrapper`].
+pub fn is_wrapped(program: &Program) -> bool {
+    program.view.as_ref().is_some_and(View::has_kept)
+}
+
+/// The first word of `program`, as the unit has it: systemd doesn't search the service's PATH.
+pub fn first_word(program: &Program) -> Option<String> {
+    let name = program.argv.first()?;
+    let environment: Environment = program.env.clone().into_iter().collect();
+    let found = environment.find_program(name, &program.dir);
+    let pinned =
+        program.view.as_ref().filter(|view| view.code.word == *name).and_then(|view| view.code.program.clone());
+    // By now PATH, or a link, may lead to another.
+    let is_other =
+        |pinned: &PathBuf| pinned.exists() && found.as_ref().is_none_or(|it| files::real_path(it) != *pinned);
+    Some(pinned.filter(is_other).or(found).map_or(name.clone(), |path| path.display().to_string()))
+}
+
+/// Has the unit keep the files [`STOPPED`] and [`ENDED`] in `folder`, and stop its main process first.
+fn bookkeeping(unit: &mut UnitText, restart: Restart, signal: Signal, folder: &Path) {
     const COUNT: &str = r#"n=0; [ -s "$0" ] && read n _ <"$0""#;
 
     let shell = |script: String, file| {
         command_line(&["/bin/sh".into(), "-c".into(), script, folder.join(file).to_string_lossy().into_owned()])
     };
     // Only a unit that is told to stop still has a main process by then.
-    unit.set("ExecStop", format!("-+{}", shell(r#"umask 77; echo $MAINPID >"$0""#.into(), STOPPED)));
+    // The others get the signal from systemd, once this has ended.
+    let stop = format!(
+        r#"umask 77; echo $MAINPID >"$0"; kill -{} $MAINPID 2>&- && while kill -0 $MAINPID 2>&-; do sleep 0.02; done"#,
+        signal as i32
+    );
+    unit.set("ExecStop", format!("-+{}", shell(stop, STOPPED)));
     let ending = format!(
         r#"[ "$SERVICE_RESULT" = exec-condition ] && exit; umask 77; {COUNT}; echo $((n+1)) $EXIT_CODE $EXIT_STATUS >"$0""#
     );
@@ -121,8 +165,7 @@ fn bookkeeping(unit: &mut UnitText, restart: Restart, folder: &Path) {
 /// which `env` removes again.
 fn command(spec: &UnitSpec, program: &Program) -> Result<(String, String)> {
     let (name, args) = program.argv.split_first().ok_or_else(|| Error::config("there is no command to run"))?;
-    let environment: Environment = program.env.clone().into_iter().collect();
-    let path = environment.find_program(name, &program.dir).map_or(name.clone(), |path| path.display().to_string());
+    let path = first_word(program).unwrap_or_default();
     let mut carried = vec![];
     let mut carry = |value: String| {
         carried.push((format!("OCTO_WORD_{}", carried.len()), value));
@@ -136,7 +179,9 @@ fn command(spec: &UnitSpec, program: &Program) -> Result<(String, String)> {
         args.iter().map(|arg| if spec.sensitive.contains(arg) { carry(arg.clone()) } else { literal(arg) }).collect();
 
     let mut words = vec![];
-    if carried.is_empty() && path.starts_with('/') {
+    if carried.is_empty() && is_wrapped(program) {
+        words.push(path_word);
+    } else if carried.is_empty() && path.starts_with('/') {
         words.push(quoted(&path));
     } else {
         words.push("/usr/bin/env".to_owned());
@@ -176,19 +221,23 @@ fn restarts(unit: &mut UnitText, service: &Service) {
     unit.set("RestartSec", span(delay.map_or(Duration::from_millis(250), |delay| delay.0)));
 }
 
-fn resources(unit: &mut UnitText, service: &Service) {
+fn resources(unit: &mut UnitText, service: &Service, is_system: bool) {
     let amount = |limit: i64| if limit < 0 { "infinity".to_owned() } else { limit.to_string() };
     for (key, _) in LIMITS {
         if let Some((soft, hard)) = service.ulimits.get(key).map(|limit| limit.limits()) {
             unit.set(&format!("Limit{}", key.to_ascii_uppercase()), format!("{}:{}", amount(soft), amount(hard)));
         }
     }
-    let limits = service.deploy.resources.limits.clone().unwrap_or_default();
-    let reserved = service.deploy.resources.reservations.as_ref().and_then(|reserved| reserved.memory);
+    let limits = Limits::of(service);
+    let reserved = reserved_memory(service);
+    if reserved.is_some() && is_system {
+        // A group is protected no more than those above it, and `system.slice` isn't.
+        unit.set("Slice", "-.slice");
+    }
     let settings = [
-        ("MemoryMax", limits.memory.or(service.mem_limit).map(|size| size.0)),
-        ("MemoryLow", reserved.or(service.mem_reservation).map(|size| size.0)),
-        ("TasksMax", limits.pids.or(service.pids_limit)),
+        ("MemoryMax", limits.memory),
+        ("MemoryLow", reserved),
+        ("TasksMax", limits.pids),
         // The default is 1,024 shares, and a weight of 100.
         (
             "CPUWeight",
@@ -203,7 +252,7 @@ fn resources(unit: &mut UnitText, service: &Service) {
             unit.set(key, amount(value));
         }
     }
-    if let Some(cpus) = limits.cpus.or(service.cpus).filter(|cpus| *cpus > 0.0) {
+    if let Some(cpus) = limits.cpus {
         unit.set("CPUQuota", format!("{}%", (cpus * 100.0).ceil()));
     }
     if let Some(cpus) = &service.cpuset {
@@ -214,14 +263,24 @@ fn resources(unit: &mut UnitText, service: &Service) {
     }
 }
 
+fn reserved_memory(service: &Service) -> Option<i64> {
+    let reserved = service.deploy.resources.reservations.as_ref().and_then(|reserved| reserved.memory);
+    reserved.or(service.mem_reservation).map(|size| size.0).filter(|bytes| *bytes > 0)
+}
+
+/// A warning for memory that a user's manager is to set aside.
+pub fn unprotected(stack: &Stack, name: &str) -> Option<Finding> {
+    let service = stack.services.get(name)?;
+    let path = ["services", name, if service.mem_reservation.is_some() { "mem_reservation" } else { "deploy" }];
+    let message = format!("{name}: a user's manager sets memory aside only as far as its own slices have `MemoryLow`");
+    reserved_memory(service).map(|_| Finding::warning(&path, message, "have root set that, or run the stack as root"))
+}
+
 /// The keys that a systemd service can't honour.
 pub fn key_limits() -> Vec<KeyLimit> {
-    let honoured = ["cpus", "cpu_shares", "cpuset", "mem_limit", "mem_reservation", "oom_score_adj", "pids_limit"];
+    let honoured = ["cpu_shares", "cpuset", "deploy.resources.reservations", "mem_reservation", "oom_score_adj"];
     let mut limits = KeyLimit::for_processes();
-    limits.retain(|limit| {
-        !honoured.contains(&limit.key.as_str())
-            && !["deploy.resources.limits", "deploy.resources.reservations"].contains(&limit.key.as_str())
-    });
+    limits.retain(|limit| !honoured.iter().chain(&limits::KEYS).any(|key| *key == limit.key));
     let reservations = ["deploy.resources.reservations.cpus", "deploy.resources.reservations.devices"];
     limits.extend(KeyLimit::ignored(&reservations, "systemd sets only memory aside; remove it"));
     limits

@@ -76,6 +76,11 @@ impl Context<'_> {
     }
 
     /// Whether each replica listens on a port of its own, which is chosen when it starts.
+    fn is_chosen(&self, index: usize, target: u16) -> Result<bool> {
+        Ok(self.placement(index)?.picked_from(&*self.shape(index)?, target).is_some()
+            || self.is_behind_front(index, target)?)
+    }
+
     fn is_behind_front(&self, index: usize, target: u16) -> Result<bool> {
         let (placement, shape) = (self.placement(index)?, self.shape(index)?);
         let is_job = self.wiring.get().is_some_and(|wiring| wiring.jobs.contains(&index));
@@ -132,7 +137,10 @@ impl Context<'_> {
     pub(super) fn own_port(&self, index: usize, key: Option<&str>, scope: Scope) -> Outcome<Option<Value>> {
         let shape = self.shape(index)?;
         let Some(target) = self.find_port(&shape, key)? else { return Ok(None) };
-        Ok(Some(match scope.viewer == Some(index) && self.is_behind_front(index, target)? {
+        if self.placement(index)?.picked_from(&shape, target).is_some() {
+            self.require_own("a port that is picked from a range", scope)?;
+        }
+        Ok(Some(match scope.viewer == Some(index) && self.is_chosen(index, target)? {
             true => Value::string(Late::Port(target).placeholder()),
             false => Value::plain(self.placement(index)?.service_port(&shape, target)),
         }))
@@ -249,6 +257,11 @@ impl Context<'_> {
         let (placement, shape) = (self.placement(index)?, self.shape(index)?);
         let Some(target) = self.find_port(&shape, key)? else { return Ok(None) };
         let refuse = |message: String, hint: String| Err(Error::config(message).with_hint(hint).into());
+        if placement.picked_from(&shape, target).is_some() {
+            let message =
+                format!("the port {target} of `{name}` is picked when it starts, so no other service knows it");
+            return refuse(message, "publish it on one fixed port".to_owned());
+        }
         if replica.is_some() && shape.replicas() > 1 && (!near || self.is_behind_front(index, target)?) {
             let message = format!("from here, the replicas of `{name}` have no ports of their own");
             return refuse(message, format!("use `.endpoints.{name}.address`, which reaches all of them"));

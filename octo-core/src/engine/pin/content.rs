@@ -28,7 +28,7 @@ pub(in crate::engine) fn read_mounted(path: &Path) -> Result<Vec<u8>> {
 }
 
 /// A hash of each of the service's `inputs` and, if its operator `copies` them, of each bound path.
-pub(super) fn inputs(service: &Service, copies: bool) -> Result<Map<String>> {
+pub(in crate::engine) fn inputs(service: &Service, copies: bool) -> Result<Map<String>> {
     let bound = service.volumes.iter().filter_map(Mount::bound_path).map(Path::new);
     let bound = bound.filter(|path| copies && path.exists());
     let hash = |path: &Path| {

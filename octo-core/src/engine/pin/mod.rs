@@ -1,13 +1,14 @@
 //! From a resolved stack to a revision: secrets, file content, images and programs are looked up and fixed.
 
+pub(super) mod code;
 mod content;
 pub(super) mod images;
+mod programs;
 mod tools;
 
 pub(super) use tools::tools;
 
-use std::collections::{BTreeMap, BTreeSet};
-use std::path::Path;
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use futures::{StreamExt, TryStreamExt};
@@ -17,15 +18,15 @@ use super::Project;
 use super::secrets::Reading;
 use crate::model::{FileReference, Map, Program, Service, Stack};
 use crate::plugin::Install;
+use crate::revision::Revision;
 use crate::revision::content::{Content, PinnedFile, Section};
 use crate::revision::entry::Entry;
 use crate::revision::hash::{assign, keys_in};
 use crate::revision::health::backend_checks;
-use crate::revision::{Revision, order};
 use crate::state::secrets::Secrets;
-use crate::{Environment, Error, Result, deferred};
+use crate::{Error, Result};
 
-pub(super) use content::read_mounted;
+pub(super) use content::{inputs, read_mounted};
 
 /// How many images are pulled or built at once.
 const AT_ONCE: usize = 8;
@@ -68,7 +69,7 @@ impl Pinning<'_> {
         let mut revision = Revision { tools: tools(self, &entries).await?, ..Revision::default() };
         revision.secrets = self.read_secrets(&mut entries, &revision).await?;
         if self.depth != Depth::Offline {
-            self.check_programs(&entries)?;
+            code::pin(self, &mut entries).await?;
             images::fetch_all(self, &mut entries).await?;
             let installs: Vec<_> = entries.iter_mut().map(|entry| self.install(entry)).collect();
             futures::stream::iter(installs).buffer_unordered(AT_ONCE).try_collect::<()>().await?;
@@ -82,6 +83,9 @@ impl Pinning<'_> {
             );
         }
         assign(&mut entries, self.previous, &self.project.deployment.site().targets)?;
+        for entry in entries.values_mut() {
+            code::carry_unhashed(entry, self.before(&entry.name));
+        }
 
         revision.entries = entries.into_iter().map(|(name, entry)| (name, Arc::new(entry))).collect();
         revision.stack = Stack { services: Map::new(), rendered: Map::new(), ..self.stack.clone() };
@@ -225,52 +229,6 @@ impl Pinning<'_> {
 
     fn program_in_repos(&self, name: &str) -> Option<&Program> {
         self.stack.repos.services.get(name)?.baremetal.as_ref()
-    }
-
-    /// Refuses a process whose program doesn't exist, and that nothing would install or make.
-    fn check_programs(&self, entries: &[Entry]) -> Result<()> {
-        let deployment = &self.project.deployment;
-        let callers_path = deployment.engine().environment().get("PATH");
-        // Services often share a program, and each search reads every folder of PATH.
-        let mut searches = BTreeMap::new();
-        for entry in entries {
-            let service = &entry.service;
-            let has_image = deployment.site().target(entry.target())?.placement.capabilities.images;
-            if has_image || service.octocompose.external || self.program_in_repos(&entry.name).is_some() {
-                continue;
-            }
-            let Some(program) = service.argv().into_iter().next().filter(|word| !deferred::is_deferred(word)) else {
-                continue;
-            };
-            let path = service.environment.get("PATH").and_then(Option::as_deref).or(callers_path);
-            let dir = self.stack.dir.join(service.working_dir.clone().unwrap_or_default());
-            let search = || Environment::from_iter(path.map(|path| ("PATH", path))).find_program(&program, &dir);
-            if searches.entry((program.clone(), path, dir.clone())).or_insert_with(search).is_none() {
-                self.refuse_missing_program(entry, &program, &dir)?;
-            }
-        }
-        Ok(())
-    }
-
-    fn refuse_missing_program(&self, entry: &Entry, program: &str, dir: &Path) -> Result<()> {
-        // Something that runs earlier may make it.
-        let earlier = order::with_dependencies(&self.stack.services, std::slice::from_ref(&entry.name));
-        let makes = |name: &String| {
-            let own = &self.stack.services[name].octocompose;
-            !own.init.is_empty() || (own.job.is_some() && *name != entry.name)
-        };
-        if earlier.iter().any(makes) {
-            return Ok(());
-        }
-        let key = if entry.service.entrypoint.is_some() { "entrypoint" } else { "command" };
-        let hint = match (dir.join(program).is_file(), program.contains('/')) {
-            (true, true) => format!("make it executable: chmod +x {program}"),
-            (true, false) => format!("for the file in this folder, write ./{program}"),
-            (false, _) => "install it, give its path, or name it under `repos.services`".to_owned(),
-        };
-        Err(Error::config(format!("{}: there is no executable `{program}`", entry.name))
-            .at(self.project.loaded.place(&["services", &entry.name, key]))
-            .with_hint(hint))
     }
 }
 

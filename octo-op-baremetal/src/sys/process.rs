@@ -1,27 +1,18 @@
 //! Finding, recognising and signalling the host's processes.
 
 use std::collections::{HashMap, HashSet};
-use std::ffi::{CStr, OsStr};
 use std::fs;
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd};
-use std::os::unix::ffi::OsStrExt;
+use std::os::fd::{AsRawFd, OwnedFd};
 use std::os::unix::fs::MetadataExt;
-use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
 
 use nix::errno::Errno;
 use nix::libc;
-use nix::sys::resource::Resource;
-use nix::sys::signal::{SigSet, Signal};
-use nix::sys::signalfd::{SfdFlags, SignalFd};
-use nix::sys::wait::{WaitPidFlag, waitpid};
+use nix::sys::resource::{RLIM_INFINITY, Resource, setrlimit};
+use nix::sys::signal::Signal;
 use nix::unistd::{Pid, geteuid, getpid, getsid};
 use rustix::process::{PidfdFlags, pidfd_open};
 use serde::{Deserialize, Serialize};
-
-/// The names that the two supervising processes give themselves.
-pub const KEEPER: &CStr = c"octo-keeper";
-pub const GUARDIAN: &CStr = c"octo-guardian";
 
 /// One process, for ever: a number is used again, but not in the same tick of the same boot.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -40,7 +31,7 @@ pub struct Stat {
 }
 
 impl Stat {
-    fn of(pid: i32) -> Option<Self> {
+    pub fn of(pid: i32) -> Option<Self> {
         let bytes = fs::read(format!("/proc/{pid}/stat")).ok()?;
         // The name, in brackets, may hold anything.
         let fields: Vec<&str> =
@@ -85,6 +76,11 @@ impl Process {
         self.stat().map(|_| handle)
     }
 
+    /// Sends it `signal`, unless it has ended.
+    pub fn signal(&self, signal: Signal) {
+        send(self.pid, Some(signal), || self.stat().is_some());
+    }
+
     /// How it ended, although it is a stranger's child. Before Linux 6.15 that is lost once it is reaped.
     pub fn foreign_status(&self, handle: &OwnedFd) -> Option<i32> {
         const PIDFD_INFO_EXIT: u32 = 8;
@@ -123,13 +119,28 @@ impl Mark {
         Self(u64::from_str_radix(&digest[..15], 16).unwrap_or(0) | 1 << 61)
     }
 
+    /// Puts it on this process.
+    pub fn wear(self) {
+        let _ = setrlimit(Resource::RLIMIT_LOCKS, self.0 as _, RLIM_INFINITY);
+    }
+
     fn on(pid: i32) -> Option<Self> {
         soft_limit(pid, Resource::RLIMIT_LOCKS).map(Self)
     }
 }
 
+/// Puts a [tag](crate::strays) on this process.
+pub fn wear_tag(tag: u64) {
+    let _ = setrlimit(Resource::RLIMIT_RTTIME, tag as _, RLIM_INFINITY);
+}
+
+/// What may be the process's [tag](crate::strays).
+pub fn tag_on(pid: i32) -> Option<u64> {
+    soft_limit(pid, Resource::RLIMIT_RTTIME)
+}
+
 /// The process's soft limit on `resource`, which is `RLIMIT_LOCKS` or `RLIMIT_RTTIME`, if we may know it.
-pub fn soft_limit(pid: i32, resource: Resource) -> Option<u64> {
+fn soft_limit(pid: i32, resource: Resource) -> Option<u64> {
     let mut limit = libc::rlimit { rlim_cur: 0, rlim_max: 0 };
     // SAFETY: with no new limit the call only writes to `limit`.
     match Errno::result(unsafe { libc::prlimit(pid, resource as _, std::ptr::null(), &raw mut limit) }) {
@@ -153,37 +164,6 @@ pub fn pids() -> impl Iterator<Item = i32> {
 /// Whether the process is gone, or only waits to be reaped.
 pub fn has_ended(pid: i32) -> bool {
     Stat::of(pid).is_none_or(|stat| stat.has_ended)
-}
-
-/// What a keeper still runs that was started in `dir`, and whose folder has since been deleted or moved.
-pub fn children_of_lost_keeper(dir: &Path) -> Vec<i32> {
-    let is_supervisor = |pid: &i32| {
-        let name = fs::read_to_string(format!("/proc/{pid}/comm")).unwrap_or_default();
-        [KEEPER, GUARDIAN].iter().any(|own| own.to_bytes() == name.trim_end().as_bytes())
-    };
-    let wanted = without_links(dir);
-    let was_started_there = |pid: &i32| {
-        let words = fs::read(format!("/proc/{pid}/cmdline")).unwrap_or_default();
-        // The launcher gives its flag, and then the folder.
-        let given = words.split(|byte| *byte == 0).nth(2);
-        given.is_some_and(|given| without_links(OsStr::from_bytes(given).as_ref()) == wanted)
-    };
-    let inode = |path: &Path| path.metadata().ok().map(|found| (found.dev(), found.ino()));
-    let works_elsewhere =
-        |pid: &i32| inode(format!("/proc/{pid}/cwd").as_ref()).is_some_and(|own| Some(own) != inode(dir));
-    let supervisors: Vec<i32> =
-        pids().filter(is_supervisor).filter(was_started_there).filter(works_elsewhere).collect();
-    if supervisors.is_empty() {
-        return vec![];
-    }
-    let is_child = |pid: &i32| Stat::of(*pid).is_some_and(|stat| supervisors.contains(&stat.parent));
-    pids().filter(|pid| !supervisors.contains(pid)).filter(is_child).collect()
-}
-
-/// `path` with the links followed in as much of it as exists.
-fn without_links(path: &Path) -> PathBuf {
-    let resolve = |above: &Path| Some(above.canonicalize().ok()?.join(path.strip_prefix(above).ok()?));
-    path.ancestors().find_map(resolve).unwrap_or_else(|| path.to_owned())
 }
 
 /// The processes of the unit that `pid` belongs to.
@@ -251,19 +231,21 @@ impl Census {
             family.mark.is_some_and(|mark| Mark::on(pid) == Some(mark))
                 || family.session.is_some_and(|own| session(pid) == Some(own))
         };
-        let reach = |pid: &i32| {
-            // The handle comes first: if the number is then still a member's, the signal can't reach a stranger.
-            let handle = rustix::process::Pid::from_raw(*pid).and_then(|pid| pidfd_open(pid, PidfdFlags::empty()).ok());
-            let named = signal.and_then(|signal| rustix::process::Signal::from_named_raw(signal as i32));
-            Stat::of(*pid).is_some_and(|stat| !stat.has_ended)
-                && belongs(*pid)
-                && match handle.zip(named) {
-                    Some((handle, signal)) => rustix::process::pidfd_send_signal(handle, signal).is_ok(),
-                    None => nix::sys::signal::kill(Pid::from_raw(*pid), signal).is_ok(),
-                }
-        };
-        pids.into_iter().filter(reach).count() > 0
+        pids.into_iter().filter(|pid| send(*pid, signal, || belongs(*pid))).count() > 0
     }
+}
+
+/// Sends `signal`, if there is one, to a process that lives and `is_meant`. Tells whether it could.
+fn send(pid: i32, signal: Option<Signal>, is_meant: impl FnOnce() -> bool) -> bool {
+    // The handle comes first: if the number is then still the right one's, the signal can't reach a stranger.
+    let handle = rustix::process::Pid::from_raw(pid).and_then(|pid| pidfd_open(pid, PidfdFlags::empty()).ok());
+    let named = signal.and_then(|signal| rustix::process::Signal::from_named_raw(signal as i32));
+    !has_ended(pid)
+        && is_meant()
+        && match handle.zip(named) {
+            Some((handle, signal)) => rustix::process::pidfd_send_signal(handle, signal).is_ok(),
+            None => nix::sys::signal::kill(Pid::from_raw(pid), signal).is_ok(),
+        }
 }
 
 /// `None` if the process has gone, or the kernel doesn't list children.
@@ -278,41 +260,4 @@ fn children(pid: i32) -> Option<Vec<i32>> {
 
 fn session(pid: i32) -> Option<i32> {
     getsid(Some(Pid::from_raw(pid))).ok().map(Pid::as_raw)
-}
-
-/// Becomes readable when a child of this process ends.
-pub struct Children(SignalFd);
-
-impl Children {
-    pub fn new() -> nix::Result<Self> {
-        let mask = SigSet::from(Signal::SIGCHLD);
-        mask.thread_block()?;
-        SignalFd::with_flags(&mask, SfdFlags::SFD_NONBLOCK | SfdFlags::SFD_CLOEXEC).map(Self)
-    }
-
-    pub fn acknowledge(&self) {
-        let _ = self.0.read_signal();
-    }
-
-    /// A child that has ended, and its status. It is given again until it is [reaped](reap), so that the status
-    /// isn't lost if we die before recording it.
-    pub fn ended(&self) -> Option<(i32, i32)> {
-        // SAFETY: all zeroes is a valid `siginfo_t`; `waitid` only writes to it, and fills the fields read here.
-        let (pid, code, status) = unsafe {
-            let mut info: libc::siginfo_t = std::mem::zeroed();
-            libc::waitid(libc::P_ALL, 0, &raw mut info, libc::WEXITED | libc::WNOHANG | libc::WNOWAIT);
-            (info.si_pid(), info.si_code, info.si_status())
-        };
-        (pid > 0).then_some((pid, if code == libc::CLD_EXITED { status } else { 128 + status }))
-    }
-}
-
-impl AsFd for Children {
-    fn as_fd(&self) -> BorrowedFd<'_> {
-        self.0.as_fd()
-    }
-}
-
-pub fn reap(pid: i32) {
-    let _ = waitpid(Pid::from_raw(pid), Some(WaitPidFlag::WNOHANG));
 }

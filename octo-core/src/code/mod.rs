@@ -1,0 +1,41 @@
+//! The programs and files of this host that a revision runs, and the copies that going back needs.
+//!
+//! A service runs from the user's own files for as long as they are the revision's, so that one which reloads itself
+//! sees edits. Only a start that finds them changed takes the [`CodeStore`]'s copies.
+
+mod folder;
+mod store;
+mod tree;
+
+use std::path::PathBuf;
+
+pub use folder::Folder;
+pub use store::{CodeStore, Standing};
+pub use tree::Stamp;
+pub(crate) use tree::{Bounds, Scan};
+
+use crate::model::record;
+
+record! {
+    /// A file or folder, and the content that it has in a revision.
+    pub struct Kept {
+        /// Absolute.
+        path: PathBuf,
+        /// The SHA-256 of a file, or a hash over all that is in a folder.
+        id: String,
+    }
+
+    /// What a process must find, whatever its folder holds when it starts.
+    pub struct Code {
+        /// The folder of the [`CodeStore`].
+        store: PathBuf,
+        /// The stack's folder, unless the process works elsewhere.
+        folder: Option<Folder>,
+        /// The first word of its command.
+        word: String,
+        /// The file that this word led to, with all links followed.
+        program: Option<PathBuf>,
+        /// Its program, its `inputs` and its bound files.
+        kept: Vec<Kept>,
+    }
+}

@@ -1,0 +1,307 @@
+//! Copies of files and folders, each file once.
+//!
+//! | path | holds |
+//! |---|---|
+//! | `files/SHA256` | a file's content |
+//! | `trees/PATH/ID` | a listing that the path with this hash has had |
+//! | `trees/PATH/index` | the hashes of its present files, which spare reading them again |
+//! | `made/KEY` | what jobs and steps have put in place of a version's files |
+//! | `moved/FOLDER` | a link to where a stack's folder has gone |
+//! | `bound/PATH-ID` | a whole copy, which a container binds |
+
+use std::collections::BTreeSet;
+use std::fs::{self, Permissions};
+use std::io;
+use std::os::unix::fs::{PermissionsExt, lchown, symlink};
+use std::path::{Path, PathBuf};
+
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use super::tree::{Bounds, Index, Kind, Node, Scan, Stamp, Tree, hash_file};
+use super::{Folder, Kept};
+use crate::{Error, Result, files, text};
+
+const INDEX: &str = "index";
+
+/// The copies of one deployment's programs, `inputs` and bound files.
+#[derive(Clone, Debug)]
+pub struct CodeStore {
+    dir: PathBuf,
+}
+
+/// How a file or folder compares with its kept content.
+#[derive(Debug, Default)]
+#[non_exhaustive]
+pub struct Standing {
+    /// It can't stand for that content.
+    pub is_changed: bool,
+    /// What a folder holds that no revision has, by its path in there. A service may have written it, so it stays in
+    /// sight.
+    pub extras: Vec<PathBuf>,
+}
+
+/// Content that a job or step has put in place of what was pinned.
+#[derive(Serialize, Deserialize)]
+struct Made {
+    kept: Kept,
+    stamp: Stamp,
+}
+
+impl CodeStore {
+    /// The store in `dir`, which need not exist.
+    pub fn new(dir: impl Into<PathBuf>) -> Self {
+        Self { dir: dir.into() }
+    }
+
+    pub(crate) fn dir(&self) -> &Path {
+        &self.dir
+    }
+
+    /// Compares what is at `place` with `kept`. It is an error if that has changed, and there is no copy.
+    pub fn compare(&self, kept: &Kept, place: &Path) -> Result<Standing> {
+        let present = self.scan_as(&kept.path, place, None).unwrap_or_default();
+        let Some(wanted) = self.tree(kept) else {
+            let standing = Standing { is_changed: false, extras: present.left_out.clone() };
+            return if present.id() == kept.id { Ok(standing) } else { Err(no_copy(kept)) };
+        };
+        let is_there = |(path, node)| present.tree.0.get(path).is_some_and(|found: &Node| found.serves_as(node));
+        let mut standing = Standing { is_changed: !wanted.0.iter().all(is_there), extras: vec![] };
+        let added = Vec::from_iter(present.tree.0.iter().filter(|(path, _)| !wanted.0.contains_key(path)));
+        let others = if added.is_empty() { vec![] } else { self.trees_of(&kept.path) };
+        let mut unknown = Vec::from_iter(present.left_out.iter().map(PathBuf::as_path));
+        for (path, node) in added {
+            if !others.iter().any(|other| other.0.get(path).is_some_and(|known| known.kind == node.kind)) {
+                unknown.push(path.as_path());
+            }
+        }
+        // A new folder stays in sight as a whole if anything in it does.
+        let topmost = |path: &Path| {
+            let mut upwards = path.ancestors();
+            upwards
+                .find(|step| step.parent().is_some_and(|parent| wanted.get(parent).is_some_and(Node::is_folder)))
+                .map(Path::to_owned)
+        };
+        let mut extras = BTreeSet::from_iter(unknown.into_iter().filter_map(topmost));
+        extras.retain(|extra| wanted.get(extra).is_none());
+        let is_shown = |path: &Path| path.ancestors().any(|step| extras.contains(step));
+        standing.is_changed |=
+            present.tree.0.keys().any(|path| !wanted.0.contains_key(path) && !is_shown(path.as_path()));
+        standing.extras = Vec::from_iter(extras);
+        Ok(standing)
+    }
+
+    /// Writes the content of `kept` to `to`, which must not exist. As root it also gives each file its owner.
+    pub fn check_out(&self, kept: &Kept, to: &Path) -> Result<()> {
+        for (path, node) in &self.tree(kept).ok_or_else(|| no_copy(kept))?.0 {
+            let place = files::join(to, path.as_path());
+            let write = || {
+                match &node.kind {
+                    Kind::Link(target) => return symlink(target.as_path(), &place),
+                    Kind::Folder => fs::create_dir(&place)?,
+                    Kind::File(hash) => drop(fs::copy(self.file(hash), &place)?),
+                }
+                if nix::unistd::geteuid().is_root() {
+                    lchown(&place, Some(node.uid), Some(node.gid))?;
+                }
+                // A folder must stay open to whoever fills and removes it.
+                let own = if node.is_folder() { 0o700 } else { 0o400 };
+                fs::set_permissions(&place, Permissions::from_mode(node.mode | own))
+            };
+            write().map_err(|cause| Error::io("bring back", &files::join(&kept.path, path.as_path()), &cause))?;
+        }
+        Ok(())
+    }
+
+    /// Whether `kept` is a folder, and no file.
+    pub fn is_folder(&self, kept: &Kept) -> bool {
+        self.tree(kept).is_some_and(|tree| tree.0.values().next().is_some_and(Node::is_folder))
+    }
+
+    /// Fails unless the copy of `kept` is whole.
+    pub(crate) fn verify(&self, kept: &Kept) -> Result<()> {
+        let is_sound = |hash: &String| hash_file(&self.file(hash)).is_ok_and(|found| found == *hash);
+        self.tree(kept).filter(|tree| tree.hashes().all(is_sound)).map(drop).ok_or_else(|| no_copy(kept))
+    }
+
+    /// `path` as it is now. It writes nothing.
+    pub(crate) fn scan(&self, path: &Path, bounds: Option<Bounds>) -> Option<Scan> {
+        self.scan_as(path, path, bounds)
+    }
+
+    fn scan_as(&self, path: &Path, place: &Path, bounds: Option<Bounds>) -> Option<Scan> {
+        let known: Index = read(&self.trees(path).join(INDEX)).unwrap_or_default();
+        // It grows with every copy, and may lie in the stack's folder.
+        let state = self.dir.ancestors().find(|step| step.ends_with("projects")).and_then(Path::parent);
+        Scan::of(place, &files::real_path(state.unwrap_or(&self.dir)), &known, bounds)
+    }
+
+    /// Notes the hashes of a scan, so that the next one needn't read the files. A failure only costs that time.
+    pub(crate) fn index(&self, path: &Path, scan: &Scan) {
+        let file = self.trees(path).join(INDEX);
+        if read::<Index>(&file).unwrap_or_default() != scan.index {
+            let _ = write(&file, &scan.index);
+        }
+    }
+
+    pub(crate) fn has(&self, kept: &Kept) -> bool {
+        self.tree(kept).is_some_and(|tree| tree.hashes().all(|hash| self.file(hash).exists()))
+    }
+
+    /// Copies what was scanned at `path`. A file that has changed since is taken as it is now.
+    pub(crate) fn keep(&self, path: &Path, scan: &Scan) -> Result<Kept> {
+        files::create_private_dir(&self.dir.join("files"))?;
+        let mut tree = scan.tree.clone();
+        let mut gone = vec![];
+        for (inside, node) in &mut tree.0 {
+            let Kind::File(hash) = &mut node.kind else { continue };
+            let source = files::join(path, inside.as_path());
+            if self.file(hash).exists() {
+                continue;
+            }
+            match self.take_in(&source) {
+                Ok(taken) => *hash = taken,
+                Err(_) if !source.exists() && source != path => gone.push(inside.clone()),
+                Err(cause) => return Err(Error::io("keep a copy of", &source, &cause)),
+            }
+        }
+        tree.0.retain(|inside, _| !gone.contains(inside));
+        let kept = Kept { path: path.to_owned(), id: tree.id() };
+        write(&self.trees(path).join(&kept.id), &tree)?;
+        Ok(kept)
+    }
+
+    fn take_in(&self, source: &Path) -> io::Result<String> {
+        let draft = files::Scratch(self.file(&format!(".draft-{}", text::random_id())));
+        fs::copy(source, &draft.0)?;
+        fs::set_permissions(&draft.0, Permissions::from_mode(0o600))?;
+        let hash = hash_file(&draft.0)?;
+        fs::rename(&draft.0, self.file(&hash)).map(|()| hash)
+    }
+
+    /// A whole copy of `kept`, which stays for as long as a revision has that.
+    pub(crate) fn bound_copy(&self, kept: &Kept) -> Result<PathBuf> {
+        let copy = self.dir.join("bound").join(format!("{}-{}", key_of(&kept.path), kept.id));
+        if !copy.exists() {
+            files::create_private_dir(&self.dir.join("bound"))?;
+            let draft = files::Scratch(copy.with_extension(text::random_id()));
+            self.check_out(kept, &draft.0)?;
+            // Another replica may have been quicker.
+            let placed = if copy.exists() { Ok(()) } else { fs::rename(&draft.0, &copy) };
+            placed.map_err(|cause| Error::io("create", &copy, &cause))?;
+        }
+        Ok(copy)
+    }
+
+    /// What was made for `key`.
+    pub(crate) fn made(&self, key: &str) -> Vec<Kept> {
+        let made: Vec<Made> = read(&self.dir.join("made").join(key)).unwrap_or_default();
+        made.into_iter().map(|made| made.kept).collect()
+    }
+
+    /// Notes that `kept`, which is in the store, was made for `key`.
+    pub(crate) fn note_made(&self, key: &str, kept: &Kept) -> Result<()> {
+        let file = self.dir.join("made").join(key);
+        let mut made: Vec<Made> = read(&file).unwrap_or_default();
+        made.retain(|other| other.kept.path != kept.path);
+        let stamp = kept.path.metadata().map(|found| Stamp::of(&found)).unwrap_or_default();
+        made.push(Made { kept: kept.clone(), stamp });
+        write(&file, &made)
+    }
+
+    /// Whether the file is as a job or step has left it.
+    pub(crate) fn is_made(&self, path: &Path) -> bool {
+        let Ok(found) = path.metadata() else { return false };
+        let mut all = children(&self.dir.join("made")).filter_map(|file| read::<Vec<Made>>(&file)).flatten();
+        all.any(|made| made.kept.path == path && made.stamp == Stamp::of(&found))
+    }
+
+    /// Notes that the folder which was `earlier` is now at `place`.
+    pub(crate) fn note_move(&self, earlier: &Folder, place: &Path) -> Result<()> {
+        let Some(id) = earlier.id.as_ref().filter(|_| self.moved_to(earlier).as_deref() != Some(place)) else {
+            return Ok(());
+        };
+        let link = self.dir.join("moved").join(id);
+        files::create_private_dir(&self.dir.join("moved"))?;
+        files::remove(&link)?;
+        symlink(place, &link).map_err(|cause| Error::io("create", &link, &cause))
+    }
+
+    pub(super) fn moved_to(&self, folder: &Folder) -> Option<PathBuf> {
+        fs::read_link(self.dir.join("moved").join(folder.id.as_ref()?)).ok()
+    }
+
+    /// Removes all but `needed`, and what was made for `keys`.
+    pub(crate) fn retain(&self, mut needed: Vec<Kept>, keys: &BTreeSet<&str>) -> Result<()> {
+        for file in children(&self.dir.join("made")) {
+            match name_of(&file) {
+                key if keys.contains(key) => needed.extend(self.made(key)),
+                _ => files::remove(&file)?,
+            }
+        }
+        let listings = BTreeSet::from_iter(needed.iter().map(|kept| self.trees(&kept.path).join(&kept.id)));
+        let paths = BTreeSet::from_iter(needed.iter().map(|kept| self.trees(&kept.path)));
+        for folder in children(&self.dir.join("trees")) {
+            let mut unneeded = children(&folder).filter(|file| !listings.contains(file) && !file.ends_with(INDEX));
+            if paths.contains(&folder) {
+                unneeded.try_for_each(|it| files::remove(&it))
+            } else {
+                files::remove(&folder)
+            }?;
+        }
+        let trees = Vec::from_iter(listings.iter().filter_map(|listing| read::<Tree>(listing)));
+        let hashes = BTreeSet::from_iter(trees.iter().flat_map(Tree::hashes).map(String::as_str));
+        for file in children(&self.dir.join("files")).filter(|file| !hashes.contains(name_of(file))) {
+            files::remove(&file)?;
+        }
+        for copy in children(&self.dir.join("bound")) {
+            let Some((path, id)) = name_of(&copy).split_once('-') else { continue };
+            let is_written_to = || copy.extension().is_none() && self.scan(&copy, None).is_some_and(|it| it.id() != id);
+            if !listings.contains(&self.dir.join("trees").join(path).join(id)) && !is_written_to() {
+                files::remove(&copy)?;
+            }
+        }
+        Ok(())
+    }
+
+    fn file(&self, hash: &str) -> PathBuf {
+        self.dir.join("files").join(hash)
+    }
+
+    fn trees(&self, path: &Path) -> PathBuf {
+        self.dir.join("trees").join(key_of(path))
+    }
+
+    fn tree(&self, kept: &Kept) -> Option<Tree> {
+        read::<Tree>(&self.trees(&kept.path).join(&kept.id)).filter(|tree| tree.id() == kept.id)
+    }
+
+    fn trees_of(&self, path: &Path) -> Vec<Tree> {
+        children(&self.trees(path)).filter(|file| !file.ends_with(INDEX)).filter_map(|file| read(&file)).collect()
+    }
+}
+
+fn no_copy(kept: &Kept) -> Error {
+    Error::failed(format!("{} has changed, and this host has no whole copy of what it held", kept.path.display()))
+        .with_hint("put that back, or run `octoctl start` to deploy what is there")
+}
+
+fn key_of(path: &Path) -> String {
+    text::sha256(path.as_os_str().as_encoded_bytes())[..32].to_owned()
+}
+
+fn name_of(path: &Path) -> &str {
+    path.file_name().and_then(|name| name.to_str()).unwrap_or_default()
+}
+
+fn children(folder: &Path) -> impl Iterator<Item = PathBuf> + use<> {
+    folder.read_dir().into_iter().flatten().flatten().map(|entry| entry.path())
+}
+
+fn read<T: DeserializeOwned>(file: &Path) -> Option<T> {
+    serde_json::from_slice(&fs::read(file).ok()?).ok()
+}
+
+fn write(file: &Path, data: &impl Serialize) -> Result<()> {
+    files::replace(file, &serde_json::to_vec(data).map_err(Error::state)?, false)
+}

@@ -1,0 +1,192 @@
+//! The listing of a file or folder, with a hash of each file.
+
+use std::collections::BTreeMap;
+use std::ffi::{OsStr, OsString};
+use std::fs::{self, File, Metadata};
+use std::io;
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+use sha2::{Digest, Sha256};
+
+use crate::operator::as_base64;
+use crate::{Timestamp, files};
+
+/// A file that was written this recently may be written again without getting a later time.
+const CLOCK_TICK: Duration = Duration::from_millis(20);
+
+/// Changes whenever a file is written or replaced.
+#[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub struct Stamp(String);
+
+impl Stamp {
+    /// The stamp of a file as it was found.
+    pub fn of(found: &Metadata) -> Self {
+        Self(format!("{}-{}-{}.{}", found.ino(), found.len(), found.ctime(), found.ctime_nsec()))
+    }
+}
+
+/// The hashes of files, by their stamps.
+pub(super) type Index = BTreeMap<Stamp, String>;
+
+/// A path, which need not be UTF-8.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+pub(super) struct RawPath(#[serde(with = "as_base64")] Vec<u8>);
+
+impl RawPath {
+    fn new(path: PathBuf) -> Self {
+        Self(OsString::from(path).into_vec())
+    }
+
+    pub fn as_path(&self) -> &Path {
+        OsStr::from_bytes(&self.0).as_ref()
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(super) enum Kind {
+    /// With its SHA-256.
+    File(String),
+    Link(RawPath),
+    Folder,
+}
+
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub(super) struct Node {
+    pub kind: Kind,
+    pub mode: u32,
+    pub uid: u32,
+    pub gid: u32,
+}
+
+impl Node {
+    pub fn is_folder(&self) -> bool {
+        self.kind == Kind::Folder
+    }
+
+    /// Whether this, as it is found, can stand for `kept`.
+    pub fn serves_as(&self, kept: &Self) -> bool {
+        let is_executable = |node: &Self| node.mode & 0o111 != 0;
+        self.kind == kept.kind && (is_executable(self) || !is_executable(kept))
+    }
+}
+
+/// By the path from its root, which is the empty one. A folder comes before what is in it.
+#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+pub(super) struct Tree(pub BTreeMap<RawPath, Node>);
+
+impl Tree {
+    pub fn id(&self) -> String {
+        if let Some(Node { kind: Kind::File(hash), .. }) = self.0.values().next() {
+            return hash.clone();
+        }
+        let listing = Vec::from_iter(self.0.iter().map(|(path, node)| (path, &node.kind)));
+        crate::text::sha256(serde_json::to_vec(&listing).unwrap_or_default())
+    }
+
+    pub fn hashes(&self) -> impl Iterator<Item = &String> {
+        self.0.values().filter_map(|node| if let Kind::File(hash) = &node.kind { Some(hash) } else { None })
+    }
+
+    pub fn get(&self, path: &Path) -> Option<&Node> {
+        self.0.get(&RawPath::new(path.to_owned()))
+    }
+}
+
+/// How much a scan reads before it gives up.
+#[derive(Clone, Copy)]
+pub(crate) struct Bounds {
+    pub entries: usize,
+    pub bytes: u64,
+}
+
+/// A file or folder as it is now.
+#[derive(Clone, Default)]
+pub(crate) struct Scan {
+    pub(super) tree: Tree,
+    /// What is no part of the tree: git's own folder, the state folder, sockets, and what can't be read.
+    pub(super) left_out: Vec<PathBuf>,
+    pub(super) index: Index,
+    /// When anything in it was last written, renamed or removed.
+    pub changed: Timestamp,
+}
+
+impl Scan {
+    /// Reads `root`, following a link only there. `None` if it is missing, unreadable, or beyond `bounds`.
+    pub(super) fn of(root: &Path, except: &Path, known: &Index, bounds: Option<Bounds>) -> Option<Self> {
+        let mut scan = Self::default();
+        for (path, found) in list(root, except, bounds, &mut scan.left_out)? {
+            let changed = Timestamp::new(found.ctime(), found.ctime_nsec() as i32).unwrap_or_default();
+            scan.changed = scan.changed.max(changed);
+            let Ok(kind) = kind_of(&files::join(root, &path), &found, known) else {
+                scan.left_out.push(path);
+                continue;
+            };
+            // Whole seconds are those of a file system whose tick is far longer.
+            let is_settled = found.ctime_nsec() != 0 && changed < Timestamp::now() - CLOCK_TICK;
+            if let Kind::File(hash) = &kind
+                && is_settled
+            {
+                scan.index.insert(Stamp::of(&found), hash.clone());
+            }
+            let node = Node { kind, mode: found.mode() & 0o777, uid: found.uid(), gid: found.gid() };
+            scan.tree.0.insert(RawPath::new(path), node);
+        }
+        Some(scan).filter(|scan| !scan.tree.0.is_empty())
+    }
+
+    pub fn id(&self) -> String {
+        self.tree.id()
+    }
+}
+
+/// All that is in `root`, before any of it is read.
+fn list(
+    root: &Path,
+    except: &Path,
+    bounds: Option<Bounds>,
+    left_out: &mut Vec<PathBuf>,
+) -> Option<Vec<(PathBuf, Metadata)>> {
+    let real_root = files::real_path(root);
+    let mut listed = vec![];
+    let mut bytes = 0;
+    let mut waiting = vec![(PathBuf::new(), root.metadata().ok()?)];
+    while let Some((path, found)) = waiting.pop() {
+        if found.is_dir() {
+            let is_foreign = path.ends_with(".git") || real_root.join(&path) == except;
+            let Some(entries) = root.join(&path).read_dir().ok().filter(|_| !is_foreign) else {
+                left_out.push(path);
+                continue;
+            };
+            waiting.extend(entries.flatten().filter_map(|it| Some((path.join(it.file_name()), it.metadata().ok()?))));
+        }
+        bytes += found.len();
+        listed.push((path, found));
+        if bounds.is_some_and(|bounds| listed.len() + waiting.len() > bounds.entries || bytes > bounds.bytes) {
+            return None;
+        }
+    }
+    Some(listed)
+}
+
+fn kind_of(path: &Path, found: &Metadata, known: &Index) -> io::Result<Kind> {
+    if found.is_dir() {
+        Ok(Kind::Folder)
+    } else if found.is_symlink() {
+        Ok(Kind::Link(RawPath::new(fs::read_link(path)?)))
+    } else if found.is_file() {
+        known.get(&Stamp::of(found)).cloned().map_or_else(|| hash_file(path), Ok).map(Kind::File)
+    } else {
+        Err(io::ErrorKind::Unsupported.into())
+    }
+}
+
+pub(super) fn hash_file(path: &Path) -> io::Result<String> {
+    let mut hasher = Sha256::new();
+    io::copy(&mut File::open(path)?, &mut hasher)?;
+    Ok(hex::encode(hasher.finalize()))
+}

@@ -1,0 +1,261 @@
+//! Pins what services run from on this host, and keeps the copies that going back needs.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::{Path, PathBuf};
+
+use super::programs::{self, Programs, Search};
+use super::{Depth, Pinning};
+use crate::code::{Bounds, CodeStore, Folder, Kept, Scan};
+use crate::drive::site::Site;
+use crate::model::{Map, Mount, Service};
+use crate::revision::code::{PinnedCode, PinnedProgram};
+use crate::revision::entry::Entry;
+use crate::revision::hash::digest;
+use crate::revision::order;
+use crate::{Result, deferred, files};
+
+/// A bound file or folder that is larger is data.
+pub(in crate::engine) const BOUND: Bounds = Bounds { entries: 20_000, bytes: 256 << 20 };
+
+/// A file that is bound writable is configuration all the same if its name ends in one of these.
+const CONFIGURATION: [&str; 10] =
+    [".cfg", ".cnf", ".conf", ".env", ".ini", ".properties", ".toml", ".yaml", ".yml", "Caddyfile"];
+
+pub(super) async fn pin(pinning: &Pinning<'_>, entries: &mut [Entry]) -> Result<()> {
+    let site = pinning.project.deployment.site();
+    let folder = Folder::at(&pinning.stack.dir);
+    let mut reader = Reader { pinning, folder, programs: Programs::default(), scans: Scans::new(site) };
+    let mut pinned = vec![];
+    for entry in entries.iter() {
+        pinned.push(reader.code_of(entry, entries)?);
+    }
+    for (entry, code) in entries.iter_mut().zip(pinned) {
+        entry.code = code;
+        reader.adopt(entry).await?;
+    }
+    if pinning.depth == Depth::Ensure {
+        reader.note_move()?;
+        reader.scans.keep(site, entries).await?;
+    }
+    Ok(())
+}
+
+/// What replaces no unit stays as it was when the version was first deployed.
+pub(super) fn carry_unhashed(entry: &mut Entry, before: Option<&Entry>) {
+    let earlier = before.filter(|before| before.hash(0) == entry.hash(0)).and_then(|before| before.code.as_ref());
+    if let Some((code, earlier)) = entry.code.as_mut().zip(earlier) {
+        code.environment.clone_from(&earlier.environment);
+        code.writable.clone_from(&earlier.writable);
+    }
+}
+
+/// Reads each path once, however many services have it.
+pub(in crate::engine) struct Scans {
+    store: CodeStore,
+    by_path: BTreeMap<PathBuf, Option<Scan>>,
+}
+
+impl Scans {
+    pub fn new(site: &Site) -> Self {
+        Self { store: site.code_store(), by_path: BTreeMap::new() }
+    }
+
+    pub fn get(&mut self, path: &Path, bounds: Option<Bounds>) -> Option<&Scan> {
+        self.by_path.entry(path.to_owned()).or_insert_with(|| self.store.scan(path, bounds)).as_ref()
+    }
+
+    fn kept(&mut self, path: &Path, bounds: Option<Bounds>) -> Option<Kept> {
+        Some(Kept { path: path.to_owned(), id: self.get(path, bounds)?.id() })
+    }
+
+    /// Copies what `entries` have of these scans. First it makes room, so the store holds the history and one more.
+    pub async fn keep(&self, site: &Site, entries: &mut [Entry]) -> Result<()> {
+        let wanted: BTreeMap<PathBuf, Kept> = entries
+            .iter()
+            .flat_map(|entry| &entry.code)
+            .flat_map(PinnedCode::kept)
+            .map(|it| (it.path.clone(), it))
+            .collect();
+        let scans = || self.by_path.iter().filter_map(|(path, scan)| Some((path, scan.as_ref()?)));
+        let is_lacking = |(path, scan): &(&PathBuf, &Scan)| {
+            wanted.get(*path).is_some_and(|it| it.id == scan.id() && !self.store.has(it))
+        };
+        let lacking = Vec::from_iter(scans().filter(is_lacking));
+        if !lacking.is_empty() {
+            drop_unneeded(site, entries).await?;
+        }
+        for (path, scan) in lacking {
+            let kept = self.store.keep(path, scan)?;
+            for code in entries.iter_mut().filter_map(|entry| entry.code.as_mut()) {
+                code.replace(&kept);
+            }
+        }
+        scans().for_each(|(path, scan)| self.store.index(path, scan));
+        Ok(())
+    }
+}
+
+/// Removes the copies that neither a revision of the history nor `entries` need.
+async fn drop_unneeded(site: &Site, entries: &[Entry]) -> Result<()> {
+    let state = site.repository.state().await?;
+    let history = site.repository.kept_revisions(&state).await;
+    // A revision that can't be read now may yet be restored.
+    if history.len() < state.revisions.len() {
+        return Ok(());
+    }
+    let all = history.iter().flat_map(|revision| revision.entries.values().map(AsRef::as_ref)).chain(entries);
+    let mut needed = vec![];
+    let mut keys = BTreeSet::new();
+    for (entry, code) in all.filter_map(|entry| Some((entry, entry.code.as_ref()?))) {
+        needed.extend(code.kept());
+        keys.insert(entry.hash(0));
+        keys.extend(code.own_program().map(|program| program.version.as_str()));
+    }
+    site.code_store().retain(needed, &keys)
+}
+
+struct Reader<'a> {
+    pinning: &'a Pinning<'a>,
+    folder: Folder,
+    programs: Programs,
+    scans: Scans,
+}
+
+impl Reader<'_> {
+    fn code_of(&mut self, entry: &Entry, entries: &[Entry]) -> Result<Option<PinnedCode>> {
+        let service = &entry.service;
+        let placement = &self.pinning.project.deployment.site().target(entry.target())?.placement;
+        if service.octocompose.external || service.octocompose.systemd.unit.is_some() && placement.layout.is_host() {
+            return Ok(None);
+        }
+        let mut code = PinnedCode::default();
+        if !placement.capabilities.images {
+            self.pin_process(entry, entries, &mut code)?;
+        }
+        if placement.binds_this_host() {
+            self.pin_binds(service, &mut code);
+        }
+        Ok(Some(code).filter(|code| *code != PinnedCode::default()))
+    }
+
+    fn pin_process(&mut self, entry: &Entry, entries: &[Entry], code: &mut PinnedCode) -> Result<()> {
+        let service = &entry.service;
+        let callers = self.pinning.project.deployment.engine().environment().basic();
+        // Another user has a home of their own.
+        let is_inherited = |name: &str| service.user.is_none() || !["HOME", "USER"].contains(&name);
+        let inherited = callers.iter().filter(|(name, _)| is_inherited(name));
+        code.environment = inherited.map(|(name, value)| (name.to_owned(), value.to_owned())).collect();
+
+        let given = service.working_dir.as_deref();
+        code.folder = given.is_none_or(Path::is_relative).then(|| self.folder.clone());
+        let given = given.filter(|dir| !deferred::is_deferred(&dir.to_string_lossy()));
+        code.working_dir = given.map(|dir| files::real_path(&self.folder.path.join(dir)));
+        let inputs = Vec::from_iter(service.octocompose.inputs.iter().map(|path| code.in_folder(path)));
+        code.inputs = inputs.iter().filter_map(|path| self.scans.kept(path, None)).collect();
+
+        let argv = service.argv();
+        let Some((word, args)) = argv.split_first() else { return Ok(()) };
+        if deferred::is_deferred(word) || self.pinning.program_in_repos(&entry.name).is_some() {
+            return Ok(());
+        }
+        let path = service.environment.get("PATH").and_then(Option::as_deref).or(callers.get("PATH"));
+        let dir = code.working_dir.clone().unwrap_or_else(|| self.folder.path.clone());
+        let search = Search { path: path.map(str::to_owned), dir };
+        let found = self.programs.find(word, &search);
+        if found.is_none() {
+            programs::refuse_missing(self.pinning, entry, word, &search.dir)?;
+        }
+        let file = found.or_else(|| word.contains('/').then(|| files::real_path(&search.dir.join(word))));
+        code.program = file.map(|file| self.pin_program(entry, entries, file));
+        let script = code.program.as_ref().filter(|program| program.makers.is_none()).map(|it| it.file.as_path());
+        code.lookups = self.programs.named_by(script, args, &search);
+        Ok(())
+    }
+
+    fn pin_program(&mut self, entry: &Entry, entries: &[Entry], file: PathBuf) -> PinnedProgram {
+        let hash = self.scans.get(&file, None).map(Scan::id);
+        let mut program = PinnedProgram { file, version: hash.clone().unwrap_or_default(), ..PinnedProgram::default() };
+        if !entry.has_predecessors() || program.is_systems() {
+            return program;
+        }
+        let makers = self.makers_of(entry, entries);
+        // What lies there now is the output of some earlier run, and tells nothing of the next.
+        if hash.is_none() || self.scans.store.is_made(&program.file) {
+            let before = self.pinning.before(&entry.name).and_then(|before| before.code.as_ref()?.program.as_ref());
+            let same = before.filter(|before| before.file == program.file && before.makers.as_ref() == Some(&makers));
+            if let Some(same) = same {
+                return same.clone();
+            }
+            program.version = digest(&(&program.file, &makers));
+            program.is_made = true;
+        }
+        PinnedProgram { makers: Some(makers), ..program }
+    }
+
+    /// A hash of the jobs that run before `entry`.
+    fn makers_of(&self, entry: &Entry, entries: &[Entry]) -> String {
+        let services = &self.pinning.stack.services;
+        let earlier = order::with_dependencies(services, std::slice::from_ref(&entry.name));
+        let jobs = earlier.iter().filter(|name| **name != entry.name && services[*name].octocompose.job.is_some());
+        let jobs = jobs.filter_map(|name| entries.iter().find(|it| it.name == *name).or(self.pinning.before(name)));
+        let describe = |job: &Entry| {
+            let inputs = Vec::from_iter(job.inputs.values());
+            (job.name.clone(), digest(&(job.service.argv(), &job.service.environment, inputs)))
+        };
+        digest(&Map::from_iter(jobs.map(describe)))
+    }
+
+    /// Only what lies in the stack's folder is the project's. Any other path is the machine's.
+    fn pin_binds(&mut self, service: &Service, code: &mut PinnedCode) {
+        for mount in &service.volumes {
+            let Some(source) = mount.bound_path().map(Path::new) else { continue };
+            if !source.starts_with(&self.folder.named) {
+                continue;
+            }
+            let is_configuration = CONFIGURATION.iter().any(|end| source.to_string_lossy().ends_with(end));
+            let path = code.in_folder(source);
+            if (source.is_file() && is_configuration) || (mount.read_only && !self.is_written(source)) {
+                code.bound.extend(self.scans.kept(&path, Some(BOUND)));
+            } else if source.is_file() {
+                code.writable.extend(self.scans.kept(&path, Some(BOUND)));
+            }
+        }
+    }
+
+    /// Whether a service of the stack may write to `path`, or to something in it.
+    fn is_written(&self, path: &Path) -> bool {
+        let mounts = self.pinning.stack.services.values().flat_map(|service| &service.volumes);
+        let mut written = mounts.filter(|mount| mount.is_writable_bind()).filter_map(Mount::bound_path).map(Path::new);
+        // A service that binds the whole project is working on it, and what others read of it is still code.
+        written.any(|other| other.starts_with(path) || (path.starts_with(other) && other != self.folder.named))
+    }
+
+    /// The first release pinned no code. Its units are not replaced for that alone.
+    async fn adopt(&mut self, entry: &mut Entry) -> Result<()> {
+        let Some((code, previous)) = entry.code.as_mut().zip(self.pinning.previous) else { return Ok(()) };
+        let Some(before) = previous.entries.get(&entry.name) else { return Ok(()) };
+        let is_unchanged = match &before.code {
+            Some(earlier) => earlier.adopted == Some(code.version()),
+            None => {
+                let state = self.pinning.project.deployment.site().repository.state().await?;
+                let deployed = state.last_changed(&entry.name);
+                let is_older =
+                    |kept: Kept| self.scans.get(&kept.path, None).is_none_or(|it| Some(it.changed) < deployed);
+                let mut unhashed = code.own_program().map(PinnedProgram::as_kept).into_iter().chain(code.bound.clone());
+                previous.stack.dir == self.folder.named && unhashed.all(is_older)
+            }
+        };
+        code.adopted = is_unchanged.then(|| code.version());
+        Ok(())
+    }
+
+    /// Lets earlier revisions find the folder, if it has been moved here.
+    fn note_move(&self) -> Result<()> {
+        let earlier = self.pinning.previous.into_iter().flat_map(|previous| previous.entries.values());
+        let mut folders = earlier.filter_map(|entry| entry.code.as_ref()?.folder.as_ref());
+        match folders.find(|folder| folder.id == self.folder.id && folder.path != self.folder.path) {
+            Some(folder) => self.scans.store.note_move(folder, &self.folder.path),
+            None => Ok(()),
+        }
+    }
+}

@@ -1,0 +1,84 @@
+//! Gives services the present content of their secret, config and bound files, and nothing else of the stack's files.
+
+use std::collections::BTreeSet;
+use std::path::Path;
+use std::sync::Arc;
+
+use super::Deployment;
+use super::pin::code::{BOUND, Scans};
+use super::pin::read_mounted;
+use crate::code::Kept;
+use crate::drive::driver::Driver;
+use crate::drive::site::Site;
+use crate::model::Map;
+use crate::revision::Revision;
+use crate::revision::content::Content;
+use crate::revision::entry::Entry;
+use crate::revision::hash::assign;
+use crate::state::secrets::Secrets;
+use crate::{Result, Timestamp};
+
+/// `revision` with what the files of `services` hold now, if that differs.
+pub(super) async fn with_present_files(
+    deployment: &Deployment,
+    driver: &mut Driver,
+    revision: &Revision,
+    services: &BTreeSet<String>,
+) -> Result<Option<Revision>> {
+    let site = deployment.site();
+    // A revision that another machine has stored names that machine's files.
+    let is_callers = deployment.0.caller.as_ref().is_some_and(|caller| caller.origin.dir == revision.stack.dir);
+    if !site.repository.is_local() && !is_callers {
+        return Ok(None);
+    }
+    let secrets = driver.transaction.secrets().await?;
+    let mut scans = Scans::new(site);
+    let mut refreshed = vec![];
+    for before in services.iter().filter_map(|name| revision.entries.get(name)) {
+        let mut entry = Entry::clone(before);
+        reread_mounted(site, revision, &secrets, &mut entry);
+        reread_bound(&mut scans, driver.world.state.last_changed(&entry.name), &mut entry);
+        refreshed.extend((entry != **before).then_some(entry));
+    }
+    if refreshed.is_empty() {
+        return Ok(None);
+    }
+    scans.keep(site, &mut refreshed).await?;
+    let unchanged = revision.entries.values().map(|entry| Entry::clone(entry));
+    let mut entries: Map<Entry> = unchanged.chain(refreshed).map(|entry| (entry.name.clone(), entry)).collect();
+    assign(&mut entries, Some(revision), &site.targets)?;
+    let entries = entries.into_iter().map(|(name, entry)| (name, Arc::new(entry))).collect();
+    Ok(Some(Revision { entries, shown: Default::default(), ..revision.clone() }))
+}
+
+fn reread_mounted(site: &Site, revision: &Revision, secrets: &Secrets, entry: &mut Entry) {
+    let name = entry.name.clone();
+    // A restart must work when the files are gone.
+    let read = |path: &Path| {
+        let warn = |error: crate::Error| {
+            site.reporter.warn(error.context(&name).with_hint("it keeps the content that it has"))
+        };
+        read_mounted(path).map_err(warn).ok()
+    };
+    for (key, fingerprint) in &mut entry.secrets {
+        if let Some(value) = revision.stack.secrets.get(key).and_then(|secret| read(secret.file.as_ref()?)) {
+            *fingerprint = secrets.add(&value);
+        }
+    }
+    for file in &mut entry.files {
+        if let (Content::Bytes(content), Some(path)) = (&mut file.content, &file.origin)
+            && let Some(present) = read(path)
+        {
+            *content = present.into();
+        }
+    }
+}
+
+/// Bound files may be code, so what a rollback has left behind is only taken once it has been edited `since`.
+fn reread_bound(scans: &mut Scans, since: Option<Timestamp>, entry: &mut Entry) {
+    for Kept { path, id } in entry.code.iter_mut().flat_map(|code| &mut code.bound) {
+        if let Some(scan) = scans.get(path, Some(BOUND)).filter(|scan| Some(scan.changed) > since) {
+            *id = scan.id();
+        }
+    }
+}

@@ -1,0 +1,78 @@
+//! Pipes, sockets and terminals.
+
+use std::fs::File;
+use std::io::{self, IoSlice, IoSliceMut};
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
+use std::path::PathBuf;
+
+use nix::errno::Errno;
+use nix::fcntl::{FcntlArg, OFlag, SpliceFFlags, fcntl, open, splice};
+use nix::pty::{grantpt, posix_openpt, ptsname_r, unlockpt};
+use nix::sys::socket::{
+    AddressFamily, ControlMessage, ControlMessageOwned, MsgFlags, SockFlag, SockType, getsockopt, recvmsg, sendmsg,
+    socketpair, sockopt,
+};
+use nix::sys::stat::Mode;
+
+/// The reading and the writing end of a pipe that no program inherits.
+pub fn pipe() -> nix::Result<(OwnedFd, OwnedFd)> {
+    nix::unistd::pipe2(OFlag::O_CLOEXEC)
+}
+
+/// Lets `pipe` hold `bytes`, and tells whether it does.
+pub fn resize_pipe(pipe: &File, bytes: i32) -> bool {
+    fcntl(pipe, FcntlArg::F_SETPIPE_SZ(bytes)).is_ok()
+}
+
+/// Takes at most `most` bytes from `pipe` and puts them at `offset` of `file`, in one step. `None` on a file system
+/// that can't.
+pub fn move_to_file(pipe: &File, file: &File, offset: u64, most: usize) -> io::Result<Option<usize>> {
+    match splice(pipe, None, file, Some(&mut offset.cast_signed()), most, SpliceFFlags::SPLICE_F_NONBLOCK) {
+        Err(Errno::EINVAL | Errno::ENOSYS) => Ok(None),
+        moved => Ok(Some(moved?)),
+    }
+}
+
+/// A new terminal: its master, and the device that a command gets.
+pub fn terminal() -> io::Result<(OwnedFd, OwnedFd)> {
+    let flags = OFlag::O_RDWR | OFlag::O_NOCTTY | OFlag::O_CLOEXEC;
+    let master = posix_openpt(flags)?;
+    grantpt(&master).and_then(|()| unlockpt(&master))?;
+    let device = open(ptsname_r(&master)?.as_str(), flags, Mode::empty())?;
+    Ok((master.into(), device))
+}
+
+/// A short path to the open `folder`. That of a socket ends at 107 bytes.
+pub fn path_to(folder: &File) -> PathBuf {
+    format!("/proc/self/fd/{}", folder.as_raw_fd()).into()
+}
+
+/// Two connected sockets that keep messages apart.
+pub fn message_pair() -> nix::Result<(OwnedFd, OwnedFd)> {
+    socketpair(AddressFamily::Unix, SockType::SeqPacket, None, SockFlag::SOCK_CLOEXEC)
+}
+
+/// The user at the other end.
+pub fn peer_uid(socket: &impl AsFd) -> Option<u32> {
+    getsockopt(socket, sockopt::PeerCredentials).ok().map(|peer| peer.uid())
+}
+
+/// Sends `bytes`, and `fds` along with them.
+pub fn send(socket: BorrowedFd, bytes: &[u8], fds: &[RawFd]) -> nix::Result<usize> {
+    let rights = Vec::from_iter((!fds.is_empty()).then_some(ControlMessage::ScmRights(fds)));
+    sendmsg::<()>(socket.as_raw_fd(), &[IoSlice::new(bytes)], &rights, MsgFlags::MSG_NOSIGNAL, None)
+}
+
+/// Reads into `buffer` without waiting, and adds the descriptors that came along to `fds`.
+pub fn receive(socket: BorrowedFd, buffer: &mut [u8], fds: &mut Vec<OwnedFd>) -> nix::Result<usize> {
+    let (mut slices, mut control) = ([IoSliceMut::new(buffer)], nix::cmsg_space!([RawFd; 3]));
+    let flags = MsgFlags::MSG_CMSG_CLOEXEC | MsgFlags::MSG_DONTWAIT;
+    let message = recvmsg::<()>(socket.as_raw_fd(), &mut slices, Some(&mut control), flags)?;
+    for control in message.cmsgs().into_iter().flatten() {
+        if let ControlMessageOwned::ScmRights(received) = control {
+            // SAFETY: the kernel has just opened these descriptors for us, and nothing else knows them.
+            fds.extend(received.into_iter().map(|fd| unsafe { OwnedFd::from_raw_fd(fd) }));
+        }
+    }
+    Ok(message.bytes)
+}

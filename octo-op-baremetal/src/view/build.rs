@@ -1,0 +1,89 @@
+//! Lays out a unit's copies.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fs::{self, Metadata, Permissions};
+use std::io;
+use std::os::unix::fs::{MetadataExt, PermissionsExt, lchown, symlink};
+use std::path::{Path, PathBuf};
+
+use octo_core::code::{CodeStore, Stamp};
+use octo_core::{Error, Result, files};
+
+use super::{Entry, Ledger, Root, View, Way, key_of};
+use crate::sys::mount;
+
+impl View {
+    /// Makes the copies, if any of `roots` has changed. `program` is the unit's.
+    pub(super) fn build(&self, store: &CodeStore, mut roots: Vec<Root>, program: Option<&Path>) -> Result<()> {
+        let changed = || roots.iter().filter(|root| root.standing.is_changed);
+        if changed().next().is_none() {
+            return Ok(());
+        }
+        // Only what exists can be covered, and only by its like.
+        let can_cover = |root: &Root| root.place.exists() && root.place.is_dir() == store.is_folder(&root.kept);
+        let way = if changed().all(can_cover) && mount::can_isolate() {
+            Way::Mounted
+        } else {
+            Way::Linked { moves_in: changed().any(|root| Some(root.place.as_path()) != program) }
+        };
+        // Interpreters follow a link, and then find their other files beside its target. So code is never linked.
+        roots.retain(|root| root.standing.is_changed || way != Way::Mounted);
+        roots.sort_by(|one, other| one.place.cmp(&other.place));
+        roots.dedup_by(|inner, outer| inner.place.starts_with(&outer.place));
+
+        files::create_private_dir(&self.dir)?;
+        let failed = |cause| Error::io("lay out copies in", &self.dir, &cause);
+        let above = BTreeSet::from_iter(roots.iter().flat_map(|root| root.place.ancestors().skip(1)));
+        for folder in &above {
+            make_folder_like(&self.copy_of(folder), folder.metadata().ok().as_ref()).map_err(failed)?;
+        }
+        let mut links = vec![];
+        for (index, root) in roots.iter().enumerate() {
+            store.check_out(&root.kept, &self.copy_of(&root.place))?;
+            let real = if way == Way::Mounted { self.uncovered(index) } else { root.place.clone() };
+            if way == Way::Mounted {
+                fs::create_dir_all(&real).map_err(failed)?;
+            }
+            links.extend(root.standing.extras.iter().map(|extra| (root.place.join(extra), real.join(extra))));
+        }
+        for folder in above.iter().filter(|_| way != Way::Mounted) {
+            let paths = folder.read_dir().into_iter().flatten().flatten().map(|entry| entry.path());
+            links
+                .extend(paths.filter(|path| self.copy_of(path).symlink_metadata().is_err()).map(|it| (it.clone(), it)));
+        }
+        let mut entries = BTreeMap::new();
+        self.list("/".as_ref(), &mut entries).map_err(failed)?;
+        for (path, target) in links {
+            let link = self.copy_of(&path);
+            let found = symlink(target, &link).and_then(|()| link.symlink_metadata()).map_err(failed)?;
+            entries.insert(key_of(&path), Entry::Link(Stamp::of(&found)));
+        }
+        let ledger = Ledger { way, copied: roots.into_iter().map(|root| root.place).collect(), entries };
+        files::replace(&self.ledger_file(), &serde_json::to_vec(&ledger).map_err(Error::state)?, true)?;
+        // Last, so that the unit's user can't redirect a write. From here down the real folders' modes apply.
+        fs::set_permissions(&self.dir, Permissions::from_mode(0o711)).map_err(failed)
+    }
+
+    /// Notes the copy of `path`, and all that is in it.
+    fn list(&self, path: &Path, entries: &mut BTreeMap<String, Entry>) -> io::Result<()> {
+        let found = self.copy_of(path).symlink_metadata()?;
+        entries.insert(key_of(path), if found.is_dir() { Entry::Folder } else { Entry::Copy(Stamp::of(&found)) });
+        for inside in if found.is_dir() { self.inside(path)? } else { vec![] } {
+            self.list(&inside, entries)?;
+        }
+        Ok(())
+    }
+
+    /// The real paths of what is in the copy of `folder`.
+    pub(super) fn inside(&self, folder: &Path) -> io::Result<Vec<PathBuf>> {
+        self.copy_of(folder).read_dir()?.map(|entry| Ok(folder.join(entry?.file_name()))).collect()
+    }
+}
+
+/// Makes a folder that lets in whom its `model` does, and us.
+pub(super) fn make_folder_like(folder: &Path, model: Option<&Metadata>) -> io::Result<()> {
+    fs::create_dir(folder)?;
+    // Only root can give it away.
+    let _ = lchown(folder, model.map(Metadata::uid), model.map(Metadata::gid));
+    fs::set_permissions(folder, Permissions::from_mode(model.map_or(0o755, Metadata::mode) & 0o7777 | 0o700))
+}

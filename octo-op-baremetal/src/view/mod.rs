@@ -1,0 +1,172 @@
+//! Shows a process its revision's program and inputs, where the user's own have changed since.
+//!
+//! Each start compares them. While they are the same nothing is done, so the process sees later edits. Otherwise it
+//! gets copies, which lie at their own paths below the unit's `root`, in one of two [ways](Way).
+
+mod build;
+mod write_back;
+
+use std::collections::BTreeMap;
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use octo_core::code::{Code, CodeStore, Kept, Stamp, Standing};
+use octo_core::{Environment, Error, Result, files, text};
+use serde::{Deserialize, Serialize};
+
+use crate::program::Program;
+use crate::sys::mount;
+
+/// One unit's sight of its code.
+#[derive(Clone, Serialize, Deserialize)]
+pub struct View {
+    pub code: Code,
+    /// The unit's own. It exists only while there are copies.
+    pub dir: PathBuf,
+    /// Where writes are kept that can't go to the user's folder.
+    pub written: PathBuf,
+}
+
+/// What was built. It is stored last, so without it no process has been in the copies.
+#[derive(Serialize, Deserialize)]
+struct Ledger {
+    way: Way,
+    /// The real paths that have a copy.
+    copied: Vec<PathBuf>,
+    /// By a hash of the real path.
+    entries: BTreeMap<String, Entry>,
+}
+
+#[derive(Clone, Copy, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+enum Way {
+    /// The copies cover the changed paths, for this unit alone. All else is as it was.
+    Mounted,
+    /// Without mounts: `root` links to all that has no copy, and the command's paths lead into it.
+    Linked {
+        /// It works in there too, as more than its program has changed.
+        moves_in: bool,
+    },
+}
+
+#[derive(Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+enum Entry {
+    Folder,
+    Copy(Stamp),
+    Link(Stamp),
+}
+
+/// A kept file or folder, where it is now, and how it stands.
+struct Root {
+    kept: Kept,
+    place: PathBuf,
+    standing: Standing,
+}
+
+impl View {
+    /// Whether any start may need copies.
+    pub fn has_kept(&self) -> bool {
+        !self.code.kept.is_empty()
+    }
+
+    /// Makes this process, which has one thread and is about to become `program`, see the right code.
+    ///
+    /// A command sees what its unit's processes see.
+    pub fn enter(&self, program: &mut Program) -> Result<()> {
+        let store = CodeStore::new(&self.code.store);
+        let place_of = self.follow_folder(&store, program);
+        let file = self.code.program.as_deref().map(&place_of);
+        if !program.is_command {
+            self.leave()?;
+            let compare = |kept: &Kept| {
+                let place = place_of(&kept.path);
+                Ok(Root { standing: store.compare(kept, &place)?, kept: kept.clone(), place })
+            };
+            self.build(&store, self.code.kept.iter().map(compare).collect::<Result<_>>()?, file.as_deref())?;
+        }
+        let ledger = self.ledger();
+        if let Some(ledger) = ledger.as_ref().filter(|ledger| ledger.way == Way::Mounted) {
+            self.mount(ledger).map_err(|cause| Error::io("mount the copies in", &self.dir, &cause))?;
+        }
+        let linked = ledger.filter(|ledger| ledger.way != Way::Mounted);
+        if let Some(file) = file {
+            self.name_program(program, &file, linked.as_ref().is_some_and(|it| it.covers(&file)));
+        }
+        if let Some(ledger) = linked {
+            let moves = ledger.copied.iter().map(|path| (path.clone(), self.copy_of(path)));
+            program.redirect(&Vec::from_iter(moves));
+            if ledger.way == (Way::Linked { moves_in: true }) {
+                program.dir = self.copy_of(&program.dir);
+            }
+        }
+        Ok(())
+    }
+
+    /// Points `program` at the stack's folder where that is now. Gives what does so for a pinned path.
+    fn follow_folder(&self, store: &CodeStore, program: &mut Program) -> impl Fn(&Path) -> PathBuf + use<> {
+        let found = self.code.folder.clone().and_then(|folder| Some((folder.locate(store)?, folder)));
+        if let Some((place, folder)) = &found {
+            let names = [&folder.named, &folder.path].into_iter().filter(|name| files::real_path(name) != *place);
+            program.redirect(&Vec::from_iter(names.map(|name| (name.clone(), place.clone()))));
+            if !program.dir.starts_with(place) {
+                program.dir = folder.follow(&program.dir, place);
+            }
+        }
+        move |path| found.as_ref().map_or_else(|| path.to_owned(), |(place, folder)| folder.follow(path, place))
+    }
+
+    /// Has the command name `file`, unless its word still leads there. A program may go by the name it is called.
+    fn name_program(&self, program: &mut Program, file: &Path, is_linked: bool) {
+        let environment = Environment::from_iter(program.env.clone());
+        let found = environment.find_program(&self.code.word, &program.dir);
+        let leads_there = found.is_some_and(|found| files::real_path(&found) == file);
+        if (is_linked || (!leads_there && file.exists()))
+            && let Some(word) = program.argv.iter_mut().find(|word| **word == self.code.word)
+        {
+            *word = file.display().to_string();
+        }
+    }
+
+    fn mount(&self, ledger: &Ledger) -> std::io::Result<()> {
+        mount::isolate()?;
+        for (index, path) in ledger.copied.iter().enumerate() {
+            if path.is_dir() {
+                mount::bind(path, &self.uncovered(index))?;
+            }
+            mount::bind(&self.copy_of(path), path)?;
+        }
+        Ok(())
+    }
+
+    fn root(&self) -> PathBuf {
+        self.dir.join("root")
+    }
+
+    fn copy_of(&self, path: &Path) -> PathBuf {
+        files::join(&self.root(), path.strip_prefix("/").unwrap_or(path))
+    }
+
+    /// Where the unit still reaches the real folder that its copy of this index covers.
+    fn uncovered(&self, index: usize) -> PathBuf {
+        self.dir.join(format!("real-{index}"))
+    }
+
+    fn ledger_file(&self) -> PathBuf {
+        self.dir.join("ledger")
+    }
+
+    fn ledger(&self) -> Option<Ledger> {
+        serde_json::from_slice(&fs::read(self.ledger_file()).ok()?).ok()
+    }
+}
+
+impl Ledger {
+    fn covers(&self, path: &Path) -> bool {
+        self.copied.iter().any(|copied| path.starts_with(copied))
+    }
+}
+
+fn key_of(path: &Path) -> String {
+    text::sha256(path.as_os_str().as_encoded_bytes())[..24].to_owned()
+}
