@@ -1,17 +1,17 @@
 //! Runs steps and probes as tasks, so that none holds up the driver or another.
 
-use std::collections::BTreeSet;
 use std::sync::{Arc, Mutex};
 
 use tokio::task::{AbortHandle, JoinError, JoinSet};
 
 use super::archive::Archive;
 use super::front::{AgentLauncher, FrontClient};
+use super::health;
+use super::ports::Allocator;
 use super::site::Site;
 use super::steps::{self, StepContext, Version};
 use super::transaction::Transaction;
-use super::{health, ports};
-use crate::model::{HIGH_PORTS, Map};
+use crate::model::Map;
 use crate::operator::Identity;
 use crate::plan::progress::{ServiceProgress, Trial};
 use crate::plan::step::{Probe, Step};
@@ -37,8 +37,7 @@ pub(super) struct Executor {
     probes: Map<Map<AbortHandle>>,
     /// Why each unit's probe last failed.
     complaints: Arc<Mutex<Map<String>>>,
-    /// The ports that were chosen for replicas, once one is needed.
-    given_ports: Option<BTreeSet<u16>>,
+    ports: Allocator,
     created: Timestamp,
 }
 
@@ -51,7 +50,7 @@ impl Executor {
             tasks: JoinSet::new(),
             probes: Map::new(),
             complaints: Arc::default(),
-            given_ports: None,
+            ports: Allocator::default(),
             created: Timestamp::now(),
         }
     }
@@ -66,9 +65,8 @@ impl Executor {
             Step::Start(start) => start.existing.as_ref(),
             _ => None,
         };
-        if let (Step::Stop(seen), Some(given)) = (&step, &mut self.given_ports) {
-            // Its successor may need its port of a narrow range.
-            given.retain(|port| HIGH_PORTS.contains(port) || !seen.held_ports().any(|held| held == *port));
+        if let Step::Stop(seen) = &step {
+            self.ports.release(seen);
         }
         let owner = match unit.and_then(|seen| world.owner(seen)) {
             // Damaged secrets must not keep a unit from being stopped.
@@ -106,13 +104,7 @@ impl Executor {
         let Step::Start(start) = step else { return Ok(()) };
         let Some(entry) = world.entry(&start.identity.service) else { return Ok(()) };
         let placement = &self.site.target(entry.target())?.placement;
-        let ranges = ports::ranges_of(entry, placement);
-        if ranges.is_empty() || start.existing.is_some() {
-            return Ok(());
-        }
-        let in_use = || world.snapshot.units().flat_map(ports::reserved_by).collect();
-        let chosen = ports::choose(&mut start.identity, &ranges, self.given_ports.get_or_insert_with(in_use));
-        chosen.map_err(|error| error.context(&entry.name))
+        self.ports.choose(start, entry, placement, &world.snapshot).map_err(|error| error.context(&entry.name))
     }
 
     /// Has a step end with `error`, without running it.
@@ -178,7 +170,7 @@ impl Executor {
     pub async fn settle(&mut self) {
         self.archive.finish().await;
         self.archive = Arc::new(Archive::new(&self.site));
-        self.given_ports = None;
+        self.ports = Allocator::default();
     }
 
     /// Cuts all tasks short, and returns once none can have a further effect.

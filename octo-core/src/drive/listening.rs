@@ -89,8 +89,7 @@ pub(super) async fn await_port(runner: &Runner, process: &Process<'_>, tell: &(d
     // A service that has listened for a port is expected to do so again, however long that takes.
     let note = runner.site.dir.join("listening").join(&entry.name);
     let noted = std::fs::read_to_string(&note).ok().and_then(|port| port.parse::<u16>().ok());
-    let is_fronted = !process.target.placement.front_ports(&entry.service).is_empty();
-    let mut is_expected = is_fronted || process.ports().any(|(target, _)| Some(target) == noted);
+    let mut is_expected = process.ports().any(|(target, _)| Some(target) == noted);
     let mut deadline = Some(Instant::now() + PATIENCE);
     let mut pauses = Backoff::new(Duration::from_millis(5), Duration::from_millis(200));
     loop {

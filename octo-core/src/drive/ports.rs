@@ -6,10 +6,11 @@ use std::net::{TcpListener, UdpSocket};
 use std::ops::RangeInclusive;
 
 use crate::model::HIGH_PORTS;
+use crate::operator::Placement;
 use crate::operator::target::{Target, find_target};
-use crate::operator::{Identity, Placement};
 use crate::plan::preview::Preview;
 use crate::plan::snapshot::{Seen, Snapshot};
+use crate::plan::step::Start;
 use crate::plan::world::World;
 use crate::revision::entry::Entry;
 use crate::state::front::Routing;
@@ -94,7 +95,7 @@ fn too_few(range: &RangeInclusive<u16>) -> Error {
 }
 
 /// For each container port whose own is chosen when a replica starts: the ports to choose from.
-pub(super) fn ranges_of(entry: &Entry, placement: &Placement) -> BTreeMap<u16, RangeInclusive<u16>> {
+fn ranges_of(entry: &Entry, placement: &Placement) -> BTreeMap<u16, RangeInclusive<u16>> {
     if !placement.layout.is_host() {
         return BTreeMap::new();
     }
@@ -103,25 +104,45 @@ pub(super) fn ranges_of(entry: &Entry, placement: &Placement) -> BTreeMap<u16, R
     fronted.chain(targets.filter_map(|port| Some((port, placement.picked_from(&entry.service, port)?)))).collect()
 }
 
-/// The ports that no new replica gets. A unit that has ended keeps its own where there are plenty.
-pub(super) fn reserved_by(seen: &Seen) -> impl Iterator<Item = u16> {
-    let ports = seen.unit.identity.listen.values().copied();
-    ports.filter(|port| HIGH_PORTS.contains(port) || !seen.unit.has_ended())
+/// Chooses ports for replicas. A process binds its own only some time later, so a free port may be spoken for.
+#[derive(Default)]
+pub(super) struct Allocator {
+    /// What it has given out, and the high ports of all units, which keep theirs while they are stopped.
+    given: Option<BTreeSet<u16>>,
 }
 
-/// Gives a new replica a free port out of each of `ranges`. `given` are those that other replicas have.
-pub(super) fn choose(
-    identity: &mut Identity,
-    ranges: &BTreeMap<u16, RangeInclusive<u16>>,
-    given: &mut BTreeSet<u16>,
-) -> Result<()> {
-    for (target, range) in ranges {
-        // Beginning anywhere keeps two stacks from choosing the same. The user's own range is filled from its start.
-        let skipped =
-            if *range == HIGH_PORTS { getrandom::u32().unwrap_or_default() as usize % range.len() } else { 0 };
-        let mut candidates = range.clone().cycle().skip(skipped).take(range.len());
-        let free = candidates.find(|port| is_free(*port) && given.insert(*port));
-        identity.listen.insert(*target, free.ok_or_else(|| too_few(range))?);
+impl Allocator {
+    /// Gives the replica that `start` is about a free port wherever one is chosen for it.
+    pub fn choose(&mut self, start: &mut Start, entry: &Entry, placement: &Placement, all: &Snapshot) -> Result<()> {
+        for (target, range) in ranges_of(entry, placement) {
+            let is_usable = |port: &u16| placement.picked_from(&entry.service, target).is_none() || is_free(*port);
+            let keeps_it = |existing: &Seen| {
+                !existing.unit.has_ended() || start.identity.listen.get(&target).is_some_and(is_usable)
+            };
+            if !start.existing.as_ref().is_some_and(keeps_it) {
+                start.identity.listen.insert(target, self.pick(&range, all)?);
+            }
+        }
+        Ok(())
     }
-    Ok(())
+
+    fn pick(&mut self, range: &RangeInclusive<u16>, all: &Snapshot) -> Result<u16> {
+        let given = self.given.get_or_insert_with(|| {
+            let ports = all.units().flat_map(|seen| seen.unit.identity.listen.values().copied());
+            ports.filter(|port| HIGH_PORTS.contains(port)).collect()
+        });
+        let is_users = *range != HIGH_PORTS;
+        // Beginning anywhere keeps two stacks from choosing the same. The user's own range is filled from its start.
+        let skipped = if is_users { 0 } else { getrandom::u32().unwrap_or_default() as usize % range.len() };
+        let is_held = |port: u16| is_users && all.units().flat_map(Seen::held_ports).any(|held| held == port);
+        let mut candidates = range.clone().cycle().skip(skipped).take(range.len());
+        candidates.find(|port| is_free(*port) && !is_held(*port) && given.insert(*port)).ok_or_else(|| too_few(range))
+    }
+
+    /// The unit is being stopped, and its successor may need its ports.
+    pub fn release(&mut self, seen: &Seen) {
+        for port in seen.held_ports().filter(|port| !HIGH_PORTS.contains(port)) {
+            self.given.iter_mut().for_each(|given| _ = given.remove(&port));
+        }
+    }
 }

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use super::{ApplyOptions, Deployment, agent, open, origin, volume_names};
+use super::{ApplyOptions, Deployment, agent, open, origin, pin, volume_names};
 use crate::drive::driver::Driver;
 use crate::drive::preflight;
 use crate::model::Map;
@@ -192,6 +192,13 @@ pub(super) async fn carry_out(
 ) -> Result<Applied> {
     let site = deployment.site();
     open::remember_attempt(deployment)?;
+    if let Some(caller) = &deployment.0.caller {
+        driver
+            .world
+            .revisions
+            .values()
+            .try_for_each(|revision| pin::code::note_move(site, revision, &caller.origin.dir))?;
+    }
     // First, since a stray may well be what holds a port.
     site.refuse_strays(&driver.world.snapshot.lost).await?;
     let (preview, warnings) = rehearse(driver, outsiders).await?;

@@ -12,4 +12,5 @@ mod docker;
 mod everywhere;
 mod kubernetes;
 mod plugin;
+mod revisions;
 mod safety;

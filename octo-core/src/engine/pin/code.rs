@@ -11,7 +11,7 @@ use crate::model::{Map, Mount, Service};
 use crate::revision::code::{PinnedCode, PinnedProgram};
 use crate::revision::entry::Entry;
 use crate::revision::hash::digest;
-use crate::revision::order;
+use crate::revision::{Revision, order};
 use crate::{Result, deferred, files};
 
 /// A bound file or folder that is larger is data.
@@ -34,7 +34,6 @@ pub(super) async fn pin(pinning: &Pinning<'_>, entries: &mut [Entry]) -> Result<
         reader.adopt(entry).await?;
     }
     if pinning.depth == Depth::Ensure {
-        reader.note_move()?;
         reader.scans.keep(site, entries).await?;
     }
     Ok(())
@@ -47,6 +46,14 @@ pub(super) fn carry_unhashed(entry: &mut Entry, before: Option<&Entry>) {
         code.environment.clone_from(&earlier.environment);
         code.writable.clone_from(&earlier.writable);
     }
+}
+
+/// Lets `revision` and earlier ones find the stack's folder, if that has been moved to `dir`.
+pub(in crate::engine) fn note_move(site: &Site, revision: &Revision, dir: &Path) -> Result<()> {
+    let here = Folder::at(dir);
+    let mut folders = revision.entries.values().filter_map(|entry| entry.code.as_ref()?.folder.as_ref());
+    let moved = folders.find(|folder| folder.id == here.id && folder.path != here.path);
+    moved.map_or(Ok(()), |folder| site.code_store().note_move(folder, &here.path))
 }
 
 /// Reads each path once, however many services have it.
@@ -247,15 +254,5 @@ impl Reader<'_> {
         };
         code.adopted = is_unchanged.then(|| code.version());
         Ok(())
-    }
-
-    /// Lets earlier revisions find the folder, if it has been moved here.
-    fn note_move(&self) -> Result<()> {
-        let earlier = self.pinning.previous.into_iter().flat_map(|previous| previous.entries.values());
-        let mut folders = earlier.filter_map(|entry| entry.code.as_ref()?.folder.as_ref());
-        match folders.find(|folder| folder.id == self.folder.id && folder.path != self.folder.path) {
-            Some(folder) => self.scans.store.note_move(folder, &self.folder.path),
-            None => Ok(()),
-        }
     }
 }

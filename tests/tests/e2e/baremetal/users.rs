@@ -15,7 +15,7 @@ pub fn service_user() -> User {
     if geteuid().is_root() { nobody() } else { User::from_uid(geteuid()).unwrap().unwrap() }
 }
 
-fn as_ordinary(mut command: Command) -> Command {
+pub fn as_ordinary(mut command: Command) -> Command {
     if geteuid().is_root() {
         command.uid(nobody().uid.as_raw()).gid(nobody().gid.as_raw());
     }

@@ -90,7 +90,7 @@ fn a_day_with_a_stack() {
 
 #[test]
 fn exit_statuses_tell_usage_from_failure() {
-    let sandbox = sandbox("services: {app: {command: [./serve, app], mem_limit: 1g}}");
+    let sandbox = sandbox("services: {app: {command: [./serve, app], shm_size: 1g}}");
     for line in ["strat", "start --timeout soon", "scale app", "exec app", "logs --since never", "-c none.yaml start"] {
         assert_eq!(sandbox.run(line).exits(2).stdout, "", "{line}");
     }
@@ -106,7 +106,7 @@ fn exit_statuses_tell_usage_from_failure() {
     sandbox.run("config").ok().stdout_has("services:");
     sandbox.run("start ap").exits(2).stderr_has("did you mean `app`?");
     sandbox.run_bare("--operator nomad start").exits(2).stderr_has("baremetal");
-    sandbox.run("--quiet config validate").ok().stderr_has("warning").stderr_has("mem_limit");
+    sandbox.run("--quiet config validate").ok().stderr_has("warning").stderr_has("shm_size");
     sandbox.run("exec app true").exits(1).stderr_has("octoctl start");
 
     sandbox.stack(

@@ -34,7 +34,9 @@ fn the_table_of_keys_is_what_the_operators_say() {
         let verdicts = OPERATORS.map(|operator| {
             sandbox.run_bare(&format!("{operator} config show")).ok();
             let said = sandbox.run_bare(&format!("{operator} config validate"));
-            match (said.code, said.stderr.contains("warning")) {
+            // These depend on who runs the test, and where.
+            let is_about_host = ["can make no cgroup", "a user's manager"].iter().any(|it| said.stderr.contains(it));
+            match (said.code, said.stderr.contains("warning") && !is_about_host) {
                 (0, false) => "yes",
                 (0, true) => "warning",
                 _ => said.exits(2).stderr.contains("app").then_some("error").unwrap(),

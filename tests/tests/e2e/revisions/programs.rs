@@ -1,0 +1,159 @@
+//! The program and PATH are part of a service.
+
+use octo_tests::{eventually_eq, free_port, http, run};
+
+use super::Processes;
+
+on_both_supervisors!(
+    a_failed_update_leaves_the_good_program_for_the_next_crash,
+    a_restart_runs_the_same_program_whatever_its_callers_path,
+    a_program_that_a_job_makes_goes_back_with_its_source,
+    a_service_that_reloads_itself_sees_edits,
+    a_program_that_is_deleted_is_brought_back,
+);
+
+fn a_failed_update_leaves_the_good_program_for_the_next_crash(stack: Processes) {
+    stack.stack("services: {api: {command: [./app], restart: always, deploy: {update_config: {order: start-first}}}}");
+    stack.release("app", "v1");
+    stack.run("start").ok();
+    assert_eq!(stack.ran(), "v1");
+    let before = stack.status();
+    stack.script("app", "exit 1");
+    stack.run("plan").ok().says("program");
+    stack.run("start").exits(1).says("rolled back to revision 1");
+    assert!(stack.status().replaced_since(&before).is_empty());
+    stack.crash("api");
+    assert_eq!(stack.ran(), "v1");
+    assert_eq!(stack.read("app"), "#!/bin/sh\nexit 1");
+}
+
+fn a_restart_runs_the_same_program_whatever_its_callers_path(stack: Processes) {
+    stack.stack("services: {direct: {command: [tool]}}");
+    stack.release("venv/tool", "venv");
+    stack.release("system/tool", "system");
+    let with = |folder: &str, line: &str| {
+        let path = format!("{}:{}", stack.path(folder).display(), std::env::var("PATH").unwrap());
+        run(stack.command().env("PATH", path).args(line.split(' '))).ok()
+    };
+    for command in ["[tool]", "[sh, -c, 'exec tool']"] {
+        stack.stack(&format!("services: {{web: {{command: {command}}}}}"));
+        with("venv", "start");
+        assert_eq!(stack.ran(), "venv");
+        for other in ["system", "nowhere"] {
+            with(other, "restart");
+            assert_eq!(stack.ran(), "venv", "{command} from {other}");
+        }
+        // A PATH that differs, and leads to the same programs, replaces nothing.
+        with("venv:/nowhere", "start").says("up to date");
+        with("system", "start");
+        assert_eq!(stack.ran(), "system");
+    }
+}
+
+fn a_program_that_a_job_makes_goes_back_with_its_source(stack: Processes) {
+    stack.stack(
+        "
+        services:
+          build: {command: [install, source, app], octocompose: {job: changed, inputs: [source]}}
+          api: {command: [./app], restart: always, depends_on: {build: {condition: service_completed_successfully}}}
+        ",
+    );
+    for version in ["v1", "v2"] {
+        stack.release("source", version);
+        stack.run("start").ok();
+        assert_eq!(stack.ran(), version);
+        stack.run("start").ok().says("up to date");
+    }
+    stack.script("source", "exit 1");
+    stack.run("start").exits(1).says("rolled back to revision 2");
+    assert_eq!(stack.ran(), "v2");
+    // The job has run for this source, so the bad build is still what lies there.
+    stack.release("source", "v2");
+    stack.run("start").ok().says("up to date");
+    stack.edit("octo.yaml", "restart: always", "restart: always, environment: {A: b}");
+    stack.run("start").ok();
+    assert_eq!(stack.ran(), "v2");
+    stack.run("rollback 1").ok();
+    assert_eq!(stack.ran(), "v1");
+    stack.crash("api");
+    assert_eq!(stack.ran(), "v1");
+}
+
+fn a_service_that_reloads_itself_sees_edits(stack: Processes) {
+    let script = "while :; do cat site/page >draft; mv draft served; sleep 0.05; done";
+    stack.stack(&format!("services: {{web: {{command: [sh, -c, '{script}'], octocompose: {{inputs: [site]}}}}}}"));
+    stack.write("site/page", "one");
+    stack.run("start").ok();
+    for page in ["two", "three"] {
+        stack.write("site/page", page);
+        eventually_eq("the edit is served", page, || stack.read("served"));
+    }
+}
+
+fn a_program_that_is_deleted_is_brought_back(stack: Processes) {
+    stack.stack("services: {api: {command: [bin/app], restart: always}}");
+    stack.release("bin/app", "v1");
+    stack.run("start").ok();
+    stack.ran();
+    std::fs::remove_dir_all(stack.path("bin")).unwrap();
+    stack.crash("api");
+    assert_eq!(stack.ran(), "v1");
+    stack.run("restart").ok();
+    assert_eq!(stack.ran(), "v1");
+    assert!(!stack.path("bin").exists());
+}
+
+#[test]
+fn a_rollback_without_a_whole_copy_is_refused_before_anything_stops() {
+    let stack = Processes::builtin();
+    stack.stack("services: {api: {command: [./app]}}");
+    for version in ["v1", "v2"] {
+        stack.release("app", version);
+        stack.run("start").ok();
+    }
+    let damage = "for file in $(grep -rl 'echo v1' \"$OCTO_STATE_DIR\"); do echo >>$file; done";
+    run(stack.program("sh").args(["-c", damage])).ok();
+    let before = stack.status();
+    stack.run("rollback").exits(1).says("no whole copy");
+    assert_eq!(stack.status().json, before.json);
+}
+
+#[test]
+fn a_hundred_programs_take_the_room_of_the_kept_history() {
+    const SIZE: u64 = 200_000;
+    let stack = Processes::builtin();
+    stack.write(
+        "octo.yaml",
+        "octoctl: {engine: {history: 3}}\nservices: {job: {command: [./app], octocompose: {job: changed}}}",
+    );
+    for version in 0..100 {
+        stack
+            .script("app", &format!("exit {}\n# {version} {}", u8::from(version % 10 == 9), "x".repeat(SIZE as usize)));
+        stack.run("start").exits(i32::from(version % 10 == 9));
+    }
+    let used = run(stack.program("du").arg("-sb").arg(stack.state_dir())).ok().stdout;
+    let used: u64 = used.split_whitespace().next().unwrap().parse().unwrap();
+    assert!((3 * SIZE..6 * SIZE).contains(&used), "{used} bytes");
+}
+
+#[test]
+fn the_guestbook_really_rolls_back() {
+    let mut stack = Processes::builtin();
+    let port = free_port();
+    stack.copy_from("examples/guestbook");
+    stack.sandbox.set_env("WEB_PORT", port.to_string());
+    stack.sandbox.set_env("STORE_PORT", free_port().to_string());
+    let rustup = std::env::var("RUSTUP_HOME").unwrap_or_else(|_| std::env::var("HOME").unwrap() + "/.rustup");
+    stack.sandbox.set_env("RUSTUP_HOME", rustup);
+    let is_edited = || http::await_body(&format!("127.0.0.1:{port}"), "/", "Guestbook").contains("<h2>");
+    stack.run("start").ok();
+    stack.edit("guestbook.rs", "h1>", "h2>");
+    stack.run("start").ok();
+    assert!(is_edited());
+    stack.run("rollback").ok();
+    assert!(!is_edited());
+    stack.crash("web");
+    assert!(!is_edited());
+    stack.run("start").ok();
+    assert!(is_edited());
+}
