@@ -7,6 +7,7 @@ use std::time::Duration;
 use base64::Engine as _;
 use base64::engine::general_purpose::STANDARD_NO_PAD;
 use bollard::auth::DockerCredentials;
+use octo_core::event::Reporter;
 use octo_core::model::Map;
 use octo_core::{Environment, Error, Result};
 use serde::Deserialize;
@@ -67,9 +68,18 @@ impl CliConfig {
         let chosen = environment.non_empty("DOCKER_CONFIG").map(PathBuf::from);
         let dir = chosen.or_else(|| under("HOME", ".docker")).unwrap_or_else(|| "/nonexistent".into());
         let mut file = File::read(&dir.join("config.json"))?;
-        let own = environment.non_empty("REGISTRY_AUTH_FILE").map(PathBuf::from);
-        if let Some(path) = own.or_else(|| under("XDG_RUNTIME_DIR", "containers/auth.json")).filter(|_| podman) {
-            file.auths.get_or_insert_default().extend(File::read(&path)?.auths.unwrap_or_default());
+        if podman {
+            let lasting = under("XDG_CONFIG_HOME", "containers/auth.json");
+            let lasting = lasting.or_else(|| under("HOME", ".config/containers/auth.json"));
+            let own = environment.non_empty("REGISTRY_AUTH_FILE").map(PathBuf::from);
+            let own = own.or_else(|| under("XDG_RUNTIME_DIR", "containers/auth.json"));
+            let own = own.unwrap_or_else(|| format!("/run/containers/{}/auth.json", nix::unistd::getuid()).into());
+            // Each wins over those before it.
+            for path in lasting.into_iter().chain([own]) {
+                let more = File::read(&path)?;
+                file.auths.get_or_insert_default().extend(more.auths.unwrap_or_default());
+                file.cred_helpers.get_or_insert_default().extend(more.cred_helpers.unwrap_or_default());
+            }
         }
         Ok(Self { environment: environment.clone(), podman, dir, file })
     }
@@ -104,6 +114,14 @@ impl CliConfig {
         };
         let login = login.or_else(|| entry(&self.file.auths, registry)?.decode());
         Ok(login.map(|login| DockerCredentials { serveraddress: Some(server.to_owned()), ..login }))
+    }
+
+    /// As `login`. A broken helper must not stand in the way of a public image, so it is only a warning.
+    pub async fn login_if_possible(&self, registry: &str, reporter: &Reporter) -> Option<DockerCredentials> {
+        self.login(registry).await.unwrap_or_else(|error| {
+            reporter.warn(error);
+            None
+        })
     }
 
     async fn ask(&self, helper: &str, server: &str) -> Result<Option<DockerCredentials>> {
@@ -173,7 +191,7 @@ fn entry<'a, T>(entries: &'a Option<Map<T>>, registry: &str) -> Option<&'a T> {
 }
 
 /// The registry that a key of the file stands for. Old keys are URLs.
-fn registry_of(key: &str) -> &str {
+pub(crate) fn registry_of(key: &str) -> &str {
     match key.split_once("://").map_or(key, |(_, rest)| rest.split('/').next().unwrap_or(rest)) {
         "index.docker.io" | "registry-1.docker.io" => HUB,
         host => host,
@@ -200,6 +218,22 @@ mod tests {
         for other in ["r.test", "r.test:5001", "empty.test"] {
             assert_eq!(config.login(other).await.unwrap(), None);
         }
+    }
+
+    #[tokio::test]
+    async fn podmans_lasting_logins_yield_to_those_of_the_session() {
+        let dir = tempfile::tempdir().unwrap();
+        let lasting = r#"{"auths": {"a.test": {"username": "lasting"}, "b.test": {"username": "lasting"}}}"#;
+        for (folder, text) in [(".config", lasting), ("run", r#"{"auths": {"a.test": {"username": "session"}}}"#)] {
+            octo_core::files::replace(&dir.path().join(folder).join("containers/auth.json"), text.as_bytes(), false)
+                .unwrap();
+        }
+        let home = dir.path().to_str().unwrap();
+        let environment = [("HOME", home), ("XDG_RUNTIME_DIR", &format!("{home}/run"))].into_iter().collect();
+        let config = CliConfig::load(&environment, true).unwrap();
+        assert_eq!(config.login("a.test").await.unwrap().unwrap().username.unwrap(), "session");
+        assert_eq!(config.login("b.test").await.unwrap().unwrap().username.unwrap(), "lasting");
+        assert_eq!(CliConfig::load(&environment, false).unwrap().login("b.test").await.unwrap(), None);
     }
 
     #[test]

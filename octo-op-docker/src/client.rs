@@ -3,13 +3,13 @@
 use std::collections::HashMap;
 use std::error::Error as _;
 use std::fmt;
-use std::sync::OnceLock;
+use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
 use bollard::errors::Error as ApiError;
 use bollard::{API_DEFAULT_VERSION, BollardRequest, Docker};
 use futures::TryStreamExt;
-use octo_core::{Environment, Error, Result};
+use octo_core::{Environment, Error, Result, Timestamp};
 use tokio::sync::OnceCell;
 
 use crate::endpoint::Endpoint;
@@ -43,14 +43,17 @@ impl fmt::Display for Version {
 
 pub(crate) struct Client {
     pub endpoint: Endpoint,
-    environment: Environment,
+    /// Used only if the endpoint is ssh.
+    pub tunnels: Arc<Tunnels>,
     api: OnceLock<Docker>,
     version: OnceCell<Version>,
+    info: OnceCell<(serde_json::Value, Timestamp)>,
 }
 
 impl Client {
     pub fn new(endpoint: Endpoint, environment: Environment) -> Self {
-        Self { endpoint, environment, api: OnceLock::new(), version: OnceCell::new() }
+        let tunnels = Tunnels::new(endpoint.ssh_arguments(), environment);
+        Self { endpoint, tunnels, api: OnceLock::new(), version: OnceCell::new(), info: OnceCell::new() }
     }
 
     pub fn api(&self) -> Result<&Docker> {
@@ -66,7 +69,7 @@ impl Client {
                 Docker::connect_with_ssl(&url, &key, &cert, &ca, PATIENCE, version)
             }
             Endpoint::Ssh { .. } => {
-                let tunnels = Tunnels::new(url, self.environment.clone());
+                let tunnels = Arc::clone(&self.tunnels);
                 let send = move |request| {
                     let tunnels = tunnels.clone();
                     async move { Ok(tunnels.send(request).await?) }
@@ -117,6 +120,15 @@ impl Client {
         self.version.get_or_try_init(ask).await.copied()
     }
 
+    /// What `docker info` shows, and when the answer came.
+    pub async fn info(&self) -> Result<&(serde_json::Value, Timestamp)> {
+        let ask = async || {
+            let info = self.get("/info".into(), "ask about the engine").await?;
+            Ok((info.unwrap_or_default(), Timestamp::now()))
+        };
+        self.info.get_or_try_init(ask).await
+    }
+
     /// Explains a failure to do `what`, such as "start shop-web-1".
     pub fn fault<W: fmt::Display>(&self, what: W) -> impl Fn(ApiError) -> Error + use<W> {
         let endpoint = self.endpoint.clone();
@@ -155,7 +167,7 @@ pub(crate) fn encoded(text: &str) -> String {
     url::form_urlencoded::byte_serialize(text.as_bytes()).collect()
 }
 
-fn unreachable(endpoint: &Endpoint, why: &str) -> Error {
+pub(crate) fn unreachable(endpoint: &Endpoint, why: &str) -> Error {
     let hint = match endpoint {
         Endpoint::Unix(_) if why.contains("ermission denied") => {
             "add your user to the group that owns the socket and log in again, or use a rootless engine"

@@ -81,6 +81,16 @@ fn translate_state(state: Option<&mut Value>) {
     }
 }
 
+/// The same for a container's health. Podman has one for a stopped container, and one for a check that begins anew.
+fn translate_health(health: Option<&mut Value>) {
+    let Some(health) = health else { return };
+    match health.as_str() {
+        Some("" | "none" | "starting" | "healthy" | "unhealthy") | None => {}
+        Some("reset") => *health = json!("starting"),
+        Some(_) => *health = json!("none"),
+    }
+}
+
 impl Project {
     /// The filter for things whose `label` names this project.
     pub fn labelled(&self, label: &str) -> (&'static str, String) {
@@ -91,7 +101,10 @@ impl Project {
     pub async fn list(&self, wanted: Vec<(&str, String)>) -> Result<Vec<ContainerSummary>> {
         let path = format!("/containers/json?all=1&filters={}", encoded(&json!(filters(wanted)).to_string()));
         let mut listed = self.client.get(path, "list containers").await?.unwrap_or_default();
-        listed.as_array_mut().into_iter().flatten().for_each(|summary| translate_state(summary.get_mut("State")));
+        for summary in listed.as_array_mut().into_iter().flatten() {
+            translate_state(summary.get_mut("State"));
+            translate_health(summary.pointer_mut("/Health/Status"));
+        }
         self.typed(listed, "list containers")
     }
 
@@ -109,6 +122,7 @@ impl Project {
         let (path, what) = (format!("/containers/{}/json", encoded(id)), format!("inspect the container {id}"));
         let Some(mut seen) = self.client.get(path, &what).await? else { return Ok(None) };
         translate_state(seen.pointer_mut("/State/Status"));
+        translate_health(seen.pointer_mut("/State/Health/Status"));
         self.typed(seen, &what).map(Some)
     }
 

@@ -19,10 +19,12 @@ pub(crate) enum Endpoint {
         port: u16,
         certificates: Option<PathBuf>,
     },
-    /// `authority` is `[USER@]HOST[:PORT]`.
+    /// `authority` is `[USER@]HOST[:PORT]`, and `socket` is the engine's at the other end, unless it is empty.
     Ssh {
         host: String,
         authority: String,
+        socket: String,
+        podman: bool,
     },
 }
 
@@ -35,7 +37,7 @@ impl Endpoint {
         if let Some(host) = host.or(variable(if config.podman { "CONTAINER_HOST" } else { "DOCKER_HOST" })) {
             let tls = variable("DOCKER_TLS_VERIFY").or(variable("DOCKER_TLS")).is_some() || host.starts_with("https:");
             let certificates = variable("DOCKER_CERT_PATH").map_or_else(|| config.dir.clone(), PathBuf::from);
-            return Self::parse(host, tls.then_some(certificates));
+            return Self::parse(host, tls.then_some(certificates), config.podman);
         }
         if config.podman {
             let own = runtime("podman/podman.sock").filter(|_| !nix::unistd::geteuid().is_root());
@@ -56,14 +58,14 @@ impl Endpoint {
             Error::config(format!("there is no Docker context `{name}` in {}", dir.display()))
                 .with_hint("choose another with `docker context use`, or set `octoctl.host`")
         })?;
-        Self::parse(host, Some(dir.join("contexts/tls").join(&id).join("docker")).filter(|dir| dir.is_dir()))
+        Self::parse(host, Some(dir.join("contexts/tls").join(&id).join("docker")).filter(|dir| dir.is_dir()), false)
     }
 
-    fn parse(address: &str, certificates: Option<PathBuf>) -> Result<Self> {
+    fn parse(address: &str, certificates: Option<PathBuf>, podman: bool) -> Result<Self> {
         let bad = || {
             Error::config("the engine's address, from `octoctl.host` or DOCKER_HOST, is not valid")
                 .about_key("host")
-                .with_hint("write it as unix:///PATH, tcp://HOST:PORT or ssh://USER@HOST, with no password")
+                .with_hint("write it as unix:///PATH, tcp://HOST:PORT or ssh://USER@HOST[/SOCKET], with no password")
         };
         let (scheme, rest) = address.split_once("://").unwrap_or(("tcp", address));
         if scheme == "unix" {
@@ -72,7 +74,13 @@ impl Endpoint {
         // With a scheme that the parser doesn't know, it keeps port 80 or 443.
         let url = Url::parse(&format!("tcp://{rest}")).map_err(|_| bad())?;
         let host = url.host_str().ok_or_else(bad)?.to_owned();
-        if host.starts_with('-') || rest.starts_with('-') || url.password().is_some() || url.path().len() > 1 {
+        if host.starts_with('-') || rest.starts_with('-') || url.password().is_some() {
+            return Err(bad());
+        }
+        // The shell at the other end reads it.
+        let socket = url.path().trim_end_matches('/').to_owned();
+        let is_plain = socket.chars().all(|c| c.is_ascii_alphanumeric() || "/._-".contains(c));
+        if !(socket.is_empty() || scheme == "ssh" && is_plain) {
             return Err(bad());
         }
         match scheme {
@@ -80,7 +88,7 @@ impl Endpoint {
                 let port = url.port().unwrap_or(if certificates.is_some() { 2376 } else { 2375 });
                 Ok(Self::Tcp { host, port, certificates })
             }
-            "ssh" => Ok(Self::Ssh { host, authority: url.authority().to_owned() }),
+            "ssh" => Ok(Self::Ssh { host, authority: url.authority().to_owned(), socket, podman }),
             _ => Err(bad()),
         }
     }
@@ -89,8 +97,18 @@ impl Endpoint {
         match self {
             Self::Unix(path) => format!("unix://{}", path.display()),
             Self::Tcp { host, port, .. } => format!("tcp://{host}:{port}"),
-            Self::Ssh { authority, .. } => format!("ssh://{authority}"),
+            Self::Ssh { authority, socket, .. } => format!("ssh://{authority}{socket}"),
         }
+    }
+
+    /// What `ssh` is given to reach the engine: the destination, and a command that connects to it there.
+    pub fn ssh_arguments(&self) -> Vec<String> {
+        let Self::Ssh { authority, socket, podman, .. } = self else { return vec![] };
+        let (program, flag) = if *podman { ("podman", "--url") } else { ("docker", "--host") };
+        let mut arguments = vec![format!("ssh://{authority}"), program.to_owned()];
+        arguments.extend((!socket.is_empty()).then(|| format!("{flag}=unix://{socket}")));
+        arguments.extend(["system", "dial-stdio"].map(str::to_owned));
+        arguments
     }
 
     /// The socket of an engine on this host.
@@ -139,6 +157,19 @@ mod tests {
         assert!(find(None, &[("DOCKER_CONTEXT", "gone")]).unwrap_err().message().contains("`gone`"));
         for bad in ["ftp://h", "tcp://", "ssh://-oProxyCommand=x", "ssh://me:pw@h", "tcp://h:99999", "unix://"] {
             assert!(find(Some(bad), &[]).is_err(), "{bad}");
+        }
+    }
+
+    #[test]
+    fn an_ssh_address_may_name_the_socket() {
+        let dial = |address, podman| Endpoint::parse(address, None, podman).map(|it| it.ssh_arguments().join(" "));
+        assert_eq!(dial("ssh://me@far/", false).unwrap(), "ssh://me@far docker system dial-stdio");
+        assert_eq!(
+            dial("ssh://core@far:22/run/podman/podman.sock", true).unwrap(),
+            "ssh://core@far:22 podman --url=unix:///run/podman/podman.sock system dial-stdio"
+        );
+        for bad in ["ssh://far/a;b", "ssh://far/a b", "tcp://far/socket"] {
+            assert!(dial(bad, false).is_err(), "{bad}");
         }
     }
 }

@@ -14,7 +14,8 @@ use octo_core::operator::{Identity, UnitFile, UnitSpec};
 use octo_core::{Error, Result, Timestamp, text};
 use serde_json::json;
 
-use crate::client::{PATIENCE, found};
+use crate::client::{PATIENCE, Version, found};
+use crate::image::platform_to_run;
 use crate::labels;
 use crate::project::Project;
 use crate::translate::{Image, Surroundings};
@@ -23,12 +24,15 @@ use crate::translate::{Image, Surroundings};
 const STAGE: &str = "/.octocompose";
 /// What the engine mounts in every container.
 const ALWAYS_MOUNTED: [&str; 4] = ["/dev", "/etc/hosts", "/etc/hostname", "/etc/resolv.conf"];
+/// Podman's stock `mounts.conf` on Fedora and RHEL mounts the host's subscriptions here.
+const PODMAN_SECRETS: &str = "/run/secrets";
 
-fn needs_staging(file: &UnitFile, unit: &UnitSpec, image: &Image) -> bool {
+fn needs_staging(file: &UnitFile, unit: &UnitSpec, image: &Image, version: Version) -> bool {
     let service = &unit.service;
     let tmpfs = service.tmpfs.iter().filter_map(|entry| entry.split(':').next());
     let mounts = service.volumes.iter().map(|mount| mount.target.as_str()).chain(tmpfs).chain(ALWAYS_MOUNTED);
-    let mut mounts = mounts.chain(image.volumes.iter().map(String::as_str));
+    let mut mounts =
+        mounts.chain(image.volumes.iter().map(String::as_str)).chain(version.podman.then_some(PODMAN_SECRETS));
     // In most images the one is a link to the other.
     let real = |path: &Path| path.strip_prefix("/var/run").map_or(path.to_owned(), |rest| Path::new("/run").join(rest));
     service.read_only
@@ -43,7 +47,7 @@ impl Project {
 
     /// Fills the unit's volume of files, if it needs one. Gives each file's path on the engine's host and in the unit.
     pub async fn stage_files(&self, unit: &UnitSpec, around: &Surroundings) -> Result<Vec<(String, PathBuf)>> {
-        let staged = unit.files.iter().filter(|file| needs_staging(file, unit, &around.image));
+        let staged = unit.files.iter().filter(|file| needs_staging(file, unit, &around.image, around.version));
         let files: Vec<_> = staged.enumerate().map(|(index, file)| (PathBuf::from(index.to_string()), file)).collect();
         if files.is_empty() {
             return Ok(vec![]);
@@ -73,9 +77,7 @@ impl Project {
             "HostConfig": {"Binds": [format!("{source}:{STAGE}")], "NetworkMode": "none"},
         });
         let deadline = Instant::now() + Duration::from_secs(PATIENCE);
-        while self.create_named(&name, unit.service.platform.as_deref(), &body).await?.is_none()
-            && Instant::now() < deadline
-        {
+        while self.create_named(&name, platform_to_run(unit), &body).await?.is_none() && Instant::now() < deadline {
             self.delete(&name, true).await?;
             tokio::time::sleep(Duration::from_millis(50)).await;
         }
@@ -89,7 +91,8 @@ impl Project {
             return Ok(());
         }
         let image = self.image_to_run(unit).await?;
-        let direct = unit.files.iter().filter(|file| !needs_staging(file, unit, &image));
+        let version = self.client.version().await?;
+        let direct = unit.files.iter().filter(|file| !needs_staging(file, unit, &image, version));
         let files: Vec<_> = direct.map(|file| (file.path.components().skip(1).collect(), file)).collect();
         if files.is_empty() { Ok(()) } else { self.copy(id, "/", &files, unit, &image).await }
     }

@@ -19,10 +19,12 @@ mod names;
 mod networks;
 mod notes;
 mod observe;
+mod ports;
 mod project;
 mod reach;
 mod ssh;
 mod translate;
+mod upgrade;
 mod volumes;
 mod watch;
 

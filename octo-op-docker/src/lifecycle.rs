@@ -13,7 +13,7 @@ use crate::containers::Container;
 use crate::notes::Topic;
 use crate::project::Project;
 use crate::translate::{self, Surroundings};
-use crate::{anonymous, observe};
+use crate::{anonymous, image, observe};
 
 /// How often to look whether the engine has finished a request of a process that was killed.
 const PAUSE: Duration = Duration::from_millis(50);
@@ -68,8 +68,10 @@ impl Project {
                     self.discard(stale).await?;
                 }
                 if let Some(id) = self.create(unit, &name, &around).await? {
-                    let first = translate::endpoints(self, unit, &around).into_iter().take(1).map(|first| first.0);
-                    self.join_networks(&id, unit, &around, &first.collect::<Vec<_>>()).await?;
+                    let endpoints = translate::endpoints(self, unit, &around);
+                    let joined =
+                        translate::at_creation(&endpoints, around.version).iter().map(|(name, _)| name.clone());
+                    self.join_networks(&id, unit, &around, &joined.collect::<Vec<_>>()).await?;
                     self.upload_files(&id, unit).await?;
                     return Ok(id);
                 }
@@ -94,6 +96,14 @@ impl Project {
         around: &Surroundings,
     ) -> Result<bool> {
         let (id, _changing) = (&container.id, self.inspections.changing(&container.id));
+        let joined: Vec<String> = observe::networks(seen).cloned().collect();
+        // Before API 1.54, connecting a container ignores the MAC address that it should have there.
+        let would_lose_address = |(name, endpoint): &(String, Value)| {
+            !joined.contains(name) && endpoint["MacAddress"].is_string() && !around.version.has(54)
+        };
+        if translate::endpoints(self, unit, around).iter().any(would_lose_address) {
+            return self.discard(container).await.map(|()| false);
+        }
         match observe::status(seen) {
             Status::REMOVING => return Ok(false),
             Status::DEAD => return self.delete(id, false).await.map(|()| false),
@@ -106,7 +116,7 @@ impl Project {
             _ => {}
         }
         self.take_name(container, &self.name_of(unit)).await?;
-        self.join_networks(id, unit, around, &observe::networks(seen).cloned().collect::<Vec<_>>()).await?;
+        self.join_networks(id, unit, around, &joined).await?;
         Ok(true)
     }
 
@@ -116,15 +126,24 @@ impl Project {
         around.image = self.image_to_run(unit).await?;
         self.ensure_volumes(unit, &around).await?;
         around.staged = self.stage_files(unit, &around).await?;
-        let body = translate::container(self, unit, &around)?;
+        let mut body = translate::container(self, unit, &around)?;
+        if around.version.podman {
+            self.choose_from_ranges(&mut body, unit.identity.replica).await?;
+        }
         self.vacate(name, |record| record.identity.name == unit.identity.name).await?;
-        self.create_named(name, unit.service.platform.as_deref(), &body).await
+        self.create_named(name, image::platform_to_run(unit), &body).await
     }
 
     pub async fn create_named(&self, name: &str, platform: Option<&str>, body: &Value) -> Result<Option<String>> {
         let options = CreateContainerOptions { name: Some(name.into()), platform: platform.unwrap_or_default().into() };
         match self.client.sending(body)?.create_container(Some(options), ContainerCreateBody::default()).await {
-            Ok(created) => Ok(Some(created.id)),
+            Ok(created) => {
+                // Such as a limit that the kernel can't enforce.
+                for warning in created.warnings {
+                    self.reporter.warn(Error::failed(format!("{name}: {warning}")));
+                }
+                Ok(Some(created.id))
+            }
             Err(error) if status(&error).is_some() && error.to_string().contains("is already in use") => Ok(None),
             Err(error) => Err(self.client.fault(format!("create {name}"))(error)),
         }

@@ -107,7 +107,7 @@ impl Project {
         Ok(!self.list(vec![("network", name.into())]).await?.is_empty())
     }
 
-    /// Connects a container to those of its networks that it has not `joined`. Before API 1.44 it is created in one.
+    /// Connects a container to those of its networks that it has not `joined`.
     pub async fn join_networks(
         &self,
         id: &str,

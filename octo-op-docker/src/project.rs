@@ -1,17 +1,18 @@
 //! The operator: one project on one engine. The work itself is in the other modules.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, BTreeSet, HashMap};
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 
 use async_trait::async_trait;
 use futures::stream::BoxStream;
+use futures::{StreamExt, TryStreamExt};
 use octo_core::Result;
 use octo_core::event::Reporter;
 use octo_core::model::{MountKind, Stack, Volume};
 use octo_core::operator::{
     AnonymousVolume, Capabilities, Command, Context, Destination, Finding, Identity, InstanceRef, Io, KeyLimit, Layout,
-    LogOptions, LogStream, Operator, Prepare, Prepared, Removal, Route, Unit, UnitSpec,
+    LogOptions, LogStream, Operator, Prepare, Prepared, Removal, Retained, Route, Unit, UnitSpec,
 };
 use serde::Deserialize;
 use serde_json::{Value, json};
@@ -25,6 +26,8 @@ use crate::translate::{self, Surroundings};
 use crate::watch::Inspections;
 use crate::{image, kill, locked};
 
+const LOOKUPS_AT_ONCE: usize = 8;
+
 /// The operator's keys of `octoctl`.
 #[derive(Default, Deserialize)]
 #[serde(default, deny_unknown_fields)]
@@ -36,11 +39,15 @@ struct Settings {
 
 pub(crate) struct Project {
     pub name: String,
+    /// The stack's folder.
+    pub dir: PathBuf,
     /// The name of the `default` network, if `octoctl.network` gives one.
     pub default_network: Option<String>,
     pub volume_path: Option<PathBuf>,
     pub client: Client,
-    pub config: CliConfig,
+    pub config: Arc<CliConfig>,
+    /// For what comes up outside `prepare`.
+    pub reporter: Reporter,
     pub notes: Notes,
     pub inspections: Arc<Inspections>,
     pub survivors: kill::Survivors,
@@ -53,10 +60,12 @@ impl Project {
         let config = CliConfig::load(&context.environment, context.operator == "podman")?;
         Ok(Self {
             name: context.project.clone(),
+            dir: context.dir.clone(),
             default_network: settings.network.filter(|name| !name.is_empty()),
             volume_path: settings.volume_path.map(|path| context.dir.join(path).components().collect()),
             client: Client::new(Endpoint::find(settings.host.as_deref(), &config)?, context.environment.clone()),
-            config,
+            config: Arc::new(config),
+            reporter: context.reporter.clone(),
             notes: Notes::new(&context.state_dir),
             inspections: Arc::default(),
             survivors: kill::Survivors::default(),
@@ -89,7 +98,6 @@ impl Operator for Project {
             KeyLimit::everywhere(),
             KeyLimit::ignored(&swarm, "it is for Docker Swarm; remove it"),
             KeyLimit::ignored(&["credential_spec"], "it is for Windows containers; remove it"),
-            image::limits(),
         ]
         .concat();
         capabilities
@@ -151,6 +159,15 @@ impl Operator for Project {
         self.prepare_image(request, reporter).await
     }
 
+    async fn build_bases(&self, stack: &Stack, service: &str) -> Result<Vec<String>> {
+        self.bases_of(stack, service)
+    }
+
+    async fn retain(&self, kept: &[Retained]) -> Result<()> {
+        self.retain_images(kept.iter().filter_map(|it| it.prepared.image_id.as_deref()).collect()).await?;
+        self.trim_build_cache(image::CACHED_BUILDS).await
+    }
+
     async fn begin(&self, units: &[UnitSpec]) -> Result<()> {
         let version = self.client.version().await?;
         let (mut networks, mut volumes) = (BTreeMap::new(), BTreeMap::new());
@@ -159,6 +176,8 @@ impl Operator for Project {
             networks.extend(&unit.networks);
             volumes.extend(&unit.volumes);
         }
+        let admissions: Vec<_> = units.iter().map(|unit| self.admit_images(unit)).collect();
+        futures::stream::iter(admissions).buffer_unordered(LOOKUPS_AT_ONCE).try_collect::<()>().await?;
         for (key, volume) in volumes {
             self.admit_volume(key, volume).await?;
         }
@@ -211,9 +230,15 @@ impl Operator for Project {
         self.remove_anonymous(name).await
     }
 
-    async fn teardown(&self, _volumes: bool) -> Result<()> {
+    async fn teardown(&self, volumes: bool) -> Result<()> {
         self.remove_staged_files().await?;
-        self.remove_networks().await
+        self.remove_networks().await?;
+        // Without its data a stack has little to roll back to, and no later change may come to remove these.
+        if volumes {
+            self.retain_images(BTreeSet::new()).await?;
+            self.trim_build_cache(1).await?;
+        }
+        Ok(())
     }
 
     async fn logs(&self, instance: &InstanceRef, options: &LogOptions) -> Result<LogStream> {
@@ -245,9 +270,7 @@ impl Operator for Project {
                 shared.insert(("volume", name), self.volume_body(key, volume, unit.identity.replica));
             }
             let around = Surroundings::assumed(self, unit);
-            let mut body = translate::container(self, unit, &around)?;
-            body["NetworkingConfig"]["EndpointsConfig"] =
-                translate::endpoints(self, unit, &around).into_iter().collect();
+            let body = translate::container(self, unit, &around)?;
             let files: Vec<_> = unit.files.iter().map(|file| &file.path).collect();
             containers.push(json!({"kind": "container", "name": self.name_of(unit), "create": body, "files": files}));
         }

@@ -39,16 +39,16 @@ type Connection = SendRequest<<BollardRequest as HasBody>::Body>;
 
 /// Connections to one engine, each an `ssh` process, which take one request after another.
 pub(crate) struct Tunnels {
-    destination: String,
+    arguments: Vec<String>,
     environment: Environment,
     open: Mutex<Vec<Connection>>,
     logins: Semaphore,
 }
 
 impl Tunnels {
-    /// `destination` is `ssh://[USER@]HOST[:PORT]`.
-    pub fn new(destination: String, environment: Environment) -> Arc<Self> {
-        Arc::new(Self { destination, environment, open: Mutex::default(), logins: Semaphore::new(LOGINS_AT_ONCE) })
+    /// `arguments` are the destination and the command to run there.
+    pub fn new(arguments: Vec<String>, environment: Environment) -> Arc<Self> {
+        Arc::new(Self { arguments, environment, open: Mutex::default(), logins: Semaphore::new(LOGINS_AT_ONCE) })
     }
 
     pub async fn send(&self, mut request: BollardRequest) -> io::Result<Response<Incoming>> {
@@ -78,7 +78,7 @@ impl Tunnels {
         let ssh = self.environment.find_program("ssh", Path::new("/"));
         let mut command = tokio::process::Command::new(ssh.ok_or_else(|| io::Error::other("ssh is not on PATH"))?);
         command.args(["-T", "-o", "BatchMode=yes", "-o", "ConnectTimeout=30", "-o", "ServerAliveInterval=15", "--"]);
-        command.args([&self.destination, "docker", "system", "dial-stdio"]).env_clear().envs(self.environment.iter());
+        command.args(&self.arguments).env_clear().envs(self.environment.iter());
         // In a group of its own, so that Ctrl-C leaves it for the requests that clean up. It ends with its input.
         command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).process_group(0);
         let mut child = command.kill_on_drop(true).spawn()?;

@@ -35,7 +35,11 @@ impl Git<'_> {
 
     /// Fills the empty folder `dir` with a commit's files.
     pub async fn check_out(&self, commit: &str, dir: &Path) -> Result<()> {
-        self.run(dir, &["init", "--quiet"], 60).await?;
+        // The new repository must use the hash of the one that it fetches from, which the id's length tells. A
+        // variable, unlike the flag, is no error to a git that knows only SHA-1.
+        let mut environment = self.environment.clone();
+        environment.set("GIT_DEFAULT_HASH", if commit.len() == 64 { "sha256" } else { "sha1" });
+        Git { environment: &environment, repo: self.repo }.run(dir, &["init", "--quiet"], 60).await?;
         self.run(dir, &["remote", "add", "--", "origin", self.repo], 60).await?;
         // Some servers give out neither single commits nor shallow history.
         if self.run(dir, &["fetch", "--quiet", "--depth=1", "origin", commit], 1800).await.is_err() {

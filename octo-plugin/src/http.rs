@@ -8,6 +8,8 @@ use octo_core::{Environment, Error, ErrorKind, Result};
 use reqwest::{Certificate, Client, ClientBuilder, NoProxy, Proxy, Response, StatusCode, redirect};
 use url::{Host, Url};
 
+use crate::github;
+
 /// Where Linux distributions keep their certificate authorities.
 const BUNDLES: [&str; 4] = [
     "/etc/ssl/certs/ca-certificates.crt",
@@ -51,7 +53,12 @@ impl Http {
 
     /// One GET, whose answer is a success.
     pub async fn open(&self, url: &Url) -> Result<Response> {
-        let response = self.client()?.get(url.clone()).send().await.map_err(|cause| unreachable(&cause))?;
+        let mut response = self.client()?.get(url.clone()).send().await.map_err(|cause| unreachable(&cause))?;
+        if response.status() == StatusCode::NOT_FOUND
+            && let Some(request) = github::private_asset(self.client()?, &self.0.environment, url).await?
+        {
+            response = request.send().await.map_err(|cause| unreachable(&cause))?;
+        }
         if response.status().is_success() { Ok(response) } else { Err(refusal(response.status())) }
     }
 
@@ -104,12 +111,17 @@ pub(crate) fn finish(builder: ClientBuilder) -> Result<Client> {
 pub(crate) fn with_roots(builder: ClientBuilder, environment: &Environment) -> Result<ClientBuilder> {
     let mut roots = environment.non_empty("SSL_CERT_FILE").map_or(Ok(vec![]), |file| certificates(file.as_ref()))?;
     let folders = environment.non_empty("SSL_CERT_DIR").into_iter().flat_map(std::env::split_paths);
-    let files = folders.filter_map(|folder| folder.read_dir().ok()).flatten().flatten();
-    roots.extend(files.filter_map(|file| certificates(&file.path()).ok()).flatten());
+    roots.extend(folders.flat_map(|folder| certificates_in(&folder)));
     if roots.is_empty() {
         roots = BUNDLES.iter().find_map(|file| certificates(&PathBuf::from(file)).ok()).unwrap_or_default();
     }
     Ok(builder.tls_certs_only(roots))
+}
+
+/// The certificates in a folder's PEM files.
+pub(crate) fn certificates_in(folder: &Path) -> Vec<Certificate> {
+    let files = folder.read_dir().into_iter().flatten().flatten();
+    files.filter_map(|file| certificates(&file.path()).ok()).flatten().collect()
 }
 
 /// The certificates in a PEM file.

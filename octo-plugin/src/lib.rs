@@ -5,6 +5,7 @@
 mod checks;
 mod fetch;
 mod git;
+mod github;
 mod http;
 mod install;
 pub mod operator;

@@ -12,9 +12,8 @@ use url::Url;
 use crate::fetch::{Kind, SIGNATURE_LIMIT, signature_url};
 use crate::git::Git;
 use crate::trust::Refusal;
-use crate::{Standard, http};
+use crate::{Standard, github, http};
 
-const GITHUB: &str = "https://api.github.com";
 const MAX_PAGES: usize = 100;
 /// The longest wait for a rate limit to pass.
 const MAX_WAIT: u64 = 60;
@@ -93,7 +92,7 @@ fn first_page(mut url: Url) -> Result<Url> {
     let path = url.path().trim_matches('/').to_owned();
     match (url.host_str(), path.split('/').collect::<Vec<_>>().as_slice()) {
         (Some("github.com" | "www.github.com"), [owner, repo, ..]) => {
-            url = http::parse(&format!("{GITHUB}/repos/{owner}/{}/releases", repo.trim_end_matches(".git")))?;
+            url = http::parse(&format!("{}/repos/{owner}/{}/releases", github::API, repo.trim_end_matches(".git")))?;
         }
         (_, ["repos", _, _] | ["api", _, "repos", _, _]) => url.set_path(&format!("{path}/releases")),
         _ => {}
@@ -121,13 +120,10 @@ async fn github(plugins: &Standard, url: Url) -> Result<Vec<Release>> {
 }
 
 async fn github_page(plugins: &Standard, url: &Url) -> Result<(Vec<Entry>, Option<Url>)> {
-    let variable = |name| plugins.environment.non_empty(name);
-    // A chart names this URL, so the token goes only where its owner would send it.
-    let home = Url::parse(variable("GITHUB_API_URL").unwrap_or(GITHUB)).is_ok_and(|api| api.origin() == url.origin());
-    let token = variable("GITHUB_TOKEN").or(variable("GH_TOKEN")).filter(|_| home);
+    let token = github::token_for(&plugins.environment, url);
     let mut request = plugins.http.client()?.get(url.clone()).header("accept", "application/vnd.github+json");
     if let Some(token) = token {
-        request = request.bearer_auth(token.trim());
+        request = request.bearer_auth(token);
     }
     let response = request.send().await.map_err(|cause| http::unreachable(&cause))?;
     let number = |name| http::header(&response, name).and_then(|value| value.parse::<u64>().ok());

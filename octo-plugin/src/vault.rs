@@ -5,13 +5,25 @@ use std::path::Path;
 use octo_core::checks::Flags;
 use octo_core::plugin::{ToolCall, ToolOutput};
 use octo_core::{Error, ErrorKind, Result};
-use reqwest::Method;
+use reqwest::{Certificate, Identity, Method};
 use serde_json::{Map, Value, json};
 use url::{Host, Url};
 
 use crate::http;
 
-const FLAGS: [&str; 8] = ["address", "path", "auth-method", "auth-mount", "role", "jwt-file", "namespace", "ca-cert"];
+const FLAGS: [&str; 11] = [
+    "address",
+    "path",
+    "auth-method",
+    "auth-mount",
+    "role",
+    "jwt-file",
+    "namespace",
+    "ca-cert",
+    "ca-path",
+    "client-cert",
+    "client-key",
+];
 const SERVICE_ACCOUNT_TOKEN: &str = "/var/run/secrets/kubernetes.io/serviceaccount/token";
 
 pub(crate) async fn run(call: &ToolCall) -> Result<ToolOutput> {
@@ -62,6 +74,36 @@ impl Options<'_> {
         }
     }
 
+    /// The only authorities to trust, if any are named. A file wins over a folder.
+    fn authorities(&self) -> Result<Option<Vec<Certificate>>> {
+        if let Some(file) = self.get("ca-cert", "VAULT_CACERT") {
+            return http::certificates(&self.call.dir.join(file)).map(Some);
+        }
+        let Some(folder) = self.get("ca-path", "VAULT_CAPATH").map(|it| self.call.dir.join(it)) else {
+            return Ok(None);
+        };
+        let found = http::certificates_in(&folder);
+        if found.is_empty() {
+            return Err(Error::config(format!("there are no PEM certificates in {}", folder.display()))
+                .with_hint("check --ca-path or VAULT_CAPATH"));
+        }
+        Ok(Some(found))
+    }
+
+    /// The certificate to show to a Vault that asks for one.
+    fn identity(&self) -> Result<Option<Identity>> {
+        if self.get("client-cert", "VAULT_CLIENT_CERT").or(self.get("client-key", "VAULT_CLIENT_KEY")).is_none() {
+            return Ok(None);
+        }
+        let certificate = self.require("client-cert", "VAULT_CLIENT_CERT")?;
+        let key = self.require("client-key", "VAULT_CLIENT_KEY")?;
+        let pem = format!("{}\n{}\n", self.file(certificate)?, self.file(key)?);
+        Identity::from_pem(pem.as_bytes()).map(Some).map_err(|_| {
+            Error::config(format!("{certificate} and {key} are not a certificate and its key"))
+                .with_hint("both must be PEM files, and the key must have no passphrase")
+        })
+    }
+
     fn file(&self, path: impl AsRef<Path>) -> Result<String> {
         let path = self.call.dir.join(path);
         let text = std::fs::read_to_string(&path).map_err(|cause| Error::io("read", &path, &cause));
@@ -81,14 +123,19 @@ struct Vault {
 impl Vault {
     async fn connect(options: &Options<'_>) -> Result<Self> {
         let call = options.call;
-        let address = options.require("address", "VAULT_ADDR")?;
+        // As for Vault's CLI, the agent's address wins over the server's, and the flag over both.
+        let address = options.get("address", "VAULT_AGENT_ADDR");
+        let address = address.map_or_else(|| options.require("address", "VAULT_ADDR"), Ok)?;
         let mut base =
             http::parse(&if address.contains("://") { address.into() } else { format!("https://{address}") })?;
         let shown = base.origin().ascii_serialization();
-        let mut builder = match options.get("ca-cert", "VAULT_CACERT") {
-            Some(file) => http::builder().tls_certs_only(http::certificates(&call.dir.join(file))?),
+        let mut builder = match options.authorities()? {
+            Some(authorities) => http::builder().tls_certs_only(authorities),
             None => http::with_roots(http::builder(), &call.env)?,
         };
+        if let Some(identity) = options.identity()? {
+            builder = builder.identity(identity);
+        }
         if let Some(route) = &call.route {
             let found = tokio::net::lookup_host((route.host.as_str(), route.port)).await;
             let found: Vec<_> =
@@ -113,9 +160,13 @@ impl Vault {
         let credentials = match method {
             "token" => {
                 let saved = || options.file(Path::new(options.call.env.non_empty("HOME")?).join(".vault-token")).ok();
-                let missing =
-                    || Error::config("there is no Vault token").with_hint("set VAULT_TOKEN, or run `vault login`");
-                self.token = Some(options.credential("VAULT_TOKEN")?.or_else(saved).ok_or_else(missing)?);
+                self.token = options.credential("VAULT_TOKEN")?.or_else(saved);
+                // An agent may add a token of its own.
+                if self.token.is_none() && options.call.env.non_empty("VAULT_AGENT_ADDR").is_none() {
+                    return Err(
+                        Error::config("there is no Vault token").with_hint("set VAULT_TOKEN, or run `vault login`")
+                    );
+                }
                 return Ok(false);
             }
             "approle" => {

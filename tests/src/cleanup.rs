@@ -58,16 +58,27 @@ pub fn shared_memory(root: &Path) {
     }
 }
 
-pub fn docker(project: &str) {
+pub fn docker(engine: &str, project: &str) {
+    let docker = || {
+        let mut command = lab::docker_command();
+        command.env("DOCKER_HOST", engine);
+        command
+    };
     let filters = [format!("name={project}"), format!("label=com.docker.compose.project={project}")];
     let kinds: [(&str, &str, &[&str]); 3] =
         [("container", "-aq", &["--force", "--volumes"]), ("network", "-q", &[]), ("volume", "-q", &["--force"])];
     for (kind, list, flags) in kinds {
-        let matching = |filter| words(lab::docker_command().args([kind, "ls", list, "--filter"]).arg(filter));
+        let matching = |filter| words(docker().args([kind, "ls", list, "--filter"]).arg(filter));
         let found: BTreeSet<_> = filters.iter().flat_map(matching).collect();
         if !found.is_empty() {
-            words(lab::docker_command().args([kind, "rm"]).args(flags).args(found));
+            words(docker().args([kind, "rm"]).args(flags).args(found));
         }
+    }
+    // By name, so that an image which has other names stays.
+    let mut tags = words(docker().args(["image", "ls", "--format", "{{.Repository}}:{{.Tag}}"]));
+    tags.retain(|tag| tag.contains(project));
+    if !tags.is_empty() {
+        words(docker().args(["image", "rm"]).args(tags));
     }
 }
 

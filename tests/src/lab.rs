@@ -11,7 +11,7 @@ use crate::{Outcome, http, run};
 /// The engine that tests use.
 pub const DOCKER_HOST: &str = "unix:///var/run/docker.sock";
 
-fn variable(name: &str) -> String {
+pub(crate) fn variable(name: &str) -> String {
     std::env::var(name).unwrap_or_else(|_| panic!("this test needs the lab, and {name} is not set: use tests/run"))
 }
 

@@ -29,6 +29,7 @@ mod process;
 mod relay;
 mod rerun;
 mod sandbox;
+pub mod server;
 mod status;
 mod wait;
 

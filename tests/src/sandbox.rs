@@ -66,13 +66,15 @@ pub fn dedent(text: &str) -> String {
 ///
 /// Commands run in the stack folder with only PATH, HOME, `OCTO_STATE_DIR`, the lab's `KUBECONFIG` on Kubernetes,
 /// and what [`Sandbox::set_env`] adds. Dropping it removes the processes that were started in it, and the containers,
-/// networks, volumes and namespaces whose names hold the project's name.
+/// networks, volumes, images and namespaces whose names hold the project's name.
 pub struct Sandbox {
     backend: Backend,
     project: String,
     root: TempDir,
     variables: BTreeMap<String, String>,
     others: Vec<Backend>,
+    /// Where the test's own `docker` commands go.
+    pub(crate) engine: String,
 }
 
 impl Sandbox {
@@ -82,7 +84,8 @@ impl Sandbox {
         // Services may run as another user.
         std::fs::set_permissions(&root, PermissionsExt::from_mode(0o755)).unwrap();
         let project = format!("t{}", octo_core::text::random_id());
-        let mut sandbox = Self { backend, project, root, variables: BTreeMap::new(), others: vec![] };
+        let engine = lab::DOCKER_HOST.to_owned();
+        let mut sandbox = Self { backend, project, root, variables: BTreeMap::new(), others: vec![], engine };
         for folder in [sandbox.dir(), sandbox.home()] {
             std::fs::create_dir(folder).unwrap();
         }
@@ -293,11 +296,12 @@ impl Sandbox {
     }
 
     /// The `HOST:PORT` at which a test reaches a service with `ports: ["PUBLISHED:TARGET"]`: the published port on
-    /// loopback, or on Kubernetes the Service's own address.
+    /// loopback or the server, or on Kubernetes the Service's own address.
     #[track_caller]
     pub fn address(&self, service: &str, published: u16, target: u16) -> String {
         if self.backend != Backend::Kubernetes {
-            return format!("127.0.0.1:{published}");
+            let host = if self.is_on_server() { crate::server::ADDRESS } else { "127.0.0.1" };
+            return format!("{host}:{published}");
         }
         let found = self.kubectl(&["get", "service", service, "-o", "jsonpath={.spec.clusterIP}"]).ok();
         format!("{}:{target}", found.stdout)
@@ -311,7 +315,7 @@ impl Sandbox {
 
     /// The names of the Docker containers, running or not, whose names hold the project's.
     pub fn containers(&self) -> Vec<String> {
-        lab::docker(&["ps", "-a", "--filter", &format!("name={}", self.project), "--format", "{{.Names}}"]).ok().lines()
+        self.docker(&["ps", "-a", "--filter", &format!("name={}", self.project), "--format", "{{.Names}}"]).ok().lines()
     }
 
     /// The id and command line of each live process that was started in the sandbox.
@@ -328,7 +332,7 @@ impl Drop for Sandbox {
         for backend in &self.others {
             match backend {
                 Backend::BareMetal => {}
-                Backend::Docker => cleanup::docker(&self.project),
+                Backend::Docker => cleanup::docker(&self.engine, &self.project),
                 Backend::Kubernetes => cleanup::kubernetes(&self.project),
             }
         }

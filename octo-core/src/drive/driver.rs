@@ -612,6 +612,11 @@ impl Driver {
         saved.unwrap_or_else(|error| self.site.reporter.warn(error));
     }
 
+    /// Whether it has stored a goal or done a step.
+    pub fn has_touched(&self) -> bool {
+        self.has_touched
+    }
+
     /// Cuts short what is left, frees the lock, and says in an error what has been left behind.
     pub async fn end<T>(mut self, result: Result<T>) -> Result<T> {
         self.executor.shut_down().await;

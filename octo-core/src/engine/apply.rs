@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 
 use super::orphans::{self, Claim};
 use super::pin::{self, Depth, Pinning};
-use super::{ApplyOptions, Deployment, Project, change, open, rotation, validate};
+use super::{ApplyOptions, Deployment, Project, change, open, retain, rotation, validate};
 use crate::config::{self, Resolved, Scale};
 use crate::drive::driver::Driver;
 use crate::model::{Map, Stack};
@@ -51,6 +51,7 @@ pub(super) async fn apply(project: &Project, holder: Holder, options: &ApplyOpti
     let authority = if holder == Holder::Background { Authority::Repair } else { Authority::Change };
     let mut driver = project.deployment.lock(holder, authority, &options.cancel).await?;
     let result = options.cancel.guard(apply_locked(project, &mut driver, options)).await;
+    retain::after_change(&driver, &result).await;
     driver.end(result).await
 }
 

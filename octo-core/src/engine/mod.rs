@@ -28,6 +28,7 @@ mod refresh;
 mod render;
 mod repair;
 mod reports;
+mod retain;
 mod rotation;
 mod secrets;
 mod status;

@@ -340,6 +340,7 @@ async fn open_target(engine: &Engine, project: &str, dir: &Path, name: &str, cho
     let mut context = Context::new(project, dir, &state_dir);
     (context.operator, context.keys) = (choice.operator.clone(), choice.keys.clone());
     (context.environment, context.cache_dir) = ((*engine.surroundings.environment).clone(), Some(cache_dir(engine)));
+    context.reporter = engine.surroundings.reporter.clone();
     let secret = factory.secret_keys().iter().filter_map(|key| Some(choice.keys.get(*key)?.as_str()?.to_owned()));
     choice.secret.extend(secret);
     choice.secret.sort();

@@ -3,22 +3,20 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use futures::{StreamExt, TryStreamExt};
 use serde_json::Value as Json;
 
-use super::pin::images::{self, build_secrets};
-use super::pin::{self, Depth, Pinning};
+use super::pin::{self, Depth, Pinning, images};
 use super::secrets::{Reading, with_repeated_secrets_hidden};
 use super::{
     ApplyOptions, ChartUpdates, Deployment, Engine, ExecOptions, GraphFormat, ReconcileOptions, SecretInfo,
-    UpgradeStep, Verdict, apply, graph, open, reconcile, render, upgrade, validate,
+    UpgradeStep, Verdict, apply, graph, open, reconcile, render, retain, upgrade, validate,
 };
 use crate::config::{self, Loaded, Resolved, Source};
 use crate::drive::runner::Runner;
 use crate::drive::tool::{self, UNLIMITED};
 use crate::drive::{exec, health};
 use crate::model::{Chart, Map, Secret, Service, Stack};
-use crate::operator::{Health, Io, Origin, Prepare, PrepareMode, Role, State};
+use crate::operator::{Health, Io, Origin, PrepareMode, Role, State};
 use crate::plan::report::{Applied, Plan};
 use crate::plan::world::Authority;
 use crate::revision::diff::{Comparison, FieldChange};
@@ -113,31 +111,27 @@ impl Project {
             .await
     }
 
-    /// Builds or pulls the images of `services`, or of all. Gives those that have one to build or pull.
+    /// Builds or pulls the images of `services`, or of all. Gives those for which that was done.
     pub async fn prepare(&self, services: &[String], mode: PrepareMode) -> Result<Vec<String>> {
-        let mut work = vec![];
+        let site = self.deployment.site();
+        let mut names = vec![];
         for (name, service) in self.named(services)? {
-            let target = self.deployment.site().target(service.octocompose.target.as_deref().unwrap_or_default())?;
-            let applies = if mode == PrepareMode::Pull {
-                service.image.is_some() && service.build.is_none()
-            } else {
-                service.build.is_some()
-            };
-            if applies && target.placement.capabilities.images {
-                work.push(async move {
-                    let (secrets, pinned) = self.read_secrets(&build_secrets(service)).await?;
-                    let request = Prepare { name: name.clone(), service: service.clone(), mode, ..Prepare::default() };
-                    images::prepare(self.deployment.site(), target, request, &secrets, &pinned)
-                        .await
-                        .map(|_| name.clone())
-                });
+            let applies = if mode == PrepareMode::Pull { service.image.is_some() } else { service.build.is_some() };
+            if applies && site.target(images::target_name(service))?.placement.capabilities.images {
+                names.push(name.clone());
             }
         }
-        if !work.is_empty() {
-            // A built image is named after its project.
-            self.deployment.check_origin().await?;
+        if names.is_empty() {
+            return Ok(names);
         }
-        self.deployment.site().masked(futures::stream::iter(work).buffered(4).try_collect()).await
+        // A built image is named after its project.
+        self.deployment.check_origin().await?;
+        let prepared = site.masked(images::fetch_named(self, &names, mode)).await?;
+        if prepared.values().any(|it| it.image_id.is_some()) {
+            retain::unless_busy(site).await;
+        }
+        names.retain(|name| prepared[name].pending.is_none());
+        Ok(names)
     }
 
     /// Runs the `validate` steps of `services`, or of all, and the health checks of their running instances, once each.
@@ -279,6 +273,7 @@ impl Project {
                     Some(Origin { files: BTreeSet::new(), ..self.loaded.origin.clone() });
                 driver.transaction.save(&mut driver.world).await?;
             }
+            retain::beside(site, &runner.revision).await;
             Ok(runner)
         };
         let result = cancel.guard(work).await;

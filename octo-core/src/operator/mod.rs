@@ -102,7 +102,7 @@ pub trait Operator: Send + Sync {
         Ok(Prepared::default())
     }
 
-    /// The services of `stack` on whose images the build of `service` is based. The engine prepares those first.
+    /// The services of `stack` whose images `service` is built on, or runs. The engine prepares those first.
     async fn build_bases(&self, _stack: &Stack, _service: &str) -> Result<Vec<String>> {
         Ok(vec![])
     }
@@ -272,6 +272,8 @@ pub struct Context {
     pub environment: Environment,
     /// The operator's keys of `octoctl`, without those that belong to another operator.
     pub keys: Map<serde_json::Value>,
+    /// For warnings that come up outside [`Operator::prepare`]. Those of an executable operator go nowhere.
+    pub reporter: Reporter,
 }
 
 impl Context {

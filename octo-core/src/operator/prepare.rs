@@ -17,6 +17,15 @@ record! {
         /// For each secret in `build.secrets`, by key: a file that holds its value until the call returns.
         /// Empty with [`PrepareMode::Look`].
         secrets: Map<PathBuf>,
+        /// Its [bases](super::Operator::build_bases), by service. They have been prepared.
+        bases: Map<Base>,
+    }
+
+    /// A service whose image another needs.
+    pub struct Base {
+        image: Option<String>,
+        /// With [`PrepareMode::Look`]: that image would be pulled or built first.
+        pending: bool,
     }
 
     /// What a service will run from. It is kept with the revision, so that a rollback runs the same.
@@ -25,9 +34,12 @@ record! {
         image_id: Option<String>,
         /// The image's digest in its registry.
         digest: Option<String>,
+        /// The platform that it was chosen for, if the service names none and the caller has a default.
+        platform: Option<String>,
         /// The image's own health check.
         healthcheck: Option<Healthcheck>,
         /// With [`PrepareMode::Look`]: what would be done first, such as `pull` or `build`.
+        /// With [`PrepareMode::Pull`]: what is needed instead, if nothing was pulled.
         pending: Option<String>,
     }
 

@@ -1,246 +1,277 @@
-//! Builds images, with BuildKit where the engine has it.
+//! Builds images: with the engine's BuildKit, with buildx where a key needs it, or with the old builder.
 
-use std::collections::{BTreeSet, HashMap, HashSet, VecDeque};
-use std::path::Path;
+use std::collections::{BTreeSet, HashMap};
+use std::path::PathBuf;
+use std::sync::Arc;
 use std::time::Duration;
 
 use bollard::auth::DockerCredentials;
-use bollard::models::{BuildInfo, BuildInfoAux, ImageInspect};
-use bollard::query_parameters::{BuildImageOptions, BuilderVersion};
+use bollard::models::ImageInspect;
+use bollard::query_parameters::BuildImageOptions;
 use futures::{StreamExt, TryStreamExt};
 use octo_core::event::Reporter;
-use octo_core::model::{Build, Map, Service};
-use octo_core::operator::{KeyLimit, Prepare, PrepareMode};
-use octo_core::{Error, Result, text};
+use octo_core::model::{Build, Map};
+use octo_core::operator::{Prepare, PrepareMode};
+use octo_core::{Error, Result};
 use serde_json::json;
 
+use super::buildx::{self, Export, Extra};
 use super::context::Context;
+use super::output::Output;
+use super::registry::with_url_safe_logins;
+use super::session::LastSync;
+use super::sources::Sources;
 use crate::cli_config::HUB;
 use crate::client::redirect;
 use crate::notes::Topic;
 use crate::project::Project;
 use crate::translate;
 
-/// How many of a failed build's last lines its error shows.
-const LAST_LINES: usize = 20;
-const ELSEWHERE: &str = "build the image with `docker compose build`; octoctl then runs it as it is";
-
-pub(crate) fn limits() -> Vec<KeyLimit> {
-    let extras = ["build.cache_to", "build.no_cache_filter", "build.provenance", "build.sbom"];
-    let essential = ["build.additional_contexts", "build.entitlements", "build.privileged"];
-    [
-        KeyLimit::ignored(&extras, "it needs buildx; the image is built without it"),
-        KeyLimit::ignored(&essential, ELSEWHERE),
-    ]
-    .concat()
+/// One build.
+pub(super) struct Job<'a> {
+    /// The image's name.
+    pub name: &'a str,
+    pub request: &'a Prepare,
+    pub build: &'a Build,
+    pub sources: &'a Sources,
+    pub platform: Option<&'a str>,
+    pub reporter: &'a Reporter,
+    own_tag: String,
 }
 
-/// A key without which the image would be wrong, and which the engine's own build call lacks.
-fn needs_buildx(build: &Build) -> Option<&'static str> {
-    let keys = [
-        ("additional_contexts", !build.additional_contexts.is_empty()),
-        ("entitlements", !build.entitlements.is_empty()),
-        ("privileged", build.privileged),
-        ("ssh", build.ssh.iter().any(|agent| agent.trim_end_matches('=') != "default")),
-    ];
-    keys.into_iter().find(|(_, used)| *used).map(|(key, _)| key)
+impl Job<'_> {
+    /// The names that the image gets.
+    pub fn names(&self) -> impl Iterator<Item = &str> {
+        [self.name, &self.own_tag].into_iter().chain(self.build.tags.iter().map(String::as_str))
+    }
+
+    /// A name that we made up is not one to publish.
+    pub fn published_names(&self) -> impl Iterator<Item = &String> {
+        self.request.service.image.iter().chain(&self.build.tags)
+    }
+
+    /// By the id that the Dockerfile knows: the file that holds a secret.
+    pub fn secrets(&self) -> Result<Map<PathBuf>> {
+        let mut files = Map::new();
+        for secret in &self.build.secrets {
+            let file = self.request.secrets.get(&secret.source).ok_or_else(|| {
+                Error::config(format!("the build of {} can't read the secret `{}`", self.request.name, secret.source))
+                    .with_hint("give it a `file` or an `environment` variable")
+            })?;
+            files.insert(secret.target.as_ref().unwrap_or(&secret.source).clone(), file.clone());
+        }
+        Ok(files)
+    }
+
+    fn pushes(&self) -> bool {
+        self.request.mode == PrepareMode::BuildAndPush && self.published_names().next().is_some()
+    }
+
+    fn pushes_several_platforms(&self) -> bool {
+        self.pushes() && self.build.platforms.len() > 1
+    }
+
+    fn refusal(&self, reason: &str, hint: &str) -> Error {
+        Error::unsupported(format!("can't build {}: {reason}", self.name)).with_hint(hint)
+    }
 }
 
-/// Whether the engine fetches the context itself, from a URL or a git repository.
-fn is_remote(build: &Build) -> bool {
-    !Path::new(&build.context).is_absolute()
-}
-
-fn fingerprint(service: &Service, context: Option<&Context>) -> String {
-    text::sha256(json!([service.build, service.platform, context.map(Context::fingerprint)]).to_string())
+enum Builder {
+    Session,
+    Archive,
+    Buildx(PathBuf, Vec<Extra>),
 }
 
 impl Project {
-    /// Whether `image` can be used without building it again.
-    pub(super) async fn is_built(&self, name: &str, service: &Service, image: &ImageInspect) -> Result<bool> {
-        let Some(build) = &service.build else { return Ok(true) };
-        // On a server the image is often there without its sources.
-        if needs_buildx(build).is_some() || !(is_remote(build) || Path::new(&build.context).exists()) {
-            return Ok(true);
-        }
-        let note = self.notes.get(Topic::Built, name).unwrap_or_default();
-        match note.split_once(' ').filter(|(_, id)| Some(*id) == image.id.as_deref()) {
-            Some((known, _)) if is_remote(build) => Ok(known == fingerprint(service, None)),
-            Some((known, _)) => Ok(known == fingerprint(service, Some(&Context::read(build).await?))),
-            // Not our build. One from a registry is what its name means; one built here may be stale.
-            None => Ok(service.image.is_some() && super::describe(name, image).digest.is_some()),
-        }
-    }
-
-    pub(super) async fn build(&self, name: &str, request: &Prepare, reporter: &Reporter) -> Result<()> {
-        let service = &request.service;
-        let Some(build) = &service.build else { return Ok(()) };
-        if let Some(key) = needs_buildx(build) {
-            return Err(
-                Error::unsupported(format!("can't build {name}: `build.{key}` needs buildx")).with_hint(ELSEWHERE)
-            );
-        }
-        let context = if is_remote(build) { None } else { Some(Context::read(build).await?) };
-        for folder in context.iter().flat_map(|context| &context.unreadable) {
+    /// Builds the image `name`, pushes it if the request says so, and gives it.
+    pub(super) async fn build(
+        &self,
+        name: &str,
+        request: &Prepare,
+        build: &Build,
+        sources: &Sources,
+        reporter: &Reporter,
+    ) -> Result<ImageInspect> {
+        let only_platform = build.platforms.first().filter(|_| build.platforms.len() == 1).map(String::as_str);
+        let platform = request.service.platform.as_deref().or(only_platform).or(self.default_platform());
+        let job = Job { name, request, build, sources, platform, reporter, own_tag: self.new_build_tag() };
+        let builder = self.choose_builder(&job).await?;
+        for folder in sources.folders().flat_map(|context| &context.unreadable) {
             let message = format!("{} can't be read, and is empty in the build of {name}", folder.display());
             reporter.warn(Error::failed(message).with_hint("list it in .dockerignore"));
         }
-        let fingerprint = fingerprint(service, context.as_ref());
-        self.run_build(name, request, build, context, reporter).await?;
-        if let Some(id) = self.find_image(name).await?.and_then(|image| image.id) {
-            self.notes.try_set(Topic::Built, name, &format!("{fingerprint} {id}"));
+        for taken in [name].into_iter().chain(build.tags.iter().map(String::as_str)) {
+            self.shield_holder(taken).await?;
         }
-        if request.mode == PrepareMode::BuildAndPush {
-            // A name that we made up is not one to publish.
-            for name in service.image.iter().chain(&build.tags) {
+        let mut output = Output::new(&request.name, reporter, &self.notes);
+        let built = self.run_builder(&builder, &job, &mut output).await;
+        output.journal.has_succeeded = built.is_ok();
+        built.map_err(|error| error.with_details(output.last.drain(..)))?;
+
+        let gone = || Error::failed(format!("{name} was built, and is not on the engine"));
+        let mut image = self.find_image(name).await?.ok_or_else(gone)?;
+        self.vouch(name, &image, sources, false);
+        self.note_platform(name, platform, &image);
+        self.drop_spare_tags(image.repo_tags.as_deref().unwrap_or_default()).await?;
+        if job.pushes() && !job.pushes_several_platforms() {
+            for name in job.published_names() {
                 self.push(name, reporter).await?;
             }
+            image = self.find_image(name).await?.ok_or_else(gone)?;
+        }
+        Ok(image)
+    }
+
+    async fn choose_builder(&self, job: &Job<'_>) -> Result<Builder> {
+        let build = job.build;
+        let has_buildkit =
+            !self.client.version().await?.podman && self.config.environment.get("DOCKER_BUILDKIT") != Some("0");
+        let program = self.find_buildx().filter(|_| has_buildkit);
+        let hint = if has_buildkit { buildx::INSTALL } else { "build on Docker, without DOCKER_BUILDKIT=0" };
+        let essential = buildx::essential_key(build).or(job.pushes_several_platforms().then_some("platforms"));
+        if let Some(key) = essential.filter(|_| program.is_none()) {
+            return Err(job.refusal(&format!("`build.{key}` needs buildx"), hint));
+        }
+        if !(has_buildkit || build.secrets.is_empty() && build.ssh.is_empty()) {
+            return Err(job.refusal("`build.secrets` and `build.ssh` need BuildKit", hint));
+        }
+
+        let other_store = "turn on the engine's containerd image store, or name another builder in BUILDX_BUILDER";
+        let mut extras = vec![];
+        for extra in buildx::extras(build) {
+            let (lack, hint) = match program {
+                None => ("buildx", hint),
+                Some(_) if extra.needs_containerd && !self.has_full_builder().await? => {
+                    ("another builder", other_store)
+                }
+                Some(_) => {
+                    extras.push(extra);
+                    continue;
+                }
+            };
+            let message = format!("{} is built without `build.{}`, which needs {lack}", job.name, extra.key);
+            job.reporter.warn(Error::unsupported(message).with_hint(hint));
+        }
+        if job.pushes_several_platforms() && !self.has_full_builder().await? {
+            return Err(job.refusal("this engine can't hold an image for several `build.platforms`", other_store));
+        }
+        Ok(match program {
+            Some(program) if essential.is_some() || !extras.is_empty() => Builder::Buildx(program, extras),
+            _ if has_buildkit => Builder::Session,
+            _ => Builder::Archive,
+        })
+    }
+
+    /// Whether buildx can export caches, attestations and images for several platforms.
+    async fn has_full_builder(&self) -> Result<bool> {
+        let (info, _) = self.client.info().await?;
+        let mut facts = info["DriverStatus"].as_array().into_iter().flatten();
+        let has_containerd = facts.any(|fact| fact[1] == "io.containerd.snapshotter.v1");
+        Ok(has_containerd || self.chosen_builder().is_some_and(|builder| builder != "default"))
+    }
+
+    async fn run_builder(&self, builder: &Builder, job: &Job<'_>, output: &mut Output<'_>) -> Result<()> {
+        match builder {
+            Builder::Session => self.build_in_session(job, output).await,
+            Builder::Archive => self.build_from_archive(job, output).await,
+            Builder::Buildx(program, extras) => {
+                if job.pushes_several_platforms() {
+                    self.run_buildx(program, job, extras, Export::Registry, output).await?;
+                    job.published_names().for_each(|name| job.reporter.note(format!("pushed {name}")));
+                }
+                self.run_buildx(program, job, extras, Export::Engine, output).await
+            }
+        }
+    }
+
+    async fn build_in_session(&self, job: &Job<'_>, output: &mut Output<'_>) -> Result<()> {
+        let service = &job.request.name;
+        let last = self.notes.read(Topic::Synced, service).unwrap_or_else(|| LastSync::first(job.sources.read_at));
+        // A build that fails has sent its files too.
+        self.notes.try_write(Topic::Synced, service, &last);
+        let session = self.open_session(job, &last).await?;
+        let mut query = vec![("version", "2"), ("session", &session.id)];
+        query.extend(job.sources.context.as_ref().map(|_| ("remote", "client-session")));
+        self.post_build(job, &query, None, None, output).await?;
+        self.notes.try_write(Topic::Synced, service, &LastSync { at: job.sources.read_at, ..last });
+        Ok(())
+    }
+
+    async fn build_from_archive(&self, job: &Job<'_>, output: &mut Output<'_>) -> Result<()> {
+        let context = job.sources.context.as_ref();
+        let query = Vec::from_iter(context.map(|context| ("dockerfile", context.archived_dockerfile())));
+        let logins = self.build_logins(job).await;
+        let (archive, writer) = context.map(Arc::clone).map(Context::archive).unzip();
+        let built = self.post_build(job, &query, Some(logins), archive.map(StreamExt::boxed), output).await;
+        if let Some(writer) = writer.filter(|writer| built.is_ok() || writer.is_finished()) {
+            writer.await.map_err(Error::failed)??;
+        }
+        built
+    }
+
+    async fn post_build(
+        &self,
+        job: &Job<'_>,
+        query: &[(&str, &str)],
+        logins: Option<HashMap<String, DockerCredentials>>,
+        archive: Option<futures::stream::BoxStream<'static, bytes::Bytes>>,
+        output: &mut Output<'_>,
+    ) -> Result<()> {
+        // bollard's options hold only one tag and one extra host, and no ulimits.
+        let path = format!("/build?{}", self.build_query(job, query));
+        let api = self.client.api()?.clone().with_timeout(Duration::from_secs(86_400));
+        let api = api.with_request_modifier(move |request| with_url_safe_logins(redirect(request, &path)));
+        let body = archive.map_or_else(|| bollard::body_full(bytes::Bytes::new()), bollard::body_stream);
+        let mut news = api.build_image(BuildImageOptions::default(), logins, Some(body)).boxed();
+        while let Some(news) = news.try_next().await.map_err(self.client.fault(format!("build {}", job.name)))? {
+            output.show(news);
         }
         Ok(())
     }
 
-    async fn run_build(
-        &self,
-        name: &str,
-        request: &Prepare,
-        build: &Build,
-        context: Option<Context>,
-        reporter: &Reporter,
-    ) -> Result<()> {
-        let buildkit =
-            !self.client.version().await?.podman && self.config.environment.get("DOCKER_BUILDKIT") != Some("0");
-        let session = buildkit.then(|| text::random(25, "abcdefghijklmnopqrstuvwxyz"));
-        let query = self.build_query(name, request, build, context.as_ref(), session.as_deref())?;
-        let mut logins = Some(self.build_logins(build, context.as_ref(), reporter).await);
-        // With this version and a session, bollard serves the logins to BuildKit. The query is ours in any case.
-        let mut options = BuildImageOptions::default();
-        match (session, build.secrets.is_empty() && build.ssh.is_empty()) {
-            (Some(session), true) => {
-                (options.version, options.session) = (BuilderVersion::BuilderBuildKit, Some(session))
-            }
-            (Some(session), false) => self.serve_secrets(session, request, logins.take().unwrap_or_default()).await?,
-            (None, true) => {}
-            (None, false) => {
-                let message = format!("can't build {name}: `build.secrets` and `build.ssh` need BuildKit");
-                return Err(Error::unsupported(message).with_hint(ELSEWHERE));
-            }
-        }
-        // bollard's options hold only one tag and one extra host, and no ulimits.
-        let api = self.client.api()?.clone().with_timeout(Duration::from_secs(86_400));
-        let api = api.with_request_modifier(move |request| match request.uri().path() {
-            "/build" => redirect(request, &format!("/build?{query}")),
-            _ => request,
-        });
-        let (archive, writer) = context.map(Context::archive).unzip();
-        let body = archive.map_or_else(|| bollard::body_full(bytes::Bytes::new()), bollard::body_stream);
-
-        let mut output = Output { service: &request.name, reporter, steps: HashSet::new(), last: VecDeque::new() };
-        let follow = async {
-            let mut news = api.build_image(options, logins, Some(body)).boxed();
-            while let Some(news) = news.try_next().await? {
-                output.show(news);
-            }
-            Ok(())
-        };
-        let built = follow.await.map_err(self.client.fault(format!("build {name}")));
-        if let Some(writer) = writer.filter(|writer| built.is_ok() || writer.is_finished()) {
-            writer.await.map_err(Error::failed)??;
-        }
-        built.map_err(|error| error.with_details(output.last))
+    pub(super) fn build_args(&self, build: &Build) -> Map<String> {
+        let mut args = self.config.proxy_variables(&self.client.endpoint.url());
+        args.extend(build.args.iter().filter_map(|(name, value)| Some((name.clone(), value.clone()?))));
+        args
     }
 
-    fn build_query(
-        &self,
-        name: &str,
-        request: &Prepare,
-        build: &Build,
-        context: Option<&Context>,
-        session: Option<&str>,
-    ) -> Result<String> {
-        let mut args: Map<String> = self.config.proxy_variables(&self.client.endpoint.url());
-        args.extend(build.args.iter().filter_map(|(name, value)| Some((name.clone(), value.clone()?))));
-        let only_platform = build.platforms.first().filter(|_| build.platforms.len() == 1);
-        if build.platforms.len() > 1 && request.mode == PrepareMode::BuildAndPush {
-            let message = format!("can't push {name}: an image for several `build.platforms` needs buildx");
-            return Err(Error::unsupported(message).with_hint("use `docker compose build --push`"));
-        }
+    fn build_query(&self, job: &Job<'_>, more: &[(&str, &str)]) -> String {
+        let build = job.build;
+        let is_remote = job.sources.context.is_none();
         let yes = |on: bool| on.then(|| "1".to_owned());
         let single = [
-            ("dockerfile", context.map(|context| context.dockerfile.clone()).or(build.dockerfile.clone())),
-            ("remote", context.is_none().then(|| build.context.clone())),
+            ("dockerfile", build.dockerfile.clone().filter(|_| is_remote)),
+            ("remote", is_remote.then(|| build.context.clone())),
             ("target", build.target.clone()),
-            ("buildargs", Some(json!(args).to_string())),
+            ("buildargs", Some(json!(self.build_args(build)).to_string())),
             ("labels", Some(json!(build.labels).to_string())),
             ("cachefrom", Some(json!(build.cache_from).to_string())),
             ("ulimits", Some(translate::ulimits(&build.ulimits).to_string())),
-            ("platform", request.service.platform.as_ref().or(only_platform).cloned()),
+            ("platform", job.platform.map(str::to_owned)),
             ("networkmode", build.network.clone()),
             ("isolation", build.isolation.clone()),
             ("shmsize", build.shm_size.map(|size| size.to_string())),
             ("nocache", yes(build.no_cache)),
             ("pull", yes(build.pull)),
             ("forcerm", yes(true)),
-            ("version", session.map(|_| "2".into())),
-            ("session", session.map(str::to_owned)),
         ];
         let mut query = url::form_urlencoded::Serializer::new(String::new());
-        query.extend_pairs(single.into_iter().filter_map(|(key, value)| Some((key, value?))));
-        query.append_pair("t", name).extend_pairs(build.tags.iter().map(|tag| ("t", tag)));
+        query.extend_pairs(single.into_iter().filter_map(|(key, value)| Some((key, value?)))).extend_pairs(more);
+        query.extend_pairs(job.names().map(|name| ("t", name)));
         query.extend_pairs(translate::extra_hosts(&build.extra_hosts).iter().map(|host| ("extrahosts", host)));
-        Ok(query.finish())
+        query.finish()
     }
 
-    /// The logins for Docker Hub and for the registries that the build mentions.
-    async fn build_logins(
-        &self,
-        build: &Build,
-        context: Option<&Context>,
-        reporter: &Reporter,
-    ) -> HashMap<String, DockerCredentials> {
-        let text =
-            context.map(|context| format!("{} {}", String::from_utf8_lossy(&context.instructions), json!(build)));
+    /// The old builder gets its logins beforehand: those for Docker Hub and for the registries that the build mentions.
+    async fn build_logins(&self, job: &Job<'_>) -> HashMap<String, DockerCredentials> {
+        let context = job.sources.context.as_ref();
+        let text = context.map(|it| format!("{} {}", String::from_utf8_lossy(&it.instructions), json!(job.build)));
         let mentioned = |registry: &&str| *registry == HUB || text.as_ref().is_none_or(|text| text.contains(registry));
         let mut logins = HashMap::new();
         for registry in self.config.registries().filter(mentioned).collect::<BTreeSet<_>>() {
-            match self.config.login(registry).await {
-                Ok(login) => logins.extend(login.and_then(|login| Some((login.serveraddress.clone()?, login)))),
-                Err(error) => reporter.warn(error),
-            }
+            let login = self.config.login_if_possible(registry, job.reporter).await;
+            logins.extend(login.and_then(|login| Some((login.serveraddress.clone()?, login))));
         }
         logins
-    }
-}
-
-/// Passes a build's progress on as lines, and keeps the last ones.
-struct Output<'a> {
-    service: &'a str,
-    reporter: &'a Reporter,
-    steps: HashSet<String>,
-    last: VecDeque<String>,
-}
-
-impl Output<'_> {
-    fn show(&mut self, news: BuildInfo) {
-        self.print(&news.stream.unwrap_or_default());
-        if let Some(BuildInfoAux::BuildKit(status)) = news.aux {
-            for step in status.vertexes.into_iter().filter(|step| step.started.is_some()) {
-                if self.steps.insert(step.digest) && !step.name.starts_with("[internal]") {
-                    self.print(&step.name);
-                }
-            }
-            for log in status.logs {
-                self.print(&String::from_utf8_lossy(&log.msg));
-            }
-        }
-    }
-
-    fn print(&mut self, text: &str) {
-        for line in text.lines().map(str::trim_end).filter(|line| !line.is_empty()) {
-            self.reporter.note(format!("{}: {line}", self.service));
-            if self.last.len() == LAST_LINES {
-                self.last.pop_front();
-            }
-            self.last.push_back(line.to_owned());
-        }
     }
 }

@@ -1,20 +1,30 @@
-//! Decides whether a service's image is pulled, built or used as it is.
+//! Images: finding them on the engine. The modules below pull, build and keep them.
 
+mod archive;
 mod build;
+mod buildx;
+mod cache;
 mod context;
+mod dockerfile;
+mod freshness;
 mod ignore;
+mod output;
+mod policy;
+mod prepare;
 mod registry;
+mod retain;
 mod session;
+mod sources;
 
 use std::time::Duration;
 
 use bollard::models::ImageInspect;
-use octo_core::event::Reporter;
-use octo_core::model::{Healthcheck, Service, Span};
-use octo_core::operator::{Prepare, PrepareMode, Prepared, UnitSpec};
-use octo_core::{Error, ErrorKind, Result, Timestamp};
+use octo_core::model::{Healthcheck, MountKind, Service, Span};
+use octo_core::operator::{Prepared, UnitSpec};
+use octo_core::{Error, ErrorKind, Result};
 
-pub(crate) use build::limits;
+pub(crate) use cache::CACHED_BUILDS;
+pub(crate) use policy::Policy;
 use registry::Reference;
 
 use crate::client::found;
@@ -22,46 +32,21 @@ use crate::notes::Topic;
 use crate::project::Project;
 use crate::translate::Image;
 
-/// A service's `pull_policy`.
-#[derive(Clone, Copy, Debug, PartialEq)]
-pub(crate) enum Policy {
-    Missing,
-    Always,
-    Never,
-    Build,
-    Every(Duration),
-}
-
-impl Policy {
-    pub fn of(service: &Service) -> Result<Self> {
-        let every = |span: &str| span.parse().map(|span: Span| Self::Every(span.0));
-        match service.pull_policy.as_deref().unwrap_or("missing") {
-            "missing" | "if_not_present" => Ok(Self::Missing),
-            "always" => Ok(Self::Always),
-            "never" => Ok(Self::Never),
-            "build" => Ok(Self::Build),
-            "daily" | "refresh" => every("1d"),
-            "weekly" => every("1w"),
-            other => other.strip_prefix("every_").and_then(|span| every(span).ok()).ok_or_else(|| {
-                Error::config(format!("`{other}` is not a pull policy"))
-                    .with_hint("use missing, always, never, build, daily, weekly or every_DURATION")
-            }),
-        }
-    }
-}
-
-#[derive(Clone, Copy, PartialEq)]
-enum Work {
-    Nothing,
-    Pull,
-    /// Build if the pull fails.
-    PullOrBuild,
-    Build,
-}
-
 impl Project {
     pub fn image_name(&self, name: &str, service: &Service) -> String {
-        service.image.clone().unwrap_or_else(|| format!("{}-{}", self.name, name.to_lowercase()))
+        service.image.clone().unwrap_or_else(|| self.default_image_name(name))
+    }
+
+    fn default_image_name(&self, service: &str) -> String {
+        format!("{}-{}", self.name, service.to_lowercase())
+    }
+
+    fn default_platform(&self) -> Option<&str> {
+        self.config.environment.non_empty("DOCKER_DEFAULT_PLATFORM")
+    }
+
+    fn platform_of<'a>(&'a self, service: &'a Service) -> Option<&'a str> {
+        service.platform.as_deref().or(self.default_platform())
     }
 
     async fn find_image(&self, name: &str) -> Result<Option<ImageInspect>> {
@@ -70,145 +55,123 @@ impl Project {
         found(answer).map_err(self.client.fault(format!("inspect the image {name}")))
     }
 
-    pub async fn prepare_image(&self, request: &Prepare, reporter: &Reporter) -> Result<Prepared> {
-        let (service, name, asked) =
-            (&request.service, self.image_name(&request.name, &request.service), Timestamp::now());
-        // Services that share an image fetch it once.
-        let _turn = self.turn("image", &name).await;
-        let mut image = self.find_image(&name).await?.filter(|image| suits(image, service.platform.as_deref()));
-        if let (None, Some(id)) = (&image, request.previous.as_ref().and_then(|previous| previous.image_id.as_ref())) {
-            image = self.find_image(id).await?.filter(|image| suits(image, service.platform.as_deref()));
-        }
-        let pulled_meanwhile = self.pulled_at(&name).is_some_and(|time| time >= asked && time <= Timestamp::now());
-        let work = match request.mode {
-            PrepareMode::Build | PrepareMode::BuildAndPush if service.build.is_some() => Work::Build,
-            PrepareMode::Pull if service.image.is_some() && !pulled_meanwhile => match Policy::of(service)? {
-                Policy::Never | Policy::Build => Work::Nothing,
-                _ => Work::Pull,
-            },
-            PrepareMode::Look | PrepareMode::Ensure if !pulled_meanwhile => {
-                self.needed_work(&name, service, image.as_ref()).await?
-            }
-            _ => Work::Nothing,
-        };
-        if request.mode == PrepareMode::Look {
-            let mut prepared = image.as_ref().map(|image| describe(&name, image)).unwrap_or_default();
-            prepared.pending = match (work, &image) {
-                (Work::Nothing, _) => None,
-                (Work::Build, Some(image)) if self.is_built(&name, service, image).await? => None,
-                (Work::Build, _) => Some("build".into()),
-                _ if self.is_newest(&name, prepared.digest.as_deref()).await => None,
-                (Work::Pull | Work::PullOrBuild, _) => Some("pull".into()),
-            };
-            if prepared.pending.is_some() {
-                // The image that is there is not the one that would run.
-                (prepared.image_id, prepared.digest) = (None, None);
-            }
-            return Ok(prepared);
-        }
-        match work {
-            Work::Nothing => return Ok(image.map(|image| describe(&name, &image)).unwrap_or_default()),
-            Work::Build => self.build(&name, request, reporter).await?,
-            Work::Pull | Work::PullOrBuild => match self.pull(&name, service.platform.as_deref(), reporter).await {
-                Err(error) if service.build.is_some() && error.kind() != ErrorKind::Unavailable => {
-                    reporter.note(format!("{}; it can be built instead", error.message()));
-                    if work == Work::PullOrBuild {
-                        self.build(&name, request, reporter).await?;
-                    }
-                }
-                other => other?,
-            },
-        }
-        Ok(self.find_image(&name).await?.map(|image| describe(&name, &image)).unwrap_or_default())
+    /// Whether an image is for `platform`, which is `OS[/ARCH[/VARIANT]]`.
+    ///
+    /// In the containerd store an image may hold several, and the engine tells only of the one nearest its own.
+    fn suits(&self, name: &str, image: &ImageInspect, platform: Option<&str>) -> bool {
+        let Some(platform) = platform else { return true };
+        let actual = [&image.os, &image.architecture, &image.variant].map(|part| part.as_deref().unwrap_or_default());
+        platform.split('/').map(architecture).zip(actual).all(|(wanted, actual)| actual.is_empty() || wanted == actual)
+            || self.notes.get(Topic::Platform, &format!("{name} {platform}")) == image.id
     }
 
-    fn pulled_at(&self, name: &str) -> Option<Timestamp> {
-        self.notes.get(Topic::Pulled, name)?.parse().ok()
+    /// Notes that the image was pulled or built for `platform`.
+    fn note_platform(&self, name: &str, platform: Option<&str>, image: &ImageInspect) {
+        if let Some((platform, id)) = platform.zip(image.id.as_deref()).filter(|_| is_in_containerd(image)) {
+            self.notes.try_set(Topic::Platform, &format!("{name} {platform}"), id);
+        }
     }
 
-    async fn needed_work(&self, name: &str, service: &Service, image: Option<&ImageInspect>) -> Result<Work> {
-        let policy = Policy::of(service)?;
-        let due = match policy {
-            Policy::Always => true,
-            Policy::Never | Policy::Build => false,
-            Policy::Missing => image.is_none(),
-            Policy::Every(span) => {
-                let age = self.pulled_at(name).map(|time| Timestamp::now().duration_since(time).unsigned_abs());
-                image.is_none() || age.is_none_or(|age| age >= span)
+    /// Before a pull or a build takes `name`: keeps the image that has it, which a revision may need.
+    async fn shield_holder(&self, name: &str) -> Result<()> {
+        match self.find_image(name).await? {
+            Some(image) => self.shield(&image).await,
+            None => Ok(()),
+        }
+    }
+
+    /// Before a change: sees to it that the engine has every image that the unit needs.
+    pub async fn admit_images(&self, unit: &UnitSpec) -> Result<()> {
+        let (_, image) = self.prepared_image(unit).await?;
+        self.shield(&image).await?;
+        let mounts = unit.service.volumes.iter().filter(|mount| mount.kind == Some(MountKind::Image));
+        for name in mounts.filter_map(|mount| mount.source.as_deref()) {
+            let _turn = self.turn("image", name).await;
+            if self.find_image(name).await?.is_none() {
+                self.pull(name, None, &self.reporter).await?;
             }
-        };
-        Ok(match (&service.build, image) {
-            (None, _) if due => Work::Pull,
-            (None, Some(_)) => Work::Nothing,
-            (None, None) => {
-                return Err(Error::not_found(format!(
-                    "the engine has no image {name}, and `pull_policy` forbids a pull"
-                ))
-                .with_hint("load the image, or remove `pull_policy`"));
-            }
-            (Some(_), _) if due && service.image.is_some() => Work::PullOrBuild,
-            (Some(_), Some(image)) if policy != Policy::Build && self.is_built(name, service, image).await? => {
-                Work::Nothing
-            }
-            (Some(_), _) => Work::Build,
+        }
+        Ok(())
+    }
+
+    pub async fn image_to_run(&self, unit: &UnitSpec) -> Result<Image> {
+        let (reference, image) = self.prepared_image(unit).await?;
+        let config = image.config.unwrap_or_default();
+        Ok(Image {
+            reference,
+            id: image.id.unwrap_or_default(),
+            user: config.user.unwrap_or_default(),
+            volumes: config.volumes.unwrap_or_default(),
         })
     }
 
-    /// The image that was prepared for the unit, even if its name has since been given to another.
-    pub async fn image_to_run(&self, unit: &UnitSpec) -> Result<Image> {
+    /// The image that was prepared for the unit, even if its name has since been given to another, and what to call it.
+    async fn prepared_image(&self, unit: &UnitSpec) -> Result<(String, ImageInspect)> {
         let name = self.image_name(&unit.identity.service, &unit.service);
-        let mut candidates = vec![name.clone()];
-        candidates.extend(unit.prepared.image_id.clone());
-        for reference in candidates {
-            let wanted = |image: &ImageInspect| unit.prepared.image_id.is_none() || image.id == unit.prepared.image_id;
-            if let Some(image) = self.find_image(&reference).await?.filter(wanted) {
-                return Ok(runnable(reference, image));
+        let Prepared { image_id, digest, .. } = &unit.prepared;
+        for reference in [&name].into_iter().chain(image_id) {
+            if let Some(image) = self.find_image(reference).await?.filter(|it| image_id.is_none() || it.id == *image_id)
+            {
+                return Ok((reference.clone(), image));
             }
         }
-        // It was pruned since, or never prepared. Its digest gives the very same image.
-        let reference = match (&unit.prepared.digest, &unit.prepared.image_id) {
-            (Some(digest), _) => format!("{}@{digest}", Reference::parse(&name)?.repository),
-            (None, None) if unit.service.build.is_none() && Policy::of(&unit.service)? != Policy::Never => name.clone(),
-            _ => String::new(),
-        };
         let gone = || {
             Error::not_found(format!("the image that {name} stood for is no longer on the engine"))
-                .with_hint("run `octoctl start` to build or pull it again")
+                .with_hint("`octoctl start` builds or pulls what the files say now")
         };
-        if reference.is_empty() {
-            return Err(gone());
+        // It was removed since, or never prepared. Its digest gives the very same image.
+        let reference = match (digest, image_id) {
+            _ if unit.service.image.is_none() => return Err(gone()),
+            (Some(digest), _) => format!("{}@{digest}", Reference::parse(&name)?.repository),
+            (None, None) if unit.service.build.is_none() && Policy::of(&unit.service)? != Policy::Never => name.clone(),
+            (None, _) => return Err(gone()),
+        };
+        match self.pull(&reference, platform_to_run(unit), &self.reporter).await {
+            Err(error) if image_id.is_some() && error.kind() != ErrorKind::Unavailable => {
+                return Err(gone().with_details([error.message().to_owned()]));
+            }
+            other => other?,
         }
-        self.pull(&reference, unit.service.platform.as_deref(), &Reporter::default()).await?;
         let image = self.find_image(&reference).await?.ok_or_else(gone)?;
-        Ok(runnable(reference, image))
+        Ok((reference, image))
     }
 }
 
-fn runnable(reference: String, image: ImageInspect) -> Image {
-    let config = image.config.unwrap_or_default();
-    let (user, volumes) = (config.user.unwrap_or_default(), config.volumes.unwrap_or_default());
-    Image { reference, id: image.id.unwrap_or_default(), user, volumes }
+/// The platform that the unit's image was prepared for, whatever this caller's default is.
+pub(crate) fn platform_to_run(unit: &UnitSpec) -> Option<&str> {
+    unit.service.platform.as_deref().or(unit.prepared.platform.as_deref())
 }
 
-/// Whether an image is for `platform`, which is `OS[/ARCH[/VARIANT]]`.
-fn suits(image: &ImageInspect, platform: Option<&str>) -> bool {
-    let wanted = platform.into_iter().flat_map(|platform| platform.split('/')).map(|part| match part {
+/// An architecture as images name it.
+fn architecture(name: &str) -> &str {
+    match name {
         "x86_64" => "amd64",
         "aarch64" => "arm64",
         other => other,
-    });
-    let actual = [&image.os, &image.architecture, &image.variant].map(|part| part.as_deref().unwrap_or_default());
-    wanted.zip(actual).all(|(wanted, actual)| actual.is_empty() || wanted == actual)
+    }
+}
+
+fn has_name(image: &ImageInspect, name: &str) -> bool {
+    image.repo_tags.iter().chain(&image.repo_digests).flatten().any(|known| Reference::same(known, name))
+}
+
+/// That store knows an image by its manifest's digest, and lists that even for one that no registry has seen.
+fn is_in_containerd(image: &ImageInspect) -> bool {
+    let mut digests = image.repo_digests.iter().flatten().filter_map(|entry| entry.split_once('@'));
+    digests.any(|(_, digest)| Some(digest) == image.id.as_deref())
+}
+
+/// The image's digest in the repository of `name`.
+fn digest_in(name: &str, image: &ImageInspect) -> Option<String> {
+    let repository = Reference::parse(name).ok()?.familiar();
+    let mut entries = image.repo_digests.iter().flatten().flat_map(|entry| Reference::parse(entry));
+    entries.find(|entry| entry.familiar() == repository).map(|entry| entry.version.to_owned())
 }
 
 fn describe(name: &str, image: &ImageInspect) -> Prepared {
     let mut prepared = Prepared::default();
     prepared.image_id = image.id.clone();
-    let repository = Reference::parse(name).ok().map(|reference| reference.familiar());
-    prepared.digest = image.repo_digests.iter().flatten().find_map(|entry| {
-        let entry = Reference::parse(entry).ok()?;
-        (Some(entry.familiar()) == repository).then(|| entry.version.to_owned())
-    });
+    prepared.digest = digest_in(name, image);
     let own = image.config.as_ref().and_then(|config| config.healthcheck.as_ref());
     prepared.healthcheck = own.map(|own| {
         let span =

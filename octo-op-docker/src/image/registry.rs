@@ -4,6 +4,7 @@ use std::collections::HashMap;
 use std::time::Duration;
 
 use bollard::query_parameters::{CreateImageOptions, PushImageOptions};
+use bollard::{BollardRequest, Docker};
 use futures::TryStreamExt;
 use octo_core::event::Reporter;
 use octo_core::{Error, ErrorKind, Result, Timestamp};
@@ -36,6 +37,12 @@ impl<'a> Reference<'a> {
         Ok(Self { repository, version: digest.unwrap_or(tag) })
     }
 
+    /// Whether two names mean the same image, however they are spelt.
+    pub fn same(one: &str, other: &str) -> bool {
+        let key = |name| Reference::parse(name).ok().map(|reference| (reference.familiar(), reference.version));
+        key(one).is_some_and(|one| Some(one) == key(other))
+    }
+
     pub fn registry(&self) -> &'a str {
         match self.repository.split_once('/') {
             Some(("index.docker.io", _)) => HUB,
@@ -51,26 +58,41 @@ impl<'a> Reference<'a> {
     }
 }
 
+/// bollard encodes logins in standard base64. The engine decodes the URL-safe kind, and goes on without a login if
+/// that fails.
+pub(super) fn with_url_safe_logins(mut request: BollardRequest) -> BollardRequest {
+    for name in ["x-registry-auth", "x-registry-config"] {
+        if let Some(header) = request.headers_mut().get_mut(name)
+            && let Ok(safe) = header.to_str().unwrap_or_default().replace('+', "-").replace('/', "_").parse()
+        {
+            *header = safe;
+        }
+    }
+    request
+}
+
 impl Project {
+    /// A connection for requests that carry a login.
+    fn registry_api(&self) -> Result<Docker> {
+        Ok(self.client.api()?.clone().with_request_modifier(with_url_safe_logins))
+    }
+
     pub(super) async fn pull(&self, name: &str, platform: Option<&str>, reporter: &Reporter) -> Result<()> {
         let reference = Reference::parse(name)?;
-        // A broken helper must not stand in the way of a public image.
-        let login = self.config.login(reference.registry()).await.unwrap_or_else(|error| {
-            reporter.warn(error);
-            None
-        });
+        let login = self.config.login_if_possible(reference.registry(), reporter).await;
         let options = CreateImageOptions {
             from_image: Some(reference.repository.into()),
             tag: Some(reference.version.into()),
             platform: platform.unwrap_or_default().into(),
             ..Default::default()
         };
-        let api = self.client.api()?.clone().with_timeout(PATIENCE);
-        let (mut news, fault) =
-            (api.create_image(Some(options), None, login), self.client.fault(format!("pull {name}")));
+        let api = self.registry_api()?.with_timeout(PATIENCE);
+        let mut news = api.create_image(Some(options), None, login);
+        let fault = self.client.fault(format!("pull {name}"));
         let mut layers = HashMap::<String, (u64, u64)>::new();
         while let Some(news) = news.try_next().await.map_err(|error| with_login_hint(fault(error), &reference))? {
-            let (layer, detail) = (news.id.unwrap_or_default(), news.progress_detail.unwrap_or_default());
+            let layer = news.id.unwrap_or_default();
+            let detail = news.progress_detail.unwrap_or_default();
             match (news.status.as_deref(), detail.current.zip(detail.total)) {
                 (Some("Downloading"), Some((done, total))) => {
                     layers.insert(layer, (done.unsigned_abs(), total.unsigned_abs()));
@@ -89,7 +111,7 @@ impl Project {
         let reference = Reference::parse(name)?;
         let login = self.config.login(reference.registry()).await?;
         let options = PushImageOptions { tag: Some(reference.version.into()), ..Default::default() };
-        let api = self.client.api()?.clone().with_timeout(PATIENCE);
+        let api = self.registry_api()?.with_timeout(PATIENCE);
         let mut news = api.push_image(reference.repository, Some(options), login);
         let fault = self.client.fault(format!("push {name}"));
         while let Some(news) = news.try_next().await.map_err(|error| with_login_hint(fault(error), &reference))? {
@@ -103,7 +125,7 @@ impl Project {
 
     /// Whether the registry says that `name` still has this digest.
     pub(super) async fn is_newest(&self, name: &str, digest: Option<&str>) -> bool {
-        let (Some(digest), Ok(api), Ok(reference)) = (digest, self.client.api(), Reference::parse(name)) else {
+        let (Some(digest), Ok(api), Ok(reference)) = (digest, self.registry_api(), Reference::parse(name)) else {
             return false;
         };
         let login = self.config.login(reference.registry()).await.ok().flatten();

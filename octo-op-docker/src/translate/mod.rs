@@ -11,7 +11,7 @@ use octo_core::{Error, Result};
 use serde_json::{Value, json};
 
 pub(crate) use host::ulimits;
-pub(crate) use networking::{endpoints, extra_hosts};
+pub(crate) use networking::{at_creation, endpoints, extra_hosts};
 pub(crate) use surroundings::{Image, Surroundings};
 
 use crate::client::Version;
@@ -65,7 +65,7 @@ pub(crate) fn container(project: &Project, unit: &UnitSpec, around: &Surrounding
         },
         "HostConfig": host,
     });
-    networking::add(&mut body, unit, around, endpoints.first());
+    networking::add(&mut body, unit, around, &endpoints);
     Ok(compact(body))
 }
 
@@ -111,9 +111,12 @@ pub(crate) fn require_features(unit: &UnitSpec, version: Version) -> Result<()> 
     let mounts = || service.volumes.iter();
     let attachments = || service.networks.values().flatten();
     let recursion = || mounts().filter_map(|mount| mount.bind.as_ref()?.recursive.as_deref());
+    let mut further: Vec<_> = service.networks.values().map(|on| on.clone().unwrap_or_default()).collect();
+    further.sort_by_key(|on| std::cmp::Reverse(on.priority.unwrap_or_default()));
     let features = [
         ("annotations", 43, !service.annotations.is_empty()),
         ("bind.recursive: readonly", 44, recursion().any(|recursive| recursive == "readonly")),
+        ("mac_address on a second network", 44, further.iter().skip(1).any(|on| on.mac_address.is_some())),
         ("volume.subpath", 45, mounts().flat_map(|mount| &mount.volume).any(|volume| volume.subpath.is_some())),
         ("type: image", 48, mounts().any(|mount| mount.kind == Some(MountKind::Image))),
         ("gw_priority", 48, attachments().any(|on| on.gw_priority.is_some_and(|priority| priority != 0))),

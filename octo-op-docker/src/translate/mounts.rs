@@ -65,7 +65,11 @@ pub(super) fn translate(project: &Project, unit: &UnitSpec, around: &Surrounding
         all.mounts.push(json!({"Type": "bind", "Source": source, "Target": target, "ReadOnly": true}));
     }
     if service.use_api_socket {
-        let socket = project.client.endpoint.socket().unwrap_or(Path::new(API_SOCKET)).display().to_string();
+        // The source is a path of the engine's host, which for Docker Desktop is not where we reach it. Only Podman
+        // and a rootless engine are known not to listen at the usual place.
+        let own =
+            project.client.endpoint.socket().filter(|path| around.version.podman || path.starts_with("/run/user"));
+        let socket = own.unwrap_or(Path::new(API_SOCKET)).display().to_string();
         all.mounts.push(json!({"Type": "bind", "Source": socket, "Target": API_SOCKET}));
     }
     Ok(all)

@@ -7,6 +7,7 @@ use octo_core::operator::UnitSpec;
 use serde_json::{Value, json};
 
 use super::{Surroundings, compact, some};
+use crate::client::Version;
 use crate::project::Project;
 
 /// The networks that a unit joins, by name, with the settings for each. The first is its main one.
@@ -39,6 +40,11 @@ pub(crate) fn endpoints(project: &Project, unit: &UnitSpec, around: &Surrounding
     each.collect()
 }
 
+/// Those of a unit's [`endpoints`] that it is created in. Before API 1.44 that can be only one.
+pub(crate) fn at_creation(endpoints: &[(String, Value)], version: Version) -> &[(String, Value)] {
+    if version.has(44) { endpoints } else { &endpoints[..endpoints.len().min(1)] }
+}
+
 fn links(project: &Project, unit: &UnitSpec, around: &Surroundings) -> Vec<String> {
     let split =
         |link: &'_ String| link.split_once(':').map_or((link.clone(), link.clone()), |(a, b)| (a.into(), b.into()));
@@ -58,9 +64,10 @@ pub(crate) fn extra_hosts(entries: &[String]) -> Vec<String> {
     entries.iter().map(|entry| entry.replacen('=', ":", 1).replace(['[', ']'], "")).collect()
 }
 
-/// Adds all that concerns networks to the request `body`. `main` is the first of the unit's [`endpoints`].
-pub(super) fn add(body: &mut Value, unit: &UnitSpec, around: &Surroundings, main: Option<&(String, Value)>) {
+/// Adds all that concerns networks to the request `body`.
+pub(super) fn add(body: &mut Value, unit: &UnitSpec, around: &Surroundings, endpoints: &[(String, Value)]) {
     let service = &unit.service;
+    let main = endpoints.first();
     if let Some(beside) = &unit.beside {
         body["HostConfig"]["NetworkMode"] = json!(format!("container:{}", beside.id));
         return;
@@ -69,8 +76,8 @@ pub(super) fn add(body: &mut Value, unit: &UnitSpec, around: &Surroundings, main
     let mode = mode.unwrap_or_else(|| "none".into());
     body["Hostname"] = json!(service.hostname);
     body["Domainname"] = json!(service.domainname);
-    if let Some((name, endpoint)) = main {
-        body["NetworkingConfig"] = json!({"EndpointsConfig": {name: endpoint}});
+    if main.is_some() {
+        body["NetworkingConfig"]["EndpointsConfig"] = at_creation(endpoints, around.version).iter().cloned().collect();
     }
     if !around.version.has(44) && unit.identity.role.is_member() {
         body["MacAddress"] = main.map_or(json!(service.mac_address), |main| main.1["MacAddress"].clone());

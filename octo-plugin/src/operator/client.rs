@@ -9,7 +9,8 @@ use octo_core::event::Reporter;
 use octo_core::model::{Stack, Volume};
 use octo_core::operator::{
     AnonymousVolume, Capabilities, Command, Context, Destination, Finding, Identity, InstanceRef, Io, Layout,
-    LogOptions, LogStream, Operator, OperatorFactory, Prepare, Prepared, Removal, Route, Stray, Unit, UnitSpec,
+    LogOptions, LogStream, Operator, OperatorFactory, Prepare, Prepared, Removal, Retained, Route, Stray, Unit,
+    UnitSpec,
 };
 use octo_core::store::Store;
 use octo_core::{Error, Result, async_trait};
@@ -217,6 +218,22 @@ impl Operator for Remote {
             }
         };
         futures::future::join(call.answer(), report).await.0
+    }
+
+    async fn build_bases(&self, stack: &Stack, service: &str) -> Result<Vec<String>> {
+        match self.fallback("build_bases") {
+            Some(default) => default.build_bases(stack, service).await,
+            None => {
+                self.program.call(Request::BuildBases { stack: Box::new(stack.clone()), service: service.into() }).await
+            }
+        }
+    }
+
+    async fn retain(&self, kept: &[Retained]) -> Result<()> {
+        match self.fallback("retain") {
+            Some(default) => default.retain(kept).await,
+            None => self.program.order(Request::Retain { kept: kept.to_vec() }).await,
+        }
     }
 
     async fn begin(&self, units: &[UnitSpec]) -> Result<()> {

@@ -169,6 +169,8 @@ impl Server {
             }
             Request::Render { units } => encode(operator.render(&units)?),
             Request::Prepare { request } => encode(operator.prepare(&request, &self.reporter(id)).await?),
+            Request::BuildBases { stack, service } => encode(operator.build_bases(&stack, &service).await?),
+            Request::Retain { kept } => encode(operator.retain(&kept).await?),
             Request::Begin { units } => encode(operator.begin(&units).await?),
             Request::Resume { unit } => encode(operator.resume(&unit).await?),
             Request::Volumes {} => encode(operator.volumes().await?),

@@ -7,7 +7,7 @@ use base64::Engine;
 use base64::engine::general_purpose::STANDARD;
 use octo_core::model::{Map, Stack, Volume};
 use octo_core::operator::{
-    Capabilities, Command, Destination, Identity, InstanceRef, Layout, LogLine, LogOptions, Prepare, UnitSpec,
+    Capabilities, Command, Destination, Identity, InstanceRef, Layout, LogLine, LogOptions, Prepare, Retained, UnitSpec,
 };
 use octo_core::{Error, Result};
 use serde::de::DeserializeOwned;
@@ -19,11 +19,13 @@ pub(super) const VERSION: u32 = 1;
 const MAX_LINE: u64 = 64 << 20;
 
 /// The methods that an operator may leave out.
-pub(super) const OPTIONAL: [&str; 15] = [
+pub(super) const OPTIONAL: [&str; 17] = [
     "check",
     "render",
     "withheld",
     "prepare",
+    "build_bases",
+    "retain",
     "begin",
     "resume",
     "volumes",
@@ -105,6 +107,8 @@ pub(super) enum Request {
     Render { units: Vec<UnitSpec> },
     Withheld { units: Vec<UnitSpec> },
     Prepare { request: Box<Prepare> },
+    BuildBases { stack: Box<Stack>, service: String },
+    Retain { kept: Vec<Retained> },
     Begin { units: Vec<UnitSpec> },
     Resume { unit: Identity },
     Volumes {},
@@ -136,7 +140,7 @@ impl Request {
     /// Whether it changes something at the backend, and so may rightly take long.
     pub fn is_work(&self) -> bool {
         use Request::{
-            Apply, Begin, Lock, Prepare, Remove, RemoveAnonymousVolume, RemoveVolume, Resume, Stop, Teardown,
+            Apply, Begin, Lock, Prepare, Remove, RemoveAnonymousVolume, RemoveVolume, Resume, Retain, Stop, Teardown,
         };
         matches!(
             self,
@@ -144,6 +148,7 @@ impl Request {
                 | Stop { .. }
                 | Remove { .. }
                 | Prepare { .. }
+                | Retain { .. }
                 | Begin { .. }
                 | Resume { .. }
                 | RemoveVolume { .. }

@@ -3,67 +3,181 @@
 use std::collections::BTreeSet;
 
 use futures::{StreamExt, TryStreamExt};
+use petgraph::algo::{tarjan_scc, toposort};
+use petgraph::graphmap::DiGraphMap;
 
 use super::{AT_ONCE, Depth, Pinning};
 use crate::drive::site::Site;
+use crate::engine::Project;
 use crate::files::{self, Scratch};
-use crate::model::{Map, Service};
-use crate::operator::target::Target;
-use crate::operator::{Prepare, PrepareMode, Prepared};
+use crate::model::{Map, Service, Stack};
+use crate::operator::{Base, Prepare, PrepareMode, Prepared};
 use crate::revision::entry::Entry;
 use crate::state::secrets::Secrets;
-use crate::{Result, text};
+use crate::{Error, Result, text};
 
 pub(super) async fn fetch_all(pinning: &Pinning<'_>, entries: &mut [Entry]) -> Result<()> {
-    // One service may run the image that another builds.
-    for builds in [true, false] {
-        let chosen = entries.iter_mut().filter(|entry| entry.service.build.is_some() == builds);
-        let fetches: Vec<_> = chosen.map(|entry| fetch(pinning, entry)).collect();
-        futures::stream::iter(fetches).buffer_unordered(AT_ONCE).try_collect::<()>().await?;
+    let Pinning { project, stack, .. } = *pinning;
+    let mode = if pinning.depth == Depth::Look { PrepareMode::Look } else { PrepareMode::Ensure };
+    let own: Map<&Entry> = entries.iter().map(|entry| (entry.name.clone(), entry)).collect();
+    let wanted = own.values().filter(|entry| !entry.service.octocompose.external).map(|entry| entry.name.clone());
+    let order = Order::of(project, stack, wanted.collect()).await?;
+    let fetch = |mut request: Prepare| {
+        let entry = own.get(&request.name).copied();
+        let is_same = |before: &&Entry| {
+            let service = &request.service;
+            (&before.service.image, &before.service.build, before.target())
+                == (&service.image, &service.build, target_name(service))
+        };
+        request.previous = pinning.before(&request.name).filter(is_same).map(|before| before.prepared.clone());
+        request.mode = mode;
+        async move {
+            match entry {
+                Some(entry) => prepare(project.deployment.site(), request, pinning.secrets, &entry.secrets).await,
+                None => prepare_unpinned(project, request).await,
+            }
+        }
+    };
+    let mut found = order.prepare(stack, fetch).await?;
+    for entry in entries {
+        entry.prepared = found.remove(&entry.name).unwrap_or_default();
+        entry.pending.extend(entry.prepared.pending.take().map(|work| format!("its image is known after a {work}")));
     }
     Ok(())
 }
 
-async fn fetch(pinning: &Pinning<'_>, entry: &mut Entry) -> Result<()> {
-    if entry.service.octocompose.external {
-        return Ok(());
-    }
-    let site = pinning.project.deployment.site();
-    let same_image = |before: &&Entry| {
-        (&before.service.image, &before.service.build, before.target())
-            == (&entry.service.image, &entry.service.build, entry.target())
+/// Pulls or builds the images of `services`. A build's bases are brought up to date first.
+pub(in crate::engine) async fn fetch_named(
+    project: &Project,
+    services: &[String],
+    mode: PrepareMode,
+) -> Result<Map<Prepared>> {
+    let stack = project.stack();
+    let order = match mode {
+        PrepareMode::Pull => Order { bases: Map::new(), waves: vec![services.to_vec()] },
+        _ => Order::of(project, stack, services.to_vec()).await?,
     };
-    let request = Prepare {
-        name: entry.name.clone(),
-        service: entry.service.clone(),
-        mode: if pinning.depth == Depth::Look { PrepareMode::Look } else { PrepareMode::Ensure },
-        previous: pinning.before(&entry.name).filter(same_image).map(|before| before.prepared.clone()),
-        ..Prepare::default()
+    let fetch = |mut request: Prepare| {
+        request.mode = if services.contains(&request.name) { mode } else { PrepareMode::Ensure };
+        prepare_unpinned(project, request)
     };
-    entry.prepared = prepare(site, site.target(entry.target())?, request, pinning.secrets, &entry.secrets).await?;
-    entry.pending.extend(entry.prepared.pending.take().map(|work| format!("its image is known after a {work}")));
-    Ok(())
+    order.prepare(stack, fetch).await
 }
 
-pub(in crate::engine) fn build_secrets(service: &Service) -> BTreeSet<String> {
+/// Services and their bases, in the order in which their images are prepared.
+struct Order {
+    bases: Map<Vec<String>>,
+    /// Each needs only what the waves before it have prepared.
+    waves: Vec<Vec<String>>,
+}
+
+impl Order {
+    async fn of(project: &Project, stack: &Stack, mut open: Vec<String>) -> Result<Self> {
+        if stack.services.values().all(|service| service.build.is_none()) {
+            return Ok(Self { bases: Map::new(), waves: vec![open] });
+        }
+        let place = |name: &str| project.loaded.place(&["services", name, "build"]);
+        let mut bases: Map<Vec<String>> = Map::new();
+        while let Some(name) = open.pop() {
+            if bases.contains_key(&name) {
+                continue;
+            }
+            let target = target_name(stack.service(&name)?);
+            let asked = project.deployment.site().target(target)?.operator.build_bases(stack, &name).await;
+            let mut own = asked.map_err(|error| error.context(&name).at(place(&name)))?;
+            // An image at another target is no help here.
+            own.retain(|base| {
+                stack.services.get(base).is_some_and(|it| target_name(it) == target && !it.octocompose.external)
+            });
+            open.extend(own.clone());
+            bases.insert(name, own);
+        }
+
+        let mut graph = DiGraphMap::<&str, ()>::new();
+        for (name, own) in &bases {
+            graph.add_node(name);
+            graph.extend(own.iter().map(|base| (base.as_str(), name.as_str())));
+        }
+        let sorted = toposort(&graph, None).map_err(|cycle| {
+            let mut members =
+                tarjan_scc(&graph).into_iter().find(|it| it.contains(&cycle.node_id())).unwrap_or_default();
+            members.sort_unstable();
+            Error::config(format!("a circle of images, each built on the next: {}", members.join(", ")))
+                .at(place(cycle.node_id()))
+                .with_hint("start one of these builds from another image")
+        })?;
+        let mut depths: Map<usize> = Map::new();
+        let mut waves: Vec<Vec<String>> = vec![];
+        // An operator that tells no bases may still have one service run the image that another builds.
+        let mut last = vec![];
+        for name in sorted {
+            if stack.services[name].build.is_none() && graph.neighbors(name).next().is_none() {
+                last.push(name.to_owned());
+                continue;
+            }
+            let depth = bases[name].iter().map(|base| depths[base] + 1).max().unwrap_or(0);
+            depths.insert(name.to_owned(), depth);
+            waves.resize(waves.len().max(depth + 1), vec![]);
+            waves[depth].push(name.to_owned());
+        }
+        waves.push(last);
+        Ok(Self { bases, waves })
+    }
+
+    /// Has `fetch` complete and carry out the request for each service.
+    async fn prepare<F>(&self, stack: &Stack, fetch: impl Fn(Prepare) -> F) -> Result<Map<Prepared>>
+    where
+        F: Future<Output = Result<Prepared>>,
+    {
+        let mut done: Map<Prepared> = Map::new();
+        for wave in &self.waves {
+            let mut fetches = vec![];
+            for name in wave {
+                let base = |base: &String| {
+                    let image = stack.services[base].image.clone();
+                    (base.clone(), Base { image, pending: done[base].pending.is_some() })
+                };
+                let bases = self.bases.get(name).into_iter().flatten().map(base).collect();
+                let service = stack.service(name)?.clone();
+                let fetched = fetch(Prepare { name: name.clone(), service, bases, ..Prepare::default() });
+                let name = name.clone();
+                fetches.push(async move { Ok::<_, Error>((name, fetched.await?)) });
+            }
+            done.extend(futures::stream::iter(fetches).buffer_unordered(AT_ONCE).try_collect::<Vec<_>>().await?);
+        }
+        Ok(done)
+    }
+}
+
+pub(in crate::engine) fn target_name(service: &Service) -> &str {
+    service.octocompose.target.as_deref().unwrap_or_default()
+}
+
+pub(super) fn build_secrets(service: &Service) -> BTreeSet<String> {
     service.build.iter().flat_map(|build| &build.secrets).map(|reference| reference.source.clone()).collect()
 }
 
+/// Prepares a service that is not being pinned, so whose secrets have not been read.
+async fn prepare_unpinned(project: &Project, request: Prepare) -> Result<Prepared> {
+    let keys = if may_build(request.mode) { build_secrets(&request.service) } else { BTreeSet::new() };
+    let (secrets, pinned) = project.read_secrets(&keys).await?;
+    prepare(project.deployment.site(), request, &secrets, &pinned).await
+}
+
+fn may_build(mode: PrepareMode) -> bool {
+    !matches!(mode, PrepareMode::Look | PrepareMode::Pull)
+}
+
 /// Has the operator prepare a service, lending it the secrets of its build as files.
-pub(crate) async fn prepare(
-    site: &Site,
-    target: &Target,
-    mut request: Prepare,
-    secrets: &Secrets,
-    pinned: &Map<String>,
-) -> Result<Prepared> {
+async fn prepare(site: &Site, mut request: Prepare, secrets: &Secrets, pinned: &Map<String>) -> Result<Prepared> {
     let keys = build_secrets(&request.service);
-    let lent = (!keys.is_empty() && request.mode != PrepareMode::Look)
+    let lent = (!keys.is_empty() && may_build(request.mode))
         .then(|| Scratch(site.dir.join(format!("build-{}", text::random_id()))));
     for (key, dir) in keys.iter().filter_map(|key| Some((key, &lent.as_ref()?.0))) {
         let path = dir.join(text::sha256(key));
         files::replace(&path, &secrets.bytes(key, pinned)?, false)?;
         request.secrets.insert(key.clone(), path);
     }
+    let target = site.target(target_name(&request.service))?;
     target.operator.prepare(&request, &site.reporter).await.map_err(|error| error.context(&request.name))
 }

@@ -7,6 +7,7 @@ mod front;
 mod helm;
 mod logs;
 mod measure;
+mod rebuild;
 mod reconcile;
 mod scaling;
 mod soak;
@@ -22,6 +23,7 @@ const BENCHMARKS: &[(&str, fn())] = &[
     ("chain", chain::run),
     ("compose", compose::run),
     ("update", compose::update_under_load),
+    ("rebuild", rebuild::run),
     ("helm", helm::run),
     ("reconcile", reconcile::run),
     ("controller", controller::run),

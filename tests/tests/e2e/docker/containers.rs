@@ -169,3 +169,40 @@ fn a_container_that_was_created_but_never_started_is_started() {
     sandbox.run("start").ok();
     assert_eq!(sandbox.status().service("app").ready, 1);
 }
+
+#[test]
+fn a_mac_address_holds_on_a_second_network_on_containerd() {
+    let sandbox = Sandbox::on_server();
+    let stack = r#"
+        services:
+          app:
+            image: "@BUSYBOX@"
+            command: [sleep, "600"]
+            stop_signal: SIGKILL
+            networks: {first: {priority: 1}, second: {mac_address: "02:42:ac:11:65:44"}}
+        networks: {first: {}, second: {}}
+    "#;
+    sandbox.stack(stack);
+    sandbox.run("start").ok();
+    super::shell(&sandbox, "app-1", "cat /sys/class/net/*/address").ok().stdout_has("02:42:ac:11:65:44");
+    sandbox
+        .docker(&["network", "disconnect", &sandbox.expand("@PROJECT@_second"), &sandbox.expand("@PROJECT@-app-1")])
+        .ok();
+    sandbox.run("start").ok();
+    super::shell(&sandbox, "app-1", "cat /sys/class/net/*/address").ok().stdout_has("02:42:ac:11:65:44");
+
+    let older = Sandbox::new(Backend::Docker);
+    older.stack(stack);
+    older.run("start").stderr_has("needs Docker's API 1.44");
+    assert_eq!(older.containers(), [""; 0]);
+}
+
+#[test]
+fn the_api_socket_is_the_one_on_the_engines_host_on_containerd() {
+    // As with Docker Desktop, the path at which we reach this engine means nothing to it.
+    let mut sandbox = Sandbox::on_server();
+    sandbox.set_env("DOCKER_HOST", octo_tests::server::socket());
+    sandbox.stack(&format!("services: {{app: {{image: '@BUSYBOX@', use_api_socket: true, {}}}}}", super::IDLE));
+    sandbox.run("start").ok();
+    super::shell(&sandbox, "app-1", "test -S /var/run/docker.sock").ok();
+}

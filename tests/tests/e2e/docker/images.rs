@@ -1,36 +1,46 @@
 //! Pulls, logins, builds and pushes.
 
 use octo_tests::http::{self, Response, Server};
-use octo_tests::{Backend, Sandbox, lab};
+use octo_tests::server::Store;
+use octo_tests::{lab, on_both_stores};
 use serde_json::json;
 
-use super::{Tag, containers, inspect, shell, volume_exists, volumes_of};
+use super::{IDLE, cat, containers, inspect, shell, volumes_of};
 
-/// `me:secret`.
-const LOGIN: &str = "bWU6c2VjcmV0";
+on_both_stores!(
+    a_private_registry_gets_its_own_login_and_is_asked_for_latest_alone,
+    a_build_logs_in_for_its_base,
+    a_pull_or_build_that_fails_after_it_has_begun_gives_the_engines_text,
+    an_image_is_built_when_its_sources_change_and_can_be_pushed_and_rolled_back,
+);
+
+/// `me:secret???>>>~~~`, which the two alphabets of base64 spell differently.
+const LOGIN: &str = "bWU6c2VjcmV0Pz8/Pj4+fn5+";
 
 /// A registry that wants [`LOGIN`], and whose every image is the lab's BusyBox.
-fn private_registry() -> Server {
+fn private_registry(name: &str) -> Server {
     let busybox = lab::busybox();
     let (repository, tag) = busybox.split_once('/').and_then(|(_, name)| name.split_once(':')).unwrap();
     let (base, tag) = (format!("http://{}/v2/{repository}", lab::registry()), tag.to_owned());
+    let prefix = format!("/v2/{name}");
     Server::new(move |request| {
         if request.headers.get("authorization") != Some(&format!("Basic {LOGIN}")) {
             let refusal = json!({"errors": [{"code": "UNAUTHORIZED", "message": "authentication required"}]});
             return Response::new(401, refusal.to_string()).with_header("www-authenticate", r#"Basic realm="test""#);
         }
-        let rest = request.path.trim_start_matches("/v2/app").replace("latest", &tag);
+        let rest = request.path.trim_start_matches(&prefix).replace("latest", &tag);
         Response::new(307, "").with_header("location", &format!("{base}{rest}"))
     })
 }
 
-#[test]
-fn a_private_registry_gets_its_own_login_and_is_asked_for_latest_alone() {
-    let (mut sandbox, registry) = (Sandbox::new(Backend::Docker), private_registry());
+fn a_private_registry_gets_its_own_login_and_is_asked_for_latest_alone(store: Store) {
+    let mut sandbox = store.sandbox();
+    let registry = private_registry(sandbox.project());
+    let _tunnel = sandbox.lend_port(registry.port());
     let host = format!("127.0.0.1:{}", registry.port());
-    let _pulled = Tag(format!("{host}/app"));
-    sandbox
-        .stack(&format!("services: {{app: {{image: '{host}/app', command: [sleep, '600'], stop_grace_period: 0s}}}}"));
+    sandbox.stack(&format!(
+        "services: {{app: {{image: '{host}/@PROJECT@', command: [sleep, '600'], stop_grace_period: 0s}}}}"
+    ));
     sandbox.set_env("DOCKER_CONFIG", sandbox.path("docker"));
     let others = json!({"127.0.0.1": {"auth": "b3RoZXI6b25l"}, "127.0.0.1:1": {"auth": "b3RoZXI6dHdv"}});
 
@@ -44,9 +54,12 @@ fn a_private_registry_gets_its_own_login_and_is_asked_for_latest_alone() {
     sandbox.write("docker/config.json", &json!({"auths": auths}).to_string());
     sandbox.run("start").ok().lacks("secret");
 
-    sandbox
-        .script("bin/docker-credential-test", r#"cat >"@DIR@/asked"; echo '{"Username": "me", "Secret": "secret"}'"#);
-    sandbox.set_env("PATH", format!("{}:/usr/bin:/bin", sandbox.path("bin").display()));
+    sandbox.script(
+        "bin/docker-credential-test",
+        r#"cat >"@DIR@/asked"; echo '{"Username": "me", "Secret": "secret???>>>~~~"}'"#,
+    );
+    let path = sandbox.context().environment.get("PATH").unwrap().to_owned();
+    sandbox.set_env("PATH", format!("{}:{path}", sandbox.path("bin").display()));
     sandbox.write("docker/config.json", &json!({"auths": others, "credHelpers": {&host: "test"}}).to_string());
     sandbox.run("pull").ok();
     assert_eq!(sandbox.read("asked"), host);
@@ -55,12 +68,30 @@ fn a_private_registry_gets_its_own_login_and_is_asked_for_latest_alone() {
         assert!(request.headers.get("authorization").is_none_or(|sent| sent.ends_with(LOGIN)), "{request:?}");
         assert!(!request.path.contains("tags/list"), "{request:?}");
     }
-    assert!(registry.requests().iter().any(|request| request.path == "/v2/app/manifests/latest"));
+    let latest = sandbox.expand("/v2/@PROJECT@/manifests/latest");
+    assert!(registry.requests().iter().any(|request| request.path == latest));
 }
 
-#[test]
-fn a_pull_or_build_that_fails_after_it_has_begun_gives_the_engines_text() {
-    let sandbox = Sandbox::new(Backend::Docker);
+fn a_build_logs_in_for_its_base(store: Store) {
+    for buildkit in ["1", "0"] {
+        let mut sandbox = store.sandbox();
+        let registry = private_registry(sandbox.project());
+        let _tunnel = sandbox.lend_port(registry.port());
+        let host = format!("127.0.0.1:{}", registry.port());
+        sandbox.set_env("DOCKER_BUILDKIT", buildkit);
+        sandbox.set_env("DOCKER_CONFIG", sandbox.path("docker"));
+        sandbox.stack(&format!("services: {{app: {{build: app, {IDLE}}}}}"));
+        sandbox.write("app/Dockerfile", &format!("FROM {host}/@PROJECT@\nCOPY v /v\n"));
+        sandbox.write("app/v", "@PROJECT@");
+        sandbox.run("start").exits(1).stderr_has("can't build");
+        sandbox.write("docker/config.json", &json!({"auths": {host: {"auth": LOGIN}}}).to_string());
+        sandbox.run("start").ok();
+        assert_eq!(cat(&sandbox, "app", "/v"), sandbox.project());
+    }
+}
+
+fn a_pull_or_build_that_fails_after_it_has_begun_gives_the_engines_text(store: Store) {
+    let sandbox = store.sandbox();
     let kind = |name: &str| format!("application/vnd.docker.{name}");
     let blob = |name, digit: &str| json!({"mediaType": kind(name), "size": 9, "digest": format!("sha256:{}", digit.repeat(64))});
     let manifest = json!({"schemaVersion": 2, "mediaType": kind("distribution.manifest.v2+json"),
@@ -71,7 +102,9 @@ fn a_pull_or_build_that_fails_after_it_has_begun_gives_the_engines_text() {
             .with_header("content-type", manifest["mediaType"].as_str().unwrap()),
     });
     sandbox.stack(&format!("services: {{app: {{image: '127.0.0.1:{}/hollow:1'}}}}", registry.port()));
-    sandbox.run("start").exits(1).stderr_has("can't pull").stderr_has("unknown blob");
+    let _tunnel = sandbox.lend_port(registry.port());
+    let reason = if store == Store::Classic { "unknown blob" } else { "not found" };
+    sandbox.run("start").exits(1).stderr_has("can't pull").stderr_has(reason);
 
     sandbox.stack("services: {app: {build: {context: ., network: none}}}");
     sandbox.write("Dockerfile", "FROM @BUSYBOX@\nRUN echo the-reason-is-$((6 * 7)); exit 3\n");
@@ -83,10 +116,9 @@ fn a_pull_or_build_that_fails_after_it_has_begun_gives_the_engines_text() {
     assert_eq!(containers(&sandbox), [""; 0]);
 }
 
-#[test]
-fn an_image_is_built_when_its_sources_change_and_can_be_pushed_and_rolled_back() {
-    let sandbox = Sandbox::new(Backend::Docker);
-    let image = Tag(format!("{}/{}:1", lab::registry(), sandbox.project()));
+fn an_image_is_built_when_its_sources_change_and_can_be_pushed_and_rolled_back(store: Store) {
+    let sandbox = store.sandbox();
+    let image = format!("{}/{}:1", lab::registry(), sandbox.project());
     sandbox.stack(&format!(
         r#"
         services:
@@ -95,7 +127,7 @@ fn an_image_is_built_when_its_sources_change_and_can_be_pushed_and_rolled_back()
             build: {{context: app, target: wanted, args: {{WORD: "a b&c"}}, labels: {{made: here}}, network: none}}
             stop_grace_period: 0s
         "#,
-        image.0
+        image
     ));
     // Only BuildKit understands `--mount`.
     sandbox.write(
@@ -117,14 +149,13 @@ fn an_image_is_built_when_its_sources_change_and_can_be_pushed_and_rolled_back()
         sandbox.write(&format!("app/{file}"), "one\n");
     }
     sandbox.run("plan").ok();
-    assert_ne!(lab::docker(&["image", "inspect", &image.0]).code, 0);
+    assert_ne!(sandbox.docker(&["image", "inspect", &image]).code, 0);
 
     sandbox.run("start").ok();
     let files = shell(&sandbox, "app-1", "cat /word; echo kept >/state/x; cd /src; find . -type f | sort").ok().lines();
     assert_eq!(files, ["a b&c", "./.dockerignore", "./Dockerfile", "./private/shared", "./version"]);
     assert_eq!(sandbox.status().service("app").health, "healthy");
     let first = inspect(&sandbox, "app-1");
-    let _first_image = Tag(first["Image"].as_str().unwrap().to_owned());
     assert_eq!(first["Config"]["Labels"]["made"], "here");
 
     sandbox.write("app/deep/debug.log", "ignored\n");
@@ -141,5 +172,5 @@ fn an_image_is_built_when_its_sources_change_and_can_be_pushed_and_rolled_back()
     sandbox.run("rollback").ok();
     assert_eq!(shell(&sandbox, "app-1", "cat /src/version /state/x").ok().lines(), ["one", "kept"]);
     sandbox.run("down --volumes").ok();
-    assert!(!volume_exists(&volumes_of(&first)[0]));
+    assert_ne!(sandbox.docker(&["volume", "inspect", &volumes_of(&first)[0]]).code, 0);
 }

@@ -1,12 +1,16 @@
 //! The Docker operator, against a real engine.
 
 mod beside_compose;
+mod builds;
+mod buildx;
 mod containers;
 mod images;
 mod lab_images;
 mod operator;
 mod own_engine;
+mod recorded;
 mod remote;
+mod retention;
 
 use octo_tests::{Outcome, Sandbox, lab, run};
 use serde_json::Value;
@@ -20,14 +24,23 @@ fn compose(sandbox: &Sandbox, line: &str) -> Outcome {
 /// What `docker inspect` says of the container `PROJECT-SUFFIX`.
 #[track_caller]
 fn inspect(sandbox: &Sandbox, suffix: &str) -> Value {
-    lab::docker(&["container", "inspect", &format!("{}-{suffix}", sandbox.project())]).ok().json()[0].clone()
+    sandbox.docker(&["container", "inspect", &format!("{}-{suffix}", sandbox.project())]).ok().json()[0].clone()
 }
 
 /// Runs a script in the container `PROJECT-SUFFIX`.
 #[track_caller]
 fn shell(sandbox: &Sandbox, suffix: &str, script: &str) -> Outcome {
-    lab::docker(&["exec", &format!("{}-{suffix}", sandbox.project()), "sh", "-c", script])
+    sandbox.docker(&["exec", &format!("{}-{suffix}", sandbox.project()), "sh", "-c", script])
 }
+
+/// What a file holds in the first container of a service.
+#[track_caller]
+fn cat(sandbox: &Sandbox, service: &str, path: &str) -> String {
+    shell(sandbox, &format!("{service}-1"), &format!("cat {path}")).ok().stdout.trim().to_owned()
+}
+
+/// The keys of a service that only waits, and stops at once.
+const IDLE: &str = "command: [sleep, '600'], stop_signal: SIGKILL, network_mode: none";
 
 /// The project's containers, sorted, without `PROJECT-`.
 fn containers(sandbox: &Sandbox) -> Vec<String> {

@@ -195,4 +195,10 @@ fn an_engine_behind_tls_is_verified_and_shown_the_clients_certificate() {
     octoctl("trusted", "start").ok();
     octoctl("trusted", "exec -T app tr a-z A-Z").ok().stdout_has("HELLO");
     assert_eq!(engine.containers(&sandbox), ["app-1"]);
+    // BuildKit's session has a connection of its own.
+    sandbox.edit("octo.yaml", "app: {", "app: {build: app, pull_policy: never, ");
+    sandbox.edit("octo.yaml", &format!("image: '{}', ", lab::busybox()), "");
+    sandbox.write("app/Dockerfile", "FROM @BUSYBOX@\nCOPY Dockerfile /built\n");
+    octoctl("trusted", "start").ok();
+    octoctl("trusted", "exec -T app cat /built").ok().stdout_has("COPY");
 }

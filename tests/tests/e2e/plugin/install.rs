@@ -154,3 +154,42 @@ fn a_source_is_built_once_for_each_commit_or_edit() {
     let broken = json!({"source": {"path": user.path("gone"), "buildCmds": ["printf 'no %s' compiler; exit 3"]}});
     refused(installed(&user, &broken), "no compiler");
 }
+
+#[test]
+fn a_repository_with_sha256_ids_is_checked_out() {
+    let user = Sandbox::new(Backend::BareMetal);
+    let script = "git init -q --object-format=sha256 -b main repo; cd repo; echo echo one >main; git add main";
+    let commit = shell(&user, &format!("{script}; git commit -qm x; git rev-parse HEAD"));
+    assert_eq!(commit.len(), 64);
+    let program = json!({"source": {"repo": user.path("repo"), "ref": commit, "buildCmds": ["cp main hello"]}});
+    assert_eq!(installed(&user, &program).unwrap(), "one");
+}
+
+#[test]
+fn a_private_releases_asset_is_fetched_through_the_api_and_only_github_sees_the_token() {
+    let mut user = Sandbox::new(Backend::BareMetal);
+    let storage = Server::empty();
+    let stored = storage.serve("/blob", "echo private");
+    let github = Server::new(move |request| {
+        let header = |name: &str| request.headers.get(name).map_or("", String::as_str);
+        match (request.path.as_str(), header("authorization"), header("accept")) {
+            ("/api/v3/repos/acme/shop/releases/tags/v1", "Bearer token", _) => {
+                let url = format!("http://{}/api/v3/repos/acme/shop/releases/assets/7", header("host"));
+                Response::new(200, json!({"assets": [{"name": "hello", "url": url}]}).to_string())
+            }
+            ("/api/v3/repos/acme/shop/releases/assets/7", "Bearer token", "application/octet-stream") => {
+                Response::new(302, "").with_header("location", &stored)
+            }
+            _ => Response::new(404, ""),
+        }
+    });
+    let link = github.url("/acme/shop/releases/download/v1/hello");
+    let program = binary(json!({"url": link, "sha256": sha256("echo private")}));
+    user.set_env("GITHUB_TOKEN", "token");
+    refused(installed(&user, &program), "404");
+    assert!(github.requests().iter().all(|request| !request.headers.contains_key("authorization")));
+
+    user.set_env("GITHUB_API_URL", github.url("/api/v3"));
+    assert_eq!(installed(&user, &program).unwrap(), "private");
+    assert!(!storage.requests()[0].headers.contains_key("authorization"));
+}

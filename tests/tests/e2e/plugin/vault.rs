@@ -147,3 +147,29 @@ fn a_kubernetes_service_account_logs_in() {
         format!("--address {} --auth-method kubernetes --role shop --jwt-file jwt --path secret/shop", vault.address);
     assert_eq!(secrets(&sandbox, &call(&sandbox, &args, &[])).unwrap(), json!({"key": "value"}));
 }
+
+#[test]
+fn the_variables_of_vaults_cli_give_a_client_certificate_authorities_and_an_agent() {
+    let sandbox = Sandbox::new(Backend::BareMetal);
+    let port = free_port();
+    certificates(&sandbox);
+    let tcp = json!({"address": format!("127.0.0.1:{port}"), "tls_cert_file": "cert.pem", "tls_key_file": "key.pem",
+        "tls_require_and_verify_client_cert": true, "tls_client_ca_file": "ca.pem"});
+    sandbox.write("tls.json", &json!({"listener": {"tcp": tcp}}).to_string());
+    sandbox.write("authorities/ours.pem", &sandbox.read("ca.pem"));
+    let vault = Vault::start(&sandbox, &["-config=tls.json"]);
+    vault.write("secret/data/shop", json!({"data": {"key": "value"}}));
+    let address = format!("https://localhost:{port}");
+    let variables = [
+        ("VAULT_ADDR", "http://127.0.0.1:1"),
+        ("VAULT_AGENT_ADDR", &address),
+        ("VAULT_TOKEN", "root"),
+        ("VAULT_CAPATH", "authorities"),
+        ("VAULT_CLIENT_CERT", "cert.pem"),
+        ("VAULT_CLIENT_KEY", "key.pem"),
+    ];
+    let read = |count: usize| secrets(&sandbox, &call(&sandbox, "--path secret/shop", &variables[..count]));
+    assert_eq!(read(6).unwrap(), json!({"key": "value"}));
+    refused(read(5), "VAULT_CLIENT_KEY");
+    refused(read(4), "can't reach Vault");
+}

@@ -1,0 +1,68 @@
+//! Tells each operator what the kept revisions run from, so that it keeps that and removes the rest.
+//!
+//! A failure here is only a warning: it costs disk space, and the next change tries again.
+
+use std::sync::Arc;
+
+use crate::drive::driver::Driver;
+use crate::drive::site::Site;
+use crate::operator::{Prepared, Retained};
+use crate::revision::Revision;
+use crate::state::lock::Holder;
+use crate::{ErrorKind, Result};
+
+/// For the end of a change, which has come to `result`.
+pub(super) async fn after_change<T>(driver: &Driver, result: &Result<T>) {
+    let is_due = match result {
+        Ok(_) => driver.has_touched(),
+        // A change that fails may have built something first. These must end at once.
+        Err(error) => !matches!(error.kind(), ErrorKind::Cancelled | ErrorKind::Unavailable),
+    };
+    match (is_due, driver.transaction.is_locked()) {
+        (false, _) => {}
+        (true, true) => retain(&driver.site, None).await,
+        (true, false) => unless_busy(&driver.site).await,
+    }
+}
+
+/// For one who doesn't hold the lock. Whoever does will see to it.
+pub(super) async fn unless_busy(site: &Site) {
+    if let Ok(lock) = Holder::Background.lock(&*site.repository.store, &site.reporter).await {
+        retain(site, None).await;
+        lock.release().await;
+    }
+}
+
+/// For the holder of the lock, who is about to run something of a revision that is not in the history.
+pub(super) async fn beside(site: &Site, revision: &Arc<Revision>) {
+    retain(site, Some(revision)).await;
+}
+
+async fn retain(site: &Site, unstored: Option<&Arc<Revision>>) {
+    let Ok(mut revisions) = history(site).await else { return };
+    revisions.extend(unstored.cloned());
+    for (name, target) in site.targets.iter() {
+        let entries = revisions.iter().flat_map(|revision| revision.entries.values());
+        let mut kept: Vec<Retained> = entries
+            .filter(|entry| entry.target() == name && entry.prepared != Prepared::default())
+            .map(|entry| Retained { name: entry.name.clone(), prepared: entry.prepared.clone() })
+            .collect();
+        kept.sort_by(|one, other| one.name.cmp(&other.name));
+        kept.dedup();
+        match target.operator.retain(&kept).await {
+            Err(error) if error.kind() != ErrorKind::Unavailable => {
+                site.reporter.warn(site.masker.error(error.context("can't tidy up after earlier revisions")));
+            }
+            _ => {}
+        }
+    }
+}
+
+/// Every kept revision. One that can't be read just now must not pass for one that needs nothing.
+async fn history(site: &Site) -> Result<Vec<Arc<Revision>>> {
+    let state = site.repository.state().await?;
+    let reads: Vec<_> = state.revisions.iter().map(|it| site.repository.revision(Some(it.revision))).collect();
+    let read = futures::future::join_all(reads).await.into_iter().filter_map(Result::transpose);
+    // Nobody can go back to one that is damaged.
+    read.filter(|read| !read.as_ref().is_err_and(|error| error.kind() == ErrorKind::State)).collect()
+}

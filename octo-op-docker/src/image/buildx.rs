@@ -1,0 +1,226 @@
+//! Builds with buildx, for the keys that the engine's own build call lacks.
+
+use std::path::{Path, PathBuf};
+use std::process::Stdio;
+
+use base64::Engine as _;
+use base64::engine::general_purpose::STANDARD;
+use octo_core::model::Build;
+use octo_core::{Error, Result, Timestamp};
+use serde::Deserialize;
+use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
+use tokio::process::Command;
+
+use super::build::Job;
+use super::context::is_remote;
+use super::output::{Output, Progress};
+use super::sources::service_in;
+use crate::endpoint::Endpoint;
+use crate::project::Project;
+use crate::translate;
+
+const PROGRAM: &str = "docker-buildx";
+/// Where the docker CLI looks for plugins, after the user's own folder.
+const PLUGIN_FOLDERS: [&str; 4] = [
+    "/usr/local/lib/docker/cli-plugins",
+    "/usr/local/libexec/docker/cli-plugins",
+    "/usr/lib/docker/cli-plugins",
+    "/usr/libexec/docker/cli-plugins",
+];
+pub(super) const INSTALL: &str = "install Docker's buildx plugin, or build the image elsewhere and pull it";
+
+/// Where the result goes.
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Export {
+    Engine,
+    /// For all of `build.platforms`.
+    Registry,
+}
+
+/// A key without which the image would be wrong.
+pub(super) fn essential_key(build: &Build) -> Option<&'static str> {
+    let keys = [
+        ("additional_contexts", !build.additional_contexts.is_empty()),
+        ("entitlements", !build.entitlements.is_empty()),
+        ("privileged", build.privileged),
+        ("ssh", build.ssh.iter().any(|agent| agent.trim_end_matches('=') != "default")),
+    ];
+    keys.into_iter().find(|(_, used)| *used).map(|(key, _)| key)
+}
+
+/// A key without which the image runs the same.
+pub(super) struct Extra {
+    pub key: &'static str,
+    flag: String,
+    /// The engine's own builder can do it only with the containerd store.
+    pub needs_containerd: bool,
+}
+
+pub(super) fn extras(build: &Build) -> Vec<Extra> {
+    let mut extras = vec![];
+    let mut add = |key: &'static str, value: &str, needs_containerd| {
+        extras.push(Extra { key, flag: format!("--{}={value}", key.replace('_', "-")), needs_containerd });
+    };
+    build.cache_to.iter().for_each(|cache| add("cache_to", cache, cache != "type=inline"));
+    build.no_cache_filter.iter().for_each(|stage| add("no_cache_filter", stage, false));
+    for (key, value) in [("provenance", &build.provenance), ("sbom", &build.sbom)] {
+        value.iter().filter(|value| *value != "false").for_each(|value| add(key, value, true));
+    }
+    extras
+}
+
+/// `key=value` as one field of a flag that buildx reads as CSV.
+fn field(key: &str, value: &str) -> String {
+    format!("\"{key}={}\"", value.replace('"', "\"\""))
+}
+
+impl Project {
+    pub(super) fn find_buildx(&self) -> Option<PathBuf> {
+        let folders = [self.config.dir.join("cli-plugins")].into_iter().chain(PLUGIN_FOLDERS.map(PathBuf::from));
+        let plugin = folders.map(|folder| folder.join(PROGRAM)).find(|path| path.is_file());
+        plugin.or_else(|| self.config.environment.find_program(PROGRAM, Path::new("/")))
+    }
+
+    /// The builder that the user has chosen. The engine's own is the only one that sees the engine's images.
+    pub(super) fn chosen_builder(&self) -> Option<&str> {
+        self.config.environment.non_empty("BUILDX_BUILDER")
+    }
+
+    fn buildx_flags(&self, job: &Job<'_>, extras: &[Extra], export: Export) -> Result<Vec<String>> {
+        let build = job.build;
+        let mut flags = vec!["--progress=rawjson".to_owned()];
+        let mut add = |flag: &str, values: Vec<String>| {
+            flags.extend(values.into_iter().map(|value| format!("--{flag}={value}")));
+        };
+        let pairs = |map: &octo_core::model::Map<String>| map.iter().map(|(key, it)| format!("{key}={it}")).collect();
+        let context = |(name, context): (&String, &String)| match service_in(context) {
+            Some(service) => format!("{name}=docker-image://{}", self.base_image(job.request, service)),
+            None => format!("{name}={context}"),
+        };
+        let secret =
+            |(id, file): (String, PathBuf)| [field("id", &id), field("src", &file.to_string_lossy())].join(",");
+        let ulimit = |limit: &serde_json::Value| {
+            format!("{}={}:{}", limit["Name"].as_str().unwrap_or_default(), limit["Soft"], limit["Hard"])
+        };
+        let file = match (&build.dockerfile_inline, &build.dockerfile) {
+            (Some(_), _) => Some("-".to_owned()),
+            (None, Some(file)) if !is_remote(&build.context) => {
+                Some(Path::new(&build.context).join(file).display().to_string())
+            }
+            (None, file) => file.clone(),
+        };
+        add("builder", vec![self.chosen_builder().unwrap_or("default").to_owned()]);
+        add("file", Vec::from_iter(file));
+        add("target", Vec::from_iter(build.target.clone()));
+        add("build-arg", pairs(&self.build_args(build)));
+        add("label", pairs(&build.labels));
+        add("build-context", build.additional_contexts.iter().map(context).collect());
+        add("cache-from", build.cache_from.clone());
+        add("allow", build.entitlements.clone());
+        add("allow", Vec::from_iter(build.privileged.then(|| "security.insecure".to_owned())));
+        add("network", Vec::from_iter(build.network.clone()));
+        add("add-host", translate::extra_hosts(&build.extra_hosts));
+        add("shm-size", Vec::from_iter(build.shm_size.map(|size| size.0.to_string())));
+        add("ulimit", translate::ulimits(&build.ulimits).as_array().into_iter().flatten().map(ulimit).collect());
+        add("secret", job.secrets()?.into_iter().map(secret).collect());
+        add("ssh", build.ssh.iter().map(|agent| agent.trim_end_matches('=').to_owned()).collect());
+        add("no-cache", vec![build.no_cache.to_string()]);
+        add("pull", vec![build.pull.to_string()]);
+        if export == Export::Registry {
+            add("platform", build.platforms.clone());
+            add("tag", job.published_names().cloned().collect());
+            flags.push("--push".into());
+        } else {
+            add("platform", Vec::from_iter(job.platform.map(str::to_owned)));
+            add("tag", job.names().map(str::to_owned).collect());
+            flags.push("--load".into());
+        }
+        // The default attestation holds the time, so each build would give another id and replace the containers.
+        if extras.iter().all(|extra| extra.key != "provenance") {
+            flags.push("--provenance=false".into());
+        }
+        flags.extend(extras.iter().map(|extra| extra.flag.clone()));
+        Ok(flags)
+    }
+
+    pub(super) async fn run_buildx(
+        &self,
+        program: &Path,
+        job: &Job<'_>,
+        extras: &[Extra],
+        export: Export,
+        output: &mut Output<'_>,
+    ) -> Result<()> {
+        let mut command = Command::new(program);
+        command.arg("build").args(self.buildx_flags(job, extras, export)?).arg("--").arg(&job.build.context);
+        command.current_dir(&self.dir).env_clear().envs(self.config.environment.iter());
+        for name in ["DOCKER_CONTEXT", "DOCKER_TLS", "DOCKER_TLS_VERIFY", "DOCKER_DEFAULT_PLATFORM"] {
+            command.env_remove(name);
+        }
+        command.env("DOCKER_HOST", self.client.endpoint.url());
+        if let Endpoint::Tcp { certificates: Some(dir), .. } = &self.client.endpoint {
+            command.env("DOCKER_TLS_VERIFY", "1").env("DOCKER_CERT_PATH", dir);
+        }
+        command.stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::piped()).kill_on_drop(true);
+
+        let lead = self.clock_lead().await?;
+        let began = Timestamp::now() + lead;
+        let run = async {
+            let mut child = command.spawn()?;
+            let inline = job.build.dockerfile_inline.as_deref().unwrap_or_default();
+            if let Some(mut stdin) = child.stdin.take() {
+                // If it ends without reading, it says why.
+                let _ = stdin.write_all(inline.as_bytes()).await;
+            }
+            let mut lines = BufReader::new(child.stderr.take().ok_or(std::io::ErrorKind::BrokenPipe)?).split(b'\n');
+            while let Some(line) = lines.next_segment().await? {
+                // buildx shifts the steps' times, so all that is known is that they lie within the build.
+                show(&line, (began, Timestamp::now() + lead), output);
+            }
+            child.wait().await
+        };
+        let status = run.await.map_err(|cause| Error::io("run", program, &cause))?;
+        if status.success() {
+            return Ok(());
+        }
+        let reason = output.last.pop_back().unwrap_or_else(|| format!("buildx ended with {status}"));
+        Err(Error::failed(format!("can't build {}: {}", job.name, reason.trim_start_matches("ERROR: "))))
+    }
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Status {
+    vertexes: Vec<Vertex>,
+    logs: Vec<Log>,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Vertex {
+    digest: String,
+    name: String,
+    started: Option<String>,
+    completed: Option<String>,
+    cached: bool,
+    error: String,
+}
+
+#[derive(Default, Deserialize)]
+#[serde(default)]
+struct Log {
+    data: String,
+}
+
+fn show(line: &[u8], so_far: (Timestamp, Timestamp), output: &mut Output<'_>) {
+    let Ok(status) = serde_json::from_slice::<Status>(line) else {
+        return output.print(&String::from_utf8_lossy(line));
+    };
+    for step in status.vertexes.into_iter().filter(|step| step.started.is_some()) {
+        let span = (step.completed.is_some() && step.error.is_empty()).then_some(so_far);
+        output.step(Progress { digest: step.digest, name: step.name, is_cached: step.cached, span });
+    }
+    for log in status.logs {
+        output.print(&String::from_utf8_lossy(&STANDARD.decode(log.data).unwrap_or_default()));
+    }
+}

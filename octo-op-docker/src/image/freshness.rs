@@ -1,0 +1,167 @@
+//! Whether the image under a built service's name will do for its sources as they are now.
+//!
+//! Of our own builds a note tells. An image that someone else has built or pulled is run if it got the name after
+//! the sources last changed, and is then noted like one of ours.
+
+use bollard::models::ImageInspect;
+use bollard::query_parameters::EventsOptions;
+use futures::TryStreamExt;
+use octo_core::model::{Build, Map};
+use octo_core::{Error, Result, Timestamp};
+use serde::{Deserialize, Serialize};
+
+use super::context::{Context, changed_at};
+use super::registry::Reference;
+use super::sources::Sources;
+use super::{is_in_containerd, retain};
+use crate::client::filters;
+use crate::notes::Topic;
+use crate::project::Project;
+
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Verdict {
+    Stale,
+    /// The note says so.
+    Fresh,
+    /// It is someone else's, and newer than the sources.
+    Newer,
+    /// It is from a registry, and nothing tells when it was pulled.
+    Undated,
+}
+
+/// The sources that an image stands for.
+#[derive(Default, Serialize, Deserialize)]
+#[serde(default)]
+struct Note {
+    image: String,
+    fingerprint: String,
+    keys: Option<String>,
+    /// By name: the id that a base had, if the engine had it.
+    bases: Map<Option<String>>,
+    /// We didn't build it.
+    is_adopted: bool,
+}
+
+impl Note {
+    fn parse(text: &str) -> Option<Self> {
+        let short = |(fingerprint, image): (&str, &str)| Self {
+            fingerprint: fingerprint.into(),
+            image: image.into(),
+            ..Self::default()
+        };
+        serde_json::from_str(text).ok().or_else(|| text.split_once(' ').map(short))
+    }
+
+    fn fits(&self, sources: &Sources, image: &ImageInspect) -> bool {
+        let is_same = |(name, base): (&String, &Option<ImageInspect>)| match (base, self.bases.get(name)) {
+            // Removing a base changes nothing that was built on it.
+            (None, _) => true,
+            (Some(base), Some(known)) => base.id == *known,
+            (Some(base), None) => base.created <= image.created,
+        };
+        self.fingerprint == sources.fingerprint && sources.bases.iter().all(is_same)
+    }
+}
+
+impl Project {
+    /// Notes that `image` stands for `sources`.
+    pub(super) fn vouch(&self, name: &str, image: &ImageInspect, sources: &Sources, is_adopted: bool) {
+        let note = Note {
+            image: image.id.clone().unwrap_or_default(),
+            fingerprint: sources.fingerprint.clone(),
+            keys: Some(sources.keys.clone()),
+            bases: sources.base_ids(),
+            is_adopted,
+        };
+        self.notes.try_write(Topic::Built, name, &note);
+    }
+
+    pub(super) async fn judge(
+        &self,
+        name: &str,
+        build: &Build,
+        image: &ImageInspect,
+        sources: &Sources,
+    ) -> Result<Verdict> {
+        let note = self.notes.get(Topic::Built, name).as_deref().and_then(Note::parse);
+        let is_noted = note.as_ref().is_some_and(|note| image.id.as_ref() == Some(&note.image));
+        let fits = note.as_ref().is_some_and(|note| note.fits(sources, image));
+        if is_noted && fits {
+            return Ok(Verdict::Fresh);
+        }
+        // Without its note, nothing tells from which sources one of octoctl's builds came. Another is cheap.
+        let is_our_build =
+            retain::is_built_by_octoctl(image) || (is_noted && note.as_ref().is_some_and(|it| !it.is_adopted));
+        if is_our_build || !super::has_name(image, name) {
+            return Ok(Verdict::Stale);
+        }
+        if fits {
+            return Ok(Verdict::Newer);
+        }
+        let has_new_base = sources.bases.values().flatten().any(|base| base.created > image.created);
+        let mut last_change = sources.folders().filter_map(Context::last_change).max();
+        if has_own_keys(build) && note.as_ref().is_none_or(|note| note.keys.as_ref() != Some(&sources.keys)) {
+            last_change = last_change.max(self.last_change_of_stack());
+        }
+        let named_at = self.named_at(name, image).await?;
+        let lead = self.clock_lead().await?;
+        let is_newer = named_at.max(image.created.map(timestamp)) > last_change.map(|time| time + lead);
+        let is_from_registry = super::digest_in(name, image).is_some() && !is_in_containerd(image);
+        Ok(match named_at {
+            _ if is_newer && (!has_new_base || is_from_registry) => Verdict::Newer,
+            None if is_from_registry && !is_noted => Verdict::Undated,
+            _ => Verdict::Stale,
+        })
+    }
+
+    /// When the image got the name, by the engine's clock, if the engine still knows.
+    async fn named_at(&self, name: &str, image: &ImageInspect) -> Result<Option<Timestamp>> {
+        // The engine keeps one such time for all of an image's tags, and none for a pull.
+        let tagged = image.metadata.as_ref().and_then(|metadata| metadata.last_tag_time).map(timestamp);
+        let has_one_tag = image.repo_tags.as_ref().is_some_and(|tags| tags.len() == 1);
+        let tagged = tagged.filter(|time| has_one_tag && *time > Timestamp::UNIX_EPOCH);
+        let now = Timestamp::now() + self.clock_lead().await?;
+        let options = EventsOptions {
+            since: Some("1".into()),
+            until: Some(format!("{}.{:09}", now.as_second(), now.subsec_nanosecond())),
+            filters: filters([("type", "image".into()), ("event", "pull".into()), ("event", "tag".into())]),
+        };
+        let events = self.client.api()?.events(Some(options)).try_collect::<Vec<_>>().await;
+        let events = events.map_err(self.client.fault("read the engine's events"))?;
+        let times = events.into_iter().filter_map(|event| {
+            let actor = event.actor?;
+            // A pull has the name as its id, and a tag has it as an attribute.
+            let named = if actor.id == image.id { actor.attributes?.remove("name")? } else { actor.id? };
+            Timestamp::from_nanosecond(event.time_nano.filter(|_| Reference::same(&named, name))?.into()).ok()
+        });
+        Ok(times.max().max(tagged))
+    }
+
+    /// When a file that may hold the stack's keys last changed.
+    fn last_change_of_stack(&self) -> Option<Timestamp> {
+        let files = self.dir.read_dir().ok()?.flatten().map(|entry| entry.path());
+        let may_hold_keys = |path: &std::path::PathBuf| {
+            [".yaml", ".yml", ".toml", ".env"].iter().any(|end| path.to_string_lossy().ends_with(end))
+        };
+        files.filter(may_hold_keys).flat_map(std::fs::metadata).map(|found| changed_at(&found)).max()
+    }
+
+    /// How far the engine's clock is ahead of ours, at least.
+    pub(super) async fn clock_lead(&self) -> Result<jiff::SignedDuration> {
+        let (info, answered_at) = self.client.info().await?;
+        let time: Option<Timestamp> = info["SystemTime"].as_str().and_then(|time| time.parse().ok());
+        Ok(time.ok_or_else(|| Error::failed("the engine doesn't tell its time"))?.duration_since(*answered_at))
+    }
+}
+
+/// Whether the stack says more of a build than where it is.
+fn has_own_keys(build: &Build) -> bool {
+    let mut bare = Build::default();
+    bare.context.clone_from(&build.context);
+    bare.dockerfile = build.dockerfile.clone().filter(|name| name == "Dockerfile");
+    *build != bare
+}
+
+fn timestamp(time: bollard::models::BollardDate) -> Timestamp {
+    Timestamp::from_nanosecond(time.unix_timestamp_nanos()).unwrap_or(Timestamp::MIN)
+}

@@ -1,0 +1,219 @@
+//! Decides whether a service's image is pulled, built or used as it is.
+
+use bollard::models::ImageInspect;
+use octo_core::event::Reporter;
+use octo_core::model::{Build, Service};
+use octo_core::operator::{Prepare, PrepareMode, Prepared};
+use octo_core::{Error, ErrorKind, Result, Timestamp};
+
+use super::freshness::Verdict;
+use super::{Policy, describe, sources};
+use crate::notes::Topic;
+use crate::project::Project;
+
+/// One request, and the image that it found.
+struct Preparation<'a> {
+    project: &'a Project,
+    request: &'a Prepare,
+    reporter: &'a Reporter,
+    name: &'a str,
+    policy: Policy,
+    image: Option<ImageInspect>,
+    /// Another service has pulled the image while this one waited.
+    is_just_pulled: bool,
+}
+
+impl Project {
+    pub async fn prepare_image(&self, request: &Prepare, reporter: &Reporter) -> Result<Prepared> {
+        let name = &self.image_name(&request.name, &request.service);
+        let asked = Timestamp::now();
+        // Services that share an image fetch it once.
+        let _turn = self.turn("image", name).await;
+        let image = self.current_image(name, request).await?;
+        let is_just_pulled =
+            image.is_some() && self.pulled_at(name).is_some_and(|time| (asked..=Timestamp::now()).contains(&time));
+        let policy = Policy::of(&request.service)?;
+        let preparation = Preparation { project: self, request, reporter, name, policy, image, is_just_pulled };
+        let mut prepared = match (request.mode, &request.service.build) {
+            (PrepareMode::Look, _) => preparation.look().await?,
+            (PrepareMode::Pull, _) => preparation.pull_on_request().await?,
+            (PrepareMode::Build | PrepareMode::BuildAndPush, Some(build)) => {
+                let sources = self.read_sources(name, request, build).await?;
+                preparation.describe(Some(&self.build(name, request, build, &sources, reporter).await?))
+            }
+            _ => preparation.describe(Some(&preparation.ensure().await?)),
+        };
+        prepared.platform = self.default_platform().filter(|_| request.service.platform.is_none()).map(str::to_owned);
+        Ok(prepared)
+    }
+
+    /// The image of this name, or else the one that the service's containers still run.
+    async fn current_image(&self, name: &str, request: &Prepare) -> Result<Option<ImageInspect>> {
+        let platform = self.platform_of(&request.service);
+        if let Some(image) = self.find_image(name).await?.filter(|image| self.suits(name, image, platform)) {
+            return Ok(Some(image));
+        }
+        // Our tag alone must not count: whoever removes an image wants it pulled or built again.
+        match request.previous.as_ref().and_then(|previous| previous.image_id.as_ref()) {
+            Some(id) if self.is_used(id).await? => {
+                Ok(self.find_image(id).await?.filter(|image| self.suits(name, image, platform)))
+            }
+            _ => Ok(None),
+        }
+    }
+
+    fn pulled_at(&self, name: &str) -> Option<Timestamp> {
+        self.notes.get(Topic::Pulled, name)?.parse().ok()
+    }
+}
+
+impl Preparation<'_> {
+    fn service(&self) -> &Service {
+        &self.request.service
+    }
+
+    fn describe(&self, image: Option<&ImageInspect>) -> Prepared {
+        let mut prepared = image.map(|image| describe(self.name, image)).unwrap_or_default();
+        // The containerd store gives every image a digest, but a name that we made up is in no registry.
+        prepared.digest.take_if(|_| self.service().image.is_none());
+        prepared
+    }
+
+    /// The image that is there, if any, is not the one that would run.
+    fn pending(&self, work: &str) -> Prepared {
+        let mut prepared = self.describe(self.image.as_ref());
+        prepared.image_id = None;
+        prepared.digest = None;
+        prepared.pending = Some(work.to_owned());
+        prepared
+    }
+
+    fn is_pull_due(&self) -> bool {
+        let is_due = match self.policy {
+            Policy::Always => true,
+            Policy::Never | Policy::Build => false,
+            Policy::Missing => self.image.is_none(),
+            Policy::Every(span) => {
+                let age = self.project.pulled_at(self.name).map(|time| Timestamp::now().duration_since(time));
+                self.image.is_none() || age.is_none_or(|age| age.unsigned_abs() >= span)
+            }
+        };
+        is_due && self.service().image.is_some() && !self.is_just_pulled
+    }
+
+    /// The build, unless the image is here without its sources.
+    fn build_to_judge(&self) -> Option<&Build> {
+        self.service().build.as_deref().filter(|build| self.image.is_none() || sources::are_at_hand(build))
+    }
+
+    fn as_it_is(&self) -> Result<&ImageInspect> {
+        self.image.as_ref().ok_or_else(|| {
+            Error::not_found(format!("the engine has no image {}, and `pull_policy` forbids a pull", self.name))
+                .with_hint("load the image, or remove `pull_policy`")
+        })
+    }
+
+    async fn look(&self) -> Result<Prepared> {
+        let project = self.project;
+        let has_pending_base = self.request.bases.values().any(|base| base.pending);
+        if has_pending_base && self.service().build.is_none() {
+            return Ok(self.pending("build"));
+        }
+        if self.is_pull_due() {
+            let prepared = self.describe(self.image.as_ref());
+            let is_newest = project.is_newest(self.name, prepared.digest.as_deref()).await;
+            return Ok(if is_newest { prepared } else { self.pending("pull") });
+        }
+        if let Some(build) = self.build_to_judge() {
+            let Some(image) = self.image.as_ref().filter(|_| !has_pending_base) else {
+                return Ok(self.pending("build"));
+            };
+            let sources = project.read_sources(self.name, self.request, build).await?;
+            let verdict = project.judge(self.name, build, image, &sources).await?;
+            if verdict == Verdict::Stale || (self.policy == Policy::Build && verdict != Verdict::Fresh) {
+                return Ok(self.pending("build"));
+            }
+        }
+        Ok(self.describe(Some(self.as_it_is()?)))
+    }
+
+    async fn ensure(&self) -> Result<ImageInspect> {
+        let project = self.project;
+        if self.is_pull_due()
+            && let Some(image) = self.pull().await?
+        {
+            return Ok(image);
+        }
+        let Some(build) = self.build_to_judge() else { return self.as_it_is().cloned() };
+        let sources = project.read_sources(self.name, self.request, build).await?;
+        if let Some(image) = self.image.as_ref().filter(|_| self.policy != Policy::Build) {
+            let verdict = project.judge(self.name, build, image, &sources).await?;
+            if verdict != Verdict::Stale {
+                self.accept(image, verdict, &sources).await?;
+                return Ok(image.clone());
+            }
+        }
+        project.build(self.name, self.request, build, &sources, self.reporter).await
+    }
+
+    /// Settles on an image that needs no build.
+    async fn accept(&self, image: &ImageInspect, verdict: Verdict, sources: &sources::Sources) -> Result<()> {
+        let Self { project, name, .. } = self;
+        let service = &self.request.name;
+        match verdict {
+            Verdict::Newer => {
+                self.reporter.note(format!("{service}: {name} is newer than its sources, and is used as it is"))
+            }
+            Verdict::Undated if project.pulled_at(name).is_none() => self.reporter.warn(
+                Error::failed(format!(
+                    "{service}: {name} is from a registry, and may lack the last changes to its sources"
+                ))
+                .with_hint(format!("it is used as it is; `octoctl build {service}` builds it")),
+            ),
+            Verdict::Undated | Verdict::Fresh | Verdict::Stale => {}
+        }
+        if verdict != Verdict::Fresh {
+            project.vouch(name, image, sources, true);
+        }
+        // Other builds and services find it by its name, which it may have lost.
+        if !super::has_name(image, name) {
+            project.tag(image.id.as_deref().unwrap_or_default(), name).await?;
+        }
+        Ok(())
+    }
+
+    async fn pull_on_request(&self) -> Result<Prepared> {
+        let instead = if self.service().build.is_some() { "build" } else { "load" };
+        if self.service().image.is_none() || matches!(self.policy, Policy::Never | Policy::Build) {
+            return Ok(self.pending(instead));
+        }
+        Ok(self.pull().await?.map_or_else(|| self.pending(instead), |image| self.describe(Some(&image))))
+    }
+
+    /// `None` means that the pull has failed, and that the service can be built instead.
+    async fn pull(&self) -> Result<Option<ImageInspect>> {
+        let Self { project, name, .. } = self;
+        let build = self.service().build.as_ref().filter(|build| sources::are_at_hand(build));
+        let platform = project.platform_of(self.service());
+        if !self.is_just_pulled {
+            project.shield_holder(name).await?;
+            match project.pull(name, platform, self.reporter).await {
+                Err(error) if build.is_some() && error.kind() != ErrorKind::Unavailable => {
+                    self.reporter.note(format!("{}; it can be built instead", error.message()));
+                    return Ok(None);
+                }
+                other => other?,
+            }
+        }
+        let gone = || Error::failed(format!("{name} was pulled, and is not on the engine"));
+        let image = project.find_image(name).await?.ok_or_else(gone)?;
+        project.note_platform(name, platform, &image);
+        // Sources that can't be read are no reason to refuse a pull.
+        if let Some(build) = build
+            && let Ok(sources) = project.read_sources(name, self.request, build).await
+        {
+            project.vouch(name, &image, &sources, true);
+        }
+        Ok(Some(image))
+    }
+}

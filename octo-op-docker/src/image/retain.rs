@@ -1,0 +1,122 @@
+//! Tags the images that revisions run from, and removes those that none needs.
+//!
+//! A prune spares an image that has a tag, and the containerd store deletes one that loses its last. Each deployment
+//! has a repository of its own for these tags, so none removes what another keeps.
+
+use std::collections::BTreeSet;
+
+use bollard::models::ImageInspect;
+use bollard::query_parameters::{ListImagesOptions, RemoveImageOptions, TagImageOptions};
+use octo_core::{Result, text};
+
+use super::registry::Reference;
+use crate::client::{filters, found, status};
+use crate::containers::short;
+use crate::project::Project;
+
+/// No registry can have this name, so nothing is pushed there by mistake.
+const HOST: &str = "octocompose.invalid";
+/// Begins the tag of an image that we built.
+const BUILT: &str = "built-";
+/// Begins the tag of any other.
+const KEPT: &str = "kept-";
+
+pub(super) fn is_built_by_octoctl(image: &ImageInspect) -> bool {
+    let mut tags = image.repo_tags.iter().flatten().flat_map(|tag| Reference::parse(tag));
+    tags.any(|tag| tag.registry() == HOST && tag.version.starts_with(BUILT))
+}
+
+impl Project {
+    fn own_repository(&self) -> String {
+        format!("{HOST}/{}-{}", text::dns_label(&self.name), self.notes.deployment_id())
+    }
+
+    /// Those of `tags` that are this deployment's, the tag of a build first.
+    fn own_tags<'a>(&self, tags: impl IntoIterator<Item = &'a String>) -> BTreeSet<&'a String> {
+        let prefix = format!("{}:", self.own_repository());
+        tags.into_iter().filter(|tag| tag.starts_with(&prefix)).collect()
+    }
+
+    /// A tag for a build to give its image, which is then found even if we are killed.
+    pub(super) fn new_build_tag(&self) -> String {
+        format!("{}:{BUILT}{}", self.own_repository(), text::random_id())
+    }
+
+    /// Gives the image a tag of ours, unless it has one.
+    pub(super) async fn shield(&self, image: &ImageInspect) -> Result<()> {
+        match &image.id {
+            Some(id) if self.own_tags(image.repo_tags.iter().flatten()).is_empty() => self.keep(id).await,
+            _ => Ok(()),
+        }
+    }
+
+    async fn keep(&self, id: &str) -> Result<()> {
+        self.tag(id, &format!("{}:{KEPT}{}", self.own_repository(), short(id.trim_start_matches("sha256:")))).await
+    }
+
+    /// An image that is gone is no error.
+    pub(super) async fn tag(&self, id: &str, name: &str) -> Result<()> {
+        let reference = Reference::parse(name)?;
+        let options = TagImageOptions { repo: Some(reference.repository.into()), tag: Some(reference.version.into()) };
+        let tagged = self.client.api()?.tag_image(id, Some(options)).await;
+        found(tagged).map(drop).map_err(self.client.fault(format!("tag the image {id} as {name}")))
+    }
+
+    /// A build from the cache gives an image that may have a tag of ours already.
+    pub(super) async fn drop_spare_tags(&self, tags: &[String]) -> Result<()> {
+        for spare in self.own_tags(tags).into_iter().skip(1) {
+            self.remove_image(spare).await?;
+        }
+        Ok(())
+    }
+
+    /// Leaves our tags on the images with these ids, and on no other.
+    pub async fn retain_images(&self, mut wanted: BTreeSet<&str>) -> Result<()> {
+        let options =
+            ListImagesOptions { filters: filters([("reference", self.own_repository())]), ..Default::default() };
+        let listed = self.client.api()?.list_images(Some(options)).await.map_err(self.client.fault("list images"))?;
+        // The containerd store lists an image once for each tag.
+        let tagged: BTreeSet<String> = listed.into_iter().map(|image| image.id).collect();
+        let unwanted: Vec<&String> = tagged.iter().filter(|id| !wanted.remove(id.as_str())).collect();
+        for id in wanted {
+            self.keep(id).await?;
+        }
+        for id in unwanted {
+            self.release(id).await?;
+        }
+        Ok(())
+    }
+
+    /// Takes our tags off an image. The engine deletes it with its last tag.
+    async fn release(&self, id: &str) -> Result<()> {
+        let Some(image) = self.find_image(id).await? else { return Ok(()) };
+        let tags = image.repo_tags.as_deref().unwrap_or_default();
+        let ours = self.own_tags(tags);
+        let is_only_ours = ours.len() == tags.len();
+        // Engines differ in whether a container holds an image, so its last tag waits for a later change.
+        if is_only_ours && self.is_used(id).await? {
+            return Ok(());
+        }
+        for tag in ours {
+            self.remove_image(tag).await?;
+        }
+        // The digest that a push has left would hold it.
+        if is_only_ours && is_built_by_octoctl(&image) && !super::is_in_containerd(&image) {
+            self.remove_image(id).await?;
+        }
+        Ok(())
+    }
+
+    /// Whether a container of any project, running or not, was made from the image.
+    pub(super) async fn is_used(&self, id: &str) -> Result<bool> {
+        Ok(self.list(vec![]).await?.iter().any(|container| container.image_id.as_deref() == Some(id)))
+    }
+
+    /// Never by force: what the engine holds on to stays.
+    async fn remove_image(&self, name: &str) -> Result<()> {
+        match self.client.api()?.remove_image(name, None::<RemoveImageOptions>, None).await {
+            Err(error) if matches!(status(&error), Some(404 | 409)) => Ok(()),
+            other => other.map(drop).map_err(self.client.fault(format!("remove the image {name}"))),
+        }
+    }
+}

@@ -1,0 +1,94 @@
+//! The lab's server: a remote machine whose Docker has the containerd image store. `OCTO_TEST_SERVER` names its folder.
+//!
+//! A test that uses it has `containerd` and `docker` in its path.
+
+use std::path::PathBuf;
+
+use crate::{Backend, Running, Sandbox, lab, run, spawn};
+
+/// The address at which its published ports are found.
+pub const ADDRESS: &str = "10.213.1.2";
+
+fn folder() -> PathBuf {
+    lab::variable("OCTO_TEST_SERVER").into()
+}
+
+/// Its engine, without ssh.
+pub fn socket() -> String {
+    format!("unix://{}/root/srv/docker.sock", folder().display())
+}
+
+/// Which engine a test of images runs on.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Store {
+    /// The local one.
+    Classic,
+    /// The server's.
+    Containerd,
+}
+
+impl Store {
+    /// A sandbox on that engine.
+    pub fn sandbox(self) -> Sandbox {
+        match self {
+            Self::Classic => Sandbox::new(Backend::Docker),
+            Self::Containerd => Sandbox::on_server(),
+        }
+    }
+}
+
+impl Sandbox {
+    /// A Docker sandbox whose commands go to `ssh://server`. That engine has `@BUSYBOX@`, and reaches the registry.
+    pub fn on_server() -> Self {
+        let mut sandbox = Self::new(Backend::Docker);
+        sandbox.engine = socket();
+        sandbox.set_env("PATH", format!("{}/bin:{}", folder().display(), std::env::var("PATH").unwrap()));
+        sandbox.set_env("DOCKER_HOST", "ssh://server");
+        if sandbox.docker(&["image", "inspect", &lab::busybox()]).code != 0 {
+            sandbox.docker(&["pull", &lab::busybox()]).ok();
+        }
+        sandbox
+    }
+
+    /// Whether [`Sandbox::on_server`] made it.
+    pub fn is_on_server(&self) -> bool {
+        self.engine != lab::DOCKER_HOST
+    }
+
+    /// Lets the engine reach a port of this host's loopback at its own, while the result lives.
+    pub fn lend_port(&self, port: u16) -> Option<Running> {
+        if !self.is_on_server() {
+            return None;
+        }
+        let mut ssh = self.program(folder().join("bin/ssh"));
+        ssh.args(["-o", "ExitOnForwardFailure=yes", "-R", &format!("{port}:127.0.0.1:{port}"), "server"]);
+        // The command begins once the port is forwarded, and ends with the connection.
+        let tunnel = spawn(ssh.arg("while echo forwarded; do sleep 1; done"));
+        tunnel.await_output("forwarded");
+        Some(tunnel)
+    }
+
+    /// Runs `docker` on the sandbox's engine, in the stack folder.
+    #[track_caller]
+    pub fn docker(&self, args: &[&str]) -> crate::Outcome {
+        run(lab::docker_command().env("DOCKER_HOST", &self.engine).current_dir(self.dir()).args(args))
+    }
+}
+
+/// Makes the tests `NAME::classic` and `NAME::containerd` of each `fn NAME(Store)`.
+#[macro_export]
+macro_rules! on_both_stores {
+    ($($name:ident),+ $(,)?) => {$(
+        mod $name {
+            #[test]
+            fn classic() {
+                super::$name($crate::server::Store::Classic);
+            }
+
+            #[test]
+            fn containerd() {
+                super::$name($crate::server::Store::Containerd);
+            }
+        }
+    )+};
+}

@@ -1,0 +1,199 @@
+//! What a build is sent, in which order builds run, and whose image `start` takes.
+
+use std::os::unix::fs::symlink;
+
+use octo_tests::server::Store;
+use octo_tests::{Sandbox, eventually, lab, on_both_stores, run, spawn};
+
+use super::{IDLE, cat, inspect, shell};
+
+on_both_stores!(
+    a_context_arrives_as_it_is_and_an_edit_that_keeps_size_and_time_is_seen,
+    a_build_reaches_the_ssh_agent,
+    an_image_is_built_after_its_bases_and_again_when_one_changes,
+    a_pulled_release_runs_until_the_sources_change,
+    an_image_that_the_user_built_runs_until_the_sources_change,
+    a_build_from_other_sources_is_never_up_to_date,
+);
+
+/// A service `app`, with these further keys, whose image holds the file `v`.
+fn versioned(store: Store, keys: &str) -> Sandbox {
+    let sandbox = store.sandbox();
+    sandbox.stack(&format!("services: {{app: {{build: app, {IDLE}, {keys}}}}}"));
+    sandbox.write("app/Dockerfile", "FROM @BUSYBOX@\nARG RELEASE=dev\nENV RELEASE=$RELEASE OF=@PROJECT@\nCOPY v /v\n");
+    sandbox.write("app/v", "one");
+    sandbox
+}
+
+fn a_context_arrives_as_it_is_and_an_edit_that_keeps_size_and_time_is_seen(store: Store) {
+    let sandbox = store.sandbox();
+    sandbox.stack(&format!("services: {{app: {{build: {{context: app, dockerfile: ../Outside}}, {IDLE}}}}}"));
+    sandbox.write("Outside", "FROM @BUSYBOX@\nCOPY link/größe /through\nCOPY *.sh /\nFROM @BUSYBOX@\nCOPY . /src\n");
+    sandbox.write("app/a/größe", "one");
+    sandbox.write("app/a-b/empty", "");
+    sandbox.write_bytes("app/large", &vec![7; 5 << 20]);
+    sandbox.script("app/tool.sh", "echo ran");
+    symlink("a", sandbox.path("app/link")).unwrap();
+    let backdate = || run(sandbox.program("touch").args(["-d", "2020-01-01", "app/a/größe"])).ok();
+    backdate();
+    sandbox.run("start").ok();
+    let listed = shell(&sandbox, "app-1", "cd /src; ls -A; readlink link; wc -c <large; ./tool.sh").ok().lines();
+    assert_eq!(listed, ["a", "a-b", "large", "link", "tool.sh", "a", "5242880", "ran"]);
+
+    for version in ["two", "six"] {
+        sandbox.write("app/a/größe", version);
+        backdate();
+        sandbox.run("start").ok();
+        assert_eq!(cat(&sandbox, "app", "/src/a/größe"), version);
+    }
+    // A build that copies single files is sent only those, and what their links lead to.
+    sandbox.edit("Outside", &sandbox.expand("FROM @BUSYBOX@\nCOPY . /src\n"), "");
+    sandbox.run("start").ok();
+    assert_eq!(shell(&sandbox, "app-1", "/tool.sh; cat /through").ok().lines(), ["ran", "six"]);
+}
+
+fn a_build_reaches_the_ssh_agent(store: Store) {
+    let mut sandbox = store.sandbox();
+    sandbox.stack(&format!("services: {{app: {{build: {{context: app, ssh: [default], network: none}}, {IDLE}}}}}"));
+    let image = lab::image("ssh-add", &["/usr/bin/ssh-add"]);
+    let step = "RUN --mount=type=ssh /usr/bin/ssh-add -L >/keys # @PROJECT@";
+    sandbox.write("app/Dockerfile", &format!("FROM {image}\n{step}\n"));
+    sandbox.run("start").exits(2).stderr_has("SSH_AUTH_SOCK");
+
+    let socket = sandbox.path("agent");
+    let _agent = spawn(sandbox.program("ssh-agent").args(["-D", "-a"]).arg(&socket));
+    eventually("the agent listens", || socket.exists());
+    sandbox.set_env("SSH_AUTH_SOCK", &socket);
+    run(sandbox.program("ssh-keygen").args(["-q", "-t", "ed25519", "-N", "", "-f", "key"])).ok();
+    run(sandbox.program("ssh-add").arg("key")).ok();
+    sandbox.run("start").ok();
+    assert_eq!(cat(&sandbox, "app", "/keys"), sandbox.read("key.pub").trim());
+}
+
+fn an_image_is_built_after_its_bases_and_again_when_one_changes(store: Store) {
+    let sandbox = store.sandbox();
+    let prefix = format!("{}/{}", lab::registry(), sandbox.project());
+    sandbox.stack(&format!(
+        "
+        services:
+          app: {{build: {{context: app, args: {{BASE: '{prefix}-middle'}}}}, {IDLE}}}
+          middle: {{build: middle, image: '{prefix}-middle', pull_policy: never, scale: 0}}
+          tools: {{build: tools, image: '{prefix}-tools', pull_policy: never, scale: 0}}
+          worker: {{image: '{prefix}-middle', {IDLE}}}
+        "
+    ));
+    sandbox.write("app/Dockerfile", "ARG BASE\nFROM ${BASE}\nENV OWN=1\n");
+    sandbox.write("middle/Dockerfile", &format!("FROM {prefix}-outside\nCOPY --from={prefix}-tools /v /v\n"));
+    sandbox.write("tools/Dockerfile", "FROM @BUSYBOX@\nCOPY v /v\n");
+    sandbox.write("tools/v", "one");
+    let make_outside = |version: &str| {
+        sandbox.write("outside/Dockerfile", &format!("FROM @BUSYBOX@\nENV OUTSIDE={version}\n"));
+        sandbox.docker(&["build", "--tag", &format!("{prefix}-outside"), "outside"]).ok();
+    };
+    let seen = |service: &str| shell(&sandbox, &format!("{service}-1"), "echo $OUTSIDE $(cat /v)").ok().lines();
+    make_outside("a");
+    sandbox.run("start").ok();
+    sandbox.run("plan --exit-code").ok();
+
+    sandbox.write("tools/v", "two");
+    sandbox.run("plan --exit-code app").exits(3);
+    sandbox.run("plan --exit-code worker").exits(3);
+    sandbox.run("start app").ok();
+    assert_eq!([seen("app"), seen("worker")], [["a two"], ["a one"]]);
+
+    make_outside("b");
+    sandbox.run("plan --exit-code app").exits(3);
+    sandbox.run("build app").ok();
+    sandbox.run("start").ok().lacks("COPY");
+    assert_eq!([seen("app"), seen("worker")], [["b two"], ["b two"]]);
+
+    sandbox.write("tools/Dockerfile", &format!("FROM {prefix}-middle\n"));
+    sandbox.run("start").exits(2).stderr_has("circle").stderr_has("middle, tools").stderr_has("octo.yaml");
+}
+
+fn a_pulled_release_runs_until_the_sources_change(store: Store) {
+    let sandbox = versioned(store, &format!("image: '{}/@PROJECT@:live'", lab::registry()));
+    let image = format!("{}/{}:live", lab::registry(), sandbox.project());
+    // As CI does on another machine: through another name of the registry, so the engine's tag doesn't move.
+    let release = |version: &str| {
+        let elsewhere = image.replace("localhost", "127.0.0.1");
+        sandbox.write("ci/Dockerfile", "FROM @BUSYBOX@\nENV OF=@PROJECT@\nCOPY v /v\n");
+        sandbox.write("ci/v", version);
+        sandbox.docker(&["build", "--tag", &elsewhere, "ci"]).ok();
+        sandbox.docker(&["push", &elsewhere]).ok();
+        sandbox.docker(&["image", "rm", &elsewhere]).ok();
+    };
+    let started = || {
+        sandbox.run("start").ok();
+        cat(&sandbox, "app", "/v")
+    };
+    sandbox.run("pull").ok().says("nothing to pull");
+    assert_eq!(started(), "one");
+
+    release("first");
+    sandbox.run("pull").ok().says("Pulled app");
+    assert_eq!(started(), "first");
+    sandbox.run("plan --exit-code").ok();
+
+    release("second");
+    sandbox.write("app/v", "two");
+    sandbox.docker(&["pull", &image]).ok();
+    assert_eq!(started(), "second");
+    sandbox.write("app/v", "three");
+    assert_eq!(started(), "three");
+}
+
+fn an_image_that_the_user_built_runs_until_the_sources_change(store: Store) {
+    let sandbox = versioned(store, "");
+    let build = |release: &str| {
+        let name = format!("{}-app", sandbox.project());
+        sandbox.docker(&["build", "--build-arg", &format!("RELEASE={release}"), "--tag", &name, "app"]).ok();
+    };
+    let started = || {
+        sandbox.run("start").ok();
+        shell(&sandbox, "app-1", "echo $RELEASE $(cat /v)").ok().stdout.trim().to_owned()
+    };
+    // What another tool has left is older than this edit, even though it is tagged again after it.
+    build("left");
+    sandbox.write("app/v", "two");
+    sandbox.docker(&["tag", &sandbox.expand("@PROJECT@-app"), &sandbox.expand("@PROJECT@-app:backup")]).ok();
+    assert_eq!(started(), "dev two");
+
+    build("1");
+    assert_eq!(started(), "1 two");
+    sandbox.run("plan --exit-code").ok();
+    sandbox.write("app/v", "three");
+    build("2");
+    assert_eq!(started(), "2 three");
+    sandbox.write("app/v", "four");
+    assert_eq!(started(), "dev four");
+}
+
+fn a_build_from_other_sources_is_never_up_to_date(store: Store) {
+    let sandbox = versioned(store, &format!("image: '{}/@PROJECT@', pull_policy: never", lab::registry()));
+    let started = || {
+        sandbox.run("start").ok();
+        cat(&sandbox, "app", "/v")
+    };
+    assert_eq!(started(), "one");
+    sandbox.write("app/v", "two");
+    assert_eq!(started(), "two");
+    sandbox.run("rollback").ok();
+    assert_eq!(cat(&sandbox, "app", "/v"), "one");
+    assert_eq!(started(), "two");
+
+    // A colleague builds other sources under the same name.
+    let container = inspect(&sandbox, "app-1")["Id"].clone();
+    sandbox.write("other/Dockerfile", &sandbox.read("app/Dockerfile"));
+    sandbox.write("other/v", "theirs");
+    let mut colleague = sandbox.command();
+    colleague.env("OCTO_STATE_DIR", sandbox.home().join("state"));
+    run(colleague.args(["--set", "services.app.build=other", "build"])).ok();
+    assert_eq!(started(), "two");
+    assert_eq!(inspect(&sandbox, "app-1")["Id"], container);
+
+    sandbox.write("app/v", "three");
+    let notes = run(sandbox.program("find").arg(sandbox.state_dir()).args(["-name", "docker-v1"])).ok().lines();
+    std::fs::remove_dir_all(&notes[0]).unwrap();
+    assert_eq!(started(), "three");
+}

@@ -1,0 +1,106 @@
+//! The images that revisions keep, and the disk space that builds take.
+
+use octo_tests::server::Store;
+use octo_tests::{Sandbox, lab, on_both_stores, run};
+
+use super::{IDLE, cat, inspect};
+
+on_both_stores!(
+    a_prune_leaves_what_a_rollback_needs_and_a_lost_image_stops_nothing,
+    a_lost_image_is_pulled_by_its_digest,
+    many_builds_leave_only_the_kept_images_and_little_in_buildx_du,
+);
+
+/// A service `app`, whose images have the label `of=PROJECT`.
+fn labelled(store: Store, steps: &str) -> Sandbox {
+    let sandbox = store.sandbox();
+    let build = "{context: app, labels: {of: '@PROJECT@'}, network: none}";
+    sandbox.stack(&format!("octoctl: {{engine: {{history: 3}}}}\nservices: {{app: {{build: {build}, {IDLE}}}}}"));
+    sandbox.write("app/Dockerfile", steps);
+    sandbox
+}
+
+/// Deploys a version, and gives its image's id.
+fn deploy(sandbox: &Sandbox, version: &str) -> String {
+    sandbox.write("app/v", version);
+    sandbox.run("start").ok();
+    inspect(sandbox, "app-1")["Image"].as_str().unwrap().to_owned()
+}
+
+/// The ids of the service's images, with or without a tag.
+fn images(sandbox: &Sandbox) -> std::collections::BTreeSet<String> {
+    let label = sandbox.expand("label=of=@PROJECT@");
+    sandbox.docker(&["image", "ls", "--quiet", "--no-trunc", "--filter", &label]).ok().lines().into_iter().collect()
+}
+
+fn a_prune_leaves_what_a_rollback_needs_and_a_lost_image_stops_nothing(store: Store) {
+    let sandbox = labelled(store, "FROM @BUSYBOX@\nCOPY v /v\n");
+    deploy(&sandbox, "one");
+    let second = deploy(&sandbox, "two");
+    sandbox.run("down").ok();
+    sandbox.docker(&["image", "prune", "--force", "--filter", &sandbox.expand("label=of=@PROJECT@")]).ok();
+    sandbox.run("rollback 1").ok();
+    assert_eq!(cat(&sandbox, "app", "/v"), "one");
+
+    sandbox.docker(&["image", "rm", "--force", &second]).ok();
+    let before = inspect(&sandbox, "app-1")["State"].clone();
+    sandbox.run("rollback 2").exits(1).stderr_has("no longer on the engine");
+    assert_eq!(inspect(&sandbox, "app-1")["State"], before);
+
+    // Only the image that has the service's name outlasts the stack.
+    let last = deploy(&sandbox, "three");
+    sandbox.run("down --volumes").ok();
+    assert_eq!(images(&sandbox), [last].into());
+    sandbox.docker(&["image", "ls"]).ok().lacks(&sandbox.expand("octocompose.invalid/@PROJECT@"));
+}
+
+fn a_lost_image_is_pulled_by_its_digest(store: Store) {
+    let sandbox = labelled(store, "FROM @BUSYBOX@\nCOPY v /v\n");
+    sandbox.edit("octo.yaml", "{build:", &format!("{{image: '{}/{}', build:", lab::registry(), sandbox.project()));
+    sandbox.write("app/v", "one");
+    sandbox.run("build --push").ok();
+    sandbox.run("start").ok();
+    let first = inspect(&sandbox, "app-1")["Image"].as_str().unwrap().to_owned();
+    deploy(&sandbox, "two");
+    sandbox.docker(&["image", "rm", "--force", &first]).ok();
+    sandbox.run("rollback").ok();
+    assert_eq!(cat(&sandbox, "app", "/v"), "one");
+}
+
+fn many_builds_leave_only_the_kept_images_and_little_in_buildx_du(store: Store) {
+    let builds: usize = std::env::var("OCTO_TEST_BUILDS").map_or(10, |count| count.parse().unwrap());
+    let sandbox = labelled(
+        store,
+        "
+        FROM @BUSYBOX@ AS work
+        RUN head -c 99 /dev/urandom >/tool && echo @PROJECT@-once
+        COPY v /v
+        RUN head -c 1000000 /dev/urandom >/blob && echo @PROJECT@-each
+        FROM @BUSYBOX@
+        COPY --from=work /tool /blob /v /
+        ",
+    );
+    let buildx = |args: &[&str]| run(sandbox.program("docker-buildx").args(args).arg("--builder=default")).ok();
+    sandbox.write("stranger/Dockerfile", "FROM @BUSYBOX@\nRUN echo @PROJECT@-stranger\n");
+    buildx(&["build", "--network=none", "--output=type=cacheonly", "stranger"]);
+
+    let tagged = deploy(&sandbox, "tagged by the user");
+    sandbox.docker(&["tag", &tagged, &sandbox.expand("@PROJECT@-app:mine")]).ok();
+    let tool = cat(&sandbox, "app", "/tool");
+    let used = deploy(&sandbox, "in a container of the user's");
+    sandbox.docker(&["create", "--name", &sandbox.expand("mine-@PROJECT@"), &used, "true"]).ok();
+    // This build becomes no revision.
+    sandbox.write("app/v", "never started");
+    sandbox.run("build").ok();
+    let deployed: Vec<String> = (3..builds).map(|number| deploy(&sandbox, &number.to_string())).collect();
+
+    let kept = deployed.iter().rev().take(3).cloned().chain([tagged, used]).collect();
+    assert_eq!(images(&sandbox), kept);
+    let cache = buildx(&["du", "--verbose"]).stdout;
+    let records = |step: &str| cache.matches(&format!("{}-{step}", sandbox.project())).count();
+    println!("after {builds} builds: {} images, {} records of the changing step", kept.len(), records("each"));
+    assert_eq!([records("each"), records("once"), records("stranger")], [5, 1, 1]);
+    assert_eq!(cat(&sandbox, "app", "/tool"), tool);
+    sandbox.run(&format!("rollback {}", builds - 3)).ok();
+    assert_eq!(cat(&sandbox, "app", "/v"), (builds - 3).to_string());
+}
