@@ -41,13 +41,20 @@ impl fmt::Display for Version {
     }
 }
 
+/// What only the engine's slower `/info` tells.
+pub(crate) struct Info {
+    /// How far its clock is ahead of ours, at most.
+    pub clock_lead: jiff::SignedDuration,
+    pub has_containerd_store: bool,
+}
+
 pub(crate) struct Client {
     pub endpoint: Endpoint,
     /// Used only if the endpoint is ssh.
     pub tunnels: Arc<Tunnels>,
     api: OnceLock<Docker>,
     version: OnceCell<Version>,
-    info: OnceCell<(serde_json::Value, Timestamp)>,
+    info: OnceCell<Info>,
 }
 
 impl Client {
@@ -120,11 +127,18 @@ impl Client {
         self.version.get_or_try_init(ask).await.copied()
     }
 
-    /// What `docker info` shows, and when the answer came.
-    pub async fn info(&self) -> Result<&(serde_json::Value, Timestamp)> {
+    pub async fn info(&self) -> Result<&Info> {
         let ask = async || {
-            let info = self.get("/info".into(), "ask about the engine").await?;
-            Ok((info.unwrap_or_default(), Timestamp::now()))
+            let asked = Timestamp::now();
+            let info = self.get("/info".into(), "ask about the engine").await?.unwrap_or_default();
+            let time = info["SystemTime"].as_str().and_then(|time| time.parse::<Timestamp>().ok());
+            // A time between the question and the answer tells of no difference.
+            let time = time.filter(|time| !(asked..=Timestamp::now()).contains(time));
+            let mut facts = info["DriverStatus"].as_array().into_iter().flatten();
+            Ok(Info {
+                clock_lead: time.map(|time| time.duration_since(asked)).unwrap_or_default(),
+                has_containerd_store: facts.any(|fact| fact[1] == "io.containerd.snapshotter.v1"),
+            })
         };
         self.info.get_or_try_init(ask).await
     }

@@ -24,6 +24,8 @@ pub(crate) enum Topic {
     Pulled,
     /// By image name and platform: the id that a pull or build for that platform gave.
     Platform,
+    /// By service: the id of its last build.
+    LastBuilt,
     /// By service: the copy of its context that BuildKit holds.
     Synced,
     /// By a random key: a build that has left something in BuildKit's cache.
@@ -62,6 +64,7 @@ impl Notes {
             Topic::Built => "built",
             Topic::Pulled => "pulled",
             Topic::Platform => "platform",
+            Topic::LastBuilt => "last-built",
             Topic::Synced => "synced",
             Topic::Builds => "builds",
         })

@@ -1,6 +1,6 @@
 //! The operator: one project on one engine. The work itself is in the other modules.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::collections::{BTreeMap, HashMap};
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 
@@ -164,7 +164,7 @@ impl Operator for Project {
     }
 
     async fn retain(&self, kept: &[Retained]) -> Result<()> {
-        self.retain_images(kept.iter().filter_map(|it| it.prepared.image_id.as_deref()).collect()).await?;
+        self.retain_images(kept).await?;
         self.trim_build_cache(image::CACHED_BUILDS).await
     }
 
@@ -235,7 +235,7 @@ impl Operator for Project {
         self.remove_networks().await?;
         // Without its data a stack has little to roll back to, and no later change may come to remove these.
         if volumes {
-            self.retain_images(BTreeSet::new()).await?;
+            self.release_images().await?;
             self.trim_build_cache(1).await?;
         }
         Ok(())

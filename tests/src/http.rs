@@ -108,7 +108,10 @@ impl Server {
         let (requests, fixed) = (Arc::<Mutex<Vec<_>>>::default(), Arc::<Mutex<BTreeMap<_, Response>>>::default());
         let (seen, known) = (requests.clone(), fixed.clone());
         let acceptor = Acceptor::new(move |mut stream| {
-            let Ok((first, Response { headers, body, .. })) = read_message(&stream, 0) else { return };
+            let Ok((first, Response { headers, body, .. })) = read_message(&stream, 0) else {
+                // A client that tries TLS first goes on without it only if it is answered.
+                return drop(stream.write_all(b"HTTP/1.1 400 Bad Request\r\n\r\n"));
+            };
             let word = |index| first.split(' ').nth(index).unwrap_or_default().to_owned();
             let request =
                 Request { method: word(0), path: word(1), headers, body: String::from_utf8_lossy(&body).into() };

@@ -38,12 +38,12 @@ impl Store {
 }
 
 impl Sandbox {
-    /// A Docker sandbox whose commands go to `ssh://server`. That engine has `@BUSYBOX@`, and reaches the registry.
+    /// A Docker sandbox whose commands go to the server through ssh. That engine has `@BUSYBOX@`, and reaches the registry.
     pub fn on_server() -> Self {
         let mut sandbox = Self::new(Backend::Docker);
         sandbox.engine = socket();
         sandbox.set_env("PATH", format!("{}/bin:{}", folder().display(), std::env::var("PATH").unwrap()));
-        sandbox.set_env("DOCKER_HOST", "ssh://server");
+        sandbox.set_env("DOCKER_HOST", "ssh://quick");
         if sandbox.docker(&["image", "inspect", &lab::busybox()]).code != 0 {
             sandbox.docker(&["pull", &lab::busybox()]).ok();
         }

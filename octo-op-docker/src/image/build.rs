@@ -111,6 +111,7 @@ impl Project {
         let gone = || Error::failed(format!("{name} was built, and is not on the engine"));
         let mut image = self.find_image(name).await?.ok_or_else(gone)?;
         self.vouch(name, &image, sources, false);
+        self.notes.try_set(Topic::LastBuilt, &request.name, image.id.as_deref().unwrap_or_default());
         self.note_platform(name, platform, &image);
         self.drop_spare_tags(image.repo_tags.as_deref().unwrap_or_default()).await?;
         if job.pushes() && !job.pushes_several_platforms() {
@@ -164,9 +165,7 @@ impl Project {
 
     /// Whether buildx can export caches, attestations and images for several platforms.
     async fn has_full_builder(&self) -> Result<bool> {
-        let (info, _) = self.client.info().await?;
-        let mut facts = info["DriverStatus"].as_array().into_iter().flatten();
-        let has_containerd = facts.any(|fact| fact[1] == "io.containerd.snapshotter.v1");
+        let has_containerd = self.client.info().await?.has_containerd_store;
         Ok(has_containerd || self.chosen_builder().is_some_and(|builder| builder != "default"))
     }
 

@@ -163,7 +163,7 @@ impl Project {
         }
         command.stdin(Stdio::piped()).stdout(Stdio::null()).stderr(Stdio::piped()).kill_on_drop(true);
 
-        let lead = self.clock_lead().await?;
+        let lead = self.client.info().await?.clock_lead;
         let began = Timestamp::now() + lead;
         let run = async {
             let mut child = command.spawn()?;

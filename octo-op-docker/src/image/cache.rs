@@ -2,6 +2,9 @@
 //!
 //! A record of that cache has no owner, only a time and a description. So each build notes when its steps ran, and a
 //! record is ours if it was made during such a step, and no other build can have made it.
+//!
+//! With the containerd store, removing any record makes BuildKit forget how to find all the others (seen on Docker
+//! 26.1). There we prune seldom, and only a cache that holds nobody else's steps.
 
 use std::collections::{BTreeMap, BTreeSet};
 
@@ -17,6 +20,11 @@ use crate::project::Project;
 
 /// For how many of a service's last builds the cache is kept.
 pub(crate) const CACHED_BUILDS: usize = 5;
+
+/// Begins the description of what a `RUN` leaves.
+const RUN: &str = "mount / from exec ";
+/// With the containerd store: how many builds' results must have expired to be worth losing the rest for.
+const BATCH: usize = 20;
 
 /// One build, as it is noted.
 #[derive(Serialize, Deserialize)]
@@ -69,7 +77,7 @@ impl Step {
             return ids(&|description| description == self.name || description == "fileop target");
         }
         // The name has variables filled in and the description hasn't, so the command only narrows the choice.
-        let is_run = |description: &str| description.starts_with("mount / from exec ");
+        let is_run = |description: &str| description.starts_with(RUN);
         let has_command =
             |description: &str| description.split_once(" -c ").is_some_and(|(_, command)| self.name.ends_with(command));
         let exact = ids(&|description| is_run(description) && has_command(description));
@@ -114,6 +122,13 @@ fn owned<'a>(expired: &[&Step], all: &[&Step], records: &'a [UsageRecord]) -> BT
     owned
 }
 
+/// Whether a record is of a step that may not be among `ours`.
+fn has_strangers(ours: &[&Step], records: &[UsageRecord]) -> bool {
+    let owned = owned(ours, ours, records);
+    let mut of_steps = records.iter().filter(|it| it.description.starts_with('[') || it.description.starts_with(RUN));
+    of_steps.any(|record| !owned.contains(record.id.as_str()))
+}
+
 impl Project {
     /// Removes what only builds before each service's last `kept_builds` had a use for.
     pub async fn trim_build_cache(&self, kept_builds: usize) -> Result<()> {
@@ -121,7 +136,14 @@ impl Project {
         journals.sort_by_key(|journal| std::cmp::Reverse(journal.began));
         let expired = expired(&journals, kept_builds);
         let all: Vec<&Step> = journals.iter().flat_map(|journal| &journal.steps).collect();
-        let done = if expired.is_empty() { vec![] } else { self.prune(&expired, &all).await? };
+        let mut done = vec![];
+        if !expired.is_empty() {
+            let loses_all = self.client.info().await?.has_containerd_store;
+            let has_expired = |journal: &&Journal| journal.steps.iter().any(|step| expired.contains(&step));
+            if !loses_all || journals.iter().filter(has_expired).count() >= BATCH {
+                done = self.prune(&expired, &all, loses_all).await?;
+            }
+        }
 
         let mut ages = BTreeMap::<String, usize>::new();
         let mut proven = BTreeSet::new();
@@ -143,7 +165,7 @@ impl Project {
     }
 
     /// Gives the steps that are done with. The engine keeps a record that is in use, or that another builds on.
-    async fn prune(&self, expired: &[&Step], all: &[&Step]) -> Result<Vec<Step>> {
+    async fn prune(&self, expired: &[&Step], all: &[&Step], loses_all: bool) -> Result<Vec<Step>> {
         let failed = |cause: &dyn std::fmt::Display| Error::failed(format!("can't trim the build cache: {cause}"));
         let connection = self.client.upgrade("/grpc", &[]).await?;
         let handshake = hyper::client::conn::http2::handshake(TokioExecutor::new(), connection).await;
@@ -156,6 +178,17 @@ impl Project {
         let usage = DiskUsageRequest { filter: vec!["type==regular".into()], ..Default::default() };
         let records = control.disk_usage(usage).await.map_err(|status| failed(&status.message()))?.into_inner().record;
         let mut left = owned(expired, all, &records);
+        if loses_all && !left.is_empty() && has_strangers(all, &records) {
+            let size: i64 = records.iter().filter(|record| left.contains(record.id.as_str())).map(|it| it.size).sum();
+            let message = format!(
+                "{} MB of old build cache stay, as this engine would lose other builds' cache with them",
+                (size + 999_999) / 1_000_000
+            );
+            let hint =
+                "run `docker builder prune`, or have the engine bound its cache with `builder.gc` in daemon.json";
+            self.reporter.warn(Error::failed(message).with_hint(hint));
+            left.clear();
+        }
         // No filter would mean every record.
         if !left.is_empty() {
             let filter = left.iter().map(|id| format!("id=={id}")).collect();
@@ -209,5 +242,7 @@ mod tests {
         ];
         assert_eq!(owned(&[&copy, &run], &[&copy, &run], &records), ["make"].into());
         assert_eq!(owned(&[&copy, &beside], &[&copy, &beside], &records), ["one", "two"].into());
+        assert!(has_strangers(&[&copy, &beside, &run], &records));
+        assert!(!has_strangers(&[&copy, &beside, &run], &records[..4]));
     }
 }

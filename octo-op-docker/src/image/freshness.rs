@@ -7,7 +7,7 @@ use bollard::models::ImageInspect;
 use bollard::query_parameters::EventsOptions;
 use futures::TryStreamExt;
 use octo_core::model::{Build, Map};
-use octo_core::{Error, Result, Timestamp};
+use octo_core::{Result, Timestamp};
 use serde::{Deserialize, Serialize};
 
 use super::context::{Context, changed_at};
@@ -104,7 +104,7 @@ impl Project {
             last_change = last_change.max(self.last_change_of_stack());
         }
         let named_at = self.named_at(name, image).await?;
-        let lead = self.clock_lead().await?;
+        let lead = self.client.info().await?.clock_lead;
         let is_newer = named_at.max(image.created.map(timestamp)) > last_change.map(|time| time + lead);
         let is_from_registry = super::digest_in(name, image).is_some() && !is_in_containerd(image);
         Ok(match named_at {
@@ -120,7 +120,7 @@ impl Project {
         let tagged = image.metadata.as_ref().and_then(|metadata| metadata.last_tag_time).map(timestamp);
         let has_one_tag = image.repo_tags.as_ref().is_some_and(|tags| tags.len() == 1);
         let tagged = tagged.filter(|time| has_one_tag && *time > Timestamp::UNIX_EPOCH);
-        let now = Timestamp::now() + self.clock_lead().await?;
+        let now = Timestamp::now() + self.client.info().await?.clock_lead;
         let options = EventsOptions {
             since: Some("1".into()),
             until: Some(format!("{}.{:09}", now.as_second(), now.subsec_nanosecond())),
@@ -144,13 +144,6 @@ impl Project {
             [".yaml", ".yml", ".toml", ".env"].iter().any(|end| path.to_string_lossy().ends_with(end))
         };
         files.filter(may_hold_keys).flat_map(std::fs::metadata).map(|found| changed_at(&found)).max()
-    }
-
-    /// How far the engine's clock is ahead of ours, at least.
-    pub(super) async fn clock_lead(&self) -> Result<jiff::SignedDuration> {
-        let (info, answered_at) = self.client.info().await?;
-        let time: Option<Timestamp> = info["SystemTime"].as_str().and_then(|time| time.parse().ok());
-        Ok(time.ok_or_else(|| Error::failed("the engine doesn't tell its time"))?.duration_since(*answered_at))
     }
 }
 

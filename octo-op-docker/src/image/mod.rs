@@ -82,8 +82,16 @@ impl Project {
 
     /// Before a change: sees to it that the engine has every image that the unit needs.
     pub async fn admit_images(&self, unit: &UnitSpec) -> Result<()> {
-        let (_, image) = self.prepared_image(unit).await?;
-        self.shield(&image).await?;
+        match self.prepared_image(unit).await {
+            Ok((_, image)) => self.shield(&image).await?,
+            Err(error) => {
+                // A container that exists starts without its image.
+                let siblings = self.containers(Some(&unit.identity.service)).await?;
+                if siblings.iter().all(|container| container.identity().name != unit.identity.name) {
+                    return Err(error.context(&unit.identity.service));
+                }
+            }
+        }
         let mounts = unit.service.volumes.iter().filter(|mount| mount.kind == Some(MountKind::Image));
         for name in mounts.filter_map(|mount| mount.source.as_deref()) {
             let _turn = self.turn("image", name).await;

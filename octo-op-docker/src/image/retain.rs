@@ -7,11 +7,13 @@ use std::collections::BTreeSet;
 
 use bollard::models::ImageInspect;
 use bollard::query_parameters::{ListImagesOptions, RemoveImageOptions, TagImageOptions};
+use octo_core::operator::Retained;
 use octo_core::{Result, text};
 
 use super::registry::Reference;
 use crate::client::{filters, found, status};
 use crate::containers::short;
+use crate::notes::Topic;
 use crate::project::Project;
 
 /// No registry can have this name, so nothing is pushed there by mistake.
@@ -70,14 +72,14 @@ impl Project {
         Ok(())
     }
 
-    /// Leaves our tags on the images with these ids, and on no other.
-    pub async fn retain_images(&self, mut wanted: BTreeSet<&str>) -> Result<()> {
-        let options =
-            ListImagesOptions { filters: filters([("reference", self.own_repository())]), ..Default::default() };
-        let listed = self.client.api()?.list_images(Some(options)).await.map_err(self.client.fault("list images"))?;
-        // The containerd store lists an image once for each tag.
-        let tagged: BTreeSet<String> = listed.into_iter().map(|image| image.id).collect();
-        let unwanted: Vec<&String> = tagged.iter().filter(|id| !wanted.remove(id.as_str())).collect();
+    /// Leaves our tags on the images that revisions run, and on each service's last build: its tag tells other
+    /// callers that it is no user's own work.
+    pub async fn retain_images(&self, kept: &[Retained]) -> Result<()> {
+        let mut wanted: BTreeSet<&str> = kept.iter().filter_map(|it| it.prepared.image_id.as_deref()).collect();
+        let last_builds = self.notes.all(Topic::LastBuilt);
+        let tagged = self.tagged_images().await?;
+        let unwanted: Vec<_> =
+            tagged.iter().filter(|id| !wanted.remove(id.as_str()) && !last_builds.contains(id)).collect();
         for id in wanted {
             self.keep(id).await?;
         }
@@ -85,6 +87,21 @@ impl Project {
             self.release(id).await?;
         }
         Ok(())
+    }
+
+    pub async fn release_images(&self) -> Result<()> {
+        for id in self.tagged_images().await? {
+            self.release(&id).await?;
+        }
+        Ok(())
+    }
+
+    async fn tagged_images(&self) -> Result<BTreeSet<String>> {
+        let options =
+            ListImagesOptions { filters: filters([("reference", self.own_repository())]), ..Default::default() };
+        let listed = self.client.api()?.list_images(Some(options)).await.map_err(self.client.fault("list images"))?;
+        // The containerd store lists an image once for each tag.
+        Ok(listed.into_iter().map(|image| image.id).collect())
     }
 
     /// Takes our tags off an image. The engine deletes it with its last tag.

@@ -83,5 +83,5 @@ fn what_the_builder_lacks_is_refused_or_left_out_with_a_warning() {
 
     sandbox.edit("octo.yaml", "sbom: true", "privileged: true");
     sandbox.set_env("DOCKER_BUILDKIT", "0");
-    sandbox.run("start").stderr_has("`build.privileged` needs buildx").exits(2);
+    sandbox.run("start").stderr_has("`build.privileged` needs buildx").exits(1);
 }

@@ -39,12 +39,13 @@ fn a_prune_leaves_what_a_rollback_needs_and_a_lost_image_stops_nothing(store: St
     let second = deploy(&sandbox, "two");
     sandbox.run("down").ok();
     sandbox.docker(&["image", "prune", "--force", "--filter", &sandbox.expand("label=of=@PROJECT@")]).ok();
+    sandbox.run("start").ok();
     sandbox.run("rollback 1").ok();
     assert_eq!(cat(&sandbox, "app", "/v"), "one");
 
     sandbox.docker(&["image", "rm", "--force", &second]).ok();
     let before = inspect(&sandbox, "app-1")["State"].clone();
-    sandbox.run("rollback 2").exits(1).stderr_has("no longer on the engine");
+    sandbox.run("rollback").exits(1).stderr_has("no longer on the engine");
     assert_eq!(inspect(&sandbox, "app-1")["State"], before);
 
     // Only the image that has the service's name outlasts the stack.
@@ -82,7 +83,8 @@ fn many_builds_leave_only_the_kept_images_and_little_in_buildx_du(store: Store) 
     );
     let buildx = |args: &[&str]| run(sandbox.program("docker-buildx").args(args).arg("--builder=default")).ok();
     sandbox.write("stranger/Dockerfile", "FROM @BUSYBOX@\nRUN echo @PROJECT@-stranger\n");
-    buildx(&["build", "--network=none", "--output=type=cacheonly", "stranger"]);
+    let build_stranger = || buildx(&["build", "--network=none", "--output=type=cacheonly", "stranger"]);
+    build_stranger();
 
     let tagged = deploy(&sandbox, "tagged by the user");
     sandbox.docker(&["tag", &tagged, &sandbox.expand("@PROJECT@-app:mine")]).ok();
@@ -99,7 +101,12 @@ fn many_builds_leave_only_the_kept_images_and_little_in_buildx_du(store: Store) 
     let cache = buildx(&["du", "--verbose"]).stdout;
     let records = |step: &str| cache.matches(&format!("{}-{step}", sandbox.project())).count();
     println!("after {builds} builds: {} images, {} records of the changing step", kept.len(), records("each"));
-    assert_eq!([records("each"), records("once"), records("stranger")], [5, 1, 1]);
+    // The containerd store can't drop our records without losing the stranger's.
+    let changing = if store == Store::Classic { 5 } else { builds };
+    assert_eq!([records("each"), records("once"), records("stranger")], [changing, 1, 1]);
+    // Running its step again would leave a second record.
+    build_stranger();
+    assert_eq!(buildx(&["du", "--verbose"]).stdout.matches(&sandbox.expand("@PROJECT@-stranger")).count(), 1);
     assert_eq!(cat(&sandbox, "app", "/tool"), tool);
     sandbox.run(&format!("rollback {}", builds - 3)).ok();
     assert_eq!(cat(&sandbox, "app", "/v"), (builds - 3).to_string());
