@@ -62,7 +62,7 @@ report! {
         ready: u32,
         /// Its image or program.
         runs: Option<String>,
-        /// That image's digest or id, or the SHA-256 of a program from `repos`.
+        /// That image's digest or id, or the SHA-256 of that program.
         digest: Option<String>,
         /// Where it is reached from outside.
         ports: Vec<Published>,
