@@ -120,7 +120,9 @@ impl Operator for Builtin {
     }
 
     async fn stop(&self, unit: &Identity) -> Result<()> {
-        self.keeper.order_about(checked_name(&unit.name)?, Request::Stop).await
+        self.keeper.order_about(checked_name(&unit.name)?, Request::Stop).await?;
+        self.host.tell_of_writes(unit);
+        Ok(())
     }
 
     async fn kill(&self, unit: &Identity) -> Result<()> {

@@ -1,14 +1,17 @@
 //! A deployment's volumes and files on this host, under either supervisor.
 
+use std::collections::BTreeSet;
 use std::fs::{self, DirBuilder, OpenOptions, Permissions};
 use std::io::{self, Write};
 use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, PermissionsExt, fchown, lchown};
 use std::path::{Component, Path, PathBuf};
+use std::sync::{Arc, Mutex};
 
 use nix::unistd::geteuid;
 use octo_core::code::Code;
+use octo_core::event::Reporter;
 use octo_core::model::Protocol;
-use octo_core::operator::{Command, Context, Layout, Published, UnitFile, UnitSpec};
+use octo_core::operator::{Command, Context, Identity, Layout, Published, UnitFile, UnitSpec};
 use octo_core::{Environment, Error, Result, files, text};
 
 use crate::account::Account;
@@ -39,6 +42,9 @@ pub struct Host {
     own: Vec<PathBuf>,
     supervisor: Supervisor,
     pub tags: Tags,
+    reporter: Reporter,
+    /// The units whose writes have been told of.
+    told: Arc<Mutex<BTreeSet<String>>>,
 }
 
 impl Host {
@@ -65,6 +71,8 @@ impl Host {
             loans,
             supervisor,
             tags,
+            reporter: context.reporter.clone(),
+            told: Arc::default(),
         }
     }
 
@@ -89,6 +97,17 @@ impl Host {
 
     fn view(&self, unit: &str, code: Code) -> View {
         View { code, dir: self.base.join("views").join(unit), written: self.base.join("written").join(unit) }
+    }
+
+    /// Warns, once, if the unit has written something that could not go to the user's folder.
+    pub fn tell_of_writes(&self, unit: &Identity) {
+        let written = self.view(&unit.name, Code::default()).written;
+        if written.exists() && self.told.lock().is_ok_and(|mut told| told.insert(unit.name.clone())) {
+            let message =
+                format!("{} wrote over copies of its `inputs`; that is kept in {}", unit.service, written.display());
+            self.reporter
+                .warn(Error::failed(message).with_hint("take what you need and remove it; keep data out of `inputs`"));
+        }
     }
 
     /// A name for the unit's cgroup that no other deployment's has.
@@ -142,7 +161,7 @@ impl Host {
         self.lend(loan, guest)?;
         if program.view.as_ref().is_some_and(View::has_kept) {
             let views = self.base.join("views");
-            // Most starts need no copies, and a mounted one needs no way there.
+            // Most starts need no copies, so a folder that is closed to its user must not refuse them.
             let _ = files::create_private_dir(&views).and_then(|()| self.open_way(&views, guest));
         }
         for (key, volume) in &unit.volumes {

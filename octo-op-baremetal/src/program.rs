@@ -58,6 +58,9 @@ pub struct Program {
     /// It is the supervisor's own program, which can be run wherever its file has gone.
     #[serde(default)]
     pub is_launcher: bool,
+    /// What it is told that its name is, if not its first word.
+    #[serde(skip)]
+    pub called: Option<String>,
 }
 
 impl Program {

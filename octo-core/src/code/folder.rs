@@ -28,9 +28,14 @@ impl Folder {
     /// Where it is now. If it is gone, a folder that has taken its path stands for it.
     pub fn locate(&self, store: &CodeStore) -> Option<PathBuf> {
         let is_it = |path: &PathBuf| self.id.is_some() && id_of(path) == self.id;
-        let siblings = || self.path.parent()?.read_dir().ok()?.flatten().map(|entry| entry.path()).find(is_it);
+        // It, or a folder above it, may have been renamed.
+        let beside = |renamed: &Path| {
+            let inside = self.path.strip_prefix(renamed).ok()?;
+            renamed.parent()?.read_dir().ok()?.flatten().map(|entry| files::join(&entry.path(), inside)).find(is_it)
+        };
         let found = Some(self.path.clone()).filter(|path| self.id.is_none() || is_it(path));
-        let found = found.or_else(|| store.moved_to(self).filter(is_it)).or_else(siblings);
+        let found =
+            found.or_else(|| store.moved_to(self).filter(is_it)).or_else(|| self.path.ancestors().find_map(beside));
         Some(found.map_or_else(|| self.path.clone(), |path| files::real_path(&path))).filter(|path| path.is_dir())
     }
 

@@ -3,15 +3,16 @@
 //! A service runs from the user's own files for as long as they are the revision's, so that one which reloads itself
 //! sees edits. Only a start that finds them changed takes the [`CodeStore`]'s copies.
 
+mod data;
 mod folder;
 mod store;
 mod tree;
 
 use std::path::PathBuf;
 
+pub use data::is_cache;
 pub use folder::Folder;
 pub use store::{CodeStore, Standing};
-pub use tree::Stamp;
 pub(crate) use tree::{Bounds, Scan};
 
 use crate::model::record;
@@ -23,6 +24,8 @@ record! {
         path: PathBuf,
         /// The SHA-256 of a file, or a hash over all that is in a folder.
         id: String,
+        /// It is a folder that the service works in, so its data may lie among its code.
+        is_workplace: bool,
     }
 
     /// What a process must find, whatever its folder holds when it starts.

@@ -10,17 +10,17 @@
 //! | `bound/PATH-ID` | a whole copy, which a container binds |
 
 use std::collections::BTreeSet;
-use std::fs::{self, Permissions};
+use std::fs::{self, OpenOptions, Permissions};
 use std::io;
-use std::os::unix::fs::{PermissionsExt, lchown, symlink};
+use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt, lchown, symlink};
 use std::path::{Path, PathBuf};
 
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use super::tree::{Bounds, Index, Kind, Node, Scan, Stamp, Tree, hash_file};
-use super::{Folder, Kept};
-use crate::{Error, Result, files, text};
+use super::{Folder, Kept, data};
+use crate::{Error, Result, Timestamp, files, text};
 
 const INDEX: &str = "index";
 
@@ -36,16 +36,18 @@ pub struct CodeStore {
 pub struct Standing {
     /// It can't stand for that content.
     pub is_changed: bool,
-    /// What a folder holds that no revision has, by its path in there. A service may have written it, so it stays in
-    /// sight.
+    /// What a folder holds that may be the service's own, and so stays in sight as it is. By the path in there.
     pub extras: Vec<PathBuf>,
+    /// Those of them that the kept content has otherwise.
+    pub rewritten: Vec<PathBuf>,
 }
 
 /// Content that a job or step has put in place of what was pinned.
 #[derive(Serialize, Deserialize)]
 struct Made {
     kept: Kept,
-    stamp: Stamp,
+    /// Of the file as it was left.
+    stamp: Option<Stamp>,
 }
 
 impl CodeStore {
@@ -62,19 +64,25 @@ impl CodeStore {
     pub fn compare(&self, kept: &Kept, place: &Path) -> Result<Standing> {
         let present = self.scan_as(&kept.path, place, None).unwrap_or_default();
         let Some(wanted) = self.tree(kept) else {
-            let standing = Standing { is_changed: false, extras: present.left_out.clone() };
+            let standing = Standing { extras: present.left_out.clone(), ..Standing::default() };
             return if present.id() == kept.id { Ok(standing) } else { Err(no_copy(kept)) };
         };
-        let is_there = |(path, node)| present.tree.0.get(path).is_some_and(|found: &Node| found.serves_as(node));
-        let mut standing = Standing { is_changed: !wanted.0.iter().all(is_there), extras: vec![] };
-        let added = Vec::from_iter(present.tree.0.iter().filter(|(path, _)| !wanted.0.contains_key(path)));
-        let others = if added.is_empty() { vec![] } else { self.trees_of(&kept.path) };
-        let mut unknown = Vec::from_iter(present.left_out.iter().map(PathBuf::as_path));
-        for (path, node) in added {
-            if !others.iter().any(|other| other.0.get(path).is_some_and(|known| known.kind == node.kind)) {
-                unknown.push(path.as_path());
+        let may_be_data = |path: &Path, node: &Node| {
+            kept.is_workplace && matches!(node.kind, Kind::File(_)) && data::may_be_data(path, node.mode)
+        };
+        let mut standing = Standing::default();
+        for (path, node) in &wanted.0 {
+            match present.tree.0.get(path) {
+                Some(found) if found.serves_as(node) => {}
+                Some(found) if may_be_data(path.as_path(), found) => standing.rewritten.push(path.as_path().to_owned()),
+                _ => standing.is_changed = true,
             }
         }
+        let added = Vec::from_iter(present.tree.0.iter().filter(|(path, _)| !wanted.0.contains_key(path)));
+        let others = if added.is_empty() { vec![] } else { self.trees_of(&kept.path) };
+        let is_deployed = |path| others.iter().any(|other| other.0.contains_key(path));
+        let unknown = added.iter().filter(|(path, node)| !is_deployed(path) || may_be_data(path.as_path(), node));
+        let unknown = unknown.map(|(path, _)| path.as_path()).chain(present.left_out.iter().map(PathBuf::as_path));
         // A new folder stays in sight as a whole if anything in it does.
         let topmost = |path: &Path| {
             let mut upwards = path.ancestors();
@@ -82,12 +90,16 @@ impl CodeStore {
                 .find(|step| step.parent().is_some_and(|parent| wanted.get(parent).is_some_and(Node::is_folder)))
                 .map(Path::to_owned)
         };
-        let mut extras = BTreeSet::from_iter(unknown.into_iter().filter_map(topmost));
-        extras.retain(|extra| wanted.get(extra).is_none());
+        let extras = BTreeSet::from_iter(unknown.filter_map(topmost).filter(|extra| wanted.get(extra).is_none()));
         let is_shown = |path: &Path| path.ancestors().any(|step| extras.contains(step));
-        standing.is_changed |=
-            present.tree.0.keys().any(|path| !wanted.0.contains_key(path) && !is_shown(path.as_path()));
-        standing.extras = Vec::from_iter(extras);
+        standing.is_changed |= added.iter().any(|(path, _)| !is_shown(path.as_path()));
+        // A service writes its records at any time, so it never gets a copy of them.
+        let records = present
+            .tree
+            .0
+            .iter()
+            .filter(|(path, node)| wanted.0.contains_key(path) && may_be_data(path.as_path(), node));
+        standing.extras = records.map(|(path, _)| path.as_path().to_owned()).chain(extras).collect();
         Ok(standing)
     }
 
@@ -159,22 +171,26 @@ impl CodeStore {
             if self.file(hash).exists() {
                 continue;
             }
-            match self.take_in(&source) {
+            match self.take_in(&source, node.uid) {
                 Ok(taken) => *hash = taken,
                 Err(_) if !source.exists() && source != path => gone.push(inside.clone()),
                 Err(cause) => return Err(Error::io("keep a copy of", &source, &cause)),
             }
         }
         tree.0.retain(|inside, _| !gone.contains(inside));
-        let kept = Kept { path: path.to_owned(), id: tree.id() };
+        let kept = Kept { path: path.to_owned(), id: tree.id(), ..Kept::default() };
         write(&self.trees(path).join(&kept.id), &tree)?;
         Ok(kept)
     }
 
-    fn take_in(&self, source: &Path) -> io::Result<String> {
+    fn take_in(&self, source: &Path, owner: u32) -> io::Result<String> {
+        let mut file = OpenOptions::new().read(true).custom_flags(nix::libc::O_NONBLOCK).open(source)?;
+        // Its copies are handed to that owner, who may have put a link in its place since the scan.
+        if !file.metadata().is_ok_and(|found| found.is_file() && found.uid() == owner) {
+            return Err(io::Error::other("it was replaced while it was read"));
+        }
         let draft = files::Scratch(self.file(&format!(".draft-{}", text::random_id())));
-        fs::copy(source, &draft.0)?;
-        fs::set_permissions(&draft.0, Permissions::from_mode(0o600))?;
+        io::copy(&mut file, &mut OpenOptions::new().write(true).create_new(true).mode(0o600).open(&draft.0)?)?;
         let hash = hash_file(&draft.0)?;
         fs::rename(&draft.0, self.file(&hash)).map(|()| hash)
     }
@@ -199,21 +215,33 @@ impl CodeStore {
         made.into_iter().map(|made| made.kept).collect()
     }
 
-    /// Notes that `kept`, which is in the store, was made for `key`.
-    pub(crate) fn note_made(&self, key: &str, kept: &Kept) -> Result<()> {
+    /// Notes that `kept`, which is in the store, was made for `key`. With `is_there` it is what its path holds now.
+    pub(crate) fn note_made(&self, key: &str, kept: &Kept, is_there: bool) -> Result<()> {
         let file = self.dir.join("made").join(key);
         let mut made: Vec<Made> = read(&file).unwrap_or_default();
         made.retain(|other| other.kept.path != kept.path);
-        let stamp = kept.path.metadata().map(|found| Stamp::of(&found)).unwrap_or_default();
+        let stamp = kept.path.metadata().ok().filter(|_| is_there).map(|found| Stamp::of(&found));
         made.push(Made { kept: kept.clone(), stamp });
         write(&file, &made)
+    }
+
+    /// Whether all in which `scan` differs from `kept` was written `since` then, and something was.
+    pub(crate) fn is_changed_only_since(&self, kept: &Kept, scan: &Scan, since: Timestamp) -> bool {
+        let earlier = self.tree(kept).unwrap_or_default();
+        let is_same = |path, node: &Node| earlier.0.get(path).is_some_and(|own| own.kind == node.kind);
+        scan.changed >= since && scan.tree.0.iter().all(|(path, node)| node.changed >= since || is_same(path, node))
+    }
+
+    /// Whether some revision has `path` as it is now.
+    pub(crate) fn knows(&self, path: &Path) -> bool {
+        self.scan(path, None).is_some_and(|scan| self.trees(path).join(scan.id()).exists())
     }
 
     /// Whether the file is as a job or step has left it.
     pub(crate) fn is_made(&self, path: &Path) -> bool {
         let Ok(found) = path.metadata() else { return false };
         let mut all = children(&self.dir.join("made")).filter_map(|file| read::<Vec<Made>>(&file)).flatten();
-        all.any(|made| made.kept.path == path && made.stamp == Stamp::of(&found))
+        all.any(|made| made.kept.path == path && made.stamp == Some(Stamp::of(&found)))
     }
 
     /// Notes that the folder which was `earlier` is now at `place`.

@@ -12,6 +12,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
+use super::data::{is_cache, is_data};
 use crate::operator::as_base64;
 use crate::{Timestamp, files};
 
@@ -20,10 +21,9 @@ const CLOCK_TICK: Duration = Duration::from_millis(20);
 
 /// Changes whenever a file is written or replaced.
 #[derive(Clone, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub struct Stamp(String);
+pub(super) struct Stamp(String);
 
 impl Stamp {
-    /// The stamp of a file as it was found.
     pub fn of(found: &Metadata) -> Self {
         Self(format!("{}-{}-{}.{}", found.ino(), found.len(), found.ctime(), found.ctime_nsec()))
     }
@@ -61,6 +61,9 @@ pub(super) struct Node {
     pub mode: u32,
     pub uid: u32,
     pub gid: u32,
+    /// Only a scan has it.
+    #[serde(skip)]
+    pub changed: Timestamp,
 }
 
 impl Node {
@@ -108,7 +111,7 @@ pub(crate) struct Bounds {
 #[derive(Clone, Default)]
 pub(crate) struct Scan {
     pub(super) tree: Tree,
-    /// What is no part of the tree: git's own folder, the state folder, sockets, and what can't be read.
+    /// What is no part of the tree: git's own folder, the state folder, databases, logs, sockets, and what can't be read.
     pub(super) left_out: Vec<PathBuf>,
     pub(super) index: Index,
     /// When anything in it was last written, renamed or removed.
@@ -133,7 +136,7 @@ impl Scan {
             {
                 scan.index.insert(Stamp::of(&found), hash.clone());
             }
-            let node = Node { kind, mode: found.mode() & 0o777, uid: found.uid(), gid: found.gid() };
+            let node = Node { kind, mode: found.mode() & 0o777, uid: found.uid(), gid: found.gid(), changed };
             scan.tree.0.insert(RawPath::new(path), node);
         }
         Some(scan).filter(|scan| !scan.tree.0.is_empty())
@@ -141,6 +144,11 @@ impl Scan {
 
     pub fn id(&self) -> String {
         self.tree.id()
+    }
+
+    /// Whether a copy would lack more than git's own folder.
+    pub fn has_data(&self) -> bool {
+        self.left_out.iter().any(|path| !path.ends_with(".git"))
     }
 }
 
@@ -156,6 +164,13 @@ fn list(
     let mut bytes = 0;
     let mut waiting = vec![(PathBuf::new(), root.metadata().ok()?)];
     while let Some((path, found)) = waiting.pop() {
+        if is_cache(&path) {
+            continue;
+        }
+        if !found.is_dir() && is_data(&path) {
+            left_out.push(path);
+            continue;
+        }
         if found.is_dir() {
             let is_foreign = path.ends_with(".git") || real_root.join(&path) == except;
             let Some(entries) = root.join(&path).read_dir().ok().filter(|_| !is_foreign) else {

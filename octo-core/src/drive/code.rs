@@ -1,9 +1,11 @@
 //! Has units run their revision's code, and finds out beforehand where they can't.
 
+use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
 use super::site::Site;
 use crate::code::{Code, CodeStore, Kept};
+use crate::model::Mount;
 use crate::operator::UnitSpec;
 use crate::revision::code::PinnedCode;
 use crate::revision::entry::Entry;
@@ -18,7 +20,10 @@ pub(crate) fn kept(store: &CodeStore, entry: &Entry) -> Vec<Kept> {
     let mut made = store.made(entry.hash(0));
     made.extend(code.own_program().into_iter().flat_map(|program| store.made(&program.version)));
     let is_unmade = |kept: &Kept| code.own_program().is_some_and(|it| it.is_made && it.as_kept() == *kept);
-    let in_force = |pinned: Kept| made.iter().find(|made| made.path == pinned.path).cloned().unwrap_or(pinned);
+    let in_force = |pinned: Kept| match made.iter().find(|made| made.path == pinned.path) {
+        Some(made) => Kept { id: made.id.clone(), ..pinned },
+        None => pinned,
+    };
     code.kept().map(in_force).filter(|kept| !is_unmade(kept)).collect()
 }
 
@@ -27,19 +32,48 @@ pub(super) fn adopt_made(site: &Site, entry: &Entry, since: Timestamp) -> Result
     let Some(code) = entry.code.as_ref().filter(|_| entry.has_predecessors()) else { return Ok(()) };
     let store = site.code_store();
     let known = kept(&store, entry);
-    for Kept { path, .. } in code.kept() {
-        let Some(scan) = store.scan(&path, None) else { continue };
-        if scan.changed < since && known.iter().any(|kept| kept.path == path) {
-            continue;
-        }
-        let made = store.keep(&path, &scan)?;
-        store.note_made(entry.hash(0), &made)?;
-        // A later version that differs only in its settings runs the same build.
-        if let Some(program) = code.own_program().filter(|program| program.file == path) {
-            store.note_made(&program.version, &made)?;
+    let noted = store.made(entry.hash(0));
+    for pinned in code.kept() {
+        let path = &pinned.path;
+        let known = known.iter().find(|kept| kept.path == *path);
+        // A folder that differed before holds another version, as after a rollback.
+        let scan =
+            store.scan(path, None).filter(|scan| known.is_none_or(|it| store.is_changed_only_since(it, scan, since)));
+        if let Some(scan) = scan {
+            let made = store.keep(path, &scan)?;
+            store.note_made(entry.hash(0), &made, true)?;
+            // A later version that differs only in its settings runs the same build.
+            if let Some(program) = code.own_program().filter(|program| program.file == *path) {
+                store.note_made(&program.version, &made, true)?;
+            }
+        } else if let Some(inherited) = known.filter(|known| **known != pinned && !noted.contains(known)) {
+            store.note_made(entry.hash(0), inherited, false)?;
         }
     }
     Ok(())
+}
+
+/// Has `entry` run what was made for `before`, from which it differs only in its secret, config and bound files.
+pub(crate) fn inherit_made(site: &Site, before: &Entry, entry: &Entry) -> Result<()> {
+    let store = site.code_store();
+    let is_bound =
+        |made: &Kept| entry.bound().iter().any(|bound| bound.path == made.path && !before.bound().contains(bound));
+    let mut inherited = store.made(before.hash(0)).into_iter().filter(|made| !is_bound(made));
+    inherited.try_for_each(|made| store.note_made(entry.hash(0), &made, false))
+}
+
+/// Whether `kept` is a file that the service binds writable.
+fn may_write(entry: &Entry, kept: &Kept) -> bool {
+    let mounts = entry.service.volumes.iter().filter(|mount| mount.is_writable_bind());
+    let mut sources = mounts.filter_map(Mount::bound_path);
+    let is_it = |code: &PinnedCode| sources.any(|source| code.in_folder(source.as_ref()) == kept.path);
+    entry.bound().contains(kept) && entry.code.as_ref().is_some_and(is_it)
+}
+
+/// The bound files that hold what no revision has, which may be the service's own doing.
+fn rewritten(store: &CodeStore, entry: &Entry) -> Vec<Kept> {
+    let is_rewritten = |kept: &&Kept| may_write(entry, kept) && kept.path.exists() && !store.knows(&kept.path);
+    entry.bound().iter().filter(is_rewritten).cloned().collect()
 }
 
 /// Where `path`, as it was pinned, is now.
@@ -62,12 +96,15 @@ pub(super) fn complete_process(site: &Site, entry: &Entry, spec: &mut UnitSpec) 
     for (name, value) in &code.environment {
         spec.service.environment.entry(name.clone()).or_default().get_or_insert_with(|| value.clone());
     }
+    // The supervisor would take the service's own later write for an edit.
+    let is_superseded =
+        |kept: &Kept| store.knows(&kept.path) && store.compare(kept, &kept.path).is_ok_and(|it| it.is_changed);
     spec.code = Some(Code {
         store: store.dir().to_owned(),
         folder: code.folder.clone(),
         word: entry.service.argv().into_iter().next().filter(|_| code.program.is_some()).unwrap_or_default(),
         program: code.program.as_ref().map(|program| program.file.clone()),
-        kept: kept(&store, entry),
+        kept: kept(&store, entry).into_iter().filter(|kept| !may_write(entry, kept) || is_superseded(kept)).collect(),
     });
 }
 
@@ -77,9 +114,10 @@ pub(super) fn bind_copies(site: &Site, entry: &Entry, spec: &mut UnitSpec) -> Re
         return Ok(false);
     }
     let store = site.code_store();
+    let rewritten = rewritten(&store, entry);
     let mut has_copies = false;
     for kept in kept(&store, entry) {
-        if !store.compare(&kept, &kept.path)?.is_changed {
+        if rewritten.contains(&kept) || !store.compare(&kept, &kept.path)?.is_changed {
             continue;
         }
         let copy = store.bound_copy(&kept)?;
@@ -92,7 +130,8 @@ pub(super) fn bind_copies(site: &Site, entry: &Entry, spec: &mut UnitSpec) -> Re
 }
 
 /// Refuses to start a version whose folder is gone, or whose code has changed and can't be brought back.
-pub(super) fn check(site: &Site, entry: &Entry) -> Result<()> {
+/// What has `passed` for another service isn't read again.
+pub(super) fn check(site: &Site, entry: &Entry, passed: &mut BTreeSet<(String, PathBuf, String)>) -> Result<()> {
     let Some(code) = &entry.code else { return Ok(()) };
     let store = site.code_store();
     if let Some(folder) = code.folder.as_ref().filter(|folder| folder.locate(&store).is_none()) {
@@ -101,7 +140,8 @@ pub(super) fn check(site: &Site, entry: &Entry) -> Result<()> {
     }
     let placement = &site.target(entry.target())?.placement;
     for kept in kept(&store, entry) {
-        if !store.compare(&kept, &place_of(&store, code, &kept.path))?.is_changed {
+        let is_new = passed.insert((entry.target().to_owned(), kept.path.clone(), kept.id.clone()));
+        if !is_new || !store.compare(&kept, &place_of(&store, code, &kept.path))?.is_changed {
             continue;
         }
         if !placement.capabilities.images && !placement.capabilities.code {
@@ -128,9 +168,23 @@ pub(crate) fn not_brought_back(site: &Site, entry: &Entry) -> Vec<String> {
     let has_changed = |kept: &Kept| store.scan(&kept.path, None).is_some_and(|scan| scan.id() != kept.id);
     let systems = code.program.iter().filter(|program| program.is_systems()).map(|program| program.as_kept());
     let upgraded = systems.filter(has_changed).map(|kept| (kept, "the system has replaced it"));
-    let written = code.writable.iter().cloned().filter(has_changed).map(|kept| (kept, "it may write to that"));
+    let written = code
+        .writable
+        .iter()
+        .cloned()
+        .filter(has_changed)
+        .chain(rewritten(&store, entry))
+        .map(|kept| (kept, "it may write to that"));
+    let records = kept(&store, entry).into_iter().filter(|kept| kept.is_workplace).flat_map(|kept| {
+        let rewritten = store.compare(&kept, &place_of(&store, code, &kept.path)).unwrap_or_default().rewritten;
+        rewritten.into_iter().map(move |inside| Kept { path: kept.path.join(inside), ..Kept::default() })
+    });
+    let named = |record: &Kept| code.inputs.iter().any(|input| input.path == record.path);
+    let records =
+        records.filter(|record| !named(record)).map(|kept| (kept, "it may be data, unless `inputs` names it"));
     upgraded
         .chain(written)
+        .chain(records)
         .map(|(kept, why)| format!("{name} has {} as it is now: {why}", kept.path.display()))
         .collect()
 }

@@ -92,12 +92,15 @@ impl Executor {
     }
 
     fn making_since(&self, world: &World) -> Option<Timestamp> {
-        if !matches!(world.change()?.kind, ChangeKind::Update | ChangeKind::Restart) {
+        let change = world.change()?;
+        let has_job = || change.services.iter().any(|name| world.entry(name).is_some_and(|entry| entry.is_job()));
+        if !(change.kind == ChangeKind::Update || (change.kind == ChangeKind::Restart && has_job())) {
             return None;
         }
-        // An earlier command may have run the jobs.
+        // An earlier command may have run the jobs. A control loop that goes on with that is itself far older.
         let summary = world.state.summary(world.state.goal.revision?).filter(|it| it.outcome == Outcome::Unfinished);
-        Some(summary.map_or(self.created, |summary| summary.time.min(self.created)))
+        let own = world.orders.scope.is_some().then_some(self.created);
+        summary.map(|summary| summary.time).into_iter().chain(own).min()
     }
 
     fn choose_ports(&mut self, world: &World, step: &mut Step) -> Result<()> {

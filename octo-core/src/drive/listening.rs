@@ -121,8 +121,10 @@ pub(super) async fn await_port(runner: &Runner, process: &Process<'_>, tell: &(d
 /// its way.
 fn judge_silence(runner: &Runner, process: &Process<'_>, sockets: &Sockets, is_expected: bool) -> Result<bool> {
     let all = sockets.0.get_or_init(sockets::listeners);
-    for (_, port) in process.ports() {
-        if let Some(stranger) = all.iter().find(|listener| listener.is_on(Protocol::Tcp, port)) {
+    for (target, port) in process.ports() {
+        let host = process.target.placement.replica_host(&process.entry.service, Some(target));
+        let is_in_its_place = |it: &&Listener| it.address.ip().is_unspecified() || it.address.ip() == host;
+        if let Some(stranger) = all.iter().filter(is_in_its_place).find(|it| it.is_on(Protocol::Tcp, port)) {
             return Err(Error::failed(format!(
                 "doesn't hold its port: another process listens on {}",
                 stranger.address

@@ -70,8 +70,9 @@ pub(crate) fn check_host(site: &Site, transaction: &Transaction, world: &World, 
 ///
 /// With `for_settings` every operator of the revision is asked, as a quota may change although no unit does.
 pub(super) async fn prepare(runner: &Runner, world: &World, starting: &[&Entry], for_settings: bool) -> Result<()> {
+    let mut passed = std::collections::BTreeSet::new();
     for entry in starting {
-        code::check(&runner.site, entry).map_err(|error| error.context(&entry.name))?;
+        code::check(&runner.site, entry, &mut passed).map_err(|error| error.context(&entry.name))?;
         prompts::ask_again(runner, entry).await?;
     }
     for (name, target) in runner.site.targets.iter() {

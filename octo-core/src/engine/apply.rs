@@ -215,6 +215,7 @@ async fn stage(
     };
     change::give_orders(world, options);
     edit::deploy(world, request, now);
+    change::notice_replaced_folders(world);
     Ok(Some(claim))
 }
 

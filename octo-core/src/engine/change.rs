@@ -56,6 +56,19 @@ pub(super) async fn notice_lost_volumes(driver: &mut Driver, selected: Option<&B
     Ok(())
 }
 
+/// Has containers start anew whose bound folder was deleted and made again, even with the same content.
+pub(super) fn notice_replaced_folders(world: &mut World) {
+    let Some(revision) = world.wanted().cloned() else { return };
+    for entry in revision.entries.values() {
+        let is_container = world.targets.get(entry.target()).is_some_and(|it| it.placement.capabilities.images);
+        let folders = entry.bound().iter().filter(|_| is_container).filter_map(|kept| kept.path.metadata().ok());
+        let created = folders.filter(|found| found.is_dir()).filter_map(|found| found.created().ok()).max();
+        if let Some(created) = created.and_then(|time| time.try_into().ok()) {
+            edit::mark_stale_binds(world, entry, created);
+        }
+    }
+}
+
 /// The proven versions of those of `selected` that should have units, and have none.
 fn missing_services(world: &World, selected: Option<&BTreeSet<String>>) -> Vec<Arc<Entry>> {
     let is_missing = |name: &&String| {

@@ -8,6 +8,7 @@ use super::Deployment;
 use super::pin::code::{BOUND, Scans};
 use super::pin::read_mounted;
 use crate::code::Kept;
+use crate::drive::code;
 use crate::drive::driver::Driver;
 use crate::drive::site::Site;
 use crate::model::Map;
@@ -37,7 +38,8 @@ pub(super) async fn with_present_files(
     for before in services.iter().filter_map(|name| revision.entries.get(name)) {
         let mut entry = Entry::clone(before);
         reread_mounted(site, revision, &secrets, &mut entry);
-        reread_bound(&mut scans, driver.world.state.last_changed(&entry.name), &mut entry);
+        let last_change = driver.world.state.changes_of(&before.name).next_back();
+        reread_bound(&mut scans, last_change.map(|summary| summary.time), &mut entry);
         refreshed.extend((entry != **before).then_some(entry));
     }
     if refreshed.is_empty() {
@@ -47,6 +49,10 @@ pub(super) async fn with_present_files(
     let unchanged = revision.entries.values().map(|entry| Entry::clone(entry));
     let mut entries: Map<Entry> = unchanged.chain(refreshed).map(|entry| (entry.name.clone(), entry)).collect();
     assign(&mut entries, Some(revision), &site.targets)?;
+    for (entry, before) in entries.values().zip(revision.entries.values()).filter(|(new, old)| new.hashes != old.hashes)
+    {
+        code::inherit_made(site, before, entry)?;
+    }
     let entries = entries.into_iter().map(|(name, entry)| (name, Arc::new(entry))).collect();
     Ok(Some(Revision { entries, shown: Default::default(), ..revision.clone() }))
 }
@@ -76,7 +82,7 @@ fn reread_mounted(site: &Site, revision: &Revision, secrets: &Secrets, entry: &m
 
 /// Bound files may be code, so what a rollback has left behind is only taken once it has been edited `since`.
 fn reread_bound(scans: &mut Scans, since: Option<Timestamp>, entry: &mut Entry) {
-    for Kept { path, id } in entry.code.iter_mut().flat_map(|code| &mut code.bound) {
+    for Kept { path, id, .. } in entry.code.iter_mut().flat_map(|code| &mut code.bound) {
         if let Some(scan) = scans.get(path, Some(BOUND)).filter(|scan| Some(scan.changed) > since) {
             *id = scan.id();
         }

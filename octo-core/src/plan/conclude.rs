@@ -237,7 +237,7 @@ pub(crate) fn revert(world: &mut World, agenda: &Agenda, change: Change, now: Ti
     world.orders.timeout = None;
     world.orders.no_wait = false;
     world.state.goal.way_back = Some(WayBack { to: target.number, services: services.clone() });
-    edit::mark_rebinding(world, &services, &failed);
+    edit::mark_outdated_files(world, &services, &failed);
     edit::begin(world, Change { kind: ChangeKind::Revert { failed: failed.number }, services, ..change });
     target.number
 }

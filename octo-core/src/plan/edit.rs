@@ -72,7 +72,7 @@ pub(crate) fn deploy(world: &mut World, request: Deploy, now: Timestamp) {
     services.extend(dropped.iter().cloned());
     if let ChangeKind::Rollback { to } = kind {
         go_back(world, &services, to);
-        left.inspect(|left| mark_rebinding(world, &services, left));
+        left.inspect(|left| mark_outdated_files(world, &services, left));
         world.state.goal.way_back = Some(WayBack { to, services: services.clone() });
     }
     begin(world, Change { kind, services, on_failure, earlier_origins });
@@ -222,15 +222,26 @@ fn mark_restart(world: &mut World, entry: &Entry, cause: &RestartCause, is_meant
     }
 }
 
-/// Marks the containers that have run on through `left`, and so bind that revision's files instead of their own.
-pub(super) fn mark_rebinding(world: &mut World, services: &BTreeSet<String>, left: &Revision) {
+/// Marks the units that have run on through `left`, and would find that revision's files after a crash: containers
+/// bind what they were created with, and a process of the first release has no copies.
+pub(super) fn mark_outdated_files(world: &mut World, services: &BTreeSet<String>, left: &Revision) {
     for name in services {
         let Some((entry, later)) = world.entry(name).cloned().zip(left.entries.get(name)) else { continue };
+        let Some((code, later)) = entry.code.as_ref().zip(later.code.as_ref()) else { continue };
         let is_container = world.targets.get(entry.target()).is_some_and(|it| it.placement.capabilities.images);
-        let has_changed = |own: &Kept| later.bound().iter().any(|other| other.path == own.path && other.id != own.id);
-        if is_container && !entry.is_job() && entry.bound().iter().any(has_changed) {
-            mark_restart(world, &entry, &RestartCause::BoundFiles, |seen| !seen.unit.has_ended());
+        let has_changed = |own: Kept| later.kept().any(|other| other.path == own.path && other.id != own.id);
+        if (is_container || code.adopted.is_some()) && !entry.is_job() && code.kept().any(has_changed) {
+            mark_restart(world, &entry, &RestartCause::FilesChanged, |seen| !seen.unit.has_ended());
         }
+    }
+}
+
+/// Marks the containers that started before a folder which they bind was `created`, and so still have its predecessor.
+pub(crate) fn mark_stale_binds(world: &mut World, entry: &Entry, created: Timestamp) {
+    let is_older =
+        |seen: &Seen| seen.unit.instances.iter().any(|it| it.state == State::Running && it.started < Some(created));
+    if world.is_changing(&entry.name) && !entry.is_job() {
+        mark_restart(world, entry, &RestartCause::FilesChanged, is_older);
     }
 }
 

@@ -59,8 +59,8 @@ pub enum Reason {
     LostNetwork(String),
     /// Its checks fail.
     Unhealthy,
-    /// It must get the earlier content of its bound files.
-    BoundFiles,
+    /// It must get the earlier content of its files.
+    FilesChanged,
     /// An `init` step of this service stops it.
     Held(String),
     /// It runs, and a step, hook or action of it has not.
@@ -83,7 +83,7 @@ impl Reason {
             RestartCause::Follows(dependency) => Self::Follows(dependency.clone()),
             RestartCause::LostNetwork(owner) => Self::LostNetwork(owner.clone()),
             RestartCause::Unhealthy => Self::Unhealthy,
-            RestartCause::BoundFiles => Self::BoundFiles,
+            RestartCause::FilesChanged => Self::FilesChanged,
         }
     }
 
@@ -116,7 +116,7 @@ impl Reason {
             | Self::Follows(_)
             | Self::LostNetwork(_)
             | Self::Unhealthy
-            | Self::BoundFiles => Action::Restart,
+            | Self::FilesChanged => Action::Restart,
         };
         if is_job { Action::Run } else { action }
     }
@@ -144,7 +144,7 @@ impl fmt::Display for Reason {
             Self::Follows(dependency) => return write!(f, "it follows {dependency}"),
             Self::LostNetwork(owner) => return write!(f, "it shares the network of {owner}, which starts anew"),
             Self::Unhealthy => "it is unhealthy",
-            Self::BoundFiles => "its bound files have changed under it",
+            Self::FilesChanged => "its files have changed under it",
             Self::Held(service) => return write!(f, "it stays down while {service} is initialised"),
             Self::StepsDue => "not all of its steps have run",
             Self::Unrouted => "the front doesn't lead to it",

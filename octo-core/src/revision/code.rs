@@ -45,6 +45,9 @@ pub(crate) struct PinnedCode {
 pub(crate) struct PinnedProgram {
     /// With all links followed.
     pub file: PathBuf,
+    /// The link that led to it. Two virtual environments differ in nothing else.
+    #[serde(skip_serializing_if = "is_default")]
+    pub link: Option<PathBuf>,
     /// Its SHA-256, unless it `is_made`.
     pub version: String,
     /// A job or step makes it, so `version` is a hash of `makers`.
@@ -64,7 +67,7 @@ impl PinnedProgram {
     }
 
     pub fn as_kept(&self) -> Kept {
-        Kept { path: self.file.clone(), id: self.version.clone() }
+        Kept { path: self.file.clone(), id: self.version.clone(), ..Kept::default() }
     }
 }
 
@@ -72,7 +75,7 @@ impl PinnedCode {
     /// Changes exactly when this part asks for a new unit. `inputs` have hashes of their own.
     pub fn version(&self) -> String {
         let folder = self.folder.as_ref().map(|folder| (&folder.path, &folder.id));
-        let program = self.program.as_ref().map(|program| (&program.file, &program.version));
+        let program = self.program.as_ref().map(|program| (&program.file, &program.link, &program.version));
         digest(&(folder, &self.working_dir, program, &self.lookups, &self.bound))
     }
 

@@ -183,7 +183,9 @@ fn pinned_form(entry: &Entry) -> Json {
     form["program"] = entry.program.as_ref().map(|program| short(&program.sha256)).into();
     if let Some(code) = &entry.code {
         if let Some(program) = &code.program {
-            form["program"] = format!("{} ({})", program.file.display(), short(&program.version)).into();
+            form["program"] =
+                format!("{} ({})", program.link.as_ref().unwrap_or(&program.file).display(), short(&program.version))
+                    .into();
         }
         let folder = code.folder.as_ref().map(|folder| {
             let id = text::sha256(folder.id.as_deref().unwrap_or_default());

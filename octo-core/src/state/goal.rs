@@ -77,8 +77,8 @@ pub(crate) enum RestartCause {
     /// This service, whose network it shares, has started anew.
     LostNetwork(String),
     Unhealthy,
-    /// It binds files that a later version has changed.
-    BoundFiles,
+    /// It uses files that a later version has changed.
+    FilesChanged,
 }
 
 /// A version of a service that listened too widely. Only a person may start it again.

@@ -50,10 +50,10 @@ impl DeploymentState {
         self.revisions.iter().find(|summary| summary.revision == number)
     }
 
-    /// When the last revision began that changed the service, or else the oldest that is kept.
-    pub fn last_changed(&self, service: &str) -> Option<crate::Timestamp> {
-        let last = self.revisions.iter().rfind(|summary| summary.changed.iter().any(|name| name == service));
-        last.or(self.revisions.first()).map(|summary| summary.time)
+    /// The revisions that changed the service, after the oldest that is kept, which stands for those that aren't.
+    pub fn changes_of(&self, service: &str) -> impl DoubleEndedIterator<Item = &RevisionSummary> {
+        let has_changed_it = move |summary: &&RevisionSummary| summary.changed.iter().any(|name| name == service);
+        self.revisions.first().into_iter().chain(self.revisions.iter().filter(has_changed_it))
     }
 
     pub fn summary_mut(&mut self, number: u32) -> Option<&mut RevisionSummary> {

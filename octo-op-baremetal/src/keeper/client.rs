@@ -9,8 +9,8 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, Instant, SystemTime};
 
-use nix::sys::signal::Signal;
-use nix::unistd::geteuid;
+use nix::sys::signal::{Signal, killpg};
+use nix::unistd::{Pid, geteuid, getpgid};
 use octo_core::operator::Unit;
 use octo_core::{Backoff, Error, Result, files};
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader, Interest};
@@ -23,7 +23,7 @@ use crate::Launcher;
 use crate::factory::Supervisor;
 use crate::program::Program;
 use crate::sys::fd;
-use crate::sys::supervisor::supervisors_of;
+use crate::sys::supervisor::supervisor_of;
 
 /// How long a keeper may take to appear.
 const PATIENCE: Duration = Duration::from_secs(30);
@@ -93,14 +93,9 @@ impl Client {
             Err(error) if error.kind() == octo_core::ErrorKind::Unsupported => error,
             other => return other.map(drop),
         };
-        let supervisors = supervisors_of(self.dir());
-        if supervisors.is_empty() {
-            return Err(outdated);
-        }
-        // Either would replace the other.
-        for signal in [Signal::SIGSTOP, Signal::SIGKILL] {
-            supervisors.iter().for_each(|process| process.signal(signal));
-        }
+        let group = supervisor_of(self.dir()).and_then(|pid| getpgid(Some(Pid::from_raw(pid))).ok());
+        // Both at once, since either would replace the other. Each service has a group of its own.
+        group.and_then(|group| killpg(group, Signal::SIGKILL).ok()).ok_or(outdated)?;
         self.order(&Request::KeepsCode).await
     }
 

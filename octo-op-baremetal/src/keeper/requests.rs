@@ -196,6 +196,7 @@ impl Keeper<'_> {
         let child = spawn(program, &Setup { stdin: Some(stdin.as_fd()), stdout, stderr, mark, open_files }, || ())?;
         let pid = child.pid;
         child.executed()?;
+        self.tools.command_sessions.insert(pid);
         let one_off = (!program.is_command).then(|| Box::new(program.clone()));
         self.commands.insert(pid, Command { caller, mark: within.is_none().then_some(mark), one_off });
         Ok(())

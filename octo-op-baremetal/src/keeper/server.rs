@@ -76,6 +76,8 @@ pub struct Tools {
     pub open_files: (u64, u64),
     /// Rises whenever a unit changes.
     pub version: u64,
+    /// Those of the commands that run, which wear the mark of their unit.
+    pub command_sessions: BTreeSet<i32>,
     poller: Poller,
 }
 
@@ -122,7 +124,14 @@ impl<'a> Keeper<'a> {
             post,
             children: Children::new()?,
             last_key: 0,
-            tools: Tools { store, guardian, open_files: post.open_files, version, poller: Poller::new()? },
+            tools: Tools {
+                store,
+                guardian,
+                open_files: post.open_files,
+                version,
+                command_sessions: BTreeSet::new(),
+                poller: Poller::new()?,
+            },
             units: HashMap::new(),
             keys: BTreeMap::new(),
             busy: BTreeSet::new(),
@@ -264,6 +273,7 @@ impl<'a> Keeper<'a> {
     /// A child of ours or of the guardian has ended. Most are mere descendants of a unit.
     fn ended(&mut self, pid: i32, status: i32) {
         if let Some(command) = self.commands.remove(&pid) {
+            self.tools.command_sessions.remove(&pid);
             self.command_ended(pid, &command, status);
         } else if let Some(unit) = self.units.values_mut().find(|unit| unit.pid() == Some(pid)) {
             unit.ended(Some(status), &mut self.tools);

@@ -105,7 +105,12 @@ pub fn execute(program: &Program) -> Result<Infallible> {
     let entered = unistd::chdir(&program.dir).map_err(cant(format!("enter {}", program.dir.display())));
     entered.map_err(|error| error.with_hint("the working folder must exist on this host, and be open to the user"))?;
     let file = if program.is_launcher && !std::path::Path::new(name).exists() { OWN_PROGRAM } else { name };
-    let cause = std::process::Command::new(file).arg0(name).args(args).env_clear().envs(&program.env).exec();
+    let cause = std::process::Command::new(file)
+        .arg0(program.called.as_ref().unwrap_or(name))
+        .args(args)
+        .env_clear()
+        .envs(&program.env)
+        .exec();
     // The search also ends in this error when it has only passed a closed folder, such as one in root's home.
     if cause.kind() == io::ErrorKind::PermissionDenied && !name.contains('/') && !is_on_path(name, program) {
         return Err(Error::failed(format!("can't run {name}: it is in no folder of PATH that its user can enter"))

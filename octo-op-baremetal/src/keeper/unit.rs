@@ -20,10 +20,12 @@ use super::server::{Source, Tools};
 use super::spawn::{Child, NOT_EXECUTED, Setup, spawn};
 use super::store::{Recipe, Status};
 use crate::log::Writer;
-use crate::sys::process::{Census, Family, Mark, Process};
+use crate::sys::process::{Census, Family, Mark, Process, session};
 
 /// The longest time between two starts of a failing unit. One that runs this long counts as recovered.
 const LONGEST_BACKOFF: Duration = Duration::from_secs(10);
+/// How long the rest of a pipeline may take to follow a main process that has ended well.
+const LAST_WORDS: Duration = Duration::from_millis(100);
 const DAEMONIZED: &str = "it went into the background, and was ended there; a service must stay in the foreground";
 /// Stands for an exit status that nobody saw.
 pub const UNKNOWN_STATUS: i32 = 255;
@@ -238,7 +240,7 @@ impl Unit {
             } else {
                 self.status.state = State::after(code);
             }
-            if code == 0 && self.has_daemonized(session) {
+            if code == 0 && self.has_daemonized(session, tools) {
                 self.status.reason = Some(DAEMONIZED.to_owned());
                 if self.status.state == State::Completed {
                     self.status.state = State::Failed;
@@ -252,10 +254,16 @@ impl Unit {
         self.save(tools);
     }
 
-    /// Whether it is a service whose main process, of this `session`, has left others to do its work.
-    fn has_daemonized(&self, session: Option<i32>) -> bool {
-        let family = Family { mark: Some(Mark::of(self.name())), session };
-        self.recipe.identity.role == Role::Service && self.name() != BACKGROUND && Census::take().signal(family, None)
+    /// Whether it is a service whose `main` process has left others to do its work.
+    fn has_daemonized(&self, main: Option<i32>, tools: &Tools) -> bool {
+        let family = Family { mark: Some(Mark::of(self.name())), session: main };
+        let is_command = |pid: &i32| session(*pid).is_some_and(|session| tools.command_sessions.contains(&session));
+        let has_others = || !Census::take().signal(family, None).iter().all(is_command);
+        if self.recipe.identity.role != Role::Service || self.name() == BACKGROUND || !has_others() {
+            return false;
+        }
+        std::thread::sleep(LAST_WORDS);
+        has_others()
     }
 
     fn uptime(&self) -> Duration {
@@ -313,7 +321,7 @@ impl Unit {
         let Some(sweep) = &mut self.sweep else { return };
         let mark = Some(Mark::of(&self.recipe.identity.name));
         let signal = if now >= sweep.kill_at { Some(Signal::SIGKILL) } else { sweep.signal.take_if(|_| !has_main) };
-        let has_members = census.signal(Family { mark, session: sweep.session }, signal);
+        let has_members = !census.signal(Family { mark, session: sweep.session }, signal).is_empty();
         if has_main {
             // Its end is an event, so there is nothing to look for until the grace period is over.
             sweep.look_at = if signal == Some(Signal::SIGKILL) { now + Duration::from_secs(1) } else { sweep.kill_at };

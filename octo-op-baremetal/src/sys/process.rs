@@ -219,9 +219,9 @@ impl Census {
         census
     }
 
-    /// Sends `signal`, if there is one, to the living members of `family`, and tells whether there were any.
+    /// Sends `signal`, if there is one, to the living members of `family`, and gives those.
     /// A process that we may not signal doesn't count, or we would wait for it for ever.
-    pub fn signal(&self, family: Family, signal: Option<Signal>) -> bool {
+    pub fn signal(&self, family: Family, signal: Option<Signal>) -> Vec<i32> {
         let marked = family.mark.and_then(|mark| self.marks.get(&mark));
         let joined = family.session.and_then(|session| self.sessions.get(&session));
         let mut pids: Vec<i32> = marked.into_iter().chain(joined).flatten().copied().collect();
@@ -231,7 +231,8 @@ impl Census {
             family.mark.is_some_and(|mark| Mark::on(pid) == Some(mark))
                 || family.session.is_some_and(|own| session(pid) == Some(own))
         };
-        pids.into_iter().filter(|pid| send(*pid, signal, || belongs(*pid))).count() > 0
+        pids.retain(|pid| send(*pid, signal, || belongs(*pid)));
+        pids
     }
 }
 
@@ -258,6 +259,6 @@ fn children(pid: i32) -> Option<Vec<i32>> {
     Some(children)
 }
 
-fn session(pid: i32) -> Option<i32> {
+pub fn session(pid: i32) -> Option<i32> {
     getsid(Some(Pid::from_raw(pid))).ok().map(Pid::as_raw)
 }

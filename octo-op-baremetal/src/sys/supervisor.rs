@@ -16,7 +16,7 @@ use nix::sys::wait::{WaitPidFlag, waitpid};
 use nix::unistd::Pid;
 use octo_core::files::real_path;
 
-use super::process::{Process, Stat, pids};
+use super::process::{Stat, pids};
 
 /// The names that the two supervising processes give themselves.
 pub const KEEPER: &CStr = c"octo-keeper";
@@ -39,9 +39,9 @@ fn works_in(pid: i32, dir: &Path) -> Option<bool> {
     inode(format!("/proc/{pid}/cwd").as_ref()).map(|own| Some(own) == inode(dir))
 }
 
-/// The keeper and the guardian of `dir`.
-pub fn supervisors_of(dir: &Path) -> Vec<Process> {
-    pids().filter(is_supervisor).filter(|pid| works_in(*pid, dir) == Some(true)).filter_map(Process::of).collect()
+/// The keeper or the guardian of `dir`.
+pub fn supervisor_of(dir: &Path) -> Option<i32> {
+    pids().filter(is_supervisor).find(|pid| works_in(*pid, dir) == Some(true))
 }
 
 /// What a keeper still runs that was started in `dir`, and whose folder has since been deleted or moved.

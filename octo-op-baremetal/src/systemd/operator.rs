@@ -129,16 +129,11 @@ impl Systemd {
     async fn install(&self, unit: &UnitSpec, record: &Record) -> Result<()> {
         let (name, inherited) = (&unit.identity.name, self.inherited().await?);
         let (folder, vault) = (self.folder(name), self.vault(name, unit.volatile));
-        let mut program = Program { tag: Some(self.host.tags.of(Supervisor::Systemd)?), ..self.host.program(unit)? };
+        let program = Program { tag: Some(self.host.tags.of(Supervisor::Systemd)?), ..self.host.program(unit)? };
         let others = self.records.all()?;
         let generated = (!record.is_borrowed).then(|| self.files(unit, &program, inherited, &others)).transpose()?;
         if service::is_wrapped(&program) {
             self.launcher.copy_to(&self.launcher_copy())?;
-        }
-        if let Some(word) = service::first_word(&program)
-            && let Some(view) = program.view.as_mut().filter(|view| Some(&view.code.word) == program.argv.first())
-        {
-            view.code.word = word;
         }
         record.write(&folder)?;
         self.host.furnish(unit)?;
@@ -195,6 +190,7 @@ impl Systemd {
         }
         // The kill may have cut short the unit's own last step.
         self.stored_program(record).into_iter().flatten().for_each(|program| program.clean_up());
+        self.host.tell_of_writes(&record.identity);
         if !instance.state.has_ended() {
             // On a full disk the unit shows as ended instead.
             let _ = files::replace(&self.folder(&record.identity.name).join(STOPPED), b"yes", false);

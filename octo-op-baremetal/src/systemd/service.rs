@@ -122,9 +122,11 @@ pub fn is_wrapped(program: &Program) -> bool {
     program.view.as_ref().is_some_and(View::has_kept)
 }
 
-/// The first word of `program`, as the unit has it: systemd doesn't search the service's PATH.
-pub fn first_word(program: &Program) -> Option<String> {
-    let name = program.argv.first()?;
+/// What the unit has for `name`, the first word of `program`. The wrapper searches the service's PATH, and systemd doesn't.
+fn first_word(name: &String, program: &Program) -> String {
+    if is_wrapped(program) {
+        return name.clone();
+    }
     let environment: Environment = program.env.clone().into_iter().collect();
     let found = environment.find_program(name, &program.dir);
     let pinned =
@@ -132,7 +134,7 @@ pub fn first_word(program: &Program) -> Option<String> {
     // By now PATH, or a link, may lead to another.
     let is_other =
         |pinned: &PathBuf| pinned.exists() && found.as_ref().is_none_or(|it| files::real_path(it) != *pinned);
-    Some(pinned.filter(is_other).or(found).map_or(name.clone(), |path| path.display().to_string()))
+    pinned.filter(is_other).or(found).map_or(name.clone(), |path| path.display().to_string())
 }
 
 /// Has the unit keep the files [`STOPPED`] and [`ENDED`] in `folder`, and stop its main process first.
@@ -145,7 +147,7 @@ fn bookkeeping(unit: &mut UnitText, restart: Restart, signal: Signal, folder: &P
     // Only a unit that is told to stop still has a main process by then.
     // The others get the signal from systemd, once this has ended.
     let stop = format!(
-        r#"umask 77; echo $MAINPID >"$0"; kill -{} $MAINPID 2>&- && while kill -0 $MAINPID 2>&-; do sleep 0.02; done"#,
+        r#"PATH=/usr/bin:/bin:/run/current-system/sw/bin; umask 77; echo $MAINPID >"$0"; kill -{} $MAINPID 2>&- && while kill -0 $MAINPID 2>&-; do sleep 0.02; done"#,
         signal as i32
     );
     unit.set("ExecStop", format!("-+{}", shell(stop, STOPPED)));
@@ -165,13 +167,15 @@ fn bookkeeping(unit: &mut UnitText, restart: Restart, signal: Signal, folder: &P
 /// which `env` removes again.
 fn command(spec: &UnitSpec, program: &Program) -> Result<(String, String)> {
     let (name, args) = program.argv.split_first().ok_or_else(|| Error::config("there is no command to run"))?;
-    let path = first_word(program).unwrap_or_default();
+    let path = first_word(name, program);
     let mut carried = vec![];
     let mut carry = |value: String| {
         carried.push((format!("OCTO_WORD_{}", carried.len()), value));
         format!("${{OCTO_WORD_{}}}", carried.len() - 1)
     };
-    let odd = program.env.iter().filter(|(name, _)| !is_plain(name));
+    // The unit's own steps run as root, and must not load another user's libraries.
+    let is_direct = |name: &str| is_plain(name) && !(name.starts_with("LD_") && program.account.is_some());
+    let odd = program.env.iter().filter(|(name, _)| !is_direct(name));
     let settings: Vec<_> = odd.map(|(name, value)| carry(format!("{name}={value}"))).collect();
     let literal = |word: &str| quoted(&word.replace('$', "$$"));
     let path_word = if spec.sensitive.contains(name) { carry(path.clone()) } else { literal(&path) };
@@ -191,7 +195,7 @@ fn command(spec: &UnitSpec, program: &Program) -> Result<(String, String)> {
         words.push(path_word);
     }
     words.extend(args);
-    let own = program.env.iter().filter(|(name, _)| is_plain(name));
+    let own = program.env.iter().filter(|(name, _)| is_direct(name));
     let assignment = |(name, value): (&String, &String)| {
         let escaped = value.chars().flat_map(|c| "\"\\$`".contains(c).then_some('\\').into_iter().chain([c]));
         format!("{name}=\"{}\"\n", escaped.collect::<String>())

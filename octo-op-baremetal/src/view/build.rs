@@ -6,15 +6,22 @@ use std::io;
 use std::os::unix::fs::{MetadataExt, PermissionsExt, lchown, symlink};
 use std::path::{Path, PathBuf};
 
-use octo_core::code::{CodeStore, Stamp};
+use octo_core::code::CodeStore;
 use octo_core::{Error, Result, files};
 
 use super::{Entry, Ledger, Root, View, Way, key_of};
+use crate::account::Account;
 use crate::sys::mount;
 
 impl View {
     /// Makes the copies, if any of `roots` has changed. `program` is the unit's.
-    pub(super) fn build(&self, store: &CodeStore, mut roots: Vec<Root>, program: Option<&Path>) -> Result<()> {
+    pub(super) fn build(
+        &self,
+        store: &CodeStore,
+        mut roots: Vec<Root>,
+        program: Option<&Path>,
+        account: Option<Account>,
+    ) -> Result<()> {
         let changed = || roots.iter().filter(|root| root.standing.is_changed);
         if changed().next().is_none() {
             return Ok(());
@@ -26,6 +33,8 @@ impl View {
         } else {
             Way::Linked { moves_in: changed().any(|root| Some(root.place.as_path()) != program) }
         };
+        let changed = changed().map(|root| root.place.clone()).collect();
+        let named = BTreeSet::from_iter(roots.iter().map(|root| root.place.clone()));
         // Interpreters follow a link, and then find their other files beside its target. So code is never linked.
         roots.retain(|root| root.standing.is_changed || way != Way::Mounted);
         roots.sort_by(|one, other| one.place.cmp(&other.place));
@@ -44,7 +53,10 @@ impl View {
             if way == Way::Mounted {
                 fs::create_dir_all(&real).map_err(failed)?;
             }
-            links.extend(root.standing.extras.iter().map(|extra| (root.place.join(extra), real.join(extra))));
+            for extra in root.standing.extras.iter().filter(|extra| !named.contains(&root.place.join(extra))) {
+                files::remove(&self.copy_of(&root.place.join(extra)))?;
+                links.push((root.place.join(extra), real.join(extra)));
+            }
         }
         for folder in above.iter().filter(|_| way != Way::Mounted) {
             let paths = folder.read_dir().into_iter().flatten().flatten().map(|entry| entry.path());
@@ -54,11 +66,11 @@ impl View {
         let mut entries = BTreeMap::new();
         self.list("/".as_ref(), &mut entries).map_err(failed)?;
         for (path, target) in links {
-            let link = self.copy_of(&path);
-            let found = symlink(target, &link).and_then(|()| link.symlink_metadata()).map_err(failed)?;
-            entries.insert(key_of(&path), Entry::Link(Stamp::of(&found)));
+            symlink(target, self.copy_of(&path)).map_err(failed)?;
+            entries.insert(key_of(&path), Entry::Link);
         }
-        let ledger = Ledger { way, copied: roots.into_iter().map(|root| root.place).collect(), entries };
+        let ledger =
+            Ledger { way, copied: roots.into_iter().map(|root| root.place).collect(), changed, account, entries };
         files::replace(&self.ledger_file(), &serde_json::to_vec(&ledger).map_err(Error::state)?, true)?;
         // Last, so that the unit's user can't redirect a write. From here down the real folders' modes apply.
         fs::set_permissions(&self.dir, Permissions::from_mode(0o711)).map_err(failed)
@@ -67,7 +79,7 @@ impl View {
     /// Notes the copy of `path`, and all that is in it.
     fn list(&self, path: &Path, entries: &mut BTreeMap<String, Entry>) -> io::Result<()> {
         let found = self.copy_of(path).symlink_metadata()?;
-        entries.insert(key_of(path), if found.is_dir() { Entry::Folder } else { Entry::Copy(Stamp::of(&found)) });
+        entries.insert(key_of(path), Entry::of(&found));
         for inside in if found.is_dir() { self.inside(path)? } else { vec![] } {
             self.list(&inside, entries)?;
         }

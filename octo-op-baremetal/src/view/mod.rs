@@ -7,13 +7,15 @@ mod build;
 mod write_back;
 
 use std::collections::BTreeMap;
-use std::fs;
+use std::fs::Metadata;
 use std::path::{Path, PathBuf};
+use std::time::SystemTime;
 
-use octo_core::code::{Code, CodeStore, Kept, Stamp, Standing};
+use octo_core::code::{Code, CodeStore, Folder, Kept, Standing};
 use octo_core::{Environment, Error, Result, files, text};
 use serde::{Deserialize, Serialize};
 
+use crate::account::Account;
 use crate::program::Program;
 use crate::sys::mount;
 
@@ -33,6 +35,10 @@ struct Ledger {
     way: Way,
     /// The real paths that have a copy.
     copied: Vec<PathBuf>,
+    /// Those of them that differ from it.
+    changed: Vec<PathBuf>,
+    /// Whom the unit runs as.
+    account: Option<Account>,
     /// By a hash of the real path.
     entries: BTreeMap<String, Entry>,
 }
@@ -49,12 +55,23 @@ enum Way {
     },
 }
 
-#[derive(Serialize, Deserialize)]
+#[derive(PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 enum Entry {
     Folder,
-    Copy(Stamp),
-    Link(Stamp),
+    /// A file or link of the revision, as it was laid out.
+    Copy {
+        length: u64,
+        modified: Option<SystemTime>,
+    },
+    /// It leads to the real path.
+    Link,
+}
+
+impl Entry {
+    fn of(found: &Metadata) -> Self {
+        if found.is_dir() { Self::Folder } else { Self::Copy { length: found.len(), modified: found.modified().ok() } }
+    }
 }
 
 /// A kept file or folder, where it is now, and how it stands.
@@ -75,7 +92,7 @@ impl View {
     /// A command sees what its unit's processes see.
     pub fn enter(&self, program: &mut Program) -> Result<()> {
         let store = CodeStore::new(&self.code.store);
-        let place_of = self.follow_folder(&store, program);
+        let place_of = self.follow_folder(&store, program)?;
         let file = self.code.program.as_deref().map(&place_of);
         if !program.is_command {
             self.leave()?;
@@ -83,29 +100,38 @@ impl View {
                 let place = place_of(&kept.path);
                 Ok(Root { standing: store.compare(kept, &place)?, kept: kept.clone(), place })
             };
-            self.build(&store, self.code.kept.iter().map(compare).collect::<Result<_>>()?, file.as_deref())?;
+            let roots = self.code.kept.iter().map(compare).collect::<Result<_>>()?;
+            self.build(&store, roots, file.as_deref(), program.account.clone())?;
         }
-        let ledger = self.ledger();
+        let ledger = self.ledger()?;
         if let Some(ledger) = ledger.as_ref().filter(|ledger| ledger.way == Way::Mounted) {
             self.mount(ledger).map_err(|cause| Error::io("mount the copies in", &self.dir, &cause))?;
         }
         let linked = ledger.filter(|ledger| ledger.way != Way::Mounted);
-        if let Some(file) = file {
-            self.name_program(program, &file, linked.as_ref().is_some_and(|it| it.covers(&file)));
-        }
-        if let Some(ledger) = linked {
+        let word = program.argv.iter().position(|word| *word == self.code.word);
+        if let Some(ledger) = &linked {
             let moves = ledger.copied.iter().map(|path| (path.clone(), self.copy_of(path)));
             program.redirect(&Vec::from_iter(moves));
             if ledger.way == (Way::Linked { moves_in: true }) {
                 program.dir = self.copy_of(&program.dir);
             }
         }
+        if let Some((index, file)) = word.zip(file) {
+            let is_changed =
+                linked.is_some_and(|ledger| ledger.changed.iter().any(|changed| file.starts_with(changed)));
+            self.name_program(program, index, &if is_changed { self.copy_of(&file) } else { file });
+        }
         Ok(())
     }
 
     /// Points `program` at the stack's folder where that is now. Gives what does so for a pinned path.
-    fn follow_folder(&self, store: &CodeStore, program: &mut Program) -> impl Fn(&Path) -> PathBuf + use<> {
-        let found = self.code.folder.clone().and_then(|folder| Some((folder.locate(store)?, folder)));
+    fn follow_folder(&self, store: &CodeStore, program: &mut Program) -> Result<impl Fn(&Path) -> PathBuf + use<>> {
+        // Copies alone would start it without its data.
+        let locate = |folder: Folder| match folder.locate(store) {
+            Some(place) => Ok((place, folder)),
+            None => Err(Error::failed(format!("its folder {} is gone", folder.path.display()))),
+        };
+        let found = self.code.folder.clone().map(locate).transpose()?;
         if let Some((place, folder)) = &found {
             let names = [&folder.named, &folder.path].into_iter().filter(|name| files::real_path(name) != *place);
             program.redirect(&Vec::from_iter(names.map(|name| (name.clone(), place.clone()))));
@@ -113,18 +139,22 @@ impl View {
                 program.dir = folder.follow(&program.dir, place);
             }
         }
-        move |path| found.as_ref().map_or_else(|| path.to_owned(), |(place, folder)| folder.follow(path, place))
+        Ok(move |path: &Path| {
+            found.as_ref().map_or_else(|| path.to_owned(), |(place, folder)| folder.follow(path, place))
+        })
     }
 
-    /// Has the command name `file`, unless its word still leads there. A program may go by the name it is called.
-    fn name_program(&self, program: &mut Program, file: &Path, is_linked: bool) {
+    /// Has the word at `index` name `file`, unless it leads there or to a copy of it.
+    fn name_program(&self, program: &mut Program, index: usize, file: &Path) {
         let environment = Environment::from_iter(program.env.clone());
-        let found = environment.find_program(&self.code.word, &program.dir);
-        let leads_there = found.is_some_and(|found| files::real_path(&found) == file);
-        if (is_linked || (!leads_there && file.exists()))
-            && let Some(word) = program.argv.iter_mut().find(|word| **word == self.code.word)
-        {
-            *word = file.display().to_string();
+        let found = environment.find_program(&program.argv[index], &program.dir);
+        let leads_to =
+            |place: &Path| found.as_ref().is_some_and(|found| files::real_path(found) == files::real_path(place));
+        if file.exists() && !leads_to(file) && !leads_to(&self.copy_of(file)) {
+            // A program may go by the name of a link to it, as Python does in a virtual environment.
+            let link = found.filter(|found| index == 0 && found.is_symlink());
+            program.called = link.map(|link| link.display().to_string());
+            program.argv[index] = file.display().to_string();
         }
     }
 
@@ -156,14 +186,12 @@ impl View {
         self.dir.join("ledger")
     }
 
-    fn ledger(&self) -> Option<Ledger> {
-        serde_json::from_slice(&fs::read(self.ledger_file()).ok()?).ok()
-    }
-}
-
-impl Ledger {
-    fn covers(&self, path: &Path) -> bool {
-        self.copied.iter().any(|copied| path.starts_with(copied))
+    fn ledger(&self) -> Result<Option<Ledger>> {
+        let damaged = |_| {
+            Error::state(format!("{} is damaged", self.ledger_file().display()))
+                .with_hint("save what the service wrote in that folder, and remove it")
+        };
+        files::read(&self.ledger_file())?.map(|bytes| serde_json::from_slice(&bytes).map_err(damaged)).transpose()
     }
 }
 

@@ -1,38 +1,43 @@
 //! Pins what services run from on this host, and keeps the copies that going back needs.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::fs::Metadata;
 use std::path::{Path, PathBuf};
 
+use super::binds::{self, Usage};
 use super::programs::{self, Programs, Search};
 use super::{Depth, Pinning};
 use crate::code::{Bounds, CodeStore, Folder, Kept, Scan};
 use crate::drive::site::Site;
-use crate::model::{Map, Mount, Service};
+use crate::model::{Map, Service};
 use crate::revision::code::{PinnedCode, PinnedProgram};
 use crate::revision::entry::Entry;
 use crate::revision::hash::digest;
 use crate::revision::{Revision, order};
-use crate::{Result, deferred, files};
+use crate::state::DeploymentState;
+use crate::state::history::{Outcome, RevisionSummary};
+use crate::{Result, Timestamp, deferred, files};
 
 /// A bound file or folder that is larger is data.
 pub(in crate::engine) const BOUND: Bounds = Bounds { entries: 20_000, bytes: 256 << 20 };
-
-/// A file that is bound writable is configuration all the same if its name ends in one of these.
-const CONFIGURATION: [&str; 10] =
-    [".cfg", ".cnf", ".conf", ".env", ".ini", ".properties", ".toml", ".yaml", ".yml", "Caddyfile"];
 
 pub(super) async fn pin(pinning: &Pinning<'_>, entries: &mut [Entry]) -> Result<()> {
     let site = pinning.project.deployment.site();
     let folder = Folder::at(&pinning.stack.dir);
     let mut reader = Reader { pinning, folder, programs: Programs::default(), scans: Scans::new(site) };
-    let mut pinned = vec![];
-    for entry in entries.iter() {
-        pinned.push(reader.code_of(entry, entries)?);
+    // Jobs first, as their programs may make the others'.
+    for are_jobs in [true, false] {
+        let chosen = entries.iter().filter(|entry| entry.is_job() == are_jobs);
+        let pinned = chosen.map(|entry| reader.code_of(entry, entries)).collect::<Result<Vec<_>>>()?;
+        for (entry, code) in entries.iter_mut().filter(|entry| entry.is_job() == are_jobs).zip(pinned) {
+            entry.code = code;
+        }
     }
-    for (entry, code) in entries.iter_mut().zip(pinned) {
-        entry.code = code;
-        reader.adopt(entry).await?;
-    }
+    let lacks_code =
+        |entry: &Entry| entry.code.is_some() && pinning.before(&entry.name).is_some_and(|it| it.code.is_none());
+    let state =
+        if entries.iter().any(lacks_code) { site.repository.state().await? } else { DeploymentState::default() };
+    entries.iter_mut().for_each(|entry| reader.adopt(entry, &state));
     if pinning.depth == Depth::Ensure {
         reader.scans.keep(site, entries).await?;
     }
@@ -72,7 +77,7 @@ impl Scans {
     }
 
     fn kept(&mut self, path: &Path, bounds: Option<Bounds>) -> Option<Kept> {
-        Some(Kept { path: path.to_owned(), id: self.get(path, bounds)?.id() })
+        Some(Kept { path: path.to_owned(), id: self.get(path, bounds)?.id(), ..Kept::default() })
     }
 
     /// Copies what `entries` have of these scans. First it makes room, so the store holds the history and one more.
@@ -158,7 +163,10 @@ impl Reader<'_> {
         let given = given.filter(|dir| !deferred::is_deferred(&dir.to_string_lossy()));
         code.working_dir = given.map(|dir| files::real_path(&self.folder.path.join(dir)));
         let inputs = Vec::from_iter(service.octocompose.inputs.iter().map(|path| code.in_folder(path)));
-        code.inputs = inputs.iter().filter_map(|path| self.scans.kept(path, None)).collect();
+        let dir = code.working_dir.clone().unwrap_or_else(|| self.folder.path.clone());
+        let kept = inputs.iter().filter_map(|path| self.scans.kept(path, None));
+        code.inputs =
+            kept.map(|kept| Kept { is_workplace: dir.starts_with(files::real_path(&kept.path)), ..kept }).collect();
 
         let argv = service.argv();
         let Some((word, args)) = argv.split_first() else { return Ok(()) };
@@ -166,22 +174,24 @@ impl Reader<'_> {
             return Ok(());
         }
         let path = service.environment.get("PATH").and_then(Option::as_deref).or(callers.get("PATH"));
-        let dir = code.working_dir.clone().unwrap_or_else(|| self.folder.path.clone());
         let search = Search { path: path.map(str::to_owned), dir };
         let found = self.programs.find(word, &search);
         if found.is_none() {
             programs::refuse_missing(self.pinning, entry, word, &search.dir)?;
         }
-        let file = found.or_else(|| word.contains('/').then(|| files::real_path(&search.dir.join(word))));
-        code.program = file.map(|file| self.pin_program(entry, entries, file));
-        let script = code.program.as_ref().filter(|program| program.makers.is_none()).map(|it| it.file.as_path());
+        let found = found.or_else(|| word.contains('/').then(|| files::real_path(&search.dir.join(word))));
+        code.program = found.map(|found| self.pin_program(entry, entries, found));
+        let script = code.program.as_ref().filter(|program| !program.is_made).map(|program| program.file.as_path());
         code.lookups = self.programs.named_by(script, args, &search);
         Ok(())
     }
 
-    fn pin_program(&mut self, entry: &Entry, entries: &[Entry], file: PathBuf) -> PinnedProgram {
+    fn pin_program(&mut self, entry: &Entry, entries: &[Entry], found: PathBuf) -> PinnedProgram {
+        let file = files::real_path(&found);
+        let link = Some(found).filter(|found| *found != file);
         let hash = self.scans.get(&file, None).map(Scan::id);
-        let mut program = PinnedProgram { file, version: hash.clone().unwrap_or_default(), ..PinnedProgram::default() };
+        let mut program =
+            PinnedProgram { file, link, version: hash.clone().unwrap_or_default(), ..PinnedProgram::default() };
         if !entry.has_predecessors() || program.is_systems() {
             return program;
         }
@@ -207,52 +217,48 @@ impl Reader<'_> {
         let jobs = jobs.filter_map(|name| entries.iter().find(|it| it.name == *name).or(self.pinning.before(name)));
         let describe = |job: &Entry| {
             let inputs = Vec::from_iter(job.inputs.values());
-            (job.name.clone(), digest(&(job.service.argv(), &job.service.environment, inputs)))
+            let program = job.code.as_ref().and_then(PinnedCode::own_program).filter(|_| !entry.is_job());
+            let program = program.map(|program| &program.version);
+            (job.name.clone(), digest(&(job.service.argv(), &job.service.environment, inputs, program)))
         };
         digest(&Map::from_iter(jobs.map(describe)))
     }
 
-    /// Only what lies in the stack's folder is the project's. Any other path is the machine's.
     fn pin_binds(&mut self, service: &Service, code: &mut PinnedCode) {
-        for mount in &service.volumes {
-            let Some(source) = mount.bound_path().map(Path::new) else { continue };
-            if !source.starts_with(&self.folder.named) {
+        for (source, usage) in binds::in_project(self.pinning.stack, service) {
+            let path = code.in_folder(source);
+            if self.scans.get(&path, Some(BOUND)).is_some_and(Scan::has_data) {
                 continue;
             }
-            let is_configuration = CONFIGURATION.iter().any(|end| source.to_string_lossy().ends_with(end));
-            let path = code.in_folder(source);
-            if (source.is_file() && is_configuration) || (mount.read_only && !self.is_written(source)) {
-                code.bound.extend(self.scans.kept(&path, Some(BOUND)));
-            } else if source.is_file() {
-                code.writable.extend(self.scans.kept(&path, Some(BOUND)));
+            let kept = self.scans.kept(&path, Some(BOUND));
+            match usage {
+                Usage::Read => code.bound.extend(kept),
+                Usage::Unknown => code.writable.extend(kept),
             }
         }
     }
 
-    /// Whether a service of the stack may write to `path`, or to something in it.
-    fn is_written(&self, path: &Path) -> bool {
-        let mounts = self.pinning.stack.services.values().flat_map(|service| &service.volumes);
-        let mut written = mounts.filter(|mount| mount.is_writable_bind()).filter_map(Mount::bound_path).map(Path::new);
-        // A service that binds the whole project is working on it, and what others read of it is still code.
-        written.any(|other| other.starts_with(path) || (path.starts_with(other) && other != self.folder.named))
-    }
-
     /// The first release pinned no code. Its units are not replaced for that alone.
-    async fn adopt(&mut self, entry: &mut Entry) -> Result<()> {
-        let Some((code, previous)) = entry.code.as_mut().zip(self.pinning.previous) else { return Ok(()) };
-        let Some(before) = previous.entries.get(&entry.name) else { return Ok(()) };
+    fn adopt(&mut self, entry: &mut Entry, state: &DeploymentState) {
+        let Some((code, previous)) = entry.code.as_mut().zip(self.pinning.previous) else { return };
+        let Some(before) = previous.entries.get(&entry.name).filter(|it| it.generation == entry.generation) else {
+            return;
+        };
         let is_unchanged = match &before.code {
             Some(earlier) => earlier.adopted == Some(code.version()),
             None => {
-                let state = self.pinning.project.deployment.site().repository.state().await?;
-                let deployed = state.last_changed(&entry.name);
+                let has_run = |it: &&RevisionSummary| !matches!(it.outcome, Outcome::Failed | Outcome::RolledBack);
+                let deployed = state.changes_of(&entry.name).rfind(has_run).map(|summary| summary.time);
+                let links = self.folder.named.ancestors().filter_map(|step| step.symlink_metadata().ok());
+                let mut links = links.filter(Metadata::is_symlink).filter_map(|link| link.modified().ok());
+                let is_same_folder = previous.stack.dir == self.folder.named
+                    && links.all(|made| Timestamp::try_from(made).ok() < deployed);
                 let is_older =
                     |kept: Kept| self.scans.get(&kept.path, None).is_none_or(|it| Some(it.changed) < deployed);
                 let mut unhashed = code.own_program().map(PinnedProgram::as_kept).into_iter().chain(code.bound.clone());
-                previous.stack.dir == self.folder.named && unhashed.all(is_older)
+                is_same_folder && unhashed.all(is_older)
             }
         };
         code.adopted = is_unchanged.then(|| code.version());
-        Ok(())
     }
 }

@@ -31,19 +31,24 @@ pub(in crate::engine) fn read_mounted(path: &Path) -> Result<Vec<u8>> {
 pub(in crate::engine) fn inputs(service: &Service, copies: bool) -> Result<Map<String>> {
     let bound = service.volumes.iter().filter_map(Mount::bound_path).map(Path::new);
     let bound = bound.filter(|path| copies && path.exists());
-    let hash = |path: &Path| {
+    let hash = |(path, is_left_out): (&Path, Filter)| {
         let mut hasher = Sha256::new();
-        add(&mut hasher, path, true).map_err(|cause| {
+        add(&mut hasher, path, true, is_left_out).map_err(|cause| {
             Error::config(format!("can't read the input {}: {cause}", path.display()))
                 .with_hint("`inputs` names files and folders that exist")
         })?;
         Ok((path.display().to_string(), hex::encode(hasher.finalize())))
     };
-    service.octocompose.inputs.iter().map(AsRef::as_ref).chain(bound).map(hash).collect()
+    // These change by themselves, and are no edit.
+    let is_incidental: Filter = |path| path.ends_with(".git") || crate::code::is_cache(path);
+    let inputs = service.octocompose.inputs.iter().map(|path| (path.as_path(), is_incidental));
+    inputs.chain(bound.map(|path| (path, (|_| false) as Filter))).map(hash).collect()
 }
 
+type Filter = fn(&Path) -> bool;
+
 /// Links to folders are followed only at the top, so that a loop of links ends.
-fn add(hasher: &mut Sha256, path: &Path, top: bool) -> io::Result<()> {
+fn add(hasher: &mut Sha256, path: &Path, top: bool, is_left_out: Filter) -> io::Result<()> {
     if path.is_file() {
         let length = io::copy(&mut File::open(path)?, hasher)?;
         hasher.update(length.to_le_bytes());
@@ -51,10 +56,11 @@ fn add(hasher: &mut Sha256, path: &Path, top: bool) -> io::Result<()> {
         hasher.update(fs::read_link(path)?.as_os_str().as_bytes());
     } else if path.metadata()?.is_dir() {
         let mut names = fs::read_dir(path)?.map(|entry| Ok(entry?.file_name())).collect::<io::Result<Vec<_>>>()?;
+        names.retain(|name| !is_left_out(name.as_ref()));
         names.sort();
         for name in names {
             hasher.update([name.as_bytes(), b"\0"].concat());
-            add(hasher, &path.join(name), false)?;
+            add(hasher, &path.join(name), false, is_left_out)?;
         }
         hasher.update(b"/");
     }

@@ -26,11 +26,12 @@ pub(super) struct Programs {
 }
 
 impl Programs {
-    /// The file that `word` runs, with all links followed.
+    /// What `word` runs. Links to its folder are followed, and the file itself may be one.
     pub fn find(&mut self, word: &str, search: &Search) -> Option<PathBuf> {
         let look = || {
             let environment = Environment::from_iter(search.path.as_ref().map(|path| ("PATH", path)));
-            environment.find_program(word, &search.dir).map(|found| files::real_path(&found))
+            let found = environment.find_program(word, &search.dir)?;
+            Some(files::real_path(found.parent()?).join(found.file_name()?))
         };
         self.found.entry(search.clone()).or_default().entry(word.to_owned()).or_insert_with(look).clone()
     }

@@ -7,6 +7,7 @@ use std::time::{Duration, Instant};
 
 use crate::Error;
 use crate::engine::Project;
+use crate::engine::pin::binds::{self, Usage};
 
 const POLL: Duration = Duration::from_millis(450);
 /// Files that don't load may name one that isn't watched yet, so they are tried again unchanged.
@@ -76,7 +77,15 @@ fn paths(project: &Project) -> impl Iterator<Item = PathBuf> {
     let configs = stack.configs.values().filter_map(|config| config.file.as_ref());
     let secrets = stack.secrets.values().filter_map(|secret| secret.file.as_ref());
     let inputs = stack.services.values().flat_map(|service| &service.octocompose.inputs);
-    project.loaded.files.iter().chain(configs).chain(secrets).chain(inputs).map(|path| stack.dir.join(path))
+    let named =
+        project.loaded.files.iter().chain(configs).chain(secrets).chain(inputs).map(|path| stack.dir.join(path));
+    let bound = stack.services.values().flat_map(|service| binds::in_project(stack, service));
+    let bound = bound.filter(|(_, usage)| *usage == Usage::Read).map(|(path, _)| path.to_owned());
+    let programs = stack.services.values().filter_map(|service| {
+        let word = service.argv().into_iter().next().filter(|word| word.contains('/'))?;
+        Some(stack.dir.join(service.working_dir.clone().unwrap_or_default()).join(word))
+    });
+    named.chain(bound).chain(programs)
 }
 
 fn stamp(path: &Path) -> Stamp {

@@ -3,14 +3,18 @@
 use std::process::Command;
 
 use nix::unistd::geteuid;
-use octo_tests::{eventually_eq, octoctl, run};
+use octo_tests::{eventually, eventually_eq, octoctl, run};
 
 use super::Processes;
 use crate::baremetal::users::{as_ordinary, service_user};
 
 on_both_supervisors!(a_rollback_shows_the_old_inputs_and_loses_no_write, another_user_gets_the_old_program);
 
-const STACK: &str = "services: {app: {command: [sh, src/main.sh], restart: always, octocompose: {inputs: [src]}}}";
+const STACK: &str = "
+    services:
+      db: {command: [sleep, '300']}
+      app: {command: [sh, src/main.sh], restart: always, depends_on: [db], octocompose: {inputs: [src]}}
+";
 
 /// It tells what it sees, and writes in each way that a service does.
 const MAIN: &str = r#"
@@ -89,6 +93,92 @@ fn where_nothing_can_be_mounted_links_do() {
 }
 
 #[test]
+fn data_among_the_inputs_is_never_turned_back() {
+    let stack = Processes::builtin();
+    stack.stack("services: {app: {command: [sh, main.sh], restart: always, octocompose: {inputs: [., version.txt]}}}");
+    let main = r#"echo x | tee -a rows.db >>rows.json; echo CODE $(cat version.txt rows.db rows.json) >"$HOME/ran"; exec sleep 300"#;
+    for (version, rows) in [("v1", "x x"), ("v2", "x x x x")] {
+        stack.write("main.sh", &main.replace("CODE", version));
+        stack.write("version.txt", &format!("{version}\n"));
+        stack.run("start").ok();
+        assert_eq!(stack.ran(), format!("{version} {version} {rows}"));
+    }
+    stack.crash("app");
+    assert_eq!(stack.ran(), format!("v2 v2{}", " x".repeat(6)));
+    stack.run("start").ok();
+    stack.ran();
+    stack.run("rollback 2").ok().says("rows.json as it is now");
+    assert_eq!(stack.ran(), format!("v2 v2{}", " x".repeat(10)));
+    stack.run("rollback 1").ok().lacks("version.txt");
+    assert_eq!(stack.ran(), format!("v1 v1{}", " x".repeat(12)));
+    assert_eq!([stack.read("rows.db"), stack.read("rows.json")], ["x\n".repeat(6), "x\n".repeat(6)]);
+}
+
+#[test]
+fn debian_python_goes_back_with_its_packages_and_its_virtual_environment() {
+    let stack = Processes::builtin();
+    stack.stack("services: {app: {command: [venv/bin/python, app.py], restart: always, octocompose: {inputs: [app.py, shop, venv]}}}");
+    run(stack.program("python3").args(["-m", "venv", "--without-pip", "venv"])).ok();
+    let packages =
+        run(stack.program(stack.path("venv/bin/python")).args(["-c", "import site; print(site.getsitepackages()[0])"]));
+    std::fs::write(format!("{}/library.py", packages.stdout.trim()), "").unwrap();
+    stack.write("app.py", "import library, os, shop.m, time\nprint(shop.m.V, file=open(os.environ['HOME'] + '/ran', 'w'), flush=True)\ntime.sleep(300)");
+    stack.write("shop/m.py", "V = 'module'");
+    stack.run("start").ok();
+    assert_eq!(stack.ran(), "module");
+    stack.run("start").ok().says("up to date");
+    stack.write("shop/m/__init__.py", "V = 'package'");
+    stack.run("start").ok();
+    assert_eq!(stack.ran(), "package");
+    stack.write("shop/m/__init__.py", "V = 'mended'");
+    stack.run("rollback").ok();
+    assert_eq!(stack.ran(), "module");
+    std::fs::remove_dir_all(stack.path("venv")).unwrap();
+    stack.crash("app");
+    assert_eq!(stack.ran(), "module");
+}
+
+#[test]
+fn links_that_are_touched_or_rotated_cost_no_file() {
+    let stack = Processes::builtin();
+    stack.stack("services: {app: {command: [sh, main.sh], octocompose: {inputs: [main.sh]}}}");
+    let rotate = "chown -hR $(id -u) .; mv log.1 log.2; mv log log.1; echo new >log";
+    let octoctl = |line: &str| run(without_mounts(&stack).arg(line)).ok();
+    for script in [format!("test -e log && {{ {rotate}; touch rotated; }}; exec sleep 300"), "exec sleep 300".into()] {
+        stack.write("main.sh", &script);
+        octoctl("start");
+    }
+    for (file, text) in [("log", "recent\n"), ("log.1", "old\n"), ("data", "precious\n")] {
+        stack.write(file, text);
+    }
+    octoctl("rollback");
+    eventually("it has rotated", || stack.run("exec app test -e rotated").code == 0);
+    octoctl("stop");
+    assert_eq!(
+        ["log", "log.1", "log.2", "data"].map(|it| stack.read(it)),
+        ["new\n", "recent\n", "old\n", "precious\n"]
+    );
+}
+
+#[test]
+fn a_write_goes_back_only_where_its_user_may_write() {
+    let stack = Processes::builtin();
+    let user = service_user().uid;
+    let script = "test -d src/out && echo planted >src/out/file; exec sleep 300";
+    stack.stack(&format!(
+        "services: {{app: {{command: [sh, -c, '{script}'], user: '{user}', octocompose: {{inputs: [src]}}}}}}"
+    ));
+    let shell = |script: &str| run(stack.program("sh").args(["-ec", script])).ok();
+    shell("mkdir -p src/out; chmod 777 src/out; mkdir -m 555 closed");
+    stack.run("start").ok();
+    shell("rm -r src/out; ln -s ../closed src/out");
+    stack.run("restart").ok();
+    eventually("it has written", || stack.run("exec app test -e src/out/file").code == 0);
+    stack.run("stop").ok();
+    assert!(!stack.path("closed/file").exists());
+}
+
+#[test]
 fn a_write_to_a_copy_is_kept_and_leaves_the_users_file() {
     let stack = Processes::builtin();
     stack.stack("services: {app: {command: [sh, -c, 'test -e go && echo precious >>notes; exec sleep 300'], octocompose: {inputs: [notes]}}}");
@@ -99,7 +189,7 @@ fn a_write_to_a_copy_is_kept_and_leaves_the_users_file() {
     stack.write("go", "");
     stack.run("rollback").ok();
     eventually_eq("it has written", "v1\nprecious\n", || stack.run("exec app cat notes").stdout);
-    stack.run("down").ok();
+    stack.run("down").ok().says("wrote over copies of its `inputs`");
     assert_eq!(stack.read("notes"), "v2\n");
     let kept = run(stack.program("grep").args(["-rlx", "precious"]).arg(stack.state_dir())).ok().lines();
     assert!(matches!(&kept[..], [only] if only.contains("/written/") && only.ends_with("/notes")), "{kept:?}");

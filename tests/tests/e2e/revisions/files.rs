@@ -77,6 +77,22 @@ fn docker_goes_back_to_the_bound_files_that_it_had() {
 }
 
 #[test]
+fn docker_binds_a_folder_that_was_made_again_and_keeps_settings_that_a_service_saved() {
+    let sandbox = bound_stack("./app.conf:/app.conf, ./site:/site:ro", "stop-first");
+    sandbox.write("app.conf", "deployed\n");
+    sandbox.write("site/page", "page\n");
+    sandbox.run("start").ok();
+    std::fs::remove_dir_all(sandbox.path("site")).unwrap();
+    sandbox.write("site/page", "page\n");
+    sandbox.run("start").ok();
+    assert_eq!(inside(&sandbox, "web", "cat /site/page; echo saved >/app.conf"), ["page"]);
+    sandbox.run("stop").ok();
+    sandbox.run("rollback 1").ok();
+    sandbox.run("restart").ok();
+    assert_eq!(inside(&sandbox, "web", "cat /app.conf"), ["saved"]);
+}
+
+#[test]
 fn docker_leaves_a_writable_bound_file_alone_and_says_so() {
     let sandbox = bound_stack("./app.conf:/app.conf:ro, ./state.json:/state.json", "stop-first");
     for version in ["v1", "v2"] {

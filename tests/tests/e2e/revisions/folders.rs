@@ -57,7 +57,15 @@ fn a_moved_folder_is_followed(stack: Processes) {
     stack.release("far/away/app", "v2");
     run_in(&stack, "far/away", "start").ok();
     assert_eq!(stack.ran(), "v2");
-    run_in(&stack, "far/away", "down").ok();
+    fs::rename(stack.path("far"), stack.path("further")).unwrap();
+    stack.crash("api");
+    assert_eq!(stack.ran(), "v2");
+
+    // Its copies alone would start it without its data.
+    fs::remove_dir_all(stack.path("further")).unwrap();
+    stack.crash("api");
+    eventually("it has failed twice", || stack.status().service("api").instances[0].restarts > 2);
+    assert!(!stack.home().join("ran").exists());
 }
 
 fn a_moved_octoctl_is_not_missed(stack: Processes) {

@@ -32,6 +32,12 @@ fn a_daemon_without_a_port_is_not_ready_either() {
     stack.stack("services: {worker: {command: [sh, -c, 'setsid sleep 300 &']}}");
     stack.run("start").exits(1).says("foreground");
     assert_eq!(stack.status().service("worker").state, "failed");
+
+    // A command in it is no daemon.
+    stack.stack("services: {worker: {command: [sh, -c, 'until test -e end; do sleep 0.05; done']}}");
+    stack.run("start").ok();
+    stack.run_args(&["exec", "worker", "sh", "-c", "touch end; exec sleep 300"]);
+    eventually_eq("it has ended", "completed", || stack.status().service("worker").state.clone());
 }
 
 fn a_service_is_ready_once_it_listens(stack: Processes) {

@@ -104,6 +104,58 @@ fn a_program_that_is_deleted_is_brought_back(stack: Processes) {
 }
 
 #[test]
+fn what_a_step_or_a_job_has_built_stays_with_its_version() {
+    let stack = Processes::builtin();
+    stack.stack(
+        "
+        secrets: {cert: {file: cert}}
+        services:
+          assets: {command: [./build], octocompose: {job: changed}}
+          api:
+            command: [./app]
+            environment: {A: one, CERT: '{{.secrets.cert}}'}
+            depends_on: {assets: {condition: service_completed_successfully}}
+            octocompose:
+              inputs: [source, dist]
+              init: [{tool: run, args: [install, --compare, source, app]}]
+        ",
+    );
+    stack.write("cert", "first");
+    stack.write("dist/page", "stale");
+    stack.script("build", "echo built >dist/page");
+    stack.release("source", "v1 $(cat dist/page)");
+    stack.run("start").ok();
+    assert_eq!(stack.ran(), "v1 built");
+    stack.write("cert", "renewed");
+    stack.run("restart api").ok();
+    assert_eq!(stack.ran(), "v1 built");
+
+    stack.edit("octo.yaml", "A: one", "A: two");
+    stack.run("start").ok();
+    stack.ran();
+    stack.release("source", "v2 $(cat dist/page)");
+    stack.script("build", "echo rebuilt >dist/page");
+    stack.run("start").ok();
+    assert_eq!(stack.ran(), "v2 rebuilt");
+    stack.run("rollback").ok();
+    assert_eq!(stack.ran(), "v1 built");
+}
+
+#[test]
+fn another_virtual_environment_is_another_version() {
+    let stack = Processes::builtin();
+    stack.stack("services: {api: {command: [python]}}");
+    stack.release("interpreter", "$(dirname $0)");
+    for venv in ["one", "two"] {
+        std::fs::create_dir(stack.path(venv)).unwrap();
+        std::os::unix::fs::symlink("../interpreter", stack.path(venv).join("python")).unwrap();
+        let path = format!("{}:{}", stack.path(venv).display(), std::env::var("PATH").unwrap());
+        run(stack.command().env("PATH", path).arg("start")).ok();
+        assert!(stack.ran().ends_with(venv));
+    }
+}
+
+#[test]
 fn a_rollback_without_a_whole_copy_is_refused_before_anything_stops() {
     let stack = Processes::builtin();
     stack.stack("services: {api: {command: [./app]}}");

@@ -1,0 +1,24 @@
+//! Tells, by its name, a file that a service may have written from one of its code.
+//!
+//! Nothing records who wrote a file. Taking data for code would turn it back in time, so doubt counts for data.
+
+use std::path::Path;
+
+const DATABASES_AND_LOGS: [&str; 11] =
+    [".aof", ".db", ".log", ".pid", ".rdb", ".sqlite", ".sqlite3", ".wal", "-journal", "-shm", "-wal"];
+const RECORDS: [&str; 6] = ["csv", "dat", "json", "jsonl", "ndjson", "txt"];
+
+/// Whether it is a folder that an interpreter fills from the code beside it.
+pub fn is_cache(path: &Path) -> bool {
+    path.ends_with("__pycache__")
+}
+
+/// Whether it is a database or a log, wherever it lies.
+pub(super) fn is_data(path: &Path) -> bool {
+    DATABASES_AND_LOGS.iter().any(|end| path.as_os_str().as_encoded_bytes().ends_with(end.as_bytes()))
+}
+
+/// Whether it is of a kind in which a service keeps records, if it works in that folder.
+pub(super) fn may_be_data(path: &Path, mode: u32) -> bool {
+    mode & 0o111 == 0 && path.extension().is_none_or(|extension| RECORDS.iter().any(|known| extension == *known))
+}

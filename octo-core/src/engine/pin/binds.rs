@@ -1,0 +1,39 @@
+//! Tells the bound paths that are part of a service from those that hold its data.
+
+use std::path::Path;
+
+use crate::model::{Mount, Service, Stack};
+
+/// A file that is bound writable is configuration all the same if its name ends in one of these.
+const CONFIGURATION: [&str; 10] =
+    [".cfg", ".cnf", ".conf", ".env", ".ini", ".properties", ".toml", ".yaml", ".yml", "Caddyfile"];
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(in crate::engine) enum Usage {
+    /// It is code or configuration.
+    Read,
+    /// It is a file that may be either, or data.
+    Unknown,
+}
+
+/// The service's bound paths that lie in the stack's folder, but for folders of data. Any other path is the machine's.
+pub(in crate::engine) fn in_project<'a>(
+    stack: &'a Stack,
+    service: &'a Service,
+) -> impl Iterator<Item = (&'a Path, Usage)> {
+    service.volumes.iter().filter_map(|mount| {
+        let source = mount.bound_path().map(Path::new).filter(|source| source.starts_with(&stack.dir))?;
+        let is_configuration = CONFIGURATION.iter().any(|end| source.to_string_lossy().ends_with(end));
+        if (source.is_file() && is_configuration) || (mount.read_only && !is_written(stack, source)) {
+            return Some((source, Usage::Read));
+        }
+        source.is_file().then_some((source, Usage::Unknown))
+    })
+}
+
+/// Whether a service of the stack may write to `path`, or to something in it.
+fn is_written(stack: &Stack, path: &Path) -> bool {
+    let mounts = stack.services.values().flat_map(|service| &service.volumes);
+    let mut written = mounts.filter(|mount| mount.is_writable_bind()).filter_map(Mount::bound_path).map(Path::new);
+    written.any(|other| other.starts_with(path) || path.starts_with(other))
+}
