@@ -8,6 +8,7 @@
 //! | `made/KEY` | what jobs and steps have put in place of a version's files |
 //! | `moved/FOLDER` | a link to where a stack's folder has gone |
 //! | `bound/PATH-ID` | a whole copy, which a container binds |
+//! | `written/` | such copies that a container has written to |
 
 use std::collections::BTreeSet;
 use std::fs::{self, OpenOptions, Permissions};
@@ -209,6 +210,27 @@ impl CodeStore {
         Ok(copy)
     }
 
+    /// Moves away the bound copies of `path` that were written to, but for the one `in_use`, and gives where they are.
+    pub(crate) fn set_written_copies_aside(&self, path: &Path, in_use: Option<&String>) -> Result<Vec<PathBuf>> {
+        let prefix = format!("{}-", key_of(path));
+        let mut moved = vec![];
+        for copy in children(&self.dir.join("bound")) {
+            let id = name_of(&copy).strip_prefix(&prefix).filter(|id| in_use.is_none_or(|used| used != id));
+            if id.is_some_and(|id| self.is_written_to(&copy, id)) {
+                let aside = self.dir.join("written").join(format!("{}-{}", text::random_id(), name_of(path)));
+                files::create_private_dir(&self.dir.join("written"))?;
+                fs::rename(&copy, &aside).map_err(|cause| Error::io("move", &copy, &cause))?;
+                moved.push(aside);
+            }
+        }
+        Ok(moved)
+    }
+
+    fn is_written_to(&self, copy: &Path, id: &str) -> bool {
+        // A draft has an extension.
+        copy.extension().is_none() && self.scan(copy, None).is_some_and(|scan| scan.id() != id)
+    }
+
     /// What was made for `key`.
     pub(crate) fn made(&self, key: &str) -> Vec<Kept> {
         let made: Vec<Made> = read(&self.dir.join("made").join(key)).unwrap_or_default();
@@ -284,8 +306,7 @@ impl CodeStore {
         }
         for copy in children(&self.dir.join("bound")) {
             let Some((path, id)) = name_of(&copy).split_once('-') else { continue };
-            let is_written_to = || copy.extension().is_none() && self.scan(&copy, None).is_some_and(|it| it.id() != id);
-            if !listings.contains(&self.dir.join("trees").join(path).join(id)) && !is_written_to() {
+            if !listings.contains(&self.dir.join("trees").join(path).join(id)) && !self.is_written_to(&copy, id) {
                 files::remove(&copy)?;
             }
         }

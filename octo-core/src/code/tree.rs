@@ -146,6 +146,14 @@ impl Scan {
         self.tree.id()
     }
 
+    /// The files outside `root` that its links lead to. A link to a folder is as often one to data.
+    pub fn linked_files(&self, root: &Path) -> Vec<PathBuf> {
+        let real_root = files::real_path(root);
+        let links = self.tree.0.iter().filter(|(_, node)| matches!(node.kind, Kind::Link(_)));
+        let targets = links.filter_map(|(path, _)| root.join(path.as_path()).canonicalize().ok());
+        targets.filter(|target| target.is_file() && !target.starts_with(&real_root) && !is_data(target)).collect()
+    }
+
     /// Whether a copy would lack more than git's own folder.
     pub fn has_data(&self) -> bool {
         self.left_out.iter().any(|path| !path.ends_with(".git"))

@@ -63,7 +63,7 @@ pub(crate) fn inherit_made(site: &Site, before: &Entry, entry: &Entry) -> Result
 }
 
 /// Whether `kept` is a file that the service binds writable.
-fn may_write(entry: &Entry, kept: &Kept) -> bool {
+pub(super) fn may_write(entry: &Entry, kept: &Kept) -> bool {
     let mounts = entry.service.volumes.iter().filter(|mount| mount.is_writable_bind());
     let mut sources = mounts.filter_map(Mount::bound_path);
     let is_it = |code: &PinnedCode| sources.any(|source| code.in_folder(source.as_ref()) == kept.path);
@@ -71,13 +71,13 @@ fn may_write(entry: &Entry, kept: &Kept) -> bool {
 }
 
 /// The bound files that hold what no revision has, which may be the service's own doing.
-fn rewritten(store: &CodeStore, entry: &Entry) -> Vec<Kept> {
+pub(super) fn rewritten(store: &CodeStore, entry: &Entry) -> Vec<Kept> {
     let is_rewritten = |kept: &&Kept| may_write(entry, kept) && kept.path.exists() && !store.knows(&kept.path);
     entry.bound().iter().filter(is_rewritten).cloned().collect()
 }
 
 /// Where `path`, as it was pinned, is now.
-fn place_of(store: &CodeStore, code: &PinnedCode, path: &Path) -> PathBuf {
+pub(super) fn place_of(store: &CodeStore, code: &PinnedCode, path: &Path) -> PathBuf {
     let moved = code.folder.as_ref().and_then(|folder| Some(folder.follow(path, &folder.locate(store)?)));
     moved.unwrap_or_else(|| path.to_owned())
 }
@@ -117,7 +117,19 @@ pub(super) fn bind_copies(site: &Site, entry: &Entry, spec: &mut UnitSpec) -> Re
     let rewritten = rewritten(&store, entry);
     let mut has_copies = false;
     for kept in kept(&store, entry) {
-        if rewritten.contains(&kept) || !store.compare(&kept, &kept.path)?.is_changed {
+        let needs_copy = !rewritten.contains(&kept) && store.compare(&kept, &kept.path)?.is_changed;
+        if spec.identity.role.is_member() && may_write(entry, &kept) {
+            for aside in store.set_written_copies_aside(&kept.path, needs_copy.then_some(&kept.id))? {
+                let message = format!(
+                    "what {} wrote to its copy of {} is kept in {}",
+                    entry.name,
+                    kept.path.display(),
+                    aside.display()
+                );
+                site.reporter.warn(Error::failed(message).with_hint("take what you need, and remove it"));
+            }
+        }
+        if !needs_copy {
             continue;
         }
         let copy = store.bound_copy(&kept)?;
@@ -152,39 +164,4 @@ pub(super) fn check(site: &Site, entry: &Entry, passed: &mut BTreeSet<(String, P
         store.verify(&kept)?;
     }
     Ok(())
-}
-
-/// What going back to `entry` leaves as it is now.
-pub(crate) fn not_brought_back(site: &Site, entry: &Entry) -> Vec<String> {
-    let name = &entry.name;
-    let Some(code) = &entry.code else {
-        let own = &entry.service.octocompose;
-        let is_process = site.target(entry.target()).is_ok_and(|target| target.placement.capabilities.code);
-        let has_code = entry.program.is_none() && !own.external && own.systemd.unit.is_none();
-        let note = format!("{name} runs the program that is there now: the release that deployed it kept no copy");
-        return Vec::from_iter((is_process && has_code).then_some(note));
-    };
-    let store = site.code_store();
-    let has_changed = |kept: &Kept| store.scan(&kept.path, None).is_some_and(|scan| scan.id() != kept.id);
-    let systems = code.program.iter().filter(|program| program.is_systems()).map(|program| program.as_kept());
-    let upgraded = systems.filter(has_changed).map(|kept| (kept, "the system has replaced it"));
-    let written = code
-        .writable
-        .iter()
-        .cloned()
-        .filter(has_changed)
-        .chain(rewritten(&store, entry))
-        .map(|kept| (kept, "it may write to that"));
-    let records = kept(&store, entry).into_iter().filter(|kept| kept.is_workplace).flat_map(|kept| {
-        let rewritten = store.compare(&kept, &place_of(&store, code, &kept.path)).unwrap_or_default().rewritten;
-        rewritten.into_iter().map(move |inside| Kept { path: kept.path.join(inside), ..Kept::default() })
-    });
-    let named = |record: &Kept| code.inputs.iter().any(|input| input.path == record.path);
-    let records =
-        records.filter(|record| !named(record)).map(|kept| (kept, "it may be data, unless `inputs` names it"));
-    upgraded
-        .chain(written)
-        .chain(records)
-        .map(|(kept, why)| format!("{name} has {} as it is now: {why}", kept.path.display()))
-        .collect()
 }

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use futures::StreamExt;
 
-use super::code;
+use super::caveats;
 use super::execute::Executor;
 use super::site::Site;
 use super::tool::{SHOWN_LINES, shorten};
@@ -32,8 +32,8 @@ impl Ending {
     pub fn committed(&mut self, site: &Site, world: &World, change: &Change, failures: Vec<Weighed>) -> Vec<Error> {
         let mut errors = vec![];
         if let ChangeKind::Revert { failed } = change.kind {
-            let entries = change.services.iter().filter_map(|name| world.entry(name));
-            let notes = entries.flat_map(|entry| code::not_brought_back(site, entry));
+            let entries = change.services.iter().filter_map(|name| world.wanted().zip(world.entry(name)));
+            let notes = entries.flat_map(|(revision, entry)| caveats::of(site, revision, entry));
             let error = self.reverting_for.take().map(|error| undone(error, &world.state, failed));
             errors.extend(error.map(|error| notes.fold(error, Error::and_hint)));
         }

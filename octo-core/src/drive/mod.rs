@@ -4,6 +4,7 @@
 
 pub(crate) mod action;
 pub(crate) mod archive;
+pub(crate) mod caveats;
 mod clock;
 pub(crate) mod code;
 pub(crate) mod control;

@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use super::{ApplyOptions, Deployment, History, change, origin, pin};
-use crate::drive::code;
+use crate::drive::caveats;
 use crate::drive::driver::Driver;
 use crate::drive::site::Site;
 use crate::model::Moment;
@@ -99,7 +99,7 @@ async fn stage(
             refuse_unkept(site, entry, world.entry(&entry.name).map(AsRef::as_ref))
                 .map_err(|it| it.context(&entry.name))?;
         }
-        notes.extend(code::not_brought_back(site, entry));
+        notes.extend(caveats::of(site, &revision, entry));
     }
     let mut copy = Revision::clone(&revision);
     if let Some(present) = world.wanted() {

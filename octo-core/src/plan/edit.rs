@@ -6,7 +6,7 @@ use std::sync::Arc;
 use super::snapshot::Seen;
 use super::world::{World, stopped_by};
 use crate::code::Kept;
-use crate::model::{JobPolicy, Moment, Restart};
+use crate::model::{JobPolicy, Moment, Mount, Restart};
 use crate::operator::State;
 use crate::revision::entry::Entry;
 use crate::revision::{Revision, order};
@@ -223,14 +223,16 @@ fn mark_restart(world: &mut World, entry: &Entry, cause: &RestartCause, is_meant
 }
 
 /// Marks the units that have run on through `left`, and would find that revision's files after a crash: containers
-/// bind what they were created with, and a process of the first release has no copies.
+/// bind what they were created with, and a process has no copy of what it may write, or of anything if the first
+/// release started it.
 pub(super) fn mark_outdated_files(world: &mut World, services: &BTreeSet<String>, left: &Revision) {
     for name in services {
         let Some((entry, later)) = world.entry(name).cloned().zip(left.entries.get(name)) else { continue };
         let Some((code, later)) = entry.code.as_ref().zip(later.code.as_ref()) else { continue };
         let is_container = world.targets.get(entry.target()).is_some_and(|it| it.placement.capabilities.images);
         let has_changed = |own: Kept| later.kept().any(|other| other.path == own.path && other.id != own.id);
-        if (is_container || code.adopted.is_some()) && !entry.is_job() && code.kept().any(has_changed) {
+        let may_write = || !code.bound.is_empty() && entry.service.volumes.iter().any(Mount::is_writable_bind);
+        if (is_container || code.adopted.is_some() || may_write()) && !entry.is_job() && code.kept().any(has_changed) {
             mark_restart(world, &entry, &RestartCause::FilesChanged, |seen| !seen.unit.has_ended());
         }
     }

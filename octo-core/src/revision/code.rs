@@ -58,12 +58,16 @@ pub(crate) struct PinnedProgram {
     pub makers: Option<String>,
 }
 
+/// Whether the system's packages own `file`. An old copy of such a program may not fit the libraries that came with
+/// the new one, so none is kept.
+pub(crate) fn is_systems(file: &Path) -> bool {
+    let is_in = |folders: &[&str]| folders.iter().any(|folder| file.starts_with(folder));
+    is_in(&["/usr", "/bin", "/sbin", "/lib", "/nix/store", "/snap"]) && !is_in(&["/usr/local", "/usr/src"])
+}
+
 impl PinnedProgram {
-    /// Whether the system's packages own it. An old copy of such a program may not fit the libraries that came with
-    /// the new one, so none is kept.
     pub fn is_systems(&self) -> bool {
-        let is_in = |folders: &[&str]| folders.iter().any(|folder| self.file.starts_with(folder));
-        is_in(&["/usr", "/bin", "/sbin", "/lib", "/nix/store", "/snap"]) && !is_in(&["/usr/local", "/usr/src"])
+        is_systems(&self.file)
     }
 
     pub fn as_kept(&self) -> Kept {

@@ -1,5 +1,6 @@
 //! A stack with everything pinned, so that it runs again with no files and no network.
 
+pub(crate) mod binds;
 pub(crate) mod code;
 pub(crate) mod content;
 pub(crate) mod diff;

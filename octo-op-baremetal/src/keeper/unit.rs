@@ -20,6 +20,7 @@ use super::server::{Source, Tools};
 use super::spawn::{Child, NOT_EXECUTED, Setup, spawn};
 use super::store::{Recipe, Status};
 use crate::log::Writer;
+use crate::sys::cgroup::Groups;
 use crate::sys::process::{Census, Family, Mark, Process, session};
 
 /// The longest time between two starts of a failing unit. One that runs this long counts as recovered.
@@ -228,6 +229,10 @@ impl Unit {
         }
         let code = code.unwrap_or(UNKNOWN_STATUS);
         self.status.exit_code = Some(code);
+        let cgroup = self.recipe.program.cgroup.as_ref().filter(|_| code == 128 + Signal::SIGKILL as i32);
+        if cgroup.is_some_and(|(name, limits)| Groups::own().has_run_out_of_memory(name, limits)) {
+            self.status.reason = Some("it went over its limit on memory".into());
+        }
         if self.status.state != State::Stopping {
             // A program that can't be executed when it is applied fails at once.
             let never_ran = code == NOT_EXECUTED && self.status.restarts == 0 && self.status.reason.is_some();

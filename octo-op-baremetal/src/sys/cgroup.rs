@@ -64,6 +64,17 @@ impl Groups {
         groups.iter().try_for_each(|group| set(group, "cgroup.procs", "0"))
     }
 
+    /// Whether the kernel has killed a process of the groups called `name` for their limit on memory.
+    pub fn has_run_out_of_memory(&self, name: &str, limits: &Limits) -> bool {
+        let wanted = Vec::from_iter(limits.controllers().filter(|controller| self.offers(*controller)));
+        let events = match self.parent(Controller::Memory, &wanted) {
+            Some(Parent::V1(above)) => read(&above.join(name), "memory.oom_control"),
+            Some(Parent::V2(above)) => read(&above.join(name), "memory.events"),
+            None => return false,
+        };
+        events.lines().filter_map(|line| line.strip_prefix("oom_kill ")).any(|count| count != "0")
+    }
+
     /// Removes the groups called `name`, in which no process is left.
     pub fn remove(&self, name: &str, limits: &Limits) {
         let own = limits.controllers().filter_map(|controller| self.own_v1(controller)).chain(self.own_v2());

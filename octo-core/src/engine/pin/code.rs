@@ -4,13 +4,13 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fs::Metadata;
 use std::path::{Path, PathBuf};
 
-use super::binds::{self, Usage};
 use super::programs::{self, Programs, Search};
 use super::{Depth, Pinning};
 use crate::code::{Bounds, CodeStore, Folder, Kept, Scan};
 use crate::drive::site::Site;
 use crate::model::{Map, Service};
-use crate::revision::code::{PinnedCode, PinnedProgram};
+use crate::revision::binds::{self, Usage};
+use crate::revision::code::{PinnedCode, PinnedProgram, is_systems};
 use crate::revision::entry::Entry;
 use crate::revision::hash::digest;
 use crate::revision::{Revision, order};
@@ -162,7 +162,9 @@ impl Reader<'_> {
         code.folder = given.is_none_or(Path::is_relative).then(|| self.folder.clone());
         let given = given.filter(|dir| !deferred::is_deferred(&dir.to_string_lossy()));
         code.working_dir = given.map(|dir| files::real_path(&self.folder.path.join(dir)));
-        let inputs = Vec::from_iter(service.octocompose.inputs.iter().map(|path| code.in_folder(path)));
+        let mut inputs = BTreeSet::from_iter(service.octocompose.inputs.iter().map(|path| code.in_folder(path)));
+        let linked = inputs.iter().filter_map(|path| Some(self.scans.get(path, None)?.linked_files(path))).flatten();
+        inputs.extend(Vec::from_iter(linked.filter(|file| !is_systems(file))));
         let dir = code.working_dir.clone().unwrap_or_else(|| self.folder.path.clone());
         let kept = inputs.iter().filter_map(|path| self.scans.kept(path, None));
         code.inputs =

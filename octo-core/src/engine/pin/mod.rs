@@ -1,6 +1,5 @@
 //! From a resolved stack to a revision: secrets, file content, images and programs are looked up and fixed.
 
-pub(super) mod binds;
 pub(super) mod code;
 mod content;
 pub(super) mod images;

@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 
 use crate::Error;
 use crate::engine::Project;
-use crate::engine::pin::binds::{self, Usage};
+use crate::revision::binds::{self, Usage};
 
 const POLL: Duration = Duration::from_millis(450);
 /// Files that don't load may name one that isn't watched yet, so they are tried again unchanged.

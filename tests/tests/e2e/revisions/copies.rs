@@ -30,11 +30,12 @@ fn go_back_and_forth(stack: &Processes, octoctl: &dyn Fn(&str)) {
     stack.stack(STACK);
     let release = |version: &str, round: &str| {
         stack.write("src/main.sh", &MAIN.replace("VERSION", version));
-        stack.write("src/parts/a", &format!("{version}\n"));
+        stack.write("library", &format!("{version}\n"));
         stack.write("round", round);
         run(stack.program("chmod").args(["-R", "a+rwX", ".", "../home"])).ok();
     };
     stack.write("src/parts/dropped", "dropped\n");
+    std::os::unix::fs::symlink("../../library", stack.path("src/parts/a")).unwrap();
     release("v1", "1");
     octoctl("start");
     assert_eq!(stack.ran(), "v1 dropped");

@@ -90,6 +90,12 @@ fn docker_binds_a_folder_that_was_made_again_and_keeps_settings_that_a_service_s
     sandbox.run("rollback 1").ok();
     sandbox.run("restart").ok();
     assert_eq!(inside(&sandbox, "web", "cat /app.conf"), ["saved"]);
+
+    sandbox.run("rollback 1").ok().says("a copy of the earlier");
+    assert_eq!(inside(&sandbox, "web", "cat /app.conf; echo later >/app.conf"), ["deployed"]);
+    sandbox.run("start").ok().says("what web wrote to its copy");
+    sandbox.run("rollback 1").ok();
+    assert_eq!(inside(&sandbox, "web", "cat /app.conf"), ["deployed"]);
 }
 
 #[test]

@@ -63,6 +63,8 @@ fn limits_hold_where_a_cgroup_can_be_had_and_are_a_warning_elsewhere() {
     // With swap it would only be slow.
     if std::fs::read_to_string("/proc/swaps").unwrap().lines().count() == 1 {
         hold("128M").exits(137);
+        stack.edit("octo.yaml", "[sleep, '300']", "[tail, /dev/zero]");
+        stack.run("start").exits(1).says("limit on memory");
     }
     stack.run("down").ok();
     eventually_eq("its groups are gone", 0, || groups.iter().filter(|it| std::fs::exists(it).unwrap()).count());

@@ -9,7 +9,7 @@ const CONFIGURATION: [&str; 10] =
     [".cfg", ".cnf", ".conf", ".env", ".ini", ".properties", ".toml", ".yaml", ".yml", "Caddyfile"];
 
 #[derive(Clone, Copy, PartialEq, Eq)]
-pub(in crate::engine) enum Usage {
+pub(crate) enum Usage {
     /// It is code or configuration.
     Read,
     /// It is a file that may be either, or data.
@@ -17,10 +17,7 @@ pub(in crate::engine) enum Usage {
 }
 
 /// The service's bound paths that lie in the stack's folder, but for folders of data. Any other path is the machine's.
-pub(in crate::engine) fn in_project<'a>(
-    stack: &'a Stack,
-    service: &'a Service,
-) -> impl Iterator<Item = (&'a Path, Usage)> {
+pub(crate) fn in_project<'a>(stack: &'a Stack, service: &'a Service) -> impl Iterator<Item = (&'a Path, Usage)> {
     service.volumes.iter().filter_map(|mount| {
         let source = mount.bound_path().map(Path::new).filter(|source| source.starts_with(&stack.dir))?;
         let is_configuration = CONFIGURATION.iter().any(|end| source.to_string_lossy().ends_with(end));

@@ -1,0 +1,86 @@
+//! What going back doesn't restore as it was, in words for the user.
+
+use std::path::{Path, PathBuf};
+
+use super::code::{kept, may_write, place_of, rewritten};
+use super::site::Site;
+use crate::code::{CodeStore, Kept};
+use crate::operator::Placement;
+use crate::revision::Revision;
+use crate::revision::binds::{self, Usage};
+use crate::revision::code::PinnedCode;
+use crate::revision::entry::Entry;
+
+/// The notes for going back to `entry` of `revision`.
+pub(crate) fn of(site: &Site, revision: &Revision, entry: &Entry) -> Vec<String> {
+    let Ok(target) = site.target(entry.target()) else { return vec![] };
+    let store = site.code_store();
+    let name = &entry.name;
+    let mut left = unkept_binds(revision, entry, &target.placement);
+    let mut notes = vec![];
+    let own = &entry.service.octocompose;
+    match &entry.code {
+        Some(code) => {
+            left.extend(left_as_they_are(&store, entry, code));
+            notes.extend(with_copies(&store, entry, code));
+        }
+        None if target.placement.capabilities.code
+            && entry.program.is_none()
+            && !own.external
+            && own.systemd.unit.is_none() =>
+        {
+            notes.push(format!("{name} runs the program that is there now: the release that deployed it kept no copy"));
+        }
+        None => {}
+    }
+    left.into_iter()
+        .map(|(path, why)| format!("{name} has {} as it is now: {why}", path.display()))
+        .chain(notes)
+        .collect()
+}
+
+fn unkept_binds(revision: &Revision, entry: &Entry, placement: &Placement) -> Vec<(PathBuf, &'static str)> {
+    let is_kept = |source: &Path| {
+        entry.code.as_ref().is_some_and(|code| code.bound.iter().any(|kept| kept.path == code.in_folder(source)))
+    };
+    let read = binds::in_project(&revision.stack, &entry.service).filter(|(_, usage)| *usage == Usage::Read);
+    let unkept = read.filter(|(source, _)| placement.binds_this_host() && !is_kept(source));
+    unkept.map(|(source, _)| (source.to_owned(), "the revision has no copy of it")).collect()
+}
+
+fn left_as_they_are(store: &CodeStore, entry: &Entry, code: &PinnedCode) -> Vec<(PathBuf, &'static str)> {
+    let has_changed = |kept: &Kept| store.scan(&kept.path, None).is_some_and(|scan| scan.id() != kept.id);
+    let systems = code.program.iter().filter(|program| program.is_systems()).map(|program| program.as_kept());
+    let mut left = Vec::from_iter(systems.filter(has_changed).map(|kept| (kept.path, "the system has replaced it")));
+    let written = code.writable.iter().cloned().filter(has_changed).chain(rewritten(store, entry));
+    left.extend(written.map(|kept| (kept.path, "it may write to that")));
+    for folder in kept(store, entry).into_iter().filter(|kept| kept.is_workplace) {
+        let standing = store.compare(&folder, &place_of(store, code, &folder.path)).unwrap_or_default();
+        let records = standing.rewritten.iter().map(|inside| folder.path.join(inside));
+        let unnamed = records.filter(|record| code.inputs.iter().all(|input| input.path != *record));
+        left.extend(unnamed.map(|record| (record, "it may be data, unless `inputs` names it")));
+    }
+    left
+}
+
+/// Where the service's writes don't go to the user's folder at once.
+fn with_copies(store: &CodeStore, entry: &Entry, code: &PinnedCode) -> Vec<String> {
+    let name = &entry.name;
+    let is_superseded =
+        |kept: &&Kept| store.knows(&kept.path) && store.compare(kept, &kept.path).is_ok_and(|it| it.is_changed);
+    let writable = code.bound.iter().filter(|kept| may_write(entry, kept)).filter(is_superseded);
+    let copied = |kept: &Kept| {
+        format!(
+            "{name} has a copy of the earlier {}, and what it writes there doesn't reach yours",
+            kept.path.display()
+        )
+    };
+    let gone = code.inputs.iter().find(|kept| !place_of(store, code, &kept.path).exists());
+    let mirrored = |kept: &Kept| {
+        format!(
+            "{} is gone, so {name} works in a mirror of its folder: others don't see the files and sockets that it creates there while it runs",
+            kept.path.display()
+        )
+    };
+    writable.map(copied).chain(gone.map(mirrored)).collect()
+}
