@@ -21,7 +21,7 @@ pub fn run() {
             let compose = ["up", "-d", "--build"];
             [
                 rebuild(ours, ours.command().arg("start"), version),
-                rebuild(theirs, theirs.program("docker-compose").args(compose), version),
+                rebuild(theirs, theirs.program("docker-compose-2").args(compose), version),
             ]
         };
         // The first sends the whole context.
@@ -30,7 +30,7 @@ pub fn run() {
         compare(
             &format!("one edit in a context of 50,000 files, through {route}"),
             ours,
-            ("Compose", theirs),
+            ("Compose 2.40", theirs),
             Some(1.0),
         );
     }
@@ -47,11 +47,6 @@ fn with_context() -> Sandbox {
             std::fs::write(dir.join(format!("f{file}")), format!("{folder} {file}\n").repeat(100)).unwrap();
         }
     }
-    // Without buildx, Compose would fall back to the old builder.
-    let buildx = sandbox.context().environment.find_program("docker-buildx", &sandbox.dir()).expect("docker-buildx");
-    let plugins = sandbox.home().join(".docker/cli-plugins");
-    std::fs::create_dir_all(&plugins).unwrap();
-    std::os::unix::fs::symlink(buildx, plugins.join("docker-buildx")).unwrap();
     sandbox
 }
 
