@@ -5,6 +5,7 @@
 
 mod data;
 mod folder;
+mod standing;
 mod store;
 mod tree;
 
@@ -12,7 +13,8 @@ use std::path::PathBuf;
 
 pub use data::is_cache;
 pub use folder::Folder;
-pub use store::{CodeStore, Standing};
+pub use standing::Standing;
+pub use store::CodeStore;
 pub(crate) use tree::{Bounds, Scan};
 
 use crate::model::record;

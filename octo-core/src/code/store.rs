@@ -20,7 +20,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use super::tree::{Bounds, Index, Kind, Node, Scan, Stamp, Tree, hash_file};
-use super::{Folder, Kept, data};
+use super::{Folder, Kept, Standing};
 use crate::{Error, Result, Timestamp, files, text};
 
 const INDEX: &str = "index";
@@ -29,18 +29,6 @@ const INDEX: &str = "index";
 #[derive(Clone, Debug)]
 pub struct CodeStore {
     dir: PathBuf,
-}
-
-/// How a file or folder compares with its kept content.
-#[derive(Debug, Default)]
-#[non_exhaustive]
-pub struct Standing {
-    /// It can't stand for that content.
-    pub is_changed: bool,
-    /// What a folder holds that may be the service's own, and so stays in sight as it is. By the path in there.
-    pub extras: Vec<PathBuf>,
-    /// Those of them that the kept content has otherwise.
-    pub rewritten: Vec<PathBuf>,
 }
 
 /// Content that a job or step has put in place of what was pinned.
@@ -64,44 +52,11 @@ impl CodeStore {
     /// Compares what is at `place` with `kept`. It is an error if that has changed, and there is no copy.
     pub fn compare(&self, kept: &Kept, place: &Path) -> Result<Standing> {
         let present = self.scan_as(&kept.path, place, None).unwrap_or_default();
-        let Some(wanted) = self.tree(kept) else {
-            let standing = Standing { extras: present.left_out.clone(), ..Standing::default() };
-            return if present.id() == kept.id { Ok(standing) } else { Err(no_copy(kept)) };
-        };
-        let may_be_data = |path: &Path, node: &Node| {
-            kept.is_workplace && matches!(node.kind, Kind::File(_)) && data::may_be_data(path, node.mode)
-        };
-        let mut standing = Standing::default();
-        for (path, node) in &wanted.0 {
-            match present.tree.0.get(path) {
-                Some(found) if found.serves_as(node) => {}
-                Some(found) if may_be_data(path.as_path(), found) => standing.rewritten.push(path.as_path().to_owned()),
-                _ => standing.is_changed = true,
-            }
+        match self.tree(kept) {
+            Some(wanted) => Ok(Standing::of(&present, &wanted, kept.is_workplace, || self.trees_of(&kept.path))),
+            None if present.id() == kept.id => Ok(Standing { extras: present.left_out, ..Standing::default() }),
+            None => Err(no_copy(kept)),
         }
-        let added = Vec::from_iter(present.tree.0.iter().filter(|(path, _)| !wanted.0.contains_key(path)));
-        let others = if added.is_empty() { vec![] } else { self.trees_of(&kept.path) };
-        let is_deployed = |path| others.iter().any(|other| other.0.contains_key(path));
-        let unknown = added.iter().filter(|(path, node)| !is_deployed(path) || may_be_data(path.as_path(), node));
-        let unknown = unknown.map(|(path, _)| path.as_path()).chain(present.left_out.iter().map(PathBuf::as_path));
-        // A new folder stays in sight as a whole if anything in it does.
-        let topmost = |path: &Path| {
-            let mut upwards = path.ancestors();
-            upwards
-                .find(|step| step.parent().is_some_and(|parent| wanted.get(parent).is_some_and(Node::is_folder)))
-                .map(Path::to_owned)
-        };
-        let extras = BTreeSet::from_iter(unknown.filter_map(topmost).filter(|extra| wanted.get(extra).is_none()));
-        let is_shown = |path: &Path| path.ancestors().any(|step| extras.contains(step));
-        standing.is_changed |= added.iter().any(|(path, _)| !is_shown(path.as_path()));
-        // A service writes its records at any time, so it never gets a copy of them.
-        let records = present
-            .tree
-            .0
-            .iter()
-            .filter(|(path, node)| wanted.0.contains_key(path) && may_be_data(path.as_path(), node));
-        standing.extras = records.map(|(path, _)| path.as_path().to_owned()).chain(extras).collect();
-        Ok(standing)
     }
 
     /// Writes the content of `kept` to `to`, which must not exist. As root it also gives each file its owner.
@@ -254,9 +209,9 @@ impl CodeStore {
         scan.changed >= since && scan.tree.0.iter().all(|(path, node)| node.changed >= since || is_same(path, node))
     }
 
-    /// Whether some revision has `path` as it is now.
-    pub(crate) fn knows(&self, path: &Path) -> bool {
-        self.scan(path, None).is_some_and(|scan| self.trees(path).join(scan.id()).exists())
+    /// Whether `place` holds what some revision has for `kept`'s path, or nothing at all.
+    pub(crate) fn knows(&self, kept: &Kept, place: &Path) -> bool {
+        self.scan_as(&kept.path, place, None).is_none_or(|scan| self.trees(&kept.path).join(scan.id()).exists())
     }
 
     /// Whether the file is as a job or step has left it.

@@ -12,7 +12,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 use sha2::{Digest, Sha256};
 
-use super::data::{is_cache, is_data};
+use super::data::{is_cache, is_data, may_be_data};
 use crate::operator::as_base64;
 use crate::{Timestamp, files};
 
@@ -95,13 +95,17 @@ impl Tree {
         self.0.values().filter_map(|node| if let Kind::File(hash) = &node.kind { Some(hash) } else { None })
     }
 
+    pub fn iter(&self) -> impl Iterator<Item = (&Path, &Node)> {
+        self.0.iter().map(|(path, node)| (path.as_path(), node))
+    }
+
     pub fn get(&self, path: &Path) -> Option<&Node> {
         self.0.get(&RawPath::new(path.to_owned()))
     }
 }
 
 /// How much a scan reads before it gives up.
-#[derive(Clone, Copy)]
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord)]
 pub(crate) struct Bounds {
     pub entries: usize,
     pub bytes: u64,
@@ -146,12 +150,16 @@ impl Scan {
         self.tree.id()
     }
 
-    /// The files outside `root` that its links lead to. A link to a folder is as often one to data.
-    pub fn linked_files(&self, root: &Path) -> Vec<PathBuf> {
+    /// The files of code outside `root` that its links lead to. A link to a folder is as often one to data.
+    pub fn linked_files(&self, root: &Path, is_workplace: bool) -> Vec<PathBuf> {
         let real_root = files::real_path(root);
         let links = self.tree.0.iter().filter(|(_, node)| matches!(node.kind, Kind::Link(_)));
         let targets = links.filter_map(|(path, _)| root.join(path.as_path()).canonicalize().ok());
-        targets.filter(|target| target.is_file() && !target.starts_with(&real_root) && !is_data(target)).collect()
+        let is_code = |target: &PathBuf| {
+            let is_record = |found: &Metadata| is_workplace && may_be_data(target, found.mode());
+            target.metadata().is_ok_and(|found| found.is_file() && !is_record(&found)) && !is_data(target)
+        };
+        targets.filter(|target| !target.starts_with(&real_root)).filter(is_code).collect()
     }
 
     /// Whether a copy would lack more than git's own folder.

@@ -2,7 +2,7 @@
 
 use std::path::{Path, PathBuf};
 
-use super::code::{kept, may_write, place_of, rewritten};
+use super::code::{kept, needs_copy, place_of};
 use super::site::Site;
 use crate::code::{CodeStore, Kept};
 use crate::operator::Placement;
@@ -52,7 +52,9 @@ fn left_as_they_are(store: &CodeStore, entry: &Entry, code: &PinnedCode) -> Vec<
     let has_changed = |kept: &Kept| store.scan(&kept.path, None).is_some_and(|scan| scan.id() != kept.id);
     let systems = code.program.iter().filter(|program| program.is_systems()).map(|program| program.as_kept());
     let mut left = Vec::from_iter(systems.filter(has_changed).map(|kept| (kept.path, "the system has replaced it")));
-    let written = code.writable.iter().cloned().filter(has_changed).chain(rewritten(store, entry));
+    let is_rewritten = |kept: &&Kept| entry.may_write(kept) && !store.knows(kept, &place_of(store, code, &kept.path));
+    let written =
+        code.writable.iter().cloned().filter(has_changed).chain(code.bound.iter().filter(is_rewritten).cloned());
     left.extend(written.map(|kept| (kept.path, "it may write to that")));
     for folder in kept(store, entry).into_iter().filter(|kept| kept.is_workplace) {
         let standing = store.compare(&folder, &place_of(store, code, &folder.path)).unwrap_or_default();
@@ -66,9 +68,8 @@ fn left_as_they_are(store: &CodeStore, entry: &Entry, code: &PinnedCode) -> Vec<
 /// Where the service's writes don't go to the user's folder at once.
 fn with_copies(store: &CodeStore, entry: &Entry, code: &PinnedCode) -> Vec<String> {
     let name = &entry.name;
-    let is_superseded =
-        |kept: &&Kept| store.knows(&kept.path) && store.compare(kept, &kept.path).is_ok_and(|it| it.is_changed);
-    let writable = code.bound.iter().filter(|kept| may_write(entry, kept)).filter(is_superseded);
+    let writable =
+        code.bound.iter().filter(|kept| entry.may_write(kept) && needs_copy(store, entry, kept).unwrap_or(false));
     let copied = |kept: &Kept| {
         format!(
             "{name} has a copy of the earlier {}, and what it writes there doesn't reach yours",

@@ -5,7 +5,6 @@ use std::path::{Path, PathBuf};
 
 use super::site::Site;
 use crate::code::{Code, CodeStore, Kept};
-use crate::model::Mount;
 use crate::operator::UnitSpec;
 use crate::revision::code::PinnedCode;
 use crate::revision::entry::Entry;
@@ -62,18 +61,11 @@ pub(crate) fn inherit_made(site: &Site, before: &Entry, entry: &Entry) -> Result
     inherited.try_for_each(|made| store.note_made(entry.hash(0), &made, false))
 }
 
-/// Whether `kept` is a file that the service binds writable.
-pub(super) fn may_write(entry: &Entry, kept: &Kept) -> bool {
-    let mounts = entry.service.volumes.iter().filter(|mount| mount.is_writable_bind());
-    let mut sources = mounts.filter_map(Mount::bound_path);
-    let is_it = |code: &PinnedCode| sources.any(|source| code.in_folder(source.as_ref()) == kept.path);
-    entry.bound().contains(kept) && entry.code.as_ref().is_some_and(is_it)
-}
-
-/// The bound files that hold what no revision has, which may be the service's own doing.
-pub(super) fn rewritten(store: &CodeStore, entry: &Entry) -> Vec<Kept> {
-    let is_rewritten = |kept: &&Kept| may_write(entry, kept) && kept.path.exists() && !store.knows(&kept.path);
-    entry.bound().iter().filter(is_rewritten).cloned().collect()
+/// Whether a process or container must get the copy of `kept` now. A file that it binds writable gives way only to
+/// undo what another revision has, since anything else may be the service's own doing.
+pub(super) fn needs_copy(store: &CodeStore, entry: &Entry, kept: &Kept) -> Result<bool> {
+    let place = entry.code.as_ref().map_or_else(|| kept.path.clone(), |code| place_of(store, code, &kept.path));
+    Ok(store.compare(kept, &place)?.is_changed && (!entry.may_write(kept) || store.knows(kept, &place)))
 }
 
 /// Where `path`, as it was pinned, is now.
@@ -96,15 +88,14 @@ pub(super) fn complete_process(site: &Site, entry: &Entry, spec: &mut UnitSpec) 
     for (name, value) in &code.environment {
         spec.service.environment.entry(name.clone()).or_default().get_or_insert_with(|| value.clone());
     }
-    // The supervisor would take the service's own later write for an edit.
-    let is_superseded =
-        |kept: &Kept| store.knows(&kept.path) && store.compare(kept, &kept.path).is_ok_and(|it| it.is_changed);
+    // At a later start the supervisor would take the service's own write for an edit.
+    let is_guarded = |kept: &Kept| !entry.may_write(kept) || needs_copy(&store, entry, kept).unwrap_or(true);
     spec.code = Some(Code {
         store: store.dir().to_owned(),
         folder: code.folder.clone(),
         word: entry.service.argv().into_iter().next().filter(|_| code.program.is_some()).unwrap_or_default(),
         program: code.program.as_ref().map(|program| program.file.clone()),
-        kept: kept(&store, entry).into_iter().filter(|kept| !may_write(entry, kept) || is_superseded(kept)).collect(),
+        kept: kept(&store, entry).into_iter().filter(is_guarded).collect(),
     });
 }
 
@@ -114,11 +105,10 @@ pub(super) fn bind_copies(site: &Site, entry: &Entry, spec: &mut UnitSpec) -> Re
         return Ok(false);
     }
     let store = site.code_store();
-    let rewritten = rewritten(&store, entry);
     let mut has_copies = false;
     for kept in kept(&store, entry) {
-        let needs_copy = !rewritten.contains(&kept) && store.compare(&kept, &kept.path)?.is_changed;
-        if spec.identity.role.is_member() && may_write(entry, &kept) {
+        let needs_copy = needs_copy(&store, entry, &kept)?;
+        if spec.identity.role.is_member() && entry.may_write(&kept) {
             for aside in store.set_written_copies_aside(&kept.path, needs_copy.then_some(&kept.id))? {
                 let message = format!(
                     "what {} wrote to its copy of {} is kept in {}",

@@ -128,7 +128,7 @@ async fn stage(
 fn refuse_unkept(site: &Site, entry: &Entry, present: Option<&Entry>) -> Result<()> {
     let Some(code) = &entry.code else {
         let is_process = site.target(entry.target()).is_ok_and(|target| !target.placement.capabilities.images);
-        if is_process && pin::inputs(&entry.service, false).ok().as_ref() != Some(&entry.inputs) {
+        if is_process && !pin::has_inputs(&entry.service, &entry.inputs) {
             return Err(Error::failed("its `inputs` have changed, and the release that deployed it kept no copy")
                 .with_hint("put them back, or add --force to go back with them as they are"));
         }

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use super::snapshot::Seen;
 use super::world::{World, stopped_by};
 use crate::code::Kept;
-use crate::model::{JobPolicy, Moment, Mount, Restart};
+use crate::model::{JobPolicy, Moment, Restart};
 use crate::operator::State;
 use crate::revision::entry::Entry;
 use crate::revision::{Revision, order};
@@ -231,8 +231,8 @@ pub(super) fn mark_outdated_files(world: &mut World, services: &BTreeSet<String>
         let Some((code, later)) = entry.code.as_ref().zip(later.code.as_ref()) else { continue };
         let is_container = world.targets.get(entry.target()).is_some_and(|it| it.placement.capabilities.images);
         let has_changed = |own: Kept| later.kept().any(|other| other.path == own.path && other.id != own.id);
-        let may_write = || !code.bound.is_empty() && entry.service.volumes.iter().any(Mount::is_writable_bind);
-        if (is_container || code.adopted.is_some() || may_write()) && !entry.is_job() && code.kept().any(has_changed) {
+        let mut unguarded = code.kept().filter(|own| is_container || code.adopted.is_some() || entry.may_write(own));
+        if !entry.is_job() && unguarded.any(has_changed) {
             mark_restart(world, &entry, &RestartCause::FilesChanged, |seen| !seen.unit.has_ended());
         }
     }

@@ -90,9 +90,9 @@ impl PinnedCode {
         Some(self.version()).filter(is_hashed)
     }
 
-    /// Its program, unless that is the system's.
+    /// Its program, unless that is the system's or can't be read.
     pub fn own_program(&self) -> Option<&PinnedProgram> {
-        self.program.as_ref().filter(|program| !program.is_systems())
+        self.program.as_ref().filter(|program| !program.is_systems() && !program.version.is_empty())
     }
 
     /// All that has a copy.

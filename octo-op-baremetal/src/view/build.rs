@@ -6,7 +6,7 @@ use std::io;
 use std::os::unix::fs::{MetadataExt, PermissionsExt, lchown, symlink};
 use std::path::{Path, PathBuf};
 
-use octo_core::code::CodeStore;
+use octo_core::code::{CodeStore, Standing};
 use octo_core::{Error, Result, files};
 
 use super::{Entry, Ledger, Root, View, Way, key_of};
@@ -34,28 +34,28 @@ impl View {
             Way::Linked { moves_in: changed().any(|root| Some(root.place.as_path()) != program) }
         };
         let changed = changed().map(|root| root.place.clone()).collect();
-        let named = BTreeSet::from_iter(roots.iter().map(|root| root.place.clone()));
-        // Interpreters follow a link, and then find their other files beside its target. So code is never linked.
-        roots.retain(|root| root.standing.is_changed || way != Way::Mounted);
         roots.sort_by(|one, other| one.place.cmp(&other.place));
-        roots.dedup_by(|inner, outer| inner.place.starts_with(&outer.place));
+        // Interpreters follow a link, and then find their other files beside its target. So code is never linked.
+        let needed = roots.iter().filter(|root| root.standing.is_changed || way != Way::Mounted);
+        let mut copied = Vec::from_iter(needed.map(|root| root.place.clone()));
+        copied.dedup_by(|inner, outer| inner.starts_with(outer));
 
         files::create_private_dir(&self.dir)?;
         let failed = |cause| Error::io("lay out copies in", &self.dir, &cause);
-        let above = BTreeSet::from_iter(roots.iter().flat_map(|root| root.place.ancestors().skip(1)));
+        let above = BTreeSet::from_iter(copied.iter().flat_map(|path| path.ancestors().skip(1)));
         for folder in &above {
             make_folder_like(&self.copy_of(folder), folder.metadata().ok().as_ref()).map_err(failed)?;
         }
-        let mut links = vec![];
-        for (index, root) in roots.iter().enumerate() {
-            store.check_out(&root.kept, &self.copy_of(&root.place))?;
-            let real = if way == Way::Mounted { self.uncovered(index) } else { root.place.clone() };
+        // From each path to where the unit reaches the real one.
+        let mut links = BTreeMap::new();
+        for (index, top) in copied.iter().enumerate() {
+            let real = if way == Way::Mounted { self.uncovered(index) } else { top.clone() };
             if way == Way::Mounted {
                 fs::create_dir_all(&real).map_err(failed)?;
             }
-            for extra in root.standing.extras.iter().filter(|extra| !named.contains(&root.place.join(extra))) {
-                files::remove(&self.copy_of(&root.place.join(extra)))?;
-                links.push((root.place.join(extra), real.join(extra)));
+            for root in &roots {
+                let Ok(inside) = root.place.strip_prefix(top) else { continue };
+                self.lay_out(store, root, &files::join(&real, inside), &mut links)?;
             }
         }
         for folder in above.iter().filter(|_| way != Way::Mounted) {
@@ -69,11 +69,34 @@ impl View {
             symlink(target, self.copy_of(&path)).map_err(failed)?;
             entries.insert(key_of(&path), Entry::Link);
         }
-        let ledger =
-            Ledger { way, copied: roots.into_iter().map(|root| root.place).collect(), changed, account, entries };
+        let ledger = Ledger { way, copied, changed, account, entries };
         files::replace(&self.ledger_file(), &serde_json::to_vec(&ledger).map_err(Error::state)?, true)?;
         // Last, so that the unit's user can't redirect a write. From here down the real folders' modes apply.
         fs::set_permissions(&self.dir, Permissions::from_mode(0o711)).map_err(failed)
+    }
+
+    /// Makes the copy of `root`, over what an outer one has put there. The unit reaches the `real` one at that path.
+    fn lay_out(
+        &self,
+        store: &CodeStore,
+        root: &Root,
+        real: &Path,
+        links: &mut BTreeMap<PathBuf, PathBuf>,
+    ) -> Result<()> {
+        let copy = self.copy_of(&root.place);
+        // The outer copy lacks its folder, or links to it.
+        if !copy.parent().is_some_and(|parent| {
+            parent.is_dir() && files::real_path(parent).starts_with(files::real_path(&self.root()))
+        }) {
+            return Ok(());
+        }
+        files::remove(&copy)?;
+        links.retain(|path, _| !path.starts_with(&root.place));
+        store.check_out(&root.kept, &copy)?;
+        let Standing { extras, rewritten, .. } = &root.standing;
+        extras.iter().chain(rewritten).try_for_each(|inside| files::remove(&copy.join(inside)))?;
+        links.extend(extras.iter().map(|extra| (root.place.join(extra), real.join(extra))));
+        Ok(())
     }
 
     /// Notes the copy of `path`, and all that is in it.

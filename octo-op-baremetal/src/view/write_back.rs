@@ -93,8 +93,13 @@ impl View {
             let _ = make_folder_like(folder, Some(found));
         }
         // Rotated logs each take the name that the next has given up.
-        while let Some(done) = writes.renames.iter().position(|(from, to)| is_free(to) && fs::rename(from, to).is_ok())
-        {
+        let is_given_up = |to: &PathBuf, renames: &[(PathBuf, PathBuf)]| {
+            ledger.entries.get(&key_of(to)) == Some(&Entry::Link) && renames.iter().all(|(from, _)| from != to)
+        };
+        let rename = |(from, to): &(PathBuf, PathBuf), all: &[_]| {
+            (is_free(to) || is_given_up(to, all)) && fs::rename(from, to).is_ok()
+        };
+        while let Some(done) = writes.renames.iter().position(|one| rename(one, &writes.renames)) {
             writes.renames.remove(done);
         }
         let still_needed = BTreeSet::from_iter(writes.renames.iter().map(|(from, _)| from));

@@ -64,7 +64,7 @@ pub(in crate::engine) fn note_move(site: &Site, revision: &Revision, dir: &Path)
 /// Reads each path once, however many services have it.
 pub(in crate::engine) struct Scans {
     store: CodeStore,
-    by_path: BTreeMap<PathBuf, Option<Scan>>,
+    by_path: BTreeMap<(PathBuf, Option<Bounds>), Option<Scan>>,
 }
 
 impl Scans {
@@ -73,7 +73,7 @@ impl Scans {
     }
 
     pub fn get(&mut self, path: &Path, bounds: Option<Bounds>) -> Option<&Scan> {
-        self.by_path.entry(path.to_owned()).or_insert_with(|| self.store.scan(path, bounds)).as_ref()
+        self.by_path.entry((path.to_owned(), bounds)).or_insert_with(|| self.store.scan(path, bounds)).as_ref()
     }
 
     fn kept(&mut self, path: &Path, bounds: Option<Bounds>) -> Option<Kept> {
@@ -88,7 +88,7 @@ impl Scans {
             .flat_map(PinnedCode::kept)
             .map(|it| (it.path.clone(), it))
             .collect();
-        let scans = || self.by_path.iter().filter_map(|(path, scan)| Some((path, scan.as_ref()?)));
+        let scans = || self.by_path.iter().filter_map(|((path, _), scan)| Some((path, scan.as_ref()?)));
         let is_lacking = |(path, scan): &(&PathBuf, &Scan)| {
             wanted.get(*path).is_some_and(|it| it.id == scan.id() && !self.store.has(it))
         };
@@ -162,13 +162,14 @@ impl Reader<'_> {
         code.folder = given.is_none_or(Path::is_relative).then(|| self.folder.clone());
         let given = given.filter(|dir| !deferred::is_deferred(&dir.to_string_lossy()));
         code.working_dir = given.map(|dir| files::real_path(&self.folder.path.join(dir)));
-        let mut inputs = BTreeSet::from_iter(service.octocompose.inputs.iter().map(|path| code.in_folder(path)));
-        let linked = inputs.iter().filter_map(|path| Some(self.scans.get(path, None)?.linked_files(path))).flatten();
-        inputs.extend(Vec::from_iter(linked.filter(|file| !is_systems(file))));
         let dir = code.working_dir.clone().unwrap_or_else(|| self.folder.path.clone());
+        let is_workplace = |path: &Path| dir.starts_with(files::real_path(path));
+        let mut inputs = BTreeSet::from_iter(service.octocompose.inputs.iter().map(|path| code.in_folder(path)));
+        let linked =
+            inputs.iter().filter_map(|path| Some(self.scans.get(path, None)?.linked_files(path, is_workplace(path))));
+        inputs.extend(Vec::from_iter(linked.flatten().filter(|file| !is_systems(file))));
         let kept = inputs.iter().filter_map(|path| self.scans.kept(path, None));
-        code.inputs =
-            kept.map(|kept| Kept { is_workplace: dir.starts_with(files::real_path(&kept.path)), ..kept }).collect();
+        code.inputs = kept.map(|kept| Kept { is_workplace: is_workplace(&kept.path), ..kept }).collect();
 
         let argv = service.argv();
         let Some((word, args)) = argv.split_first() else { return Ok(()) };
@@ -189,18 +190,20 @@ impl Reader<'_> {
     }
 
     fn pin_program(&mut self, entry: &Entry, entries: &[Entry], found: PathBuf) -> PinnedProgram {
+        let before = self.pinning.before(&entry.name).and_then(|before| before.code.as_ref()?.program.as_ref());
         let file = files::real_path(&found);
-        let link = Some(found).filter(|found| *found != file);
         let hash = self.scans.get(&file, None).map(Scan::id);
-        let mut program =
-            PinnedProgram { file, link, version: hash.clone().unwrap_or_default(), ..PinnedProgram::default() };
+        // A job may have made a link, as it does in a virtual environment.
+        let was_made = before.is_some_and(|before| before.is_made && before.file == found && found != file);
+        let file = if was_made { found.clone() } else { file };
+        let link = Some(found).filter(|found| *found != file);
+        let mut program = PinnedProgram { file, link, version: hash.unwrap_or_default(), ..PinnedProgram::default() };
         if !entry.has_predecessors() || program.is_systems() {
             return program;
         }
         let makers = self.makers_of(entry, entries);
         // What lies there now is the output of some earlier run, and tells nothing of the next.
-        if hash.is_none() || self.scans.store.is_made(&program.file) {
-            let before = self.pinning.before(&entry.name).and_then(|before| before.code.as_ref()?.program.as_ref());
+        if !program.file.exists() || self.scans.store.is_made(&program.file) {
             let same = before.filter(|before| before.file == program.file && before.makers.as_ref() == Some(&makers));
             if let Some(same) = same {
                 return same.clone();

@@ -28,21 +28,28 @@ pub(in crate::engine) fn read_mounted(path: &Path) -> Result<Vec<u8>> {
 }
 
 /// A hash of each of the service's `inputs` and, if its operator `copies` them, of each bound path.
-pub(in crate::engine) fn inputs(service: &Service, copies: bool) -> Result<Map<String>> {
+pub(super) fn inputs(service: &Service, copies: bool) -> Result<Map<String>> {
     let bound = service.volumes.iter().filter_map(Mount::bound_path).map(Path::new);
     let bound = bound.filter(|path| copies && path.exists());
-    let hash = |(path, is_left_out): (&Path, Filter)| {
-        let mut hasher = Sha256::new();
-        add(&mut hasher, path, true, is_left_out).map_err(|cause| {
-            Error::config(format!("can't read the input {}: {cause}", path.display()))
-                .with_hint("`inputs` names files and folders that exist")
-        })?;
-        Ok((path.display().to_string(), hex::encode(hasher.finalize())))
-    };
     // These change by themselves, and are no edit.
     let is_incidental: Filter = |path| path.ends_with(".git") || crate::code::is_cache(path);
-    let inputs = service.octocompose.inputs.iter().map(|path| (path.as_path(), is_incidental));
-    inputs.chain(bound.map(|path| (path, (|_| false) as Filter))).map(hash).collect()
+    let inputs = service.octocompose.inputs.iter().map(|path| hash(path, is_incidental));
+    inputs.chain(bound.map(|path| hash(path, |_| false))).collect()
+}
+
+/// Whether the service's `inputs` are as a release that left nothing out of them has `stored`.
+pub(in crate::engine) fn has_inputs(service: &Service, stored: &Map<String>) -> bool {
+    let present: Result<Map<String>> = service.octocompose.inputs.iter().map(|path| hash(path, |_| false)).collect();
+    present.is_ok_and(|present| present == *stored)
+}
+
+fn hash(path: &Path, is_left_out: Filter) -> Result<(String, String)> {
+    let mut hasher = Sha256::new();
+    add(&mut hasher, path, true, is_left_out).map_err(|cause| {
+        Error::config(format!("can't read the input {}: {cause}", path.display()))
+            .with_hint("`inputs` names files and folders that exist")
+    })?;
+    Ok((path.display().to_string(), hex::encode(hasher.finalize())))
 }
 
 type Filter = fn(&Path) -> bool;

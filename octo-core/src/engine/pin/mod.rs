@@ -26,7 +26,7 @@ use crate::revision::health::backend_checks;
 use crate::state::secrets::Secrets;
 use crate::{Error, Result};
 
-pub(super) use content::{inputs, read_mounted};
+pub(super) use content::{has_inputs, read_mounted};
 
 /// How many images are pulled or built at once.
 const AT_ONCE: usize = 8;

@@ -116,6 +116,42 @@ fn data_among_the_inputs_is_never_turned_back() {
 }
 
 #[test]
+fn a_folder_that_is_brought_back_has_what_is_kept_inside_it_and_no_old_records() {
+    let stack = Processes::builtin();
+    stack.stack(
+        "
+        services:
+          app:
+            command: [sh, main.sh]
+            restart: always
+            volumes: ['./app.yaml:@DIR@/app.yaml:ro']
+            octocompose: {inputs: [., geo.db]}
+        ",
+    );
+    stack.write("main.sh", r#"echo $(cat app.yaml geo.db state.json; ls queue plugins) >"$HOME/ran"; exec sleep 300"#);
+    for file in ["app.yaml", "geo.db", "../home/state.json", "queue/1.json", "plugins/old.js"] {
+        stack.write(file, "one\n");
+    }
+    std::os::unix::fs::symlink("../home/state.json", stack.path("state.json")).unwrap();
+    stack.run("start").ok();
+    assert_eq!(stack.ran(), "one one one plugins: old.js queue: 1.json");
+
+    std::fs::remove_file(stack.path("queue/1.json")).unwrap();
+    for file in ["app.yaml", "geo.db", "../home/state.json"] {
+        stack.write(file, "two\n");
+    }
+    stack.run("restart").ok();
+    assert_eq!(stack.ran(), "two one two plugins: old.js queue:");
+
+    stack.write("plugins/new/index.js", "");
+    stack.write("plugins/new/package.json", "");
+    stack.run("start").ok();
+    assert_eq!(stack.ran(), "two two two plugins: new old.js queue:");
+    stack.run("rollback 1").ok();
+    assert_eq!(stack.ran(), "one one two plugins: old.js queue:");
+}
+
+#[test]
 fn debian_python_goes_back_with_its_packages_and_its_virtual_environment() {
     let stack = Processes::builtin();
     stack.stack("services: {app: {command: [venv/bin/python, app.py], restart: always, octocompose: {inputs: [app.py, shop, venv]}}}");
@@ -149,7 +185,7 @@ fn links_that_are_touched_or_rotated_cost_no_file() {
         stack.write("main.sh", &script);
         octoctl("start");
     }
-    for (file, text) in [("log", "recent\n"), ("log.1", "old\n"), ("data", "precious\n")] {
+    for (file, text) in [("log", "recent\n"), ("log.1", "old\n"), ("log.2", "ancient\n"), ("data", "precious\n")] {
         stack.write(file, text);
     }
     octoctl("rollback");

@@ -142,6 +142,20 @@ fn what_a_step_or_a_job_has_built_stays_with_its_version() {
 }
 
 #[test]
+fn a_link_that_a_job_makes_is_no_change() {
+    let stack = Processes::builtin();
+    stack.stack(
+        "
+        services:
+          venv: {command: [ln, -s, /bin/sh, python], octocompose: {job: changed}}
+          api: {command: [./python, -c, 'exec sleep 300'], depends_on: {venv: {condition: service_completed_successfully}}}
+        ",
+    );
+    stack.run("start").ok();
+    stack.run("start").ok().says("up to date at revision 1");
+}
+
+#[test]
 fn another_virtual_environment_is_another_version() {
     let stack = Processes::builtin();
     stack.stack("services: {api: {command: [python]}}");
