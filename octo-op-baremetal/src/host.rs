@@ -118,6 +118,11 @@ impl Host {
     /// `command`, ready to run in the surroundings of a unit's program.
     pub fn command(&self, within: Program, command: &Command) -> Result<Program> {
         let mut program = within.running(command, &self.caller)?;
+        // The unit has no copies to share, so the command gets its own.
+        if let Some(view) = program.view.as_mut().filter(|view| command.pinned && !view.dir.exists()) {
+            view.dir.add_extension(text::random_id());
+            program.is_command = false;
+        }
         let loan = self.borrow(&mut program);
         program.guest().map_or(Ok(()), |guest| self.lend(loan, guest))?;
         Ok(program)

@@ -254,8 +254,11 @@ async fn carry_out(runner: &Runner, action: &Action, request: &ActionCall<'_>, m
     // A workload's instances share one identity, whose replica's number only the backend knows.
     let identity = Identity { role: Role::Run, ..instance.unit.clone() };
     let filling = Filling { params, ..runner.filling(entry, &identity) };
-    let command =
-        Command { timeout: action.timeout, ..filling.command(&action.command, &variables(action, params, env))? };
+    let command = Command {
+        timeout: action.timeout,
+        pinned: true,
+        ..filling.command(&action.command, &variables(action, params, env))?
+    };
     exec::exec(runner, entry, &instance, &command, io).await
 }
 

@@ -158,6 +158,7 @@ async fn run_hooks(Version { runner, entry }: &Version, hooks: &[Hook], unit: &U
                 user: hook.user.clone(),
                 working_dir: hook.working_dir.clone(),
                 privileged: hook.privileged,
+                pinned: true,
                 timeout: Some(Span(HOOK_TIMEOUT)),
                 ..filling.command(&hook.command, &env)?
             };

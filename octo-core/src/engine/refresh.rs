@@ -64,7 +64,8 @@ fn reread_mounted(site: &Site, revision: &Revision, secrets: &Secrets, entry: &m
         let warn = |error: crate::Error| {
             site.reporter.warn(error.context(&name).with_hint("it keeps the content that it has"))
         };
-        read_mounted(path).map_err(warn).ok()
+        // A pipe has given its content once, and would wait for a writer.
+        if path.metadata().is_ok_and(|found| !found.is_file()) { None } else { read_mounted(path).map_err(warn).ok() }
     };
     for (key, fingerprint) in &mut entry.secrets {
         if let Some(value) = revision.stack.secrets.get(key).and_then(|secret| read(secret.file.as_ref()?)) {

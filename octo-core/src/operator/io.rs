@@ -36,6 +36,8 @@ record! {
         timeout: Option<Span>,
         /// `argv` holds a secret, so it must stay out of what a backend logs, such as a URL. `env` always must.
         sensitive: bool,
+        /// It must find the unit's [code](super::UnitSpec::code), even if that has been edited since the unit started.
+        pinned: bool,
     }
 }
 

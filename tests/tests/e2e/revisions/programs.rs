@@ -10,6 +10,7 @@ on_both_supervisors!(
     a_program_that_a_job_makes_goes_back_with_its_source,
     a_service_that_reloads_itself_sees_edits,
     a_program_that_is_deleted_is_brought_back,
+    an_action_before_an_upgrade_runs_the_old_code,
 );
 
 fn a_failed_update_leaves_the_good_program_for_the_next_crash(stack: Processes) {
@@ -101,6 +102,27 @@ fn a_program_that_is_deleted_is_brought_back(stack: Processes) {
     stack.run("restart").ok();
     assert_eq!(stack.ran(), "v1");
     assert!(!stack.path("bin").exists());
+}
+
+fn an_action_before_an_upgrade_runs_the_old_code(stack: Processes) {
+    let own = "{inputs: [backup], actions: {backup: {command: [./backup], on: [before-upgrade]}}}";
+    stack.stack(&format!("services: {{api: {{command: [sleep, '300'], octocompose: {own}}}}}"));
+    for version in ["v1", "v2"] {
+        stack.script("backup", &format!("echo {version} >>backups"));
+        stack.run("start").ok();
+    }
+    assert_eq!(stack.read("backups"), "v1\n");
+}
+
+#[test]
+fn a_restart_does_not_wait_for_a_secret_from_a_pipe() {
+    let stack = Processes::builtin();
+    stack.stack("secrets: {key: {file: key}}\nservices: {api: {command: [sleep, '300'], environment: {KEY: '{{.secrets.key}}'}}}");
+    stack.write("key", "first-value");
+    stack.run("start").ok();
+    run(stack.program("sh").args(["-c", "rm key; mkfifo key"])).ok();
+    stack.run("restart").ok();
+    assert_eq!(stack.status().revision, Some(1));
 }
 
 #[test]
