@@ -90,6 +90,11 @@ impl Options<'_> {
         Ok(Some(found))
     }
 
+    /// The agent's address, unless it is a Unix socket, which this client can't reach.
+    fn agent(&self) -> Option<&str> {
+        self.call.env.non_empty("VAULT_AGENT_ADDR").filter(|address| !address.starts_with("unix://"))
+    }
+
     /// The certificate to show to a Vault that asks for one.
     fn identity(&self) -> Result<Option<Identity>> {
         if self.get("client-cert", "VAULT_CLIENT_CERT").or(self.get("client-key", "VAULT_CLIENT_KEY")).is_none() {
@@ -124,7 +129,7 @@ impl Vault {
     async fn connect(options: &Options<'_>) -> Result<Self> {
         let call = options.call;
         // As for Vault's CLI, the agent's address wins over the server's, and the flag over both.
-        let address = options.get("address", "VAULT_AGENT_ADDR");
+        let address = options.flags.get("address").or(options.agent());
         let address = address.map_or_else(|| options.require("address", "VAULT_ADDR"), Ok)?;
         let mut base =
             http::parse(&if address.contains("://") { address.into() } else { format!("https://{address}") })?;
@@ -162,7 +167,7 @@ impl Vault {
                 let saved = || options.file(Path::new(options.call.env.non_empty("HOME")?).join(".vault-token")).ok();
                 self.token = options.credential("VAULT_TOKEN")?.or_else(saved);
                 // An agent may add a token of its own.
-                if self.token.is_none() && options.call.env.non_empty("VAULT_AGENT_ADDR").is_none() {
+                if self.token.is_none() && options.agent().is_none() {
                     return Err(
                         Error::config("there is no Vault token").with_hint("set VAULT_TOKEN, or run `vault login`")
                     );
