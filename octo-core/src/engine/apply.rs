@@ -51,7 +51,7 @@ pub(super) async fn apply(project: &Project, holder: Holder, options: &ApplyOpti
     let authority = if holder == Holder::Background { Authority::Repair } else { Authority::Change };
     let mut driver = project.deployment.lock(holder, authority, &options.cancel).await?;
     let result = options.cancel.guard(apply_locked(project, &mut driver, options)).await;
-    retain::after_change(&driver, &result).await;
+    retain::after_change(&driver, &result, &options.cancel).await;
     driver.end(result).await
 }
 

@@ -140,7 +140,7 @@ impl Deployment {
     pub async fn rollback(&self, revision: Option<u32>, options: &ApplyOptions) -> Result<Applied> {
         let mut driver = self.lock(Holder::command("rollback"), Authority::Change, &options.cancel).await?;
         let result = options.cancel.guard(history::rollback(self, &mut driver, revision, options)).await;
-        super::retain::after_change(&driver, &result).await;
+        super::retain::after_change(&driver, &result, &options.cancel).await;
         driver.end(result).await
     }
 
@@ -159,7 +159,7 @@ impl Deployment {
     pub async fn restart(&self, options: &StopOptions) -> Result<Applied> {
         let mut driver = self.lock(Holder::command("restart"), Authority::Change, &Cancel::default()).await?;
         let result = Box::pin(stop::restart(self, &mut driver, options)).await;
-        super::retain::after_change(&driver, &result).await;
+        super::retain::after_change(&driver, &result, &Cancel::default()).await;
         driver.end(result).await
     }
 

@@ -4,6 +4,7 @@
 
 use std::sync::Arc;
 
+use super::options::Cancel;
 use crate::drive::driver::Driver;
 use crate::drive::site::Site;
 use crate::operator::{Prepared, Retained};
@@ -12,17 +13,22 @@ use crate::state::lock::Holder;
 use crate::{ErrorKind, Result};
 
 /// For the end of a change, which has come to `result`.
-pub(super) async fn after_change<T>(driver: &Driver, result: &Result<T>) {
+pub(super) async fn after_change<T>(driver: &Driver, result: &Result<T>, cancel: &Cancel) {
     let is_due = match result {
         Ok(_) => driver.has_touched(),
         // A change that fails may have built something first. These must end at once.
         Err(error) => !matches!(error.kind(), ErrorKind::Cancelled | ErrorKind::Unavailable),
     };
-    match (is_due, driver.transaction.is_locked()) {
-        (false, _) => {}
-        (true, true) => retain(&driver.site, None).await,
-        (true, false) => unless_busy(&driver.site).await,
-    }
+    let tidy = async {
+        match (is_due, driver.transaction.is_locked()) {
+            (false, _) => {}
+            (true, true) => retain(&driver.site, None).await,
+            (true, false) => unless_busy(&driver.site).await,
+        }
+        Ok(())
+    };
+    // The change keeps its result if this is cancelled.
+    let _ = cancel.guard(tidy).await;
 }
 
 /// For one who doesn't hold the lock. Whoever does will see to it.
@@ -62,7 +68,5 @@ async fn retain(site: &Site, unstored: Option<&Arc<Revision>>) {
 async fn history(site: &Site) -> Result<Vec<Arc<Revision>>> {
     let state = site.repository.state().await?;
     let reads: Vec<_> = state.revisions.iter().map(|it| site.repository.revision(Some(it.revision))).collect();
-    let read = futures::future::join_all(reads).await.into_iter().filter_map(Result::transpose);
-    // Nobody can go back to one that is damaged.
-    read.filter(|read| !read.as_ref().is_err_and(|error| error.kind() == ErrorKind::State)).collect()
+    futures::future::join_all(reads).await.into_iter().filter_map(Result::transpose).collect()
 }

@@ -1,6 +1,8 @@
 //! Has the operators pull or build the services' images.
 
 use std::collections::BTreeSet;
+use std::fs::File;
+use std::path::Path;
 
 use futures::{StreamExt, TryStreamExt};
 use petgraph::algo::{tarjan_scc, toposort};
@@ -15,6 +17,9 @@ use crate::operator::{Base, Prepare, PrepareMode, Prepared};
 use crate::revision::entry::Entry;
 use crate::state::secrets::Secrets;
 use crate::{Error, Result, text};
+
+/// Begins the name of a folder with the secrets that are lent to a build.
+const LENT: &str = "build-";
 
 pub(super) async fn fetch_all(pinning: &Pinning<'_>, entries: &mut [Entry]) -> Result<()> {
     let Pinning { project, stack, .. } = *pinning;
@@ -168,11 +173,37 @@ fn may_build(mode: PrepareMode) -> bool {
     !matches!(mode, PrepareMode::Look | PrepareMode::Pull)
 }
 
+/// Keeps [`sweep_lent`] away while the result lives.
+fn announce_lending(dir: &Path) -> Result<File> {
+    files::create_private_dir(dir)?;
+    let folder = File::open(dir).map_err(|cause| Error::io("open", dir, &cause))?;
+    // Where a folder can't be locked, nothing is swept either.
+    let _ = folder.lock_shared();
+    Ok(folder)
+}
+
+/// Removes the secrets that were lent by a command that was killed. A build takes no turn, so others may be running.
+fn sweep_lent(dir: &Path) {
+    let Ok(folder) = File::open(dir) else { return };
+    if folder.try_lock().is_err() {
+        return;
+    }
+    for entry in dir.read_dir().into_iter().flatten().flatten() {
+        if entry.file_name().to_string_lossy().starts_with(LENT) {
+            let _ = files::remove(&entry.path());
+        }
+    }
+}
+
 /// Has the operator prepare a service, lending it the secrets of its build as files.
 async fn prepare(site: &Site, mut request: Prepare, secrets: &Secrets, pinned: &Map<String>) -> Result<Prepared> {
     let keys = build_secrets(&request.service);
-    let lent = (!keys.is_empty() && may_build(request.mode))
-        .then(|| Scratch(site.dir.join(format!("build-{}", text::random_id()))));
+    if may_build(request.mode) {
+        sweep_lent(&site.dir);
+    }
+    let lends = !keys.is_empty() && may_build(request.mode);
+    let _lending = lends.then(|| announce_lending(&site.dir)).transpose()?;
+    let lent = lends.then(|| Scratch(site.dir.join(format!("{LENT}{}", text::random_id()))));
     for (key, dir) in keys.iter().filter_map(|key| Some((key, &lent.as_ref()?.0))) {
         let path = dir.join(text::sha256(key));
         files::replace(&path, &secrets.bytes(key, pinned)?, false)?;
