@@ -26,8 +26,8 @@ pub(crate) enum Topic {
     Platform,
     /// By service: the id of its last build.
     LastBuilt,
-    /// By service: the copy of its context that BuildKit holds.
-    Synced,
+    /// By service: its name, if it was built here and has had containers.
+    Deployed,
     /// By a random key: a build that has left something in BuildKit's cache.
     Builds,
 }
@@ -65,7 +65,7 @@ impl Notes {
             Topic::Pulled => "pulled",
             Topic::Platform => "platform",
             Topic::LastBuilt => "last-built",
-            Topic::Synced => "synced",
+            Topic::Deployed => "deployed",
             Topic::Builds => "builds",
         })
     }
@@ -92,11 +92,7 @@ impl Notes {
         let _ = self.set(topic, key, value);
     }
 
-    /// As `get`, for a note in JSON.
-    pub fn read<T: DeserializeOwned>(&self, topic: Topic, key: &str) -> Option<T> {
-        serde_json::from_str(&self.get(topic, key)?).ok()
-    }
-
+    /// As `all`, for notes in JSON.
     pub fn read_all<T: DeserializeOwned>(&self, topic: Topic) -> Vec<T> {
         self.all(topic).iter().flat_map(|text| serde_json::from_str(text)).collect()
     }

@@ -235,8 +235,11 @@ impl Operator for Project {
         self.remove_networks().await?;
         // Without its data a stack has little to roll back to, and no later change may come to remove these.
         if volumes {
-            self.release_images().await?;
-            self.trim_build_cache(1).await?;
+            for error in
+                [self.release_images().await, self.trim_build_cache(1).await].into_iter().filter_map(Result::err)
+            {
+                self.reporter.warn(error.context("can't tidy up after the stack"));
+            }
         }
         Ok(())
     }

@@ -68,6 +68,14 @@ impl Sandbox {
         Some(tunnel)
     }
 
+    /// Prunes the images with the label `of=PROJECT`. An engine refuses a second prune while one runs.
+    #[track_caller]
+    pub fn prune_images(&self) {
+        let turn = crate::lock_file("image-prune");
+        turn.lock().expect("a turn to prune");
+        self.docker(&["image", "prune", "--force", "--filter", &self.expand("label=of=@PROJECT@")]).ok();
+    }
+
     /// Runs `docker` on the sandbox's engine, in the stack folder.
     #[track_caller]
     pub fn docker(&self, args: &[&str]) -> crate::Outcome {

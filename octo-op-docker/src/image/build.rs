@@ -19,7 +19,6 @@ use super::buildx::{self, Export, Extra};
 use super::context::Context;
 use super::output::Output;
 use super::registry::with_url_safe_logins;
-use super::session::LastSync;
 use super::sources::Sources;
 use crate::cli_config::HUB;
 use crate::client::redirect;
@@ -92,8 +91,7 @@ impl Project {
         sources: &Sources,
         reporter: &Reporter,
     ) -> Result<ImageInspect> {
-        let only_platform = build.platforms.first().filter(|_| build.platforms.len() == 1).map(String::as_str);
-        let platform = request.service.platform.as_deref().or(only_platform).or(self.default_platform());
+        let platform = self.platform_of(&request.service);
         let job = Job { name, request, build, sources, platform, reporter, own_tag: self.new_build_tag() };
         let builder = self.choose_builder(&job).await?;
         for folder in sources.folders().flat_map(|context| &context.unreadable) {
@@ -109,16 +107,22 @@ impl Project {
         built.map_err(|error| error.with_details(output.last.drain(..)))?;
 
         let gone = || Error::failed(format!("{name} was built, and is not on the engine"));
-        let mut image = self.find_image(name).await?.ok_or_else(gone)?;
-        self.vouch(name, &image, sources, false);
-        self.notes.try_set(Topic::LastBuilt, &request.name, image.id.as_deref().unwrap_or_default());
+        // Someone else may have taken the name by now.
+        let mut image = match self.find_image(&job.own_tag).await? {
+            Some(image) => image,
+            // A build beside this one that gave the same image has dropped the tag as a spare.
+            None => self.find_image(name).await?.ok_or_else(gone)?,
+        };
+        let id = image.id.clone().unwrap_or_default();
+        self.notes.try_set(Topic::LastBuilt, &request.name, &id);
+        self.vouch(name, &image, sources, self.used_bases(build, sources).await?, false);
         self.note_platform(name, platform, &image);
         self.drop_spare_tags(image.repo_tags.as_deref().unwrap_or_default()).await?;
         if job.pushes() && !job.pushes_several_platforms() {
             for name in job.published_names() {
                 self.push(name, reporter).await?;
             }
-            image = self.find_image(name).await?.ok_or_else(gone)?;
+            image = self.find_image(&id).await?.ok_or_else(gone)?;
         }
         Ok(image)
     }
@@ -127,9 +131,10 @@ impl Project {
         let build = job.build;
         let has_buildkit =
             !self.client.version().await?.podman && self.config.environment.get("DOCKER_BUILDKIT") != Some("0");
-        let program = self.find_buildx().filter(|_| has_buildkit);
         let hint = if has_buildkit { buildx::INSTALL } else { "build on Docker, without DOCKER_BUILDKIT=0" };
         let essential = buildx::essential_key(build).or(job.pushes_several_platforms().then_some("platforms"));
+        let wants_buildx = essential.is_some() || !buildx::extras(build).is_empty();
+        let program = if has_buildkit && wants_buildx { self.find_buildx().await } else { None };
         if let Some(key) = essential.filter(|_| program.is_none()) {
             return Err(job.refusal(&format!("`build.{key}` needs buildx"), hint));
         }
@@ -157,16 +162,32 @@ impl Project {
             return Err(job.refusal("this engine can't hold an image for several `build.platforms`", other_store));
         }
         Ok(match program {
-            Some(program) if essential.is_some() || !extras.is_empty() => Builder::Buildx(program, extras),
+            Some(program) if essential.is_some() || !extras.is_empty() => {
+                self.check_bases_are_seen(job)?;
+                Builder::Buildx(program, extras)
+            }
             _ if has_buildkit => Builder::Session,
             _ => Builder::Archive,
         })
     }
 
+    /// Another builder would take a base that was made here from a registry, which has an older one or a stranger's.
+    fn check_bases_are_seen(&self, job: &Job<'_>) -> Result<()> {
+        let is_built =
+            |service: &&String| self.notes.get(Topic::Built, &self.base_image(job.request, service)).is_some();
+        match self.other_builder().zip(job.request.bases.keys().find(is_built)) {
+            Some((builder, base)) => Err(job.refusal(
+                &format!("the builder `{builder}` can't see the engine's image of `{base}`"),
+                "unset BUILDX_BUILDER, or make that base a stage of the Dockerfile",
+            )),
+            None => Ok(()),
+        }
+    }
+
     /// Whether buildx can export caches, attestations and images for several platforms.
     async fn has_full_builder(&self) -> Result<bool> {
         let has_containerd = self.client.info().await?.has_containerd_store;
-        Ok(has_containerd || self.chosen_builder().is_some_and(|builder| builder != "default"))
+        Ok(has_containerd || self.other_builder().is_some())
     }
 
     async fn run_builder(&self, builder: &Builder, job: &Job<'_>, output: &mut Output<'_>) -> Result<()> {
@@ -184,16 +205,10 @@ impl Project {
     }
 
     async fn build_in_session(&self, job: &Job<'_>, output: &mut Output<'_>) -> Result<()> {
-        let service = &job.request.name;
-        let last = self.notes.read(Topic::Synced, service).unwrap_or_else(|| LastSync::first(job.sources.read_at));
-        // A build that fails has sent its files too.
-        self.notes.try_write(Topic::Synced, service, &last);
-        let session = self.open_session(job, &last).await?;
+        let session = self.open_session(job).await?;
         let mut query = vec![("version", "2"), ("session", &session.id)];
         query.extend(job.sources.context.as_ref().map(|_| ("remote", "client-session")));
-        self.post_build(job, &query, None, None, output).await?;
-        self.notes.try_write(Topic::Synced, service, &LastSync { at: job.sources.read_at, ..last });
-        Ok(())
+        self.post_build(job, &query, None, None, output).await
     }
 
     async fn build_from_archive(&self, job: &Job<'_>, output: &mut Output<'_>) -> Result<()> {
@@ -228,7 +243,7 @@ impl Project {
         Ok(())
     }
 
-    pub(super) fn build_args(&self, build: &Build) -> Map<String> {
+    fn build_args(&self, build: &Build) -> Map<String> {
         let mut args = self.config.proxy_variables(&self.client.endpoint.url());
         args.extend(build.args.iter().filter_map(|(name, value)| Some((name.clone(), value.clone()?))));
         args

@@ -5,7 +5,7 @@ use std::process::Stdio;
 
 use base64::Engine as _;
 use base64::engine::general_purpose::STANDARD;
-use octo_core::model::Build;
+use octo_core::model::{Build, Map};
 use octo_core::{Error, Result, Timestamp};
 use serde::Deserialize;
 use tokio::io::{AsyncBufReadExt, AsyncWriteExt, BufReader};
@@ -27,7 +27,40 @@ const PLUGIN_FOLDERS: [&str; 4] = [
     "/usr/lib/docker/cli-plugins",
     "/usr/libexec/docker/cli-plugins",
 ];
-pub(super) const INSTALL: &str = "install Docker's buildx plugin, or build the image elsewhere and pull it";
+pub(super) const INSTALL: &str =
+    "install Docker's buildx plugin, 0.13 or later, or build the image elsewhere and pull it";
+/// The first version with `--progress=rawjson`.
+const OLDEST: (u32, u32) = (0, 13);
+/// Parts of the names of variables that steer buildx, or the ssh, git and credential helpers that it runs.
+const STEERING: [&str; 27] = [
+    "ACTIONS",
+    "AWS",
+    "AZURE",
+    "BUILDKIT",
+    "BUILDX",
+    "CLOUDSDK",
+    "DBUS",
+    "DEBUG",
+    "DOCKER",
+    "DYLD",
+    "GIT",
+    "GNUPGHOME",
+    "GODEBUG",
+    "GOOGLE",
+    "GRPC",
+    "HOME",
+    "JAEGER",
+    "LD",
+    "OTEL",
+    "PATH",
+    "PROXY",
+    "PYTHONHOME",
+    "PYTHONPATH",
+    "SSH",
+    "SSL",
+    "TMPDIR",
+    "XDG",
+];
 
 /// Where the result goes.
 #[derive(Clone, Copy, PartialEq)]
@@ -74,16 +107,45 @@ fn field(key: &str, value: &str) -> String {
     format!("\"{key}={}\"", value.replace('"', "\"\""))
 }
 
+/// By what `buildx version` prints. Some packagers' builds say 0.0.0, or nothing.
+fn is_too_old(printed: &str) -> bool {
+    let version = printed.split_whitespace().nth(1).unwrap_or_default().trim_start_matches('v');
+    let mut numbers = version.split('.').map(|number| number.parse::<u32>().ok());
+    numbers.next().flatten().zip(numbers.next().flatten()).is_some_and(|version| version != (0, 0) && version < OLDEST)
+}
+
 impl Project {
-    pub(super) fn find_buildx(&self) -> Option<PathBuf> {
+    /// The first buildx that is new enough.
+    pub(super) async fn find_buildx(&self) -> Option<PathBuf> {
+        let environment = &self.config.environment;
         let folders = [self.config.dir.join("cli-plugins")].into_iter().chain(PLUGIN_FOLDERS.map(PathBuf::from));
-        let plugin = folders.map(|folder| folder.join(PROGRAM)).find(|path| path.is_file());
-        plugin.or_else(|| self.config.environment.find_program(PROGRAM, Path::new("/")))
+        let mut programs: Vec<_> = folders.map(|folder| folder.join(PROGRAM)).filter(|path| path.is_file()).collect();
+        programs.extend(environment.find_program(PROGRAM, Path::new("/")));
+        for program in programs {
+            let mut command = Command::new(&program);
+            command.arg("version").env_clear().envs(environment.iter()).stdin(Stdio::null()).kill_on_drop(true);
+            // If it can't be run, the build says why.
+            let printed = command.output().await.map(|output| output.stdout).unwrap_or_default();
+            if !is_too_old(&String::from_utf8_lossy(&printed)) {
+                return Some(program);
+            }
+        }
+        None
     }
 
-    /// The builder that the user has chosen. The engine's own is the only one that sees the engine's images.
-    pub(super) fn chosen_builder(&self) -> Option<&str> {
-        self.config.environment.non_empty("BUILDX_BUILDER")
+    /// The builder that the user has chosen over the engine's own, which alone sees the engine's images.
+    pub(super) fn other_builder(&self) -> Option<&str> {
+        self.config.environment.non_empty("BUILDX_BUILDER").filter(|builder| *builder != "default")
+    }
+
+    /// The build arguments that go through buildx's environment, since every user can read a command line.
+    fn hidden_args(&self, build: &Build) -> Map<String> {
+        let is_harmless = |name: &str, value: &str| match self.config.environment.get(name) {
+            Some(own) => own == value && !name.starts_with("DOCKER_"),
+            None => !name.to_uppercase().split('_').any(|part| STEERING.contains(&part)),
+        };
+        let args = build.args.iter().filter_map(|(name, value)| Some((name.clone(), value.clone()?)));
+        args.filter(|(name, value)| is_harmless(name, value)).collect()
     }
 
     fn buildx_flags(&self, job: &Job<'_>, extras: &[Extra], export: Export) -> Result<Vec<String>> {
@@ -92,7 +154,11 @@ impl Project {
         let mut add = |flag: &str, values: Vec<String>| {
             flags.extend(values.into_iter().map(|value| format!("--{flag}={value}")));
         };
-        let pairs = |map: &octo_core::model::Map<String>| map.iter().map(|(key, it)| format!("{key}={it}")).collect();
+        let hidden = self.hidden_args(build);
+        let arg = |(name, value): (&String, &Option<String>)| match hidden.contains_key(name) {
+            true => Some(name.clone()),
+            false => Some(format!("{name}={}", value.as_ref()?)),
+        };
         let context = |(name, context): (&String, &String)| match service_in(context) {
             Some(service) => format!("{name}=docker-image://{}", self.base_image(job.request, service)),
             None => format!("{name}={context}"),
@@ -109,11 +175,12 @@ impl Project {
             }
             (None, file) => file.clone(),
         };
-        add("builder", vec![self.chosen_builder().unwrap_or("default").to_owned()]);
+        add("builder", vec![self.other_builder().unwrap_or("default").to_owned()]);
         add("file", Vec::from_iter(file));
         add("target", Vec::from_iter(build.target.clone()));
-        add("build-arg", pairs(&self.build_args(build)));
-        add("label", pairs(&build.labels));
+        // buildx adds the `proxies` of config.json by itself.
+        add("build-arg", build.args.iter().filter_map(arg).collect());
+        add("label", build.labels.iter().map(|(key, value)| format!("{key}={value}")).collect());
         add("build-context", build.additional_contexts.iter().map(context).collect());
         add("cache-from", build.cache_from.clone());
         add("allow", build.entitlements.clone());
@@ -153,7 +220,11 @@ impl Project {
     ) -> Result<()> {
         let mut command = Command::new(program);
         command.arg("build").args(self.buildx_flags(job, extras, export)?).arg("--").arg(&job.build.context);
-        command.current_dir(&self.dir).env_clear().envs(self.config.environment.iter());
+        command
+            .current_dir(&self.dir)
+            .env_clear()
+            .envs(self.config.environment.iter())
+            .envs(self.hidden_args(job.build));
         for name in ["DOCKER_CONTEXT", "DOCKER_TLS", "DOCKER_TLS_VERIFY", "DOCKER_DEFAULT_PLATFORM"] {
             command.env_remove(name);
         }

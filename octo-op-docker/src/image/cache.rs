@@ -7,6 +7,7 @@
 //! 26.1). There we prune seldom, and only a cache that holds nobody else's steps.
 
 use std::collections::{BTreeMap, BTreeSet};
+use std::time::Duration;
 
 use bollard_buildkit_proto::moby::buildkit::v1::control_client::ControlClient;
 use bollard_buildkit_proto::moby::buildkit::v1::{DiskUsageRequest, PruneRequest, UsageRecord};
@@ -15,6 +16,7 @@ use hyper_util::rt::TokioExecutor;
 use octo_core::{Error, Result, Timestamp, text};
 use serde::{Deserialize, Serialize};
 
+use crate::client::PATIENCE;
 use crate::notes::Topic;
 use crate::project::Project;
 
@@ -34,13 +36,32 @@ pub(super) struct Journal {
     began: Timestamp,
     /// One that failed doesn't tell which steps the Dockerfile has.
     pub has_succeeded: bool,
+    /// Its service has left the history.
+    #[serde(default)]
+    is_abandoned: bool,
     pub steps: Vec<Step>,
 }
 
 impl Journal {
     pub fn new(service: &str) -> Self {
         let service = service.to_owned();
-        Self { key: text::random_id(), service, began: Timestamp::now(), has_succeeded: false, steps: vec![] }
+        Self {
+            key: text::random_id(),
+            service,
+            began: Timestamp::now(),
+            has_succeeded: false,
+            is_abandoned: false,
+            steps: vec![],
+        }
+    }
+
+    /// Whether it is one of the last `kept_builds` of a service that is still there.
+    fn is_recent(&self, age: usize, kept_builds: usize) -> bool {
+        age < kept_builds && !self.is_abandoned
+    }
+
+    fn is_good(&self) -> bool {
+        self.has_succeeded && !self.is_abandoned
     }
 }
 
@@ -92,13 +113,13 @@ fn expired(journals: &[Journal], kept_builds: usize) -> Vec<&Step> {
     let mut expired = vec![];
     for builds in by_service.values() {
         // The last good build may have got a result from the cache that is many builds old.
-        let last_good = builds.iter().position(|build| build.has_succeeded);
+        let last_good = builds.iter().position(|build| build.is_good());
         let steps = last_good.into_iter().flat_map(|at| &builds[at].steps);
         let mut reused: Vec<&str> = steps.map(Step::instruction).collect();
         for (age, build) in builds.iter().enumerate() {
             for step in build.steps.iter().filter(|step| step.ran.is_some()) {
                 let at = reused.iter().position(|it| *it == step.instruction() && Some(age) >= last_good);
-                if at.map(|at| reused.swap_remove(at)).is_none() && age >= kept_builds {
+                if at.map(|at| reused.swap_remove(at)).is_none() && !build.is_recent(age, kept_builds) {
                     expired.push(step);
                 }
             }
@@ -115,7 +136,8 @@ fn owned<'a>(expired: &[&Step], all: &[&Step], records: &'a [UsageRecord]) -> BT
         // Steps of ours may have run side by side. If they had more candidates than one each, a stranger's did too.
         let rivals: Vec<_> = candidates.iter().filter(|(_, theirs)| !theirs.is_disjoint(own)).collect();
         let shared: BTreeSet<&str> = rivals.iter().flat_map(|(_, theirs)| theirs).copied().collect();
-        if shared.len() <= rivals.len() {
+        // Nothing tells which is whose, so they go together.
+        if shared.len() <= rivals.len() && rivals.iter().all(|(step, _)| expired.contains(step)) {
             owned.extend(own);
         }
     }
@@ -129,7 +151,19 @@ fn has_strangers(ours: &[&Step], records: &[UsageRecord]) -> bool {
     of_steps.any(|record| !owned.contains(record.id.as_str()))
 }
 
+fn failed(cause: &dyn std::fmt::Display) -> Error {
+    Error::failed(format!("can't trim the build cache: {cause}"))
+}
+
 impl Project {
+    /// Lets all that the service's builds have cached expire.
+    pub(super) fn abandon_builds(&self, service: &str) {
+        for journal in self.notes.read_all::<Journal>(Topic::Builds).into_iter().filter(|it| it.service == service) {
+            let journal = Journal { is_abandoned: true, ..journal };
+            self.notes.try_write(Topic::Builds, &journal.key, &journal);
+        }
+    }
+
     /// Removes what only builds before each service's last `kept_builds` had a use for.
     pub async fn trim_build_cache(&self, kept_builds: usize) -> Result<()> {
         let mut journals: Vec<Journal> = self.notes.read_all(Topic::Builds);
@@ -141,7 +175,8 @@ impl Project {
             let loses_all = self.client.info().await?.has_containerd_store;
             let has_expired = |journal: &&Journal| journal.steps.iter().any(|step| expired.contains(&step));
             if !loses_all || journals.iter().filter(has_expired).count() >= BATCH {
-                done = self.prune(&expired, &all, loses_all).await?;
+                let pruned = tokio::time::timeout(Duration::from_secs(PATIENCE), self.prune(&expired, &all, loses_all));
+                done = pruned.await.map_err(|_| failed(&"the engine gave no answer in time"))??;
             }
         }
 
@@ -149,8 +184,8 @@ impl Project {
         let mut proven = BTreeSet::new();
         for mut journal in journals {
             let age = *ages.entry(journal.service.clone()).and_modify(|age| *age += 1).or_default();
-            let is_last_good = journal.has_succeeded && proven.insert(journal.service.clone());
-            if age < kept_builds || is_last_good {
+            let is_last_good = journal.is_good() && proven.insert(journal.service.clone());
+            if journal.is_recent(age, kept_builds) || is_last_good {
                 continue;
             }
             let before = journal.steps.len();
@@ -166,7 +201,6 @@ impl Project {
 
     /// Gives the steps that are done with. The engine keeps a record that is in use, or that another builds on.
     async fn prune(&self, expired: &[&Step], all: &[&Step], loses_all: bool) -> Result<Vec<Step>> {
-        let failed = |cause: &dyn std::fmt::Display| Error::failed(format!("can't trim the build cache: {cause}"));
         let connection = self.client.upgrade("/grpc", &[]).await?;
         let handshake = hyper::client::conn::http2::handshake(TokioExecutor::new(), connection).await;
         let (sender, driver) = handshake.map_err(|cause| failed(&cause))?;
@@ -177,9 +211,11 @@ impl Project {
 
         let usage = DiskUsageRequest { filter: vec!["type==regular".into()], ..Default::default() };
         let records = control.disk_usage(usage).await.map_err(|status| failed(&status.message()))?.into_inner().record;
-        let mut left = owned(expired, all, &records);
-        if loses_all && !left.is_empty() && has_strangers(all, &records) {
-            let size: i64 = records.iter().filter(|record| left.contains(record.id.as_str())).map(|it| it.size).sum();
+        // A step is remembered while its record is there, or that would pass for a stranger's.
+        let mut left = owned(all, all, &records);
+        let mut due = owned(expired, all, &records);
+        if loses_all && !due.is_empty() && has_strangers(all, &records) {
+            let size: i64 = records.iter().filter(|record| due.contains(record.id.as_str())).map(|it| it.size).sum();
             let message = format!(
                 "{} MB of old build cache stay, as this engine would lose other builds' cache with them",
                 (size + 999_999) / 1_000_000
@@ -187,11 +223,11 @@ impl Project {
             let hint =
                 "run `docker builder prune`, or have the engine bound its cache with `builder.gc` in daemon.json";
             self.reporter.warn(Error::failed(message).with_hint(hint));
-            left.clear();
+            due.clear();
         }
         // No filter would mean every record.
-        if !left.is_empty() {
-            let filter = left.iter().map(|id| format!("id=={id}")).collect();
+        if !due.is_empty() {
+            let filter = due.iter().map(|id| format!("id=={id}")).collect();
             // An image keeps the layers that it shares with a record.
             let request = PruneRequest { filter, all: true, ..Default::default() };
             let pruned = async { control.prune(request).await?.into_inner().try_collect::<Vec<_>>().await }.await;
@@ -242,6 +278,7 @@ mod tests {
         ];
         assert_eq!(owned(&[&copy, &run], &[&copy, &run], &records), ["make"].into());
         assert_eq!(owned(&[&copy, &beside], &[&copy, &beside], &records), ["one", "two"].into());
+        assert!(owned(&[&copy], &[&copy, &beside], &records).is_empty());
         assert!(has_strangers(&[&copy, &beside, &run], &records));
         assert!(!has_strangers(&[&copy, &beside, &run], &records[..4]));
     }

@@ -63,8 +63,9 @@ pub(super) fn changed_at(found: &Metadata) -> Timestamp {
 impl Context {
     pub fn of_build(build: &Build) -> Result<Self> {
         let path = dockerfile_path(build);
-        let listed = Self::list(Path::new(&build.context), Some(path.with_added_extension("dockerignore")))?;
         let dockerfile = build.dockerfile_inline.is_none().then_some(path);
+        let own_rules = dockerfile.as_ref().map(|path| path.with_added_extension("dockerignore"));
+        let listed = Self::list(Path::new(&build.context), own_rules)?;
         Ok(Self { dockerfile, instructions: instructions(build)?, ..listed })
     }
 
@@ -76,7 +77,13 @@ impl Context {
     fn list(root: &Path, own_rules: Option<PathBuf>) -> Result<Self> {
         fs::read_dir(root).map_err(|cause| unreadable(root, &cause))?;
         let mut files = own_rules.into_iter().chain([root.join(".dockerignore")]);
-        let (rules, file) = files.find_map(|file| Some((fs::read(&file).ok()?, file))).unwrap_or_default();
+        // Going on without rules that can't be read would put what they hide into the image.
+        let rules = files.find_map(|file| match fs::read(&file) {
+            Ok(rules) => Some(Ok((rules, file))),
+            Err(cause) if cause.kind() == io::ErrorKind::NotFound => None,
+            Err(cause) => Some(Err(unreadable(&file, &cause).with_hint("make it readable, or remove it"))),
+        });
+        let (rules, file) = rules.transpose()?.unwrap_or_default();
         let ignore = Ignore::parse(&String::from_utf8_lossy(&rules)).map_err(|error| error.context(file.display()))?;
         let mut context = Self { root: root.to_owned(), ..Self::default() };
         context.walk(Path::new(""), &ignore);

@@ -41,12 +41,11 @@ impl Project {
         format!("{}-{}", self.name, service.to_lowercase())
     }
 
-    fn default_platform(&self) -> Option<&str> {
-        self.config.environment.non_empty("DOCKER_DEFAULT_PLATFORM")
-    }
-
+    /// The platform for which the service's image is built, pulled and run, if it is not left to the engine.
     fn platform_of<'a>(&'a self, service: &'a Service) -> Option<&'a str> {
-        service.platform.as_deref().or(self.default_platform())
+        let only_built = service.build.as_ref().filter(|build| build.platforms.len() == 1).map(|it| &it.platforms[0]);
+        let own = service.platform.as_ref().or(only_built).map(String::as_str);
+        own.or(self.config.environment.non_empty("DOCKER_DEFAULT_PLATFORM"))
     }
 
     async fn find_image(&self, name: &str) -> Result<Option<ImageInspect>> {

@@ -43,7 +43,8 @@ impl Project {
             }
             _ => preparation.describe(Some(&preparation.ensure().await?)),
         };
-        prepared.platform = self.default_platform().filter(|_| request.service.platform.is_none()).map(str::to_owned);
+        let platform = self.platform_of(&request.service);
+        prepared.platform = platform.filter(|_| request.service.platform.is_none()).map(str::to_owned);
         Ok(prepared)
     }
 
@@ -62,7 +63,7 @@ impl Project {
         }
     }
 
-    fn pulled_at(&self, name: &str) -> Option<Timestamp> {
+    pub(super) fn pulled_at(&self, name: &str) -> Option<Timestamp> {
         self.notes.get(Topic::Pulled, name)?.parse().ok()
     }
 }
@@ -106,6 +107,10 @@ impl Preparation<'_> {
         self.service().build.as_deref().filter(|build| self.image.is_none() || sources::are_at_hand(build))
     }
 
+    fn is_new(&self, pulled: &ImageInspect) -> bool {
+        self.image.as_ref().is_none_or(|before| before.id != pulled.id)
+    }
+
     fn as_it_is(&self) -> Result<&ImageInspect> {
         self.image.as_ref().ok_or_else(|| {
             Error::not_found(format!("the engine has no image {}, and `pull_policy` forbids a pull", self.name))
@@ -122,14 +127,19 @@ impl Preparation<'_> {
         if self.is_pull_due() {
             let prepared = self.describe(self.image.as_ref());
             let is_newest = project.is_newest(self.name, prepared.digest.as_deref()).await;
-            return Ok(if is_newest { prepared } else { self.pending("pull") });
+            if !is_newest {
+                return Ok(self.pending("pull"));
+            }
+            if self.policy == Policy::Always {
+                return Ok(prepared);
+            }
         }
         if let Some(build) = self.build_to_judge() {
             let Some(image) = self.image.as_ref().filter(|_| !has_pending_base) else {
                 return Ok(self.pending("build"));
             };
             let sources = project.read_sources(self.name, self.request, build).await?;
-            let verdict = project.judge(self.name, build, image, &sources).await?;
+            let verdict = project.judge(self.name, self.service(), build, image, &sources).await?;
             if verdict == Verdict::Stale || (self.policy == Policy::Build && verdict != Verdict::Fresh) {
                 return Ok(self.pending("build"));
             }
@@ -139,15 +149,17 @@ impl Preparation<'_> {
 
     async fn ensure(&self) -> Result<ImageInspect> {
         let project = self.project;
+        // After a pull that brings nothing new, an edit is still to be built.
         if self.is_pull_due()
             && let Some(image) = self.pull().await?
+            && (self.policy == Policy::Always || self.is_new(&image))
         {
             return Ok(image);
         }
         let Some(build) = self.build_to_judge() else { return self.as_it_is().cloned() };
         let sources = project.read_sources(self.name, self.request, build).await?;
         if let Some(image) = self.image.as_ref().filter(|_| self.policy != Policy::Build) {
-            let verdict = project.judge(self.name, build, image, &sources).await?;
+            let verdict = project.judge(self.name, self.service(), build, image, &sources).await?;
             if verdict != Verdict::Stale {
                 self.accept(image, verdict, &sources).await?;
                 return Ok(image.clone());
@@ -164,20 +176,21 @@ impl Preparation<'_> {
             Verdict::Newer => {
                 self.reporter.note(format!("{service}: {name} is newer than its sources, and is used as it is"))
             }
-            Verdict::Undated if project.pulled_at(name).is_none() => self.reporter.warn(
+            Verdict::Undated => self.reporter.warn(
                 Error::failed(format!(
                     "{service}: {name} is from a registry, and may lack the last changes to its sources"
                 ))
                 .with_hint(format!("it is used as it is; `octoctl build {service}` builds it")),
             ),
-            Verdict::Undated | Verdict::Fresh | Verdict::Stale => {}
-        }
-        if verdict != Verdict::Fresh {
-            project.vouch(name, image, sources, true);
+            Verdict::Fresh | Verdict::Stale => {}
         }
         // Other builds and services find it by its name, which it may have lost.
         if !super::has_name(image, name) {
             project.tag(image.id.as_deref().unwrap_or_default(), name).await?;
+        }
+        match verdict {
+            Verdict::Fresh => project.vouch_again(name),
+            _ => project.vouch(name, image, sources, sources.base_ids(), true),
         }
         Ok(())
     }
@@ -210,9 +223,11 @@ impl Preparation<'_> {
         project.note_platform(name, platform, &image);
         // Sources that can't be read are no reason to refuse a pull.
         if let Some(build) = build
+            && self.is_new(&image)
+            && !project.is_noted(name, &image)
             && let Ok(sources) = project.read_sources(name, self.request, build).await
         {
-            project.vouch(name, &image, &sources, true);
+            project.vouch(name, &image, &sources, sources.base_ids(), true);
         }
         Ok(Some(image))
     }

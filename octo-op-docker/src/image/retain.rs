@@ -75,6 +75,7 @@ impl Project {
     /// Leaves our tags on the images that revisions run, and on each service's last build: its tag tells other
     /// callers that it is no user's own work.
     pub async fn retain_images(&self, kept: &[Retained]) -> Result<()> {
+        self.forget_departed(kept).await?;
         let mut wanted: BTreeSet<&str> = kept.iter().filter_map(|it| it.prepared.image_id.as_deref()).collect();
         let last_builds = self.notes.all(Topic::LastBuilt);
         let tagged = self.tagged_images().await?;
@@ -85,6 +86,31 @@ impl Project {
         }
         for id in unwanted {
             self.release(id).await?;
+        }
+        Ok(())
+    }
+
+    /// Gives up the last build of each service that has left the history. One that was only ever built, or run once,
+    /// may still be in the files.
+    async fn forget_departed(&self, kept: &[Retained]) -> Result<()> {
+        let present: BTreeSet<&String> = kept.iter().map(|it| &it.name).collect();
+        let deployed = self.notes.all(Topic::Deployed);
+        for service in present.iter().filter(|service| !deployed.contains(service)) {
+            if self.notes.get(Topic::LastBuilt, service).is_some() && !self.containers(Some(service)).await?.is_empty()
+            {
+                self.notes.try_set(Topic::Deployed, service, service);
+            }
+        }
+        for service in deployed.iter().filter(|service| !present.contains(service)) {
+            // A name that the user chose stays.
+            let name = self.default_image_name(service);
+            let holder = self.find_image(&name).await?.and_then(|image| image.id);
+            if holder.is_some() && holder == self.notes.get(Topic::LastBuilt, service) {
+                self.remove_image(&name).await?;
+            }
+            self.abandon_builds(service);
+            self.notes.forget(Topic::LastBuilt, service)?;
+            self.notes.forget(Topic::Deployed, service)?;
         }
         Ok(())
     }
@@ -117,7 +143,7 @@ impl Project {
         for tag in ours {
             self.remove_image(tag).await?;
         }
-        // The digest that a push has left would hold it.
+        // The digest that a push has left would hold it. That of a pull stays: the user may have pulled it too.
         if is_only_ours && is_built_by_octoctl(&image) && !super::is_in_containerd(&image) {
             self.remove_image(id).await?;
         }

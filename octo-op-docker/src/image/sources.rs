@@ -7,7 +7,7 @@ use std::sync::Arc;
 use bollard::models::ImageInspect;
 use octo_core::model::{Build, Map, Service, Stack};
 use octo_core::operator::Prepare;
-use octo_core::{Error, Result, Timestamp, text};
+use octo_core::{Error, Result, text};
 use serde_json::json;
 
 use super::context::{self, Context, is_remote};
@@ -26,14 +26,10 @@ pub(super) struct Sources {
     pub keys: String,
     /// A hash of the keys and the files.
     pub fingerprint: String,
-    /// Every change before this time is in it.
-    pub read_at: Timestamp,
 }
 
 impl Sources {
     fn list(build: &Build, platform: Option<&str>) -> Result<Self> {
-        // Files get their times from a clock that may lag by a tick.
-        let read_at = Timestamp::now() - std::time::Duration::from_millis(20);
         let context = (!is_remote(&build.context)).then(|| Context::of_build(build)).transpose()?;
         let folders = build.additional_contexts.values().filter(|context| !is_remote(context));
         let additional = folders.map(|folder| Context::of_folder(Path::new(folder))).collect::<Result<Vec<_>>>()?;
@@ -42,7 +38,7 @@ impl Sources {
         parts.push(json!(context.as_ref().map(Context::fingerprint)));
         parts.extend(additional.iter().map(|context| json!(context.fingerprint())));
         let fingerprint = text::sha256(json!(parts).to_string());
-        Ok(Self { context: context.map(Arc::new), additional, bases: Map::new(), keys, fingerprint, read_at })
+        Ok(Self { context: context.map(Arc::new), additional, bases: Map::new(), keys, fingerprint })
     }
 
     pub fn folders(&self) -> impl Iterator<Item = &Context> {
@@ -102,6 +98,15 @@ impl Project {
             sources.bases.insert(base, image);
         }
         Ok(sources)
+    }
+
+    /// The ids of the bases that a finished build has used. Some builders put what they pull on the engine.
+    pub(super) async fn used_bases(&self, build: &Build, sources: &Sources) -> Result<Map<Option<String>>> {
+        let mut ids = sources.base_ids();
+        for (name, id) in ids.iter_mut().filter(|(_, id)| build.pull || id.is_none()) {
+            *id = self.find_image(name).await?.and_then(|image| image.id);
+        }
+        Ok(ids)
     }
 
     /// The name of the image of `service`, which the request's build is based on.

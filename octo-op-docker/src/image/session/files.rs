@@ -12,61 +12,41 @@ use bollard_buildkit_proto::fsutil::types::{Packet, Stat};
 use bollard_buildkit_proto::moby::filesync::v1::file_sync_server::FileSync;
 use futures::StreamExt;
 use futures::stream::BoxStream;
-use octo_core::{Timestamp, text};
-use serde::{Deserialize, Serialize};
+use octo_core::Timestamp;
+use sha2::{Digest, Sha256};
 use tokio::sync::mpsc;
 use tonic::metadata::MetadataMap;
 use tonic::{Request, Response, Status, Streaming};
 
 use super::providers::{Answer, not_offered};
 use super::selection;
-use crate::image::context::{Context, Entry, changed_at};
+use crate::image::context::{Context, Entry};
 
 const CHUNK: u64 = 64 << 10;
 const NANOS: i64 = 1_000_000_000;
 
-/// The copy of a service's context that the engine holds.
-#[derive(Serialize, Deserialize)]
-pub(in crate::image) struct LastSync {
-    /// The engine finds the copy by it.
-    pub key: String,
-    /// Files that have not changed since are right in it.
-    pub at: Timestamp,
-}
-
-impl LastSync {
-    /// For a copy that is yet to be made.
-    pub fn first(at: Timestamp) -> Self {
-        Self { key: text::random_id(), at }
+/// The engine takes a file of the same size and time for the one that it has, but `cp -p` and reproducible archives
+/// give different files one time. So such a file is listed as newer, by a fraction of a millisecond that is its own.
+fn time_of(found: &Metadata) -> i64 {
+    let time = found.mtime().saturating_mul(NANOS).saturating_add(found.mtime_nsec());
+    if found.is_dir() || (found.mtime(), found.mtime_nsec()) == (found.ctime(), found.ctime_nsec()) {
+        return time;
     }
+    let hash = Sha256::digest(format!("{} {} {}", found.ino(), found.ctime(), found.ctime_nsec()));
+    time.saturating_add(1 + i64::from(u32::from_le_bytes([hash[0], hash[1], hash[2], hash[3]]) % 999_983))
 }
 
 #[derive(Clone)]
 pub(super) struct Files {
     /// `None` if the engine fetches the context itself.
-    context: Option<Arc<Context>>,
-    synced: Timestamp,
-    nudge: i64,
+    pub context: Option<Arc<Context>>,
 }
 
 impl Files {
-    pub fn new(context: Option<Arc<Context>>, last: &LastSync) -> Self {
-        Self { context, synced: last.at, nudge: 1 + i64::from(Timestamp::now().subsec_nanosecond() % 999_983) }
-    }
-
-    /// The engine takes a file of the same size and time for unchanged. So one that was changed and given another
-    /// time, as by `cp -p`, is listed as a fraction of a millisecond newer.
-    fn time_of(&self, found: &Metadata) -> i64 {
-        let is_backdated = (found.mtime(), found.mtime_nsec()) != (found.ctime(), found.ctime_nsec());
-        let nudge = if is_backdated && changed_at(found) > self.synced { self.nudge } else { 0 };
-        found.mtime().saturating_mul(NANOS).saturating_add(found.mtime_nsec() + nudge)
-    }
-
     fn stat(&self, context: &Context, entry: &Entry) -> Result<Stat, Status> {
         let Entry { path, found, .. } = entry;
         let text = |text: &Path| text.to_str().map(str::to_owned).ok_or_else(|| unreadable(path, "it is not UTF-8"));
-        let mut stat =
-            Stat { path: text(path)?, mode: go_mode(found), mod_time: self.time_of(found), ..Stat::default() };
+        let mut stat = Stat { path: text(path)?, mode: go_mode(found), mod_time: time_of(found), ..Stat::default() };
         if !found.is_dir() {
             stat.size = found.len() as i64;
         }

@@ -17,8 +17,6 @@ use octo_core::{Error, Result, text};
 use tokio_util::task::AbortOnDropHandle;
 use tonic::service::Routes;
 
-pub(super) use files::LastSync;
-
 use self::files::Files;
 use self::providers::{Agent, Alive, Logins, Secrets};
 use super::build::Job;
@@ -41,7 +39,7 @@ pub(super) struct Session {
 }
 
 impl Project {
-    pub(super) async fn open_session(&self, job: &Job<'_>, last: &LastSync) -> Result<Session> {
+    pub(super) async fn open_session(&self, job: &Job<'_>) -> Result<Session> {
         let mut agent = None;
         if !job.build.ssh.is_empty() {
             let missing = || {
@@ -55,14 +53,16 @@ impl Project {
         }
         let logins = Logins { config: Arc::clone(&self.config), reporter: job.reporter.clone() };
         let routes = Routes::new(bollard_buildkit_proto::health::health_server::HealthServer::new(Alive))
-            .add_service(FileSyncServer::new(Files::new(job.sources.context.clone(), last)))
+            .add_service(FileSyncServer::new(Files { context: job.sources.context.clone() }))
             .add_service(AuthServer::new(logins))
             .add_service(SecretsServer::new(Secrets(job.secrets()?)))
             .add_service(SshServer::new(Agent(agent)));
 
         let id = text::random(25, "abcdefghijklmnopqrstuvwxyz");
+        // The engine finds its copy of the context by this, so a new state folder must give the same.
+        let key = text::sha256(format!("{} {}", self.name, job.request.name));
         let mut headers =
-            vec![("x-docker-expose-session-uuid", id.as_str()), ("x-docker-expose-session-sharedkey", &last.key)];
+            vec![("x-docker-expose-session-uuid", id.as_str()), ("x-docker-expose-session-sharedkey", &key)];
         headers.extend(METHODS.map(|method| ("x-docker-expose-session-grpc-method", method)));
         let connection = self.client.upgrade("/session", &headers).await?;
         let server = hyper::server::conn::http2::Builder::new(TokioExecutor::new())

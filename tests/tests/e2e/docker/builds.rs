@@ -5,7 +5,7 @@ use std::os::unix::fs::symlink;
 use octo_tests::server::Store;
 use octo_tests::{Sandbox, eventually, lab, on_both_stores, run, spawn};
 
-use super::{IDLE, cat, inspect, shell};
+use super::{IDLE, cat, inspect, shell, stored};
 
 on_both_stores!(
     a_context_arrives_as_it_is_and_an_edit_that_keeps_size_and_time_is_seen,
@@ -36,6 +36,7 @@ fn a_context_arrives_as_it_is_and_an_edit_that_keeps_size_and_time_is_seen(store
     symlink("a", sandbox.path("app/link")).unwrap();
     let backdate = || run(sandbox.program("touch").args(["-d", "2020-01-01", "app/a/größe"])).ok();
     backdate();
+    run(sandbox.program("cp").args(["-a", "app", "earlier"])).ok();
     sandbox.run("start").ok();
     let listed = shell(&sandbox, "app-1", "cd /src; ls -A; readlink link; wc -c <large; ./tool.sh").ok().lines();
     assert_eq!(listed, ["a", "a-b", "large", "link", "tool.sh", "a", "5242880", "ran"]);
@@ -43,6 +44,14 @@ fn a_context_arrives_as_it_is_and_an_edit_that_keeps_size_and_time_is_seen(store
     for version in ["two", "six"] {
         sandbox.write("app/a/größe", version);
         backdate();
+        sandbox.run("start").ok();
+        assert_eq!(cat(&sandbox, "app", "/src/a/größe"), version);
+    }
+    // Another release takes the folder's place. None of its files has changed since the last build.
+    std::fs::rename(sandbox.path("app"), sandbox.path("later")).unwrap();
+    for (release, version) in [("earlier", "one"), ("later", "six"), ("earlier", "one"), ("later", "six")] {
+        let _ = std::fs::remove_file(sandbox.path("app"));
+        symlink(release, sandbox.path("app")).unwrap();
         sandbox.run("start").ok();
         assert_eq!(cat(&sandbox, "app", "/src/a/größe"), version);
     }
@@ -139,8 +148,19 @@ fn a_pulled_release_runs_until_the_sources_change(store: Store) {
     sandbox.write("app/v", "two");
     sandbox.docker(&["pull", &image]).ok();
     assert_eq!(started(), "second");
+    // A pull that brings nothing new doesn't stand for an edit, whoever makes it.
     sandbox.write("app/v", "three");
+    sandbox.run("pull").ok();
+    sandbox.docker(&["pull", &image]).ok();
     assert_eq!(started(), "three");
+
+    sandbox.edit("octo.yaml", "{build:", "{pull_policy: daily, build:");
+    sandbox.run("pull").ok();
+    assert_eq!(started(), "second");
+    sandbox.write("app/v", "four");
+    std::fs::remove_dir_all(stored(&sandbox, "*/docker-v1/pulled")).unwrap();
+    sandbox.run("plan --exit-code").exits(3);
+    assert_eq!(started(), "four");
 }
 
 fn an_image_that_the_user_built_runs_until_the_sources_change(store: Store) {
@@ -167,6 +187,12 @@ fn an_image_that_the_user_built_runs_until_the_sources_change(store: Store) {
     assert_eq!(started(), "2 three");
     sandbox.write("app/v", "four");
     assert_eq!(started(), "dev four");
+
+    // The keys change, and no file does.
+    build("3");
+    assert_eq!(started(), "3 four");
+    sandbox.run_args(&["--set", "services.app.build={context: app, args: {RELEASE: set}}", "start"]).ok();
+    assert_eq!(shell(&sandbox, "app-1", "echo $RELEASE").ok().lines(), ["set"]);
 }
 
 fn a_build_from_other_sources_is_never_up_to_date(store: Store) {
@@ -193,7 +219,71 @@ fn a_build_from_other_sources_is_never_up_to_date(store: Store) {
     assert_eq!(inspect(&sandbox, "app-1")["Id"], container);
 
     sandbox.write("app/v", "three");
-    let notes = run(sandbox.program("find").arg(sandbox.state_dir()).args(["-name", "docker-v1"])).ok().lines();
-    std::fs::remove_dir_all(&notes[0]).unwrap();
+    std::fs::remove_dir_all(stored(&sandbox, "*/docker-v1")).unwrap();
     assert_eq!(started(), "three");
+}
+
+#[test]
+fn a_note_of_the_earlier_release_still_tells_what_an_image_was_built_from() {
+    let sandbox = versioned(Store::Classic, "");
+    sandbox.run("start").ok();
+    let file = stored(&sandbox, "*/docker-v1/built/*");
+    let note: serde_json::Value = serde_json::from_slice(&std::fs::read(&file).unwrap()).unwrap();
+    std::fs::write(&file, ["fingerprint", "image"].map(|key| note[key].as_str().unwrap()).join(" ")).unwrap();
+    sandbox.run("plan --exit-code").ok();
+    sandbox.write("app/v", "two");
+    sandbox.run("plan --exit-code").exits(3);
+}
+
+#[test]
+fn a_base_that_the_build_has_pulled_is_no_change() {
+    let mut sandbox = versioned(Store::Classic, "");
+    let base = format!("{}/{}-base", lab::registry(), sandbox.project());
+    sandbox.docker(&["build", "--tag", &base, "app"]).ok();
+    sandbox.docker(&["push", &base]).ok();
+    sandbox.docker(&["image", "rm", &base]).ok();
+    sandbox.write("app/Dockerfile", &format!("FROM {base}\nENV OWN=1\n"));
+    sandbox.set_env("DOCKER_BUILDKIT", "0");
+    sandbox.run("start").ok();
+    sandbox.run("plan --exit-code").ok();
+}
+
+#[test]
+fn a_builds_only_platform_wins_over_the_default() {
+    let mut sandbox = versioned(Store::Classic, "");
+    let own = sandbox.docker(&["version", "--format", "{{.Server.Os}}/{{.Server.Arch}}"]).ok().lines().remove(0);
+    sandbox.edit("octo.yaml", "build: app", &format!("build: {{context: app, platforms: [{own}]}}"));
+    sandbox.set_env("DOCKER_DEFAULT_PLATFORM", "linux/s390x");
+    sandbox.run("start").ok();
+    sandbox.run("plan --exit-code").ok();
+}
+
+#[test]
+fn an_inline_dockerfile_follows_only_the_contexts_rules_and_these_must_be_readable() {
+    let sandbox = versioned(Store::Classic, "");
+    let inline = r#"build: {context: app, dockerfile_inline: "FROM @BUSYBOX@\nENV OF=@PROJECT@\nCOPY . /src"}"#;
+    sandbox.edit("octo.yaml", "build: app", &sandbox.expand(inline));
+    sandbox.write("app/Dockerfile.dockerignore", "v");
+    sandbox.run("start").ok();
+    assert_eq!(cat(&sandbox, "app", "/src/v"), "one");
+    std::fs::create_dir(sandbox.path("app/.dockerignore")).unwrap();
+    sandbox.run("start").exits(2).stderr_has("can't read").stderr_has(".dockerignore");
+}
+
+#[test]
+fn secrets_that_a_killed_build_has_left_go_with_the_next() {
+    let sandbox = Store::Classic.sandbox();
+    let build = "{context: app, secrets: [word], network: none}";
+    sandbox.stack(&format!("services: {{app: {{build: {build}, {IDLE}}}}}\nsecrets: {{word: {{file: ./word}}}}"));
+    sandbox.write("word", "hidden");
+    sandbox.write("app/Dockerfile", "FROM @BUSYBOX@\nRUN sleep 600 # @PROJECT@\n");
+    let slow = sandbox.spawn("build");
+    slow.await_output("RUN sleep");
+    let lent = stored(&sandbox, "*/build-*/*");
+    sandbox.write("app/Dockerfile", "FROM @BUSYBOX@\nENV OF=@PROJECT@\n");
+    sandbox.run("build").ok();
+    assert!(lent.exists());
+    slow.kill();
+    sandbox.run("build").ok();
+    assert!(!lent.exists());
 }

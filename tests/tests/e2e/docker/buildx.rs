@@ -48,6 +48,10 @@ fn further_contexts_and_keys_reach_a_build_on_containerd() {
         sandbox.run("start app").ok();
         assert_eq!(cat(&sandbox, "app", "/a /b"), expected);
     }
+    let mut elsewhere = sandbox.command();
+    run(elsewhere.env("BUILDX_BUILDER", "other").args(["build", "app"]))
+        .exits(1)
+        .stderr_has("can't see the engine's image of `base`");
     sandbox.edit("octo.yaml", ">/word", "; exit 3");
     sandbox.run("start app").exits(1).stderr_has("can't build").stderr_has("code: 3");
 }
@@ -84,4 +88,36 @@ fn what_the_builder_lacks_is_refused_or_left_out_with_a_warning() {
     sandbox.edit("octo.yaml", "sbom: true", "privileged: true");
     sandbox.set_env("DOCKER_BUILDKIT", "0");
     sandbox.run("start").stderr_has("`build.privileged` needs buildx").exits(1);
+}
+
+#[test]
+fn a_buildx_that_is_too_old_is_passed_over() {
+    let sandbox = Sandbox::new(Backend::Docker);
+    sandbox.stack(&format!("services: {{app: {{build: {{context: app, no_cache_filter: [work]}}, {IDLE}}}}}"));
+    sandbox.write("app/Dockerfile", "FROM @BUSYBOX@ AS work\nENV OF=@PROJECT@\n");
+    sandbox
+        .script("config/cli-plugins/docker-buildx", "echo github.com/docker/buildx v0.12.1 30feaa1; [ $1 = version ]");
+    run(sandbox.command().env("DOCKER_CONFIG", sandbox.path("config")).arg("start")).ok();
+    assert_eq!(inspect(&sandbox, "app-1")["State"]["Running"], true);
+}
+
+#[test]
+fn arguments_stay_off_the_command_line_and_a_name_that_is_taken_meanwhile_misleads_nothing_on_containerd() {
+    let mut sandbox = Sandbox::on_server();
+    let build = "{context: app, no_cache_filter: [work], network: none, args: {TOKEN: hidden, HOME: /theirs}}";
+    sandbox.stack(&format!("services: {{app: {{build: {build}, {IDLE}}}}}"));
+    let steps = "FROM @BUSYBOX@ AS work\nARG TOKEN\nARG HOME\nRUN echo $TOKEN $HOME $FTP_PROXY >/seen # @PROJECT@\n";
+    sandbox.write("app/Dockerfile", steps);
+    sandbox.write("config/config.json", r#"{"proxies": {"default": {"ftpProxy": "ftp://me:hidden@localhost"}}}"#);
+    let wrapper = r#"
+        echo "$@" >>@DIR@/lines
+        docker-buildx "$@" || exit
+        [ $1 = version ] || docker tag @BUSYBOX@ @PROJECT@-app
+    "#;
+    sandbox.script("config/cli-plugins/docker-buildx", wrapper);
+    sandbox.set_env("DOCKER_CONFIG", sandbox.path("config"));
+    sandbox.run("start").ok();
+    assert_eq!(cat(&sandbox, "app", "/seen"), "hidden /theirs ftp://me:hidden@localhost");
+    let lines = sandbox.read("lines");
+    assert!(lines.contains("--build-arg=TOKEN ") && !lines.contains("hidden"), "{lines}");
 }

@@ -39,6 +39,14 @@ fn cat(sandbox: &Sandbox, service: &str, path: &str) -> String {
     shell(sandbox, &format!("{service}-1"), &format!("cat {path}")).ok().stdout.trim().to_owned()
 }
 
+/// The only path in the state folder that matches `pattern`.
+#[track_caller]
+fn stored(sandbox: &Sandbox, pattern: &str) -> std::path::PathBuf {
+    let found = run(sandbox.program("find").arg(sandbox.state_dir()).args(["-path", pattern])).ok().lines();
+    assert_eq!(found.len(), 1, "{found:?}");
+    found[0].clone().into()
+}
+
 /// The keys of a service that only waits, and stops at once.
 const IDLE: &str = "command: [sleep, '600'], stop_signal: SIGKILL, network_mode: none";
 

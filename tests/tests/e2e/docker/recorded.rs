@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use octo_core::event::{Progress, Reporter};
-use octo_core::operator::{Operator, OperatorFactory, UnitSpec};
+use octo_core::operator::{Operator, OperatorFactory, Prepare, PrepareMode, UnitSpec};
 use octo_op_docker::Docker;
 use octo_tests::http::{Request, Response, Server};
 use octo_tests::{Backend, Sandbox};
@@ -68,13 +68,15 @@ async fn podmans_own_health_statuses_are_understood() {
 async fn podman_gets_one_port_of_a_range_and_its_secrets_as_mounts() {
     let sandbox = Sandbox::new(Backend::BareMetal);
     let engine = engine("Podman Engine", "1.41", Value::Null);
-    let mut unit = unit(json!({"image": "app", "ports": [{"target": 80, "published": "8000-8005"}]}));
+    let ports = [80, 81].map(|target| json!({"target": target, "published": "8000-8005"}));
+    let mut unit = unit(json!({"image": "app", "ports": ports}));
     let mut file = octo_core::operator::UnitFile::default();
     file.path = "/run/secrets/word".into();
     unit.files.push(file);
     open(&sandbox, &engine, Reporter::default()).await.apply(&unit).await.unwrap();
     let host = &last_created(&engine)["HostConfig"];
     assert_eq!(host["PortBindings"]["80/tcp"][0]["HostPort"], "8001");
+    assert_eq!(host["PortBindings"]["81/tcp"][0]["HostPort"], "8002");
     assert_eq!(host["Mounts"][0]["Target"], "/run/secrets/word");
 }
 
@@ -93,4 +95,57 @@ async fn a_mounted_image_is_pulled_first_and_the_engines_warnings_are_told() {
     drop(operator);
     let Some(Progress::Warning(warning)) = futures::StreamExt::next(&mut progress).await else { panic!("no warning") };
     assert!(warning.message().ends_with("app-1: Limitation discarded."), "{warning:?}");
+}
+
+/// An engine that refuses to tell its events, and has an old image `app` with a digest.
+fn engine_behind_a_proxy(component: &str) -> Server {
+    let version = json!({"ApiVersion": "1.41", "Components": [{"Name": component, "Version": "0"}]});
+    let image = json!({"Id": "sha256:1", "Created": "2020-01-01T00:00:00Z", "RepoTags": ["app:latest"],
+        "RepoDigests": ["app@sha256:2"]});
+    Server::new(move |request| match request.path.split('?').next().unwrap() {
+        "/version" => Response::new(200, version.to_string()),
+        "/images/app/json" => Response::new(200, image.to_string()),
+        "/images/create" => Response::new(200, "{}"),
+        "/events" => Response::new(403, "forbidden"),
+        _ if request.method == "GET" => Response::new(404, r#"{"message": "no such thing"}"#),
+        _ => Response::new(201, ""),
+    })
+}
+
+fn request(sandbox: &Sandbox, mode: PrepareMode) -> Prepare {
+    let service = json!({"image": "app", "build": {"context": sandbox.path("app")}});
+    serde_json::from_value(json!({"name": "app", "service": service, "mode": mode})).unwrap()
+}
+
+#[tokio::test]
+async fn without_events_a_digest_tells_of_a_pull_on_docker_but_not_on_podman() {
+    let sandbox = Sandbox::new(Backend::BareMetal);
+    sandbox.write("app/Dockerfile", "FROM scratch");
+    let podman = engine_behind_a_proxy("Podman Engine");
+    let operator = open(&sandbox, &podman, Reporter::default()).await;
+    let looked = operator.prepare(&request(&sandbox, PrepareMode::Look), &Reporter::default()).await.unwrap();
+    assert_eq!(looked.pending.as_deref(), Some("build"));
+
+    let docker = engine_behind_a_proxy("Engine");
+    let operator = open(&sandbox, &docker, Reporter::default()).await;
+    let (reporter, mut progress) = Reporter::stream();
+    operator.prepare(&request(&sandbox, PrepareMode::Ensure), &reporter).await.unwrap();
+    drop(reporter);
+    let Some(Progress::Warning(warning)) = futures::StreamExt::next(&mut progress).await else { panic!("no warning") };
+    assert!(warning.message().contains("may lack the last changes"), "{warning:?}");
+}
+
+#[tokio::test]
+async fn without_events_our_own_pull_dates_an_image() {
+    let sandbox = Sandbox::new(Backend::BareMetal);
+    let engine = engine_behind_a_proxy("Engine");
+    let operator = open(&sandbox, &engine, Reporter::default()).await;
+    let pending = async |mode| operator.prepare(&request(&sandbox, mode), &Reporter::default()).await.unwrap().pending;
+    sandbox.write("app/Dockerfile", "FROM scratch");
+    assert_eq!(pending(PrepareMode::Pull).await, None);
+    assert_eq!(pending(PrepareMode::Look).await, None);
+    // Files get their times from a clock that may lag by a tick.
+    tokio::time::sleep(std::time::Duration::from_millis(20)).await;
+    sandbox.write("app/edit", "");
+    assert_eq!(pending(PrepareMode::Look).await.as_deref(), Some("build"));
 }

@@ -3,7 +3,7 @@
 use octo_tests::server::Store;
 use octo_tests::{Sandbox, lab, on_both_stores, run};
 
-use super::{IDLE, cat, inspect};
+use super::{IDLE, cat, inspect, stored};
 
 on_both_stores!(
     a_prune_leaves_what_a_rollback_needs_and_a_lost_image_stops_nothing,
@@ -38,7 +38,7 @@ fn a_prune_leaves_what_a_rollback_needs_and_a_lost_image_stops_nothing(store: St
     deploy(&sandbox, "one");
     let second = deploy(&sandbox, "two");
     sandbox.run("down").ok();
-    sandbox.docker(&["image", "prune", "--force", "--filter", &sandbox.expand("label=of=@PROJECT@")]).ok();
+    sandbox.prune_images();
     sandbox.run("start").ok();
     sandbox.run("rollback 1").ok();
     assert_eq!(cat(&sandbox, "app", "/v"), "one");
@@ -110,4 +110,48 @@ fn many_builds_leave_only_the_kept_images_and_little_in_buildx_du(store: Store) 
     assert_eq!(cat(&sandbox, "app", "/tool"), tool);
     sandbox.run(&format!("rollback {}", builds - 3)).ok();
     assert_eq!(cat(&sandbox, "app", "/v"), (builds - 3).to_string());
+}
+
+#[test]
+fn a_revision_that_cant_be_read_for_a_while_keeps_its_image() {
+    let sandbox = labelled(Store::Classic, "FROM @BUSYBOX@\nCOPY v /v\n");
+    deploy(&sandbox, "one");
+    deploy(&sandbox, "two");
+    let file = stored(&sandbox, "*/revision-1*");
+    let content = std::fs::read(&file).unwrap();
+    std::fs::write(&file, "damaged").unwrap();
+    deploy(&sandbox, "three");
+    std::fs::write(&file, content).unwrap();
+    sandbox.run("rollback 1").ok();
+    assert_eq!(cat(&sandbox, "app", "/v"), "one");
+}
+
+#[test]
+fn a_service_that_has_left_the_history_leaves_no_image_and_nothing_in_buildx_du() {
+    let sandbox = labelled(Store::Classic, "FROM @BUSYBOX@\nRUN echo @PROJECT@-step >/v\n");
+    let is_cached = || {
+        let usage = run(sandbox.program("docker-buildx").args(["du", "--verbose", "--builder=default"])).ok();
+        usage.stdout.contains(&sandbox.expand("@PROJECT@-step"))
+    };
+    sandbox.run("start").ok();
+    for (round, is_kept) in [true, true, false].into_iter().enumerate() {
+        let other = format!("{{image: '@BUSYBOX@', environment: {{ROUND: {round}}}, {IDLE}}}");
+        sandbox.stack(&format!("octoctl: {{engine: {{history: 3}}}}\nservices: {{other: {other}}}"));
+        sandbox.run("start").ok();
+        assert_eq!([!images(&sandbox).is_empty(), is_cached()], [is_kept; 2], "round {round}");
+    }
+}
+
+#[test]
+fn cache_that_stays_for_a_strangers_sake_is_still_known_as_ours_to_buildx_on_containerd() {
+    let sandbox = labelled(Store::Containerd, "FROM scratch\nCOPY v /@PROJECT@\n");
+    sandbox.write("stranger/Dockerfile", "FROM scratch\nCOPY Dockerfile /@PROJECT@-stranger\n");
+    run(sandbox.program("docker-buildx").args(["build", "--builder=default", "--output=type=cacheonly", "stranger"]))
+        .ok();
+    let warns = |number: usize| {
+        sandbox.write("app/v", &number.to_string());
+        sandbox.run("build").ok().stderr.contains("old build cache stay")
+    };
+    // Five builds are kept, and twenty must have expired.
+    assert_eq!((1..=26).filter(|number| warns(*number)).collect::<Vec<_>>(), [25, 26]);
 }

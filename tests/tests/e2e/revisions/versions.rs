@@ -55,7 +55,7 @@ fn go_through_versions(sandbox: &Sandbox, port: u16) {
     };
     let prune = || {
         if is_docker {
-            sandbox.docker(&["image", "prune", "--force", "--filter", &sandbox.expand("label=of=@PROJECT@")]).ok();
+            sandbox.prune_images();
         }
     };
 
