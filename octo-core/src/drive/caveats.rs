@@ -53,9 +53,8 @@ fn left_as_they_are(store: &CodeStore, entry: &Entry, code: &PinnedCode) -> Vec<
     let systems = code.program.iter().filter(|program| program.is_systems()).map(|program| program.as_kept());
     let mut left = Vec::from_iter(systems.filter(has_changed).map(|kept| (kept.path, "the system has replaced it")));
     let is_rewritten = |kept: &&Kept| entry.may_write(kept) && !store.knows(kept, &place_of(store, code, &kept.path));
-    let written =
-        code.writable.iter().cloned().filter(has_changed).chain(code.bound.iter().filter(is_rewritten).cloned());
-    left.extend(written.map(|kept| (kept.path, "it may write to that")));
+    let written = code.writable.iter().filter(|kept| has_changed(kept)).chain(code.bound.iter().filter(is_rewritten));
+    left.extend(written.map(|kept| (kept.path.clone(), "it may write to that")));
     for folder in kept(store, entry).into_iter().filter(|kept| kept.is_workplace) {
         let standing = store.compare(&folder, &place_of(store, code, &folder.path)).unwrap_or_default();
         let records = standing.rewritten.iter().map(|inside| folder.path.join(inside));
