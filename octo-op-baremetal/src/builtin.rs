@@ -116,7 +116,9 @@ impl Operator for Builtin {
     }
 
     async fn apply(&self, unit: &UnitSpec) -> Result<()> {
-        self.keeper.order(&Request::Apply(Box::new(self.recipe(unit)?))).await
+        self.keeper.order(&Request::Apply(Box::new(self.recipe(unit)?))).await?;
+        self.host.tell_of_mirror(&unit.identity);
+        Ok(())
     }
 
     async fn stop(&self, unit: &Identity) -> Result<()> {

@@ -99,14 +99,28 @@ impl Host {
         View { code, dir: self.base.join("views").join(unit), written: self.base.join("written").join(unit) }
     }
 
+    /// Warns if the unit, which has just started, works in a mirror.
+    pub fn tell_of_mirror(&self, unit: &Identity) {
+        if self.view(&unit.name, Code::default()).is_mirror() {
+            let message =
+                format!("{} works in a mirror of its folder, as its earlier files can't be mounted", unit.service);
+            let hint = "code that it reaches by an absolute path is as it is now, and others see its new files only once it ends";
+            self.reporter.warn(Error::failed(message).with_hint(hint));
+        }
+    }
+
     /// Warns, once, if the unit has written something that could not go to the user's folder.
     pub fn tell_of_writes(&self, unit: &Identity) {
         let written = self.view(&unit.name, Code::default()).written;
         if written.exists() && self.told.lock().is_ok_and(|mut told| told.insert(unit.name.clone())) {
-            let message =
-                format!("{} wrote over copies of its `inputs`; that is kept in {}", unit.service, written.display());
-            self.reporter
-                .warn(Error::failed(message).with_hint("take what you need and remove it; keep data out of `inputs`"));
+            let message = format!(
+                "{} wrote files that would overwrite others in its folder; they are kept in {}",
+                unit.service,
+                written.display()
+            );
+            self.reporter.warn(
+                Error::failed(message).with_hint("take what you need, and remove it; data is safest in a volume"),
+            );
         }
     }
 

@@ -4,8 +4,8 @@
 
 use std::path::Path;
 
-const DATABASES_AND_LOGS: [&str; 11] =
-    [".aof", ".db", ".log", ".pid", ".rdb", ".sqlite", ".sqlite3", ".wal", "-journal", "-shm", "-wal"];
+const DATABASES_AND_LOGS: [&str; 12] =
+    [".aof", ".aof.manifest", ".db", ".log", ".pid", ".rdb", ".sqlite", ".sqlite3", ".wal", "-journal", "-shm", "-wal"];
 const RECORDS: [&str; 6] = ["csv", "dat", "json", "jsonl", "ndjson", "txt"];
 
 /// Whether it is a folder that an interpreter fills from the code beside it.

@@ -16,6 +16,10 @@ pub struct Standing {
     pub extras: Vec<PathBuf>,
     /// The records of the kept content that have since been changed or removed, and stay so.
     pub rewritten: Vec<PathBuf>,
+    /// What a folder holds that came with another revision.
+    pub hidden: Vec<PathBuf>,
+    /// If nothing but the content of files has changed: those files.
+    pub edited: Option<Vec<PathBuf>>,
 }
 
 impl Standing {
@@ -24,15 +28,18 @@ impl Standing {
         let is_record = |path: &Path, node: &Node| {
             is_workplace && matches!(node.kind, Kind::File(_)) && data::may_be_data(path, node.mode)
         };
-        let mut standing = Self::default();
+        let mut standing = Self { edited: Some(vec![]), ..Self::default() };
         for (path, node) in wanted.iter() {
             let found = present.tree.get(path);
             let is_same = found.is_some_and(|found| found.serves_as(node));
             if is_record(path, node) && found.is_none_or(|found| is_record(path, found)) {
                 standing.extras.extend(found.map(|_| path.to_owned()));
                 standing.rewritten.extend((!is_same).then(|| path.to_owned()));
-            } else {
-                standing.is_changed |= !is_same;
+            } else if !is_same {
+                let is_file = |node: &Node| matches!(node.kind, Kind::File(_));
+                standing.is_changed = true;
+                standing.edited.take_if(|_| !(is_file(node) && found.is_some_and(is_file)));
+                standing.edited.iter_mut().for_each(|edited| edited.push(path.to_owned()));
             }
         }
 
@@ -57,7 +64,13 @@ impl Standing {
             }
         }
         let shown = &unknown | &(&records - &code);
-        standing.is_changed |= added.iter().any(|(path, _)| !path.ancestors().any(|step| shown.contains(step)));
+        let hidden =
+            added.iter().map(|(path, _)| *path).filter(|path| !path.ancestors().any(|step| shown.contains(step)));
+        standing.hidden = hidden.map(Path::to_owned).collect();
+        if !standing.hidden.is_empty() {
+            standing.is_changed = true;
+            standing.edited = None;
+        }
         standing.extras.extend(shown);
         standing
     }

@@ -19,7 +19,7 @@ use std::path::{Path, PathBuf};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use super::tree::{Bounds, Index, Kind, Node, Scan, Stamp, Tree, hash_file};
+use super::tree::{Bounds, Index, Kind, Node, Scan, Tree, hash_file};
 use super::{Folder, Kept, Standing};
 use crate::{Error, Result, Timestamp, files, text};
 
@@ -35,8 +35,15 @@ pub struct CodeStore {
 #[derive(Serialize, Deserialize)]
 struct Made {
     kept: Kept,
-    /// Of the file as it was left.
-    stamp: Option<Stamp>,
+    /// Unset if it was made for another version.
+    run: Option<Run>,
+}
+
+/// Tells the output of one run from later edits.
+#[derive(Serialize, Deserialize)]
+struct Run {
+    makers: String,
+    written: Timestamp,
 }
 
 impl CodeStore {
@@ -67,7 +74,11 @@ impl CodeStore {
                 match &node.kind {
                     Kind::Link(target) => return symlink(target.as_path(), &place),
                     Kind::Folder => fs::create_dir(&place)?,
-                    Kind::File(hash) => drop(fs::copy(self.file(hash), &place)?),
+                    Kind::File(hash) => {
+                        fs::copy(self.file(hash), &place)?;
+                        // Caches of compiled code go by it.
+                        fs::File::open(&place)?.set_modified(node.modified.into())?;
+                    }
                 }
                 if nix::unistd::geteuid().is_root() {
                     lchown(&place, Some(node.uid), Some(node.gid))?;
@@ -192,13 +203,14 @@ impl CodeStore {
         made.into_iter().map(|made| made.kept).collect()
     }
 
-    /// Notes that `kept`, which is in the store, was made for `key`. With `is_there` it is what its path holds now.
-    pub(crate) fn note_made(&self, key: &str, kept: &Kept, is_there: bool) -> Result<()> {
+    /// Notes that `kept`, which is in the store, was made for `key`. If that was just now, `by` has the hash of its
+    /// makers, and its scan.
+    pub(crate) fn note_made(&self, key: &str, kept: &Kept, by: Option<(&str, &Scan)>) -> Result<()> {
         let file = self.dir.join("made").join(key);
         let mut made: Vec<Made> = read(&file).unwrap_or_default();
         made.retain(|other| other.kept.path != kept.path);
-        let stamp = kept.path.metadata().ok().filter(|_| is_there).map(|found| Stamp::of(&found));
-        made.push(Made { kept: kept.clone(), stamp });
+        let run = by.map(|(makers, scan)| Run { makers: makers.to_owned(), written: scan.written() });
+        made.push(Made { kept: kept.clone(), run });
         write(&file, &made)
     }
 
@@ -206,7 +218,9 @@ impl CodeStore {
     pub(crate) fn is_changed_only_since(&self, kept: &Kept, scan: &Scan, since: Timestamp) -> bool {
         let earlier = self.tree(kept).unwrap_or_default();
         let is_same = |path, node: &Node| earlier.0.get(path).is_some_and(|own| own.kind == node.kind);
-        scan.changed >= since && scan.tree.0.iter().all(|(path, node)| node.changed >= since || is_same(path, node))
+        (scan.written() >= since || scan.id() != kept.id)
+            && scan.changed >= since
+            && scan.tree.0.iter().all(|(path, node)| node.changed >= since || is_same(path, node))
     }
 
     /// Whether `place` holds what some revision has for `kept`'s path, or nothing at all.
@@ -214,11 +228,12 @@ impl CodeStore {
         self.scan_as(&kept.path, place, None).is_none_or(|scan| self.trees(&kept.path).join(scan.id()).exists())
     }
 
-    /// Whether the file is as a job or step has left it.
-    pub(crate) fn is_made(&self, path: &Path) -> bool {
-        let Ok(found) = path.metadata() else { return false };
-        let mut all = children(&self.dir.join("made")).filter_map(|file| read::<Vec<Made>>(&file)).flatten();
-        all.any(|made| made.kept.path == path && made.stamp == Some(Stamp::of(&found)))
+    /// If `path`, as it was scanned, is as a job or step has left it: the hash of those makers.
+    pub(crate) fn makers_of(&self, path: &Path, scan: &Scan) -> Option<String> {
+        let all = children(&self.dir.join("made")).filter_map(|file| read::<Vec<Made>>(&file)).flatten();
+        let mut runs =
+            all.filter(|made| made.kept.path == path && made.kept.id == scan.id()).filter_map(|made| made.run);
+        runs.find(|run| run.written == scan.written()).map(|run| run.makers)
     }
 
     /// Notes that the folder which was `earlier` is now at `place`.

@@ -61,6 +61,7 @@ pub(super) struct Node {
     pub mode: u32,
     pub uid: u32,
     pub gid: u32,
+    pub modified: Timestamp,
     /// Only a scan has it.
     #[serde(skip)]
     pub changed: Timestamp,
@@ -140,7 +141,8 @@ impl Scan {
             {
                 scan.index.insert(Stamp::of(&found), hash.clone());
             }
-            let node = Node { kind, mode: found.mode() & 0o777, uid: found.uid(), gid: found.gid(), changed };
+            let modified = Timestamp::new(found.mtime(), found.mtime_nsec() as i32).unwrap_or_default();
+            let node = Node { kind, mode: found.mode() & 0o777, uid: found.uid(), gid: found.gid(), modified, changed };
             scan.tree.0.insert(RawPath::new(path), node);
         }
         Some(scan).filter(|scan| !scan.tree.0.is_empty())
@@ -160,6 +162,11 @@ impl Scan {
             target.metadata().is_ok_and(|found| found.is_file() && !is_record(&found)) && !is_data(target)
         };
         targets.filter(|target| !target.starts_with(&real_root)).filter(is_code).collect()
+    }
+
+    /// When one of its files was last written. A folder's own time also changes with the caches and logs in it.
+    pub(super) fn written(&self) -> Timestamp {
+        self.tree.0.values().filter(|node| !node.is_folder()).map(|node| node.changed).max().unwrap_or_default()
     }
 
     /// Whether a copy would lack more than git's own folder.

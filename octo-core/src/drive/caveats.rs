@@ -23,6 +23,7 @@ pub(crate) fn of(site: &Site, revision: &Revision, entry: &Entry) -> Vec<String>
         Some(code) => {
             left.extend(left_as_they_are(&store, entry, code));
             notes.extend(with_copies(&store, entry, code));
+            notes.extend(hidden(&store, entry, code));
         }
         None if target.placement.capabilities.code
             && entry.program.is_none()
@@ -83,4 +84,16 @@ fn with_copies(store: &CodeStore, entry: &Entry, code: &PinnedCode) -> Vec<Strin
         )
     };
     writable.map(copied).chain(gone.map(mirrored)).collect()
+}
+
+/// A file that a later revision has may yet be one that the service wrote, such as an upload.
+fn hidden(store: &CodeStore, entry: &Entry, code: &PinnedCode) -> Option<String> {
+    let folders = kept(store, entry).into_iter().filter(|kept| store.is_folder(kept));
+    let mut paths = folders.flat_map(|folder| {
+        let standing = store.compare(&folder, &place_of(store, code, &folder.path)).unwrap_or_default();
+        standing.hidden.into_iter().map(move |inside| folder.path.join(inside))
+    });
+    let first = paths.next()?;
+    let more = Some(paths.count()).filter(|count| *count > 0).map(|count| format!(" and {count} more"));
+    Some(format!("{} doesn't see what came later: {}{}", entry.name, first.display(), more.unwrap_or_default()))
 }

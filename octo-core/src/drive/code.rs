@@ -16,14 +16,17 @@ pub(crate) fn kept(store: &CodeStore, entry: &Entry) -> Vec<Kept> {
     if !entry.has_predecessors() {
         return code.kept().collect();
     }
-    let mut made = store.made(entry.hash(0));
-    made.extend(code.own_program().into_iter().flat_map(|program| store.made(&program.version)));
-    let is_unmade = |kept: &Kept| code.own_program().is_some_and(|it| it.is_made && it.as_kept() == *kept);
-    let in_force = |pinned: Kept| match made.iter().find(|made| made.path == pinned.path) {
-        Some(made) => Kept { id: made.id.clone(), ..pinned },
-        None => pinned,
+    let own = store.made(entry.hash(0));
+    let in_force = |pinned: Kept| {
+        let is_it = |made: &Kept| made.path == pinned.path;
+        let made =
+            own.iter().find(|made| is_it(made)).cloned().or_else(|| store.made(&pinned.id).into_iter().find(is_it));
+        match made {
+            Some(made) => Some(Kept { id: made.id, ..pinned }),
+            None => (!code.made.contains(&pinned.path)).then_some(pinned),
+        }
     };
-    code.kept().map(in_force).filter(|kept| !is_unmade(kept)).collect()
+    code.kept().filter_map(in_force).collect()
 }
 
 /// Takes what was written `since` the change began for the entry's own, as its predecessors have made it.
@@ -40,13 +43,14 @@ pub(super) fn adopt_made(site: &Site, entry: &Entry, since: Timestamp) -> Result
             store.scan(path, None).filter(|scan| known.is_none_or(|it| store.is_changed_only_since(it, scan, since)));
         if let Some(scan) = scan {
             let made = store.keep(path, &scan)?;
-            store.note_made(entry.hash(0), &made, true)?;
+            let by = code.makers.as_deref().map(|makers| (makers, &scan));
+            store.note_made(entry.hash(0), &made, by)?;
             // A later version that differs only in its settings runs the same build.
-            if let Some(program) = code.own_program().filter(|program| program.file == *path) {
-                store.note_made(&program.version, &made, true)?;
+            if !code.bound.contains(&pinned) {
+                store.note_made(&pinned.id, &made, by)?;
             }
         } else if let Some(inherited) = known.filter(|known| **known != pinned && !noted.contains(known)) {
-            store.note_made(entry.hash(0), inherited, false)?;
+            store.note_made(entry.hash(0), inherited, None)?;
         }
     }
     Ok(())
@@ -58,7 +62,7 @@ pub(crate) fn inherit_made(site: &Site, before: &Entry, entry: &Entry) -> Result
     let is_bound =
         |made: &Kept| entry.bound().iter().any(|bound| bound.path == made.path && !before.bound().contains(bound));
     let mut inherited = store.made(before.hash(0)).into_iter().filter(|made| !is_bound(made));
-    inherited.try_for_each(|made| store.note_made(entry.hash(0), &made, false))
+    inherited.try_for_each(|made| store.note_made(entry.hash(0), &made, None))
 }
 
 /// Whether a process or container must get the copy of `kept` now. A file that it binds writable gives way only to

@@ -100,6 +100,9 @@ async fn stage(
                 .map_err(|it| it.context(&entry.name))?;
         }
         notes.extend(caveats::of(site, &revision, entry));
+        if world.state.goal.is_stopped(&entry.name) && !world.state.goal.is_removed(&entry.name) {
+            notes.push(format!("{0} stays stopped; `octoctl restart {0}` starts this version", entry.name));
+        }
     }
     let mut copy = Revision::clone(&revision);
     if let Some(present) = world.wanted() {

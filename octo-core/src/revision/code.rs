@@ -1,5 +1,6 @@
 //! What a service runs from on this host.
 
+use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
@@ -35,6 +36,12 @@ pub(crate) struct PinnedCode {
     /// The bound files that may be its data, as they were when this version was deployed. They have no copy.
     #[serde(skip_serializing_if = "is_default")]
     pub writable: Vec<Kept>,
+    /// A hash of the jobs that run before it, if anything does.
+    #[serde(skip_serializing_if = "is_default")]
+    pub makers: Option<String>,
+    /// The program and inputs that a job or step makes. In place of a hash of their content they have one of `makers`.
+    #[serde(skip_serializing_if = "is_default")]
+    pub made: BTreeSet<PathBuf>,
     /// The [version](Self::version) that a unit of a release which pinned no code was found to run.
     #[serde(skip_serializing_if = "is_default")]
     pub adopted: Option<String>,
@@ -48,14 +55,8 @@ pub(crate) struct PinnedProgram {
     /// The link that led to it. Two virtual environments differ in nothing else.
     #[serde(skip_serializing_if = "is_default")]
     pub link: Option<PathBuf>,
-    /// Its SHA-256, unless it `is_made`.
+    /// Its SHA-256, unless it is [made](PinnedCode::made).
     pub version: String,
-    /// A job or step makes it, so `version` is a hash of `makers`.
-    #[serde(skip_serializing_if = "is_default")]
-    pub is_made: bool,
-    /// A hash of the jobs that run before it.
-    #[serde(skip_serializing_if = "is_default")]
-    pub makers: Option<String>,
 }
 
 /// Whether the system's packages own `file`. An old copy of such a program may not fit the libraries that came with

@@ -56,6 +56,12 @@ impl DeploymentState {
         self.revisions.first().into_iter().chain(self.revisions.iter().filter(has_changed_it))
     }
 
+    /// When the version of the service that last ran was taken from its files. A rollback only copies a revision.
+    pub fn first_deployed(&self, service: &str) -> Option<crate::Timestamp> {
+        let last = self.changes_of(service).rfind(|it| !matches!(it.outcome, Outcome::Failed | Outcome::RolledBack))?;
+        self.revisions.iter().find(|summary| summary.fingerprint == last.fingerprint).map(|summary| summary.time)
+    }
+
     pub fn summary_mut(&mut self, number: u32) -> Option<&mut RevisionSummary> {
         self.revisions.iter_mut().find(|summary| summary.revision == number)
     }

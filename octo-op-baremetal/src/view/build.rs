@@ -10,28 +10,31 @@ use octo_core::code::{CodeStore, Standing};
 use octo_core::{Error, Result, files};
 
 use super::{Entry, Ledger, Root, View, Way, key_of};
-use crate::account::Account;
+use crate::program::Program;
 use crate::sys::mount;
 
 impl View {
-    /// Makes the copies, if any of `roots` has changed. `program` is the unit's.
+    /// Makes the copies, if any of `roots` has changed. `file` is that of `program`.
     pub(super) fn build(
         &self,
         store: &CodeStore,
         mut roots: Vec<Root>,
-        program: Option<&Path>,
-        account: Option<Account>,
+        file: Option<&Path>,
+        program: &Program,
     ) -> Result<()> {
         let changed = || roots.iter().filter(|root| root.standing.is_changed);
         if changed().next().is_none() {
             return Ok(());
         }
         // Only what exists can be covered, and only by its like.
-        let can_cover = |root: &Root| root.place.exists() && root.place.is_dir() == store.is_folder(&root.kept);
+        let can_cover = |root: &Root| {
+            let holds_the_copies = files::real_path(&self.dir).starts_with(files::real_path(&root.place));
+            root.place.exists() && root.place.is_dir() == store.is_folder(&root.kept) && !holds_the_copies
+        };
         let way = if changed().all(can_cover) && mount::can_isolate() {
             Way::Mounted
         } else {
-            Way::Linked { moves_in: changed().any(|root| Some(root.place.as_path()) != program) }
+            Way::Linked { moves_in: changed().any(|root| Some(root.place.as_path()) != file) }
         };
         let changed = changed().map(|root| root.place.clone()).collect();
         roots.sort_by(|one, other| one.place.cmp(&other.place));
@@ -63,13 +66,25 @@ impl View {
             links
                 .extend(paths.filter(|path| self.copy_of(path).symlink_metadata().is_err()).map(|it| (it.clone(), it)));
         }
+        // The same goes for a script that `inputs` doesn't name, while it names what that imports.
+        let script = program
+            .argv
+            .get(1..)
+            .unwrap_or_default()
+            .iter()
+            .map(|word| program.dir.join(word))
+            .find(|it| is_script(it));
+        if let Some(script) = script.filter(|script| way != Way::Mounted && links.remove(script).is_some()) {
+            fs::copy(&script, self.copy_of(&script)).map_err(failed)?;
+        }
+        let mounts = copied.iter().flat_map(|top| to_cover(top, &roots)).collect();
         let mut entries = BTreeMap::new();
         self.list("/".as_ref(), &mut entries).map_err(failed)?;
         for (path, target) in links {
             symlink(target, self.copy_of(&path)).map_err(failed)?;
             entries.insert(key_of(&path), Entry::Link);
         }
-        let ledger = Ledger { way, copied, changed, account, entries };
+        let ledger = Ledger { way, copied, mounts, changed, account: program.account.clone(), entries };
         files::replace(&self.ledger_file(), &serde_json::to_vec(&ledger).map_err(Error::state)?, true)?;
         // Last, so that the unit's user can't redirect a write. From here down the real folders' modes apply.
         fs::set_permissions(&self.dir, Permissions::from_mode(0o711)).map_err(failed)
@@ -113,6 +128,26 @@ impl View {
     pub(super) fn inside(&self, folder: &Path) -> io::Result<Vec<PathBuf>> {
         self.copy_of(folder).read_dir()?.map(|entry| Ok(folder.join(entry?.file_name()))).collect()
     }
+}
+
+/// What must be covered to show the copy of `top`. Single files leave its folders real, so that what the service
+/// creates there is at once where others find it.
+fn to_cover(top: &Path, roots: &[Root]) -> BTreeSet<PathBuf> {
+    const MOST_MOUNTS: usize = 1000;
+
+    let edited = |root: &Root| {
+        Some(Vec::from_iter(root.standing.edited.as_ref()?.iter().map(|it| files::join(&root.place, it))))
+    };
+    let files: Option<Vec<_>> = roots.iter().filter(|root| root.place.starts_with(top)).map(edited).collect();
+    let files = files.map(|files| BTreeSet::from_iter(files.concat())).filter(|files| files.len() <= MOST_MOUNTS);
+    files.unwrap_or_else(|| [top.to_owned()].into())
+}
+
+fn is_script(path: &Path) -> bool {
+    let is_known = |extension: &std::ffi::OsStr| {
+        ["cjs", "js", "mjs", "php", "pl", "py", "rb", "ts"].iter().any(|it| extension == *it)
+    };
+    path.extension().is_some_and(is_known) && path.is_file()
 }
 
 /// Makes a folder that lets in whom its `model` does, and us.

@@ -35,7 +35,9 @@ struct Ledger {
     way: Way,
     /// The real paths that have a copy.
     copied: Vec<PathBuf>,
-    /// Those of them that differ from it.
+    /// What is covered, if the copies are mounted.
+    mounts: Vec<PathBuf>,
+    /// The kept paths that differ from their copies.
     changed: Vec<PathBuf>,
     /// Whom the unit runs as.
     account: Option<Account>,
@@ -101,7 +103,7 @@ impl View {
                 Ok(Root { standing: store.compare(kept, &place)?, kept: kept.clone(), place })
             };
             let roots = self.code.kept.iter().map(compare).collect::<Result<_>>()?;
-            self.build(&store, roots, file.as_deref(), program.account.clone())?;
+            self.build(&store, roots, file.as_deref(), program)?;
         }
         let ledger = self.ledger()?;
         if let Some(ledger) = ledger.as_ref().filter(|ledger| ledger.way == Way::Mounted) {
@@ -160,13 +162,18 @@ impl View {
 
     fn mount(&self, ledger: &Ledger) -> std::io::Result<()> {
         mount::isolate()?;
-        for (index, path) in ledger.copied.iter().enumerate() {
-            if path.is_dir() {
-                mount::bind(path, &self.uncovered(index))?;
-            }
-            mount::bind(&self.copy_of(path), path)?;
+        for (index, folder) in
+            ledger.copied.iter().enumerate().filter(|(_, it)| it.is_dir() && ledger.mounts.contains(it))
+        {
+            mount::bind(folder, &self.uncovered(index))?;
         }
-        Ok(())
+        // A command that comes later may find one of them deleted.
+        ledger.mounts.iter().filter(|path| path.exists()).try_for_each(|path| mount::bind(&self.copy_of(path), path))
+    }
+
+    /// Whether the unit's processes work in a mirror of their folder.
+    pub fn is_mirror(&self) -> bool {
+        self.ledger().ok().flatten().is_some_and(|ledger| ledger.way == Way::Linked { moves_in: true })
     }
 
     fn root(&self) -> PathBuf {

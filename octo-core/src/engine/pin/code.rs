@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 use super::programs::{self, Programs, Search};
 use super::{Depth, Pinning};
 use crate::code::{Bounds, CodeStore, Folder, Kept, Scan};
+use crate::drive::code;
 use crate::drive::site::Site;
 use crate::model::{Map, Service};
 use crate::revision::binds::{self, Usage};
@@ -15,8 +16,7 @@ use crate::revision::entry::Entry;
 use crate::revision::hash::digest;
 use crate::revision::{Revision, order};
 use crate::state::DeploymentState;
-use crate::state::history::{Outcome, RevisionSummary};
-use crate::{Result, Timestamp, deferred, files};
+use crate::{Error, Result, Timestamp, deferred, files};
 
 /// A bound file or folder that is larger is data.
 pub(in crate::engine) const BOUND: Bounds = Bounds { entries: 20_000, bytes: 256 << 20 };
@@ -31,6 +31,7 @@ pub(super) async fn pin(pinning: &Pinning<'_>, entries: &mut [Entry]) -> Result<
         let pinned = chosen.map(|entry| reader.code_of(entry, entries)).collect::<Result<Vec<_>>>()?;
         for (entry, code) in entries.iter_mut().filter(|entry| entry.is_job() == are_jobs).zip(pinned) {
             entry.code = code;
+            reader.rehash_made(entry);
         }
     }
     let lacks_code =
@@ -122,6 +123,7 @@ async fn drop_unneeded(site: &Site, entries: &[Entry]) -> Result<()> {
         needed.extend(code.kept());
         keys.insert(entry.hash(0));
         keys.extend(code.own_program().map(|program| program.version.as_str()));
+        keys.extend(code.inputs.iter().map(|kept| kept.id.as_str()));
     }
     site.code_store().retain(needed, &keys)
 }
@@ -168,14 +170,17 @@ impl Reader<'_> {
         let linked =
             inputs.iter().filter_map(|path| Some(self.scans.get(path, None)?.linked_files(path, is_workplace(path))));
         inputs.extend(Vec::from_iter(linked.flatten().filter(|file| !is_systems(file))));
-        let kept = inputs.iter().filter_map(|path| self.scans.kept(path, None));
+        let unmade = |path: &PathBuf| (!path.exists()).then(|| Kept { path: path.clone(), ..Kept::default() });
+        let kept = inputs.iter().filter_map(|path| self.scans.kept(path, None).or_else(|| unmade(path)));
         code.inputs = kept.map(|kept| Kept { is_workplace: is_workplace(&kept.path), ..kept }).collect();
 
         let argv = service.argv();
-        let Some((word, args)) = argv.split_first() else { return Ok(()) };
-        if deferred::is_deferred(word) || self.pinning.program_in_repos(&entry.name).is_some() {
+        let is_named =
+            |word: &String| !deferred::is_deferred(word) && self.pinning.program_in_repos(&entry.name).is_none();
+        let Some((word, args)) = argv.split_first().filter(|(word, _)| is_named(word)) else {
+            self.pin_made(entry, entries, code);
             return Ok(());
-        }
+        };
         let path = service.environment.get("PATH").and_then(Option::as_deref).or(callers.get("PATH"));
         let search = Search { path: path.map(str::to_owned), dir };
         let found = self.programs.find(word, &search);
@@ -183,35 +188,82 @@ impl Reader<'_> {
             programs::refuse_missing(self.pinning, entry, word, &search.dir)?;
         }
         let found = found.or_else(|| word.contains('/').then(|| files::real_path(&search.dir.join(word))));
-        code.program = found.map(|found| self.pin_program(entry, entries, found));
-        let script = code.program.as_ref().filter(|program| !program.is_made).map(|program| program.file.as_path());
+        code.program = found.map(|found| self.pin_program(entry, found));
+        self.pin_made(entry, entries, code);
+        let script = code
+            .program
+            .as_ref()
+            .filter(|program| !code.made.contains(&program.file))
+            .map(|program| program.file.as_path());
         code.lookups = self.programs.named_by(script, args, &search);
         Ok(())
     }
 
-    fn pin_program(&mut self, entry: &Entry, entries: &[Entry], found: PathBuf) -> PinnedProgram {
-        let before = self.pinning.before(&entry.name).and_then(|before| before.code.as_ref()?.program.as_ref());
-        let file = files::real_path(&found);
-        let hash = self.scans.get(&file, None).map(Scan::id);
+    fn pin_program(&mut self, entry: &Entry, found: PathBuf) -> PinnedProgram {
+        let before = self.pinning.before(&entry.name).and_then(|before| before.code.as_ref());
         // A job may have made a link, as it does in a virtual environment.
-        let was_made = before.is_some_and(|before| before.is_made && before.file == found && found != file);
-        let file = if was_made { found.clone() } else { file };
-        let link = Some(found).filter(|found| *found != file);
-        let mut program = PinnedProgram { file, link, version: hash.unwrap_or_default(), ..PinnedProgram::default() };
-        if !entry.has_predecessors() || program.is_systems() {
-            return program;
+        let file = if before.is_some_and(|before| before.made.contains(&found)) {
+            found.clone()
+        } else {
+            files::real_path(&found)
+        };
+        let version = self.scans.get(&file, None).map(Scan::id).unwrap_or_default();
+        PinnedProgram { link: Some(found).filter(|found| *found != file), file, version }
+    }
+
+    /// Pins by their makers those of its program and inputs that hold the output of some earlier run, or nothing yet.
+    fn pin_made(&mut self, entry: &Entry, entries: &[Entry], code: &mut PinnedCode) {
+        let program = code.program.as_ref().filter(|program| !program.is_systems()).map(|program| program.file.clone());
+        let paths = BTreeSet::from_iter(program.into_iter().chain(code.inputs.iter().map(|kept| kept.path.clone())));
+        if !entry.has_predecessors() || paths.is_empty() {
+            return;
         }
         let makers = self.makers_of(entry, entries);
-        // What lies there now is the output of some earlier run, and tells nothing of the next.
-        if !program.file.exists() || self.scans.store.is_made(&program.file) {
-            let same = before.filter(|before| before.file == program.file && before.makers.as_ref() == Some(&makers));
-            if let Some(same) = same {
-                return same.clone();
+        let store = self.scans.store.clone();
+        let before = self.pinning.before(&entry.name);
+        let before = before
+            .and_then(|it| Some((it, it.code.as_ref()?)))
+            .filter(|(_, code)| code.makers.as_ref() == Some(&makers));
+        for path in paths {
+            let scan = self.scans.get(&path, None);
+            let made_by = scan.and_then(|scan| store.makers_of(&path, scan));
+            if made_by.is_none() && path.exists() {
+                continue;
             }
-            program.version = digest(&(&program.file, &makers));
-            program.is_made = true;
+            let same = before
+                .and_then(|(before, earlier)| Some((before, earlier, earlier.kept().find(|it| it.path == path)?)));
+            let Some((before, earlier, pinned)) = same else {
+                code.replace(&Kept { id: digest(&(&path, &makers)), path: path.clone(), ..Kept::default() });
+                code.made.insert(path);
+                continue;
+            };
+            // If the same jobs have made it, and it isn't what runs, something else in it is new.
+            let is_running = || {
+                code::kept(&store, before)
+                    .iter()
+                    .any(|it| it.path == path && Some(&it.id) == scan.map(Scan::id).as_ref())
+            };
+            if made_by.as_ref() != Some(&makers) || is_running() {
+                code.replace(&pinned);
+                code.made.extend(earlier.made.get(&path).cloned());
+            }
         }
-        PinnedProgram { makers: Some(makers), ..program }
+        code.makers = Some(makers);
+    }
+
+    /// Gives the inputs that aren't pinned by their present content a hash to match.
+    fn rehash_made(&mut self, entry: &mut Entry) {
+        let Some(code) = entry.code.as_ref().filter(|code| code.makers.is_some()) else { return };
+        for named in &entry.service.octocompose.inputs {
+            let Some(kept) = code.inputs.iter().find(|kept| kept.path == code.in_folder(named)) else { continue };
+            let key = named.display().to_string();
+            if code.made.contains(&kept.path) {
+                entry.inputs.insert(key, kept.id.clone());
+            } else if self.scans.get(&kept.path, None).is_none_or(|scan| scan.id() != kept.id) {
+                let earlier = self.pinning.before(&entry.name).and_then(|before| before.inputs.get(&key));
+                entry.inputs.extend(earlier.map(|hash| (key, hash.clone())));
+            }
+        }
     }
 
     /// A hash of the jobs that run before `entry`.
@@ -252,18 +304,28 @@ impl Reader<'_> {
         let is_unchanged = match &before.code {
             Some(earlier) => earlier.adopted == Some(code.version()),
             None => {
-                let has_run = |it: &&RevisionSummary| !matches!(it.outcome, Outcome::Failed | Outcome::RolledBack);
-                let deployed = state.changes_of(&entry.name).rfind(has_run).map(|summary| summary.time);
-                let links = self.folder.named.ancestors().filter_map(|step| step.symlink_metadata().ok());
-                let mut links = links.filter(Metadata::is_symlink).filter_map(|link| link.modified().ok());
-                let is_same_folder = previous.stack.dir == self.folder.named
-                    && links.all(|made| Timestamp::try_from(made).ok() < deployed);
-                let is_older =
-                    |kept: Kept| self.scans.get(&kept.path, None).is_none_or(|it| Some(it.changed) < deployed);
-                let mut unhashed = code.own_program().map(PinnedProgram::as_kept).into_iter().chain(code.bound.clone());
-                is_same_folder && unhashed.all(is_older)
+                let deployed = state.first_deployed(&entry.name);
+                let is_switched = |path: &Path| {
+                    let links =
+                        path.ancestors().filter_map(|step| step.symlink_metadata().ok()).filter(Metadata::is_symlink);
+                    links.filter_map(|link| link.modified().ok()).any(|made| Timestamp::try_from(made).ok() > deployed)
+                };
+                let program = code.own_program();
+                let unhashed = program.map(|it| &it.file).into_iter().chain(code.bound.iter().map(|kept| &kept.path));
+                let mut named =
+                    unhashed.clone().chain(program.and_then(|it| it.link.as_ref())).chain([&self.folder.named]);
+                let is_older = |path: &PathBuf| self.scans.get(path, None).is_none_or(|it| Some(it.changed) < deployed);
+                previous.stack.dir == self.folder.named
+                    && !named.any(|path| is_switched(path))
+                    && unhashed.clone().all(is_older)
             }
         };
         code.adopted = is_unchanged.then(|| code.version());
+        if before.code.is_none() && code.kept().next().is_some() && (!is_unchanged || before.inputs != entry.inputs) {
+            let message =
+                format!("{} has no way back: the release that deployed it kept no copy of its files", entry.name);
+            let warning = Error::failed(message).with_hint("if this update fails, put the earlier ones back yourself");
+            self.pinning.project.deployment.site().reporter.warn(warning);
+        }
     }
 }

@@ -27,23 +27,29 @@ pub(in crate::engine) fn read_mounted(path: &Path) -> Result<Vec<u8>> {
     Ok(content)
 }
 
-/// A hash of each of the service's `inputs` and, if its operator `copies` them, of each bound path.
-pub(super) fn inputs(service: &Service, copies: bool) -> Result<Map<String>> {
+/// A hash of each of the service's `inputs` and, if its operator `copies` them, of each bound path. An input that is
+/// missing has none if it `may_be_made`.
+pub(super) fn inputs(
+    service: &Service,
+    copies: bool,
+    state_dir: &Path,
+    may_be_made: impl Fn() -> bool,
+) -> Result<Map<String>> {
     let bound = service.volumes.iter().filter_map(Mount::bound_path).map(Path::new);
     let bound = bound.filter(|path| copies && path.exists());
     // These change by themselves, and are no edit.
-    let is_incidental: Filter = |path| path.ends_with(".git") || crate::code::is_cache(path);
-    let inputs = service.octocompose.inputs.iter().map(|path| hash(path, is_incidental));
-    inputs.chain(bound.map(|path| hash(path, |_| false))).collect()
+    let is_incidental = |path: &Path| path.ends_with(".git") || crate::code::is_cache(path) || path == state_dir;
+    let inputs = service.octocompose.inputs.iter().filter(|path| path.exists() || !may_be_made());
+    inputs.map(|path| hash(path, &is_incidental)).chain(bound.map(|path| hash(path, &|_| false))).collect()
 }
 
 /// Whether the service's `inputs` are as a release that left nothing out of them has `stored`.
 pub(in crate::engine) fn has_inputs(service: &Service, stored: &Map<String>) -> bool {
-    let present: Result<Map<String>> = service.octocompose.inputs.iter().map(|path| hash(path, |_| false)).collect();
+    let present: Result<Map<String>> = service.octocompose.inputs.iter().map(|path| hash(path, &|_| false)).collect();
     present.is_ok_and(|present| present == *stored)
 }
 
-fn hash(path: &Path, is_left_out: Filter) -> Result<(String, String)> {
+fn hash(path: &Path, is_left_out: Filter<'_>) -> Result<(String, String)> {
     let mut hasher = Sha256::new();
     add(&mut hasher, path, true, is_left_out).map_err(|cause| {
         Error::config(format!("can't read the input {}: {cause}", path.display()))
@@ -52,10 +58,10 @@ fn hash(path: &Path, is_left_out: Filter) -> Result<(String, String)> {
     Ok((path.display().to_string(), hex::encode(hasher.finalize())))
 }
 
-type Filter = fn(&Path) -> bool;
+type Filter<'a> = &'a dyn Fn(&Path) -> bool;
 
 /// Links to folders are followed only at the top, so that a loop of links ends.
-fn add(hasher: &mut Sha256, path: &Path, top: bool, is_left_out: Filter) -> io::Result<()> {
+fn add(hasher: &mut Sha256, path: &Path, top: bool, is_left_out: Filter<'_>) -> io::Result<()> {
     if path.is_file() {
         let length = io::copy(&mut File::open(path)?, hasher)?;
         hasher.update(length.to_le_bytes());
@@ -63,7 +69,7 @@ fn add(hasher: &mut Sha256, path: &Path, top: bool, is_left_out: Filter) -> io::
         hasher.update(fs::read_link(path)?.as_os_str().as_bytes());
     } else if path.metadata()?.is_dir() {
         let mut names = fs::read_dir(path)?.map(|entry| Ok(entry?.file_name())).collect::<io::Result<Vec<_>>>()?;
-        names.retain(|name| !is_left_out(name.as_ref()));
+        names.retain(|name| !is_left_out(&path.join(name)));
         names.sort();
         for name in names {
             hasher.update([name.as_bytes(), b"\0"].concat());

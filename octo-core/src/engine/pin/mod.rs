@@ -118,8 +118,10 @@ impl Pinning<'_> {
         };
         entry.joined.retain(|_, steps| !steps.is_empty());
         if self.depth != Depth::Offline {
-            entry.inputs =
-                content::inputs(service, target.has_workloads()).map_err(|error| error.at(place("octocompose")))?;
+            let state_dir = &self.project.deployment.site().surroundings.state_dir;
+            let may_be_made = || !target.placement.capabilities.images && programs::may_be_made(self, &entry.name);
+            let inputs = content::inputs(service, target.has_workloads(), state_dir, may_be_made);
+            entry.inputs = inputs.map_err(|error| error.at(place("octocompose")))?;
         }
         Ok(entry)
     }

@@ -56,13 +56,7 @@ fn shebang(file: &Path) -> String {
 
 /// Refuses a process whose program doesn't exist, and that nothing would make.
 pub(super) fn refuse_missing(pinning: &Pinning<'_>, entry: &Entry, program: &str, dir: &Path) -> Result<()> {
-    // Something that runs earlier may make it.
-    let earlier = order::with_dependencies(&pinning.stack.services, std::slice::from_ref(&entry.name));
-    let makes = |name: &String| {
-        let own = &pinning.stack.services[name].octocompose;
-        !own.init.is_empty() || (own.job.is_some() && *name != entry.name)
-    };
-    if earlier.iter().any(makes) {
+    if may_be_made(pinning, &entry.name) {
         return Ok(());
     }
     let key = if entry.service.entrypoint.is_some() { "entrypoint" } else { "command" };
@@ -74,4 +68,13 @@ pub(super) fn refuse_missing(pinning: &Pinning<'_>, entry: &Entry, program: &str
     Err(Error::config(format!("{}: there is no executable `{program}`", entry.name))
         .at(pinning.project.loaded.place(&["services", &entry.name, key]))
         .with_hint(hint))
+}
+
+/// Whether a job or step that runs earlier may make a file of the service.
+pub(super) fn may_be_made(pinning: &Pinning<'_>, service: &String) -> bool {
+    let earlier = order::with_dependencies(&pinning.stack.services, std::slice::from_ref(service));
+    earlier.iter().any(|name| {
+        let own = &pinning.stack.services[name].octocompose;
+        !own.init.is_empty() || (own.job.is_some() && name != service)
+    })
 }

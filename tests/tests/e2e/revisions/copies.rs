@@ -147,14 +147,45 @@ fn a_folder_that_is_brought_back_has_what_is_kept_inside_it_and_no_old_records()
     stack.write("plugins/new/package.json", "");
     stack.run("start").ok();
     assert_eq!(stack.ran(), "two two two plugins: new old.js queue:");
-    stack.run("rollback 1").ok();
+    stack.run("rollback 1").ok().says("plugins/new and 2 more");
     assert_eq!(stack.ran(), "one one two plugins: old.js queue:");
+}
+
+#[test]
+fn an_edit_leaves_the_folders_real_and_the_state_folder_is_no_input() {
+    let mut stack = Processes::builtin();
+    let main = r#"echo VERSION >>src/new-$$; echo VERSION $(cat data) >"$HOME/ran"; exec sleep 300"#;
+    for (inputs, state) in [("src", stack.state_dir()), (".", stack.path(".state"))] {
+        stack.sandbox.set_env("OCTO_STATE_DIR", state);
+        stack.stack(&format!(
+            "services: {{app: {{command: [sh, src/main.sh], restart: always, octocompose: {{inputs: [{inputs}]}}}}}}"
+        ));
+        stack.write("data", "kept");
+        stack.write("src/main.sh", &main.replace("VERSION", "v1"));
+        stack.run("start").ok();
+        stack.ran();
+        stack.write("src/main.sh", &main.replace("VERSION", "v2"));
+        stack.crash("app");
+        assert_eq!(stack.ran(), "v1 kept");
+        let new = format!("src/new-{}", stack.status().service("app").instances[0].pid.unwrap());
+        // A mirror's writes come back when it ends.
+        if inputs == "." || !geteuid().is_root() {
+            stack.run("stop").ok();
+        }
+        assert_eq!(stack.read(&new), "v1\n");
+        stack.run("down").ok();
+    }
+    stack.script("src/main.sh", "exec sleep 300");
+    stack.run("start").ok();
+    stack.run("start").ok().says("up to date");
 }
 
 #[test]
 fn debian_python_goes_back_with_its_packages_and_its_virtual_environment() {
     let stack = Processes::builtin();
-    stack.stack("services: {app: {command: [venv/bin/python, app.py], restart: always, octocompose: {inputs: [app.py, shop, venv]}}}");
+    stack.stack(
+        "services: {app: {command: [venv/bin/python, app.py], restart: always, octocompose: {inputs: [shop, venv]}}}",
+    );
     run(stack.program("python3").args(["-m", "venv", "--without-pip", "venv"])).ok();
     let packages =
         run(stack.program(stack.path("venv/bin/python")).args(["-c", "import site; print(site.getsitepackages()[0])"]));
@@ -173,6 +204,7 @@ fn debian_python_goes_back_with_its_packages_and_its_virtual_environment() {
     std::fs::remove_dir_all(stack.path("venv")).unwrap();
     stack.crash("app");
     assert_eq!(stack.ran(), "module");
+    stack.run("restart").ok().says("works in a mirror");
 }
 
 #[test]
@@ -226,7 +258,7 @@ fn a_write_to_a_copy_is_kept_and_leaves_the_users_file() {
     stack.write("go", "");
     stack.run("rollback").ok();
     eventually_eq("it has written", "v1\nprecious\n", || stack.run("exec app cat notes").stdout);
-    stack.run("down").ok().says("wrote over copies of its `inputs`");
+    stack.run("down").ok().says("they are kept in");
     assert_eq!(stack.read("notes"), "v2\n");
     let kept = run(stack.program("grep").args(["-rlx", "precious"]).arg(stack.state_dir())).ok().lines();
     assert!(matches!(&kept[..], [only] if only.contains("/written/") && only.ends_with("/notes")), "{kept:?}");

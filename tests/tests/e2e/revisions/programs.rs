@@ -164,6 +164,36 @@ fn what_a_step_or_a_job_has_built_stays_with_its_version() {
 }
 
 #[test]
+fn an_input_that_a_job_makes_follows_the_jobs_sources() {
+    let stack = Processes::builtin();
+    stack.stack(
+        "
+        services:
+          build: {command: [install, -D, source, dist/app], octocompose: {job: changed, inputs: [source]}}
+          web:
+            command: [sh, dist/app]
+            depends_on: {build: {condition: service_completed_successfully}}
+            octocompose: {inputs: [dist]}
+        ",
+    );
+    for version in ["v1", "v2", "v3"] {
+        stack.release("source", version);
+        stack.run("start").ok();
+        assert_eq!(stack.ran(), version);
+        stack.run("start").ok().says("up to date");
+    }
+    stack.run("rollback").ok();
+    assert_eq!(stack.ran(), "v2");
+    stack.release("source", "v2");
+    stack.run("start").ok().says("up to date");
+    stack.run("restart web").ok();
+    assert_eq!(stack.ran(), "v2");
+    stack.release("dist/app", "by hand");
+    stack.run("start").ok();
+    assert_eq!(stack.ran(), "by hand");
+}
+
+#[test]
 fn a_link_that_a_job_makes_is_no_change() {
     let stack = Processes::builtin();
     stack.stack(
