@@ -28,6 +28,8 @@ record! {
         id: String,
         /// It is a folder that the service works in, so its data may lie among its code.
         is_workplace: bool,
+        /// The volumes and writable binds that lie in it, by their paths in there. They are no part of it.
+        except: Vec<PathBuf>,
     }
 
     /// What a process must find, whatever its folder holds when it starts.

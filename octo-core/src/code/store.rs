@@ -58,7 +58,7 @@ impl CodeStore {
 
     /// Compares what is at `place` with `kept`. It is an error if that has changed, and there is no copy.
     pub fn compare(&self, kept: &Kept, place: &Path) -> Result<Standing> {
-        let present = self.scan_as(&kept.path, place, None).unwrap_or_default();
+        let present = self.scan_at(kept, place, None).unwrap_or_default();
         match self.tree(kept) {
             Some(wanted) => Ok(Standing::of(&present, &wanted, kept.is_workplace, || self.trees_of(&kept.path))),
             None if present.id() == kept.id => Ok(Standing { extras: present.left_out, ..Standing::default() }),
@@ -103,16 +103,14 @@ impl CodeStore {
         self.tree(kept).filter(|tree| tree.hashes().all(is_sound)).map(drop).ok_or_else(|| no_copy(kept))
     }
 
-    /// `path` as it is now. It writes nothing.
-    pub(crate) fn scan(&self, path: &Path, bounds: Option<Bounds>) -> Option<Scan> {
-        self.scan_as(path, path, bounds)
+    /// What the path of `kept` holds now. It writes nothing.
+    pub(crate) fn scan(&self, kept: &Kept, bounds: Option<Bounds>) -> Option<Scan> {
+        self.scan_at(kept, &kept.path, bounds)
     }
 
-    fn scan_as(&self, path: &Path, place: &Path, bounds: Option<Bounds>) -> Option<Scan> {
-        let known: Index = read(&self.trees(path).join(INDEX)).unwrap_or_default();
-        // It grows with every copy, and may lie in the stack's folder.
-        let state = self.dir.ancestors().find(|step| step.ends_with("projects")).and_then(Path::parent);
-        Scan::of(place, &files::real_path(state.unwrap_or(&self.dir)), &known, bounds)
+    fn scan_at(&self, kept: &Kept, place: &Path, bounds: Option<Bounds>) -> Option<Scan> {
+        let known: Index = read(&self.trees(&kept.path).join(INDEX)).unwrap_or_default();
+        Scan::of(place, &kept.except, &known, bounds)
     }
 
     /// Notes the hashes of a scan, so that the next one needn't read the files. A failure only costs that time.
@@ -194,7 +192,7 @@ impl CodeStore {
 
     fn is_written_to(&self, copy: &Path, id: &str) -> bool {
         // A draft has an extension.
-        copy.extension().is_none() && self.scan(copy, None).is_some_and(|scan| scan.id() != id)
+        copy.extension().is_none() && Scan::of(copy, &[], &Index::new(), None).is_some_and(|scan| scan.id() != id)
     }
 
     /// What was made for `key`.
@@ -225,7 +223,7 @@ impl CodeStore {
 
     /// Whether `place` holds what some revision has for `kept`'s path, or nothing at all.
     pub(crate) fn knows(&self, kept: &Kept, place: &Path) -> bool {
-        self.scan_as(&kept.path, place, None).is_none_or(|scan| self.trees(&kept.path).join(scan.id()).exists())
+        self.scan_at(kept, place, None).is_none_or(|scan| self.trees(&kept.path).join(scan.id()).exists())
     }
 
     /// If `path`, as it was scanned, is as a job or step has left it: the hash of those makers.

@@ -116,7 +116,7 @@ pub(crate) struct Bounds {
 #[derive(Clone, Default)]
 pub(crate) struct Scan {
     pub(super) tree: Tree,
-    /// What is no part of the tree: git's own folder, the state folder, databases, logs, sockets, and what can't be read.
+    /// What is no part of the tree: git's own folder, volumes, databases, logs, sockets, and what can't be read.
     pub(super) left_out: Vec<PathBuf>,
     pub(super) index: Index,
     /// When anything in it was last written, renamed or removed.
@@ -125,7 +125,7 @@ pub(crate) struct Scan {
 
 impl Scan {
     /// Reads `root`, following a link only there. `None` if it is missing, unreadable, or beyond `bounds`.
-    pub(super) fn of(root: &Path, except: &Path, known: &Index, bounds: Option<Bounds>) -> Option<Self> {
+    pub(super) fn of(root: &Path, except: &[PathBuf], known: &Index, bounds: Option<Bounds>) -> Option<Self> {
         let mut scan = Self::default();
         for (path, found) in list(root, except, bounds, &mut scan.left_out)? {
             let changed = Timestamp::new(found.ctime(), found.ctime_nsec() as i32).unwrap_or_default();
@@ -178,11 +178,10 @@ impl Scan {
 /// All that is in `root`, before any of it is read.
 fn list(
     root: &Path,
-    except: &Path,
+    except: &[PathBuf],
     bounds: Option<Bounds>,
     left_out: &mut Vec<PathBuf>,
 ) -> Option<Vec<(PathBuf, Metadata)>> {
-    let real_root = files::real_path(root);
     let mut listed = vec![];
     let mut bytes = 0;
     let mut waiting = vec![(PathBuf::new(), root.metadata().ok()?)];
@@ -190,13 +189,13 @@ fn list(
         if is_cache(&path) {
             continue;
         }
-        if !found.is_dir() && is_data(&path) {
+        let is_foreign = if found.is_dir() { path.ends_with(".git") } else { is_data(&path) };
+        if is_foreign || except.contains(&path) {
             left_out.push(path);
             continue;
         }
         if found.is_dir() {
-            let is_foreign = path.ends_with(".git") || real_root.join(&path) == except;
-            let Some(entries) = root.join(&path).read_dir().ok().filter(|_| !is_foreign) else {
+            let Ok(entries) = root.join(&path).read_dir() else {
                 left_out.push(path);
                 continue;
             };

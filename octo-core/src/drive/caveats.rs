@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 use super::code::{kept, needs_copy, place_of};
 use super::site::Site;
 use crate::code::{CodeStore, Kept};
+use crate::model::Mount;
 use crate::operator::Placement;
 use crate::revision::Revision;
 use crate::revision::binds::{self, Usage};
@@ -40,6 +41,16 @@ pub(crate) fn of(site: &Site, revision: &Revision, entry: &Entry) -> Vec<String>
         .collect()
 }
 
+/// The notes on what only the `later` version has among its `inputs`, and a process of `entry` finds all the same.
+pub(crate) fn later_inputs(entry: &Entry, later: &Entry) -> Vec<String> {
+    let Some((code, later)) = entry.code.as_ref().zip(later.code.as_ref()) else { return vec![] };
+    let is_new = |input: &&Kept| code.kept().all(|own| !input.path.starts_with(own.path)) && input.path.exists();
+    let note = |input: &Kept| {
+        format!("{} has {} as it is now: it wasn't among its `inputs` then", entry.name, input.path.display())
+    };
+    later.inputs.iter().filter(|_| code.folder == later.folder).filter(is_new).map(note).collect()
+}
+
 fn unkept_binds(revision: &Revision, entry: &Entry, placement: &Placement) -> Vec<(PathBuf, &'static str)> {
     let is_kept = |source: &Path| {
         entry.code.as_ref().is_some_and(|code| code.bound.iter().any(|kept| kept.path == code.in_folder(source)))
@@ -50,12 +61,17 @@ fn unkept_binds(revision: &Revision, entry: &Entry, placement: &Placement) -> Ve
 }
 
 fn left_as_they_are(store: &CodeStore, entry: &Entry, code: &PinnedCode) -> Vec<(PathBuf, &'static str)> {
-    let has_changed = |kept: &Kept| store.scan(&kept.path, None).is_some_and(|scan| scan.id() != kept.id);
+    let has_changed = |kept: &Kept| store.scan(kept, None).is_some_and(|scan| scan.id() != kept.id);
     let systems = code.program.iter().filter(|program| program.is_systems()).map(|program| program.as_kept());
     let mut left = Vec::from_iter(systems.filter(has_changed).map(|kept| (kept.path, "the system has replaced it")));
     let is_rewritten = |kept: &&Kept| entry.may_write(kept) && !store.knows(kept, &place_of(store, code, &kept.path));
     let written = code.writable.iter().filter(|kept| has_changed(kept)).chain(code.bound.iter().filter(is_rewritten));
     left.extend(written.map(|kept| (kept.path.clone(), "it may write to that")));
+    let mounts = entry.service.volumes.iter().filter(|mount| mount.is_writable_bind());
+    let bound = mounts.filter_map(Mount::bound_path).map(|source| code.in_folder(source.as_ref()));
+    let is_left_out =
+        |path: &PathBuf| code.inputs.iter().any(|it| it.except.iter().any(|inside| it.path.join(inside) == *path));
+    left.extend(bound.filter(is_left_out).map(|path| (path, "it is bound writable")));
     for folder in kept(store, entry).into_iter().filter(|kept| kept.is_workplace) {
         let standing = store.compare(&folder, &place_of(store, code, &folder.path)).unwrap_or_default();
         let records = standing.rewritten.iter().map(|inside| folder.path.join(inside));

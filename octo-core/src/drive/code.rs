@@ -39,8 +39,9 @@ pub(super) fn adopt_made(site: &Site, entry: &Entry, since: Timestamp) -> Result
         let path = &pinned.path;
         let known = known.iter().find(|kept| kept.path == *path);
         // A folder that differed before holds another version, as after a rollback.
-        let scan =
-            store.scan(path, None).filter(|scan| known.is_none_or(|it| store.is_changed_only_since(it, scan, since)));
+        let scan = store
+            .scan(&pinned, None)
+            .filter(|scan| known.is_none_or(|it| store.is_changed_only_since(it, scan, since)));
         if let Some(scan) = scan {
             let made = store.keep(path, &scan)?;
             let by = code.makers.as_deref().map(|makers| (makers, &scan));
@@ -49,7 +50,9 @@ pub(super) fn adopt_made(site: &Site, entry: &Entry, since: Timestamp) -> Result
             if !code.bound.contains(&pinned) {
                 store.note_made(&pinned.id, &made, by)?;
             }
-        } else if let Some(inherited) = known.filter(|known| **known != pinned && !noted.contains(known)) {
+        } else if let Some(inherited) =
+            known.filter(|known| known.id != pinned.id && noted.iter().all(|it| it.path != *path))
+        {
             store.note_made(entry.hash(0), inherited, None)?;
         }
     }

@@ -12,7 +12,7 @@ use crate::code::CodeStore;
 use crate::event::{Event, Progress, Reporter};
 use crate::model::{EventKind, Map, Span};
 use crate::operator::target::{Target, anonymous_data, find_target};
-use crate::operator::{Placement, Unit};
+use crate::operator::{Layout, Placement, Unit};
 use crate::plan::snapshot::{Seen, Snapshot};
 use crate::plugin::{self, Plugins, Prompter};
 use crate::revision::Revision;
@@ -72,6 +72,16 @@ impl Site {
     pub fn agent_dir(&self) -> &Path {
         let own = self.targets.get("").filter(|top| top.operator.destination().id == "local");
         own.map_or(&self.dir, |top| &top.state_dir)
+    }
+
+    /// The folders of this host in which the engine keeps state and volumes. One may lie in the stack's.
+    pub fn own_folders(&self) -> impl Iterator<Item = &Path> {
+        let volumes = self.targets.values().filter_map(|target| match &target.placement.layout {
+            Layout::Host { volumes, .. } => Some(volumes.as_path()),
+            Layout::Network { .. } => None,
+        });
+        let state = self.surroundings.state_dir.as_path();
+        volumes.filter(move |volumes| !volumes.starts_with(state)).chain([state])
     }
 
     pub fn code_store(&self) -> CodeStore {

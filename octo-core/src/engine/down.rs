@@ -138,6 +138,8 @@ async fn tear_down(driver: &mut Driver, deletion: Option<&Deletion<'_>>, report:
         state.applied.clear();
         state.scale.retain(|name, _| !deletion.services().contains(name));
         stop::save_if_possible(driver).await?;
+        // They may hold secrets too.
+        site.despite_state(site.code_store().retain(vec![], &BTreeSet::new()))?;
         let secrets = site.open_secrets().await.unwrap_or_else(|_| Secrets::offline(&site.masker));
         let for_notifications = Vec::from_iter(deletion.last().into_iter().flat_map(|last| last.secrets.values()));
         report.deleted_secrets =

@@ -100,6 +100,7 @@ async fn stage(
                 .map_err(|it| it.context(&entry.name))?;
         }
         notes.extend(caveats::of(site, &revision, entry));
+        notes.extend(world.entry(&entry.name).into_iter().flat_map(|later| caveats::later_inputs(entry, later)));
         if world.state.goal.is_stopped(&entry.name) && !world.state.goal.is_removed(&entry.name) {
             notes.push(format!("{0} stays stopped; `octoctl restart {0}` starts this version", entry.name));
         }
@@ -140,7 +141,7 @@ fn refuse_unkept(site: &Site, entry: &Entry, present: Option<&Entry>) -> Result<
     let later = present.and_then(|present| present.code.as_ref()).map_or(&[][..], |code| &code.writable);
     for own in &code.writable {
         // One that has changed again since the last update is being written to.
-        let now = site.code_store().scan(&own.path, None).map(|scan| scan.id());
+        let now = site.code_store().scan(own, None).map(|scan| scan.id());
         if later.iter().any(|it| it.path == own.path && it.id != own.id && Some(&it.id) == now.as_ref()) {
             let message = format!("{} has changed since, and is bound writable, so it has no copy", own.path.display());
             return Err(Error::failed(message).with_hint(

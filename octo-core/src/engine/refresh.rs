@@ -33,7 +33,7 @@ pub(super) async fn with_present_files(
         return Ok(None);
     }
     let secrets = driver.transaction.secrets().await?;
-    let mut scans = Scans::new(site);
+    let mut scans = Scans::new(site, revision.entries.values().map(|entry| &entry.service));
     let mut refreshed = vec![];
     for before in services.iter().filter_map(|name| revision.entries.get(name)) {
         let mut entry = Entry::clone(before);

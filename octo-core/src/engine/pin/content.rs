@@ -9,6 +9,7 @@ use std::sync::Arc;
 
 use sha2::{Digest, Sha256};
 
+use crate::drive::site::Site;
 use crate::model::{Map, Mount, Service};
 use crate::{Error, Result};
 
@@ -32,13 +33,15 @@ pub(in crate::engine) fn read_mounted(path: &Path) -> Result<Vec<u8>> {
 pub(super) fn inputs(
     service: &Service,
     copies: bool,
-    state_dir: &Path,
+    site: &Site,
     may_be_made: impl Fn() -> bool,
 ) -> Result<Map<String>> {
     let bound = service.volumes.iter().filter_map(Mount::bound_path).map(Path::new);
     let bound = bound.filter(|path| copies && path.exists());
     // These change by themselves, and are no edit.
-    let is_incidental = |path: &Path| path.ends_with(".git") || crate::code::is_cache(path) || path == state_dir;
+    let is_incidental = |path: &Path| {
+        path.ends_with(".git") || crate::code::is_cache(path) || site.own_folders().any(|own| own == path)
+    };
     let inputs = service.octocompose.inputs.iter().filter(|path| path.exists() || !may_be_made());
     inputs.map(|path| hash(path, &is_incidental)).chain(bound.map(|path| hash(path, &|_| false))).collect()
 }

@@ -118,9 +118,8 @@ impl Pinning<'_> {
         };
         entry.joined.retain(|_, steps| !steps.is_empty());
         if self.depth != Depth::Offline {
-            let state_dir = &self.project.deployment.site().surroundings.state_dir;
             let may_be_made = || !target.placement.capabilities.images && programs::may_be_made(self, &entry.name);
-            let inputs = content::inputs(service, target.has_workloads(), state_dir, may_be_made);
+            let inputs = content::inputs(service, target.has_workloads(), self.project.deployment.site(), may_be_made);
             entry.inputs = inputs.map_err(|error| error.at(place("octocompose")))?;
         }
         Ok(entry)

@@ -181,6 +181,37 @@ fn an_edit_leaves_the_folders_real_and_the_state_folder_is_no_input() {
 }
 
 #[test]
+fn a_volume_among_the_inputs_is_no_part_of_them() {
+    let stack = Processes::builtin();
+    stack.write(
+        "octo.yaml",
+        "
+        octoctl: {volume_path: volumes}
+        volumes: {orders: }
+        services:
+          app:
+            command: [sh, main.sh, '{{.service.volumes.orders}}/all.xml', bound/all.xml]
+            volumes: ['orders:/orders', './bound:@DIR@/bound']
+            restart: always
+            octocompose: {inputs: [.]}
+        ",
+    );
+    stack.write("bound/all.xml", "");
+    let main = r#"echo x | tee -a $1 >>$2; echo CODE $(cat $1 $2) >"$HOME/ran"; exec sleep 300"#;
+    for version in ["v1", "v2"] {
+        stack.write("main.sh", &main.replace("CODE", version));
+        stack.run("start").ok();
+        stack.ran();
+    }
+    stack.crash("app");
+    assert_eq!(stack.ran(), format!("v2{}", " x".repeat(6)));
+    stack.run("rollback").ok().says("bound as it is now");
+    assert_eq!(stack.ran(), format!("v1{}", " x".repeat(8)));
+    stack.run("down --volumes").ok();
+    run(stack.program("grep").args(["-r", "tee -a"]).arg(stack.state_dir())).exits(1);
+}
+
+#[test]
 fn debian_python_goes_back_with_its_packages_and_its_virtual_environment() {
     let stack = Processes::builtin();
     stack.stack(

@@ -1,0 +1,84 @@
+//! Programs and inputs that a job or step makes. They are pinned before that has run.
+
+use std::collections::BTreeSet;
+
+use super::Reader;
+use crate::code::{Kept, Scan};
+use crate::drive::code;
+use crate::model::Map;
+use crate::revision::code::PinnedCode;
+use crate::revision::entry::Entry;
+use crate::revision::hash::digest;
+use crate::revision::order;
+
+impl Reader<'_> {
+    /// Pins by their makers those of its program and inputs that hold the output of some earlier run, or nothing yet.
+    pub(super) fn pin_made(&mut self, entry: &Entry, entries: &[Entry], code: &mut PinnedCode) {
+        let program = code.program.as_ref().filter(|program| !program.is_systems()).map(|program| program.file.clone());
+        let paths = BTreeSet::from_iter(program.into_iter().chain(code.inputs.iter().map(|kept| kept.path.clone())));
+        if !entry.has_predecessors() || paths.is_empty() {
+            return;
+        }
+        let makers = self.makers_of(entry, entries);
+        let store = self.scans.store.clone();
+        let before = self.pinning.before(&entry.name);
+        let before = before
+            .and_then(|it| Some((it, it.code.as_ref()?)))
+            .filter(|(_, code)| code.makers.as_ref() == Some(&makers));
+        for path in paths {
+            let scan = self.scans.get(&path, None);
+            let made_by = scan.and_then(|scan| store.makers_of(&path, scan));
+            if made_by.is_none() && path.exists() {
+                continue;
+            }
+            let same = before
+                .and_then(|(before, earlier)| Some((before, earlier, earlier.kept().find(|it| it.path == path)?)));
+            let Some((before, earlier, pinned)) = same else {
+                code.replace(&Kept { id: digest(&(&path, &makers)), path: path.clone(), ..Kept::default() });
+                code.made.insert(path);
+                continue;
+            };
+            // If the same jobs have made it, and it isn't what runs, something else in it is new.
+            let is_running = || {
+                code::kept(&store, before)
+                    .iter()
+                    .any(|it| it.path == path && Some(&it.id) == scan.map(Scan::id).as_ref())
+            };
+            if made_by.as_ref() != Some(&makers) || is_running() {
+                code.replace(&pinned);
+                code.made.extend(earlier.made.get(&path).cloned());
+            }
+        }
+        code.makers = Some(makers);
+    }
+
+    /// Gives the inputs that aren't pinned by their present content a hash to match.
+    pub(super) fn rehash_made(&mut self, entry: &mut Entry) {
+        let Some(code) = entry.code.as_ref().filter(|code| code.makers.is_some()) else { return };
+        for named in &entry.service.octocompose.inputs {
+            let Some(kept) = code.inputs.iter().find(|kept| kept.path == code.in_folder(named)) else { continue };
+            let key = named.display().to_string();
+            if code.made.contains(&kept.path) {
+                entry.inputs.insert(key, kept.id.clone());
+            } else if self.scans.get(&kept.path, None).is_none_or(|scan| scan.id() != kept.id) {
+                let earlier = self.pinning.before(&entry.name).and_then(|before| before.inputs.get(&key));
+                entry.inputs.extend(earlier.map(|hash| (key, hash.clone())));
+            }
+        }
+    }
+
+    /// A hash of the jobs that run before `entry`.
+    fn makers_of(&self, entry: &Entry, entries: &[Entry]) -> String {
+        let services = &self.pinning.stack.services;
+        let earlier = order::with_dependencies(services, std::slice::from_ref(&entry.name));
+        let jobs = earlier.iter().filter(|name| **name != entry.name && services[*name].octocompose.job.is_some());
+        let jobs = jobs.filter_map(|name| entries.iter().find(|it| it.name == *name).or(self.pinning.before(name)));
+        let describe = |job: &Entry| {
+            let inputs = Vec::from_iter(job.inputs.values());
+            let program = job.code.as_ref().and_then(PinnedCode::own_program).filter(|_| !entry.is_job());
+            let program = program.map(|program| &program.version);
+            (job.name.clone(), digest(&(job.service.argv(), &job.service.environment, inputs, program)))
+        };
+        digest(&Map::from_iter(jobs.map(describe)))
+    }
+}

@@ -1,0 +1,96 @@
+//! Reads the files that services have, and keeps the copies that going back needs.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::path::{Path, PathBuf};
+
+use crate::code::{Bounds, CodeStore, Kept, Scan};
+use crate::drive::site::Site;
+use crate::model::{Mount, Service};
+use crate::revision::code::PinnedCode;
+use crate::revision::entry::Entry;
+use crate::{Result, files};
+
+/// A bound file or folder that is larger is data.
+pub(in crate::engine) const BOUND: Bounds = Bounds { entries: 20_000, bytes: 256 << 20 };
+
+/// Reads each path once, however many services have it.
+pub(in crate::engine) struct Scans {
+    pub(super) store: CodeStore,
+    /// The folders that hold data, wherever they lie.
+    data: BTreeSet<PathBuf>,
+    by_path: BTreeMap<(PathBuf, Option<Bounds>), Option<Scan>>,
+}
+
+impl Scans {
+    pub fn new<'a>(site: &Site, services: impl Iterator<Item = &'a Service>) -> Self {
+        let mounts = services.flat_map(|service| &service.volumes).filter(|mount| mount.is_writable_bind());
+        let bound = mounts.filter_map(Mount::bound_path).map(Path::new).filter(|source| source.is_dir());
+        let data = site.own_folders().chain(bound).map(files::real_path).collect();
+        Self { store: site.code_store(), data, by_path: BTreeMap::new() }
+    }
+
+    /// `path` with no content yet.
+    fn blank(&self, path: &Path) -> Kept {
+        let real = if path.is_dir() { files::real_path(path) } else { path.to_owned() };
+        let inside = self.data.iter().filter(|data| **data != real).filter_map(|data| data.strip_prefix(&real).ok());
+        Kept { path: path.to_owned(), except: inside.map(Path::to_owned).collect(), ..Kept::default() }
+    }
+
+    pub fn get(&mut self, path: &Path, bounds: Option<Bounds>) -> Option<&Scan> {
+        let key = (path.to_owned(), bounds);
+        if !self.by_path.contains_key(&key) {
+            self.by_path.insert(key.clone(), self.store.scan(&self.blank(path), bounds));
+        }
+        self.by_path[&key].as_ref()
+    }
+
+    pub(super) fn kept(&mut self, path: &Path, bounds: Option<Bounds>) -> Option<Kept> {
+        Some(Kept { id: self.get(path, bounds)?.id(), ..self.blank(path) })
+    }
+
+    /// Copies what `entries` have of these scans. First it makes room, so the store holds the history and one more.
+    pub async fn keep(&self, site: &Site, entries: &mut [Entry]) -> Result<()> {
+        let wanted: BTreeMap<PathBuf, Kept> = entries
+            .iter()
+            .flat_map(|entry| &entry.code)
+            .flat_map(PinnedCode::kept)
+            .map(|it| (it.path.clone(), it))
+            .collect();
+        let scans = || self.by_path.iter().filter_map(|((path, _), scan)| Some((path, scan.as_ref()?)));
+        let is_lacking = |(path, scan): &(&PathBuf, &Scan)| {
+            wanted.get(*path).is_some_and(|it| it.id == scan.id() && !self.store.has(it))
+        };
+        let lacking = Vec::from_iter(scans().filter(is_lacking));
+        if !lacking.is_empty() {
+            drop_unneeded(site, entries).await?;
+        }
+        for (path, scan) in lacking {
+            let kept = self.store.keep(path, scan)?;
+            for code in entries.iter_mut().filter_map(|entry| entry.code.as_mut()) {
+                code.replace(&kept);
+            }
+        }
+        scans().for_each(|(path, scan)| self.store.index(path, scan));
+        Ok(())
+    }
+}
+
+/// Removes the copies that neither a revision of the history nor `entries` need.
+async fn drop_unneeded(site: &Site, entries: &[Entry]) -> Result<()> {
+    let state = site.repository.state().await?;
+    let history = site.repository.kept_revisions(&state).await;
+    // A revision that can't be read now may yet be restored.
+    if history.len() < state.revisions.len() {
+        return Ok(());
+    }
+    let all = history.iter().flat_map(|revision| revision.entries.values().map(AsRef::as_ref)).chain(entries);
+    let mut needed = vec![];
+    let mut keys = BTreeSet::new();
+    for (entry, code) in all.filter_map(|entry| Some((entry, entry.code.as_ref()?))) {
+        needed.extend(code.kept());
+        keys.insert(entry.hash(0));
+        keys.extend(code.own_program().map(|program| program.version.as_str()));
+        keys.extend(code.inputs.iter().map(|kept| kept.id.as_str()));
+    }
+    site.code_store().retain(needed, &keys)
+}
