@@ -83,7 +83,7 @@ impl Executor {
             wanted: wanted_version(transaction, world, service).await,
             owner,
             kill: world.orders.kill,
-            making_since: self.making_since(world),
+            making_since: self.making_since(world, service),
         };
         self.tasks.spawn(async move {
             let result = steps::perform(&context, &step).await;
@@ -91,10 +91,17 @@ impl Executor {
         });
     }
 
-    fn making_since(&self, world: &World) -> Option<Timestamp> {
+    fn making_since(&self, world: &World, service: &str) -> Option<Timestamp> {
         let change = world.change()?;
         let has_job = || change.services.iter().any(|name| world.entry(name).is_some_and(|entry| entry.is_job()));
         if !(change.kind == ChangeKind::Update || (change.kind == ChangeKind::Restart && has_job())) {
+            return None;
+        }
+        // The first replica of a new version settles its code for the others.
+        let new = world.entry(service).filter(|entry| !world.is_version_proven(entry));
+        if new.is_some_and(|entry| {
+            world.snapshot.members(service).any(|seen| seen.is_of(entry) && !seen.unit.has_ended())
+        }) {
             return None;
         }
         // An earlier command may have run the jobs. A control loop that goes on with that is itself far older.

@@ -85,9 +85,16 @@ pub(super) async fn restart(deployment: &Deployment, driver: &mut Driver, option
     let world = &mut driver.world;
     change::give_orders(world, &ApplyOptions::default());
     world.orders.kill = options.force;
+    let is_refreshed = refreshed.is_some();
     edit::restart(world, &named, services, refreshed, now)?;
     site.announce("Restarting");
-    change::carry_out(deployment, driver, None).await
+    let mut applied = change::carry_out(deployment, driver, None).await?;
+    let note = format!(
+        "secret, config or bound files had changed, and revision {} has them as they are now",
+        applied.revision
+    );
+    applied.notes.extend(is_refreshed.then_some(note));
+    Ok(applied)
 }
 
 pub(super) async fn restore(deployment: &Deployment, driver: &mut Driver) -> Result<Applied> {

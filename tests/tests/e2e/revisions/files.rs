@@ -29,7 +29,7 @@ fn a_restart_gives_the_present_content_as_a_new_revision(backend: Backend) {
     sandbox.run("start").ok();
     write("new");
     sandbox.edit("octo.yaml", "V: one", "V: two");
-    sandbox.run("restart proxy").ok();
+    sandbox.run("restart proxy").ok().says("revision 2 has them");
     assert_eq!([seen("proxy"), seen("other")], ["new-cert.pem new-site.conf one", "old-cert.pem old-site.conf one"]);
     assert_eq!(sandbox.status().revision, Some(2));
     sandbox.run("rollback").ok();

@@ -1,6 +1,6 @@
 //! The program and PATH are part of a service.
 
-use octo_tests::{eventually_eq, free_port, http, run};
+use octo_tests::{eventually, eventually_eq, free_port, http, run};
 
 use super::Processes;
 
@@ -191,6 +191,26 @@ fn an_input_that_a_job_makes_follows_the_jobs_sources() {
     stack.release("dist/app", "by hand");
     stack.run("start").ok();
     assert_eq!(stack.ran(), "by hand");
+}
+
+#[test]
+fn an_edit_during_a_migration_does_not_pass_for_what_was_there() {
+    let stack = Processes::builtin();
+    let wait = "touch migrating; until test -e go; do sleep 0.05; done";
+    stack.stack(&format!(
+        "services: {{api: {{command: [./app], octocompose: {{init: [{{tool: run, args: [sh, -c, '{wait}']}}]}}}}}}"
+    ));
+    stack.release("app", "meant");
+    let start = stack.spawn("start");
+    eventually("it migrates", || stack.path("migrating").exists());
+    stack.release("app", "other branch");
+    stack.write("go", "");
+    start.wait().ok();
+    stack.ran();
+    stack.release("app", "meant");
+    stack.run("start").ok();
+    assert_eq!(stack.ran(), "meant");
+    stack.run("start").ok().says("up to date at revision 2");
 }
 
 #[test]

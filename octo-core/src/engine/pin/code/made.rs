@@ -27,27 +27,30 @@ impl Reader<'_> {
             .filter(|(_, code)| code.makers.as_ref() == Some(&makers));
         for path in paths {
             let scan = self.scans.get(&path, None);
+            let present = scan.map(Scan::id);
             let made_by = scan.and_then(|scan| store.makers_of(&path, scan));
-            if made_by.is_none() && path.exists() {
-                continue;
-            }
+            let is_users = made_by.is_none() && path.exists();
             let same = before
                 .and_then(|(before, earlier)| Some((before, earlier, earlier.kept().find(|it| it.path == path)?)));
-            let Some((before, earlier, pinned)) = same else {
-                code.replace(&Kept { id: digest(&(&path, &makers)), path: path.clone(), ..Kept::default() });
-                code.made.insert(path);
-                continue;
+            let runs_it =
+                |entry| code::kept(&store, entry).iter().any(|it| it.path == path && Some(&it.id) == present.as_ref());
+            // What other sources have made tells nothing of these.
+            let is_beside_the_point = !is_users && made_by.as_ref() != Some(&makers);
+            // Something has been written over this very content before, so its hash stands for that.
+            let is_taken =
+                || present.as_ref().is_some_and(|id| store.made(id).iter().any(|it| it.path == path && it.id != *id));
+            let id = match same {
+                Some((before, earlier, pinned)) if is_beside_the_point || runs_it(before) => {
+                    code.replace(&pinned);
+                    code.made.extend(earlier.made.get(&path).cloned());
+                    continue;
+                }
+                None if !is_users => digest(&(&path, &makers)),
+                _ if is_taken() => digest(&(&present, scan.map(|scan| scan.changed))),
+                _ => continue,
             };
-            // If the same jobs have made it, and it isn't what runs, something else in it is new.
-            let is_running = || {
-                code::kept(&store, before)
-                    .iter()
-                    .any(|it| it.path == path && Some(&it.id) == scan.map(Scan::id).as_ref())
-            };
-            if made_by.as_ref() != Some(&makers) || is_running() {
-                code.replace(&pinned);
-                code.made.extend(earlier.made.get(&path).cloned());
-            }
+            code.replace(&Kept { id, path: path.clone(), ..Kept::default() });
+            code.made.insert(path);
         }
         code.makers = Some(makers);
     }
