@@ -103,8 +103,8 @@ impl Host {
     pub fn tell_of_mirror(&self, unit: &Identity) {
         if self.view(&unit.name, Code::default()).is_mirror() {
             let message =
-                format!("{} works in a mirror of its folder, as its earlier files can't be mounted", unit.service);
-            let hint = "code that it reaches by an absolute path is as it is now, and others see its new files only once it ends";
+                format!("{} works in a mirror of its folder, which has the files of its revision", unit.service);
+            let hint = "others, its replicas too, see the files and sockets that it creates there only once it ends; deploy to end this";
             self.reporter.warn(Error::failed(message).with_hint(hint));
         }
     }

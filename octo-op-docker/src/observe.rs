@@ -46,7 +46,10 @@ impl Project {
             },
         };
         unit.instances.push(self.instance(container, seen));
-        unit.drift = drift(container, seen, all);
+        // The engine carries on with a stop whose caller has gone, and doesn't show that.
+        let is_stopping =
+            status(seen) == Status::RUNNING && self.notes.get(Topic::Stopped, &container.id).as_deref() == Some("");
+        unit.drift = is_stopping.then(|| "it was told to stop".to_owned()).or_else(|| drift(container, seen, all));
         let anonymous = anonymous::of(container, seen);
         for mount in seen.mounts.iter().flatten().filter(|mount| mount.rw != Some(false)) {
             unit.volumes.extend(mount.name.clone());

@@ -18,8 +18,8 @@ pub struct Standing {
     pub rewritten: Vec<PathBuf>,
     /// What a folder holds that came with another revision.
     pub hidden: Vec<PathBuf>,
-    /// If nothing but the content of files has changed: those files.
-    pub edited: Option<Vec<PathBuf>>,
+    /// The files whose content differs, and the folders in which something was added or removed.
+    pub differing: Vec<PathBuf>,
 }
 
 impl Standing {
@@ -28,7 +28,7 @@ impl Standing {
         let is_record = |path: &Path, node: &Node| {
             is_workplace && matches!(node.kind, Kind::File(_)) && data::may_be_data(path, node.mode)
         };
-        let mut standing = Self { edited: Some(vec![]), ..Self::default() };
+        let mut standing = Self::default();
         for (path, node) in wanted.iter() {
             let found = present.tree.get(path);
             let is_same = found.is_some_and(|found| found.serves_as(node));
@@ -37,9 +37,8 @@ impl Standing {
                 standing.rewritten.extend((!is_same).then(|| path.to_owned()));
             } else if !is_same {
                 let is_file = |node: &Node| matches!(node.kind, Kind::File(_));
-                standing.is_changed = true;
-                standing.edited.take_if(|_| !(is_file(node) && found.is_some_and(is_file)));
-                standing.edited.iter_mut().for_each(|edited| edited.push(path.to_owned()));
+                let is_edit = is_file(node) && found.is_some_and(is_file);
+                standing.differing.push(if is_edit { path } else { path.parent().unwrap_or(path) }.to_owned());
             }
         }
 
@@ -67,10 +66,8 @@ impl Standing {
         let hidden =
             added.iter().map(|(path, _)| *path).filter(|path| !path.ancestors().any(|step| shown.contains(step)));
         standing.hidden = hidden.map(Path::to_owned).collect();
-        if !standing.hidden.is_empty() {
-            standing.is_changed = true;
-            standing.edited = None;
-        }
+        standing.differing.extend(standing.hidden.iter().filter_map(|path| path.parent()).map(Path::to_owned));
+        standing.is_changed = !standing.differing.is_empty();
         standing.extras.extend(shown);
         standing
     }

@@ -16,6 +16,7 @@ use std::io;
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt, PermissionsExt, lchown, symlink};
 use std::path::{Path, PathBuf};
 
+use nix::sys::statvfs::{FsFlags, statvfs};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
@@ -101,6 +102,19 @@ impl CodeStore {
     pub(crate) fn verify(&self, kept: &Kept) -> Result<()> {
         let is_sound = |hash: &String| hash_file(&self.file(hash)).is_ok_and(|found| found == *hash);
         self.tree(kept).filter(|tree| tree.hashes().all(is_sound)).map(drop).ok_or_else(|| no_copy(kept))
+    }
+
+    /// Fails if no program runs from the store's file system.
+    pub(crate) fn check_executable(&self, program: &Kept) -> Result<()> {
+        if !statvfs(&self.dir).is_ok_and(|disk| disk.flags().contains(FsFlags::ST_NOEXEC)) {
+            return Ok(());
+        }
+        let message = format!(
+            "{} has changed, and its copy can't run from {}, which is mounted `noexec`",
+            program.path.display(),
+            self.dir.display()
+        );
+        Err(Error::failed(message).with_hint("put the program back, or keep OCTO_STATE_DIR on another file system"))
     }
 
     /// What the path of `kept` holds now. It writes nothing.

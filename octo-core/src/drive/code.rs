@@ -159,6 +159,9 @@ pub(super) fn check(site: &Site, entry: &Entry, passed: &mut BTreeSet<(String, P
             return Err(Error::failed(message).with_hint("put back what it held, or run `octoctl start` to deploy it"));
         }
         store.verify(&kept)?;
+        if code.own_program().is_some_and(|program| program.file == kept.path) {
+            store.check_executable(&kept)?;
+        }
     }
     Ok(())
 }

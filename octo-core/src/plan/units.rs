@@ -209,6 +209,10 @@ fn need(planner: &mut Planner<'_>, entry: &Entry, target: &Target, slot: &Slot<'
     if !planner.progress.is_live(seen) {
         return if trial.is_some() { None } else { why_started_again(planner, entry, target, seen) };
     }
+    // The command that told it to stop was cut short, and its backend carries on with that.
+    if planner.is_changing && trial.is_none() && !target.has_workloads() && seen.has_instance(State::Stopping) {
+        return Some(Reason::Stopped);
+    }
     if planner.progress.repairs.policy.get(&name) == Some(&PolicyRestarts::GivenUp) {
         planner.progress.repairs.policy.remove(&name);
     }

@@ -77,14 +77,19 @@ impl View {
         if let Some(script) = script.filter(|script| way != Way::Mounted && links.remove(script).is_some()) {
             fs::copy(&script, self.copy_of(&script)).map_err(failed)?;
         }
-        let mounts = copied.iter().flat_map(|top| to_cover(top, &roots)).collect();
+        let mounts = Vec::from_iter(copied.iter().flat_map(|top| to_cover(top, &roots)));
+        let is_workplace_copied = match way {
+            Way::Mounted => mounts.iter().any(|covered| program.dir.starts_with(covered)),
+            Way::Linked { moves_in } => moves_in,
+        };
         let mut entries = BTreeMap::new();
         self.list("/".as_ref(), &mut entries).map_err(failed)?;
         for (path, target) in links {
             symlink(target, self.copy_of(&path)).map_err(failed)?;
             entries.insert(key_of(&path), Entry::Link);
         }
-        let ledger = Ledger { way, copied, mounts, changed, account: program.account.clone(), entries };
+        let ledger =
+            Ledger { way, copied, mounts, is_workplace_copied, changed, account: program.account.clone(), entries };
         files::replace(&self.ledger_file(), &serde_json::to_vec(&ledger).map_err(Error::state)?, true)?;
         // Last, so that the unit's user can't redirect a write. From here down the real folders' modes apply.
         fs::set_permissions(&self.dir, Permissions::from_mode(0o711)).map_err(failed)
@@ -130,17 +135,17 @@ impl View {
     }
 }
 
-/// What must be covered to show the copy of `top`. Single files leave its folders real, so that what the service
-/// creates there is at once where others find it.
-fn to_cover(top: &Path, roots: &[Root]) -> BTreeSet<PathBuf> {
+/// What must be covered to show the copy of `top`. In the folders that stay real, what the service creates is at once
+/// where others find it.
+fn to_cover(top: &Path, roots: &[Root]) -> Vec<PathBuf> {
     const MOST_MOUNTS: usize = 1000;
 
-    let edited = |root: &Root| {
-        Some(Vec::from_iter(root.standing.edited.as_ref()?.iter().map(|it| files::join(&root.place, it))))
-    };
-    let files: Option<Vec<_>> = roots.iter().filter(|root| root.place.starts_with(top)).map(edited).collect();
-    let files = files.map(|files| BTreeSet::from_iter(files.concat())).filter(|files| files.len() <= MOST_MOUNTS);
-    files.unwrap_or_else(|| [top.to_owned()].into())
+    let within = roots.iter().filter(|root| root.place.starts_with(top));
+    let mut paths =
+        Vec::from_iter(within.flat_map(|root| root.standing.differing.iter().map(|it| files::join(&root.place, it))));
+    paths.sort();
+    paths.dedup_by(|inner, outer| inner.starts_with(outer));
+    if paths.len() <= MOST_MOUNTS { paths } else { vec![top.to_owned()] }
 }
 
 fn is_script(path: &Path) -> bool {

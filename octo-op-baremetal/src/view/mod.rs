@@ -37,6 +37,7 @@ struct Ledger {
     copied: Vec<PathBuf>,
     /// What is covered, if the copies are mounted.
     mounts: Vec<PathBuf>,
+    is_workplace_copied: bool,
     /// The kept paths that differ from their copies.
     changed: Vec<PathBuf>,
     /// Whom the unit runs as.
@@ -162,18 +163,16 @@ impl View {
 
     fn mount(&self, ledger: &Ledger) -> std::io::Result<()> {
         mount::isolate()?;
-        for (index, folder) in
-            ledger.copied.iter().enumerate().filter(|(_, it)| it.is_dir() && ledger.mounts.contains(it))
-        {
+        for (index, folder) in ledger.copied.iter().enumerate().filter(|(_, it)| it.is_dir()) {
             mount::bind(folder, &self.uncovered(index))?;
         }
         // A command that comes later may find one of them deleted.
         ledger.mounts.iter().filter(|path| path.exists()).try_for_each(|path| mount::bind(&self.copy_of(path), path))
     }
 
-    /// Whether the unit's processes work in a mirror of their folder.
+    /// Whether the unit's processes work in a mirror of their folder, whether or not that is mounted.
     pub fn is_mirror(&self) -> bool {
-        self.ledger().ok().flatten().is_some_and(|ledger| ledger.way == Way::Linked { moves_in: true })
+        self.ledger().ok().flatten().is_some_and(|ledger| ledger.is_workplace_copied)
     }
 
     fn root(&self) -> PathBuf {

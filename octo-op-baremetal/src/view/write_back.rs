@@ -44,10 +44,24 @@ impl View {
     fn write_back(&self, ledger: &Ledger) -> io::Result<()> {
         let mut writes = Writes::default();
         self.survey(ledger, "/".as_ref(), &mut writes)?;
+        // Another replica may have replaced the same file meanwhile. The later write wins, and neither is lost.
+        let built = self.ledger_file().metadata()?.modified()?;
+        for (path, own) in
+            writes.files.iter().filter(|(path, _)| ledger.entries.get(&key_of(path)) == Some(&Entry::Link))
+        {
+            let was_replaced = |real: Metadata| {
+                real.is_file()
+                    && real.created().is_ok_and(|it| it > built)
+                    && real.modified().ok() <= own.modified().ok()
+            };
+            if path.symlink_metadata().is_ok_and(was_replaced) {
+                fs::copy(path, self.place_aside(path)?)?;
+            }
+        }
         // As its user, so that no link of that user's leads a write to where only root may go.
         act_as(ledger.account.as_ref(), || self.replay(ledger, &mut writes))?;
         fs::set_permissions(&self.dir, Permissions::from_mode(0o700))?;
-        writes.files.iter().try_for_each(|(path, found)| self.set_aside(path, found))
+        writes.files.iter().try_for_each(|(path, found)| transfer(&self.copy_of(path), found, &self.place_aside(path)?))
     }
 
     fn survey(&self, ledger: &Ledger, path: &Path, writes: &mut Writes) -> io::Result<()> {
@@ -118,11 +132,12 @@ impl View {
         });
     }
 
-    fn set_aside(&self, path: &Path, found: &Metadata) -> io::Result<()> {
+    /// A new name in `written` for a version of `path`.
+    fn place_aside(&self, path: &Path) -> io::Result<PathBuf> {
         let aside = self.written.join(path.strip_prefix("/").unwrap_or(path));
         files::create_private_dir(aside.parent().unwrap_or(&self.written)).map_err(io::Error::other)?;
         let mut names = (0..).map(|n| if n == 0 { aside.clone() } else { aside.with_added_extension(n.to_string()) });
-        transfer(&self.copy_of(path), found, &names.find(|name| name.symlink_metadata().is_err()).unwrap_or_default())
+        Ok(names.find(|name| name.symlink_metadata().is_err()).unwrap_or_default())
     }
 }
 

@@ -1,7 +1,7 @@
 //! How a process is stopped, and what it may use.
 
 use nix::unistd::geteuid;
-use octo_tests::{eventually, eventually_eq, is_alive};
+use octo_tests::{Backend, Sandbox, eventually, eventually_eq, is_alive};
 
 use super::Processes;
 
@@ -68,4 +68,36 @@ fn limits_hold_where_a_cgroup_can_be_had_and_are_a_warning_elsewhere() {
     }
     stack.run("down").ok();
     eventually_eq("its groups are gone", 0, || groups.iter().filter(|it| std::fs::exists(it).unwrap()).count());
+}
+
+on_both_supervisors!(a_start_finishes_a_stop_that_was_cut_short);
+
+fn a_start_finishes_a_stop_that_was_cut_short(stack: Processes) {
+    stack.stack(&slow_to_stop());
+    start_during_a_stop(&stack);
+}
+
+#[test]
+fn docker_finishes_a_stop_that_was_cut_short_too() {
+    let sandbox = Sandbox::new(Backend::Docker);
+    sandbox.stack(&slow_to_stop());
+    start_during_a_stop(&sandbox);
+}
+
+fn slow_to_stop() -> String {
+    let script = "trap 'echo told; sleep 3; exit' TERM; echo up; while :; do sleep 0.1; done";
+    format!("services: {{web: {{image: '@BUSYBOX@', command: {}, restart: always}}}}", crate::everywhere::sh(script))
+}
+
+fn start_during_a_stop(sandbox: &Sandbox) {
+    let started = || sandbox.status().json["services"][0]["instances"][0]["started"].clone();
+    sandbox.run("start").ok();
+    sandbox.await_log("web", "up");
+    let before = started();
+    let stop = sandbox.spawn("stop");
+    sandbox.await_log("web", "told");
+    stop.kill();
+    sandbox.run("start").ok().lacks("up to date");
+    assert_ne!(started(), before);
+    assert_eq!(sandbox.status().service("web").state, "running");
 }
