@@ -10,8 +10,6 @@ use super::tree::{Kind, Node, Scan, Tree};
 #[derive(Debug, Default)]
 #[non_exhaustive]
 pub struct Standing {
-    /// It can't stand for that content.
-    pub is_changed: bool,
     /// What a folder holds that may be the service's own, and so stays in sight as it is. By the path in there.
     pub extras: Vec<PathBuf>,
     /// The records of the kept content that have since been changed or removed, and stay so.
@@ -23,6 +21,11 @@ pub struct Standing {
 }
 
 impl Standing {
+    /// It can't stand for that content.
+    pub fn is_changed(&self) -> bool {
+        !self.differing.is_empty()
+    }
+
     /// `others` gives the listings that the path has in any revision.
     pub(super) fn of(present: &Scan, wanted: &Tree, is_workplace: bool, others: impl FnOnce() -> Vec<Tree>) -> Self {
         let is_record = |path: &Path, node: &Node| {
@@ -67,7 +70,6 @@ impl Standing {
             added.iter().map(|(path, _)| *path).filter(|path| !path.ancestors().any(|step| shown.contains(step)));
         standing.hidden = hidden.map(Path::to_owned).collect();
         standing.differing.extend(standing.hidden.iter().filter_map(|path| path.parent()).map(Path::to_owned));
-        standing.is_changed = !standing.differing.is_empty();
         standing.extras.extend(shown);
         standing
     }

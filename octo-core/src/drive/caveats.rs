@@ -5,7 +5,6 @@ use std::path::{Path, PathBuf};
 use super::code::{kept, needs_copy, place_of};
 use super::site::Site;
 use crate::code::{CodeStore, Kept};
-use crate::model::Mount;
 use crate::operator::Placement;
 use crate::revision::Revision;
 use crate::revision::binds::{self, Usage};
@@ -67,8 +66,7 @@ fn left_as_they_are(store: &CodeStore, entry: &Entry, code: &PinnedCode) -> Vec<
     let is_rewritten = |kept: &&Kept| entry.may_write(kept) && !store.knows(kept, &place_of(store, code, &kept.path));
     let written = code.writable.iter().filter(|kept| has_changed(kept)).chain(code.bound.iter().filter(is_rewritten));
     left.extend(written.map(|kept| (kept.path.clone(), "it may write to that")));
-    let mounts = entry.service.volumes.iter().filter(|mount| mount.is_writable_bind());
-    let bound = mounts.filter_map(Mount::bound_path).map(|source| code.in_folder(source.as_ref()));
+    let bound = entry.service.writable_binds().map(|source| code.in_folder(source));
     let is_left_out =
         |path: &PathBuf| code.inputs.iter().any(|it| it.except.iter().any(|inside| it.path.join(inside) == *path));
     left.extend(bound.filter(is_left_out).map(|path| (path, "it is bound writable")));

@@ -72,7 +72,7 @@ pub(crate) fn inherit_made(site: &Site, before: &Entry, entry: &Entry) -> Result
 /// undo what another revision has, since anything else may be the service's own doing.
 pub(super) fn needs_copy(store: &CodeStore, entry: &Entry, kept: &Kept) -> Result<bool> {
     let place = entry.code.as_ref().map_or_else(|| kept.path.clone(), |code| place_of(store, code, &kept.path));
-    Ok(store.compare(kept, &place)?.is_changed && (!entry.may_write(kept) || store.knows(kept, &place)))
+    Ok(store.compare(kept, &place)?.is_changed() && (!entry.may_write(kept) || store.knows(kept, &place)))
 }
 
 /// Where `path`, as it was pinned, is now.
@@ -150,7 +150,7 @@ pub(super) fn check(site: &Site, entry: &Entry, passed: &mut BTreeSet<(String, P
     let placement = &site.target(entry.target())?.placement;
     for kept in kept(&store, entry) {
         let is_new = passed.insert((entry.target().to_owned(), kept.path.clone(), kept.id.clone()));
-        if !is_new || !store.compare(&kept, &place_of(&store, code, &kept.path))?.is_changed {
+        if !is_new || !store.compare(&kept, &place_of(&store, code, &kept.path))?.is_changed() {
             continue;
         }
         if !placement.capabilities.images && !placement.capabilities.code {

@@ -21,6 +21,12 @@ const PATIENCE: Duration = Duration::from_secs(10);
 #[derive(Default)]
 pub(crate) struct Sockets(OnceCell<Vec<Listener>>);
 
+impl Sockets {
+    fn all(&self) -> &[Listener] {
+        self.0.get_or_init(sockets::listeners)
+    }
+}
+
 /// One running process of a service.
 pub(crate) struct Process<'a> {
     target: &'a Target,
@@ -44,7 +50,7 @@ impl<'a> Process<'a> {
     }
 
     fn find<'s>(&self, sockets: &'s Sockets, is_meant: impl Fn(&Listener) -> bool) -> Option<&'s Listener> {
-        let mut meant = sockets.0.get_or_init(sockets::listeners).iter().filter(|listener| is_meant(listener));
+        let mut meant = sockets.all().iter().filter(|listener| is_meant(listener));
         meant.find(|listener| listener.is_held_by(self.pid, || self.target.operator.processes(self.pid)))
     }
 
@@ -120,7 +126,7 @@ pub(super) async fn await_port(runner: &Runner, process: &Process<'_>, tell: &(d
 /// Fails if its port is a stranger's, or it has opened another instead. Tells whether it is a server that is still on
 /// its way.
 fn judge_silence(runner: &Runner, process: &Process<'_>, sockets: &Sockets, is_expected: bool) -> Result<bool> {
-    let all = sockets.0.get_or_init(sockets::listeners);
+    let all = sockets.all();
     for (target, port) in process.ports() {
         let host = process.target.placement.replica_host(&process.entry.service, Some(target));
         let is_in_its_place = |it: &&Listener| it.address.ip().is_unspecified() || it.address.ip() == host;

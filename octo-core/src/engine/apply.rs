@@ -85,9 +85,7 @@ async fn without_lost_targets(
     }
     driver.observe().await?;
     let services = &project.stack().services;
-    let lost_target = |name: &String| {
-        driver.world.snapshot.lost.get(services.get(name)?.octocompose.target.as_deref().unwrap_or_default())
-    };
+    let lost_target = |name: &String| driver.world.snapshot.lost.get(services.get(name)?.target_name());
     let mut covered = project.covered_by(options);
     let Some(outage) = covered.iter().find_map(lost_target).cloned() else { return Ok(None) };
     let dependants = order::dependants(services);

@@ -117,7 +117,7 @@ impl Project {
         let mut names = vec![];
         for (name, service) in self.named(services)? {
             let applies = if mode == PrepareMode::Pull { service.image.is_some() } else { service.build.is_some() };
-            if applies && site.target(images::target_name(service))?.placement.capabilities.images {
+            if applies && site.target(service.target_name())?.placement.capabilities.images {
                 names.push(name.clone());
             }
         }

@@ -47,7 +47,7 @@ pub(crate) fn validate_services(
     }
     if project.source.confined {
         for (name, service) in &stack.services {
-            let target = project.deployment.site().target(service.octocompose.target.as_deref().unwrap_or_default())?;
+            let target = project.deployment.site().target(service.target_name())?;
             findings.extend(confinement(name, service));
             // What a pod may do on its node is for the cluster's own policy to say.
             if !target.has_workloads() {

@@ -1,4 +1,4 @@
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use super::{
@@ -278,5 +278,15 @@ impl Service {
         let mapped = self.ports.iter().map(|port| (port.target, port.protocol.unwrap_or_default()));
         let mut seen = std::collections::BTreeSet::new();
         mapped.chain(exposed.flatten()).filter(|port| seen.insert(*port)).collect()
+    }
+
+    /// The name of its target. The default one has the empty name.
+    pub(crate) fn target_name(&self) -> &str {
+        self.octocompose.target.as_deref().unwrap_or_default()
+    }
+
+    /// The paths of the host that it binds and may write to.
+    pub(crate) fn writable_binds(&self) -> impl Iterator<Item = &Path> {
+        self.volumes.iter().filter(|mount| mount.is_writable_bind()).filter_map(Mount::bound_path).map(Path::new)
     }
 }

@@ -2,7 +2,7 @@
 
 use std::path::Path;
 
-use crate::model::{Mount, Service, Stack};
+use crate::model::{Service, Stack};
 
 /// A file that is bound writable is configuration all the same if its name ends in one of these.
 const CONFIGURATION: [&str; 10] =
@@ -30,7 +30,6 @@ pub(crate) fn in_project<'a>(stack: &'a Stack, service: &'a Service) -> impl Ite
 
 /// Whether a service of the stack may write to `path`, or to something in it.
 fn is_written(stack: &Stack, path: &Path) -> bool {
-    let mounts = stack.services.values().flat_map(|service| &service.volumes);
-    let mut written = mounts.filter(|mount| mount.is_writable_bind()).filter_map(Mount::bound_path).map(Path::new);
+    let mut written = stack.services.values().flat_map(Service::writable_binds);
     written.any(|other| other.starts_with(path) || path.starts_with(other))
 }

@@ -10,7 +10,7 @@ use super::hash::{digest, keys_in};
 use super::health::{COMPOSES, HealthCheck};
 use crate::code::Kept;
 use crate::model::{
-    Action, DeployMode, Healthcheck, Map, Moment, Mount, Network, Protocol, Service, Span, Step, Volume, WorkloadKind,
+    Action, DeployMode, Healthcheck, Map, Moment, Network, Protocol, Service, Span, Step, Volume, WorkloadKind,
     is_default,
 };
 use crate::operator::target::Target;
@@ -67,7 +67,7 @@ pub(crate) struct Entry {
 impl Entry {
     /// Its key in the deployment's targets.
     pub fn target(&self) -> &str {
-        self.service.octocompose.target.as_deref().unwrap_or_default()
+        self.service.target_name()
     }
 
     pub fn is_job(&self) -> bool {
@@ -90,9 +90,8 @@ impl Entry {
 
     /// Whether `kept` is a file that it binds writable.
     pub fn may_write(&self, kept: &Kept) -> bool {
-        let mounts = self.service.volumes.iter().filter(|mount| mount.is_writable_bind());
-        let mut sources = mounts.filter_map(Mount::bound_path);
-        let is_it = |code: &PinnedCode| sources.any(|source| code.in_folder(source.as_ref()) == kept.path);
+        let mut sources = self.service.writable_binds();
+        let is_it = |code: &PinnedCode| sources.any(|source| code.in_folder(source) == kept.path);
         self.bound().contains(kept) && self.code.as_ref().is_some_and(is_it)
     }
 

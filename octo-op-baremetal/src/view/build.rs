@@ -22,7 +22,7 @@ impl View {
         file: Option<&Path>,
         program: &Program,
     ) -> Result<()> {
-        let changed = || roots.iter().filter(|root| root.standing.is_changed);
+        let changed = || roots.iter().filter(|root| root.standing.is_changed());
         if changed().next().is_none() {
             return Ok(());
         }
@@ -39,7 +39,7 @@ impl View {
         let changed = changed().map(|root| root.place.clone()).collect();
         roots.sort_by(|one, other| one.place.cmp(&other.place));
         // Interpreters follow a link, and then find their other files beside its target. So code is never linked.
-        let needed = roots.iter().filter(|root| root.standing.is_changed || way != Way::Mounted);
+        let needed = roots.iter().filter(|root| root.standing.is_changed() || way != Way::Mounted);
         let mut copied = Vec::from_iter(needed.map(|root| root.place.clone()));
         copied.dedup_by(|inner, outer| inner.starts_with(outer));
 

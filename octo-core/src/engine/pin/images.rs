@@ -32,7 +32,7 @@ pub(super) async fn fetch_all(pinning: &Pinning<'_>, entries: &mut [Entry]) -> R
         let is_same = |before: &&Entry| {
             let service = &request.service;
             (&before.service.image, &before.service.build, before.target())
-                == (&service.image, &service.build, target_name(service))
+                == (&service.image, &service.build, service.target_name())
         };
         request.previous = pinning.before(&request.name).filter(is_same).map(|before| before.prepared.clone());
         request.mode = mode;
@@ -87,12 +87,12 @@ impl Order {
             if bases.contains_key(&name) {
                 continue;
             }
-            let target = target_name(stack.service(&name)?);
+            let target = stack.service(&name)?.target_name();
             let asked = project.deployment.site().target(target)?.operator.build_bases(stack, &name).await;
             let mut own = asked.map_err(|error| error.context(&name).at(place(&name)))?;
             // An image at another target is no help here.
             own.retain(|base| {
-                stack.services.get(base).is_some_and(|it| target_name(it) == target && !it.octocompose.external)
+                stack.services.get(base).is_some_and(|it| it.target_name() == target && !it.octocompose.external)
             });
             open.extend(own.clone());
             bases.insert(name, own);
@@ -154,10 +154,6 @@ impl Order {
     }
 }
 
-pub(in crate::engine) fn target_name(service: &Service) -> &str {
-    service.octocompose.target.as_deref().unwrap_or_default()
-}
-
 pub(super) fn build_secrets(service: &Service) -> BTreeSet<String> {
     service.build.iter().flat_map(|build| &build.secrets).map(|reference| reference.source.clone()).collect()
 }
@@ -209,6 +205,6 @@ async fn prepare(site: &Site, mut request: Prepare, secrets: &Secrets, pinned: &
         files::replace(&path, &secrets.bytes(key, pinned)?, false)?;
         request.secrets.insert(key.clone(), path);
     }
-    let target = site.target(target_name(&request.service))?;
+    let target = site.target(request.service.target_name())?;
     target.operator.prepare(&request, &site.reporter).await.map_err(|error| error.context(&request.name))
 }

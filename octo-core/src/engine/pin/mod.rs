@@ -102,8 +102,7 @@ impl Pinning<'_> {
     fn entry(&self, name: &str, service: &Service, shared: &mut SharedContent) -> Result<Entry> {
         let stack = self.stack;
         let place = |key| self.project.loaded.place(&["services", name, key]);
-        let target =
-            self.project.deployment.site().target(service.octocompose.target.as_deref().unwrap_or_default())?;
+        let target = self.project.deployment.site().target(service.target_name())?;
         let volumes = service.volumes.iter().filter_map(|mount| stack.volumes.get_key_value(mount.named_volume()?));
         let networks = service.networks.keys().filter_map(|key| stack.networks.get_key_value(key));
         let mut entry = Entry {

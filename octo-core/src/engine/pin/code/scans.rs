@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use crate::code::{Bounds, CodeStore, Kept, Scan};
 use crate::drive::site::Site;
-use crate::model::{Mount, Service};
+use crate::model::Service;
 use crate::revision::code::PinnedCode;
 use crate::revision::entry::Entry;
 use crate::{Result, files};
@@ -22,9 +22,8 @@ pub(in crate::engine) struct Scans {
 }
 
 impl Scans {
-    pub fn new<'a>(site: &Site, services: impl Iterator<Item = &'a Service>) -> Self {
-        let mounts = services.flat_map(|service| &service.volumes).filter(|mount| mount.is_writable_bind());
-        let bound = mounts.filter_map(Mount::bound_path).map(Path::new).filter(|source| source.is_dir());
+    pub fn new<'a>(site: &'a Site, services: impl Iterator<Item = &'a Service>) -> Self {
+        let bound = services.flat_map(Service::writable_binds).filter(|source| source.is_dir());
         let data = site.own_folders().chain(bound).map(files::real_path).collect();
         Self { store: site.code_store(), data, by_path: BTreeMap::new() }
     }
