@@ -3,6 +3,7 @@
 use std::path::{Path, PathBuf};
 
 use octo_core::engine::AgentHost;
+use octo_core::operator::front::{Program, Task};
 use octo_core::{Deployment, Engine, Environment, Error, Result, async_trait};
 use rustix::process::{Resource, getrlimit, setrlimit};
 
@@ -16,14 +17,21 @@ const BUILT_IN: [(&str, bool, &[&str]); 3] = [
 pub struct Host {
     #[cfg(feature = "baremetal")]
     launcher: octo_op_baremetal::Launcher,
+    #[cfg_attr(not(feature = "docker"), expect(dead_code))]
+    front: Option<Program>,
 }
 
+/// The names under which the keeper runs a deployment's helpers.
+const AGENT: &str = "background";
+const FRONT: &str = "front";
+
 impl Host {
-    /// In a process that was started as a keeper, this never returns.
+    /// In a process that was started as a keeper or a front, this never returns.
     pub fn hook() -> Self {
         Self {
             #[cfg(feature = "baremetal")]
             launcher: octo_op_baremetal::Launcher::hook(),
+            front: octo_plugin::front::hook(),
         }
     }
 
@@ -34,7 +42,7 @@ impl Host {
         }
         #[cfg(feature = "docker")]
         {
-            engine = engine.with_operator(octo_op_docker::Docker::new());
+            engine = engine.with_operator(octo_op_docker::Docker::new().with_front(self.front.clone()));
         }
         #[cfg(feature = "kubernetes")]
         {
@@ -52,13 +60,18 @@ impl Host {
 
     /// Runs `argv` under the keeper, which restarts it if it dies.
     #[cfg(feature = "baremetal")]
-    async fn keep_running(&self, argv: &[String], environment: &Environment, dir: &Path) -> Result<()> {
-        octo_op_baremetal::Background::new(self.launcher.clone(), dir).ensure(argv, environment).await
+    async fn keep_running(&self, name: &str, argv: &[String], environment: &Environment, dir: &Path) -> Result<()> {
+        self.background(name, dir).ensure(argv, environment).await
     }
 
-    /// Runs `argv` in a session of its own. An agent that finds another at work ends by itself.
+    #[cfg(feature = "baremetal")]
+    fn background(&self, name: &str, dir: &Path) -> octo_op_baremetal::Background {
+        octo_op_baremetal::Background::new(self.launcher.clone(), dir).named(name)
+    }
+
+    /// Runs `argv` in a session of its own. A helper that finds another at work ends by itself.
     #[cfg(not(feature = "baremetal"))]
-    async fn keep_running(&self, argv: &[String], environment: &Environment, _dir: &Path) -> Result<()> {
+    async fn keep_running(&self, name: &str, argv: &[String], environment: &Environment, _dir: &Path) -> Result<()> {
         use std::os::fd::{BorrowedFd, RawFd};
         use std::process::Stdio;
 
@@ -78,7 +91,7 @@ impl Host {
                 Ok(rustix::process::setsid().map(drop)?)
             })
         };
-        command.spawn().map(drop).map_err(|cause| Error::failed(format!("can't start the agent: {cause}")))
+        command.spawn().map(drop).map_err(|cause| Error::failed(format!("can't run the {name} process: {cause}")))
     }
 }
 
@@ -94,12 +107,25 @@ impl AgentHost for Agents {
         let prompted = deployment.prompted().await?;
         let variables = self.environment.iter().filter(|(name, _)| !prompted.iter().any(|prompted| prompted == name));
         let environment = anchored(variables.collect(), &self.state_dir)?;
-        self.host.keep_running(&own_command("agent", deployment)?, &environment, deployment.agent_dir()).await
+        self.host.keep_running(AGENT, &own_command("agent", deployment)?, &environment, deployment.agent_dir()).await
     }
 
     #[cfg(feature = "baremetal")]
     async fn dismiss(&self, deployment: &Deployment) -> Result<()> {
-        octo_op_baremetal::Background::new(self.host.launcher.clone(), deployment.agent_dir()).stop().await
+        self.host.background(AGENT, deployment.agent_dir()).stop().await
+    }
+
+    async fn ensure_front(&self, deployment: &Deployment) -> Result<bool> {
+        let task = Task::Serve(deployment.dir().to_owned());
+        let argv = Vec::from_iter([text_of(&this_program()?)?].into_iter().chain(task.arguments()?));
+        // It faces the network, so it gets none of the caller's variables.
+        let environment = anchored(Environment::default(), &self.state_dir)?;
+        self.host.keep_running(FRONT, &argv, &environment, deployment.agent_dir()).await.map(|()| true)
+    }
+
+    #[cfg(feature = "baremetal")]
+    async fn dismiss_front(&self, deployment: &Deployment) -> Result<()> {
+        self.host.background(FRONT, deployment.agent_dir()).stop().await
     }
 }
 

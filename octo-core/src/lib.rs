@@ -12,11 +12,13 @@ mod environment;
 mod error;
 pub mod event;
 pub mod files;
+pub mod ipc;
 pub mod model;
 pub mod operator;
 mod plan;
 pub mod plugin;
 mod revision;
+pub mod sockets;
 mod state;
 pub mod store;
 #[cfg(any(test, feature = "testing"))]

@@ -33,6 +33,11 @@ pub trait Plugins: Send + Sync {
     /// Posts JSON to a webhook, once. The URL is secret, and is in no error.
     async fn post(&self, url: &str, body: &serde_json::Value) -> Result<()>;
 
+    /// Is the front of the deployment in `dir`, until that has no service left. It returns at once if another is.
+    async fn serve_front(&self, _dir: &std::path::Path) -> Result<()> {
+        Err(missing("the front"))
+    }
+
     /// The operator that this executable is.
     fn executable_operator(&self, name: &str, path: PathBuf) -> Arc<dyn OperatorFactory>;
 }

@@ -17,12 +17,19 @@ use crate::program::Program;
 pub struct Background {
     launcher: Launcher,
     keeper: Client,
+    unit: String,
 }
 
 impl Background {
     /// Starts nothing yet.
     pub fn new(launcher: Launcher, dir: impl Into<PathBuf>) -> Self {
-        Self { keeper: Client::new(launcher.clone(), &dir.into()), launcher }
+        Self { keeper: Client::new(launcher.clone(), &dir.into()), launcher, unit: format!("{BACKGROUND}background") }
+    }
+
+    /// Keeps a further program beside that one. Its output is in `dir/keeper/units/_NAME`.
+    #[must_use]
+    pub fn named(self, name: &str) -> Self {
+        Self { unit: format!("{BACKGROUND}{}", text::dns_label(name)), ..self }
     }
 
     /// Starts the program in `/` with exactly these variables. One that runs with the same `argv` is left alone,
@@ -32,9 +39,9 @@ impl Background {
         let is_launcher = argv.first().is_some_and(|program| self.launcher.is(program.as_ref()));
         let program = Program { argv: argv.to_vec(), env, dir: "/".into(), is_launcher, ..Program::default() };
         let mut identity = Identity::default();
-        (identity.name, identity.hash) = (BACKGROUND.to_owned(), text::sha256(argv.join("\0")));
+        (identity.name, identity.hash) = (self.unit.clone(), text::sha256(argv.join("\0")));
         // Also one that waits to be restarted, as it would for ever if its program has moved.
-        let stored = Store::new(self.keeper.dir()).load(BACKGROUND)?;
+        let stored = Store::new(self.keeper.dir()).load(&self.unit)?;
         if stored.is_some_and(|(recipe, _)| recipe.identity != identity) {
             self.stop().await?;
         }
@@ -45,6 +52,6 @@ impl Background {
 
     /// Ends the program with SIGTERM, and returns when it is gone. It is no error if none runs.
     pub async fn stop(&self) -> Result<()> {
-        self.keeper.order_about(BACKGROUND, Request::Remove).await
+        self.keeper.order_about(&self.unit, Request::Remove).await
     }
 }

@@ -331,7 +331,7 @@ pub fn published(unit: &UnitSpec) -> Vec<Published> {
         .service
         .container_ports()
         .into_iter()
-        .filter(|(target, protocol)| *protocol != Protocol::Tcp || !unit.fronted.contains(target));
+        .filter(|(target, protocol)| *protocol == Protocol::Sctp || !unit.fronted.contains(target));
     let describe = |(target, protocol): (u16, Protocol)| {
         let mut ports = unit.service.ports.iter();
         let mapped = ports.find(|port| port.target == target && port.protocol.unwrap_or_default() == protocol);

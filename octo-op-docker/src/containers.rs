@@ -9,7 +9,7 @@ use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
 use crate::client::{encoded, filters};
-use crate::labels::{CONFIG_FILES, HASH, NUMBER, ONE_OFF, PROJECT, Record, SERVICE, UNIT, WORKING_DIR};
+use crate::labels::{CONFIG_FILES, FRONT, HASH, NUMBER, ONE_OFF, PROJECT, Record, SERVICE, UNIT, WORKING_DIR};
 use crate::project::Project;
 
 /// A container of the project, as the engine lists it.
@@ -28,6 +28,9 @@ pub(crate) struct Container {
 impl Container {
     fn listed(summary: ContainerSummary) -> Option<Self> {
         let (id, labels) = (summary.id?, summary.labels?);
+        if labels.contains_key(FRONT) {
+            return None;
+        }
         let own = labels.get(UNIT).and_then(|record| serde_json::from_str::<Record>(record).ok());
         // Labels are inherited from an image, so one committed from our container gives Compose's a stale record.
         let own = own.filter(|record| labels.get(HASH) == Some(&record.identity.hash));

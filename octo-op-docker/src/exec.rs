@@ -17,8 +17,8 @@ use crate::kill::{self, Running};
 use crate::lifecycle::Attached;
 use crate::project::Project;
 
-type Output = Pin<Box<dyn Stream<Item = Result<LogOutput, ApiError>> + Send>>;
-type Input = Pin<Box<dyn AsyncWrite + Send>>;
+pub(crate) type Output = Pin<Box<dyn Stream<Item = Result<LogOutput, ApiError>> + Send>>;
+pub(crate) type Input = Pin<Box<dyn AsyncWrite + Send>>;
 
 /// A terminal's owner.
 #[derive(Clone, Copy)]

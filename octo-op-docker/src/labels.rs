@@ -17,9 +17,11 @@ pub(crate) const NETWORK: &str = "com.docker.compose.network";
 pub(crate) const VOLUME: &str = "com.docker.compose.volume";
 /// On a container: its [`Record`], as JSON.
 pub(crate) const UNIT: &str = "dev.octocompose.unit";
+/// On the container of a front: what it was created for, as JSON.
+pub(crate) const FRONT: &str = "dev.octocompose.front";
 /// On an anonymous volume: the project.
 pub(crate) const ANONYMOUS: &str = "dev.octocompose.anonymous";
-/// On a volume that holds a unit's files, and on a container that only serves to fill a volume: the project.
+/// On a volume that holds a unit's files, and on a container that only helps for a moment: the project.
 pub(crate) const STAGING: &str = "dev.octocompose.staging";
 /// On a named volume: its folder under `volume_path`.
 pub(crate) const FOLDER: &str = "dev.octocompose.folder";
@@ -43,6 +45,8 @@ pub(crate) struct Record {
     pub networks: BTreeSet<String>,
     #[serde(skip_serializing_if = "BTreeSet::is_empty")]
     pub fronted: BTreeSet<u16>,
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub behind_front: bool,
 }
 
 /// The value of one of a container's labels.

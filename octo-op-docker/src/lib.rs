@@ -10,6 +10,7 @@ mod containers;
 mod endpoint;
 mod exec;
 mod files;
+mod front;
 mod image;
 mod kill;
 mod labels;
@@ -32,19 +33,29 @@ use std::sync::Arc;
 
 use async_trait::async_trait;
 use octo_core::Result;
+use octo_core::operator::front::Program;
 use octo_core::operator::{Context, Operator, OperatorFactory};
 
 /// Makes the operator `docker-compose`, also called `docker`, and `podman`, which looks for Podman's socket.
 ///
-/// Its keys of `octoctl` are `host`, `network` and `volume_path`.
-#[derive(Clone, Copy, Debug, Default)]
-#[non_exhaustive]
-pub struct Docker;
+/// Its keys of `octoctl` are `host`, `network`, `volume_path` and `front_image`.
+#[derive(Clone, Debug, Default)]
+pub struct Docker {
+    front: Option<Program>,
+}
 
 impl Docker {
     /// The factory. Each operator finds its engine from its [`Context`], as the docker CLI would.
     pub fn new() -> Self {
-        Self
+        Self::default()
+    }
+
+    /// Runs fronts as containers made of `program`, which `octo_plugin::front::hook` gives.
+    ///
+    /// With none, and no `octoctl.front_image`, only the published TCP ports of a local engine get a front, on this host.
+    #[must_use]
+    pub fn with_front(self, program: Option<Program>) -> Self {
+        Self { front: program }
     }
 }
 
@@ -59,11 +70,11 @@ impl OperatorFactory for Docker {
     }
 
     fn keys(&self) -> Option<&[&str]> {
-        Some(&["host", "network", "volume_path"])
+        Some(&["host", "network", "volume_path", "front_image"])
     }
 
     async fn open(&self, context: &Context) -> Result<Arc<dyn Operator>> {
-        Ok(Arc::new(project::Project::open(context)?))
+        Ok(project::Project::open(context, self.front.clone())?)
     }
 }
 

@@ -4,12 +4,13 @@ use std::time::{Duration, Instant};
 
 use bollard::models::{ContainerCreateBody, ContainerInspectResponse, ContainerStateStatusEnum as Status};
 use bollard::query_parameters::{CreateContainerOptions, RemoveContainerOptions, StopContainerOptions};
-use octo_core::operator::{Identity, UnitSpec};
+use octo_core::operator::{Identity, Role, UnitSpec};
 use octo_core::{Error, Result};
 use serde_json::Value;
 
 use crate::client::{PATIENCE, found, status};
 use crate::containers::Container;
+use crate::front::Holder;
 use crate::notes::Topic;
 use crate::project::Project;
 use crate::translate::{self, Surroundings};
@@ -29,6 +30,9 @@ impl Project {
     pub async fn bring_up(&self, unit: &UnitSpec) -> Result<()> {
         let _turn = self.replica_turn(&unit.identity).await;
         let id = self.make_ready(unit, None).await?;
+        if unit.identity.role == Role::Service && !unit.behind_front {
+            return self.start_as_heir(&unit.identity.service, &id, &self.name_of(unit), Holder::Replica).await;
+        }
         self.start(&id, &self.name_of(unit)).await
     }
 
@@ -199,6 +203,9 @@ impl Project {
         let Some(seen) = self.inspect(id).await? else { return Ok(()) };
         if matches!(observe::status(&seen), Status::EXITED | Status::DEAD | Status::REMOVING) {
             return Ok(());
+        }
+        if container.identity().role == Role::Service && !container.record.behind_front {
+            self.note_addresses(&container.identity().service, &seen, Holder::Replica);
         }
         self.notes.try_set(Topic::Stopped, id, "");
         // The engine answers when the container has ended. A negative grace period has no end.

@@ -34,7 +34,9 @@ impl Project {
         if !identity.role.is_member() {
             return format!("{}-{}", self.name, identity.name);
         }
-        unit.service.container_name.clone().unwrap_or_else(|| self.replica_name(&identity.service, identity.replica))
+        // Others reach the service by that name, so it is the front's.
+        let own = unit.service.container_name.clone().filter(|_| !unit.behind_front);
+        own.unwrap_or_else(|| self.replica_name(&identity.service, identity.replica))
     }
 
     /// Moves the project's container that has `name` aside, unless it is one to `keep`.

@@ -1,7 +1,7 @@
 //! What the engine has no place for, since labels can't be changed: small files in the state folder.
 //!
-//! Losing a note is safe: a stopped container shows as failed, an image is built again, or a volume or some
-//! build cache is left behind.
+//! Losing a note is safe: a stopped container shows as failed, an image is built again, a service gets another
+//! address, or a volume or some build cache is left behind.
 
 use std::path::{Path, PathBuf};
 use std::sync::OnceLock;
@@ -30,6 +30,8 @@ pub(crate) enum Topic {
     Deployed,
     /// By a random key: a build that has left something in BuildKit's cache.
     Builds,
+    /// By service: the addresses that its name had, while nothing has that name.
+    Addresses,
 }
 
 pub(crate) struct Notes {
@@ -67,6 +69,7 @@ impl Notes {
             Topic::LastBuilt => "last-built",
             Topic::Deployed => "deployed",
             Topic::Builds => "builds",
+            Topic::Addresses => "addresses",
         })
     }
 

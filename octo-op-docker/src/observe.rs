@@ -32,6 +32,7 @@ impl Project {
     async fn unit(&self, container: &Container, all: &[Container]) -> Result<Option<Unit>> {
         let mut unit = Unit::new(container.identity().clone(), []);
         unit.foreign = container.foreign;
+        unit.behind_front = container.record.behind_front;
         unit.origin.clone_from(&container.record.origin);
         if container.state == Listed::CREATED && self.inspections.is_starting(&container.id) {
             unit.instances.push(Instance::new(&container.id, State::Starting));

@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, HashMap};
 use std::path::PathBuf;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, Weak};
 
 use async_trait::async_trait;
 use futures::stream::BoxStream;
@@ -10,6 +10,7 @@ use futures::{StreamExt, TryStreamExt};
 use octo_core::Result;
 use octo_core::event::Reporter;
 use octo_core::model::{MountKind, Stack, Volume};
+use octo_core::operator::front::{Fronts, Program};
 use octo_core::operator::{
     AnonymousVolume, Capabilities, Command, Context, Destination, Finding, Identity, InstanceRef, Io, KeyLimit, Layout,
     LogOptions, LogStream, Operator, Prepare, Prepared, Removal, Retained, Route, Unit, UnitSpec,
@@ -21,6 +22,7 @@ use tokio::sync::OwnedMutexGuard;
 use crate::cli_config::CliConfig;
 use crate::client::Client;
 use crate::endpoint::Endpoint;
+use crate::front::{FrontState, Source};
 use crate::notes::Notes;
 use crate::translate::{self, Surroundings};
 use crate::watch::Inspections;
@@ -35,6 +37,7 @@ struct Settings {
     host: Option<String>,
     network: Option<String>,
     volume_path: Option<PathBuf>,
+    front_image: Option<String>,
 }
 
 pub(crate) struct Project {
@@ -51,26 +54,38 @@ pub(crate) struct Project {
     pub notes: Notes,
     pub inspections: Arc<Inspections>,
     pub survivors: kill::Survivors,
+    /// Set if it runs fronts.
+    pub front: Option<FrontState>,
+    itself: Weak<Self>,
     turns: Mutex<HashMap<String, Arc<tokio::sync::Mutex<()>>>>,
 }
 
 impl Project {
-    pub fn open(context: &Context) -> Result<Self> {
+    pub fn open(context: &Context, front: Option<Program>) -> Result<Arc<Self>> {
         let settings: Settings = context.settings()?;
         let config = CliConfig::load(&context.environment, context.operator == "podman")?;
-        Ok(Self {
+        let endpoint = Endpoint::find(settings.host.as_deref(), &config)?;
+        let front = settings.front_image.map(Source::Image).or(front.map(Source::Program));
+        Ok(Arc::new_cyclic(|itself| Self {
             name: context.project.clone(),
             dir: context.dir.clone(),
             default_network: settings.network.filter(|name| !name.is_empty()),
             volume_path: settings.volume_path.map(|path| context.dir.join(path).components().collect()),
-            client: Client::new(Endpoint::find(settings.host.as_deref(), &config)?, context.environment.clone()),
+            client: Client::new(endpoint, context.environment.clone()),
             config: Arc::new(config),
             reporter: context.reporter.clone(),
             notes: Notes::new(&context.state_dir),
             inspections: Arc::default(),
             survivors: kill::Survivors::default(),
+            front: front.map(FrontState::new),
+            itself: itself.clone(),
             turns: Mutex::default(),
-        })
+        }))
+    }
+
+    /// For work that outlives a call.
+    pub fn shared(&self) -> Option<Arc<Self>> {
+        self.itself.upgrade()
     }
 
     /// Waits until no other call of this operator works on the `kind` of thing with this name.
@@ -138,11 +153,6 @@ impl Operator for Project {
                     refuse("volumes", format!("a mount of type `{kind}` needs Windows or Swarm"), "use a volume");
                 }
             }
-            let fixed = service.ports.iter().find(|port| port.fixed().is_some() && !(port.is_tcp() && self.is_local()));
-            if let Some(port) = fixed.filter(|_| service.replicas() > 1) {
-                let message = format!("the replicas of `{name}` can't share the host's port for {}", port.target);
-                refuse("ports", message, "only TCP ports of a local engine can be shared; publish a range of ports");
-            }
         }
         findings
     }
@@ -178,6 +188,10 @@ impl Operator for Project {
         }
         let admissions: Vec<_> = units.iter().map(|unit| self.admit_images(unit)).collect();
         futures::stream::iter(admissions).buffer_unordered(LOOKUPS_AT_ONCE).try_collect::<()>().await?;
+        let fronted = units.iter().filter(|unit| unit.behind_front).map(|unit| &unit.identity.service);
+        for service in std::collections::BTreeSet::from_iter(fronted) {
+            self.helper_image(service).await.map_err(|error| error.context(service))?;
+        }
         for (key, volume) in volumes {
             self.admit_volume(key, volume).await?;
         }
@@ -231,6 +245,7 @@ impl Operator for Project {
     }
 
     async fn teardown(&self, volumes: bool) -> Result<()> {
+        self.remove_fronts().await?;
         self.remove_staged_files().await?;
         self.remove_networks().await?;
         // Without its data a stack has little to roll back to, and no later change may come to remove these.
@@ -258,6 +273,10 @@ impl Operator for Project {
 
     async fn reach(&self, instance: &InstanceRef, port: u16) -> Result<Route> {
         self.route(instance, port).await
+    }
+
+    fn fronts(&self) -> Option<Arc<dyn Fronts>> {
+        Some(self.shared().filter(|_| self.front.is_some())?)
     }
 
     fn render(&self, units: &[UnitSpec]) -> Result<Vec<Value>> {

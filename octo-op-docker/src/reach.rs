@@ -7,6 +7,7 @@ use octo_core::model::Protocol;
 use octo_core::operator::{InstanceRef, Route};
 use octo_core::{Error, Result};
 
+use crate::labels::{self, Record};
 use crate::observe;
 use crate::project::Project;
 
@@ -34,12 +35,24 @@ impl Project {
             (published.target, published.protocol) == (port, Protocol::Tcp)
                 && (loopback(engine_host) || !loopback(&published.host))
         });
+        if published.is_none()
+            && let Some(project) = self.shared().filter(|_| self.front.is_some())
+            && let Some(ip) = address_behind_front(&seen)
+        {
+            return project.route_behind_front(instance, ip, port).await;
+        }
         // The engine's proxy accepts a connection even when nothing listens in the container.
         published.map(|published| Route::relayed(published.host, published.port, ())).ok_or_else(|| {
             Error::unsupported(format!("port {port} of {service} can't be reached from this host"))
                 .with_hint("publish it under `ports`, or check it from inside with `healthcheck`")
         })
     }
+}
+
+fn address_behind_front(seen: &ContainerInspectResponse) -> Option<IpAddr> {
+    let record: Record = serde_json::from_str(labels::of(seen, labels::UNIT)?).ok()?;
+    let mut endpoints = seen.network_settings.iter().flat_map(|settings| &settings.networks).flatten();
+    endpoints.find_map(|(_, on)| on.ip_address.as_ref()?.parse().ok()).filter(|_| record.behind_front)
 }
 
 fn network_mode(seen: &ContainerInspectResponse) -> &str {

@@ -3,11 +3,10 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use octo_core::Result;
 use octo_core::operator::Route;
-use octo_core::{Error, Result};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
-use tokio::net::{TcpListener, TcpStream};
-use tokio::task::JoinSet;
+use tokio::net::TcpStream;
 
 use crate::api::Api;
 use crate::exec::pods;
@@ -18,20 +17,8 @@ const LINGER: Duration = Duration::from_secs(5);
 pub(crate) async fn open(api: Arc<Api>, pod: &str, port: u16) -> Result<Route> {
     // The listener can tell its clients nothing, so a missing permission or pod has to show here.
     api.within_deadline(pods(&api).await?.portforward(pod, &[port])).await?.abort();
-    let failed = |cause| Error::failed(format!("can't listen on the loopback address: {cause}"));
-    let listener = TcpListener::bind("127.0.0.1:0").await.map_err(failed)?;
-    let (local, pod) = (listener.local_addr().map_err(failed)?.port(), Arc::<str>::from(pod));
-    // Dropping the set ends the listener. Connections that are open go on.
-    let mut listening = JoinSet::new();
-    listening.spawn(async move {
-        loop {
-            match listener.accept().await {
-                Ok((client, _)) => drop(tokio::spawn(relay(api.clone(), pod.clone(), port, client))),
-                Err(_) => tokio::time::sleep(Duration::from_millis(100)).await,
-            }
-        }
-    });
-    let mut route = Route::relayed("127.0.0.1", local, listening);
+    let pod = Arc::<str>::from(pod);
+    let mut route = Route::through(move |client| relay(api.clone(), pod.clone(), port, client)).await?;
     route.ends_on_loopback = true;
     Ok(route)
 }

@@ -1,9 +1,10 @@
-//! Tools, built-in checks, downloads, signatures, Vault and executable operators for OctoCompose.
+//! Tools, built-in checks, downloads, signatures, Vault, executable operators and the front for OctoCompose.
 //!
 //! Give the engine a [`Standard`]. [`operator::serve`] turns a Rust operator into an executable one.
 
 mod checks;
 mod fetch;
+pub mod front;
 mod git;
 mod github;
 mod http;
@@ -78,6 +79,10 @@ impl Plugins for Standard {
 
     async fn post(&self, url: &str, body: &serde_json::Value) -> Result<()> {
         self.http.post(url, body).await
+    }
+
+    async fn serve_front(&self, dir: &Path) -> Result<()> {
+        front::serve(dir).await
     }
 
     fn executable_operator(&self, name: &str, path: PathBuf) -> Arc<dyn OperatorFactory> {

@@ -31,15 +31,17 @@ mod rerun;
 mod sandbox;
 pub mod server;
 mod status;
+mod traffic;
 mod wait;
 
 pub use load::Load;
 pub use ports::free_port;
 pub use process::{Outcome, Running, is_alive, run, spawn};
 pub use relay::Relay;
-pub use rerun::{OUTER_ADDRESS, beside_systemd, in_own_network};
-pub use sandbox::{Backend, Sandbox, dedent, fixture, octoctl, repository};
+pub use rerun::{OUTER_ADDRESS, beside_systemd, in_own_network, on_small_disk};
+pub use sandbox::{Backend, Sandbox, dedent, fixture, octoctl, repository, webserver};
 pub use status::{InstanceStatus, ServiceStatus, Status};
+pub use traffic::{Tally, Traffic};
 pub use wait::{PATIENCE, eventually, eventually_eq, eventually_ok};
 
 /// Makes the tests `NAME::baremetal`, `NAME::docker` and `NAME::kubernetes` of each `fn NAME(Backend)`.
@@ -60,6 +62,24 @@ macro_rules! on_every_backend {
             #[test]
             fn kubernetes() {
                 super::$name($crate::Backend::Kubernetes);
+            }
+        }
+    )+};
+}
+
+/// As [`on_every_backend!`], for what Kubernetes does without an agent or a front.
+#[macro_export]
+macro_rules! on_this_host {
+    ($($name:ident),+ $(,)?) => {$(
+        mod $name {
+            #[test]
+            fn baremetal() {
+                super::$name($crate::Backend::BareMetal);
+            }
+
+            #[test]
+            fn docker() {
+                super::$name($crate::Backend::Docker);
             }
         }
     )+};

@@ -46,6 +46,11 @@ pub fn fixture() -> PathBuf {
     built("octo-fixture")
 }
 
+/// An HTTP server that keeps connections alive, and ends abruptly. `tests/src/bin/octo-webserver.rs` describes it.
+pub fn webserver() -> PathBuf {
+    built("octo-webserver")
+}
+
 fn built(name: &str) -> PathBuf {
     // Tests are in `deps`, one folder below the programs and the benchmarks.
     let me = std::env::current_exe().unwrap();

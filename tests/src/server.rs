@@ -79,7 +79,17 @@ impl Sandbox {
     /// Runs `docker` on the sandbox's engine, in the stack folder.
     #[track_caller]
     pub fn docker(&self, args: &[&str]) -> crate::Outcome {
-        run(lab::docker_command().env("DOCKER_HOST", &self.engine).current_dir(self.dir()).args(args))
+        let mut command = lab::docker_command();
+        command.env("DOCKER_HOST", &self.engine).current_dir(self.dir()).args(args);
+        let mut outcome = run(&mut command);
+        // The containerd store fails a listing during which another test deletes an image.
+        let is_listing = matches!(args, ["image", "ls", ..] | ["images", ..]);
+        for _ in 0..10 {
+            if is_listing && outcome.code != 0 {
+                outcome = run(&mut command);
+            }
+        }
+        outcome
     }
 }
 

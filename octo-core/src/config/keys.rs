@@ -331,7 +331,7 @@ const EXTENSION: Kind = Record(&[
     ("config", Record(&[("globals", Text), ("withServiceName", Bool), ("noTemplate", Bool)])),
     ("validate", steps!()), ("init", steps!(("stops", TEXTS), ("irreversible", Bool))),
     ("health", steps!(("interval", Span), ("successThreshold", THRESHOLD), ("failureThreshold", THRESHOLD))),
-    ("onUnhealthy", Word(&["report", "restart"])), ("external", Bool), ("target", Text),
+    ("onUnhealthy", Word(&["report", "restart"])), ("external", Bool), ("target", Text), ("proxy_protocol", Bool),
     ("provides", Named(&Record(&[("interface", Text), ("data", Later(&Table(&Any))), ("joined", Later(&steps!()))]))),
     ("requires", Named(&Lift("interface", &Record(&[("interface", Text), ("from", Text), ("optional", Bool)])))),
     ("actions", Named(&ACTION)), ("operators", Later(&Named(&Service))),

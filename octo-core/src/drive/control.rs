@@ -1,43 +1,30 @@
-//! The agent's lock and socket. A connection carries one line of JSON each way.
+//! The agent's socket. A connection carries one request and its answer.
 
-use std::fs::{File, Permissions, TryLockError};
-use std::io;
-use std::os::fd::AsRawFd;
-use std::os::unix::fs::{MetadataExt, PermissionsExt};
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::time::Duration;
 
-use futures::future::BoxFuture;
-use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
-use tokio::io::{AsyncBufReadExt, AsyncReadExt, AsyncWriteExt, BufReader};
+use tokio::io::BufReader;
 use tokio::net::{UnixListener, UnixStream};
 use tokio::sync::mpsc;
 use tokio::task::JoinSet;
 use tokio_util::task::AbortOnDropHandle;
 
-use crate::state::journal::open_private;
-use crate::{Error, Result, files};
+use crate::Result;
+use crate::ipc::{Claim, Socket, read_line, write_line};
 
-const SOCKET: &str = "agent.socket";
-const LOCK: &str = "agent.lock";
-/// What fits a socket's address on every Unix.
-const LONGEST_PATH: usize = 103;
-const LONGEST_LINE: u64 = 64 << 10;
 /// An agent outlives upgrades. Raise this when one of an earlier release must not go on.
-const GENERATION: u32 = 3;
+const GENERATION: u32 = 4;
 
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(tag = "request", rename_all = "snake_case")]
 pub(crate) enum Request {
     /// Tell your generation. It is answered at once.
     Generation,
     /// A change has ended: read everything again.
     Settle,
-    /// Do what is stored about this service's front.
-    Front { service: String },
-    /// As `Front`, and answer when the unit has no connection left, or after this many milliseconds.
-    Drain { service: String, unit: String, millis: u64 },
+    /// Run the front, as nothing else can.
+    RunFront,
 }
 
 /// A request that waits for its answer.
@@ -51,16 +38,6 @@ impl Call {
         tokio::spawn(self.send(result));
     }
 
-    /// Answers when `work` is done, unless the caller has left by then.
-    pub fn answer_after(mut self, work: BoxFuture<'static, ()>) {
-        tokio::spawn(async move {
-            tokio::select! {
-                () = work => self.send(Ok(())).await,
-                _ = self.stream.read_u8() => {}
-            }
-        });
-    }
-
     async fn send(mut self, result: Result<()>) {
         let _ = write_line(&mut self.stream, &result).await;
     }
@@ -68,8 +45,7 @@ impl Call {
 
 /// The right to be a deployment's only agent.
 pub(crate) struct Control {
-    dir: PathBuf,
-    lock: File,
+    claim: Claim,
     calls: mpsc::UnboundedReceiver<Call>,
     _listener: AbortOnDropHandle<()>,
 }
@@ -77,38 +53,14 @@ pub(crate) struct Control {
 impl Control {
     /// `None` if another agent has it.
     pub async fn claim(dir: &Path) -> Result<Option<Self>> {
-        files::create_private_dir(dir)?;
-        let lock_path = dir.join(LOCK);
-        let socket = dir.join(SOCKET);
-        let lock = open_private(&lock_path).map_err(|cause| Error::io("open", &lock_path, &cause))?;
-        for attempt in 0.. {
-            match lock.try_lock() {
-                Ok(()) => break,
-                Err(TryLockError::Error(cause)) => return Err(Error::io("lock", &lock_path, &cause)),
-                Err(TryLockError::WouldBlock) if attempt == 100 || is_running(dir).await => return Ok(None),
-                // The holder doesn't answer, so it is coming or going.
-                Err(TryLockError::WouldBlock) => tokio::time::sleep(Duration::from_millis(20)).await,
-            }
-        }
-        files::remove(&socket)?;
-        let listen = || {
-            let (path, _folder) = address(dir)?;
-            let listener = UnixListener::bind(path)?;
-            std::fs::set_permissions(&socket, Permissions::from_mode(0o600)).map(|()| listener)
-        };
-        let listener = listen().map_err(|cause| Error::io("listen at", &socket, &cause))?;
+        let Some((claim, listener)) = socket(dir).claim().await? else { return Ok(None) };
         let (sender, calls) = mpsc::unbounded_channel();
-        Ok(Some(Self {
-            dir: dir.to_owned(),
-            lock,
-            calls,
-            _listener: AbortOnDropHandle::new(tokio::spawn(accept(listener, sender))),
-        }))
+        Ok(Some(Self { claim, calls, _listener: AbortOnDropHandle::new(tokio::spawn(accept(listener, sender))) }))
     }
 
     /// False once the deployment's folder has been removed.
     pub fn is_held(&self) -> bool {
-        self.lock.metadata().map_or(true, |lock| lock.nlink() > 0)
+        self.claim.is_held()
     }
 
     /// All calls that wait, at least one. Safe to cancel.
@@ -127,15 +79,6 @@ impl Control {
     }
 }
 
-impl Drop for Control {
-    fn drop(&mut self) {
-        if self.is_held() {
-            let _ = files::remove(&self.dir.join(SOCKET));
-        }
-        let _ = self.lock.unlock();
-    }
-}
-
 async fn accept(listener: UnixListener, calls: mpsc::UnboundedSender<Call>) {
     let mut readers = JoinSet::new();
     loop {
@@ -146,7 +89,7 @@ async fn accept(listener: UnixListener, calls: mpsc::UnboundedSender<Call>) {
         };
         let calls = calls.clone();
         readers.spawn(async move {
-            match read_line(&mut stream).await {
+            match read_line(&mut BufReader::new(&mut stream)).await {
                 Ok(Request::Generation) => drop(write_line(&mut stream, &GENERATION).await),
                 Ok(request) => drop(calls.send(Call { request, stream })),
                 Err(_) => {}
@@ -155,53 +98,31 @@ async fn accept(listener: UnixListener, calls: mpsc::UnboundedSender<Call>) {
     }
 }
 
-/// The socket's address, and the open folder that a long one goes through.
-fn address(dir: &Path) -> io::Result<(PathBuf, Option<File>)> {
-    if dir.join(SOCKET).as_os_str().len() <= LONGEST_PATH {
-        return Ok((dir.join(SOCKET), None));
-    }
-    let folder = File::open(dir)?;
-    Ok((format!("/proc/self/fd/{}/{SOCKET}", folder.as_raw_fd()).into(), Some(folder)))
-}
-
-async fn connect(dir: &Path) -> io::Result<UnixStream> {
-    let (path, _folder) = address(dir)?;
-    UnixStream::connect(path).await
+fn socket(dir: &Path) -> Socket {
+    Socket::new(dir, "agent")
 }
 
 pub(crate) async fn is_running(dir: &Path) -> bool {
-    connect(dir).await.is_ok()
+    socket(dir).is_open().await
 }
 
 /// Whether an agent runs that is of an earlier generation. The first one hangs up when it is asked.
 pub(crate) async fn is_outdated(dir: &Path) -> bool {
-    let Ok(mut stream) = connect(dir).await else { return false };
-    let _ = write_line(&mut stream, &Request::Generation).await;
-    match read_line::<u32>(&mut stream).await {
-        Ok(generation) => generation < GENERATION,
-        Err(_) => is_running(dir).await,
+    match socket(dir).ask::<u32>(&Request::Generation).await {
+        Some(generation) => generation < GENERATION,
+        None => is_running(dir).await,
     }
 }
 
 /// The agent's answer. `None` if none runs, or it ended without one.
-pub(crate) async fn ask(dir: &Path, request: &Request) -> Option<Result<()>> {
-    let mut stream = connect(dir).await.ok()?;
-    write_line(&mut stream, request).await.ok()?;
-    read_line(&mut stream).await.ok()
-}
-
-async fn write_line(stream: &mut UnixStream, message: &(impl Serialize + Sync)) -> io::Result<()> {
-    stream.write_all((serde_json::to_string(message)? + "\n").as_bytes()).await
-}
-
-async fn read_line<T: DeserializeOwned>(stream: &mut UnixStream) -> io::Result<T> {
-    let mut line = String::new();
-    BufReader::new(stream.take(LONGEST_LINE)).read_line(&mut line).await?;
-    Ok(serde_json::from_str(&line)?)
+pub(crate) async fn ask(dir: &Path, request: Request) -> Option<Result<()>> {
+    socket(dir).ask(&request).await
 }
 
 #[cfg(test)]
 mod tests {
+    use std::os::unix::fs::MetadataExt;
+
     use super::*;
 
     #[tokio::test]
@@ -212,7 +133,7 @@ mod tests {
         assert!(!is_outdated(dir.path()).await);
         drop(control);
 
-        let first_release = UnixListener::bind(dir.path().join(SOCKET)).unwrap();
+        let first_release = UnixListener::bind(socket(dir.path()).path()).unwrap();
         let hang_up = async { drop(first_release.accept().await) };
         assert!(tokio::join!(is_outdated(dir.path()), hang_up).0);
     }
@@ -223,13 +144,13 @@ mod tests {
         let dir = root.path().join("long".repeat(40));
         let mut control = Control::claim(&dir).await.unwrap().unwrap();
         assert!(Control::claim(&dir).await.unwrap().is_none());
-        assert_eq!(dir.join(SOCKET).metadata().unwrap().mode() & 0o777, 0o600);
+        assert_eq!(socket(&dir).path().metadata().unwrap().mode() & 0o777, 0o600);
         let serve = async {
             let calls = control.calls().await;
             control.close(calls).await;
         };
-        assert_eq!(tokio::join!(ask(&dir, &Request::Settle), serve).0, Some(Ok(())));
-        assert_eq!(ask(&dir, &Request::Settle).await, None);
+        assert_eq!(tokio::join!(ask(&dir, Request::Settle), serve).0, Some(Ok(())));
+        assert_eq!(ask(&dir, Request::Settle).await, None);
         assert!(Control::claim(&dir).await.unwrap().is_some());
     }
 }

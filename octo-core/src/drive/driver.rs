@@ -17,13 +17,13 @@ use tokio::time::{Instant, sleep, sleep_until};
 use super::clock::Clock;
 use super::ending::{Ending, Weighed};
 use super::execute::{Done, Executor};
-use super::front::AgentLauncher;
+use super::helpers::Launcher;
 use super::looks::Looks;
 use super::narrate::{narrate, narrate_commit, narrate_exposure};
 use super::news::News;
 use super::site::Site;
 use super::transaction::Transaction;
-use super::{ending, preflight};
+use super::{ending, front, preflight};
 use crate::model::{EventKind, Map};
 use crate::plan::agenda::Agenda;
 use crate::plan::conclude::{self, Recovery, Weight};
@@ -76,7 +76,7 @@ pub(crate) struct Driver {
 }
 
 impl Driver {
-    pub fn new(site: &Arc<Site>, agent: Arc<dyn AgentLauncher>, holder: Holder, authority: Authority) -> Self {
+    pub fn new(site: &Arc<Site>, launcher: Arc<dyn Launcher>, holder: Holder, authority: Authority) -> Self {
         let mut world = World::new(site.targets.clone());
         world.orders.authority = authority;
         Self {
@@ -85,7 +85,7 @@ impl Driver {
             transaction: Transaction::new(site, holder),
             agenda: Agenda::default(),
             looks: Looks::new(site),
-            executor: Executor::new(site, agent),
+            executor: Executor::new(site, launcher),
             clock: Clock::new(),
             ended: vec![],
             is_fresh: false,
@@ -109,7 +109,10 @@ impl Driver {
         let began = Instant::now();
         loop {
             self.looks.expire();
-            self.is_fresh = self.looks.look(&mut self.world, &mut self.agenda).await;
+            let (is_fresh, fronts) =
+                futures::join!(self.looks.look(&mut self.world, &mut self.agenda), front::observe(&self.site));
+            self.is_fresh = is_fresh;
+            self.take_in_fronts(fronts);
             let lost = &self.world.snapshot.lost;
             if lost.len() < self.site.targets.len() {
                 return Ok(());
@@ -119,6 +122,20 @@ impl Driver {
                 return self.world.snapshot.require_all();
             }
             sleep(2 * RETRY).await;
+        }
+    }
+
+    /// A target whose fronts can't be told is lost, and they are taken to be as they were.
+    fn take_in_fronts(&mut self, front::Observed { mut routing, lost }: front::Observed) {
+        let is_lost = |target: &str| lost.contains_key(target);
+        let unknown = self.world.routing.iter().filter(|(_, known)| known.front.target().is_some_and(is_lost));
+        routing.extend(unknown.map(|(service, known)| (service.clone(), known.clone())));
+        if routing != self.world.routing {
+            self.agenda.touch_all();
+        }
+        self.world.routing = routing;
+        for (target, error) in lost {
+            self.world.snapshot.lost.entry(target).or_insert(error);
         }
     }
 
@@ -366,7 +383,8 @@ impl Driver {
     /// Follows what other commands have stored.
     async fn reread(&mut self) -> Result<()> {
         let own_change = self.world.change().map(|change| (change.kind, self.world.state.goal.revision));
-        let routing = self.world.routing.clone();
+        let fronts = front::observe(&self.site).await;
+        self.take_in_fronts(fronts);
         let is_new = self.transaction.read(&mut self.world).await;
         self.transaction.stored()?;
         if is_new || self.world.state.goal.revision.is_some() && self.world.wanted().is_none() {
@@ -379,8 +397,6 @@ impl Driver {
             self.prepared.clear();
             self.reset();
             self.needs_claim = self.world.change().is_some();
-        } else if routing != self.world.routing {
-            self.agenda.touch_all();
         }
         Ok(())
     }

@@ -5,8 +5,9 @@ use std::sync::{Arc, Mutex};
 use tokio::task::{AbortHandle, JoinError, JoinSet};
 
 use super::archive::Archive;
-use super::front::{AgentLauncher, FrontClient};
+use super::front::FrontClient;
 use super::health;
+use super::helpers::{Helpers, Launcher};
 use super::ports::Allocator;
 use super::site::Site;
 use super::steps::{self, StepContext, Version};
@@ -30,7 +31,7 @@ pub(super) enum Done {
 /// Dropping it cuts its steps short, as a kill would.
 pub(super) struct Executor {
     site: Arc<Site>,
-    front: FrontClient,
+    helpers: Helpers,
     archive: Arc<Archive>,
     tasks: JoinSet<Done>,
     /// By service and unit.
@@ -42,10 +43,10 @@ pub(super) struct Executor {
 }
 
 impl Executor {
-    pub fn new(site: &Arc<Site>, agent: Arc<dyn AgentLauncher>) -> Self {
+    pub fn new(site: &Arc<Site>, launcher: Arc<dyn Launcher>) -> Self {
         Self {
             site: site.clone(),
-            front: FrontClient::new(site, agent),
+            helpers: Helpers::new(site, launcher),
             archive: Arc::new(Archive::new(site)),
             tasks: JoinSet::new(),
             probes: Map::new(),
@@ -78,7 +79,11 @@ impl Executor {
         let context = StepContext {
             service: service.to_owned(),
             site: self.site.clone(),
-            front: self.front.clone(),
+            front: FrontClient {
+                helpers: self.helpers.clone(),
+                service: service.to_owned(),
+                held: world.routing.get(service).map(|routing| routing.front.clone()),
+            },
             archive: self.archive.clone(),
             wanted: wanted_version(transaction, world, service).await,
             owner,

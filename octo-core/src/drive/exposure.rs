@@ -9,13 +9,13 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::site::Site;
-use super::sockets::{self, Listener};
 use crate::model::{Map, Port, Protocol};
 use crate::operator::State;
 use crate::operator::target::Target;
 use crate::plan::snapshot::{Seen, Snapshot};
 use crate::plan::world::{World, later};
 use crate::revision::entry::Entry;
+use crate::sockets::{self, Listener};
 use crate::{Error, Timestamp};
 
 /// A declared port that isn't published on every address.
@@ -41,8 +41,9 @@ fn private_ports(entry: &Entry, target: &Target) -> Vec<PrivatePort> {
 
 fn too_wide(target: &Target, entry: &Entry, seen: &Seen, port: &PrivatePort, listeners: &[Listener]) -> Option<Error> {
     let instance = seen.unit.instances.iter().find(|instance| instance.state == State::Running)?;
-    let is_chosen =
-        port.protocol == Protocol::Tcp || target.placement.picked_from(&entry.service, port.target).is_some();
+    let is_chosen = port.protocol == Protocol::Tcp
+        || target.placement.is_fronted(&entry.service, port.target, port.protocol)
+        || target.placement.picked_from(&entry.service, port.target).is_some();
     let chosen = seen.unit.identity.listen.get(&port.target).copied().filter(|_| is_chosen);
     let number = chosen.unwrap_or_else(|| target.placement.service_port(&entry.service, port.target));
     let is_published = entry.service.ports.iter().any(|it| it.target != port.target && it.fixed() == Some(port.target));

@@ -1,133 +1,172 @@
-//! What a driver asks of the agent, which holds the front. The caller has the deployment's lock.
+//! Looks at fronts and edits them, wherever they run. For an edit the caller has the deployment's lock.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 use std::time::Duration;
 
-use futures::future::try_join_all;
-use tokio::time::{Instant, sleep, timeout};
+use futures::future::join_all;
+use tokio::time::{Instant, timeout};
 
-use super::control::{self, Request};
+use super::control;
+use super::helpers::{FRONT_LIMIT, Helpers};
 use super::site::Site;
-use crate::operator::{FrontPort, Identity};
-use crate::state::front::Routing;
-use crate::{Error, Result, async_trait};
+use crate::model::{Map, Restart};
+use crate::operator::Identity;
+use crate::operator::front::{self, Backend, Condition, Edit, Front, Fronts, Reply, Request, Routing};
+use crate::{Backoff, Error, Result};
 
-/// How long an agent has to start and answer.
-const ANSWER_LIMIT: Duration = Duration::from_secs(60);
-/// How long an agent that is someone's task has to show up.
-const TASK_LIMIT: Duration = Duration::from_secs(3);
-
-/// Starts a deployment's agent.
-#[async_trait]
-pub(crate) trait AgentLauncher: Send + Sync {
-    /// False if nothing can, so that only an agent which is someone's task may show up.
-    async fn launch(&self) -> Result<bool>;
+/// What the fronts were seen to do.
+#[derive(Default)]
+pub(crate) struct Observed {
+    /// By service.
+    pub routing: Map<Routing>,
+    /// The targets whose fronts can't be told.
+    pub lost: Map<Error>,
 }
 
-#[derive(Clone)]
-pub(crate) struct FrontClient {
-    site: Arc<Site>,
-    agent: Arc<dyn AgentLauncher>,
+pub(crate) async fn observe(site: &Site) -> Observed {
+    let homes = site.targets.iter().filter_map(|(name, target)| Some((name, target.operator.fronts()?)));
+    let looks: Vec<_> = homes.map(|(name, fronts)| observe_at(site, name, fronts)).collect();
+    let (routing, looks) = futures::join!(observe_here(site), join_all(looks));
+    let mut observed = Observed { routing, lost: Map::new() };
+    for (target, look) in looks {
+        match look {
+            Ok(routing) => observed.routing.extend(routing),
+            Err(error) => drop(observed.lost.insert(target.clone(), error)),
+        }
+    }
+    observed
+}
+
+async fn observe_at<'a>(
+    site: &Site,
+    target: &'a String,
+    fronts: Arc<dyn Fronts>,
+) -> (&'a String, Result<Map<Routing>>) {
+    let mut look = site.patiently(target, fronts.observe()).await;
+    for routing in look.iter_mut().flat_map(Map::values_mut) {
+        // A target may have been renamed since.
+        routing.front.home.get_or_insert_default().target.clone_from(target);
+    }
+    (target, look)
+}
+
+async fn observe_here(site: &Site) -> Map<Routing> {
+    let condition = match ask(site, None, "", &Request::Show).await {
+        Ok(Some(Reply::Shown(routing))) => return routing,
+        Ok(_) if !Routing::is_any_stored(&site.dir) => return Map::new(),
+        Ok(_) if timeout(FRONT_LIMIT, control::is_outdated(&site.dir)).await == Ok(true) => Condition::Outdated,
+        Ok(_) => Condition::Closed("the front doesn't run".into()),
+        Err(error) => Condition::Closed(error.message().into()),
+    };
+    let mut stored = Routing::read_all(&site.dir);
+    stored.values_mut().for_each(|routing| routing.condition = condition.clone());
+    stored
+}
+
+/// Why a unit that should be behind the front gets nothing from it, if that is so.
+pub(crate) fn trouble(routing: Option<&Routing>, unit: &str) -> Option<String> {
+    match routing.map(|routing| (&routing.condition, routing.admitted.contains_key(unit))) {
+        None => Some("it can't be reached, as it has no front; `octoctl start` mends that".to_owned()),
+        Some((Condition::Closed(why), _)) => Some(format!("it can't be reached, as {why}; `octoctl start` mends that")),
+        Some((_, false)) => Some(format!("the front doesn't lead to {unit}")),
+        Some((_, true)) => None,
+    }
+}
+
+pub(super) fn fronts_of(site: &Site, target: &str) -> Result<Arc<dyn Fronts>> {
+    site.target(target)?.operator.fronts().ok_or_else(|| Error::unsupported("this operator runs no front"))
+}
+
+/// Asks the service's front at the target `home`, or this host's, if it runs.
+async fn ask(site: &Site, home: Option<&str>, service: &str, request: &Request) -> Result<Option<Reply>> {
+    if let Some(target) = home {
+        return fronts_of(site, target)?.ask(service, request).await;
+    }
+    let answer = timeout(FRONT_LIMIT, front::socket(&site.dir).ask::<Result<Reply>>(request)).await;
+    answer.map_err(|_| Error::failed("the front doesn't answer"))?.transpose()
+}
+
+/// Edits the service's front, if it runs.
+pub(crate) async fn edit(site: &Site, front: &Front, service: &str, edit: Edit) -> Result<Option<Reply>> {
+    ask(site, front.target(), service, &Request::Edit(service.to_owned(), Box::new(edit))).await
+}
+
+/// One service's front, for the length of a step.
+pub(super) struct FrontClient {
+    pub helpers: Helpers,
+    pub service: String,
+    /// The front that it had when the step began.
+    pub held: Option<Front>,
 }
 
 impl FrontClient {
-    pub fn new(site: &Arc<Site>, agent: Arc<dyn AgentLauncher>) -> Self {
-        Self { site: site.clone(), agent }
-    }
-
-    /// Returns once the front holds exactly these ports for `service`.
-    pub async fn hold(&self, service: &str, ports: &[FrontPort]) -> Result<()> {
-        let before = Routing::edit(&self.site.dir, service, |routing| routing.ports = ports.to_vec())?;
-        let request = Request::Front { service: service.to_owned() };
-        let held = self.summon(&request).await;
-        if held.is_err() {
-            Routing::edit(&self.site.dir, service, |routing| routing.ports = before.ports)?;
-            let _ = self.tell(&request, Duration::ZERO).await;
+    /// Returns once the front is `wanted`, and leads to none but the `kept` units.
+    pub async fn hold(&self, wanted: &Front, kept: &BTreeSet<String>, restart: Restart) -> Result<()> {
+        let site = &self.helpers.site;
+        if self.held.as_ref().is_some_and(|held| held.target() != wanted.target()) {
+            self.release().await?;
         }
-        held
-    }
-
-    /// Frees the service's ports, once its connections have ended or have had `grace`.
-    pub async fn release(&self, service: &str, grace: Duration) -> Result<()> {
-        let admitted = Routing::read(&self.site.dir, service).admitted;
-        try_join_all(admitted.keys().map(|unit| self.drain_unit(service, unit, grace)).collect::<Vec<_>>()).await?;
-        // This only removes a file, which a full disk allows.
-        Routing::edit(&self.site.dir, service, |routing| *routing = Routing::default())?;
-        self.tell(&Request::Front { service: service.to_owned() }, Duration::ZERO).await
-    }
-
-    /// Returns once the front passes connections to this ready unit. It may come before `hold`.
-    pub async fn admit(&self, target: &str, unit: &Identity) -> Result<()> {
-        let admit = |routing: &mut Routing| drop(routing.admitted.insert(unit.name.clone(), target.to_owned()));
-        if Routing::edit(&self.site.dir, &unit.service, admit)?.ports.is_empty() {
-            return Ok(());
-        }
-        self.summon(&Request::Front { service: unit.service.clone() }).await
-    }
-
-    /// Stops passing connections to the unit, and waits for its open ones to end, at most `limit`.
-    pub async fn drain(&self, unit: &Identity, limit: Duration) -> Result<()> {
-        self.drain_unit(&unit.service, &unit.name, limit).await
-    }
-
-    async fn drain_unit(&self, service: &str, unit: &str, limit: Duration) -> Result<()> {
-        // A full disk must not keep a unit running. The front passes over a replica that refuses.
-        let Ok(before) = Routing::edit(&self.site.dir, service, |routing| drop(routing.admitted.remove(unit))) else {
-            return Ok(());
-        };
-        if before.ports.is_empty() || !before.admitted.contains_key(unit) {
-            return Ok(());
-        }
-        let millis = u64::try_from(limit.as_millis()).unwrap_or(u64::MAX);
-        self.tell(&Request::Drain { service: service.to_owned(), unit: unit.to_owned(), millis }, limit).await
-    }
-
-    /// Asks the agent, if one runs. Its work may take `length`.
-    async fn tell(&self, request: &Request, length: Duration) -> Result<()> {
-        self.ask(request, length).await?.unwrap_or(Ok(()))
-    }
-
-    /// The agent's answer, if one runs.
-    pub async fn ask(&self, request: &Request, length: Duration) -> Result<Option<Result<()>>> {
-        let answer = timeout(length.saturating_add(ANSWER_LIMIT), control::ask(&self.site.dir, request)).await;
-        answer.map_err(|_| self.silent())
-    }
-
-    /// Whether an agent of an earlier release runs.
-    pub async fn is_outdated(&self) -> Result<bool> {
-        timeout(ANSWER_LIMIT, control::is_outdated(&self.site.dir)).await.map_err(|_| self.silent())
-    }
-
-    /// Asks the agent, starting one if none runs.
-    pub async fn summon(&self, request: &Request) -> Result<()> {
-        let began = Instant::now();
-        let mut launched = None::<Instant>;
-        let attempts = async {
-            loop {
-                if let Some(answer) = control::ask(&self.site.dir, request).await {
-                    return answer;
-                }
-                // Again and again, since the host may have taken an agent that was just ending for a running one.
-                if launched.is_none_or(|at| at.elapsed() > Duration::from_secs(1)) {
-                    let has_host = self.agent.launch().await.map_err(|error| error.context("can't start the agent"))?;
-                    if !has_host && began.elapsed() > TASK_LIMIT {
-                        return Err(no_agent());
-                    }
-                    launched = Some(Instant::now());
-                }
-                sleep(Duration::from_millis(3)).await;
+        let mut edits = vec![Edit::Hold(wanted.clone(), kept.clone())];
+        if let Some(target) = wanted.target() {
+            let fronts = fronts_of(site, target)?;
+            // A front that is replaced hands its replicas on, so that they serve until their successors are good.
+            if let Ok(Some(Reply::Shown(mut shown))) = fronts.ask(&self.service, &Request::Show).await {
+                let backends = shown.remove(&self.service).unwrap_or_default().backends.into_iter();
+                let staying = backends.filter(|(unit, _)| kept.contains(unit));
+                edits.extend(staying.map(|(unit, backend)| Edit::Admit { unit, target: target.into(), backend }));
             }
+            fronts.open(&self.service, wanted, restart).await?;
+        }
+        for edit in edits {
+            self.insist(wanted, edit).await?;
+        }
+        Ok(())
+    }
+
+    /// Frees the service's ports, and its name.
+    pub async fn release(&self) -> Result<()> {
+        let site = &self.helpers.site;
+        let Some(held) = &self.held else { return Ok(()) };
+        if let Some(target) = held.target() {
+            return fronts_of(site, target)?.close(&self.service).await;
+        }
+        if front::socket(&site.dir).is_open().await || self.helpers.has_outdated_agent().await? {
+            return self.insist(held, Edit::Release).await;
+        }
+        Routing::remove(&site.dir, &self.service)
+    }
+
+    /// Returns once the front passes traffic to this ready unit.
+    pub async fn admit(&self, target: &str, unit: &Identity, backend: Backend) -> Result<()> {
+        let held = self.held.as_ref().ok_or_else(|| Error::failed(format!("{} has no front", self.service)))?;
+        self.insist(held, Edit::Admit { unit: unit.name.clone(), target: target.to_owned(), backend }).await
+    }
+
+    /// Passes nothing more to the unit, and waits for what it has to end, at most `limit`.
+    ///
+    /// A front that is broken must not keep a unit running, so that is only a warning.
+    pub async fn drain(&self, unit: &Identity, limit: Duration) {
+        let site = &self.helpers.site;
+        let Some(held) = &self.held else { return };
+        let began = Instant::now();
+        let mut pauses = Backoff::new(Duration::from_millis(2), Duration::from_millis(50));
+        loop {
+            match edit(site, held, &self.service, Edit::Withdraw(unit.name.clone())).await {
+                Ok(Some(Reply::Open(1..))) if began.elapsed() < limit => pauses.wait().await,
+                Ok(_) => return,
+                Err(error) => return site.reporter.warn(error.context(&self.service)),
+            }
+        }
+    }
+
+    /// Makes an edit that must take effect.
+    async fn insist(&self, front: &Front, change: Edit) -> Result<()> {
+        let answer = match front.target() {
+            Some(_) => edit(&self.helpers.site, front, &self.service, change).await,
+            None => self.helpers.summon_front(&Request::Edit(self.service.clone(), Box::new(change))).await.map(Some),
         };
-        timeout(ANSWER_LIMIT, attempts).await.map_err(|_| self.silent())?
+        let answer = answer.and_then(|reply| reply.ok_or_else(|| Error::failed("its front has ended")));
+        answer.map(drop).map_err(|error| error.context(&self.service))
     }
-
-    fn silent(&self) -> Error {
-        Error::unavailable(format!("the agent of {} doesn't answer", self.site.project))
-            .with_hint(format!("look for its log under {}", self.site.agent_dir().display()))
-    }
-}
-
-fn no_agent() -> Error {
-    Error::unsupported("replicas that share a port, and `order: start-first`, need the front, but no agent runs")
-        .with_hint("give the engine an `AgentHost`, or run `Deployment::run_agent` as a task")
 }

@@ -3,13 +3,13 @@
 use std::time::Duration;
 
 use futures::future::try_join_all;
-use serde::{Deserialize, Serialize};
 use tokio::time::Instant;
 
 use super::listening;
 use super::runner::Runner;
 use super::site::Site;
 use super::tool::{self, Answer, Invocation};
+use super::verdicts::Recorded;
 use crate::model::{Map, Span};
 use crate::operator::{Command, Health, Instance, State, Unit};
 use crate::plan::step::Probe;
@@ -39,22 +39,12 @@ pub(crate) async fn probe(
     }
 }
 
-/// A verdict on one run of one instance. Losing it only costs a probe.
-#[derive(Serialize, Deserialize)]
-struct Recorded {
-    started: Option<Timestamp>,
-    since: Timestamp,
-    health: Health,
-    reason: String,
-}
-
 fn verdict_file(site: &Site, unit: &Unit, instance: &Instance) -> std::path::PathBuf {
     site.dir.join("health").join(&unit.identity.name).join(&crate::text::sha256(&instance.id)[..16])
 }
 
 fn recorded_health(site: &Site, unit: &Unit, instance: &Instance) -> Option<Recorded> {
-    let recorded: Recorded = serde_json::from_slice(&std::fs::read(verdict_file(site, unit, instance)).ok()?).ok()?;
-    (recorded.started == instance.started).then_some(recorded)
+    site.verdicts.read(&verdict_file(site, unit, instance)).filter(|recorded| recorded.started == instance.started)
 }
 
 /// Records a verdict for `status`.
@@ -62,11 +52,7 @@ pub(crate) fn record_health(site: &Site, unit: &Unit, instance: &Instance, healt
     let reason = site.masker.text(reason);
     let verdict = Recorded { started: instance.started, since: Timestamp::now(), health, reason: reason.clone() };
     if recorded_health(site, unit, instance).is_none_or(|known| known.health != health || known.reason != reason) {
-        let _ = files::replace(
-            &verdict_file(site, unit, instance),
-            &serde_json::to_vec(&verdict).unwrap_or_default(),
-            false,
-        );
+        site.verdicts.write(&verdict_file(site, unit, instance), verdict);
     }
 }
 

@@ -7,11 +7,11 @@ use tokio::time::Instant;
 
 use super::runner::Runner;
 use super::site::Site;
-use super::sockets::{self, Listener};
 use crate::model::{Protocol, Span};
 use crate::operator::target::Target;
 use crate::operator::{Identity, Instance, Published};
 use crate::revision::entry::Entry;
+use crate::sockets::{self, Listener};
 use crate::{Backoff, Error, Result, files};
 
 /// How long a service gets to open a port, where nothing says that it ever will.

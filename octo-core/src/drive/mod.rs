@@ -3,6 +3,7 @@
 //! [`driver::Driver`] is the loop. The rest is what it looks with, and what its steps run.
 
 pub(crate) mod action;
+pub(crate) mod admission;
 pub(crate) mod archive;
 pub(crate) mod caveats;
 mod clock;
@@ -15,6 +16,7 @@ mod execute;
 pub(crate) mod exposure;
 pub(crate) mod front;
 pub(crate) mod health;
+pub(crate) mod helpers;
 pub(crate) mod listening;
 mod looks;
 mod narrate;
@@ -25,7 +27,7 @@ pub(crate) mod preflight;
 pub(crate) mod prompts;
 pub(crate) mod runner;
 pub(crate) mod site;
-mod sockets;
 mod steps;
 pub(crate) mod tool;
 pub(crate) mod transaction;
+mod verdicts;

@@ -88,7 +88,12 @@ fn phase_of(world: &World, name: &str, step: &Step) -> Option<(Phase, String)> {
         Step::Rotate(rotation) => format!("rotating {}", rotation.secret),
         Step::AfterJoin(replica) => format!("replica {} joins", replica.replica),
         Step::BeforeLeave(replica) => format!("replica {} leaves", replica.replica),
-        Step::Remove(_) | Step::Hook(_) | Step::HoldPorts(_) | Step::Admit(_) | Step::Schedule { .. } => return None,
+        Step::Remove(_)
+        | Step::Hook(_)
+        | Step::Hold { .. }
+        | Step::Release
+        | Step::Admit { .. }
+        | Step::Schedule { .. } => return None,
     };
     Some((Phase::Initialising, detail))
 }

@@ -5,15 +5,15 @@ use std::io::{self, ErrorKind};
 use std::net::{TcpListener, UdpSocket};
 use std::ops::RangeInclusive;
 
-use crate::model::HIGH_PORTS;
+use crate::model::{HIGH_PORTS, Protocol};
 use crate::operator::Placement;
+use crate::operator::front::Routing;
 use crate::operator::target::{Target, find_target};
 use crate::plan::preview::Preview;
 use crate::plan::snapshot::{Seen, Snapshot};
 use crate::plan::step::Start;
 use crate::plan::world::World;
 use crate::revision::entry::Entry;
-use crate::state::front::Routing;
 use crate::{Error, Result};
 
 fn is_taken(host: &str, port: u16) -> bool {
@@ -30,12 +30,17 @@ fn is_free(port: u16) -> bool {
 
 /// The ports of this host that `service` holds, itself or through the front.
 pub(super) fn held_by(service: &str, snapshot: &Snapshot, routing: &Routing) -> BTreeSet<u16> {
-    snapshot.members(service).flat_map(Seen::held_ports).chain(routing.ports.iter().map(|front| front.port)).collect()
+    snapshot
+        .members(service)
+        .flat_map(Seen::held_ports)
+        .chain(routing.front.ports.iter().map(|front| front.port))
+        .collect()
 }
 
 /// The addresses of this host at which the service, or the front for it, is going to listen.
 fn needed_by(entry: &Entry, target: &Target) -> Vec<(String, u16)> {
-    let fronted = target.placement.front_ports(&entry.service);
+    let mut fronted = target.placement.front_ports(&entry.service);
+    fronted.retain(|port| port.protocol == Protocol::Tcp && target.placement.binds_this_host());
     let mut own = entry.member(target, 0).listen;
     let chosen = ranges_of(entry, &target.placement);
     own.retain(|port, _| !chosen.contains_key(port));
@@ -43,7 +48,7 @@ fn needed_by(entry: &Entry, target: &Target) -> Vec<(String, u16)> {
         let published = entry.service.ports.iter().find(|published| published.target == container_port);
         (published.and_then(|published| published.host_ip.clone()).unwrap_or_else(|| "127.0.0.1".into()), port)
     };
-    fronted.into_iter().map(|front| (front.host_ip, front.port)).chain(own.into_iter().map(address)).collect()
+    fronted.into_iter().map(|front| (front.host().to_owned(), front.port)).chain(own.into_iter().map(address)).collect()
 }
 
 /// Refuses to start a service on a port where a stranger's answer would pass for its own.

@@ -188,7 +188,9 @@ impl Filling<'_> {
         };
         spec.service = self.fill(service, &mut spec.sensitive)?;
         if role == Role::Service {
-            spec.fronted = target.placement.front_ports(&entry.service).iter().map(|port| port.target).collect();
+            spec.behind_front = target.placement.has_own_front(&entry.service);
+            let fronted = target.placement.front_ports(&entry.service).into_iter().map(|port| port.target);
+            spec.fronted = fronted.filter(|_| !spec.behind_front).collect();
             spec.probes = self.probes(&spec.service);
         }
         if !target.placement.capabilities.images {

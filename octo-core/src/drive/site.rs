@@ -8,11 +8,12 @@ use std::time::Duration;
 use futures::future::join_all;
 use tokio::time::Instant;
 
+use super::verdicts::Verdicts;
 use crate::code::CodeStore;
 use crate::event::{Event, Progress, Reporter};
 use crate::model::{EventKind, Map, Span};
 use crate::operator::target::{Target, anonymous_data, find_target};
-use crate::operator::{Layout, Placement, Unit};
+use crate::operator::{Layout, Placement};
 use crate::plan::snapshot::{Seen, Snapshot};
 use crate::plugin::{self, Plugins, Prompter};
 use crate::revision::Revision;
@@ -57,6 +58,7 @@ pub(crate) struct Site {
     pub reporter: Reporter,
     /// When each target last kept silent.
     pub silent: Mutex<Map<Instant>>,
+    pub verdicts: Verdicts,
 }
 
 impl Site {
@@ -99,7 +101,8 @@ impl Site {
 
     /// One look at every target. Those that don't answer are in [`Snapshot::lost`].
     pub async fn look(&self) -> Snapshot {
-        let looks: Vec<_> = self.targets.iter().map(|(name, target)| self.observe(name, target)).collect();
+        let looks: Vec<_> =
+            self.targets.iter().map(|(name, target)| self.patiently(name, target.operator.observe())).collect();
         let mut snapshot = Snapshot::default();
         for (target, look) in self.targets.keys().zip(join_all(looks).await) {
             match look {
@@ -114,15 +117,16 @@ impl Site {
         snapshot
     }
 
-    async fn observe(&self, name: &str, target: &Target) -> Result<Vec<Unit>> {
+    /// The result of a `look` at the target `name`, which may not keep the others waiting.
+    pub async fn patiently<T>(&self, name: &str, look: impl Future<Output = Result<T>>) -> Result<T> {
         if name.is_empty() {
-            return target.operator.observe().await;
+            return look.await;
         }
         let silent = || Error::unavailable(format!("no answer within {}", Span(PATIENCE)));
         if locked(&self.silent).get(name).is_some_and(|since| since.elapsed() < SHUNNED) {
             return Err(silent());
         }
-        tokio::time::timeout(PATIENCE, target.operator.observe()).await.unwrap_or_else(|_| {
+        tokio::time::timeout(PATIENCE, look).await.unwrap_or_else(|_| {
             locked(&self.silent).insert(name.to_owned(), Instant::now());
             Err(silent())
         })

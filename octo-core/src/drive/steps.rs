@@ -10,7 +10,7 @@ use super::front::FrontClient;
 use super::runner::Runner;
 use super::site::Site;
 use super::tool::{self, Answer, Invocation, UNLIMITED};
-use super::{action, code, health};
+use super::{action, admission, code, health};
 use crate::deferred::Value;
 use crate::model::{Hook, Map, Moment, Span};
 use crate::operator::{Command, Identity, Layout, LogOptions, Role, State, Unit, UnitSpec};
@@ -70,11 +70,12 @@ pub(super) async fn perform(context: &StepContext, step: &Step) -> Result<()> {
         Step::Rotate(rotation) => rotate(wanted()?, rotation).await,
         Step::AfterJoin(replica) => tell_members(wanted()?, replica, Moment::AfterJoin).await,
         Step::BeforeLeave(replica) => tell_members(wanted()?, replica, Moment::BeforeLeave).await,
-        Step::HoldPorts(ports) if ports.is_empty() => {
-            context.front.release(service, grace(context, wanted().ok())).await
+        Step::Hold { front, kept } => {
+            let restart = wanted().map(|version| version.entry.service.restart_policy());
+            context.front.hold(front, kept, restart.unwrap_or_default()).await
         }
-        Step::HoldPorts(ports) => context.front.hold(service, ports).await,
-        Step::Admit(seen) => context.front.admit(&seen.target, &seen.unit.identity).await,
+        Step::Release => context.front.release().await,
+        Step::Admit { unit, predecessor } => admit(context, wanted()?, unit, predecessor.as_deref()).await,
         Step::Schedule { action, identity } => {
             let Version { runner, entry } = wanted()?;
             runner.target(entry)?.operator.apply(&action::schedule_unit(runner, entry, action, identity)?).await
@@ -82,16 +83,20 @@ pub(super) async fn perform(context: &StepContext, step: &Step) -> Result<()> {
     }
 }
 
-fn grace(context: &StepContext, version: Option<&Version>) -> Duration {
-    match version {
-        _ if context.kill => Duration::ZERO,
-        Some(version) => version.entry.service.grace_period(),
-        None => DEFAULT_GRACE,
-    }
+fn grace(context: &StepContext) -> Duration {
+    context.owner.as_ref().map_or(DEFAULT_GRACE, |version| version.entry.service.grace_period())
+}
+
+async fn admit(context: &StepContext, version: &Version, seen: &Seen, predecessor: Option<&Seen>) -> Result<()> {
+    let front = version.entry.front(context.site.target(&seen.target)?).unwrap_or_default();
+    let backend = admission::backend(&context.site, &front, &version.entry, seen, predecessor).await?;
+    context.front.admit(&seen.target, &seen.unit.identity, backend).await
 }
 
 async fn start(context: &StepContext, Version { runner, entry }: &Version, unit: &Start) -> Result<()> {
     let target = runner.target(entry)?;
+    // If it ended by itself it is still admitted, and must get nothing before it is ready.
+    context.front.drain(&unit.identity, Duration::ZERO).await;
     // The backend deletes the instances that it replaces, and their logs with them.
     if let Some(seen) = unit.existing.as_ref().filter(|seen| target.has_workloads() && !seen.unit.stopped) {
         if seen.unit.identity.hash != unit.identity.hash {
@@ -117,10 +122,7 @@ async fn stop(context: &StepContext, seen: &Seen) -> Result<()> {
     let identity = &seen.unit.identity;
     // A port that must not be open doesn't wait for connections or hooks.
     let is_urgent = context.kill || seen.exposure.is_some();
-    context
-        .front
-        .drain(identity, if is_urgent { Duration::ZERO } else { grace(context, context.owner.as_ref()) })
-        .await?;
+    context.front.drain(identity, if is_urgent { Duration::ZERO } else { grace(context) }).await;
     if target.has_workloads() {
         // Its instances go when it stops, and their logs with them.
         context.archive.keep_to_the_end(seen).await;
@@ -140,7 +142,7 @@ async fn stop(context: &StepContext, seen: &Seen) -> Result<()> {
 async fn remove(context: &StepContext, seen: &Seen) -> Result<()> {
     let target = context.site.target(&seen.target)?;
     let identity = &seen.unit.identity;
-    context.front.drain(identity, Duration::ZERO).await?;
+    context.front.drain(identity, Duration::ZERO).await;
     context.archive.keep(seen).await;
     target.operator.remove(identity).await.map_err(|error| error.context(&identity.service))?;
     health::forget_health(&context.site, identity);

@@ -16,7 +16,6 @@ use crate::operator::{Command, Identity, InstanceRef, Io, Route, UnitSpec};
 use crate::plugin::{Tool, ToolCall, ToolOutput};
 use crate::revision::entry::Entry;
 use crate::revision::{RUN, VAULT};
-use crate::state::front::Routing;
 use crate::state::mask::Masker;
 use crate::{Error, Result, files, text};
 
@@ -261,7 +260,7 @@ async fn port_is_no_concern(runner: &Runner, entry: &Entry, address: &Address) -
     if !placement.layout.is_host() && !placement.capabilities.front {
         return Ok(true);
     }
-    let routing = Routing::read(&runner.site.dir, &entry.name);
+    let routing = super::front::observe(&runner.site).await.routing.remove(&entry.name).unwrap_or_default();
     Ok(ports::held_by(&entry.name, &runner.site.partial_snapshot().await?, &routing).contains(port))
 }
 

@@ -11,7 +11,6 @@ use crate::plan::snapshot::Seen;
 use crate::plan::world::World;
 use crate::revision::Revision;
 use crate::state::DeploymentState;
-use crate::state::front::Routing;
 use crate::state::lock::Holder;
 use crate::state::secrets::Secrets;
 use crate::store::Lock;
@@ -72,7 +71,6 @@ impl Transaction {
 
     /// Reads the state into `world`. Tells whether it is another than was last read or written here.
     pub async fn read(&mut self, world: &mut World) -> bool {
-        world.routing = Routing::read_all(&self.site.dir);
         let read = self.site.repository.state().await;
         if read == self.stored && read.as_ref().is_ok_and(|state| *state == world.state) {
             return false;

@@ -11,7 +11,7 @@ use super::{
     StopOptions, TakenDown, agent, down, events, history, logs, past_logs, status, stop,
 };
 use crate::drive::driver::Driver;
-use crate::drive::front::AgentLauncher;
+use crate::drive::helpers::{Helper, Launcher};
 use crate::drive::runner::Runner;
 use crate::drive::site::Site;
 use crate::drive::{action, exec};
@@ -210,7 +210,7 @@ impl Deployment {
         Repairer::new(self)
     }
 
-    /// Probes, restarts what is unhealthy, keeps schedules, notifies and holds the front.
+    /// Probes, restarts what is unhealthy, keeps schedules, notifies, and runs the front if nothing else does.
     ///
     /// It returns when a change leaves it nothing to do, and at once if another agent runs. On a deployment that
     /// has not been started, it waits for that.
@@ -298,9 +298,20 @@ impl Deployment {
 }
 
 #[async_trait]
-impl AgentLauncher for Deployment {
-    async fn launch(&self) -> Result<bool> {
+impl Launcher for Deployment {
+    async fn launch(&self, helper: Helper) -> Result<bool> {
         let Some(host) = &self.engine().agent_host else { return Ok(false) };
-        host.ensure(self).await.map(|()| true)
+        match helper {
+            Helper::Agent => host.ensure(self).await.map(|()| true),
+            Helper::Front => host.ensure_front(self).await,
+        }
+    }
+
+    async fn dismiss(&self, helper: Helper) -> Result<()> {
+        let Some(host) = &self.engine().agent_host else { return Ok(()) };
+        match helper {
+            Helper::Agent => host.dismiss(self).await,
+            Helper::Front => host.dismiss_front(self).await,
+        }
     }
 }

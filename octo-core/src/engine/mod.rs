@@ -183,4 +183,15 @@ pub trait AgentHost: Send + Sync {
     async fn dismiss(&self, _deployment: &Deployment) -> Result<()> {
         Ok(())
     }
+
+    /// Sees to it that a process of its own does [`Task::Serve`](crate::operator::front::Task::Serve) for
+    /// [`Deployment::dir`]. By default it gives false, and the agent runs the front, which then ends with it.
+    async fn ensure_front(&self, _deployment: &Deployment) -> Result<bool> {
+        Ok(false)
+    }
+
+    /// Ends that process, which doesn't answer.
+    async fn dismiss_front(&self, _deployment: &Deployment) -> Result<()> {
+        Ok(())
+    }
 }

@@ -323,6 +323,7 @@ async fn open(
         masker,
         reporter,
         silent: Mutex::default(),
+        verdicts: Default::default(),
     });
     Ok(Deployment(Arc::new(Parts { engine: engine.clone(), record, caller, site })))
 }
@@ -351,7 +352,13 @@ async fn open_target(engine: &Engine, project: &str, dir: &Path, name: &str, cho
     choice.destination = operator.destination().id;
     let names = [factory.name()].into_iter().chain(factory.aliases().iter().copied()).map(str::to_owned).collect();
     let layout = operator.layout().unwrap_or_else(|| Layout::under(&state_dir));
-    let placement = Placement { names, layout, capabilities: operator.capabilities(), address: choice.address.clone() };
+    let placement = Placement {
+        names,
+        layout,
+        capabilities: operator.capabilities(),
+        address: choice.address.clone(),
+        has_fronts: operator.fronts().is_some(),
+    };
     Ok(Target { operator, placement, state_dir })
 }
 

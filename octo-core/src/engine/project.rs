@@ -14,7 +14,7 @@ use super::{
 use crate::config::{self, Loaded, Resolved, Source};
 use crate::drive::runner::Runner;
 use crate::drive::tool::{self, UNLIMITED};
-use crate::drive::{exec, health};
+use crate::drive::{exec, front, health};
 use crate::model::{Chart, Map, Secret, Service, Stack};
 use crate::operator::{Health, Io, Origin, PrepareMode, Role, State};
 use crate::plan::report::{Applied, Plan};
@@ -174,6 +174,8 @@ impl Project {
         }
         let ((_, current), snapshot) =
             futures::try_join!(self.deployment.site().repository.current(), self.deployment.site().snapshot())?;
+        let fronts = front::observe(self.deployment.site()).await;
+        Error::all(fronts.lost.into_values())?;
         let runner = Runner::open(self.deployment.site(), current.unwrap_or_default()).await?;
         for entry in names.iter().filter_map(|name| runner.revision.entries.get(name)) {
             let instances = snapshot
@@ -193,6 +195,13 @@ impl Project {
                     result = result.and(own);
                 }
                 note(&entry.name, true, check.describe(&runner.revision), result);
+            }
+            if !running.is_empty() && runner.target(entry)?.placement.has_front(&entry.service) {
+                let routing = fronts.routing.get(&entry.name);
+                let troubles = running.iter().map(|(unit, _)| front::trouble(routing, &unit.identity.name));
+                let troubles: Option<Vec<String>> = troubles.collect();
+                let result = troubles.map_or(Ok(()), |troubles| Err(Error::failed(&troubles[0])));
+                note(&entry.name, true, "the front".to_owned(), result);
             }
         }
         verdicts.sort_by(|a, b| a.service.cmp(&b.service));

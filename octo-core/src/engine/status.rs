@@ -3,22 +3,22 @@
 use std::sync::Arc;
 use std::time::Duration;
 
-use futures::StreamExt;
 use futures::stream::BoxStream;
+use futures::{FutureExt, StreamExt};
 
 use super::stop::known_services;
 use super::{Deployment, InstanceStatus, ServiceStatus, Status};
 use crate::drive::listening::{Process, Sockets};
 use crate::drive::observer::Observer;
 use crate::drive::site::Site;
-use crate::drive::{code, control, health};
-use crate::model::{Map, Protocol};
+use crate::drive::{code, front, health};
+use crate::model::Map;
+use crate::operator::front::{Condition, Routing};
 use crate::operator::{Health, Published, State};
 use crate::plan::snapshot::{Seen, Snapshot};
 use crate::revision::Revision;
 use crate::revision::entry::Entry;
 use crate::state::DeploymentState;
-use crate::state::front::Routing;
 use crate::state::goal::Run;
 use crate::state::history::ActionLog;
 use crate::{ErrorKind, Result};
@@ -27,9 +27,11 @@ use crate::{ErrorKind, Result};
 const REREAD: Duration = Duration::from_secs(1);
 
 pub(crate) async fn status(deployment: &Deployment, services: &[String]) -> Result<Status> {
-    let (stored, snapshot) = futures::try_join!(current_if_readable(deployment), deployment.site().partial_snapshot())?;
+    let site = deployment.site();
+    let (stored, snapshot, fronts) =
+        futures::try_join!(current_if_readable(deployment), site.partial_snapshot(), front::observe(site).map(Ok))?;
     snapshot.lost.values().for_each(|error| deployment.site().reporter.warn(error.clone()));
-    status_of(deployment, services, &stored.0, stored.1.as_deref(), &snapshot).await
+    status_of(deployment, services, &stored.0, stored.1.as_deref(), &snapshot, fronts).await
 }
 
 pub(crate) fn watch_status(deployment: &Deployment, services: &[String]) -> BoxStream<'static, Result<Status>> {
@@ -49,7 +51,8 @@ pub(crate) fn watch_status(deployment: &Deployment, services: &[String]) -> BoxS
                         let status = match (look.clone(), deployment.site().repository.current().await) {
                             (None, _) => continue,
                             (Some(Ok(snapshot)), Ok((state, revision))) => {
-                                status_of(&deployment, &services, &state, revision.as_deref(), &snapshot).await
+                                let fronts = front::observe(deployment.site()).await;
+                                status_of(&deployment, &services, &state, revision.as_deref(), &snapshot, fronts).await
                             }
                             (Some(Err(error)), _) | (_, Err(error)) => Err(error),
                         };
@@ -80,13 +83,13 @@ async fn status_of(
     state: &DeploymentState,
     revision: Option<&Revision>,
     snapshot: &Snapshot,
+    fronts: front::Observed,
 ) -> Result<Status> {
     if let Some(revision) = revision.filter(|_| snapshot.has_reasons()) {
         deployment.site().learn_secrets(revision).await;
     }
     let failed_runs = failed_schedules(deployment.site(), revision).await;
-    let has_front = !Routing::holds_any_port(&deployment.site().dir) || control::is_running(deployment.dir()).await;
-    let here = Here { sockets: Sockets::default(), has_front };
+    let here = Here { sockets: Sockets::default(), routing: fronts.routing };
     let service = |name: String| {
         let entry = revision.and_then(|revision| revision.entries.get(&name));
         let members: Vec<&Seen> = snapshot.members(&name).collect();
@@ -103,7 +106,7 @@ async fn status_of(
         let paused = (paused && entry.is_some_and(is_behind))
             .then(|| "its update was left unfinished, and an earlier version runs".to_owned());
         status.reason = status.reason.or(paused).or(failed_run);
-        if let Some(error) = entry.and_then(|entry| snapshot.lost.get(entry.target())) {
+        if let Some(error) = entry.and_then(|it| snapshot.lost.get(it.target()).or(fronts.lost.get(it.target()))) {
             status.state = State::Unknown;
             status.health = Health::Unknown;
             status.reason = Some(deployment.site().masker.text(error.message()));
@@ -121,11 +124,11 @@ async fn status_of(
     })
 }
 
-/// What only this host can tell.
+/// What the operators don't tell.
 struct Here {
     sockets: Sockets,
-    /// The agent runs, if it should hold a port.
-    has_front: bool,
+    /// By service.
+    routing: Map<Routing>,
 }
 
 fn service_status(
@@ -137,7 +140,9 @@ fn service_status(
 ) -> ServiceStatus {
     let key = members.first().filter(|_| entry.hashes.is_empty()).map_or(entry.target(), |seen| &seen.target);
     let target = deployment.site().targets.get(key);
-    let fronted = target.map(|target| target.placement.front_ports(&entry.service)).unwrap_or_default();
+    let routing = here.routing.get(&entry.name);
+    let fronted = routing.map_or(&[][..], |routing| &routing.front.ports);
+    let needs_front = target.is_some_and(|target| target.placement.has_front(&entry.service));
     // A unit that was replaced lingers until its change is good.
     let is_replaced = |seen: &Seen| {
         seen.unit.has_ended()
@@ -149,7 +154,8 @@ fn service_status(
         shown.clone().filter_map(|seen| seen.unit.problem.clone().or(seen.unit.drift.clone())).collect();
     let mut instances = vec![];
     let mut ready = 0;
-    for (unit, instance) in shown.flat_map(|seen| seen.unit.instances.iter().map(|instance| (&seen.unit, instance))) {
+    for (seen, instance) in shown.flat_map(|seen| seen.unit.instances.iter().map(move |instance| (seen, instance))) {
+        let unit = &seen.unit;
         let (health, reason) = health::health_of(deployment.site(), entry, unit, instance);
         reasons.extend(
             reason.or(instance
@@ -157,16 +163,15 @@ fn service_status(
                 .clone()
                 .filter(|_| !matches!(instance.state, State::Running | State::Completed | State::Stopped))),
         );
-        let own = instance
-            .ports
-            .iter()
-            .filter(|port| port.protocol != Protocol::Tcp || !fronted.iter().any(|front| front.target == port.target));
+        let is_fronted =
+            |port: &Published| fronted.iter().any(|it| (it.target, it.protocol) == (port.target, port.protocol));
+        let own = instance.ports.iter().filter(|port| !is_fronted(port));
         let process = Process::of(deployment.site(), entry, &unit.identity, instance)
             .filter(|_| instance.state == State::Running);
         let silence = process.as_ref().filter(|it| it.held_port(&here.sockets).is_none()).map(Process::silence);
-        let is_closed = !fronted.is_empty() && !here.has_front && instance.state == State::Running;
-        let closure =
-            is_closed.then(|| "its port is closed, as the agent doesn't run; `octoctl start` starts it".to_owned());
+        let is_behind_front = (needs_front && seen.is_of(entry)) || unit.behind_front;
+        let is_routed = instance.state == State::Running && (is_behind_front || routing.is_some());
+        let closure = is_routed.then(|| front::trouble(routing, &unit.identity.name)).flatten();
         let is_well = instance.state == State::Running && matches!(health, Health::Healthy | Health::None);
         ready += u32::from(is_well && silence.is_none() && closure.is_none());
         reasons.extend(silence.or(closure));
@@ -209,15 +214,17 @@ fn service_status(
         None => State::Pending,
     };
     let healths = [Health::Unhealthy, Health::Starting, Health::Unknown, Health::Healthy];
+    let is_open = routing.is_some_and(|routing| !matches!(routing.condition, Condition::Closed(_)));
+    let home = routing.and_then(|routing| deployment.site().targets.get(routing.front.target()?)?.operator.fronts());
     let front = fronted.iter().map(|port| Published {
         target: port.target,
-        protocol: Protocol::Tcp,
-        host: port.host_ip.clone(),
+        protocol: port.protocol,
+        host: home.as_ref().map_or_else(|| port.host().to_owned(), |fronts| fronts.address_of(port)),
         port: port.port,
     });
     let mut ports: Vec<Published> = vec![];
     for port in front
-        .filter(|_| here.has_front && running().next().is_some())
+        .filter(|_| is_open && running().next().is_some())
         .chain(running().flat_map(|instance| instance.ports.clone()))
     {
         ports.extend((!ports.contains(&port)).then_some(port));

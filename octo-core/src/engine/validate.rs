@@ -6,7 +6,7 @@ use std::path::Path;
 use super::volume_names::confused_volumes;
 use super::{Project, isolation};
 use crate::deferred::{self, MASK, Value};
-use crate::model::{Port, Protocol, Service, Stack};
+use crate::model::{Port, Service, Stack};
 use crate::operator::target::Target;
 use crate::operator::{Finding, Layout, Severity};
 use crate::revision::health::native_check;
@@ -285,14 +285,9 @@ impl Review<'_> {
     fn shared_ports(&mut self) {
         let service = self.service;
         let placement = &self.target.placement;
-        let fronted = placement.front_ports(service);
         if service.replicas() > 1 && !self.target.has_workloads() {
-            let held = placement.exclusive_ports(service);
-            let shared = |(target, protocol): &&(u16, Protocol)| {
-                *protocol != Protocol::Tcp || !fronted.iter().any(|port| port.target == *target)
-            };
-            if let Some((port, protocol)) = held.iter().find(shared) {
-                let hint = "only a service's TCP ports on this host can be shared; run one replica, or publish a range";
+            if let Some((port, protocol)) = placement.unshared_port(service) {
+                let hint = "no front can hold it for them; run one replica, or publish a range";
                 self.refuse(
                     "ports",
                     format!("{} replicas can't share the port {port}/{protocol}", service.replicas()),

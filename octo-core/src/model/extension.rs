@@ -18,6 +18,8 @@ record! {
         health: Vec<Step>,
         #[serde(rename = "onUnhealthy")]
         on_unhealthy: OnUnhealthy,
+        /// Where the front passes bytes, it first tells who the client is.
+        proxy_protocol: bool,
         provides: Map<Provision>,
         requires: Map<Requirement>,
         actions: Map<Action>,

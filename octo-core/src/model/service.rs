@@ -280,6 +280,22 @@ impl Service {
         mapped.chain(exposed.flatten()).filter(|port| seen.insert(*port)).collect()
     }
 
+    /// Whether its file asks for a new version to start before the old one stops.
+    pub(crate) fn starts_first(&self) -> bool {
+        self.update_config().order == Some(super::UpdateOrder::StartFirst)
+    }
+
+    /// Whether it asks for an address of its own in a network.
+    pub(crate) fn has_fixed_address(&self) -> bool {
+        self.networks.values().flatten().any(|it| it.ipv4_address.is_some() || it.ipv6_address.is_some())
+    }
+
+    /// Whether a front in its networks could stand for it.
+    pub(crate) fn can_hide_behind_front(&self) -> bool {
+        let own = &self.octocompose;
+        self.network_mode.is_none() && !self.has_fixed_address() && own.job.is_none() && !own.external
+    }
+
     /// The name of its target. The default one has the empty name.
     pub(crate) fn target_name(&self) -> &str {
         self.octocompose.target.as_deref().unwrap_or_default()

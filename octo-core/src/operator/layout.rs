@@ -5,7 +5,8 @@ use std::path::{Path, PathBuf};
 use serde::{Deserialize, Serialize};
 
 use super::Capabilities;
-use crate::model::{Port, Protocol, Service, UpdateOrder};
+use super::front::FrontPort;
+use crate::model::{Port, Protocol, Service};
 
 /// How an operator's services find each other and their files.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -62,39 +63,63 @@ pub(crate) struct Placement {
     pub capabilities: Capabilities,
     /// The host at which other targets reach its published ports.
     pub address: Option<String>,
-}
-
-/// A port of this host that the front holds for a service.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
-pub(crate) struct FrontPort {
-    pub host_ip: String,
-    pub port: u16,
-    /// The container port that connections are passed to.
-    pub target: u16,
+    /// It runs [fronts of its own](super::Operator::fronts).
+    pub has_fronts: bool,
 }
 
 impl Placement {
-    /// The ports that the front holds for `service`. It reads only ports, replicas and the update order.
+    /// Whether the operator runs a front for `service`.
+    pub fn has_own_front(&self, service: &Service) -> bool {
+        let shares_port = service.replicas() > 1 && service.ports.iter().any(|port| port.fixed().is_some());
+        self.has_fronts && service.can_hide_behind_front() && (service.starts_first() || shares_port)
+    }
+
+    pub fn has_front(&self, service: &Service) -> bool {
+        self.has_own_front(service) || !self.front_ports(service).is_empty()
+    }
+
+    /// The published ports that a front holds for `service`. On a host layout it reads only ports, replicas and the
+    /// update order.
     pub fn front_ports(&self, service: &Service) -> Vec<FrontPort> {
-        let overlaps = service.replicas() > 1 || service.update_config().order == Some(UpdateOrder::StartFirst);
+        if self.has_own_front(service) {
+            return [Protocol::Tcp, Protocol::Udp].into_iter().flat_map(|it| fixed_ports(service, it)).collect();
+        }
+        let overlaps = service.replicas() > 1 || service.starts_first();
         if !self.capabilities.front || !overlaps || service.octocompose.job.is_some() {
             return vec![];
         }
-        let published = service.ports.iter().filter(|port| port.is_tcp()).filter_map(|port| {
-            let host_ip = port.host_ip.clone().unwrap_or_else(|| "0.0.0.0".into());
-            Some(FrontPort { host_ip, port: port.fixed()?, target: port.target })
-        });
-        let mut ports: Vec<FrontPort> = published.collect();
-        if self.layout.is_host() {
-            for (target, protocol) in service.container_ports() {
-                let has_own =
-                    ports.iter().any(|port| port.target == target) || self.picked_from(service, target).is_some();
-                if protocol == Protocol::Tcp && !has_own {
-                    ports.push(FrontPort { host_ip: "127.0.0.1".into(), port: target, target });
-                }
+        if !self.layout.is_host() {
+            return fixed_ports(service, Protocol::Tcp).collect();
+        }
+        let mut ports = self.process_ports(service, Protocol::Tcp);
+        // A process is told one number for both protocols, so UDP has to follow TCP behind the front.
+        let mut twins = self.process_ports(service, Protocol::Udp);
+        twins.retain(|twin| ports.iter().any(|port| port.target == twin.target));
+        ports.extend(twins);
+        ports
+    }
+
+    /// Where the ports of a process are reached: as they are published, or else on loopback.
+    fn process_ports(&self, service: &Service, protocol: Protocol) -> Vec<FrontPort> {
+        let mut ports: Vec<FrontPort> = fixed_ports(service, protocol).collect();
+        for (target, _) in service.container_ports().into_iter().filter(|(_, own)| *own == protocol) {
+            if ports.iter().all(|port| port.target != target) && self.picked_from(service, target).is_none() {
+                ports.push(FrontPort { host_ip: "127.0.0.1".into(), ..declared_port(service, target, protocol) });
             }
         }
         ports
+    }
+
+    /// Whether a front holds this container port's published ones.
+    pub fn is_fronted(&self, service: &Service, target: u16, protocol: Protocol) -> bool {
+        self.front_ports(service).iter().any(|port| (port.target, port.protocol) == (target, protocol))
+    }
+
+    /// The first container port that no two units can have at once.
+    pub fn unshared_port(&self, service: &Service) -> Option<(u16, Protocol)> {
+        let fronted = self.front_ports(service);
+        let is_shared = |port: &(u16, Protocol)| fronted.iter().any(|it| (it.target, it.protocol) == *port);
+        self.exclusive_ports(service).into_iter().find(|port| !is_shared(port))
     }
 
     /// On a host layout: the ports out of which each replica gets one for the container port `target`.
@@ -104,7 +129,7 @@ impl Placement {
     }
 
     /// The container ports that only one unit at a time can have, unless the front holds them.
-    pub fn exclusive_ports(&self, service: &Service) -> Vec<(u16, Protocol)> {
+    fn exclusive_ports(&self, service: &Service) -> Vec<(u16, Protocol)> {
         if self.layout.is_host() {
             let ports = service.container_ports().into_iter();
             return ports.filter(|(target, _)| self.picked_from(service, *target).is_none()).collect();
@@ -131,4 +156,19 @@ impl Placement {
         let published = service.ports.iter().filter(|port| port.target == target).find_map(|port| port.fixed());
         published.filter(|_| self.layout.is_host()).unwrap_or(target)
     }
+}
+
+/// A container port of `service`, as it is reached by its own number.
+pub(crate) fn declared_port(service: &Service, target: u16, protocol: Protocol) -> FrontPort {
+    let mut entries = service.ports.iter().filter(|port| port.target == target);
+    let is_opaque = entries.any(|port| port.app_protocol.as_deref().is_some_and(|it| it.eq_ignore_ascii_case("tcp")));
+    FrontPort { is_opaque, ..FrontPort::by_name(target, protocol) }
+}
+
+fn fixed_ports(service: &Service, protocol: Protocol) -> impl Iterator<Item = FrontPort> {
+    let entries = service.ports.iter().filter(move |port| port.protocol.unwrap_or_default() == protocol);
+    entries.filter_map(move |port| {
+        let host_ip = port.host_ip.clone().unwrap_or_default();
+        Some(FrontPort { host_ip, port: port.fixed()?, ..declared_port(service, port.target, protocol) })
+    })
 }

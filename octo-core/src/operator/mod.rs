@@ -4,6 +4,7 @@
 //! history are the engine's. Six methods of [`Operator`] are required, and the rest add abilities.
 
 mod capabilities;
+pub mod front;
 mod io;
 mod layout;
 mod observed;
@@ -219,6 +220,11 @@ pub trait Operator: Send + Sync {
     /// Nothing that happens after this returns is missed. The stream ends if the backend is lost.
     async fn watch(&self) -> Result<BoxStream<'static, ()>> {
         Err(Error::unsupported("this operator can't be watched"))
+    }
+
+    /// What runs fronts at the backend. With `None`, [`Capabilities::front`] tells whether one on this host can serve.
+    fn fronts(&self) -> Option<Arc<dyn front::Fronts>> {
+        None
     }
 
     /// Where history, secrets and the lock live, if at the backend. `None` keeps them in the state folder.

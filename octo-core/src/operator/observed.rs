@@ -25,6 +25,8 @@ record! {
         drift: Option<String>,
         /// Another tool made it for this project. It is replaced, and resumed if that fails.
         foreign: bool,
+        /// It was applied [behind a front](super::UnitSpec::behind_front).
+        behind_front: bool,
         /// Where its stack came from, if the backend holds that.
         origin: Option<Origin>,
         /// The backend's names of the volumes that it writes to, if the backend tells.

@@ -51,6 +51,8 @@ record! {
         /// TCP container ports whose published ports the front holds. They must not be published, but
         /// [`Operator::reach`](super::Operator::reach) must lead to them.
         fronted: BTreeSet<u16>,
+        /// One of the operator's [own fronts](super::Operator::fronts) has its names, and its fixed TCP and UDP ports.
+        behind_front: bool,
         /// Its `octocompose.health`, for a backend that [runs checks](super::Capabilities::health).
         probes: Vec<Probe>,
         /// Services that run inside this unit. Each is observed as a unit of its own, with this one's instances;

@@ -103,6 +103,7 @@ impl Target {
             layout: Layout::network("", false),
             capabilities: Capabilities::default(),
             address: None,
+            has_fronts: false,
         };
         let operator = Arc::new(Unreachable { destination: destination.to_owned(), error });
         Self { operator, placement, state_dir: PathBuf::new() }

@@ -4,13 +4,13 @@ use super::planner::{Flow, GO_ON, Planner};
 use super::progress::Stage;
 use super::reason::Reason;
 use super::rotations;
+use super::routes;
 use super::snapshot::Seen;
 use super::step::Step;
 use super::units::Units;
 use super::world::{Authority, later, stopped_by};
 use crate::event::Wait;
 use crate::model::Condition;
-use crate::operator::FrontPort;
 use crate::revision::entry::Entry;
 use crate::state::goal::Run;
 
@@ -109,7 +109,7 @@ fn await_handovers(planner: &mut Planner<'_>) -> Flow {
         let contested = &planner.agenda.node(giver).contested_ports;
         let is_old = |seen: &Seen| seen.has_outdated() || world.entry(giver).is_none_or(|entry| !seen.is_of(entry));
         let is_held = occupies(planner, giver, is_old)
-            || world.routing(giver).ports.iter().any(|port| contested.contains(&port.port));
+            || world.routing(giver).front.ports.iter().any(|port| contested.contains(&port.port));
         let goal = world.state.goal.service(giver);
         if is_held && goal.run == Run::Paused && !goal.dropped {
             return planner.block(giver, Wait::Handover(giver.clone()));
@@ -132,10 +132,7 @@ pub(super) fn make_way<'a>(planner: &mut Planner<'a>, units: &Units<'a>) -> Flow
         return GO_ON;
     }
     planner.stop(planner.members().filter(|seen| !seen.is_of(units.entry)))?;
-    let held = &planner.world.routing(planner.name).ports;
-    let kept: Vec<FrontPort> =
-        held.iter().filter(|it| !planner.node.contested_ports.contains(&it.port)).cloned().collect();
-    planner.run((kept != *held).then_some(Step::HoldPorts(kept)))
+    routes::give_up_contested(planner)
 }
 
 fn join(planner: &mut Planner<'_>, entry: &Entry) -> Flow {

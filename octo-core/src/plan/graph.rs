@@ -209,7 +209,9 @@ impl Graph {
 /// What the service's front and its units of other versions hold, and its wanted version doesn't need.
 fn given_up_by(world: &World, name: &str) -> BTreeSet<Resource> {
     let wanted = world.entry(name);
-    let mut held: BTreeSet<_> = world.routing(name).ports.iter().map(|it| Resource::Port(None, it.port)).collect();
+    let front = &world.routing(name).front;
+    let resource = |port| front.target().map_or(Some(Resource::Port(None, port)), |home| port_on(world, home, port));
+    let mut held: BTreeSet<_> = front.ports.iter().filter_map(|it| resource(it.port)).collect();
     let is_old = |seen: &&Seen| seen.has_processes() && wanted.is_none_or(|entry| !seen.is_of(entry));
     for seen in world.snapshot.members(name).filter(is_old) {
         held.extend(world.owner(seen).into_iter().flat_map(|(_, entry)| needed_by(world, entry)));

@@ -7,6 +7,7 @@ pub(crate) mod agenda;
 pub(crate) mod conclude;
 pub(crate) mod downgrade;
 pub(crate) mod edit;
+mod gap;
 mod gates;
 mod graph;
 pub(crate) mod overlap;

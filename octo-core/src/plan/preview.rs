@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use super::agenda::Agenda;
 use super::conclude::{self, Weight};
-use super::overlap::gap;
+use super::gap::gap;
 use super::reason::Reason;
 use super::report::{Action, Operation, OperationKind, PlannedService};
 use super::service::plan;

@@ -258,8 +258,9 @@ impl ServiceProgress {
             | Step::Rotate(_)
             | Step::AfterJoin(_)
             | Step::BeforeLeave(_)
-            | Step::HoldPorts(_)
-            | Step::Admit(_) => {}
+            | Step::Hold { .. }
+            | Step::Release
+            | Step::Admit { .. } => {}
         }
     }
 

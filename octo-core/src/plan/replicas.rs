@@ -10,7 +10,7 @@ use super::step::{Start, Step};
 use super::units::{Slot, Units};
 use super::world::later;
 use crate::event::Wait;
-use crate::model::{Span, UpdateOrder};
+use crate::model::Span;
 use crate::operator::State;
 
 /// Passes once every replica is good, and no other runs.
@@ -19,7 +19,7 @@ pub(super) fn roll<'a>(planner: &mut Planner<'a>, units: &Units<'a>) -> Flow {
     let olds = || units.slots.iter().flat_map(|slot| slot.olds.iter().copied());
     let may_overlap = !entry.is_job() && (!units.has_work || obstacle(entry, units.target, olds()).is_none());
     // Without a front, a replica that is to go may hold what the ones that stay need.
-    if units.fronted.is_empty() || entry.has_membership() || !may_overlap {
+    if units.front.is_none() || entry.has_membership() || !may_overlap {
         dismiss(planner, units)?;
     }
     routes::hold_ports(planner, units)?;
@@ -30,7 +30,7 @@ pub(super) fn roll<'a>(planner: &mut Planner<'a>, units: &Units<'a>) -> Flow {
     let (occupied, free): (Vec<&Slot>, Vec<&Slot>) = due.partition(|slot| !occupants(planner, slot).is_empty());
     planner.run(free.iter().map(|slot| start(planner, units, slot)).collect::<Vec<_>>())?;
     run_hooks(planner, units)?;
-    if occupied.is_empty() && units.fronted.is_empty() && !units.is_update(planner) {
+    if occupied.is_empty() && units.front.is_none() && !units.is_update(planner) {
         planner.progress.stage = Stage::Started;
     }
 
@@ -45,9 +45,8 @@ pub(super) fn roll<'a>(planner: &mut Planner<'a>, units: &Units<'a>) -> Flow {
     }
 
     if !occupied.is_empty() {
-        let starts_first = entry.service.update_config().order == Some(UpdateOrder::StartFirst);
         // An old unit that holds the front's port goes on serving until its successor is good.
-        let overlaps = may_overlap && (starts_first || routes::is_blocked(planner, units));
+        let overlaps = may_overlap && (entry.service.starts_first() || routes::is_blocked(planner, units));
         return next_batch(planner, units, &occupied, overlaps);
     }
     dismiss(planner, units)?;

@@ -1,44 +1,79 @@
 //! Keeps the front in step with a service's units.
 
-use super::planner::{Flow, Planner};
+use super::planner::{Flow, GO_ON, Planner};
 use super::snapshot::Seen;
 use super::step::Step;
 use super::units::Units;
+use crate::operator::front::{Condition, Front};
 
 fn is_admitted(planner: &Planner<'_>, seen: &Seen) -> bool {
     planner.world.routing(planner.name).admitted.get(seen.name()) == Some(&seen.target)
 }
 
-/// Whether the unit runs behind the front, and gets no connections.
+/// Whether the service has the front that it should have, or none if it should have none.
+fn is_held(planner: &Planner<'_>, units: &Units<'_>) -> bool {
+    match planner.world.routing.get(planner.name) {
+        Some(routing) => units.front.as_ref() == Some(&routing.front) && routing.condition == Condition::Open,
+        None => units.front.is_none(),
+    }
+}
+
+/// Whether the unit runs behind the front, and gets no traffic.
 pub(super) fn is_left_out(planner: &Planner<'_>, units: &Units<'_>, seen: &Seen) -> bool {
-    !units.fronted.is_empty() && planner.progress.is_live(seen) && !is_admitted(planner, seen)
+    units.front.is_some() && planner.progress.is_live(seen) && !is_admitted(planner, seen)
 }
 
 pub(super) fn are_amiss(planner: &Planner<'_>, units: &Units<'_>) -> bool {
-    planner.world.routing(planner.name).ports != units.fronted
-        || units.current().any(|seen| is_left_out(planner, units, seen))
+    !is_held(planner, units) || units.current().any(|seen| is_left_out(planner, units, seen))
 }
 
-/// Whether an old unit holds, itself, a port that the front is to take over.
+/// Whether an old unit holds, itself, a port or a name that the front is to take over.
 pub(super) fn is_blocked(planner: &Planner<'_>, units: &Units<'_>) -> bool {
-    let is_wanted = |port: u16| units.fronted.iter().any(|front| front.port == port);
-    planner.members().any(|seen| planner.progress.is_live(seen) && seen.held_ports().any(is_wanted))
+    let Some(front) = &units.front else { return false };
+    let has_port = |seen: &Seen| seen.held_ports().any(|port| front.ports.iter().any(|wanted| wanted.port == port));
+    let has_name = |seen: &Seen| front.target() == Some(&seen.target) && !seen.unit.behind_front;
+    let mut olds = planner.members().filter(|seen| planner.progress.is_live(seen) && !seen.is_of(units.entry));
+    olds.any(|seen| has_port(seen) || has_name(seen))
 }
 
 pub(super) fn hold_ports(planner: &mut Planner<'_>, units: &Units<'_>) -> Flow {
-    let is_amiss = planner.world.routing(planner.name).ports != units.fronted;
-    let is_due = is_amiss && planner.may_change() && !is_blocked(planner, units);
-    planner.run(is_due.then(|| Step::HoldPorts(units.fronted.clone())))
+    if is_held(planner, units) || !planner.may_change() || is_blocked(planner, units) {
+        return GO_ON;
+    }
+    hold(planner, units.front.clone())
 }
 
-/// Gives those of `ready` their share of connections that lack it.
+fn hold(planner: &mut Planner<'_>, front: Option<Front>) -> Flow {
+    let live = planner.members().filter(|seen| planner.progress.is_live(seen));
+    let kept = live.map(|seen| seen.name().clone()).collect();
+    planner.run([front.map_or(Step::Release, |front| Step::Hold { front: Box::new(front), kept })])
+}
+
+/// Frees the ports that another service needs.
+pub(super) fn give_up_contested(planner: &mut Planner<'_>) -> Flow {
+    let mut front = planner.world.routing(planner.name).front.clone();
+    if front.ports.extract_if(.., |held| planner.node.contested_ports.contains(&held.port)).count() == 0 {
+        return GO_ON;
+    }
+    hold(planner, Some(front).filter(|front| !front.ports.is_empty()))
+}
+
+/// Gives those of `ready` their share of traffic that lack it.
 pub(super) fn admit<'a>(planner: &mut Planner<'a>, units: &Units<'a>, ready: &[&'a Seen]) -> Flow {
+    if !is_held(planner, units) {
+        return GO_ON;
+    }
     let may_admit = |seen: &Seen| planner.progress.trials.contains_key(seen.name()) || planner.may_change();
     let left_out = ready.iter().filter(|seen| is_left_out(planner, units, seen) && may_admit(seen));
-    planner.run(left_out.map(|seen| Step::Admit((*seen).clone())).collect::<Vec<_>>())
+    let predecessor = units.slots.iter().find_map(|slot| slot.olds.first());
+    let step = |seen: &&Seen| Step::Admit {
+        unit: (*seen).clone(),
+        predecessor: predecessor.map(|old| Box::new((*old).clone())),
+    };
+    planner.run(left_out.map(step).collect::<Vec<_>>())
 }
 
 /// Frees all ports of a service that is down.
 pub(super) fn release(planner: &mut Planner<'_>) -> Flow {
-    planner.run(planner.world.routing.contains_key(planner.name).then_some(Step::HoldPorts(vec![])))
+    planner.run(planner.world.routing.contains_key(planner.name).then_some(Step::Release))
 }

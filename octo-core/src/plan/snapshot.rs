@@ -35,6 +35,11 @@ impl Seen {
         self.unit.instances.iter().any(|instance| instance.state == state)
     }
 
+    /// The one instance of a replica.
+    pub fn instance(&self) -> Option<InstanceRef> {
+        self.unit.instances.first().map(|instance| self.unit.refer_to(instance))
+    }
+
     /// Whether it runs, or a stop that was cut short has left instances of it.
     pub fn has_processes(&self) -> bool {
         !self.unit.has_ended() || self.unit.instances.iter().any(|instance| !instance.state.has_ended())

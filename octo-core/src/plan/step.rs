@@ -1,11 +1,13 @@
 //! What the planner asks of the driver.
 
+use std::collections::BTreeSet;
 use std::time::Duration;
 
 use super::progress::{Expectation, ServiceProgress};
 use super::report::{Operation, OperationKind};
 use super::snapshot::Seen;
-use crate::operator::{FrontPort, Identity, Instance, Role, Unit};
+use crate::operator::front::Front;
+use crate::operator::{Identity, Instance, Role, Unit};
 use crate::revision::Revision;
 use crate::state::goal::{Exposed, RestartCause};
 use crate::state::receipts::Rotation;
@@ -34,10 +36,19 @@ pub(crate) enum Step {
     Rotate(Rotation),
     AfterJoin(Identity),
     BeforeLeave(Identity),
-    /// Has the front hold exactly these ports.
-    HoldPorts(Vec<FrontPort>),
-    /// Has the front pass connections to a unit.
-    Admit(Seen),
+    /// Makes the service's front this one, leading to none but the `kept` units.
+    Hold {
+        front: Box<Front>,
+        kept: BTreeSet<String>,
+    },
+    /// Takes its front away.
+    Release,
+    /// Has the front pass traffic to a unit.
+    Admit {
+        unit: Seen,
+        /// A running unit of the version that it replaces.
+        predecessor: Option<Box<Seen>>,
+    },
     /// Has the backend keep an action's schedule.
     Schedule {
         action: String,
@@ -121,11 +132,12 @@ impl Step {
             Self::Rotate(rotation) => about(OperationKind::Rotate, rotation.secret.clone()),
             Self::AfterJoin(replica) => on(OperationKind::AfterJoin, replica),
             Self::BeforeLeave(replica) => on(OperationKind::BeforeLeave, replica),
-            Self::HoldPorts(ports) => {
-                let ports: Vec<String> = ports.iter().map(|port| port.port.to_string()).collect();
+            Self::Hold { front, .. } => {
+                let ports: Vec<String> = front.ports.iter().map(|port| port.port.to_string()).collect();
                 about(OperationKind::Listen, ports.join(", "))
             }
-            Self::Admit(seen) => on(OperationKind::Admit, &seen.unit.identity),
+            Self::Release => about(OperationKind::Listen, String::new()),
+            Self::Admit { unit, .. } => on(OperationKind::Admit, &unit.unit.identity),
             Self::Schedule { action, .. } => about(OperationKind::Schedule, action.clone()),
         })
     }

@@ -7,8 +7,9 @@ use super::routes;
 use super::snapshot::Seen;
 use super::world::Authority;
 use crate::model::Restart;
+use crate::operator::front::Front;
 use crate::operator::target::Target;
-use crate::operator::{FrontPort, Instance, State};
+use crate::operator::{Instance, State};
 use crate::revision::entry::Entry;
 
 pub(super) struct Units<'a> {
@@ -18,8 +19,8 @@ pub(super) struct Units<'a> {
     pub slots: Vec<Slot<'a>>,
     /// The live units that have no slot.
     pub extras: Vec<&'a Seen>,
-    /// The ports that the front should hold.
-    pub fronted: Vec<FrontPort>,
+    /// The front that it should have.
+    pub front: Option<Front>,
     /// Why it differs from the goal, whether or not this driver may do anything about that.
     pub reason: Option<Reason>,
     /// Whether this driver has something to do. `slots` and `extras` show only that.
@@ -57,8 +58,8 @@ impl<'a> Units<'a> {
         for slot in &mut slots {
             slot.need = need(planner, entry, target, slot);
         }
-        let fronted = if count == 0 { vec![] } else { target.placement.front_ports(&entry.service) };
-        let mut units = Self { entry, target, slots, extras, fronted, reason: None, has_work: false };
+        let front = entry.front(target).filter(|_| count > 0);
+        let mut units = Self { entry, target, slots, extras, front, reason: None, has_work: false };
         units.reason = units.why_units_differ(planner).or_else(|| units.why_unfinished(planner));
         units.keep_to_authority(planner);
         units
@@ -115,7 +116,7 @@ impl<'a> Units<'a> {
 
     /// How a unit is judged that starts now, or that has not been seen good.
     pub fn expectation(&self, planner: &Planner<'_>) -> Expectation {
-        let is_needed = planner.node.is_awaited || !self.fronted.is_empty() || self.entry.has_membership();
+        let is_needed = planner.node.is_awaited || self.front.is_some() || self.entry.has_membership();
         if !planner.is_changing {
             Expectation::Kept
         } else if self.is_update(planner) {

@@ -8,12 +8,12 @@ use super::provenance::Provenance;
 use super::snapshot::{Seen, Snapshot};
 use super::step::{Record, Step};
 use crate::model::Map;
+use crate::operator::front::{Condition, Front, Routing};
 use crate::operator::target::Target;
 use crate::operator::{Identity, Role};
 use crate::revision::Revision;
 use crate::revision::entry::Entry;
 use crate::state::DeploymentState;
-use crate::state::front::Routing;
 use crate::state::goal::{Change, ChangeKind, RestartCause};
 use crate::state::history::Migration;
 use crate::state::receipts::{KnownSecret, Receipts, RunningStep, VersionReceipt};
@@ -243,8 +243,9 @@ impl World {
             Step::Resume(_)
             | Step::Join { .. }
             | Step::Hook(_)
-            | Step::HoldPorts(_)
-            | Step::Admit(_)
+            | Step::Hold { .. }
+            | Step::Release
+            | Step::Admit { .. }
             | Step::Schedule { .. } => false,
         }
     }
@@ -272,10 +273,11 @@ impl World {
     /// Leaves the receipt of a step that has succeeded.
     pub fn finish(&mut self, name: &str, step: &Step) {
         match step {
-            Step::Start(start) => drop(self.state.goal.service_mut(name).restarts.remove(&start.identity.name)),
-            Step::Stop(seen) | Step::Remove(seen) => {
-                self.routing.entry(name.to_owned()).and_modify(|routing| drop(routing.admitted.remove(seen.name())));
+            Step::Start(start) => {
+                self.state.goal.service_mut(name).restarts.remove(&start.identity.name);
+                self.withdraw(&start.identity);
             }
+            Step::Stop(seen) | Step::Remove(seen) => self.withdraw(&seen.unit.identity),
             Step::Resume(seen) => drop(self.state.goal.service_mut(name).displaced.remove(seen.name())),
             Step::Init { index, .. } => {
                 self.state.receipts_mut(name).running = None;
@@ -293,13 +295,25 @@ impl World {
             Step::Rotate(rotation) => self.know_secret(name, &rotation.secret, &rotation.new),
             Step::AfterJoin(replica) => _ = self.end_move(name).insert(replica.replica),
             Step::BeforeLeave(replica) => _ = self.end_move(name).remove(&replica.replica),
-            Step::HoldPorts(ports) if ports.is_empty() => drop(self.routing.remove(name)),
-            Step::HoldPorts(ports) => self.routing.entry(name.to_owned()).or_default().ports.clone_from(ports),
-            Step::Admit(seen) => {
+            Step::Hold { front, kept } => {
                 let routing = self.routing.entry(name.to_owned()).or_default();
-                routing.admitted.insert(seen.name().clone(), seen.target.clone());
+                let stays = routing.front.target() == front.target();
+                routing.retain(|unit| stays && kept.contains(unit));
+                routing.front.clone_from(front);
+                routing.condition = Condition::Open;
+            }
+            Step::Release => drop(self.routing.remove(name)),
+            Step::Admit { unit, .. } => {
+                let routing = self.routing.entry(name.to_owned()).or_default();
+                routing.admitted.insert(unit.name().clone(), unit.target.clone());
             }
             Step::Schedule { .. } => {}
+        }
+    }
+
+    fn withdraw(&mut self, unit: &Identity) {
+        if let Some(routing) = self.routing.get_mut(&unit.service) {
+            routing.withdraw(&unit.name);
         }
     }
 
@@ -308,6 +322,15 @@ impl World {
         match step {
             Step::Rotate(rotation) if error.aftermath() == Some(Aftermath::Untouched) && !rotation.is_uncertain => {
                 self.know_secret(name, &rotation.secret, &rotation.old);
+            }
+            // It may have got half way, so the way back has to set the front up again, or clear it away.
+            Step::Hold { front, .. } => {
+                let routing = self.routing.entry(name.to_owned()).or_default();
+                if routing.front.target() != front.target() {
+                    *routing = Routing { front: Front::clone(front), ..Routing::default() };
+                }
+                routing.admitted.clear();
+                routing.condition = Condition::Closed(error.message().to_owned());
             }
             Step::AfterJoin(_) | Step::BeforeLeave(_) if error.kind() != ErrorKind::Unavailable => {
                 self.state.receipts_mut(name).moving = None;

@@ -9,10 +9,13 @@ use super::content::PinnedFile;
 use super::hash::{digest, keys_in};
 use super::health::{COMPOSES, HealthCheck};
 use crate::code::Kept;
+use crate::model::Attachment;
 use crate::model::{
     Action, DeployMode, Healthcheck, Map, Moment, Network, Protocol, Service, Span, Step, Volume, WorkloadKind,
     is_default,
 };
+use crate::operator::declared_port;
+use crate::operator::front::{Front, Home};
 use crate::operator::target::Target;
 use crate::operator::{Identity, Prepared, Role, Unit};
 use crate::plugin::Installed;
@@ -208,6 +211,32 @@ impl Entry {
             hash: hash.to_owned(),
             listen: ports.map(|(port, _)| (port, target.placement.service_port(&self.service, port))).collect(),
         }
+    }
+
+    /// The front that it should have while it runs.
+    pub fn front(&self, target: &Target) -> Option<Front> {
+        let service = &self.service;
+        let names = |attachment: &Option<Attachment>| {
+            let aliases = attachment.iter().flat_map(|it| &it.aliases);
+            [&self.name].into_iter().chain(aliases).chain(&service.container_name).cloned().collect()
+        };
+        let home = || Home {
+            target: self.target().to_owned(),
+            networks: self.networks.clone(),
+            names: service.networks.iter().map(|(key, attachment)| (key.clone(), names(attachment))).collect(),
+            ports: (service.container_ports().into_iter())
+                .filter(|(_, protocol)| *protocol != Protocol::Sctp)
+                .map(|(port, protocol)| declared_port(service, port, protocol))
+                .collect(),
+        };
+        let placement = &target.placement;
+        let mut front =
+            Front { ports: placement.front_ports(service), home: placement.has_own_front(service).then(home) };
+        // Nothing is published from networks that have no way out.
+        if front.home.is_some() && self.networks.values().all(|network| network.internal) {
+            front.ports.clear();
+        }
+        (front != Front::default()).then_some(front)
     }
 
     /// The name of the unit in which its `init` step of this index runs.

@@ -45,7 +45,9 @@ pub(crate) fn assign(entries: &mut Map<Entry>, previous: Option<&Revision>, targ
     let mut rehashed: Map<Entry> = earlier.iter().map(|(name, entry)| ((*name).clone(), Entry::clone(entry))).collect();
     compute(&mut rehashed, targets)?;
     for (name, before) in earlier {
-        let Some(entry) = entries.get_mut(name) else { continue };
+        // Its containers had the service's name, which is now the front's.
+        let is_unfronted = |entry: &&mut Entry| !targets[entry.target()].placement.has_own_front(&entry.service);
+        let Some(entry) = entries.get_mut(name).filter(is_unfronted) else { continue };
         for (hash, (present, stored)) in entry.hashes.iter_mut().zip(rehashed[name].hashes.iter().zip(&before.hashes)) {
             if hash == present && present != stored {
                 hash.clone_from(stored);
@@ -111,6 +113,7 @@ fn hashes(entry: &Entry, placement: &Placement) -> Result<Vec<String>> {
         "inputs": entry.inputs.values().collect::<Vec<_>>(),
         "code": entry.code.as_ref().and_then(PinnedCode::hashed),
         "fronted": placement.front_ports(&entry.service).iter().map(|port| port.target).collect::<Vec<_>>(),
+        "behind_front": placement.has_own_front(&entry.service).then_some(true),
         "generation": (entry.generation > 0).then_some(entry.generation),
     });
     if let Some(fields) = form.as_object_mut() {
@@ -149,6 +152,7 @@ fn running_form(service: &Service, placement: &Placement) -> Service {
     let own = &service.octocompose;
     *form.octocompose =
         Extension { job: own.job.map(|_| Default::default()), init: own.init.clone(), ..Extension::default() };
+    form.octocompose.proxy_protocol = own.proxy_protocol && placement.has_front(service);
     // One file serves several operators, and an edit for one of them must replace nothing on another.
     if placement.capabilities.granularity == crate::operator::Granularity::Workload {
         form.octocompose.kubernetes = own.kubernetes.clone();
@@ -184,6 +188,7 @@ mod tests {
     fn hash_of(service: Json) -> String {
         let entry = Entry { service: serde_json::from_value(service).unwrap(), ..Entry::default() };
         let placement = Placement {
+            has_fronts: false,
             names: vec![],
             layout: Layout::network("", false),
             capabilities: Capabilities::default(),

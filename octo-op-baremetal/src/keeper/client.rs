@@ -105,7 +105,7 @@ impl Client {
             Some(Reply::Units(units)) => units,
             _ => Store::new(self.dir()).survey()?,
         };
-        units.retain(|unit| unit.identity.name != BACKGROUND);
+        units.retain(|unit| !unit.identity.name.starts_with(BACKGROUND));
         Ok(units)
     }
 
@@ -116,7 +116,7 @@ impl Client {
             Err(error) if error.kind() == octo_core::ErrorKind::Unsupported => return Ok(None),
             _ => self.units().await?,
         };
-        units.retain(|unit| unit.identity.name != BACKGROUND && services.contains(&unit.identity.service));
+        units.retain(|unit| !unit.identity.name.starts_with(BACKGROUND) && services.contains(&unit.identity.service));
         Ok(Some(units))
     }
 

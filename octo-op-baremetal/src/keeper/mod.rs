@@ -29,7 +29,7 @@ pub use protocol::{Reply, Request};
 pub use spawn::{NOT_EXECUTED, execute};
 pub use store::{Recipe, Store};
 
-/// The unit of [`Background`](crate::Background). No name of the engine's begins like it.
-pub const BACKGROUND: &str = "_background";
+/// Begins the name of each unit of a [`Background`](crate::Background). No name of the engine's begins like it.
+pub const BACKGROUND: char = '_';
 
 const SOCKET: &str = "socket";

@@ -264,7 +264,7 @@ impl Unit {
         let family = Family { mark: Some(Mark::of(self.name())), session: main };
         let is_command = |pid: &i32| session(*pid).is_some_and(|session| tools.command_sessions.contains(&session));
         let has_others = || !Census::take().signal(family, None).iter().all(is_command);
-        if self.recipe.identity.role != Role::Service || self.name() == BACKGROUND || !has_others() {
+        if self.recipe.identity.role != Role::Service || self.name().starts_with(BACKGROUND) || !has_others() {
             return false;
         }
         std::thread::sleep(LAST_WORDS);

@@ -48,7 +48,7 @@ impl Project {
         own.or(self.config.environment.non_empty("DOCKER_DEFAULT_PLATFORM"))
     }
 
-    async fn find_image(&self, name: &str) -> Result<Option<ImageInspect>> {
+    pub async fn find_image(&self, name: &str) -> Result<Option<ImageInspect>> {
         Reference::parse(name)?;
         let answer = self.client.api()?.inspect_image(name).await;
         found(answer).map_err(self.client.fault(format!("inspect the image {name}")))
@@ -93,10 +93,16 @@ impl Project {
         }
         let mounts = unit.service.volumes.iter().filter(|mount| mount.kind == Some(MountKind::Image));
         for name in mounts.filter_map(|mount| mount.source.as_deref()) {
-            let _turn = self.turn("image", name).await;
-            if self.find_image(name).await?.is_none() {
-                self.pull(name, None, &self.reporter).await?;
-            }
+            self.ensure_image(name).await?;
+        }
+        Ok(())
+    }
+
+    /// Pulls an image unless the engine has it.
+    pub async fn ensure_image(&self, name: &str) -> Result<()> {
+        let _turn = self.turn("image", name).await;
+        if self.find_image(name).await?.is_none() {
+            self.pull(name, None, &self.reporter).await?;
         }
         Ok(())
     }
@@ -150,7 +156,7 @@ pub(crate) fn platform_to_run(unit: &UnitSpec) -> Option<&str> {
 }
 
 /// An architecture as images name it.
-fn architecture(name: &str) -> &str {
+pub(crate) fn architecture(name: &str) -> &str {
     match name {
         "x86_64" => "amd64",
         "aarch64" => "arm64",

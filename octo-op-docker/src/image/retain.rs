@@ -5,7 +5,7 @@
 
 use std::collections::BTreeSet;
 
-use bollard::models::ImageInspect;
+use bollard::models::{ImageInspect, ImageSummary};
 use bollard::query_parameters::{ListImagesOptions, RemoveImageOptions, TagImageOptions};
 use octo_core::operator::Retained;
 use octo_core::{Result, text};
@@ -123,11 +123,21 @@ impl Project {
     }
 
     async fn tagged_images(&self) -> Result<BTreeSet<String>> {
-        let options =
-            ListImagesOptions { filters: filters([("reference", self.own_repository())]), ..Default::default() };
-        let listed = self.client.api()?.list_images(Some(options)).await.map_err(self.client.fault("list images"))?;
         // The containerd store lists an image once for each tag.
-        Ok(listed.into_iter().map(|image| image.id).collect())
+        Ok(self.images_of(&self.own_repository()).await?.into_iter().map(|image| image.id).collect())
+    }
+
+    pub async fn images_of(&self, repository: &str) -> Result<Vec<ImageSummary>> {
+        const ATTEMPTS: u32 = 5;
+        let options = ListImagesOptions { filters: filters([("reference", repository.into())]), ..Default::default() };
+        let mut attempt = 1;
+        loop {
+            match self.client.api()?.list_images(Some(options.clone())).await {
+                // The containerd store fails a listing during which anyone deletes an image.
+                Err(error) if matches!(status(&error), Some(404 | 500)) && attempt < ATTEMPTS => attempt += 1,
+                listed => return listed.map_err(self.client.fault("list images")),
+            }
+        }
     }
 
     /// Takes our tags off an image. The engine deletes it with its last tag.
@@ -151,12 +161,12 @@ impl Project {
     }
 
     /// Whether a container of any project, running or not, was made from the image.
-    pub(super) async fn is_used(&self, id: &str) -> Result<bool> {
+    pub async fn is_used(&self, id: &str) -> Result<bool> {
         Ok(self.list(vec![]).await?.iter().any(|container| container.image_id.as_deref() == Some(id)))
     }
 
     /// Never by force: what the engine holds on to stays.
-    async fn remove_image(&self, name: &str) -> Result<()> {
+    pub async fn remove_image(&self, name: &str) -> Result<()> {
         match self.client.api()?.remove_image(name, None::<RemoveImageOptions>, None).await {
             Err(error) if matches!(status(&error), Some(404 | 409)) => Ok(()),
             other => other.map(drop).map_err(self.client.fault(format!("remove the image {name}"))),

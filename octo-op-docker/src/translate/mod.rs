@@ -30,6 +30,7 @@ pub(crate) fn container(project: &Project, unit: &UnitSpec, around: &Surrounding
         shares: around.shares(),
         networks: endpoints.iter().map(|(name, _)| name.clone()).collect(),
         fronted: unit.fronted.clone(),
+        behind_front: unit.behind_front,
     };
     let mut host = host::translate(unit, around)?;
     host["Binds"] = json!(mounts.binds);

@@ -2,7 +2,7 @@
 
 use std::cmp::Reverse;
 
-use octo_core::model::Map;
+use octo_core::model::{Map, Protocol};
 use octo_core::operator::UnitSpec;
 use serde_json::{Value, json};
 
@@ -25,11 +25,13 @@ pub(crate) fn endpoints(project: &Project, unit: &UnitSpec, around: &Surrounding
         let mut endpoint = json!({"Links": links, "DriverOpts": some(on.driver_opts), "GwPriority": on.gw_priority});
         // A one-off must not answer for its service, nor take its addresses. The default bridge has no names.
         if identity.role.is_member() && name != "bridge" {
-            let mut aliases = vec![project.name_of(unit), identity.service.clone()];
-            aliases.extend(on.aliases);
-            aliases.extend(
-                service.container_name.iter().map(|_| project.replica_name(&identity.service, identity.replica)),
-            );
+            let mut aliases = vec![project.name_of(unit)];
+            if !unit.behind_front {
+                aliases.push(identity.service.clone());
+                aliases.extend(on.aliases);
+                let replica_name = project.replica_name(&identity.service, identity.replica);
+                aliases.extend(service.container_name.is_some().then_some(replica_name));
+            }
             endpoint["Aliases"] = json!(aliases);
             endpoint["MacAddress"] = json!(on.mac_address.or(service.mac_address.clone().filter(|_| index == 0)));
             endpoint["IPAMConfig"] = some(compact(json!({"IPv4Address": on.ipv4_address,
@@ -74,7 +76,8 @@ pub(super) fn add(body: &mut Value, unit: &UnitSpec, around: &Surroundings, endp
     }
     let mode = around.namespace(service.network_mode.as_deref()).or(main.map(|main| main.0.clone()));
     let mode = mode.unwrap_or_else(|| "none".into());
-    body["Hostname"] = json!(service.hostname);
+    // Newer engines answer for a host name too.
+    body["Hostname"] = json!(service.hostname.as_ref().filter(|name| !names_of_front(unit).contains(name)));
     body["Domainname"] = json!(service.domainname);
     if main.is_some() {
         body["NetworkingConfig"]["EndpointsConfig"] = at_creation(endpoints, around.version).iter().cloned().collect();
@@ -94,13 +97,30 @@ pub(super) fn add(body: &mut Value, unit: &UnitSpec, around: &Surroundings, endp
     host["Dns"] = some(&service.dns);
     host["DnsOptions"] = some(&service.dns_opt);
     host["DnsSearch"] = some(&service.dns_search);
-    host["ExtraHosts"] = some(extra_hosts(&service.extra_hosts));
+    host["ExtraHosts"] = some([extra_hosts(&service.extra_hosts), own_hosts(unit)].concat());
+}
+
+fn names_of_front(unit: &UnitSpec) -> Vec<&String> {
+    let service = &unit.service;
+    let aliases = service.networks.values().flatten().flat_map(|on| &on.aliases);
+    let names = [&unit.identity.service].into_iter().chain(aliases).chain(&service.container_name);
+    names.filter(|_| unit.behind_front).collect()
+}
+
+/// A check that asks for the service by its name means this very replica, and not one that is ready already.
+fn own_hosts(unit: &UnitSpec) -> Vec<String> {
+    let checks = unit.service.healthcheck.iter().chain(&unit.prepared.healthcheck).flat_map(|check| &check.test);
+    let texts = Vec::from_iter(checks.chain(unit.service.octocompose.health.iter().flat_map(|step| &step.args)));
+    let is_in_name = |letter: char| letter.is_alphanumeric() || "-_.".contains(letter);
+    let is_asked = |name: &&String| texts.iter().any(|text| text.split(|it| !is_in_name(it)).any(|word| word == *name));
+    names_of_front(unit).into_iter().filter(is_asked).map(|name| format!("{name}:127.0.0.1")).collect()
 }
 
 fn port_bindings(unit: &UnitSpec) -> Map<Vec<Value>> {
     let mut bindings = Map::<Vec<_>>::new();
     for port in &unit.service.ports {
-        if !(port.is_tcp() && unit.fronted.contains(&port.target)) {
+        let is_fronts = unit.behind_front && port.fixed().is_some() && port.protocol != Some(Protocol::Sctp);
+        if !(is_fronts || (port.is_tcp() && unit.fronted.contains(&port.target))) {
             let [ip, published] = [&port.host_ip, &port.published].map(|text| text.as_deref().unwrap_or_default());
             let key = format!("{}/{}", port.target, port.protocol.unwrap_or_default());
             bindings.entry(key).or_default().push(json!({"HostIp": ip, "HostPort": published}));

@@ -8,6 +8,7 @@ use octo_core::operator::UnitSpec;
 use octo_core::{Error, Result};
 
 use crate::client::Version;
+use crate::containers::Container;
 use crate::lifecycle::Attached;
 use crate::project::Project;
 
@@ -101,7 +102,12 @@ impl Project {
         }
         for (service, names) in &mut around.linked {
             let current = members.iter().filter(|other| other.identity().service == *service && !other.is_aside());
-            *names = current.map(|other| other.name.clone()).collect();
+            let name = |other: &Container| match other.record.behind_front {
+                true => self.front_name(service),
+                false => other.name.clone(),
+            };
+            *names = current.map(name).collect();
+            names.dedup();
         }
         Ok(around)
     }

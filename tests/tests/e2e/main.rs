@@ -14,3 +14,4 @@ mod kubernetes;
 mod plugin;
 mod revisions;
 mod safety;
+mod traffic;

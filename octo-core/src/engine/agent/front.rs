@@ -1,184 +1,123 @@
-//! Which ports the front holds, and which units stand behind them.
+//! Tells the fronts which of their replicas are healthy, and where those are that have moved.
 
 use std::collections::BTreeMap;
-use std::sync::Arc;
 use std::time::Duration;
 
-use futures::FutureExt;
-use futures::future::BoxFuture;
+use tokio::time::Instant;
 use tokio_util::task::AbortOnDropHandle;
 
-use super::PATIENCE;
-use super::proxy::{self, Backend, Connections, Pool};
-use crate::drive::health;
+use crate::drive::helpers::{Helper, Launcher};
+use crate::drive::{admission, front, health};
 use crate::engine::Deployment;
 use crate::engine::events::run_of;
 use crate::engine::tracker::Tracker;
 use crate::model::Map;
-use crate::operator::{FrontPort, Health, Instance, Route, State};
+use crate::operator::front::{Backend, Condition, Edit, Routing, Standing, socket};
+use crate::operator::{Health, Instance, State};
 use crate::plan::snapshot::{Seen, Snapshot};
-use crate::state::front::Routing;
 use crate::{Error, Result};
 
-/// The services whose ports are held.
-#[derive(Default)]
-pub(super) struct Front(Map<Held>);
+/// How soon this host's front is started again.
+const REVIVAL: Duration = Duration::from_secs(2);
 
 #[derive(Default)]
-struct Held {
-    wanted: Routing,
-    listeners: BTreeMap<FrontPort, AbortOnDropHandle<()>>,
-    /// The admitted units that have been reached, by name.
-    members: Map<Member>,
-    pool: Arc<Pool>,
+pub(super) struct FrontKeeper {
+    /// This host's front, where nothing else runs it.
+    task: Option<AbortOnDropHandle<()>>,
+    revived_at: Option<Instant>,
+    /// The run of each unit that was last reached, by name. A relayed route lasts only while it is held here.
+    reached: BTreeMap<String, ((String, i128), Backend)>,
 }
 
-#[derive(Default)]
-struct Member {
-    /// The instance and the run of it that `routes` lead to.
-    run: (String, i128),
-    routes: Arc<BTreeMap<u16, Route>>,
-    health: Option<Health>,
-    connections: Connections,
-}
-
-impl Front {
-    pub fn is_empty(&self) -> bool {
-        self.0.is_empty()
+impl FrontKeeper {
+    pub fn is_needed(&self, deployment: &Deployment) -> bool {
+        self.task.as_ref().is_some_and(|task| !task.is_finished()) || Routing::is_any_stored(deployment.dir())
     }
 
-    pub fn services(&self) -> Vec<String> {
-        self.0.keys().cloned().collect()
-    }
-
-    /// Holds all that is stored, and nothing else.
-    pub async fn restore(&mut self, deployment: &Deployment) {
-        for service in self.services().into_iter().chain(Routing::read_all(deployment.dir()).into_keys()) {
-            if let Err(error) = self.load(deployment, &service).await {
-                deployment.site().reporter.warn(error);
-            }
+    /// Runs this host's front as a task.
+    pub fn run(&mut self, deployment: &Deployment) -> Result<()> {
+        let site = deployment.site().clone();
+        site.surroundings.plugins("the front")?;
+        let serve = async move {
+            let served = async { site.surroundings.plugins("the front")?.serve_front(&site.dir).await };
+            served.await.unwrap_or_else(|error| site.reporter.warn(error));
+        };
+        if self.task.as_ref().is_none_or(AbortOnDropHandle::is_finished) {
+            self.task = Some(AbortOnDropHandle::new(tokio::spawn(serve)));
         }
+        Ok(())
     }
 
-    /// Holds what is stored for `service`. Units that are no longer admitted get no further connection.
-    pub async fn load(&mut self, deployment: &Deployment, service: &str) -> Result<()> {
-        let held = self.0.entry(service.to_owned()).or_default();
-        held.wanted = Routing::read(deployment.dir(), service);
-        held.members.retain(|name, _| held.wanted.admitted.contains_key(name));
-        held.publish();
-        let unwanted: Vec<_> = held.listeners.extract_if(.., |port, _| !held.wanted.ports.contains(port)).collect();
-        for (_, listener) in unwanted {
-            // Its port is free only once the task has been dropped.
-            listener.abort();
-            let _ = listener.await;
-        }
-        if held.wanted.ports.is_empty() {
-            self.0.remove(service);
+    /// Starts this host's front if it has ports to hold, and doesn't run.
+    pub async fn revive(&mut self, deployment: &Deployment) -> Result<()> {
+        if self.revived_at.is_some_and(|at| at.elapsed() < REVIVAL) || !Routing::is_any_stored(deployment.dir()) {
             return Ok(());
         }
-        // The port's last holder may take a moment to let go of it.
-        for _ in 0..20 {
-            if held.bind().is_ok() {
-                break;
+        self.revived_at = Some(Instant::now());
+        if socket(deployment.dir()).is_open().await || deployment.launch(Helper::Front).await? {
+            return Ok(());
+        }
+        self.run(deployment)
+    }
+
+    /// Tells each front how its units are in `snapshot`.
+    pub async fn report(&mut self, tracker: &Tracker, snapshot: &Snapshot) -> Result<()> {
+        let site = tracker.deployment.site();
+        let routings = front::observe(site).await.routing;
+        self.reached.retain(|unit, _| routings.values().any(|routing| routing.admitted.contains_key(unit)));
+        let mut errors = vec![];
+        for (service, routing) in &routings {
+            // While its backend is lost, everything stays as it was.
+            let is_lost = routing.admitted.values().any(|target| snapshot.lost.contains_key(target));
+            if !is_lost && routing.condition != Condition::Outdated {
+                errors.extend(self.report_on(service, routing, tracker, snapshot).await.err());
             }
-            tokio::time::sleep(Duration::from_millis(25)).await;
         }
-        held.bind().map_err(|error| error.context(service))
+        Error::all(errors)
     }
 
-    /// Tries again for the ports that were taken.
-    pub fn bind_missing(&mut self) {
-        self.0.values_mut().for_each(|held| drop(held.bind()));
-    }
-
-    /// Returns when the unit has no connection left, or after `limit`.
-    pub fn connections(&self, service: &str, unit: &str, limit: Duration) -> BoxFuture<'static, ()> {
-        let member = self.0.get(service).and_then(|held| held.members.get(unit));
-        let open = member.map(|member| member.connections.clone()).unwrap_or_default();
-        async move { drop(tokio::time::timeout(limit, open.ended()).await) }.boxed()
-    }
-
-    /// Passes `service`'s connections to its admitted units, as they are in `snapshot`.
-    pub async fn route(&mut self, service: &str, tracker: &Tracker, snapshot: &Snapshot) -> Result<()> {
-        let Some(held) = self.0.get_mut(service) else { return Ok(()) };
-        // While its backend is lost, everything stays as it was.
-        if let Some(lost) = held.wanted.admitted.values().find_map(|target| snapshot.lost.get(target)) {
-            return Err(lost.clone());
-        }
+    async fn report_on(&mut self, service: &str, routing: &Routing, tracker: &Tracker, all: &Snapshot) -> Result<()> {
+        let site = tracker.deployment.site();
         let entry = tracker.revision.as_ref().and_then(|revision| revision.entries.get(service));
-        held.members.values_mut().for_each(|member| member.health = None);
-        let mut result = Ok(());
-        for seen in snapshot.members(service) {
-            let unit = &seen.unit;
-            let name = &seen.unit.identity.name;
-            let running = unit.instances.iter().find(|instance| instance.state == State::Running);
-            let Some(instance) = running.filter(|_| held.wanted.admitted.get(name) == Some(&seen.target)) else {
+        let mut standings = Map::new();
+        let mut errors = vec![];
+        for seen in all.members(service).filter(|seen| routing.admitted.get(seen.name()) == Some(&seen.target)) {
+            let Some(instance) = seen.unit.instances.iter().find(|instance| instance.state == State::Running) else {
+                // A look may be older than the unit's admission, but is followed by another.
+                standings.insert(seen.name().clone(), Standing::Out);
                 continue;
             };
-            let member = held.members.entry(name.clone()).or_default();
-            let ports = &held.wanted.ports;
-            let run = (instance.id.clone(), run_of(instance));
-            if member.run != run || ports.iter().any(|port| !member.routes.contains_key(&port.target)) {
-                let (routes, reached) = reach(&tracker.deployment, seen, instance, ports).await;
-                (member.run, member.routes, result) = (run, Arc::new(routes), result.and(reached));
+            if routing.front.home.is_none() {
+                errors.extend(self.follow(routing, tracker, seen, instance).await.err());
             }
-            member.health =
-                Some(entry.map_or(Health::None, |entry| {
-                    health::health_of(tracker.deployment.site(), entry, unit, instance).0
-                }));
+            match entry.map(|entry| health::health_of(site, entry, &seen.unit, instance).0) {
+                Some(Health::Unhealthy) => standings.insert(seen.name().clone(), Standing::Out),
+                Some(Health::Starting) => standings.insert(seen.name().clone(), Standing::Starting),
+                _ => None,
+            };
         }
-        held.publish();
-        result
-    }
-}
-
-impl Held {
-    fn bind(&mut self) -> Result<()> {
-        let mut result = Ok(());
-        for port in &self.wanted.ports {
-            if !self.listeners.contains_key(port) {
-                let serve = |listener| {
-                    AbortOnDropHandle::new(tokio::spawn(proxy::serve(listener, port.target, self.pool.clone())))
-                };
-                result =
-                    result.and(proxy::bind(port).map(|bound| drop(self.listeners.insert(port.clone(), serve(bound)))));
-            }
-        }
-        result
+        front::edit(site, &routing.front, service, Edit::Judge(standings)).await?;
+        Error::all(errors)
     }
 
-    fn publish(&self) {
-        let backends = self.members.values().filter_map(|member| {
-            let starting = member.health.filter(|health| *health != Health::Unhealthy)? == Health::Starting;
-            Some(Backend { routes: member.routes.clone(), connections: member.connections.clone(), starting })
-        });
-        self.pool.replace(backends.collect());
-    }
-}
-
-/// The routes to an instance's ports. It is an error if there is none; an older version may well lack some.
-async fn reach(
-    deployment: &Deployment,
-    seen: &Seen,
-    instance: &Instance,
-    ports: &[FrontPort],
-) -> (BTreeMap<u16, Route>, Result<()>) {
-    let mut routes = BTreeMap::new();
-    let mut result = Ok(());
-    let name = &seen.unit.identity.name;
-    for port in ports {
-        let ask = async {
-            deployment.site().target(&seen.target)?.operator.reach(&seen.unit.refer_to(instance), port.target).await
-        };
-        let is_front = |route: &Route| route.host == "127.0.0.1" && ports.iter().any(|held| held.port == route.port);
-        match tokio::time::timeout(PATIENCE, ask).await {
-            // Connections would go round for ever.
-            Ok(Ok(route)) if is_front(&route) => {}
-            Ok(Ok(route)) => drop(routes.insert(port.target, route)),
-            Ok(Err(error)) => result = Err(error.context(format!("the front can't reach {name}"))),
-            Err(_) => result = Err(Error::unavailable(format!("the front can't reach {name}: no answer"))),
+    /// Finds the way to a new run of a unit. A container may have another address each time.
+    async fn follow(&mut self, routing: &Routing, tracker: &Tracker, seen: &Seen, instance: &Instance) -> Result<()> {
+        let site = tracker.deployment.site();
+        let run = (instance.id.clone(), run_of(instance));
+        let known = routing.backends.get(seen.name());
+        if self.reached.get(seen.name()).is_some_and(|(reached, way)| *reached == run && known == Some(way)) {
+            return Ok(());
         }
+        let mut backend = known.cloned().unwrap_or_default();
+        let mut ports: Vec<_> = backend.routes.iter().map(|(port, _)| port.clone()).collect();
+        ports.dedup();
+        let ports = if ports.is_empty() { &routing.front.ports } else { &ports };
+        backend.routes = admission::reach(site.target(&seen.target)?, &seen.unit.refer_to(instance), ports).await?;
+        if known != Some(&backend) {
+            let edit = Edit::Reroute(seen.name().clone(), backend.clone());
+            front::edit(site, &routing.front, &seen.unit.identity.service, edit).await?;
+        }
+        self.reached.insert(seen.name().clone(), (run, backend));
+        Ok(())
     }
-    let result = if routes.is_empty() { result } else { Ok(()) };
-    (routes, result)
 }

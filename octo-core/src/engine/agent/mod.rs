@@ -1,11 +1,10 @@
-//! What goes on between commands: probes, supervision, schedules, notifications and the front.
+//! What goes on between commands: probes, supervision, schedules, notifications, and news for the front.
 //!
 //! Commands store what they want, and then tell the agent to read it. So a new agent carries on where one was killed.
 
 mod front;
 mod notify;
 mod probes;
-mod proxy;
 mod schedules;
 mod settle;
 #[cfg(test)]
@@ -18,7 +17,7 @@ use tokio::sync::OnceCell;
 use tokio::time::{Instant, MissedTickBehavior, timeout};
 use tokio_util::task::AbortOnDropHandle;
 
-use self::front::Front;
+use self::front::FrontKeeper;
 use self::notify::Notifiers;
 use self::probes::Probes;
 use self::schedules::Schedules;
@@ -56,7 +55,7 @@ pub(super) async fn run(deployment: &Deployment, resident: bool) -> Result<()> {
     Ok(())
 }
 
-/// Whether `revision` gives an agent anything to do, besides the front.
+/// Whether `revision` gives an agent anything to do, besides this host's front.
 fn has_work(site: &Site, goal: &Goal, revision: &Revision) -> bool {
     let mut running = revision.entries.values().filter(|entry| !goal.is_stopped(&entry.name));
     !revision.stack.octoctl.notify.is_empty() || running.any(|entry| needs_agent(site, entry))
@@ -68,7 +67,10 @@ fn needs_agent(site: &Site, entry: &Entry) -> bool {
     let engine_reports = target.placement.capabilities.images && own.on_unhealthy == OnUnhealthy::Report;
     let is_probed =
         entry.health_checks().iter().any(|check| !(check.by_backend || (check.is_composes && engine_reports)));
-    (is_probed && entry.replicas() > 0) || needs_supervisor(site, entry) || schedules::own(site, entry).next().is_some()
+    let informs_front = target.placement.has_own_front(&entry.service) && !entry.health_checks().is_empty();
+    ((is_probed || informs_front) && entry.replicas() > 0)
+        || needs_supervisor(site, entry)
+        || schedules::own(site, entry).next().is_some()
 }
 
 /// Whether the service may have to be restarted or stopped between commands.
@@ -85,7 +87,7 @@ fn needs_supervisor(site: &Site, entry: &Entry) -> bool {
         || exposure::has_private_port(site, entry)
 }
 
-/// The agent's driver. It is a task of its own, as its steps ask the agent's front.
+/// The agent's driver. It is a task of its own, as its steps may ask the agent to run the front.
 struct Supervisor {
     site: Arc<Site>,
     wakeups: Arc<tokio::sync::Notify>,
@@ -147,7 +149,7 @@ struct Agent {
     snapshot: Option<Arc<Snapshot>>,
     trouble: Option<Error>,
     detector: EventDetector,
-    front: Front,
+    front: FrontKeeper,
     probes: Probes,
     /// Set while a service needs one.
     supervisor: Option<Supervisor>,
@@ -165,7 +167,7 @@ impl Agent {
             snapshot: None,
             trouble: None,
             detector: EventDetector::default(),
-            front: Front::default(),
+            front: FrontKeeper::default(),
             probes: Probes::default(),
             supervisor: None,
             schedules: Schedules::default(),
@@ -179,7 +181,7 @@ impl Agent {
         let mut needed_at = Instant::now();
         let mut settled = false;
         let mut awaits_start = open::recorded(&self.tracker.deployment).is_none();
-        self.front.restore(&self.tracker.deployment).await;
+        self.revive_front().await;
         self.reread().await;
         let mut unanswered = vec![];
         while control.is_held() {
@@ -199,7 +201,8 @@ impl Agent {
                 }
                 _ = ticks.tick() => self.tick().await,
             }
-            if resident || awaits_start || self.has_work || self.read_at.is_none() || !self.front.is_empty() {
+            let has_work = self.has_work || self.front.is_needed(&self.tracker.deployment);
+            if resident || awaits_start || has_work || self.read_at.is_none() {
                 (needed_at, settled) = (Instant::now(), false);
             } else if (settled && self.notifiers.are_done()) || needed_at.elapsed() > LINGER {
                 self.notifiers.give_up().await;
@@ -218,32 +221,10 @@ impl Agent {
         self.tracker.look_again();
         let look = timeout(PATIENCE, self.tracker.updates.next_look()).await;
         let look = look.unwrap_or_else(|_| Err(Error::unavailable("the backend doesn't answer")));
-        self.note(look.clone());
-        let deployment = self.tracker.deployment.clone();
-        let mut later = vec![];
-        for call in calls {
-            match call.request.clone() {
-                Request::Generation => {}
-                Request::Settle => {
-                    self.front.restore(&deployment).await;
-                    later.push(call);
-                }
-                Request::Front { service } => {
-                    let held = self.front.load(&deployment, &service).await;
-                    let routed = match &look {
-                        Ok(snapshot) => self.front.route(&service, &self.tracker, snapshot).await,
-                        Err(error) if self.front.services().contains(&service) => Err(error.clone()),
-                        Err(_) => Ok(()),
-                    };
-                    call.answer(held.and(routed));
-                }
-                Request::Drain { service, unit, millis } => {
-                    let ended = self.front.connections(&service, &unit, Duration::from_millis(millis));
-                    // A port that can't be bound is no reason to keep the unit.
-                    let _ = self.front.load(&deployment, &service).await;
-                    call.answer_after(ended);
-                }
-            }
+        self.note(look);
+        let (for_front, later): (Vec<_>, _) = calls.into_iter().partition(|call| call.request == Request::RunFront);
+        for call in for_front {
+            call.answer(self.front.run(&self.tracker.deployment));
         }
         self.pass().await;
         later
@@ -298,19 +279,23 @@ impl Agent {
             self.reread().await;
         }
         self.schedules.run_due(self.active.as_ref(), &self.tracker.state);
-        self.front.bind_missing();
+        self.revive_front().await;
         if overdue {
             self.pass().await;
+        }
+    }
+
+    async fn revive_front(&mut self) {
+        if let Err(error) = self.front.revive(&self.tracker.deployment).await {
+            self.warn(error);
         }
     }
 
     /// Acts on the last look. While the backend is lost, everything stays as it was.
     async fn pass(&mut self) {
         let Some(snapshot) = self.snapshot.clone() else { return };
-        for service in self.front.services() {
-            if let Err(error) = self.front.route(&service, &self.tracker, &snapshot).await {
-                self.tracker.deployment.site().reporter.send(Progress::Debug(error.to_string()));
-            }
+        if let Ok(Err(error)) = timeout(PATIENCE, self.front.report(&self.tracker, &snapshot)).await {
+            self.tracker.deployment.site().reporter.send(Progress::Debug(error.to_string()));
         }
         let Tracker { deployment, state: _, revision, .. } = &self.tracker;
         for event in self.detector.record(deployment, revision.as_deref(), &snapshot) {

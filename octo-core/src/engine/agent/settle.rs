@@ -8,12 +8,12 @@ use tokio::time::{Instant, sleep};
 use super::notify::Notifiers;
 use crate::Result;
 use crate::drive::control::{self, Request};
-use crate::drive::front::{AgentLauncher, FrontClient};
+use crate::drive::helpers::{Helper, Helpers, Launcher};
 use crate::drive::site::Site;
 use crate::engine::Deployment;
+use crate::operator::front::{self, Routing};
 use crate::plan::world::World;
 use crate::revision::Revision;
-use crate::state::front::Routing;
 use crate::state::goal::Goal;
 
 /// How long a command spends on notifications that no agent is left to send.
@@ -23,16 +23,19 @@ const LAST_WORDS: Duration = Duration::from_secs(2);
 /// revision needs one or notifications wait, and has a running one reread the state.
 pub(in crate::engine) async fn settle(deployment: &Deployment, world: &World) -> Result<()> {
     let site = deployment.site();
-    let agent = FrontClient::new(site, Arc::new(deployment.clone()));
-    if is_needed(site, &world.state.goal, world.wanted())
-        && let Some(host) = &deployment.engine().agent_host
-    {
-        if agent.is_outdated().await? {
-            host.dismiss(deployment).await?;
+    let helpers = Helpers::new(site, Arc::new(deployment.clone()));
+    if is_needed(site, &world.state.goal, world.wanted()) && deployment.engine().agent_host.is_some() {
+        if helpers.has_outdated_agent().await? {
+            // Such an agent holds the ports itself, and hands them to a front.
+            if Routing::is_any_stored(&site.dir) {
+                helpers.summon_front(&front::Request::Show).await?;
+            } else {
+                deployment.dismiss(Helper::Agent).await?;
+            }
         }
-        return agent.summon(&Request::Settle).await;
+        return helpers.summon_agent(Request::Settle).await;
     }
-    let told = agent.ask(&Request::Settle, Duration::ZERO).await?;
+    let told = helpers.ask_agent(Request::Settle).await?;
     if told.is_none() && world.wanted().is_none() {
         let mut notifiers = Notifiers::default();
         notifiers.serve_last(deployment, &world.state).await;
@@ -52,11 +55,11 @@ pub(in crate::engine) async fn revive(deployment: &Deployment) -> Result<()> {
     }
     let (state, revision) = deployment.site().repository.current().await?;
     if revision.is_some() && is_needed(deployment.site(), &state.goal, revision.as_ref()) {
-        deployment.launch().await?;
+        deployment.launch(Helper::Agent).await?;
     }
     Ok(())
 }
 
 fn is_needed(site: &Site, goal: &Goal, revision: Option<&Arc<Revision>>) -> bool {
-    revision.is_some_and(|revision| super::has_work(site, goal, revision)) || Routing::holds_any_port(&site.dir)
+    revision.is_some_and(|revision| super::has_work(site, goal, revision)) || Routing::is_any_stored(&site.dir)
 }

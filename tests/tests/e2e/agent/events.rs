@@ -3,7 +3,7 @@
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use octo_tests::http::{Response, Server};
-use octo_tests::{Backend, Sandbox, eventually, eventually_eq, free_port, http};
+use octo_tests::{Backend, Sandbox, eventually, eventually_eq, free_port, http, on_this_host};
 
 use super::{agents, await_event, count, events, summaries, web};
 

@@ -1,6 +1,6 @@
 //! Probes go on after `start` has returned.
 
-use octo_tests::{Backend, Sandbox, eventually, eventually_eq, free_port, http};
+use octo_tests::{Backend, Sandbox, eventually, eventually_eq, free_port, http, on_this_host};
 
 use super::{agents, await_event, count, events, web};
 

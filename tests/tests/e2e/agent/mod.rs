@@ -1,22 +1,5 @@
 //! What goes on between commands, and the charts under `examples/charts`.
 
-/// As `on_every_backend!`, for what Kubernetes does without an agent.
-macro_rules! on_this_host {
-    ($($name:ident),+ $(,)?) => {$(
-        mod $name {
-            #[test]
-            fn baremetal() {
-                super::$name(octo_tests::Backend::BareMetal);
-            }
-
-            #[test]
-            fn docker() {
-                super::$name(octo_tests::Backend::Docker);
-            }
-        }
-    )+};
-}
-
 mod charts;
 mod events;
 mod front;
@@ -35,7 +18,7 @@ pub fn agents(sandbox: &Sandbox) -> Vec<u32> {
     sandbox.processes().into_iter().filter(|(_, line)| is_agent(line)).map(|(pid, _)| pid).collect()
 }
 
-fn kill_process(pid: u32) {
+pub fn kill_process(pid: u32) {
     kill(Pid::from_raw(pid.try_into().unwrap()), Signal::SIGKILL).unwrap();
     eventually("the killed process is gone", || !is_alive(pid));
 }

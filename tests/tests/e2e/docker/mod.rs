@@ -17,7 +17,7 @@ use serde_json::Value;
 
 /// Runs Docker Compose on the sandbox's project.
 #[track_caller]
-fn compose(sandbox: &Sandbox, line: &str) -> Outcome {
+pub fn compose(sandbox: &Sandbox, line: &str) -> Outcome {
     run(sandbox.program("docker-compose").args(["-p", sandbox.project()]).args(line.split(' ')))
 }
 

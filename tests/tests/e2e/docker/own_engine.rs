@@ -202,3 +202,32 @@ fn an_engine_behind_tls_is_verified_and_shown_the_clients_certificate() {
     octoctl("trusted", "start").ok();
     octoctl("trusted", "exec -T app cat /built").ok().stdout_has("COPY");
 }
+
+#[test]
+fn a_front_comes_back_with_its_engine_and_needs_no_command() {
+    let mut sandbox = Sandbox::new(Backend::Docker);
+    let engine = Engine::of(&mut sandbox, "");
+    sandbox.stack(
+        r#"
+        services:
+          web:
+            image: "@BUSYBOX@"
+            command: [sh, -c, "mkdir -p /www; echo served >/www/index.html; exec httpd -f -p 80 -h /www"]
+            init: true
+            restart: unless-stopped
+            ports: ["8080:80"]
+            deploy: {update_config: {order: start-first}}
+        "#,
+    );
+    sandbox.run("start").ok();
+    assert!(engine.stop());
+    engine.start();
+    let network = sandbox.expand("@PROJECT@_default");
+    for (network, url) in [("host", "http://127.0.0.1:8080"), (&network, "http://web")] {
+        let get = ["run", "--rm", "--network", network, &lab::busybox(), "timeout", "20", "wget", "-qO-", url];
+        eventually_eq(url, "served\n", || engine.docker(&get).stdout);
+    }
+    sandbox.run("plan --exit-code").ok();
+    sandbox.run("down").ok();
+    eventually_eq("nothing is left", [""; 0], || engine.containers(&sandbox));
+}

@@ -1,5 +1,6 @@
 //! The sockets on which this host listens, and whose they are, from `/proc`.
 
+use std::collections::BTreeSet;
 use std::fs::{self, File};
 use std::io::{BufRead, BufReader};
 use std::net::{IpAddr, SocketAddr};
@@ -29,6 +30,12 @@ pub(crate) fn listeners() -> Vec<Listener> {
     let tcp = ["tcp", "tcp6"].into_iter().flat_map(|table| lines(table).map_while(|line| parse(&line, Protocol::Tcp)));
     let udp = ["udp", "udp6"].into_iter().flat_map(|table| lines(table).filter_map(|line| parse(&line, Protocol::Udp)));
     tcp.chain(udp).collect()
+}
+
+/// The ports on which others can reach this host.
+pub fn reachable_ports() -> BTreeSet<(u16, Protocol)> {
+    let reachable = listeners().into_iter().filter(|listener| !listener.address.ip().is_loopback());
+    reachable.map(|listener| (listener.address.port(), listener.protocol)).collect()
 }
 
 /// `None` for a socket that doesn't listen.

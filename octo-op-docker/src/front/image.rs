@@ -1,0 +1,164 @@
+//! The image of fronts: this very program and its libraries. No registry is needed, and an engine gets each version once.
+
+use std::collections::BTreeSet;
+use std::io;
+use std::path::Path;
+
+use bollard::query_parameters::ImportImageOptions;
+use bytes::Bytes;
+use futures::TryStreamExt;
+use octo_core::operator::front::Program;
+use octo_core::{Error, Result, text};
+use serde_json::json;
+
+use super::Source;
+use crate::image::architecture;
+use crate::project::Project;
+
+/// The program's name on the image's PATH.
+pub(super) const PROGRAM: &str = "octoctl";
+const REPOSITORY: &str = "octocompose.invalid/front";
+/// What a C library before glibc 2.34 loads only when it looks up a name.
+const RESOLVERS: [&str; 3] = ["libnss_dns.so.2", "libnss_files.so.2", "libresolv.so.2"];
+
+/// An image that has not been sent yet.
+struct Packed {
+    layer: Vec<u8>,
+    digest: String,
+    library_path: String,
+}
+
+impl Packed {
+    /// The same program always gives the same bytes.
+    fn of(program: &Program) -> io::Result<Self> {
+        let folders: BTreeSet<&Path> = program.libraries.iter().filter_map(|library| library.parent()).collect();
+        let resolvers = folders.iter().flat_map(|folder| RESOLVERS.map(|name| folder.join(name)));
+        let libraries: BTreeSet<_> = resolvers.filter(|path| path.exists()).chain(program.libraries.clone()).collect();
+        let mut layer = tar::Builder::new(vec![]);
+        let mut folder = header(0o1777, 0);
+        folder.set_entry_type(tar::EntryType::Directory);
+        layer.append_data(&mut folder, "tmp", io::empty())?;
+        append(&mut layer, &Path::new("usr/local/bin").join(PROGRAM), &std::fs::read(&program.path)?)?;
+        for library in &libraries {
+            append(&mut layer, &inside(library), &std::fs::read(library)?)?;
+        }
+        let layer = layer.into_inner()?;
+        let folders: Vec<String> = folders.iter().map(|folder| format!("/{}", inside(folder).display())).collect();
+        Ok(Self { digest: text::sha256(&layer), layer, library_path: folders.join(":") })
+    }
+
+    fn name(&self) -> String {
+        format!("{REPOSITORY}:{}", &self.digest[..16])
+    }
+
+    /// As `docker save` writes it.
+    fn archive(&self) -> io::Result<Bytes> {
+        let config = json!({
+            "architecture": architecture(std::env::consts::ARCH),
+            "os": "linux",
+            "created": "1970-01-01T00:00:00Z",
+            "config": {"Env": ["PATH=/usr/local/bin", format!("LD_LIBRARY_PATH={}", self.library_path)]},
+            "rootfs": {"type": "layers", "diff_ids": [format!("sha256:{}", self.digest)]},
+        });
+        let manifest = json!([{"Config": "config.json", "RepoTags": [self.name()], "Layers": ["layer.tar"]}]);
+        let mut archive = tar::Builder::new(vec![]);
+        append(&mut archive, "config.json".as_ref(), config.to_string().as_bytes())?;
+        append(&mut archive, "layer.tar".as_ref(), &self.layer)?;
+        append(&mut archive, "manifest.json".as_ref(), manifest.to_string().as_bytes())?;
+        archive.into_inner().map(Bytes::from)
+    }
+}
+
+/// An absolute path as an archive names it. A loader may give one with `..` in it.
+fn inside(path: &Path) -> std::path::PathBuf {
+    let mut inside = std::path::PathBuf::new();
+    for part in path.components() {
+        match part {
+            std::path::Component::Normal(name) => inside.push(name),
+            std::path::Component::ParentDir => drop(inside.pop()),
+            _ => {}
+        }
+    }
+    inside
+}
+
+fn header(mode: u32, size: usize) -> tar::Header {
+    let mut header = tar::Header::new_gnu();
+    header.set_mode(mode);
+    header.set_size(size as u64);
+    header.set_uid(0);
+    header.set_gid(0);
+    header.set_mtime(0);
+    header
+}
+
+fn append(archive: &mut tar::Builder<Vec<u8>>, path: &Path, content: &[u8]) -> io::Result<()> {
+    archive.append_data(&mut header(0o755, content.len()), path, content)
+}
+
+impl Project {
+    /// The image for a new front, which the engine has when this returns.
+    pub(super) async fn front_image(&self) -> Result<&str> {
+        let state = self.front_state()?;
+        let provide = async || match &state.source {
+            Source::Image(name) => self.ensure_image(name).await.map(|()| name.clone()),
+            Source::Program(program) => self.send_program(program.clone()).await,
+        };
+        state.image.get_or_try_init(provide).await.map(String::as_str)
+    }
+
+    /// The image for a helper of the service. That of its front is at hand, whichever version it is.
+    pub async fn helper_image(&self, service: &str) -> Result<String> {
+        match self.front_container(service).await? {
+            Some(front) if self.find_image(&front.image).await?.is_some() => Ok(front.image),
+            _ => self.front_image().await.map(str::to_owned),
+        }
+    }
+
+    async fn send_program(&self, program: Program) -> Result<String> {
+        self.require_own_platform().await?;
+        let unreadable = |cause| Error::failed(format!("can't make the front's image of this program: {cause}"));
+        let packed = tokio::task::spawn_blocking(move || Packed::of(&program)).await.map_err(Error::failed)?;
+        let packed = packed.map_err(unreadable)?;
+        let name = packed.name();
+        if self.find_image(&name).await?.is_some() {
+            return Ok(name);
+        }
+        let archive = bollard::body_full(packed.archive().map_err(unreadable)?);
+        let patient = self.client.api()?.clone().with_timeout(std::time::Duration::from_secs(3600));
+        let loaded = patient.import_image(ImportImageOptions::default(), archive, None).try_collect::<Vec<_>>().await;
+        // Another project may have been sending it at the same time.
+        if loaded.is_err() && self.find_image(&name).await?.is_none() {
+            loaded.map_err(self.client.fault("load the front's image"))?;
+        }
+        if let Err(error) = self.remove_other_versions(&name).await {
+            self.reporter.warn(error.context("can't remove the front's earlier images"));
+        }
+        Ok(name)
+    }
+
+    async fn require_own_platform(&self) -> Result<()> {
+        let engine = self.client.api()?.version().await.map_err(self.client.fault("ask for the engine's version"))?;
+        let engine = format!("{}/{}", engine.os.unwrap_or_default(), engine.arch.unwrap_or_default());
+        let own = format!("linux/{}", architecture(std::env::consts::ARCH));
+        if engine == own {
+            return Ok(());
+        }
+        Err(Error::unsupported(format!(
+            "the front is made of this program, which is for {own}, but the engine runs {engine}"
+        ))
+        .with_hint(format!("set `octoctl.front_image` to an image for {engine} that has `{PROGRAM}` on its PATH")))
+    }
+
+    async fn remove_other_versions(&self, current: &str) -> Result<()> {
+        for image in self.images_of(REPOSITORY).await? {
+            let is_outdated = |tag: &&String| tag.starts_with(REPOSITORY) && *tag != current;
+            for tag in Vec::from_iter(image.repo_tags.iter().filter(is_outdated)) {
+                if !self.is_used(&image.id).await? {
+                    self.remove_image(tag).await?;
+                }
+            }
+        }
+        Ok(())
+    }
+}

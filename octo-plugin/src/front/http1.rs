@@ -1,0 +1,256 @@
+//! Passes HTTP/1 request by request, so that a client's connection outlives the replicas.
+//!
+//! Between two requests hyper's state and buffers are given up, which keeps an idle client small.
+
+use std::future::poll_fn;
+use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
+use std::sync::{Arc, Mutex};
+use std::task::Poll;
+use std::time::Duration;
+
+use http_body_util::Either;
+use hyper::body::{Body, Incoming};
+use hyper::client::conn::http1::{self as client, SendRequest};
+use hyper::header::{CONNECTION, CONTENT_LENGTH, HeaderMap, HeaderValue, TRANSFER_ENCODING, UPGRADE};
+use hyper::server::conn::http1 as server;
+use hyper::service::service_fn;
+use hyper::upgrade::OnUpgrade;
+use hyper::{Method, Request, Response, StatusCode, Version};
+use hyper_util::rt::TokioIo;
+use octo_core::operator::Caller;
+use tokio::io::AsyncWriteExt;
+use tokio::time::timeout;
+
+use super::connection::Spare;
+use super::forward::{self, Download, Escort, Relayed, Upload};
+use super::pool::Pool;
+use super::replica::Lease;
+use super::sniff::{self, Protocol};
+use super::stream::{Stream, splice};
+use crate::locked;
+
+/// How long a client may pause in the middle of a request's head.
+pub(super) const HEAD_LIMIT: Duration = Duration::from_secs(60);
+/// How long what a client still sends is read and dropped before its connection is closed.
+const LINGER: Duration = Duration::from_secs(2);
+
+/// One client's connection.
+struct Session {
+    pool: Arc<Pool>,
+    caller: Caller,
+    address: HeaderValue,
+    spare: Mutex<Option<Box<Spare>>>,
+    /// How many requests have begun.
+    requests: AtomicUsize,
+    /// How many requests and answers have not passed whole.
+    busy: AtomicUsize,
+    /// Set once a replica has agreed to another protocol.
+    upgrade: Mutex<Option<(OnUpgrade, Lease)>>,
+}
+
+/// Keeps a session in hyper's hands. If it is dropped instead, that is for good: what follows a body that was cut
+/// short is no request.
+pub(super) struct Busy(Arc<Session>);
+
+impl Busy {
+    fn new(session: &Arc<Session>) -> Self {
+        session.busy.fetch_add(1, SeqCst);
+        Self(session.clone())
+    }
+}
+
+impl Escort for Busy {
+    fn arrive(self) {
+        self.0.busy.fetch_sub(1, SeqCst);
+    }
+}
+
+/// An answer on its way to the client.
+struct Answering {
+    busy: Busy,
+    lease: Lease,
+    /// Unset if the connection to the replica must not serve another request.
+    sender: Option<SendRequest<Upload>>,
+}
+
+impl Escort for Answering {
+    fn arrive(self) {
+        if let Some(sender) = self.sender {
+            self.lease.endpoint.keep_idle(sender, self.busy.0.caller);
+        }
+        self.busy.arrive();
+    }
+}
+
+pub(super) async fn serve(mut client: Stream, caller: Caller, pool: Arc<Pool>, spare: Option<Spare>) -> Option<()> {
+    let session = Arc::new(Session {
+        pool,
+        caller,
+        address: forward::address_of(caller)?,
+        spare: Mutex::new(spare.map(Box::new)),
+        requests: AtomicUsize::new(0),
+        busy: AtomicUsize::new(0),
+        upgrade: Mutex::default(),
+    });
+    loop {
+        let before = session.requests.load(SeqCst);
+        client = Box::pin(converse(client, &session)).await?;
+        let has_served = session.requests.load(SeqCst) > before;
+        if client.unread.is_empty() {
+            tokio::select! {
+                biased;
+                ready = client.socket.readable() => ready.ok()?,
+                () = session.pool.budget.eviction() => return None,
+            }
+        } else if !has_served {
+            tokio::select! {
+                biased;
+                ready = Box::pin(timeout(HEAD_LIMIT, client.socket.readable())) => ready.ok()?.ok()?,
+                () = session.pool.budget.eviction() => return None,
+            }
+        }
+    }
+}
+
+/// Serves requests until the client pauses, and gives its connection back. `None` if that has ended.
+async fn converse(client: Stream, session: &Arc<Session>) -> Option<Stream> {
+    let is_writing = client.is_writing.clone();
+    let service = service_fn(|request| Box::pin(exchange(Busy::new(session), request)));
+    let mut builder = server::Builder::new();
+    builder.half_close(true).preserve_header_case(true).auto_date_header(false);
+    let mut connection = builder.serve_connection(TokioIo::new(client), service);
+    let ended = poll_fn(|cx| match connection.poll_without_shutdown(cx) {
+        Poll::Ready(ended) => Poll::Ready(Some(ended)),
+        Poll::Pending if session.busy.load(SeqCst) == 0 && !is_writing.load(SeqCst) => Poll::Ready(None),
+        Poll::Pending => Poll::Pending,
+    })
+    .await;
+    let parts = connection.into_parts();
+    let mut client = parts.io.into_inner();
+    client.put_back(&parts.read_buf);
+    let Some(ended) = ended else { return Some(client) };
+    let upgrade = locked(&session.upgrade).take().filter(|_| ended.is_ok());
+    match upgrade {
+        Some((upgrade, _lease)) => Box::pin(splice(&mut client, &mut TokioIo::new(upgrade.await.ok()?))).await,
+        None => Box::pin(close(&mut client)).await,
+    }
+    None
+}
+
+/// Closing a socket with unread input resets it, and the client may then never see its answer.
+async fn close(client: &mut Stream) {
+    if client.shutdown().await.is_ok() {
+        let _ = timeout(LINGER, tokio::io::copy(client, &mut tokio::io::sink())).await;
+    }
+}
+
+/// Ends a client for whom no replica was found, with an answer if it speaks HTTP/1.
+pub(super) async fn refuse<T>(client: &mut Stream) -> Option<T> {
+    timeout(Duration::ZERO, client.look_ahead()).await.ok()?.ok()?;
+    if sniff::of_client(&client.unread) == Some(Protocol::Http1) {
+        let head = "HTTP/1.1 503 Service Unavailable\r\nContent-Type: text/plain\r\nConnection: close\r\n\r\n";
+        client.write_all([head, forward::NO_REPLICA].concat().as_bytes()).await.ok()?;
+        Box::pin(close(client)).await;
+    }
+    None
+}
+
+/// Passes one request on. It goes to a further replica only if none of it was sent to the last.
+async fn exchange(busy: Busy, mut request: Request<Incoming>) -> hyper::Result<Response<Download<Answering>>> {
+    let session = busy.0.clone();
+    // A replica may close a kept connection at any time. A client reckons with that only if it has kept its own.
+    let may_reuse = session.requests.fetch_add(1, SeqCst) > 0;
+    let is_connect = request.method() == Method::CONNECT;
+    let is_private = request.headers().get(hyper::header::AUTHORIZATION).is_some_and(authenticates_connection);
+    prepare_request(request.headers_mut(), &session.address);
+    let uploading = (!request.body().is_end_stream()).then(|| Busy::new(&session));
+    let mut request = request.map(|body| Relayed::new(body, uploading));
+    let mut spare = locked(&session.spare).take();
+    let mut search = None;
+    loop {
+        let (lease, stream) = match spare.take().and_then(|spare| Some((spare.endpoint.lease()?, spare.stream))) {
+            Some((lease, stream)) => (lease, Some(stream)),
+            None => match search.get_or_insert_with(|| session.pool.search()).next().await {
+                Some(lease) => (lease, None),
+                None => return Ok(own_answer(busy, forward::unavailable())),
+            },
+        };
+        let kept = may_reuse.then(|| lease.endpoint.take_idle(session.caller)).flatten();
+        let is_reused = kept.is_some();
+        let sender = match kept {
+            Some(sender) => Some(sender),
+            None => Box::pin(connect(&session, &lease, stream)).await,
+        };
+        let Some(mut sender) = sender else { continue };
+        match sender.try_send_request(request).await {
+            Ok(response) => {
+                let sender = Some(sender).filter(|_| !is_private);
+                return Ok(relay(response, Answering { busy, lease, sender }, is_connect));
+            }
+            Err(mut failure) => match failure.take_message() {
+                Some(unsent) => request = unsent,
+                // The client sees what it would without a front, and may know that it can try again.
+                None if is_reused && !failure.error().is_parse() => return Err(failure.into_error()),
+                None => return Ok(own_answer(busy, forward::bad_gateway())),
+            },
+        }
+    }
+}
+
+/// Closes the connection after the front's own answer, so that a body that was never read doesn't matter.
+fn own_answer(busy: Busy, mut response: Response<Download<Answering>>) -> Response<Download<Answering>> {
+    drop(busy);
+    response.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
+    response
+}
+
+async fn connect(session: &Session, lease: &Lease, stream: Option<Stream>) -> Option<SendRequest<Upload>> {
+    let stream = match stream {
+        Some(stream) => stream,
+        None => session.pool.dial(&lease.endpoint, session.caller).await?,
+    };
+    let mut builder = client::Builder::new();
+    builder.preserve_header_case(true).allow_obsolete_multiline_headers_in_responses(true);
+    builder.allow_spaces_after_header_name_in_responses(true);
+    let (sender, connection) = builder.handshake(TokioIo::new(stream)).await.ok()?;
+    tokio::spawn(connection.with_upgrades());
+    Some(sender)
+}
+
+/// These schemes log a connection in, so no other client may use it afterwards.
+fn authenticates_connection(credentials: &HeaderValue) -> bool {
+    let scheme = credentials.as_bytes().split(u8::is_ascii_whitespace).next().unwrap_or_default();
+    scheme.eq_ignore_ascii_case(b"NTLM") || scheme.eq_ignore_ascii_case(b"Negotiate")
+}
+
+fn prepare_request(headers: &mut HeaderMap, client: &HeaderValue) {
+    // After this upgrade the connection would be bytes, and tied to one replica.
+    if headers.get(UPGRADE).is_some_and(|protocol| protocol == "h2c") {
+        for name in [UPGRADE.as_str(), CONNECTION.as_str(), "http2-settings"] {
+            headers.remove(name);
+        }
+    }
+    keep_one_length(headers);
+    forward::announce(headers, client);
+}
+
+/// With both, the next reader could disagree about where the message ends.
+fn keep_one_length(headers: &mut HeaderMap) {
+    if headers.contains_key(TRANSFER_ENCODING) {
+        headers.remove(CONTENT_LENGTH);
+    }
+}
+
+fn relay(mut response: Response<Incoming>, answering: Answering, is_connect: bool) -> Response<Download<Answering>> {
+    answering.lease.endpoint.note_http();
+    *response.version_mut() = Version::HTTP_11;
+    if response.status() == StatusCode::SWITCHING_PROTOCOLS || (is_connect && response.status().is_success()) {
+        *locked(&answering.busy.0.upgrade) = Some((hyper::upgrade::on(&mut response), answering.lease));
+        return response.map(|body| Either::Left(Relayed::new(body, None)));
+    }
+    // They are about the replica's connection, and the client's outlasts that.
+    response.headers_mut().remove(CONNECTION);
+    response.headers_mut().remove("keep-alive");
+    keep_one_length(response.headers_mut());
+    response.map(|body| Either::Left(Relayed::new(body, Some(answering))))
+}

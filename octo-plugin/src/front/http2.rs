@@ -1,0 +1,120 @@
+//! Passes cleartext HTTP/2 stream by stream. A client has a connection of its own to each replica that it uses.
+
+use std::sync::Arc;
+
+use http_body_util::Either;
+use hyper::body::Incoming;
+use hyper::client::conn::http2::{self as client, SendRequest};
+use hyper::header::HeaderValue;
+use hyper::server::conn::http2 as server;
+use hyper::service::service_fn;
+use hyper::{Request, Response};
+use hyper_util::rt::{TokioExecutor, TokioIo};
+use octo_core::operator::Caller;
+use tokio::sync::{Mutex, watch};
+use tokio::time::{Duration, sleep};
+
+use super::connection::Spare;
+use super::forward::{self, Download, Escort, Relayed};
+use super::pool::Pool;
+use super::replica::{Endpoint, Lease};
+use super::stream::Stream;
+
+/// The replica's own limit is what should count.
+const MOST_STREAMS: u32 = 4096;
+const MOST_HEADER_BYTES: u32 = 1 << 20;
+
+/// One client's connection.
+struct Session {
+    pool: Arc<Pool>,
+    caller: Caller,
+    address: HeaderValue,
+    upstreams: Mutex<Vec<(Arc<Endpoint>, SendRequest<Incoming>)>>,
+    /// Each open stream has one of its receivers.
+    streams: watch::Sender<()>,
+}
+
+/// What an open stream holds.
+struct Open {
+    _lease: Lease,
+    _stream: watch::Receiver<()>,
+}
+
+impl Escort for Open {
+    fn arrive(self) {}
+}
+
+pub(super) async fn serve(client: Stream, caller: Caller, pool: Arc<Pool>, spare: Option<Spare>) -> Option<()> {
+    let mut upstreams = vec![];
+    if let Some(Spare { endpoint, stream }) = spare {
+        upstreams.extend(handshake(stream).await.map(|sender| (endpoint, sender)));
+    }
+    let address = forward::address_of(caller)?;
+    let session = Arc::new(Session { pool, caller, address, upstreams: upstreams.into(), streams: Default::default() });
+    let service = service_fn(|request| exchange(session.clone(), request));
+    let mut builder = server::Builder::new(TokioExecutor::new());
+    builder.max_concurrent_streams(MOST_STREAMS).max_header_list_size(MOST_HEADER_BYTES).auto_date_header(false);
+    let mut connection = std::pin::pin!(builder.serve_connection(TokioIo::new(client), service));
+    loop {
+        tokio::select! {
+            ended = &mut connection => return ended.ok(),
+            () = session.close_unused() => {}
+            // HTTP/2 can ask a client to go elsewhere without losing a request.
+            () = session.pool.budget.eviction(), if session.streams.is_closed() => connection.as_mut().graceful_shutdown(),
+        }
+    }
+}
+
+impl Session {
+    /// A server that ends gracefully waits for its connections, so none is kept to a replica that has left.
+    async fn close_unused(&self) {
+        let endpoints: Vec<_> = self.upstreams.lock().await.iter().map(|(endpoint, _)| endpoint.clone()).collect();
+        let leaving = endpoints.iter().map(|endpoint| Box::pin(endpoint.replica.left()));
+        tokio::select! {
+            _ = async { futures::future::select_all(leaving).await }, if !endpoints.is_empty() => {}
+            // Others may have been added since.
+            () = sleep(Duration::from_secs(5)) => {}
+        }
+        self.upstreams.lock().await.retain(|(endpoint, sender)| !endpoint.replica.has_left() && !sender.is_closed());
+    }
+
+    async fn sender_to(&self, endpoint: &Arc<Endpoint>) -> Option<SendRequest<Incoming>> {
+        let mut upstreams = self.upstreams.lock().await;
+        upstreams.retain(|(endpoint, sender)| !endpoint.replica.has_left() && !sender.is_closed());
+        if let Some((_, sender)) = upstreams.iter().find(|(known, _)| Arc::ptr_eq(known, endpoint)) {
+            return Some(sender.clone());
+        }
+        let sender = handshake(self.pool.dial(endpoint, self.caller).await?).await?;
+        upstreams.push((endpoint.clone(), sender.clone()));
+        Some(sender)
+    }
+}
+
+/// The connection ends with its last sender and stream.
+async fn handshake(stream: Stream) -> Option<SendRequest<Incoming>> {
+    let mut builder = client::Builder::new(TokioExecutor::new());
+    builder.max_header_list_size(MOST_HEADER_BYTES);
+    let (sender, connection) = builder.handshake(TokioIo::new(stream)).await.ok()?;
+    tokio::spawn(connection);
+    Some(sender)
+}
+
+/// Passes one request on. It goes to a further replica only if none of it was sent to the last.
+async fn exchange(session: Arc<Session>, mut request: Request<Incoming>) -> hyper::Result<Response<Download<Open>>> {
+    let stream = session.streams.subscribe();
+    forward::announce(request.headers_mut(), &session.address);
+    let mut search = session.pool.search();
+    while let Some(lease) = search.next().await {
+        let Some(mut sender) = session.sender_to(&lease.endpoint).await else { continue };
+        match sender.try_send_request(request).await {
+            Ok(response) => {
+                lease.endpoint.note_http();
+                let open = Open { _lease: lease, _stream: stream };
+                return Ok(response.map(|body| Either::Left(Relayed::new(body, Some(open)))));
+            }
+            // The stream is reset with the replica's own reason, which tells the client whether it may try again.
+            Err(mut failure) => request = failure.take_message().ok_or_else(|| failure.into_error())?,
+        }
+    }
+    Ok(forward::unavailable())
+}

@@ -1,0 +1,168 @@
+//! Clients as real ones are: they keep their connections, and never try a request again.
+
+use std::collections::BTreeSet;
+use std::error::Error;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
+use std::thread::JoinHandle;
+use std::time::Duration;
+
+use bytes::Bytes;
+use http_body_util::{BodyExt, Full};
+use hyper::client::conn::{http1, http2};
+use hyper::{Method, Request};
+use hyper_util::rt::{TokioExecutor, TokioIo};
+use octo_core::Timestamp;
+use tokio::net::TcpStream;
+
+use crate::PATIENCE;
+
+const PAUSE: Duration = Duration::from_millis(10);
+
+/// A mix of GETs, POSTs and slow answers over HTTP/1.1 and HTTP/2, for [`webserver`](crate::webserver).
+///
+/// Each client has one connection, so one that is closed counts as a lost request.
+pub struct Traffic {
+    done: Arc<AtomicBool>,
+    clients: Option<JoinHandle<Tally>>,
+}
+
+/// What became of the requests of a [`Traffic`].
+#[derive(Debug, Default)]
+pub struct Tally {
+    /// How many got a whole answer with status 200.
+    pub answered: usize,
+    /// When each other one failed, and why.
+    pub lost: Vec<String>,
+    /// The versions that have answered.
+    pub versions: BTreeSet<String>,
+    /// The bodies of the POSTs that were answered. Each is unique.
+    pub posted: BTreeSet<String>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Version {
+    Http1,
+    Http2,
+}
+
+enum Sender {
+    Http1(http1::SendRequest<Full<Bytes>>),
+    Http2(http2::SendRequest<Full<Bytes>>),
+}
+
+struct Client {
+    address: String,
+    version: Version,
+    method: Method,
+    path: &'static str,
+}
+
+impl Traffic {
+    /// Starts the clients on two `HOST:PORT`s, which may be the same: one for HTTP/1.1, one for HTTP/2.
+    pub fn on(http1: &str, http2: &str) -> Self {
+        let done = Arc::new(AtomicBool::new(false));
+        let mut clients = vec![];
+        for (address, version) in [(http1, Version::Http1), (http2, Version::Http2)] {
+            for (method, path) in [(Method::GET, "/"), (Method::POST, "/"), (Method::POST, "/slow/150")] {
+                clients.push(Client { address: address.to_owned(), version, method, path });
+            }
+        }
+        let is_done = done.clone();
+        let run = move || {
+            let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
+            let runs = clients.iter().enumerate().map(|(number, client)| client.run(number, &is_done));
+            runtime.block_on(futures::future::join_all(runs)).into_iter().fold(Tally::default(), Tally::plus)
+        };
+        Self { done, clients: Some(std::thread::spawn(run)) }
+    }
+
+    /// Ends them, each once its request has been answered.
+    pub fn finish(mut self) -> Tally {
+        self.done.store(true, SeqCst);
+        self.clients.take().unwrap().join().unwrap()
+    }
+}
+
+impl Drop for Traffic {
+    fn drop(&mut self) {
+        self.done.store(true, SeqCst);
+    }
+}
+
+impl Tally {
+    fn plus(mut self, other: Self) -> Self {
+        self.answered += other.answered;
+        self.lost.extend(other.lost);
+        self.versions.extend(other.versions);
+        self.posted.extend(other.posted);
+        self
+    }
+
+    /// Panics if a request was lost, or none was made.
+    #[track_caller]
+    pub fn assert_none_lost(&self) {
+        let first = &self.lost[..self.lost.len().min(20)];
+        assert!(self.lost.is_empty(), "{} lost beside {} answered: {first:#?}", self.lost.len(), self.answered);
+        assert!(self.answered > 0);
+    }
+}
+
+impl Client {
+    async fn run(&self, number: usize, done: &AtomicBool) -> Tally {
+        let mut tally = Tally::default();
+        let mut sender = None;
+        for count in (0..).take_while(|count| *count == 0 || !done.load(SeqCst)) {
+            let body = if self.method == Method::POST { format!("{number}-{count}") } else { String::new() };
+            let asked = tokio::time::timeout(PATIENCE, self.ask(&mut sender, &body)).await;
+            match asked.unwrap_or_else(|late| Err(late.into())) {
+                Ok(answer) => {
+                    tally.answered += 1;
+                    tally.versions.extend(answer.split(' ').next().map(str::to_owned));
+                    tally.posted.extend(Some(body).filter(|body| !body.is_empty()));
+                }
+                Err(cause) => {
+                    let Self { version, method, path, .. } = self;
+                    tally.lost.push(format!("{}: {version:?} {method} {path}: {cause:?}", Timestamp::now()));
+                    sender = None;
+                }
+            }
+            tokio::time::sleep(PAUSE).await;
+        }
+        tally
+    }
+
+    async fn ask(&self, sender: &mut Option<Sender>, body: &str) -> Result<String, Box<dyn Error>> {
+        let request = Request::builder().method(&self.method);
+        let body = Full::from(body.to_owned());
+        let sender = match sender {
+            Some(sender) => sender,
+            None => sender.insert(self.connect().await?),
+        };
+        let response = match sender {
+            Sender::Http1(sender) => {
+                sender.ready().await?;
+                sender.send_request(request.uri(self.path).header("host", &self.address).body(body)?).await?
+            }
+            Sender::Http2(sender) => {
+                sender.send_request(request.uri(format!("http://{}{}", self.address, self.path)).body(body)?).await?
+            }
+        };
+        let status = response.status();
+        let text = String::from_utf8(response.into_body().collect().await?.to_bytes().into())?;
+        if status == 200 { Ok(text) } else { Err(format!("{status} {text}").into()) }
+    }
+
+    async fn connect(&self) -> Result<Sender, Box<dyn Error>> {
+        let stream = TcpStream::connect(&self.address).await?;
+        stream.set_nodelay(true)?;
+        if self.version == Version::Http1 {
+            let (sender, connection) = http1::handshake(TokioIo::new(stream)).await?;
+            tokio::spawn(connection);
+            return Ok(Sender::Http1(sender));
+        }
+        let (sender, connection) = http2::handshake(TokioExecutor::new(), TokioIo::new(stream)).await?;
+        tokio::spawn(connection);
+        Ok(Sender::Http2(sender))
+    }
+}
