@@ -40,6 +40,11 @@ pub fn fixture_image() -> String {
     image("fixture", &[crate::fixture()])
 }
 
+/// An image with BusyBox, nginx and the [web server](crate::webserver), each at the same path as on this host.
+pub fn web_image() -> String {
+    image("webserver", &[crate::webserver(), crate::NGINX.into()])
+}
+
 /// An image in the registry with BusyBox, and these programs or folders with their libraries, at the same paths as
 /// on this host. It is built once, and again when one of them changes.
 pub fn image(name: &str, paths: &[impl AsRef<Path>]) -> String {

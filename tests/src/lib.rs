@@ -41,7 +41,7 @@ pub use relay::Relay;
 pub use rerun::{OUTER_ADDRESS, beside_systemd, in_own_network, on_small_disk};
 pub use sandbox::{Backend, Sandbox, dedent, fixture, octoctl, repository, webserver};
 pub use status::{InstanceStatus, ServiceStatus, Status};
-pub use traffic::{Tally, Traffic};
+pub use traffic::{NGINX, Tally, Traffic, nginx_settings};
 pub use wait::{PATIENCE, eventually, eventually_eq, eventually_ok};
 
 /// Makes the tests `NAME::baremetal`, `NAME::docker` and `NAME::kubernetes` of each `fn NAME(Backend)`.

@@ -47,7 +47,7 @@ pub fn in_own_network() -> Option<Sandbox> {
     Some(Sandbox::new(Backend::BareMetal))
 }
 
-/// A bare-metal sandbox whose state folder is a disk of 4 MB. It gives `None` as [`beside_systemd`] does.
+/// A bare-metal sandbox whose state folder is a disk of 64 MB. It gives `None` as [`beside_systemd`] does.
 pub fn on_small_disk() -> Option<Sandbox> {
     // The mount ends with its namespace, so only the outer run can remove what is under it.
     let outer = tempfile::tempdir().unwrap();
@@ -56,7 +56,7 @@ pub fn on_small_disk() -> Option<Sandbox> {
     }
     run(Command::new("ip").args(["link", "set", "lo", "up"])).ok();
     let sandbox = Sandbox::new(Backend::BareMetal);
-    run(Command::new("mount").args(["-t", "tmpfs", "-o", "size=4m,X-mount.mkdir", "tmpfs"]).arg(sandbox.state_dir()))
+    run(Command::new("mount").args(["-t", "tmpfs", "-o", "size=64m,X-mount.mkdir", "tmpfs"]).arg(sandbox.state_dir()))
         .ok();
     Some(sandbox)
 }

@@ -17,6 +17,8 @@ use tokio::net::TcpStream;
 
 use crate::PATIENCE;
 
+/// Debian's nginx.
+pub const NGINX: &str = "/usr/sbin/nginx";
 const PAUSE: Duration = Duration::from_millis(10);
 
 /// A mix of GETs, POSTs and slow answers over HTTP/1.1 and HTTP/2, for [`webserver`](crate::webserver).
@@ -56,6 +58,17 @@ struct Client {
     version: Version,
     method: Method,
     path: &'static str,
+}
+
+/// Settings for an nginx with a plain `proxy_pass`. It listens on `host`, for HTTP/1.1 and for HTTP/2, and writes in `dir`.
+pub fn nginx_settings(host: &str, [http1, http2]: [u16; 2], dir: &str, upstream: &str) -> String {
+    let folders = ["client_body", "proxy", "fastcgi", "uwsgi", "scgi"].map(|it| format!("{it}_temp_path {dir}/nginx;"));
+    format!(
+        "daemon off; master_process off; pid {dir}/nginx.pid; user root; events {{}} http {{ access_log off; {} \
+         keepalive_requests 100000000; server {{ listen {host}:{http1}; listen {host}:{http2} http2; \
+         location / {{ proxy_pass http://{upstream}; }} }} }}",
+        folders.join(" ")
+    )
 }
 
 impl Traffic {

@@ -70,7 +70,7 @@ fn remedy(world: &World, entry: &Entry, target: &Target) -> Option<String> {
     let is_gapless = (target.has_workloads() || placement.has_front(&edited.service))
         && obstacle(&edited, target, world.snapshot.members(&entry.name)).is_none();
     if placement.layout.is_host() && !placement.has_front(&entry.service) {
-        keys.push("have it listen on `{{.service.address}}`".to_owned());
+        keys.push("make sure that it takes its port from `{{.service.address}}`".to_owned());
     }
     if entry.health_checks().is_empty() {
         keys.push("give it a `healthcheck`".to_owned());

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 use std::io;
-use std::path::Path;
+use std::path::{Component, Path, PathBuf};
 
 use bollard::query_parameters::ImportImageOptions;
 use bytes::Bytes;
@@ -34,13 +34,16 @@ impl Packed {
         let folders: BTreeSet<&Path> = program.libraries.iter().filter_map(|library| library.parent()).collect();
         let resolvers = folders.iter().flat_map(|folder| RESOLVERS.map(|name| folder.join(name)));
         let libraries: BTreeSet<_> = resolvers.filter(|path| path.exists()).chain(program.libraries.clone()).collect();
+        let itself = (Path::new("usr/local/bin").join(PROGRAM), program.path.clone());
+        let files = Vec::from_iter(libraries.into_iter().map(|library| (inside(&library), library)).chain([itself]));
+        // Some storage drivers make a folder that the archive doesn't list unreadable.
+        let parents = files.iter().flat_map(|(path, _)| path.ancestors().skip(1));
+        let parents: BTreeSet<&Path> = parents.filter(|path| !["", "tmp"].map(Path::new).contains(path)).collect();
         let mut layer = tar::Builder::new(vec![]);
-        let mut folder = header(0o1777, 0);
-        folder.set_entry_type(tar::EntryType::Directory);
-        layer.append_data(&mut folder, "tmp", io::empty())?;
-        append(&mut layer, &Path::new("usr/local/bin").join(PROGRAM), &std::fs::read(&program.path)?)?;
-        for library in &libraries {
-            append(&mut layer, &inside(library), &std::fs::read(library)?)?;
+        append_folder(&mut layer, "tmp".as_ref(), 0o1777)?;
+        parents.into_iter().try_for_each(|path| append_folder(&mut layer, path, 0o755))?;
+        for (path, source) in &files {
+            append(&mut layer, path, &std::fs::read(source)?)?;
         }
         let layer = layer.into_inner()?;
         let folders: Vec<String> = folders.iter().map(|folder| format!("/{}", inside(folder).display())).collect();
@@ -70,12 +73,12 @@ impl Packed {
 }
 
 /// An absolute path as an archive names it. A loader may give one with `..` in it.
-fn inside(path: &Path) -> std::path::PathBuf {
-    let mut inside = std::path::PathBuf::new();
+fn inside(path: &Path) -> PathBuf {
+    let mut inside = PathBuf::new();
     for part in path.components() {
         match part {
-            std::path::Component::Normal(name) => inside.push(name),
-            std::path::Component::ParentDir => drop(inside.pop()),
+            Component::Normal(name) => inside.push(name),
+            Component::ParentDir => drop(inside.pop()),
             _ => {}
         }
     }
@@ -94,6 +97,12 @@ fn header(mode: u32, size: usize) -> tar::Header {
 
 fn append(archive: &mut tar::Builder<Vec<u8>>, path: &Path, content: &[u8]) -> io::Result<()> {
     archive.append_data(&mut header(0o755, content.len()), path, content)
+}
+
+fn append_folder(archive: &mut tar::Builder<Vec<u8>>, path: &Path, mode: u32) -> io::Result<()> {
+    let mut folder = header(mode, 0);
+    folder.set_entry_type(tar::EntryType::Directory);
+    archive.append_data(&mut folder, path, io::empty())
 }
 
 impl Project {

@@ -12,11 +12,15 @@ const MOST_RESERVED: usize = 2048;
 const LEAST_RESERVED: usize = 48;
 
 /// The right to one descriptor.
-pub(super) type Permit = OwnedSemaphorePermit;
+pub(super) struct Permit {
+    _descriptor: OwnedSemaphorePermit,
+    _client: Option<OwnedSemaphorePermit>,
+}
 
 pub(super) struct Budget {
+    descriptors: Arc<Semaphore>,
+    /// Clients get only part of the descriptors, or none of them could be passed on.
     clients: Arc<Semaphore>,
-    upstreams: Arc<Semaphore>,
     crowded: Notify,
 }
 
@@ -24,30 +28,31 @@ impl Budget {
     pub fn of_process() -> Arc<Self> {
         let limit = getrlimit(Resource::RLIMIT_NOFILE).map_or(1024, |(soft, _)| soft.min(1 << 24)) as usize;
         let reserved = (limit / RESERVED_PART).clamp(LEAST_RESERVED, MOST_RESERVED);
-        Self::new((limit.saturating_sub(reserved) / 2).max(1))
+        Self::new(limit.saturating_sub(reserved).max(2))
     }
 
-    pub fn new(clients: usize) -> Arc<Self> {
-        let half = || Arc::new(Semaphore::new(clients));
-        Arc::new(Self { clients: half(), upstreams: half(), crowded: Notify::new() })
+    pub fn new(descriptors: usize) -> Arc<Self> {
+        let clients = Arc::new(Semaphore::new(descriptors * 2 / 3));
+        Arc::new(Self { descriptors: Arc::new(Semaphore::new(descriptors)), clients, crowded: Notify::new() })
     }
 
-    /// Where there is no room for a client, one that has long been idle makes way.
     pub async fn for_client(&self) -> Permit {
-        self.acquire(&self.clients).await
+        let client = self.acquire(&self.clients).await;
+        Permit { _descriptor: self.acquire(&self.descriptors).await, _client: Some(client) }
     }
 
     pub async fn for_upstream(&self) -> Permit {
-        self.acquire(&self.upstreams).await
+        Permit { _descriptor: self.acquire(&self.descriptors).await, _client: None }
     }
 
-    async fn acquire(&self, half: &Arc<Semaphore>) -> Permit {
+    /// Where there is no room, a client that has long been idle makes way.
+    async fn acquire(&self, room: &Arc<Semaphore>) -> OwnedSemaphorePermit {
         loop {
-            if let Ok(permit) = half.clone().try_acquire_owned() {
+            if let Ok(permit) = room.clone().try_acquire_owned() {
                 return permit;
             }
             self.crowded.notify_one();
-            if let Ok(Ok(permit)) = tokio::time::timeout(Duration::from_millis(100), half.clone().acquire_owned()).await
+            if let Ok(Ok(permit)) = tokio::time::timeout(Duration::from_millis(100), room.clone().acquire_owned()).await
             {
                 return permit;
             }

@@ -279,7 +279,7 @@ async fn a_replica_that_is_out_gets_nothing_and_one_that_is_starting_only_what_i
 
 #[tokio::test]
 async fn idle_clients_make_way_when_descriptors_run_out() {
-    let mut bench = Bench::with(FrontPort::default(), Budget::new(1)).await;
+    let mut bench = Bench::with(FrontPort::default(), Budget::new(2)).await;
     let replica = bench.replica("a").await;
     let mut idle = bench.client("").await;
     let _unused = Peer::of(&replica).await;

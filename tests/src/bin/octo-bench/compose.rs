@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use octo_tests::{Backend, Load, Sandbox, free_port, http};
+use octo_tests::{Backend, NGINX, Sandbox, Traffic, free_port, http, lab, nginx_settings, webserver};
 
 use crate::measure::*;
 
@@ -43,24 +43,36 @@ pub fn run() {
 
 pub fn update_under_load() {
     let [ours, theirs] = [our_start, compose_up].map(|up| {
-        let (sandbox, port) = (Sandbox::new(Backend::Docker), free_port());
+        let sandbox = Sandbox::new(Backend::Docker);
+        let ports = [free_port(), free_port()];
+        let [http1, http2] = ports.map(|port| format!("127.0.0.1:{port}"));
+        let settings = sandbox.write("nginx.conf", &nginx_settings("0.0.0.0", ports, "/tmp", "web:8000"));
+        let image = lab::web_image();
+        let nginx = format!(
+            "image: {image}, command: [{NGINX}, -e, stderr, -c, /nginx.conf], volumes: ['{}:/nginx.conf:ro'], \
+             ports: ['{http1}:{}', '{http2}:{}'], depends_on: [web]",
+            settings.display(),
+            ports[0],
+            ports[1]
+        );
         let update = |version: u32| {
-            let keys = format!(
-                "image: '@IMAGE@', command: ['@FIXTURE@', '8080', v{version}], ports: ['127.0.0.1:{port}:8080'], \
-                 healthcheck: {{test: [CMD, '@FIXTURE@', --check, '8080'], {EVERY_SECOND}}}, \
-                 deploy: {{update_config: {{order: start-first}}}}"
+            let web = format!(
+                "image: {image}, command: [{:?}, '0.0.0.0:8000', v{version}], \
+                 healthcheck: {{test: [CMD, wget, -qO-, 'http://127.0.0.1:8000'], {EVERY_SECOND}}}, \
+                 deploy: {{update_config: {{order: start-first}}}}",
+                webserver()
             );
-            sandbox.write("compose.yaml", &services(1, |_| keys.clone()));
+            sandbox.write("compose.yaml", &format!("services: {{web: {{{web}}}, nginx: {{{nginx}}}}}"));
             up(&sandbox);
-            http::await_body(&format!("127.0.0.1:{port}"), "/", &format!("v{version} "));
+            http::await_body(&http1, "/", &format!("v{version} "));
         };
         update(0);
-        let load = Load::on(&format!("127.0.0.1:{port}"));
+        let traffic = Traffic::on(&http1, &http2);
         (1..=10).for_each(update);
-        let answers = load.finish();
-        (answers.iter().filter(|answer| answer.is_err()).count(), answers.len())
+        let tally = traffic.finish();
+        (tally.lost.len(), tally.lost.len() + tally.answered)
     });
     let lost = |(lost, all): (usize, usize)| format!("{lost} of {all}");
     let text = format!("{} (Compose: {})", lost(ours), lost(theirs));
-    state("requests lost in 10 updates on Docker", &text, Some(("0", ours.0 == 0)));
+    state("requests lost in 10 updates on Docker, kept alive through nginx", &text, Some(("0", ours.0 == 0)));
 }

@@ -4,6 +4,7 @@ mod chain;
 mod compose;
 mod controller;
 mod front;
+mod front_http;
 mod helm;
 mod logs;
 mod measure;
@@ -19,6 +20,9 @@ const BENCHMARKS: &[(&str, fn())] = &[
     ("supervisord", supervisord::run),
     ("logs", logs::run),
     ("front", front::run),
+    ("http", front_http::run),
+    ("drain", front_http::updates),
+    ("replicas", front_http::replicas),
     ("scaling", scaling::run),
     ("chain", chain::run),
     ("compose", compose::run),

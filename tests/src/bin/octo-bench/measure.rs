@@ -79,6 +79,15 @@ pub fn ratio(what: &str, ours: &str, beside: &str, ratio: f64, target: Option<f6
     println!("| {what} | {ours} | {beside} | {ratio:.3} | {wanted} | {met} |");
 }
 
+/// Prints two rates, and whether their ratio is at least `target`.
+pub fn compare_rates(what: &str, ours: f64, (peer, theirs): (&str, f64), target: f64) {
+    let ratio = ours / theirs;
+    println!(
+        "| {what} | {ours:.0} | {peer} {theirs:.0} | {ratio:.3} | at least {target} | {} |",
+        verdict(ratio >= target)
+    );
+}
+
 /// Prints a figure that has no peer.
 pub fn state(what: &str, ours: &str, target: Option<(&str, bool)>) {
     let (wanted, met) = target.map_or(("", ""), |(wanted, met)| (wanted, verdict(met)));

@@ -6,12 +6,11 @@ mod outages;
 mod ports;
 mod updates;
 
-use octo_tests::{Backend, Sandbox, free_port, http, lab, webserver};
+use octo_tests::{Backend, NGINX, Sandbox, free_port, http, lab, nginx_settings, webserver};
 
 const START_FIRST: &str = "deploy: {update_config: {order: start-first}}";
 const CHECK: &str = "octocompose: {health: [{tool: check-server-url, args: ['http://127.0.0.1:{{.service.port}}/'], \
                      interval: 500ms, timeout: 20s, failureThreshold: 4}]}";
-const NGINX: &str = "/usr/sbin/nginx";
 
 /// A stack whose `web` is the [`webserver`], which keeps connections alive and ends at once on SIGTERM.
 struct Site {
@@ -49,7 +48,7 @@ impl Site {
     fn image(&self) -> String {
         match self.sandbox.backend() {
             Backend::BareMetal => "unused".to_owned(),
-            _ => lab::image("webserver", &[webserver(), NGINX.into()]),
+            _ => lab::web_image(),
         }
     }
 
@@ -76,14 +75,7 @@ impl Site {
         let [first, second] = ports;
         let is_process = self.sandbox.backend() == Backend::BareMetal;
         let (host, dir) = if is_process { ("127.0.0.1", "@DIR@") } else { ("0.0.0.0", "/tmp") };
-        let folders =
-            ["client_body", "proxy", "fastcgi", "uwsgi", "scgi"].map(|it| format!("{it}_temp_path {dir}/nginx;"));
-        let settings = format!(
-            "daemon off; master_process off; pid {dir}/nginx.pid; user root; events {{}} http {{ access_log off; {} \
-             keepalive_requests 100000000; server {{ listen {host}:{first}; listen {host}:{second} http2; \
-             location / {{ proxy_pass http://{upstream}; }} }} }}",
-            folders.join(" ")
-        );
+        let settings = nginx_settings(host, ports, dir, upstream);
         self.rest = format!(
             "  nginx:\n    image: {}\n    command: [{NGINX}, -e, stderr, -c, '{{{{.service.configs.nginx}}}}']\n    \
              ports: ['127.0.0.1:{first}:{first}', '127.0.0.1:{second}:{second}']\n    configs: [nginx]\n    \

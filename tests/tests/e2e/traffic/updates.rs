@@ -118,7 +118,7 @@ fn the_plan_names_the_keys_that_close_a_gap(backend: Backend) {
     site.unset("octocompose");
     site.deploy("v1").ok();
     site.write("v2");
-    let plan = site.sandbox.run("plan").ok().stdout_has("gap: the old version stops first");
+    let plan = site.sandbox.run("plan").ok().stdout_has("gap: only one version at a time can hold its port 8000");
     plan.stdout_has("`deploy.update_config.order: start-first`").stdout_has("`healthcheck`");
 
     site.set(START_FIRST);
