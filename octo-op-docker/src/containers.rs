@@ -129,6 +129,14 @@ impl Project {
         self.typed(seen, &what).map(Some)
     }
 
+    /// When the container's present run began, if it runs.
+    pub async fn start_time(&self, id: &str) -> Result<Option<String>> {
+        let state = self.inspect(id).await?.and_then(|seen| seen.state);
+        Ok(state
+            .filter(|state| state.running == Some(true) && state.restarting != Some(true))
+            .and_then(|it| it.started_at))
+    }
+
     fn typed<T: DeserializeOwned>(&self, answer: Value, what: &str) -> Result<T> {
         serde_json::from_value(answer).map_err(|cause| self.client.fault(what)(cause.into()))
     }

@@ -62,7 +62,7 @@ impl Executor {
             return self.refuse(service, step, error);
         }
         let unit = match &step {
-            Step::Stop(seen) | Step::Remove(seen) => Some(seen),
+            Step::Stop(seen) | Step::Remove(seen) | Step::Admit { unit: seen, .. } => Some(seen),
             Step::Start(start) => start.existing.as_ref(),
             _ => None,
         };

@@ -66,7 +66,11 @@ async fn observe_here(site: &Site) -> Map<Routing> {
 
 /// Why a unit that should be behind the front gets nothing from it, if that is so.
 pub(crate) fn trouble(routing: Option<&Routing>, unit: &str) -> Option<String> {
-    match routing.map(|routing| (&routing.condition, routing.admitted.contains_key(unit))) {
+    let leads_there = |routing: &Routing| match routing.condition {
+        Condition::Outdated => routing.admitted.contains_key(unit),
+        _ => routing.backends.get(unit).is_some_and(|backend| backend.host.is_some() || !backend.routes.is_empty()),
+    };
+    match routing.map(|routing| (&routing.condition, leads_there(routing))) {
         None => Some("it can't be reached, as it has no front; `octoctl start` mends that".to_owned()),
         Some((Condition::Closed(why), _)) => Some(format!("it can't be reached, as {why}; `octoctl start` mends that")),
         Some((_, false)) => Some(format!("the front doesn't lead to {unit}")),
@@ -107,21 +111,10 @@ impl FrontClient {
         if self.held.as_ref().is_some_and(|held| held.target() != wanted.target()) {
             self.release().await?;
         }
-        let mut edits = vec![Edit::Hold(wanted.clone(), kept.clone())];
         if let Some(target) = wanted.target() {
-            let fronts = fronts_of(site, target)?;
-            // A front that is replaced hands its replicas on, so that they serve until their successors are good.
-            if let Ok(Some(Reply::Shown(mut shown))) = fronts.ask(&self.service, &Request::Show).await {
-                let backends = shown.remove(&self.service).unwrap_or_default().backends.into_iter();
-                let staying = backends.filter(|(unit, _)| kept.contains(unit));
-                edits.extend(staying.map(|(unit, backend)| Edit::Admit { unit, target: target.into(), backend }));
-            }
-            fronts.open(&self.service, wanted, restart).await?;
+            fronts_of(site, target)?.open(&self.service, wanted, restart).await?;
         }
-        for edit in edits {
-            self.insist(wanted, edit).await?;
-        }
-        Ok(())
+        self.insist(wanted, Edit::Hold(wanted.clone(), kept.clone())).await
     }
 
     /// Frees the service's ports, and its name.

@@ -39,7 +39,7 @@ pub(super) fn held_by(service: &str, snapshot: &Snapshot, routing: &Routing) -> 
 
 /// The addresses of this host at which the service, or the front for it, is going to listen.
 fn needed_by(entry: &Entry, target: &Target) -> Vec<(String, u16)> {
-    let mut fronted = target.placement.front_ports(&entry.service);
+    let mut fronted = entry.placed(&target.placement).front_ports(&entry.service);
     fronted.retain(|port| port.protocol == Protocol::Tcp && target.placement.binds_this_host());
     let mut own = entry.member(target, 0).listen;
     let chosen = ranges_of(entry, &target.placement);

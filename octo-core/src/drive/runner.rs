@@ -188,8 +188,9 @@ impl Filling<'_> {
         };
         spec.service = self.fill(service, &mut spec.sensitive)?;
         if role == Role::Service {
-            spec.behind_front = target.placement.has_own_front(&entry.service);
-            let fronted = target.placement.front_ports(&entry.service).into_iter().map(|port| port.target);
+            let placement = entry.placed(&target.placement);
+            spec.behind_front = placement.has_own_front(&entry.service);
+            let fronted = placement.front_ports(&entry.service).into_iter().map(|port| port.target);
             spec.fronted = fronted.filter(|_| !spec.behind_front).collect();
             spec.probes = self.probes(&spec.service);
         }

@@ -75,7 +75,11 @@ pub(super) async fn perform(context: &StepContext, step: &Step) -> Result<()> {
             context.front.hold(front, kept, restart.unwrap_or_default()).await
         }
         Step::Release => context.front.release().await,
-        Step::Admit { unit, predecessor } => admit(context, wanted()?, unit, predecessor.as_deref()).await,
+        Step::Admit { unit, predecessor } => {
+            let is_wanted = wanted().is_ok_and(|version| unit.is_of(&version.entry));
+            let version = context.owner.as_ref().filter(|_| !is_wanted).map_or_else(wanted, Ok)?;
+            admit(context, version, unit, predecessor.as_deref()).await
+        }
         Step::Schedule { action, identity } => {
             let Version { runner, entry } = wanted()?;
             runner.target(entry)?.operator.apply(&action::schedule_unit(runner, entry, action, identity)?).await

@@ -196,7 +196,7 @@ impl Project {
                 }
                 note(&entry.name, true, check.describe(&runner.revision), result);
             }
-            if !running.is_empty() && runner.target(entry)?.placement.has_front(&entry.service) {
+            if !running.is_empty() && entry.front(runner.target(entry)?).is_some() {
                 let routing = fronts.routing.get(&entry.name);
                 let troubles = running.iter().map(|(unit, _)| front::trouble(routing, &unit.identity.name));
                 let troubles: Option<Vec<String>> = troubles.collect();

@@ -142,7 +142,7 @@ fn service_status(
     let target = deployment.site().targets.get(key);
     let routing = here.routing.get(&entry.name);
     let fronted = routing.map_or(&[][..], |routing| &routing.front.ports);
-    let needs_front = target.is_some_and(|target| target.placement.has_front(&entry.service));
+    let needs_front = target.is_some_and(|target| entry.front(target).is_some());
     // A unit that was replaced lingers until its change is good.
     let is_replaced = |seen: &Seen| {
         seen.unit.has_ended()

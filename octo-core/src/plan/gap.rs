@@ -11,7 +11,7 @@ pub(super) fn gap(world: &World, entry: &Entry, target: &Target) -> Option<Strin
     let is_all_at_once = batch_size(entry) >= entry.replicas();
     let order = entry.service.update_config().order;
     let starts_first = order.map_or(target.has_workloads(), |order| order == UpdateOrder::StartFirst);
-    let lacks_front = !target.has_workloads() && !target.placement.has_front(&entry.service);
+    let lacks_front = !target.has_workloads() && entry.front(target).is_none();
     let cause = match obstacle(entry, target, world.snapshot.members(&entry.name)) {
         Some(obstacle) if is_all_at_once => obstacle,
         _ if let Some(handover) = handover(world, entry, target) => return Some(handover),
@@ -67,6 +67,7 @@ fn remedy(world: &World, entry: &Entry, target: &Target) -> Option<String> {
         ));
     }
     let placement = &target.placement;
+    edited.behind_front = placement.has_own_front(&edited.service);
     let is_gapless = (target.has_workloads() || placement.has_front(&edited.service))
         && obstacle(&edited, target, world.snapshot.members(&entry.name)).is_none();
     if placement.layout.is_host() && !placement.has_front(&entry.service) {

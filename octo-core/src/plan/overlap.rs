@@ -35,7 +35,7 @@ pub(crate) fn obstacle<'a>(entry: &Entry, target: &Target, olds: impl IntoIterat
 
 fn port_obstacle(entry: &Entry, target: &Target) -> Option<String> {
     let service = &entry.service;
-    if let Some((port, protocol)) = target.placement.unshared_port(service) {
+    if let Some((port, protocol)) = entry.placed(&target.placement).unshared_port(service) {
         let suffix = if protocol == Protocol::Tcp { String::new() } else { format!("/{protocol}") };
         return Some(format!("only one version at a time can hold its port {port}{suffix}"));
     }

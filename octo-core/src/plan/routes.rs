@@ -4,7 +4,8 @@ use super::planner::{Flow, GO_ON, Planner};
 use super::snapshot::Seen;
 use super::step::Step;
 use super::units::Units;
-use crate::operator::front::{Condition, Front};
+use crate::operator::State;
+use crate::operator::front::{Condition, Front, Routing};
 
 fn is_admitted(planner: &Planner<'_>, seen: &Seen) -> bool {
     planner.world.routing(planner.name).admitted.get(seen.name()) == Some(&seen.target)
@@ -23,8 +24,16 @@ pub(super) fn is_left_out(planner: &Planner<'_>, units: &Units<'_>, seen: &Seen)
     units.front.is_some() && planner.progress.is_live(seen) && !is_admitted(planner, seen)
 }
 
+/// Whether the front leads to a unit that someone else has removed.
+fn has_vanished_unit(planner: &Planner<'_>) -> bool {
+    let admitted = &planner.world.routing(planner.name).admitted;
+    planner.members().filter(|seen| is_admitted(planner, seen)).count() < admitted.len()
+}
+
 pub(super) fn are_amiss(planner: &Planner<'_>, units: &Units<'_>) -> bool {
-    !is_held(planner, units) || units.current().any(|seen| is_left_out(planner, units, seen))
+    !is_held(planner, units)
+        || has_vanished_unit(planner)
+        || units.current().any(|seen| is_left_out(planner, units, seen))
 }
 
 /// Whether an old unit holds, itself, a port or a name that the front is to take over.
@@ -37,10 +46,24 @@ pub(super) fn is_blocked(planner: &Planner<'_>, units: &Units<'_>) -> bool {
 }
 
 pub(super) fn hold_ports(planner: &mut Planner<'_>, units: &Units<'_>) -> Flow {
-    if is_held(planner, units) || !planner.may_change() || is_blocked(planner, units) {
+    if !planner.may_change() || is_blocked(planner, units) {
         return GO_ON;
     }
-    hold(planner, units.front.clone())
+    if !is_held(planner, units) || has_vanished_unit(planner) {
+        return hold(planner, units.front.clone());
+    }
+    admit_predecessors(planner, units)
+}
+
+/// A front that is new leads to the version that was last good, until its successor is.
+fn admit_predecessors(planner: &mut Planner<'_>, units: &Units<'_>) -> Flow {
+    let is_empty = planner.world.routing(planner.name).admitted.is_empty();
+    let Some(proven) = planner.world.proven(planner.name).filter(|_| is_empty) else { return GO_ON };
+    let is_reached =
+        |seen: &Seen| seen.unit.behind_front && units.front.as_ref().and_then(Front::target) == Some(&seen.target);
+    let olds = units.slots.iter().flat_map(|slot| &slot.olds);
+    let serving = olds.filter(|seen| seen.is_of(proven) && is_reached(seen) && seen.has_instance(State::Running));
+    planner.run(serving.map(|seen| Step::Admit { unit: (*seen).clone(), predecessor: None }).collect::<Vec<_>>())
 }
 
 fn hold(planner: &mut Planner<'_>, front: Option<Front>) -> Flow {
@@ -60,7 +83,12 @@ pub(super) fn give_up_contested(planner: &mut Planner<'_>) -> Flow {
 
 /// Gives those of `ready` their share of traffic that lack it.
 pub(super) fn admit<'a>(planner: &mut Planner<'a>, units: &Units<'a>, ready: &[&'a Seen]) -> Flow {
-    if !is_held(planner, units) {
+    // The agent can't change the front, and makes do with the one that there is.
+    let is_usable = |routing: &Routing| {
+        let is_in_place = units.front.as_ref().is_some_and(|front| front.target() == routing.front.target());
+        !planner.may_change() && is_in_place && routing.condition == Condition::Open
+    };
+    if !is_held(planner, units) && !planner.world.routing.get(planner.name).is_some_and(is_usable) {
         return GO_ON;
     }
     let may_admit = |seen: &Seen| planner.progress.trials.contains_key(seen.name()) || planner.may_change();

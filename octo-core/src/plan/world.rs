@@ -297,7 +297,8 @@ impl World {
             Step::BeforeLeave(replica) => _ = self.end_move(name).remove(&replica.replica),
             Step::Hold { front, kept } => {
                 let routing = self.routing.entry(name.to_owned()).or_default();
-                let stays = routing.front.target() == front.target();
+                let is_same = front.home.is_none() || routing.front.has_outline_of(front);
+                let stays = is_same && routing.front.target() == front.target();
                 routing.retain(|unit| stays && kept.contains(unit));
                 routing.front.clone_from(front);
                 routing.condition = Condition::Open;

@@ -1,5 +1,6 @@
 //! One service of a revision.
 
+use std::borrow::Cow;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
@@ -14,10 +15,10 @@ use crate::model::{
     Action, DeployMode, Healthcheck, Map, Moment, Network, Protocol, Service, Span, Step, Volume, WorkloadKind,
     is_default,
 };
-use crate::operator::declared_port;
 use crate::operator::front::{Front, Home};
 use crate::operator::target::Target;
 use crate::operator::{Identity, Prepared, Role, Unit};
+use crate::operator::{Placement, declared_port};
 use crate::plugin::Installed;
 
 /// All that one service's units are built from.
@@ -62,6 +63,9 @@ pub(crate) struct Entry {
     /// `hashes` were made when other operators' options still counted, and are kept while the service is the same.
     #[serde(skip_serializing_if = "is_default")]
     pub has_earlier_hashes: bool,
+    /// Its units are made for a front that their operator runs.
+    #[serde(skip_serializing_if = "is_default")]
+    pub behind_front: bool,
     /// What can't be pinned without changing something. Only a plan has any.
     #[serde(skip)]
     pub pending: Vec<String>,
@@ -213,6 +217,14 @@ impl Entry {
         }
     }
 
+    /// How its units are placed on `placement`. Those that were pinned where the operator ran no fronts stay so.
+    pub fn placed<'a>(&self, placement: &'a Placement) -> Cow<'a, Placement> {
+        if self.behind_front || !placement.has_own_front(&self.service) {
+            return Cow::Borrowed(placement);
+        }
+        Cow::Owned(Placement { has_fronts: false, ..placement.clone() })
+    }
+
     /// The front that it should have while it runs.
     pub fn front(&self, target: &Target) -> Option<Front> {
         let service = &self.service;
@@ -229,7 +241,7 @@ impl Entry {
                 .map(|(port, protocol)| declared_port(service, port, protocol))
                 .collect(),
         };
-        let placement = &target.placement;
+        let placement = self.placed(&target.placement);
         let mut front =
             Front { ports: placement.front_ports(service), home: placement.has_own_front(service).then(home) };
         // Nothing is published from networks that have no way out.

@@ -45,9 +45,7 @@ pub(crate) fn assign(entries: &mut Map<Entry>, previous: Option<&Revision>, targ
     let mut rehashed: Map<Entry> = earlier.iter().map(|(name, entry)| ((*name).clone(), Entry::clone(entry))).collect();
     compute(&mut rehashed, targets)?;
     for (name, before) in earlier {
-        // Its containers had the service's name, which is now the front's.
-        let is_unfronted = |entry: &&mut Entry| !targets[entry.target()].placement.has_own_front(&entry.service);
-        let Some(entry) = entries.get_mut(name).filter(is_unfronted) else { continue };
+        let Some(entry) = entries.get_mut(name) else { continue };
         for (hash, (present, stored)) in entry.hashes.iter_mut().zip(rehashed[name].hashes.iter().zip(&before.hashes)) {
             if hash == present && present != stored {
                 hash.clone_from(stored);
@@ -92,6 +90,7 @@ fn shared_with(service: &Service) -> Vec<String> {
 }
 
 fn hashes(entry: &Entry, placement: &Placement) -> Result<Vec<String>> {
+    let placement = &entry.placed(placement);
     let service = running_form(&entry.service, placement);
     let files: Vec<_> = entry.files.iter().map(|file| (file.section, &file.reference, &file.content)).collect();
     let mut used = if entry.secrets.is_empty() { BTreeSet::new() } else { keys_in(&(&service, &files, &entry.joined)) };
@@ -113,7 +112,7 @@ fn hashes(entry: &Entry, placement: &Placement) -> Result<Vec<String>> {
         "inputs": entry.inputs.values().collect::<Vec<_>>(),
         "code": entry.code.as_ref().and_then(PinnedCode::hashed),
         "fronted": placement.front_ports(&entry.service).iter().map(|port| port.target).collect::<Vec<_>>(),
-        "behind_front": placement.has_own_front(&entry.service).then_some(true),
+        "behind_front": entry.behind_front.then_some(true),
         "generation": (entry.generation > 0).then_some(entry.generation),
     });
     if let Some(fields) = form.as_object_mut() {

@@ -7,29 +7,26 @@ use std::time::Duration;
 use bollard::container::LogOutput;
 use bollard::exec::StartExecResults;
 use bollard::models::ExecConfig;
-use bollard::query_parameters::AttachContainerOptions;
 use bytes::Bytes;
 use futures::{Stream, StreamExt};
-use octo_core::operator::InstanceRef;
 use octo_core::operator::front::{Reply, Request, Task};
-use octo_core::{Error, Result, ipc, text};
-use serde_json::json;
+use octo_core::{Error, Result, ipc};
 use tokio::io::Join;
 use tokio_util::io::StreamReader;
 
 use super::container::{FrontContainer, STATE_DIR};
 use super::image::PROGRAM;
 use crate::exec::{Input, Output};
+use crate::locked;
 use crate::project::Project;
-use crate::{labels, locked};
 
 /// Whom a front runs as, once it has given up root.
-const NOBODY: &str = "65534:65534";
+pub(super) const NOBODY: &str = "65534:65534";
 const ANSWER_LIMIT: Duration = Duration::from_secs(20);
 
 pub(super) type Channel = Join<StreamReader<Pin<Box<dyn Stream<Item = io::Result<Bytes>> + Send>>, Bytes>, Input>;
 
-fn channel(output: Output, input: Input) -> Channel {
+pub(super) fn channel(output: Output, input: Input) -> Channel {
     let bytes = output.map(|chunk| match chunk.map_err(io::Error::other)? {
         LogOutput::StdErr { message } => Err(io::Error::other(String::from_utf8_lossy(&message).trim())),
         other => Ok(other.into_bytes()),
@@ -82,52 +79,5 @@ impl Project {
             StartExecResults::Attached { output, input } => Ok(channel(output, input)),
             StartExecResults::Detached => Err(Error::failed("the engine didn't attach to the front")),
         }
-    }
-
-    /// Does `task` in the instance's network.
-    pub(super) async fn run_beside(&self, instance: &InstanceRef, task: &Task) -> Result<Channel> {
-        let image = self.helper_image(&instance.unit.service).await?;
-        Ok(self.run_helper(&image, &format!("container:{}", instance.id), task).await?.1)
-    }
-
-    /// Does `task` in a container that removes itself afterwards. Gives its id too.
-    pub(super) async fn run_helper(&self, image: &str, network_mode: &str, task: &Task) -> Result<(String, Channel)> {
-        let name = format!("octocompose-helper-{}", text::random_id());
-        let body = json!({
-            "Image": image,
-            "Entrypoint": [PROGRAM],
-            "Cmd": task.arguments()?,
-            "User": NOBODY,
-            "Labels": {labels::STAGING: self.name, labels::PROJECT: ""},
-            "Healthcheck": {"Test": ["NONE"]},
-            "OpenStdin": true, "StdinOnce": true, "AttachStdin": true, "AttachStdout": true, "AttachStderr": true,
-            "HostConfig": {
-                "NetworkMode": network_mode,
-                "AutoRemove": true,
-                "CapDrop": ["ALL"],
-                "LogConfig": {"Type": "none"},
-            },
-        });
-        let created = self.create_named(&name, None, &body).await?;
-        let id = created.ok_or_else(|| Error::failed(format!("the name {name} is taken")))?;
-        let options =
-            AttachContainerOptions { stream: true, stdin: true, stdout: true, stderr: true, ..Default::default() };
-        let start = async {
-            let attached = self.client.api()?.attach_container(&id, Some(options)).await;
-            let streams = attached.map_err(self.client.fault(format!("attach to {name}")))?;
-            self.start(&id, &name).await.map(|()| channel(streams.output, streams.input))
-        };
-        match start.await {
-            Ok(channel) => Ok((id, channel)),
-            Err(error) => self.delete(&id, false).await.and(Err(error)),
-        }
-    }
-
-    /// When the container's present run began, if it runs.
-    pub(super) async fn start_time(&self, id: &str) -> Result<Option<String>> {
-        let state = self.inspect(id).await?.and_then(|seen| seen.state);
-        Ok(state
-            .filter(|state| state.running == Some(true) && state.restarting != Some(true))
-            .and_then(|it| it.started_at))
     }
 }

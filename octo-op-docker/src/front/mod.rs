@@ -6,6 +6,7 @@
 mod address;
 mod channel;
 mod container;
+mod helper;
 mod image;
 mod relay;
 

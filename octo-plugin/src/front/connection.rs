@@ -11,7 +11,7 @@ use tokio::time::{sleep, timeout};
 
 use super::budget::Permit;
 use super::pool::Pool;
-use super::replica::Endpoint;
+use super::replica::{Endpoint, Lease};
 use super::sniff::{self, Protocol};
 use super::stream::{Stream, splice};
 use super::{http1, http2};
@@ -25,6 +25,13 @@ const SILENCE: Duration = Duration::from_millis(200);
 pub(super) struct Spare {
     pub endpoint: Arc<Endpoint>,
     pub stream: Stream,
+}
+
+impl Spare {
+    /// `None` if its replica has left meanwhile.
+    pub fn claim(self) -> Option<(Lease, Stream)> {
+        Some((self.endpoint.lease()?, self.stream))
+    }
 }
 
 pub(super) async fn serve(socket: TcpStream, permit: Permit, pool: Arc<Pool>) -> Option<()> {
@@ -71,12 +78,17 @@ async fn identify(client: &mut Stream, caller: Caller, pool: &Pool) -> Option<(P
         return spare.map(|spare| (Protocol::Other, Some(spare)));
     }
     loop {
-        if let Some(protocol) = sniff::of_client(&client.unread) {
+        if let Some(protocol) = sniff::of_client(&client.unread, pool.has_served_http()) {
             return Some((protocol, spare));
         }
-        let patience = if spare.is_some() { DOUBT } else { http1::HEAD_LIMIT };
-        if !matches!(timeout(patience, client.look_ahead()).await, Ok(Ok(1..))) {
-            return Some((Protocol::Other, spare));
+        let patience = if pool.has_served_http() { http1::HEAD_LIMIT } else { DOUBT };
+        tokio::select! {
+            read = timeout(patience, client.look_ahead()) => match read {
+                Ok(Ok(1..)) => {}
+                Err(_) if pool.has_served_http() => return None,
+                _ => return Some((Protocol::Other, spare)),
+            },
+            () = pool.budget.eviction() => return None,
         }
     }
 }
@@ -106,7 +118,7 @@ async fn await_server(spare: &mut Option<Spare>) -> Sign {
 }
 
 async fn pass_bytes(mut client: Stream, caller: Caller, pool: &Pool, spare: Option<Spare>) -> Option<()> {
-    let (lease, mut server) = match spare.and_then(|spare| Some((spare.endpoint.lease()?, spare.stream))) {
+    let (lease, mut server) = match spare.and_then(Spare::claim) {
         Some(connected) => connected,
         None => pool.connect(caller).await?,
     };

@@ -5,13 +5,13 @@
 use std::future::poll_fn;
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
 use std::sync::{Arc, Mutex};
-use std::task::Poll;
+use std::task::{Poll, ready};
 use std::time::Duration;
 
 use http_body_util::Either;
 use hyper::body::{Body, Incoming};
-use hyper::client::conn::http1::{self as client, SendRequest};
-use hyper::header::{CONNECTION, CONTENT_LENGTH, HeaderMap, HeaderValue, TRANSFER_ENCODING, UPGRADE};
+use hyper::client::conn::http1 as client;
+use hyper::header::{AUTHORIZATION, CONNECTION, CONTENT_LENGTH, HeaderMap, HeaderValue, TRANSFER_ENCODING, UPGRADE};
 use hyper::server::conn::http1 as server;
 use hyper::service::service_fn;
 use hyper::upgrade::OnUpgrade;
@@ -19,12 +19,12 @@ use hyper::{Method, Request, Response, StatusCode, Version};
 use hyper_util::rt::TokioIo;
 use octo_core::operator::Caller;
 use tokio::io::AsyncWriteExt;
-use tokio::time::timeout;
+use tokio::time::{sleep, timeout};
 
 use super::connection::Spare;
-use super::forward::{self, Download, Escort, Relayed, Upload};
+use super::forward::{self, Download, Escort, Relayed};
 use super::pool::Pool;
-use super::replica::Lease;
+use super::replica::{Lease, Upstream};
 use super::sniff::{self, Protocol};
 use super::stream::{Stream, splice};
 use crate::locked;
@@ -33,6 +33,8 @@ use crate::locked;
 pub(super) const HEAD_LIMIT: Duration = Duration::from_secs(60);
 /// How long what a client still sends is read and dropped before its connection is closed.
 const LINGER: Duration = Duration::from_secs(2);
+
+const SECOND: Duration = Duration::from_secs(1);
 
 /// One client's connection.
 struct Session {
@@ -69,15 +71,12 @@ impl Escort for Busy {
 struct Answering {
     busy: Busy,
     lease: Lease,
-    /// Unset if the connection to the replica must not serve another request.
-    sender: Option<SendRequest<Upload>>,
+    upstream: Upstream,
 }
 
 impl Escort for Answering {
     fn arrive(self) {
-        if let Some(sender) = self.sender {
-            self.lease.endpoint.keep_idle(sender, self.busy.0.caller);
-        }
+        self.lease.endpoint.keep_idle(self.upstream);
         self.busy.arrive();
     }
 }
@@ -114,15 +113,22 @@ pub(super) async fn serve(mut client: Stream, caller: Caller, pool: Arc<Pool>, s
 
 /// Serves requests until the client pauses, and gives its connection back. `None` if that has ended.
 async fn converse(client: Stream, session: &Arc<Session>) -> Option<Stream> {
-    let is_writing = client.is_writing.clone();
+    let activity = client.activity.clone();
     let service = service_fn(|request| Box::pin(exchange(Busy::new(session), request)));
     let mut builder = server::Builder::new();
     builder.half_close(true).preserve_header_case(true).auto_date_header(false);
     let mut connection = builder.serve_connection(TokioIo::new(client), service);
-    let ended = poll_fn(|cx| match connection.poll_without_shutdown(cx) {
-        Poll::Ready(ended) => Poll::Ready(Some(ended)),
-        Poll::Pending if session.busy.load(SeqCst) == 0 && !is_writing.load(SeqCst) => Poll::Ready(None),
-        Poll::Pending => Poll::Pending,
+    let mut second = std::pin::pin!(sleep(SECOND));
+    let ended = poll_fn(|cx| {
+        loop {
+            match connection.poll_without_shutdown(cx) {
+                Poll::Ready(ended) => return Poll::Ready(Some(ended)),
+                Poll::Pending if session.busy.load(SeqCst) == 0 && !activity.is_writing() => return Poll::Ready(None),
+                Poll::Pending => ready!(second.as_mut().poll(cx)),
+            }
+            activity.count_second();
+            second.set(sleep(SECOND));
+        }
     })
     .await;
     let parts = connection.into_parts();
@@ -130,6 +136,8 @@ async fn converse(client: Stream, session: &Arc<Session>) -> Option<Stream> {
     client.put_back(&parts.read_buf);
     let Some(ended) = ended else { return Some(client) };
     let upgrade = locked(&session.upgrade).take().filter(|_| ended.is_ok());
+    // Where bytes pass, silence is no sign of anything.
+    client.activity = Arc::default();
     match upgrade {
         Some((upgrade, _lease)) => Box::pin(splice(&mut client, &mut TokioIo::new(upgrade.await.ok()?))).await,
         None => Box::pin(close(&mut client)).await,
@@ -147,7 +155,7 @@ async fn close(client: &mut Stream) {
 /// Ends a client for whom no replica was found, with an answer if it speaks HTTP/1.
 pub(super) async fn refuse<T>(client: &mut Stream) -> Option<T> {
     timeout(Duration::ZERO, client.look_ahead()).await.ok()?.ok()?;
-    if sniff::of_client(&client.unread) == Some(Protocol::Http1) {
+    if sniff::of_client(&client.unread, false) == Some(Protocol::Http1) {
         let head = "HTTP/1.1 503 Service Unavailable\r\nContent-Type: text/plain\r\nConnection: close\r\n\r\n";
         client.write_all([head, forward::NO_REPLICA].concat().as_bytes()).await.ok()?;
         Box::pin(close(client)).await;
@@ -161,50 +169,49 @@ async fn exchange(busy: Busy, mut request: Request<Incoming>) -> hyper::Result<R
     // A replica may close a kept connection at any time. A client reckons with that only if it has kept its own.
     let may_reuse = session.requests.fetch_add(1, SeqCst) > 0;
     let is_connect = request.method() == Method::CONNECT;
-    let is_private = request.headers().get(hyper::header::AUTHORIZATION).is_some_and(authenticates_connection);
+    let has_body = !request.body().is_end_stream();
+    // What a server leaves unread of a body would begin the next request.
+    let is_private = has_body || request.headers().get(AUTHORIZATION).is_some_and(authenticates_connection);
     prepare_request(request.headers_mut(), &session.address);
-    let uploading = (!request.body().is_end_stream()).then(|| Busy::new(&session));
+    let uploading = has_body.then(|| Busy::new(&session));
     let mut request = request.map(|body| Relayed::new(body, uploading));
     let mut spare = locked(&session.spare).take();
     let mut search = None;
     loop {
-        let (lease, stream) = match spare.take().and_then(|spare| Some((spare.endpoint.lease()?, spare.stream))) {
+        let (lease, stream) = match spare.take().and_then(|spare| spare.claim()) {
             Some((lease, stream)) => (lease, Some(stream)),
             None => match search.get_or_insert_with(|| session.pool.search()).next().await {
                 Some(lease) => (lease, None),
-                None => return Ok(own_answer(busy, forward::unavailable())),
+                None => return Ok(closing(forward::unavailable())),
             },
         };
         let kept = may_reuse.then(|| lease.endpoint.take_idle(session.caller)).flatten();
         let is_reused = kept.is_some();
-        let sender = match kept {
-            Some(sender) => Some(sender),
+        let upstream = match kept {
+            Some(upstream) => Some(upstream),
             None => Box::pin(connect(&session, &lease, stream)).await,
         };
-        let Some(mut sender) = sender else { continue };
-        match sender.try_send_request(request).await {
-            Ok(response) => {
-                let sender = Some(sender).filter(|_| !is_private);
-                return Ok(relay(response, Answering { busy, lease, sender }, is_connect));
-            }
+        let Some(mut upstream) = upstream else { continue };
+        upstream.is_private |= is_private;
+        match upstream.sender.try_send_request(request).await {
+            Ok(response) => return Ok(relay(response, Answering { busy, lease, upstream }, is_connect)),
             Err(mut failure) => match failure.take_message() {
                 Some(unsent) => request = unsent,
                 // The client sees what it would without a front, and may know that it can try again.
                 None if is_reused && !failure.error().is_parse() => return Err(failure.into_error()),
-                None => return Ok(own_answer(busy, forward::bad_gateway())),
+                None => return Ok(closing(forward::bad_gateway())),
             },
         }
     }
 }
 
 /// Closes the connection after the front's own answer, so that a body that was never read doesn't matter.
-fn own_answer(busy: Busy, mut response: Response<Download<Answering>>) -> Response<Download<Answering>> {
-    drop(busy);
+fn closing(mut response: Response<Download<Answering>>) -> Response<Download<Answering>> {
     response.headers_mut().insert(CONNECTION, HeaderValue::from_static("close"));
     response
 }
 
-async fn connect(session: &Session, lease: &Lease, stream: Option<Stream>) -> Option<SendRequest<Upload>> {
+async fn connect(session: &Session, lease: &Lease, stream: Option<Stream>) -> Option<Upstream> {
     let stream = match stream {
         Some(stream) => stream,
         None => session.pool.dial(&lease.endpoint, session.caller).await?,
@@ -214,7 +221,7 @@ async fn connect(session: &Session, lease: &Lease, stream: Option<Stream>) -> Op
     builder.allow_spaces_after_header_name_in_responses(true);
     let (sender, connection) = builder.handshake(TokioIo::new(stream)).await.ok()?;
     tokio::spawn(connection.with_upgrades());
-    Some(sender)
+    Some(Upstream { sender, caller: session.caller, is_private: false })
 }
 
 /// These schemes log a connection in, so no other client may use it afterwards.
@@ -225,7 +232,8 @@ fn authenticates_connection(credentials: &HeaderValue) -> bool {
 
 fn prepare_request(headers: &mut HeaderMap, client: &HeaderValue) {
     // After this upgrade the connection would be bytes, and tied to one replica.
-    if headers.get(UPGRADE).is_some_and(|protocol| protocol == "h2c") {
+    let mut offers = headers.get_all(UPGRADE).iter().flat_map(|offers| offers.as_bytes().split(|byte| *byte == b','));
+    if offers.any(|offer| offer.trim_ascii().eq_ignore_ascii_case(b"h2c")) {
         for name in [UPGRADE.as_str(), CONNECTION.as_str(), "http2-settings"] {
             headers.remove(name);
         }
@@ -242,7 +250,7 @@ fn keep_one_length(headers: &mut HeaderMap) {
 }
 
 fn relay(mut response: Response<Incoming>, answering: Answering, is_connect: bool) -> Response<Download<Answering>> {
-    answering.lease.endpoint.note_http();
+    answering.busy.0.pool.note_http(&answering.lease.endpoint);
     *response.version_mut() = Version::HTTP_11;
     if response.status() == StatusCode::SWITCHING_PROTOCOLS || (is_connect && response.status().is_success()) {
         *locked(&answering.busy.0.upgrade) = Some((hyper::upgrade::on(&mut response), answering.lease));

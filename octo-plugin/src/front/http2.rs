@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use h2::Reason;
 use http_body_util::Either;
 use hyper::body::Incoming;
 use hyper::client::conn::http2::{self as client, SendRequest};
@@ -100,7 +101,10 @@ async fn handshake(stream: Stream) -> Option<SendRequest<Incoming>> {
 }
 
 /// Passes one request on. It goes to a further replica only if none of it was sent to the last.
-async fn exchange(session: Arc<Session>, mut request: Request<Incoming>) -> hyper::Result<Response<Download<Open>>> {
+async fn exchange(
+    session: Arc<Session>,
+    mut request: Request<Incoming>,
+) -> Result<Response<Download<Open>>, h2::Error> {
     let stream = session.streams.subscribe();
     forward::announce(request.headers_mut(), &session.address);
     let mut search = session.pool.search();
@@ -108,13 +112,24 @@ async fn exchange(session: Arc<Session>, mut request: Request<Incoming>) -> hype
         let Some(mut sender) = session.sender_to(&lease.endpoint).await else { continue };
         match sender.try_send_request(request).await {
             Ok(response) => {
-                lease.endpoint.note_http();
+                session.pool.note_http(&lease.endpoint);
                 let open = Open { _lease: lease, _stream: stream };
                 return Ok(response.map(|body| Either::Left(Relayed::new(body, Some(open)))));
             }
-            // The stream is reset with the replica's own reason, which tells the client whether it may try again.
-            Err(mut failure) => request = failure.take_message().ok_or_else(|| failure.into_error())?,
+            Err(mut failure) => request = failure.take_message().ok_or_else(|| reset_for(failure.error()))?,
         }
     }
     Ok(forward::unavailable())
+}
+
+/// How the client's stream is reset. It tells the client whether it may try again.
+fn reset_for(failure: &hyper::Error) -> h2::Error {
+    let cause = std::error::Error::source(failure).and_then(|cause| cause.downcast_ref::<h2::Error>());
+    let reason = match cause.map(|cause| (cause.is_go_away(), cause.is_remote(), cause.reason())) {
+        // A graceful GOAWAY fails only the streams that the replica will never look at.
+        Some((true, true, Some(Reason::NO_ERROR))) => Reason::REFUSED_STREAM,
+        Some((false, true, Some(reason))) => reason,
+        _ => Reason::INTERNAL_ERROR,
+    };
+    reason.into()
 }

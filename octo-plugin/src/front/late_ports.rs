@@ -5,7 +5,6 @@
 
 use std::time::Duration;
 
-use octo_core::Result;
 use tokio::net::TcpStream;
 use tokio::sync::mpsc;
 
@@ -22,14 +21,12 @@ pub(super) async fn is_served(hosts: Vec<String>, port: u16) -> bool {
     false
 }
 
-/// Tells of each TCP port that a client tries. Only that needs root, so the process gives root up here.
+/// Tells of each TCP port that a client tries. Only this call needs root.
 #[cfg(target_os = "linux")]
-pub(super) fn watch(ports: mpsc::Sender<u16>) -> Result<impl Future<Output = ()>> {
-    use nix::unistd::{Gid, Uid, geteuid, setgid, setuid};
+pub(super) fn watch(ports: mpsc::Sender<u16>) -> impl Future<Output = ()> {
     use socket2::{Domain, Protocol, SockFilter, Socket, Type};
     use tokio::net::UdpSocket;
 
-    const NOBODY: u32 = 65534;
     // Keeps the headers of a packet whose only TCP flag among SYN and ACK is SYN.
     let only_syn = [
         SockFilter::new(0xb1, 0, 0, 0),    // X = the IP header's length
@@ -46,21 +43,17 @@ pub(super) fn watch(ports: mpsc::Sender<u16>) -> Result<impl Future<Output = ()>
         UdpSocket::from_std(socket.into())
     };
     let socket = open().inspect_err(|cause| eprintln!("can't watch for ports that replicas open late: {cause}"));
-    if geteuid().is_root() {
-        let dropped = setgid(Gid::from_raw(NOBODY)).and_then(|()| setuid(Uid::from_raw(NOBODY)));
-        dropped.map_err(|cause| octo_core::Error::failed(format!("can't give up root: {cause}")))?;
-    }
-    Ok(async move {
+    async move {
         let Ok(socket) = socket else { return };
         let mut packet = [0; 80];
         while socket.recv(&mut packet).await.is_ok() {
             let tcp = 4 * usize::from(packet[0] & 0xf);
             let _ = ports.try_send(u16::from_be_bytes([packet[tcp + 2], packet[tcp + 3]]));
         }
-    })
+    }
 }
 
 #[cfg(not(target_os = "linux"))]
-pub(super) fn watch(_ports: mpsc::Sender<u16>) -> Result<impl Future<Output = ()>> {
-    Ok(async {})
+pub(super) fn watch(_ports: mpsc::Sender<u16>) -> impl Future<Output = ()> {
+    async {}
 }

@@ -14,6 +14,7 @@ use tokio_util::sync::CancellationToken;
 use tokio_util::task::AbortOnDropHandle;
 
 use super::budget::Budget;
+use super::datagrams::Datagrams;
 use super::pool::Pool;
 use super::{connection, udp};
 
@@ -80,7 +81,10 @@ impl Listener {
         let spawn = || {
             let socket = address.bind()?;
             if address.protocol != Protocol::Tcp {
-                return Ok(tokio::spawn(udp::serve(UdpSocket::from_std(socket.into())?, pool.clone())));
+                return Ok(tokio::spawn(udp::serve(
+                    Datagrams::new(UdpSocket::from_std(socket.into())?)?,
+                    pool.clone(),
+                )));
             }
             // Accepted connections inherit both.
             socket.set_tcp_nodelay(true)?;

@@ -5,6 +5,7 @@
 
 mod budget;
 mod connection;
+mod datagrams;
 mod forward;
 mod http1;
 mod http2;

@@ -1,6 +1,6 @@
 //! The replicas behind one port, and whose turn it is.
 
-use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
@@ -26,6 +26,7 @@ pub(super) struct Pool {
     pub budget: Arc<Budget>,
     members: Mutex<Members>,
     turn: AtomicUsize,
+    has_served_http: AtomicBool,
 }
 
 #[derive(Default)]
@@ -45,7 +46,12 @@ pub(super) struct Search<'a> {
 
 impl Pool {
     pub fn new(budget: &Arc<Budget>) -> Self {
-        Self { budget: budget.clone(), members: Mutex::default(), turn: AtomicUsize::new(0) }
+        Self {
+            budget: budget.clone(),
+            members: Mutex::default(),
+            turn: AtomicUsize::new(0),
+            has_served_http: AtomicBool::new(false),
+        }
     }
 
     pub fn replace(&self, members: Vec<Member>, is_opaque: bool) {
@@ -64,6 +70,16 @@ impl Pool {
     pub fn speaks_http(&self) -> bool {
         let ready = &locked(&self.members).ready;
         ready.get(self.turn.load(Relaxed) % ready.len().max(1)).is_some_and(|next| next.speaks_http())
+    }
+
+    /// Whether any replica has ever answered in HTTP.
+    pub fn has_served_http(&self) -> bool {
+        self.has_served_http.load(Relaxed)
+    }
+
+    pub fn note_http(&self, endpoint: &Endpoint) {
+        self.has_served_http.store(true, Relaxed);
+        endpoint.note_http();
     }
 
     pub fn is_ready(&self, endpoint: &Arc<Endpoint>) -> bool {

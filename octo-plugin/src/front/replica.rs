@@ -21,6 +21,8 @@ const CONNECT_LIMIT: Duration = Duration::from_secs(2);
 const ADDRESS_LIFETIME: Duration = Duration::from_secs(1);
 /// Less than any common server keeps an idle connection, so that none closes one just as it is used.
 const IDLE_LIMIT: Duration = Duration::from_millis(900);
+const LOOKUP_LIMIT: Duration = Duration::from_millis(250);
+const MOST_IDLE: usize = 128;
 
 #[derive(Default)]
 pub(super) struct Replica {
@@ -44,17 +46,26 @@ pub(super) struct Endpoint {
     /// It has answered in HTTP, so it doesn't speak first.
     speaks_http: AtomicBool,
     /// What its host's name last stood for.
-    resolved: Mutex<Option<(IpAddr, Instant)>>,
-    /// The youngest is last.
-    idle: Mutex<Vec<Idle>>,
+    resolved: tokio::sync::Mutex<Option<(IpAddr, Instant)>>,
+    /// The kept connections, each with the time of its last answer. The youngest is last.
+    idle: Mutex<Vec<(Upstream, Instant)>>,
 }
 
-/// A kept HTTP/1 connection.
-struct Idle {
-    sender: SendRequest<Upload>,
-    /// A remote client must not arrive on a connection from loopback.
-    is_local: bool,
-    since: Instant,
+/// An HTTP/1 connection to a replica.
+pub(super) struct Upstream {
+    pub sender: SendRequest<Upload>,
+    /// The client that has last used it.
+    pub caller: Caller,
+    /// No other client may use it.
+    pub is_private: bool,
+}
+
+impl Upstream {
+    fn suits(&self, caller: Caller) -> bool {
+        // A remote client must not arrive on a connection from loopback.
+        let may_share = !self.is_private && self.caller.is_local() == caller.is_local();
+        (may_share || self.caller.address == caller.address) && self.sender.is_ready()
+    }
 }
 
 impl Replica {
@@ -82,7 +93,7 @@ impl Replica {
 
     fn close_idle(&self, age: Duration) {
         for endpoint in locked(&self.endpoints).iter().filter_map(Weak::upgrade) {
-            locked(&endpoint.idle).retain(|idle| idle.since.elapsed() < age);
+            locked(&endpoint.idle).retain(|(_, since)| since.elapsed() < age);
         }
     }
 }
@@ -100,7 +111,7 @@ impl Endpoint {
             routes,
             proxy_protocol,
             speaks_http: AtomicBool::new(false),
-            resolved: Mutex::default(),
+            resolved: tokio::sync::Mutex::default(),
             idle: Mutex::default(),
         });
         endpoints.push(Arc::downgrade(&endpoint));
@@ -131,7 +142,7 @@ impl Endpoint {
                 Err(cause) => failure = cause,
             }
         }
-        *locked(&self.resolved) = None;
+        *self.resolved.lock().await = None;
         Err(failure)
     }
 
@@ -142,29 +153,41 @@ impl Endpoint {
     }
 
     async fn resolve(&self, route: &Route) -> io::Result<SocketAddr> {
-        let known = locked(&self.resolved).filter(|(_, at)| at.elapsed() < ADDRESS_LIFETIME).map(|(ip, _)| ip);
-        if let Some(ip) = route.host.parse().ok().or(known) {
+        if let Ok(ip) = route.host.parse() {
             return Ok(SocketAddr::new(ip, route.port));
         }
-        let found = tokio::net::lookup_host((route.host.as_str(), route.port)).await?;
-        // Many servers listen on IPv4 alone.
-        let address = found.min_by_key(SocketAddr::is_ipv6).ok_or(io::ErrorKind::NotFound)?;
-        *locked(&self.resolved) = Some((address.ip(), Instant::now()));
-        Ok(address)
+        // Clients that come meanwhile share this lookup.
+        let mut resolved = self.resolved.lock().await;
+        let ip = match *resolved {
+            Some((ip, at)) if at.elapsed() < ADDRESS_LIFETIME => return Ok(SocketAddr::new(ip, route.port)),
+            // An engine that is too busy to answer has moved no container.
+            Some((last, _)) => timeout(LOOKUP_LIMIT, look_up(&route.host)).await.unwrap_or(Ok(last))?,
+            None => look_up(&route.host).await?,
+        };
+        *resolved = Some((ip, Instant::now()));
+        Ok(SocketAddr::new(ip, route.port))
     }
 
-    pub fn take_idle(&self, caller: Caller) -> Option<SendRequest<Upload>> {
+    pub fn take_idle(&self, caller: Caller) -> Option<Upstream> {
         let mut idle = locked(&self.idle);
-        let is_usable = |it: &Idle| it.is_local == caller.is_local() && it.sender.is_ready();
-        let youngest = idle.iter().rposition(is_usable).filter(|at| idle[*at].since.elapsed() < IDLE_LIMIT)?;
-        Some(idle.remove(youngest).sender)
+        let youngest = idle.iter().rposition(|(upstream, _)| upstream.suits(caller))?;
+        let (upstream, since) = idle.remove(youngest);
+        (since.elapsed() < IDLE_LIMIT).then_some(Upstream { caller, ..upstream })
     }
 
-    pub fn keep_idle(&self, sender: SendRequest<Upload>, caller: Caller) {
-        const MOST_IDLE: usize = 128;
+    pub fn keep_idle(&self, upstream: Upstream) {
         let mut idle = locked(&self.idle);
-        if !self.replica.has_left() && !sender.is_closed() && idle.len() < MOST_IDLE {
-            idle.push(Idle { sender, is_local: caller.is_local(), since: Instant::now() });
+        if !self.replica.has_left() && !upstream.sender.is_closed() {
+            if idle.len() == MOST_IDLE {
+                idle.remove(0);
+            }
+            idle.push((upstream, Instant::now()));
         }
     }
+}
+
+async fn look_up(host: &str) -> io::Result<IpAddr> {
+    let found = tokio::net::lookup_host((host, 0)).await?.map(|address| address.ip());
+    // Many servers listen on IPv4 alone.
+    found.min_by_key(IpAddr::is_ipv6).ok_or_else(|| io::ErrorKind::NotFound.into())
 }

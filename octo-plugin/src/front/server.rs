@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
+use nix::unistd::{Gid, Uid, geteuid, setgid, setuid};
 use octo_core::ipc::{read_line, write_line};
 use octo_core::model::Map;
 use octo_core::operator::front::{Edit, Reply, Request, Routing, socket};
@@ -48,7 +49,8 @@ pub(super) async fn run(dir: &Path, mode: Mode) -> Result<()> {
     let mut tasks = JoinSet::new();
     let (knock, mut knocks) = mpsc::channel(64);
     if mode == Mode::Resident {
-        tasks.spawn(late_ports::watch(knock)?);
+        tasks.spawn(late_ports::watch(knock));
+        give_up_root()?;
     }
     let Some((claim, listener)) = socket(dir).claim().await? else { return Ok(()) };
     let (caller, mut calls) = mpsc::unbounded_channel();
@@ -80,6 +82,15 @@ pub(super) async fn run(dir: &Path, mode: Mode) -> Result<()> {
     // The last answer is still on its way.
     tokio::time::sleep(Duration::from_millis(20)).await;
     Ok(())
+}
+
+fn give_up_root() -> Result<()> {
+    const NOBODY: u32 = 65534;
+    if !geteuid().is_root() {
+        return Ok(());
+    }
+    let dropped = setgid(Gid::from_raw(NOBODY)).and_then(|()| setuid(Uid::from_raw(NOBODY)));
+    dropped.map_err(|cause| Error::failed(format!("can't give up root: {cause}")))
 }
 
 impl Server {

@@ -22,6 +22,8 @@ enum Purpose {
     Published(FrontPort),
     /// A container port, reached by the service's name.
     Named(FrontPort),
+    /// The same for one that the file doesn't list. It may be any socket of a replica's, so nothing hangs on it.
+    Unlisted(FrontPort),
 }
 
 pub(super) struct Service {
@@ -34,7 +36,7 @@ pub(super) struct Service {
     leaving: Vec<(String, Arc<Replica>)>,
     standings: Map<Standing>,
     judged_at: Instant,
-    /// Why a published port isn't open.
+    /// Why a port that the file lists isn't open.
     trouble: Option<Error>,
     pending: Pending,
 }
@@ -192,10 +194,12 @@ impl Service {
         };
         let found = backends.values().flat_map(|backend| backend.found.iter().copied());
         let unlisted = found.chain(late_ports.iter().map(|port| (*port, Protocol::Tcp)));
-        let named = unlisted.map(|(port, protocol)| FrontPort::by_name(port, protocol)).chain(home.ports.clone());
+        let unlisted = unlisted.map(|(port, protocol)| FrontPort::by_name(port, protocol));
+        let unlisted = unlisted.map(|port| (Address::of(&port), Purpose::Unlisted(port)));
+        let named = home.ports.iter().map(|port| (Address::of(port), Purpose::Named(port.clone())));
         let published = (front.inner_ports())
             .map(|(port, inner)| (Address::everywhere(inner, port.protocol), Purpose::Published(port.clone())));
-        named.map(|port| (Address::of(&port), Purpose::Named(port))).chain(published).collect()
+        unlisted.chain(named).chain(published).collect()
     }
 
     /// Opens and closes ports until they are those of the routing. One that stays keeps its clients.
@@ -211,6 +215,7 @@ impl Service {
                 Some((known, _)) => *known = purpose,
                 None => match Listener::open(&address, &self.budget) {
                     Ok(listener) => drop(self.listeners.insert(address, (purpose, listener))),
+                    Err(_) if matches!(purpose, Purpose::Unlisted(_)) => {}
                     Err(error) => self.trouble = Some(error),
                 },
             }
@@ -220,13 +225,15 @@ impl Service {
 
     fn fill_pools(&self) {
         for (purpose, listener) in self.listeners.values() {
-            let (Purpose::Published(port) | Purpose::Named(port)) = purpose;
+            let (Purpose::Published(port) | Purpose::Named(port) | Purpose::Unlisted(port)) = purpose;
             let mut members = vec![];
             for (unit, backend) in &self.routing.backends {
                 let standing = self.standings.get(unit).copied().unwrap_or_default();
                 let routes: Vec<Route> = match purpose {
                     Purpose::Published(port) => backend.routes_of(port).into_iter().cloned().collect(),
-                    Purpose::Named(port) => backend.host.iter().map(|host| Route::direct(host, port.target)).collect(),
+                    Purpose::Named(port) | Purpose::Unlisted(port) => {
+                        backend.host.iter().map(|host| Route::direct(host, port.target)).collect()
+                    }
                 };
                 let Some(replica) = self.replicas.get(unit).filter(|_| !routes.is_empty()) else { continue };
                 let endpoint = Endpoint::of(replica, routes, backend.proxy_protocol);

@@ -13,7 +13,10 @@ pub(super) enum Protocol {
 }
 
 /// What a client speaks that has begun with `bytes`. `None` if it may yet turn out to be HTTP.
-pub(super) fn of_client(bytes: &[u8]) -> Option<Protocol> {
+///
+/// A port that `has_served_http` waits for any method, since what passes as bytes gets no `X-Forwarded-For`. Any other
+/// waits only for the usual ones, so as not to hold up a protocol whose messages don't end a line.
+pub(super) fn of_client(bytes: &[u8], has_served_http: bool) -> Option<Protocol> {
     if bytes.starts_with(HTTP2_PREFACE) {
         return Some(Protocol::Http2);
     }
@@ -21,15 +24,16 @@ pub(super) fn of_client(bytes: &[u8]) -> Option<Protocol> {
         return None;
     }
     // Servers skip empty lines before a request.
-    let text = &bytes[bytes.iter().take_while(|byte| b"\r\n".contains(byte)).count()..];
-    if let Some(end) = text.iter().position(|byte| *byte == b'\n') {
-        let mut words = text[..end].split(u8::is_ascii_whitespace).filter(|word| !word.is_empty());
-        let is_method = words.next().is_some_and(|word| word.iter().all(u8::is_ascii_graphic));
-        let is_http = is_method && words.skip(1).any(|word| word.starts_with(b"HTTP/1."));
-        return Some(if is_http { Protocol::Http1 } else { Protocol::Other });
+    let text = bytes.trim_ascii_start();
+    let line = text.split(|byte| *byte == b'\n').next().unwrap_or_default();
+    let mut words = line.split(u8::is_ascii_whitespace).filter(|word| !word.is_empty());
+    let has_method = words.next().is_none_or(|word| word.iter().all(u8::is_ascii_graphic));
+    if line.len() < text.len() {
+        let is_version = |word: &[u8]| word.get(..5).is_some_and(|start| start.eq_ignore_ascii_case(b"HTTP/"));
+        return Some(if has_method && words.skip(1).any(is_version) { Protocol::Http1 } else { Protocol::Other });
     }
     let agrees = |method: &str| method.bytes().chain([b' ']).zip(text).all(|(expected, byte)| expected == *byte);
-    match METHODS.into_iter().any(agrees) {
+    match has_method && (has_served_http || METHODS.into_iter().any(agrees)) {
         true if bytes.len() >= LONGEST_LINE => Some(Protocol::Http1),
         true => None,
         false => Some(Protocol::Other),
@@ -63,7 +67,17 @@ mod tests {
             (b"\x00\x00\x00\x08\x04\xd2\x16\x2f", Some(Protocol::Other)),
         ];
         for (bytes, expected) in cases {
-            assert_eq!(of_client(bytes), expected, "{}", bytes.escape_ascii());
+            assert_eq!(of_client(bytes, false), expected, "{}", bytes.escape_ascii());
         }
+    }
+
+    #[test]
+    fn where_http_has_been_served_no_request_slips_through_in_pieces() {
+        let request = b" \r\nX /\x01 http/1.1\r\n";
+        for length in 1..request.len() {
+            assert_eq!(of_client(&request[..length], true), None, "{length}");
+        }
+        assert_eq!(of_client(request, true), Some(Protocol::Http1));
+        assert_eq!(of_client(b"\x16\x03\x01", true), Some(Protocol::Other));
     }
 }

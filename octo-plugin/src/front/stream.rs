@@ -3,27 +3,55 @@
 use std::io::{self, IoSlice};
 use std::pin::Pin;
 use std::sync::Arc;
-use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
+use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
 use std::task::{Context, Poll};
 
 use bytes::{Buf, Bytes};
-use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
+use futures::FutureExt;
+use tokio::io::{AsyncRead, AsyncWrite, Interest, ReadBuf};
 use tokio::net::TcpStream;
 
 use super::budget::Permit;
+
+/// A client that has left can't be told from one that has only closed its half, as `nc` does. One that gets nothing for
+/// this long is taken to have left, so that its request doesn't hold a replica for ever.
+const ABANDONED_SECONDS: u32 = 5;
 
 pub(super) struct Stream {
     pub socket: TcpStream,
     /// What has been read from the socket, and is to be read again.
     pub unread: Bytes,
-    /// Set from a write until the flush that follows it. Meanwhile the writer may hold more.
-    pub is_writing: Arc<AtomicBool>,
+    pub activity: Arc<Activity>,
     _permit: Permit,
+}
+
+/// What the owner of a stream shares with it while hyper has it.
+#[derive(Default)]
+pub(super) struct Activity {
+    /// Set from a write until the flush that follows it. Meanwhile the writer may hold more.
+    is_writing: AtomicBool,
+    /// How many seconds have been counted since the last write.
+    silence: AtomicU32,
+}
+
+impl Activity {
+    pub fn is_writing(&self) -> bool {
+        self.is_writing.load(Relaxed)
+    }
+
+    pub fn count_second(&self) {
+        self.silence.fetch_add(1, Relaxed);
+    }
+
+    fn note_write(&self) {
+        self.is_writing.store(true, Relaxed);
+        self.silence.store(0, Relaxed);
+    }
 }
 
 impl Stream {
     pub fn new(socket: TcpStream, permit: Permit) -> Self {
-        Self { socket, unread: Bytes::new(), is_writing: Arc::default(), _permit: permit }
+        Self { socket, unread: Bytes::new(), activity: Arc::default(), _permit: permit }
     }
 
     /// Adds what arrives next to `unread`, and gives how much that is. It holds no buffer while it waits, and is safe to
@@ -63,7 +91,7 @@ impl AsyncRead for Stream {
 
 impl AsyncWrite for Stream {
     fn poll_write(mut self: Pin<&mut Self>, cx: &mut Context<'_>, bytes: &[u8]) -> Poll<io::Result<usize>> {
-        self.is_writing.store(true, Relaxed);
+        self.activity.note_write();
         Pin::new(&mut self.socket).poll_write(cx, bytes)
     }
 
@@ -72,7 +100,7 @@ impl AsyncWrite for Stream {
         cx: &mut Context<'_>,
         slices: &[IoSlice<'_>],
     ) -> Poll<io::Result<usize>> {
-        self.is_writing.store(true, Relaxed);
+        self.activity.note_write();
         Pin::new(&mut self.socket).poll_write_vectored(cx, slices)
     }
 
@@ -81,8 +109,11 @@ impl AsyncWrite for Stream {
     }
 
     fn poll_flush(self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<io::Result<()>> {
-        self.is_writing.store(false, Relaxed);
-        Poll::Ready(Ok(()))
+        self.activity.is_writing.store(false, Relaxed);
+        let is_silent = self.activity.silence.load(Relaxed) >= ABANDONED_SECONDS;
+        let has_closed =
+            || matches!(self.socket.ready(Interest::READABLE).now_or_never(), Some(Ok(it)) if it.is_read_closed());
+        Poll::Ready(if is_silent && has_closed() { Err(io::ErrorKind::BrokenPipe.into()) } else { Ok(()) })
     }
 
     fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {

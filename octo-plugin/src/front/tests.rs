@@ -308,3 +308,50 @@ async fn datagrams_follow_the_replicas() {
         bench.await_drained(unit).await;
     }
 }
+
+#[tokio::test]
+async fn a_connection_that_has_carried_a_body_serves_no_other_client() {
+    let mut bench = Bench::new().await;
+    let replica = bench.replica("a").await;
+    let mut other = bench.client(GET).await;
+    Peer::of(&replica).await.serve("HTTP/1.1 200 OK\r\nConnection: close\r\nContent-Length: 2\r\n\r\nok").await;
+    other.hear("ok").await;
+    let mut client = bench.client("GET / HTTP/1.1\r\nHost: shop\r\nContent-Length: 6\r\n\r\nPOST /").await;
+    let mut sloppy = Peer::of(&replica).await;
+    sloppy.serve(OK).await;
+    client.hear("ok").await;
+    other.say(GET).await;
+    assert!(Peer::of(&replica).await.serve(OK).await.starts_with("GET / "));
+}
+
+#[tokio::test]
+async fn a_request_whose_client_has_left_ends_at_its_replica_too() {
+    let mut bench = Bench::new().await;
+    let replica = bench.replica("a").await;
+    let client = bench.client(GET).await;
+    let mut server = Peer::of(&replica).await;
+    server.serve("HTTP/1.1 200 OK\r\nTransfer-Encoding: chunked\r\n\r\n").await;
+    drop(client);
+    assert_eq!(server.rest().await, "");
+    bench.await_drained("a").await;
+}
+
+#[tokio::test]
+async fn an_http2_stream_that_its_replica_never_looked_at_is_refused_so_that_the_client_tries_again() {
+    const SETTINGS: &[u8] = &[0, 0, 0, 4, 0, 0, 0, 0, 0];
+    const GOAWAY_BEFORE_ANY_STREAM: &[u8] = &[0, 0, 8, 7, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0];
+    let mut bench = Bench::new().await;
+    let replica = bench.replica("a").await;
+    let (mut sender, connection) = h2::client::handshake(bench.client("").await.0).await.unwrap();
+    tokio::spawn(connection);
+    let mut server = Peer::of(&replica).await;
+    server.0.write_all(SETTINGS).await.unwrap();
+    let (answer, _) = sender.send_request(hyper::Request::get("http://shop/").body(()).unwrap(), true).unwrap();
+    let mut heard = vec![];
+    // The type, flags and stream of the request's HEADERS frame.
+    while !heard.ends_with(&[1, 5, 0, 0, 0, 1]) {
+        heard.push(patiently(server.0.read_u8()).await.unwrap());
+    }
+    server.0.write_all(GOAWAY_BEFORE_ANY_STREAM).await.unwrap();
+    assert_eq!(patiently(answer).await.unwrap_err().reason(), Some(h2::Reason::REFUSED_STREAM));
+}

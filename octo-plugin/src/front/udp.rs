@@ -1,7 +1,6 @@
 //! Passes datagrams. A client stays with one replica until that leaves, or the client falls silent.
 
 use std::collections::HashMap;
-use std::net::SocketAddr;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -11,8 +10,9 @@ use tokio::io::Interest;
 use tokio::net::UdpSocket;
 use tokio::sync::mpsc;
 use tokio::task::JoinSet;
-use tokio::time::sleep;
+use tokio::time::{Instant, sleep};
 
+use super::datagrams::{Datagrams, Ends};
 use super::pool::Pool;
 use super::replica::Endpoint;
 
@@ -24,31 +24,30 @@ const SILENCE: Duration = Duration::from_secs(30);
 /// How long a replica that is leaving has for its answers.
 const LAST_ANSWERS: Duration = Duration::from_millis(500);
 
-pub(super) async fn serve(socket: UdpSocket, pool: Arc<Pool>) {
+pub(super) async fn serve(socket: Datagrams, pool: Arc<Pool>) {
     let socket = Arc::new(socket);
-    let Ok(own) = socket.local_addr() else { return };
-    let mut clients = HashMap::<SocketAddr, mpsc::Sender<Bytes>>::new();
+    let mut clients = HashMap::<Ends, mpsc::Sender<Bytes>>::new();
     let mut flows = JoinSet::new();
     let mut buffer = vec![0; LARGEST];
     loop {
         tokio::select! {
-            Some(Ok(client)) = flows.join_next() => {
-                if clients.get(&client).is_some_and(mpsc::Sender::is_closed) {
-                    clients.remove(&client);
+            Some(Ok(ends)) = flows.join_next() => {
+                if clients.get(&ends).is_some_and(mpsc::Sender::is_closed) {
+                    clients.remove(&ends);
                 }
             }
-            received = socket.recv_from(&mut buffer) => {
-                let Ok((length, client)) = received else { continue };
-                if clients.get(&client).is_none_or(mpsc::Sender::is_closed) {
+            received = socket.receive(&mut buffer) => {
+                let Ok((length, ends)) = received else { continue };
+                if clients.get(&ends).is_none_or(mpsc::Sender::is_closed) {
                     let (queue, datagrams) = mpsc::channel(QUEUE);
-                    clients.insert(client, queue);
-                    let flow = Flow { socket: socket.clone(), pool: pool.clone(), client, caller: Caller::new(client, own) };
+                    clients.insert(ends, queue);
+                    let flow = Flow { socket: socket.clone(), pool: pool.clone(), ends, caller: Caller::new(ends.client, ends.own) };
                     flows.spawn(async move {
                         flow.run(datagrams).await;
-                        client
+                        ends
                     });
                 }
-                let _ = clients[&client].try_send(Bytes::copy_from_slice(&buffer[..length]));
+                let _ = clients[&ends].try_send(Bytes::copy_from_slice(&buffer[..length]));
             }
         }
     }
@@ -56,10 +55,9 @@ pub(super) async fn serve(socket: UdpSocket, pool: Arc<Pool>) {
 
 /// One client's datagrams.
 struct Flow {
-    socket: Arc<UdpSocket>,
+    socket: Arc<Datagrams>,
     pool: Arc<Pool>,
-    /// As the socket spells it.
-    client: SocketAddr,
+    ends: Ends,
     caller: Caller,
 }
 
@@ -79,13 +77,15 @@ impl Flow {
         let mut attempt = 0;
         loop {
             let endpoint = search.next().await?.endpoint;
+            let began = Instant::now();
             let Ok(upstream) = endpoint.associate(self.caller, attempt).await else { continue };
             match self.relay(&endpoint, &upstream, next, &mut datagrams).await? {
-                Parting::Refused(datagram) => {
+                Parting::Refused(datagram) if began.elapsed() < LAST_ANSWERS => {
                     next = datagram;
                     attempt += 1;
                 }
-                Parting::Unfit(datagram) => {
+                // It has served for a while, so the search begins anew.
+                Parting::Refused(datagram) | Parting::Unfit(datagram) => {
                     next = datagram;
                     search = self.pool.search();
                 }
@@ -137,7 +137,7 @@ impl Flow {
             upstream.try_recv_buf(&mut datagram).map(|_| datagram)
         };
         let datagram = upstream.async_io(Interest::READABLE | Interest::ERROR, receive).await?;
-        let _ = self.socket.send_to(&datagram, self.client).await;
+        let _ = self.socket.send(&datagram, self.ends).await;
         Ok(())
     }
 }

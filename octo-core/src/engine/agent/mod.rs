@@ -67,7 +67,7 @@ fn needs_agent(site: &Site, entry: &Entry) -> bool {
     let engine_reports = target.placement.capabilities.images && own.on_unhealthy == OnUnhealthy::Report;
     let is_probed =
         entry.health_checks().iter().any(|check| !(check.by_backend || (check.is_composes && engine_reports)));
-    let informs_front = target.placement.has_own_front(&entry.service) && !entry.health_checks().is_empty();
+    let informs_front = entry.behind_front && !entry.health_checks().is_empty();
     ((is_probed || informs_front) && entry.replicas() > 0)
         || needs_supervisor(site, entry)
         || schedules::own(site, entry).next().is_some()

@@ -113,6 +113,7 @@ impl Pinning<'_> {
             networks: networks.map(|(key, network)| (key.clone(), network.clone())).collect(),
             joined: stack.rendered.get(name).map(|rendered| rendered.joined.clone()).unwrap_or_default(),
             generation: self.before(name).map_or(0, |before| before.generation) + u32::from(self.forced.contains(name)),
+            behind_front: target.placement.has_own_front(service),
             ..Entry::default()
         };
         entry.joined.retain(|_, steps| !steps.is_empty());

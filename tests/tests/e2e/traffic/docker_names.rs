@@ -33,7 +33,7 @@ fn ports_that_the_file_does_not_list_work_by_every_name_even_if_they_open_late()
 
     // A check by name must not pass on the old version's answer.
     site.set("healthcheck: {test: [CMD, wget, -qO-, 'http://web:8000'], interval: 1s, retries: 2}");
-    site.deploy("sick").exits(1);
+    site.deploy("sick").exits(1).stderr_has("health");
 }
 
 #[test]

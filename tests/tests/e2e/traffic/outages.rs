@@ -91,10 +91,12 @@ fn an_update_goes_through_while_clients_hold_all_descriptors() {
     let mut limited = sandbox.program("prlimit");
     run(limited.arg("--nofile=200:200").arg(octoctl()).args(sandbox.command().get_args()).arg("start")).ok();
     let traffic = Traffic::on(&site.address(), &site.address());
+    // They begin at once, so they are connected before the others come.
+    http::await_body(&site.address(), "/slow/500", "v1 ");
     let _idle: Vec<_> = (0..300).map(|_| TcpStream::connect(site.address()).unwrap()).collect();
     site.deploy("v2").ok();
     http::await_body(&site.address(), "/", "v2 ");
-    drop(traffic);
+    traffic.finish().assert_none_lost();
     assert_eq!(sandbox.status().service("web").ready, 1);
 }
 
@@ -111,4 +113,37 @@ fn a_sick_replica_is_taken_out_on_a_full_disk() {
     eventually_eq("status tells", 1, || site.sandbox.status().service("web").ready);
     site.sandbox.run("stop").ok();
     assert!(TcpStream::connect(site.address()).is_err());
+}
+
+#[test]
+fn docker_forgets_a_replica_that_was_removed_and_leads_a_new_front_to_the_old_version() {
+    let mut site = Site::on(Backend::Docker);
+    site.set("deploy: {replicas: 2, update_config: {order: start-first}}");
+    site.deploy("v1").ok();
+    site.sandbox.docker(&["rm", "--force", &site.sandbox.expand("@PROJECT@-web-2")]).ok();
+    site.deploy("v2").ok();
+    site.sandbox.run("plan --exit-code").ok();
+
+    site.sandbox.docker(&["rm", "--force", &site.sandbox.expand("@PROJECT@-web-front")]).ok();
+    site.set("environment: {DELAY: 600000}");
+    site.set(&super::CHECK.replace("failureThreshold: 4", "failureThreshold: 1000"));
+    site.write("v3");
+    let _update = site.sandbox.spawn("start");
+    http::await_body(&site.address(), "/", "v2 ");
+}
+
+#[test]
+fn the_routes_that_the_first_release_stored_are_taken_over() {
+    let site = Site::on(Backend::BareMetal);
+    let sandbox = &site.sandbox;
+    site.deploy("v1").ok();
+    let before = sandbox.status();
+    kill_helpers(sandbox, |_| true);
+    let file = run(Command::new("find").arg(sandbox.state_dir()).args(["-name", "web.json"])).ok().stdout;
+    let mut stored: serde_json::Value = serde_json::from_slice(&std::fs::read(file.trim()).unwrap()).unwrap();
+    stored["data"].as_object_mut().unwrap().retain(|key, _| key == "ports" || key == "admitted");
+    std::fs::write(file.trim(), stored.to_string()).unwrap();
+    sandbox.run("start").ok();
+    assert_eq!(version_at(&site.address()), "v1");
+    assert!(sandbox.status().replaced_since(&before).is_empty());
 }

@@ -28,8 +28,13 @@ fn udp_is_served_beside_tcp(backend: Backend) {
 fn a_port_with_no_address_is_open_on_ipv6_too_and_names_each_client() {
     let Some(sandbox) = in_own_network() else { return };
     let mut site = Site::new(sandbox);
-    site.set("ports: ['8080:8000']");
+    site.set("ports: ['8080:8000', '8080:8000/udp']");
     site.deploy("v1").ok();
+    // Such a client takes an answer only from the address that it wrote to.
+    let client = UdpSocket::bind("127.0.0.1:0").unwrap();
+    client.connect("127.0.0.9:8080").unwrap();
+    client.set_read_timeout(Some(octo_tests::PATIENCE)).unwrap();
+    assert_eq!(client.send(b"?").and_then(|_| client.recv(&mut [0; 8])).unwrap(), "v1".len());
     for (address, client) in [("127.0.0.1", "127.0.0.1"), ("[::1]", "::1"), (OUTER_ADDRESS, OUTER_ADDRESS)] {
         assert_eq!(http::get(&format!("{address}:8080"), "/client").unwrap().text(), client);
     }

@@ -78,7 +78,7 @@ fn an_update_may_move_the_container_port_and_fail(backend: Backend) {
     site.deploy("v1").ok();
     let traffic = Traffic::on(&site.address(), &site.address());
     site.set(&format!("ports: ['127.0.0.1:{}:8001']", site.port));
-    site.deploy("sick").exits(1);
+    site.deploy("sick").exits(1).stderr_has("health");
     site.write("v2");
     site.sandbox.run("plan").ok().lacks("gap");
     site.deploy("v2").ok();
@@ -101,9 +101,10 @@ fn a_killed_update_still_lets_the_old_replica_finish(backend: Backend) {
     eventually("only the new version gets requests", || (0..4).all(|_| version_at(&site.address()) == "v2"));
     update.kill();
 
-    let again = site.sandbox.spawn("start").wait_for(Duration::from_secs(3));
-    assert!(again.is_err(), "it didn't wait for the request");
     let update = site.sandbox.spawn("start");
+    update.await_output("stopping");
+    // A command that didn't wait would end the old version now.
+    std::thread::sleep(Duration::from_secs(2));
     std::io::Write::write_all(&mut open, b"er").unwrap();
     let answer = std::io::read_to_string(open).unwrap();
     assert!(answer.contains("200 OK") && answer.contains("v1 "), "{answer}");
