@@ -50,6 +50,11 @@ impl Project {
             let message = format!("the name {name} is taken by a container that is not of the project {}", self.name);
             return Err(Error::failed(message).with_hint("remove or rename that container, or set `container_name`"));
         }
+        if labels::of(&holder, labels::FRONT).is_some() {
+            return Err(
+                Error::failed(format!("the name {name} is that of a front")).with_hint("set another `container_name`")
+            );
+        }
         let record = labels::of(&holder, labels::UNIT).and_then(|record| serde_json::from_str(record).ok());
         if record.is_some_and(|record| keep(&record)) {
             return Ok(());

@@ -172,6 +172,8 @@ fn service_status(
         let is_behind_front = (needs_front && seen.is_of(entry)) || unit.behind_front;
         let is_routed = instance.state == State::Running && (is_behind_front || routing.is_some());
         let closure = is_routed.then(|| front::trouble(routing, &unit.identity.name)).flatten();
+        // As when it is paused, or was disconnected from the front's network.
+        let closure = closure.or(unit.drift.clone().filter(|_| unit.behind_front));
         let is_well = instance.state == State::Running && matches!(health, Health::Healthy | Health::None);
         ready += u32::from(is_well && silence.is_none() && closure.is_none());
         reasons.extend(silence.or(closure));

@@ -7,6 +7,7 @@ use super::volume_names::confused_volumes;
 use super::{Project, isolation};
 use crate::deferred::{self, MASK, Value};
 use crate::model::{Port, Service, Stack};
+use crate::operator::front::Front;
 use crate::operator::target::Target;
 use crate::operator::{Finding, Layout, Severity};
 use crate::revision::health::native_check;
@@ -296,6 +297,14 @@ impl Review<'_> {
             }
             if service.container_name.is_some() && placement.capabilities.images {
                 self.refuse("container_name", "replicas can't share a `container_name`".into(), "remove it");
+            }
+        }
+        if placement.has_own_front(service) {
+            let front = Front { ports: placement.front_ports(service), home: None };
+            let listed = service.container_ports();
+            if let Some((_, port)) = front.inner_ports().find(|(own, inner)| listed.contains(&(*inner, own.protocol))) {
+                let message = format!("its front needs the container port {port} for a published one");
+                self.refuse("ports", message, "have the service listen on another port");
             }
         }
         if placement.layout.is_host() {

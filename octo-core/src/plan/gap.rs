@@ -2,7 +2,7 @@
 
 use super::overlap::{batch_size, obstacle};
 use super::world::World;
-use crate::model::{AccessMode, UpdateOrder};
+use crate::model::{AccessMode, Port, UpdateOrder};
 use crate::operator::target::Target;
 use crate::revision::entry::Entry;
 
@@ -15,6 +15,14 @@ pub(super) fn gap(world: &World, entry: &Entry, target: &Target) -> Option<Strin
     let cause = match obstacle(entry, target, world.snapshot.members(&entry.name)) {
         Some(obstacle) if is_all_at_once => obstacle,
         _ if let Some(handover) = handover(world, entry, target) => return Some(handover),
+        _ if starts_first
+            && !target.has_workloads()
+            && let Some(port) = moving_port(entry, target) =>
+        {
+            return Some(format!(
+                "its port {port} is published anew for each replica; to close the gap, publish one fixed port"
+            ));
+        }
         _ if starts_first || !has_clients(world, entry, target) => return None,
         _ if is_all_at_once => "the old version stops first".to_owned(),
         _ if lacks_front => "each replica's clients are cut off when it stops".to_owned(),
@@ -24,6 +32,13 @@ pub(super) fn gap(world: &World, entry: &Entry, target: &Target) -> Option<Strin
         Some(keys) => format!("{cause}; to close the gap, {keys}"),
         None => cause,
     })
+}
+
+/// A container port whose published one is chosen from a range, and so differs for the new version.
+fn moving_port(entry: &Entry, target: &Target) -> Option<u16> {
+    let is_chosen =
+        |port: &&Port| port.range().is_some() || (port.fixed().is_none() && !target.placement.layout.is_host());
+    entry.service.ports.iter().find(is_chosen).map(|port| port.target)
 }
 
 /// A container can be reached on ports that its file doesn't list.

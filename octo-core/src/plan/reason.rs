@@ -147,7 +147,7 @@ impl fmt::Display for Reason {
             Self::FilesChanged => "its files have changed under it",
             Self::Held(service) => return write!(f, "it stays down while {service} is initialised"),
             Self::StepsDue => "not all of its steps have run",
-            Self::Unrouted => "the front doesn't lead to it",
+            Self::Unrouted => "the front isn't as it should be",
             Self::NoReplicas => "it has no replicas",
             Self::Dropped => "it is not in the stack",
             Self::ToStop => "it was stopped by hand, and runs",

@@ -35,6 +35,8 @@ struct Vacated {
     time: Timestamp,
     /// By the network's id.
     addresses: Map<Ipv4Addr>,
+    /// Further replicas had the name too, and only one address can be kept.
+    had_others: bool,
 }
 
 fn addresses(seen: &ContainerInspectResponse) -> Map<Ipv4Addr> {
@@ -62,9 +64,14 @@ fn free_below(network: &Value, wanted: Ipv4Addr) -> Option<usize> {
 impl Project {
     /// Call it before the container that has the service's name ends.
     pub fn note_addresses(&self, service: &str, seen: &ContainerInspectResponse, holder: Holder) {
-        let vacated = Vacated { holder, time: Timestamp::now(), addresses: addresses(seen) };
-        let is_fronts = || self.vacated(service).is_some_and(|earlier| earlier.holder == Holder::Front);
-        if self.front.is_some() && !vacated.addresses.is_empty() && (holder == Holder::Front || !is_fronts()) {
+        let addresses = addresses(seen);
+        let earlier = self.vacated(service).filter(|_| holder == Holder::Replica);
+        let is_fronts = earlier.as_ref().is_some_and(|earlier| earlier.holder == Holder::Front);
+        let is_another =
+            |earlier: Vacated| earlier.addresses.keys().eq(addresses.keys()) && earlier.addresses != addresses;
+        let vacated =
+            Vacated { holder, time: Timestamp::now(), had_others: earlier.is_some_and(is_another), addresses };
+        if self.front.is_some() && !vacated.addresses.is_empty() && !is_fronts {
             self.notes.try_write(Topic::Addresses, service, &vacated);
         }
     }
@@ -95,8 +102,9 @@ impl Project {
             return Ok(());
         }
         let present = self.inspect(id).await?.as_ref().map(addresses).unwrap_or_default();
-        if known.iter().any(|(network, address)| present.get(network).is_some_and(|present| present != address)) {
-            let warning = Error::failed(format!("the name {service} has another address now"));
+        let has_moved = known.iter().any(|(network, address)| present.get(network).is_some_and(|it| it != address));
+        if has_moved || vacated.is_some_and(|vacated| vacated.had_others) {
+            let warning = Error::failed(format!("the name {service} has lost an address that it had"));
             self.reporter.warn(warning.with_hint("restart the services that look it up only once, as nginx does"));
         }
         Ok(())

@@ -159,6 +159,7 @@ impl Project {
                 "PortBindings": bindings,
                 "RestartPolicy": {"Name": if restart == Restart::Always { "always" } else { "unless-stopped" }},
                 "Dns": resolvers,
+                "DnsOptions": ["timeout:1", "attempts:1"],
                 "CapDrop": ["ALL"],
                 // It opens one raw socket, and then gives up root and these with it.
                 "CapAdd": ["NET_RAW", "SETGID", "SETUID"],

@@ -35,7 +35,8 @@ impl Spare {
 }
 
 pub(super) async fn serve(socket: TcpStream, permit: Permit, pool: Arc<Pool>) -> Option<()> {
-    let caller = Caller::of(&socket).ok()?;
+    let mut caller = Caller::of(&socket).ok()?;
+    caller.came_to.set_port(pool.port());
     let mut client = Stream::new(socket, permit);
     // Each stage is boxed, so that an idle client takes the room of none.
     let (protocol, spare) = Box::pin(identify(&mut client, caller, &pool)).await?;

@@ -25,6 +25,7 @@ use super::connection::Spare;
 use super::forward::{self, Download, Escort, Relayed};
 use super::pool::Pool;
 use super::replica::{Lease, Upstream};
+use super::request_line::RequestLine;
 use super::sniff::{self, Protocol};
 use super::stream::{Stream, splice};
 use crate::locked;
@@ -117,7 +118,7 @@ async fn converse(client: Stream, session: &Arc<Session>) -> Option<Stream> {
     let service = service_fn(|request| Box::pin(exchange(Busy::new(session), request)));
     let mut builder = server::Builder::new();
     builder.half_close(true).preserve_header_case(true).auto_date_header(false);
-    let mut connection = builder.serve_connection(TokioIo::new(client), service);
+    let mut connection = builder.serve_connection(TokioIo::new(RequestLine::new(client)), service);
     let mut second = std::pin::pin!(sleep(SECOND));
     let ended = poll_fn(|cx| {
         loop {
@@ -132,7 +133,7 @@ async fn converse(client: Stream, session: &Arc<Session>) -> Option<Stream> {
     })
     .await;
     let parts = connection.into_parts();
-    let mut client = parts.io.into_inner();
+    let mut client = parts.io.into_inner().into_inner();
     client.put_back(&parts.read_buf);
     let Some(ended) = ended else { return Some(client) };
     let upgrade = locked(&session.upgrade).take().filter(|_| ended.is_ok());
@@ -218,7 +219,7 @@ async fn connect(session: &Session, lease: &Lease, stream: Option<Stream>) -> Op
     };
     let mut builder = client::Builder::new();
     builder.preserve_header_case(true).allow_obsolete_multiline_headers_in_responses(true);
-    builder.allow_spaces_after_header_name_in_responses(true);
+    builder.allow_spaces_after_header_name_in_responses(true).ignore_invalid_headers_in_responses(true);
     let (sender, connection) = builder.handshake(TokioIo::new(stream)).await.ok()?;
     tokio::spawn(connection.with_upgrades());
     Some(Upstream { sender, caller: session.caller, is_private: false })

@@ -5,7 +5,7 @@ use std::sync::{Arc, Mutex};
 use std::time::Duration;
 
 use octo_core::operator::Caller;
-use octo_core::operator::front::Standing;
+use octo_core::operator::front::{FrontPort, Standing};
 use tokio::time::{Instant, sleep};
 
 use super::budget::Budget;
@@ -33,7 +33,7 @@ pub(super) struct Pool {
 struct Members {
     ready: Vec<Arc<Endpoint>>,
     starting: Vec<Arc<Endpoint>>,
-    is_opaque: bool,
+    port: FrontPort,
 }
 
 /// One client's search for a replica: each once, in turn, and then again until its time is up.
@@ -54,16 +54,21 @@ impl Pool {
         }
     }
 
-    pub fn replace(&self, members: Vec<Member>, is_opaque: bool) {
+    pub fn replace(&self, members: Vec<Member>, port: &FrontPort) {
         let with =
             |standing| members.iter().filter(|it| it.standing == standing).map(|it| it.endpoint.clone()).collect();
         *locked(&self.members) =
-            Members { ready: with(Standing::Ready), starting: with(Standing::Starting), is_opaque };
+            Members { ready: with(Standing::Ready), starting: with(Standing::Starting), port: port.clone() };
     }
 
     /// Whether everything passes as bytes.
     pub fn is_opaque(&self) -> bool {
-        locked(&self.members).is_opaque
+        locked(&self.members).port.is_opaque
+    }
+
+    /// The port that its clients know it by. In a container they arrive at another.
+    pub fn port(&self) -> u16 {
+        locked(&self.members).port.port
     }
 
     /// Whether the replica whose turn is next is known to speak HTTP, so that it is for the client to begin.

@@ -14,14 +14,12 @@ use tokio::time::{Instant, timeout};
 use tokio_util::sync::CancellationToken;
 
 use super::forward::Upload;
+use super::names::Name;
 use crate::locked;
 
 const CONNECT_LIMIT: Duration = Duration::from_secs(2);
-/// A container that restarts may get another address, and another container its last one.
-const ADDRESS_LIFETIME: Duration = Duration::from_secs(1);
 /// Less than any common server keeps an idle connection, so that none closes one just as it is used.
 const IDLE_LIMIT: Duration = Duration::from_millis(900);
-const LOOKUP_LIMIT: Duration = Duration::from_millis(250);
 const MOST_IDLE: usize = 128;
 
 #[derive(Default)]
@@ -45,8 +43,8 @@ pub(super) struct Endpoint {
     pub proxy_protocol: bool,
     /// It has answered in HTTP, so it doesn't speak first.
     speaks_http: AtomicBool,
-    /// What its host's name last stood for.
-    resolved: tokio::sync::Mutex<Option<(IpAddr, Instant)>>,
+    /// Only a replica with one route has a name in it.
+    name: Name,
     /// The kept connections, each with the time of its last answer. The youngest is last.
     idle: Mutex<Vec<(Upstream, Instant)>>,
 }
@@ -111,7 +109,7 @@ impl Endpoint {
             routes,
             proxy_protocol,
             speaks_http: AtomicBool::new(false),
-            resolved: tokio::sync::Mutex::default(),
+            name: Name::default(),
             idle: Mutex::default(),
         });
         endpoints.push(Arc::downgrade(&endpoint));
@@ -142,7 +140,7 @@ impl Endpoint {
                 Err(cause) => failure = cause,
             }
         }
-        *self.resolved.lock().await = None;
+        self.name.doubt().await;
         Err(failure)
     }
 
@@ -153,19 +151,13 @@ impl Endpoint {
     }
 
     async fn resolve(&self, route: &Route) -> io::Result<SocketAddr> {
-        if let Ok(ip) = route.host.parse() {
-            return Ok(SocketAddr::new(ip, route.port));
-        }
-        // Clients that come meanwhile share this lookup.
-        let mut resolved = self.resolved.lock().await;
-        let ip = match *resolved {
-            Some((ip, at)) if at.elapsed() < ADDRESS_LIFETIME => return Ok(SocketAddr::new(ip, route.port)),
-            // An engine that is too busy to answer has moved no container.
-            Some((last, _)) => timeout(LOOKUP_LIMIT, look_up(&route.host)).await.unwrap_or(Ok(last))?,
-            None => look_up(&route.host).await?,
-        };
-        *resolved = Some((ip, Instant::now()));
-        Ok(SocketAddr::new(ip, route.port))
+        Ok(SocketAddr::new(self.name.resolve(&route.host).await?, route.port))
+    }
+
+    /// Whether the replica is no longer at `address`. Nothing else tells a sender of datagrams.
+    pub async fn has_moved_from(&self, address: IpAddr) -> bool {
+        let Some(named) = self.routes.iter().find(|route| route.host.parse::<IpAddr>().is_err()) else { return false };
+        self.name.resolve(&named.host).await.ok() != Some(address)
     }
 
     pub fn take_idle(&self, caller: Caller) -> Option<Upstream> {
@@ -184,10 +176,4 @@ impl Endpoint {
             idle.push((upstream, Instant::now()));
         }
     }
-}
-
-async fn look_up(host: &str) -> io::Result<IpAddr> {
-    let found = tokio::net::lookup_host((host, 0)).await?.map(|address| address.ip());
-    // Many servers listen on IPv4 alone.
-    found.min_by_key(IpAddr::is_ipv6).ok_or_else(|| io::ErrorKind::NotFound.into())
 }

@@ -239,7 +239,7 @@ impl Service {
                 let endpoint = Endpoint::of(replica, routes, backend.proxy_protocol);
                 members.push(Member { endpoint, standing });
             }
-            listener.pool.replace(members, port.is_opaque);
+            listener.pool.replace(members, port);
         }
     }
 }

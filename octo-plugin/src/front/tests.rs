@@ -337,21 +337,43 @@ async fn a_request_whose_client_has_left_ends_at_its_replica_too() {
 }
 
 #[tokio::test]
-async fn an_http2_stream_that_its_replica_never_looked_at_is_refused_so_that_the_client_tries_again() {
+async fn an_http2_stream_that_its_replica_never_looked_at_goes_to_the_next_or_is_refused() {
     const SETTINGS: &[u8] = &[0, 0, 0, 4, 0, 0, 0, 0, 0];
     const GOAWAY_BEFORE_ANY_STREAM: &[u8] = &[0, 0, 8, 7, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0, 0];
+    const STATUS_200: &[u8] = &[0, 0, 1, 1, 5, 0, 0, 0, 1, 0x88];
     let mut bench = Bench::new().await;
     let replica = bench.replica("a").await;
     let (mut sender, connection) = h2::client::handshake(bench.client("").await.0).await.unwrap();
     tokio::spawn(connection);
-    let mut server = Peer::of(&replica).await;
-    server.0.write_all(SETTINGS).await.unwrap();
-    let (answer, _) = sender.send_request(hyper::Request::get("http://shop/").body(()).unwrap(), true).unwrap();
-    let mut heard = vec![];
-    // The type, flags and stream of the request's HEADERS frame.
-    while !heard.ends_with(&[1, 5, 0, 0, 0, 1]) {
-        heard.push(patiently(server.0.read_u8()).await.unwrap());
-    }
-    server.0.write_all(GOAWAY_BEFORE_ANY_STREAM).await.unwrap();
+    let serve = async |reply: &[u8]| {
+        let mut server = Peer::of(&replica).await;
+        server.0.write_all(SETTINGS).await.unwrap();
+        let mut heard = vec![];
+        // The type, flags and stream of the request's HEADERS frame.
+        while !matches!(heard[..], [.., 1, 4 | 5, 0, 0, 0, 1]) {
+            heard.push(patiently(server.0.read_u8()).await.unwrap());
+        }
+        server.0.write_all(reply).await.unwrap();
+        server
+    };
+    let request = || hyper::Request::post("http://shop/").body(()).unwrap();
+
+    let (answer, _body) = sender.send_request(request(), false).unwrap();
+    let _leaving = serve(GOAWAY_BEFORE_ANY_STREAM).await;
     assert_eq!(patiently(answer).await.unwrap_err().reason(), Some(h2::Reason::REFUSED_STREAM));
+
+    let (answer, _) = sender.send_request(request(), true).unwrap();
+    let _servers = [serve(GOAWAY_BEFORE_ANY_STREAM).await, serve(STATUS_200).await];
+    assert_eq!(patiently(answer).await.unwrap().status(), 200);
+}
+
+#[tokio::test]
+async fn a_target_with_raw_json_passes_and_its_body_is_left_alone() {
+    let mut bench = Bench::new().await;
+    let replica = bench.replica("a").await;
+    let mut client = bench.client("POST /?q={\"a\":1} HTTP/1.1\r\nHost: shop\r\nContent-Length: 3\r\n\r\n\"b\"").await;
+    let mut server = Peer::of(&replica).await;
+    assert!(server.hear("\r\n\r\n\"b\"").await.starts_with("POST /?q={%22a%22:1} HTTP/1.1\r\n"));
+    server.say("HTTP/1.1 200 OK\r\nX(odd): 1\r\nContent-Length: 2\r\n\r\nok").await;
+    assert_eq!(client.hear("ok").await, OK);
 }

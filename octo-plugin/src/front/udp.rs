@@ -123,7 +123,8 @@ impl Flow {
                     () = self.pool.budget.eviction() => return None,
                 }
             };
-            if was_ready && !self.pool.is_ready(endpoint) {
+            let has_moved = endpoint.has_moved_from(upstream.peer_addr().ok()?.ip()).await;
+            if has_moved || (was_ready && !self.pool.is_ready(endpoint)) {
                 return Some(Parting::Unfit(last));
             }
         }

@@ -79,7 +79,8 @@ impl FrontKeeper {
     async fn report_on(&mut self, service: &str, routing: &Routing, tracker: &Tracker, all: &Snapshot) -> Result<()> {
         let site = tracker.deployment.site();
         let entry = tracker.revision.as_ref().and_then(|revision| revision.entries.get(service));
-        let mut standings = Map::new();
+        // One that the look lacks has been removed, or is newer than the look. Either way it is the last choice.
+        let mut standings: Map<_> = routing.admitted.keys().map(|unit| (unit.clone(), Standing::Starting)).collect();
         let mut errors = vec![];
         for seen in all.members(service).filter(|seen| routing.admitted.get(seen.name()) == Some(&seen.target)) {
             let Some(instance) = seen.unit.instances.iter().find(|instance| instance.state == State::Running) else {
@@ -93,7 +94,7 @@ impl FrontKeeper {
             match entry.map(|entry| health::health_of(site, entry, &seen.unit, instance).0) {
                 Some(Health::Unhealthy) => standings.insert(seen.name().clone(), Standing::Out),
                 Some(Health::Starting) => standings.insert(seen.name().clone(), Standing::Starting),
-                _ => None,
+                _ => standings.remove(seen.name()),
             };
         }
         front::edit(site, &routing.front, service, Edit::Judge(standings)).await?;

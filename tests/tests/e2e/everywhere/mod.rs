@@ -46,7 +46,10 @@ fn assert_settled(sandbox: &Sandbox, containers: usize, servers: usize) {
                 let lines = sandbox.processes().into_iter().map(|(_, line)| line);
                 (lines.filter(|line| line.starts_with(&fixture)).collect(), servers)
             }
-            Backend::Docker => (sandbox.containers(), containers),
+            Backend::Docker => {
+                // A front is no unit.
+                (sandbox.containers().into_iter().filter(|name| !name.ends_with("-front")).collect(), containers)
+            }
             Backend::Kubernetes => (sandbox.kubectl(&["get", "pods", "-o", "name"]).ok().lines(), containers),
         };
         if settled && found.len() == wanted { Ok(()) } else { Err(format!("{found:?} exist for {}", status.json)) }

@@ -72,7 +72,7 @@ fn nginx_keeps_its_upstream_when_the_front_comes_is_replaced_and_goes() {
     let nginx = site.sandbox.status().ids("nginx");
     let update = |site: &Site, version: &str| {
         site.write(version);
-        site.sandbox.run("start web").ok().lacks("another address");
+        site.sandbox.run("start web").ok().lacks("lost an address");
         assert_eq!(version_at(&address), version);
     };
     site.set(START_FIRST);
@@ -114,4 +114,17 @@ fn nothing_is_published_from_an_internal_network() {
     site.deploy("v1").ok();
     assert!(http::get(&site.address(), "/").is_err());
     site.sandbox.run("status").ok().lacks(&site.port.to_string());
+}
+
+#[test]
+fn a_name_that_had_several_addresses_says_so_when_it_gets_a_front() {
+    let mut site = with_neighbour();
+    site.set("deploy: {replicas: 2}");
+    site.deploy("v1").ok();
+    site.set("deploy: {replicas: 2, update_config: {order: start-first}}");
+    site.deploy("v2").ok().stderr_has("the name web has lost an address");
+
+    site.set(&format!("ports: ['127.0.0.1:{}:8000']", site.port));
+    site.set("expose: [61000]");
+    site.deploy("v3").exits(2).stderr_has("its front needs the container port 61000");
 }

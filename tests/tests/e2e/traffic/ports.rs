@@ -52,3 +52,22 @@ fn a_process_may_listen_on_the_address_that_its_file_publishes() {
     sandbox.run("start").ok();
     assert_eq!(version_at(&format!("{OUTER_ADDRESS}:8080")), "v1");
 }
+
+#[test]
+fn docker_moves_datagrams_away_from_a_replica_that_is_gone_with_no_agent_to_tell() {
+    let mut site = Site::on(Backend::Docker);
+    site.unset("octocompose");
+    site.set(&format!("ports: ['{0}:8000', '{0}:8000/udp']", site.address()));
+    site.set("deploy: {replicas: 2}");
+    site.deploy("v1").ok();
+    let clients = [(); 4].map(|()| UdpSocket::bind("127.0.0.1:0").unwrap());
+    let ask_all = || {
+        for client in &clients {
+            client.set_read_timeout(Some(Duration::from_secs(1))).unwrap();
+            eventually_ok("it answers", || client.send_to(b"?", site.address()).and_then(|_| client.recv(&mut [0; 8])));
+        }
+    };
+    ask_all();
+    site.sandbox.docker(&["rm", "--force", &site.sandbox.expand("@PROJECT@-web-1")]).ok();
+    ask_all();
+}
