@@ -1,6 +1,7 @@
 //! What real clients see while a service changes: kept-alive ones, a proxy in the stack, and all after a crash.
 
 mod docker_names;
+mod embedded;
 mod kubernetes;
 mod outages;
 mod ports;
