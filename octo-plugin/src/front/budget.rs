@@ -4,12 +4,13 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use nix::sys::resource::{Resource, getrlimit};
-use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore};
+use tokio::sync::{Notify, OwnedSemaphorePermit, Semaphore, SemaphorePermit};
 
 /// The part of the descriptors that is left for listeners, control and files.
 const RESERVED_PART: usize = 8;
 const MOST_RESERVED: usize = 2048;
 const LEAST_RESERVED: usize = 48;
+const WARM_SEATS: usize = 256;
 
 /// The right to one descriptor.
 pub(super) struct Permit {
@@ -22,6 +23,7 @@ pub(super) struct Budget {
     /// Clients get only part of the descriptors, or none of them could be passed on.
     clients: Arc<Semaphore>,
     crowded: Notify,
+    warm_seats: Semaphore,
 }
 
 impl Budget {
@@ -33,7 +35,12 @@ impl Budget {
 
     pub fn new(descriptors: usize) -> Arc<Self> {
         let clients = Arc::new(Semaphore::new(descriptors * 2 / 3));
-        Arc::new(Self { descriptors: Arc::new(Semaphore::new(descriptors)), clients, crowded: Notify::new() })
+        Arc::new(Self {
+            descriptors: Arc::new(Semaphore::new(descriptors)),
+            clients,
+            crowded: Notify::new(),
+            warm_seats: Semaphore::new(WARM_SEATS),
+        })
     }
 
     pub async fn for_client(&self) -> Permit {
@@ -56,6 +63,20 @@ impl Budget {
             {
                 return permit;
             }
+        }
+    }
+
+    /// The right to keep buffers between two requests, which is faster than making them anew.
+    pub fn warm_seat(&self) -> Option<SemaphorePermit<'_>> {
+        self.warm_seats.try_acquire().ok()
+    }
+
+    /// The result of an idle client's `wait`, unless the client should make way first.
+    pub async fn unless_evicted<T>(&self, wait: impl Future<Output = T>) -> Option<T> {
+        tokio::select! {
+            biased;
+            done = wait => Some(done),
+            () = self.eviction() => None,
         }
     }
 

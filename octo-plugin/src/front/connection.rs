@@ -4,6 +4,8 @@ use std::net::{IpAddr, SocketAddr};
 use std::sync::Arc;
 use std::time::Duration;
 
+use futures::FutureExt;
+use futures::future::BoxFuture;
 use octo_core::operator::Caller;
 use tokio::io::AsyncWriteExt;
 use tokio::net::TcpStream;
@@ -34,17 +36,22 @@ impl Spare {
     }
 }
 
+/// Serves one client. Each stage is boxed, so that an idle client takes the room of no other.
 pub(super) async fn serve(socket: TcpStream, permit: Permit, pool: Arc<Pool>) -> Option<()> {
+    Box::pin(begin(socket, permit, pool)).await?.await
+}
+
+/// Gives the work that the client's protocol takes.
+async fn begin(socket: TcpStream, permit: Permit, pool: Arc<Pool>) -> Option<BoxFuture<'static, Option<()>>> {
     let mut caller = Caller::of(&socket).ok()?;
     caller.came_to.set_port(pool.port());
-    let mut client = Stream::new(socket, permit);
-    // Each stage is boxed, so that an idle client takes the room of none.
-    let (protocol, spare) = Box::pin(identify(&mut client, caller, &pool)).await?;
-    match protocol {
-        Protocol::Http1 => http1::serve(client, caller, pool, spare).await,
-        Protocol::Http2 => Box::pin(http2::serve(client, caller, pool, spare)).await,
-        Protocol::Other => Box::pin(pass_bytes(client, caller, &pool, spare)).await,
-    }
+    let mut client = Box::new(Stream::new(socket, permit));
+    let (protocol, spare) = identify(&mut client, caller, &pool).await?;
+    Some(match protocol {
+        Protocol::Http1 => http1::serve(client, http1::Session::new(caller, pool, spare)?).boxed(),
+        Protocol::Http2 => http2::serve(*client, caller, pool, spare).boxed(),
+        Protocol::Other => pass_bytes(*client, caller, pool, spare).boxed(),
+    })
 }
 
 /// Waits for either end to speak. `None` if either gives up first.
@@ -56,7 +63,7 @@ async fn identify(client: &mut Stream, caller: Caller, pool: &Pool) -> Option<(P
     loop {
         if spare.is_none() && !pool.speaks_http() {
             let Some((lease, stream)) = Box::pin(pool.connect(caller)).await else {
-                return http1::refuse(client).await;
+                return Box::pin(http1::refuse(client)).await;
             };
             spare = Some(Spare { endpoint: lease.endpoint, stream });
         }
@@ -83,13 +90,10 @@ async fn identify(client: &mut Stream, caller: Caller, pool: &Pool) -> Option<(P
             return Some((protocol, spare));
         }
         let patience = if pool.has_served_http() { http1::HEAD_LIMIT } else { DOUBT };
-        tokio::select! {
-            read = timeout(patience, client.look_ahead()) => match read {
-                Ok(Ok(1..)) => {}
-                Err(_) if pool.has_served_http() => return None,
-                _ => return Some((Protocol::Other, spare)),
-            },
-            () = pool.budget.eviction() => return None,
+        match Box::pin(pool.budget.unless_evicted(timeout(patience, client.look_ahead()))).await? {
+            Ok(Ok(1..)) => {}
+            Err(_) if pool.has_served_http() => return None,
+            _ => return Some((Protocol::Other, spare)),
         }
     }
 }
@@ -118,7 +122,7 @@ async fn await_server(spare: &mut Option<Spare>) -> Sign {
     }
 }
 
-async fn pass_bytes(mut client: Stream, caller: Caller, pool: &Pool, spare: Option<Spare>) -> Option<()> {
+async fn pass_bytes(mut client: Stream, caller: Caller, pool: Arc<Pool>, spare: Option<Spare>) -> Option<()> {
     let (lease, mut server) = match spare.and_then(Spare::claim) {
         Some(connected) => connected,
         None => pool.connect(caller).await?,

@@ -1,6 +1,6 @@
 //! Passes HTTP/1 request by request, so that a client's connection outlives the replicas.
 //!
-//! Between two requests hyper's state and buffers are given up, which keeps an idle client small.
+//! When a client pauses, hyper's state and buffers are given up, which keeps an idle client small.
 
 use std::future::poll_fn;
 use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
@@ -38,7 +38,7 @@ const LINGER: Duration = Duration::from_secs(2);
 const SECOND: Duration = Duration::from_secs(1);
 
 /// One client's connection.
-struct Session {
+pub(super) struct Session {
     pool: Arc<Pool>,
     caller: Caller,
     address: HeaderValue,
@@ -48,7 +48,7 @@ struct Session {
     /// How many requests and answers have not passed whole.
     busy: AtomicUsize,
     /// Set once a replica has agreed to another protocol.
-    upgrade: Mutex<Option<(OnUpgrade, Lease)>>,
+    upgrade: Mutex<Option<Box<(OnUpgrade, Lease)>>>,
 }
 
 /// Keeps a session in hyper's hands. If it is dropped instead, that is for good: what follows a body that was cut
@@ -82,56 +82,63 @@ impl Escort for Answering {
     }
 }
 
-pub(super) async fn serve(mut client: Stream, caller: Caller, pool: Arc<Pool>, spare: Option<Spare>) -> Option<()> {
-    let session = Arc::new(Session {
-        pool,
-        caller,
-        address: forward::address_of(caller)?,
-        spare: Mutex::new(spare.map(Box::new)),
-        requests: AtomicUsize::new(0),
-        busy: AtomicUsize::new(0),
-        upgrade: Mutex::default(),
-    });
+impl Session {
+    pub fn new(caller: Caller, pool: Arc<Pool>, spare: Option<Spare>) -> Option<Arc<Self>> {
+        Some(Arc::new(Self {
+            pool,
+            caller,
+            address: forward::address_of(caller)?,
+            spare: Mutex::new(spare.map(Box::new)),
+            requests: AtomicUsize::new(0),
+            busy: AtomicUsize::new(0),
+            upgrade: Mutex::default(),
+        }))
+    }
+}
+
+pub(super) async fn serve(mut client: Box<Stream>, session: Arc<Session>) -> Option<()> {
     loop {
         let before = session.requests.load(SeqCst);
         client = Box::pin(converse(client, &session)).await?;
         let has_served = session.requests.load(SeqCst) > before;
+        let more = poll_fn(|cx| client.socket.poll_read_ready(cx));
         if client.unread.is_empty() {
-            tokio::select! {
-                biased;
-                ready = client.socket.readable() => ready.ok()?,
-                () = session.pool.budget.eviction() => return None,
-            }
+            session.pool.budget.unless_evicted(more).await?.ok()?;
         } else if !has_served {
-            tokio::select! {
-                biased;
-                ready = Box::pin(timeout(HEAD_LIMIT, client.socket.readable())) => ready.ok()?.ok()?,
-                () = session.pool.budget.eviction() => return None,
-            }
+            Box::pin(timeout(HEAD_LIMIT, session.pool.budget.unless_evicted(more))).await.ok()??.ok()?;
         }
     }
 }
 
 /// Serves requests until the client pauses, and gives its connection back. `None` if that has ended.
-async fn converse(client: Stream, session: &Arc<Session>) -> Option<Stream> {
+async fn converse(client: Box<Stream>, session: &Arc<Session>) -> Option<Box<Stream>> {
     let activity = client.activity.clone();
     let service = service_fn(|request| Box::pin(exchange(Busy::new(session), request)));
     let mut builder = server::Builder::new();
     builder.half_close(true).preserve_header_case(true).auto_date_header(false);
-    let mut connection = builder.serve_connection(TokioIo::new(RequestLine::new(client)), service);
+    let (client, boundary) = RequestLine::new(client);
+    let mut connection = builder.serve_connection(TokioIo::new(client), service);
+    // A client that has come back is likely to do so again.
+    let seat = (session.requests.load(SeqCst) > 0).then(|| session.pool.budget.warm_seat()).flatten();
     let mut second = std::pin::pin!(sleep(SECOND));
+    let mut is_lingering = seat.is_some();
     let ended = poll_fn(|cx| {
         loop {
-            match connection.poll_without_shutdown(cx) {
-                Poll::Ready(ended) => return Poll::Ready(Some(ended)),
-                Poll::Pending if session.busy.load(SeqCst) == 0 && !activity.is_writing() => return Poll::Ready(None),
-                Poll::Pending => ready!(second.as_mut().poll(cx)),
+            if let Poll::Ready(ended) = connection.poll_without_shutdown(cx) {
+                return Poll::Ready(Some(ended));
             }
+            let is_idle = session.busy.load(SeqCst) == 0 && !activity.is_writing();
+            if is_idle && !(is_lingering && boundary.expect_request()) {
+                return Poll::Ready(None);
+            }
+            ready!(second.as_mut().poll(cx));
+            is_lingering = false;
             activity.count_second();
             second.set(sleep(SECOND));
         }
     })
     .await;
+    drop(seat);
     let parts = connection.into_parts();
     let mut client = parts.io.into_inner().into_inner();
     client.put_back(&parts.read_buf);
@@ -139,7 +146,7 @@ async fn converse(client: Stream, session: &Arc<Session>) -> Option<Stream> {
     let upgrade = locked(&session.upgrade).take().filter(|_| ended.is_ok());
     // Where bytes pass, silence is no sign of anything.
     client.activity = Arc::default();
-    match upgrade {
+    match upgrade.map(|upgrade| *upgrade) {
         Some((upgrade, _lease)) => Box::pin(splice(&mut client, &mut TokioIo::new(upgrade.await.ok()?))).await,
         None => Box::pin(close(&mut client)).await,
     }
@@ -222,7 +229,8 @@ async fn connect(session: &Session, lease: &Lease, stream: Option<Stream>) -> Op
     builder.allow_spaces_after_header_name_in_responses(true).ignore_invalid_headers_in_responses(true);
     let (sender, connection) = builder.handshake(TokioIo::new(stream)).await.ok()?;
     tokio::spawn(connection.with_upgrades());
-    Some(Upstream { sender, caller: session.caller, is_private: false })
+    let is_first = session.requests.load(SeqCst) == 1;
+    Some(Upstream { sender, caller: session.caller, is_private: false, is_first })
 }
 
 /// These schemes log a connection in, so no other client may use it afterwards.
@@ -254,7 +262,7 @@ fn relay(mut response: Response<Incoming>, answering: Answering, is_connect: boo
     answering.busy.0.pool.note_http(&answering.lease.endpoint);
     *response.version_mut() = Version::HTTP_11;
     if response.status() == StatusCode::SWITCHING_PROTOCOLS || (is_connect && response.status().is_success()) {
-        *locked(&answering.busy.0.upgrade) = Some((hyper::upgrade::on(&mut response), answering.lease));
+        *locked(&answering.busy.0.upgrade) = Some(Box::new((hyper::upgrade::on(&mut response), answering.lease)));
         return response.map(|body| Either::Left(Relayed::new(body, None)));
     }
     // They are about the replica's connection, and the client's outlasts that.

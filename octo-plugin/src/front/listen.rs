@@ -10,7 +10,7 @@ use octo_core::operator::front::FrontPort;
 use octo_core::{Error, Result};
 use socket2::{Domain, Socket, TcpKeepalive, Type};
 use tokio::net::{TcpListener, UdpSocket};
-use tokio_util::sync::CancellationToken;
+use tokio::task::JoinSet;
 use tokio_util::task::AbortOnDropHandle;
 
 use super::budget::Budget;
@@ -104,14 +104,17 @@ impl Listener {
 }
 
 async fn accept(listener: TcpListener, pool: Arc<Pool>) {
-    let closed = CancellationToken::new();
-    let _closing = closed.clone().drop_guard();
+    let mut clients = JoinSet::new();
     loop {
-        let Ok((client, _)) = listener.accept().await else {
-            tokio::time::sleep(Duration::from_millis(25)).await;
-            continue;
+        let accepted = tokio::select! {
+            accepted = listener.accept() => accepted,
+            Some(_) = clients.join_next() => continue,
         };
-        let permit = pool.budget.for_client().await;
-        tokio::spawn(closed.clone().run_until_cancelled_owned(connection::serve(client, permit, pool.clone())));
+        match accepted {
+            Ok((client, _)) => {
+                drop(clients.spawn(connection::serve(client, pool.budget.for_client().await, pool.clone())))
+            }
+            Err(_) => tokio::time::sleep(Duration::from_millis(25)).await,
+        }
     }
 }

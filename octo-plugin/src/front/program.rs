@@ -10,6 +10,8 @@ use super::tasks;
 
 /// Each client takes two descriptors, and the usual limit is 1,024.
 const DESCRIPTORS: u64 = 1 << 20;
+/// How many tasks run before the kernel is asked for events, if there is work left. A request takes about five.
+const EVENT_INTERVAL: u32 = 512;
 
 /// This very program, as one that can run in a front's container. Only one for Linux can. Call it at the top of
 /// `main`, before any thread is started.
@@ -31,11 +33,25 @@ fn perform(task: Task) -> Result<()> {
     if let Ok((soft, hard)) = getrlimit(Resource::RLIMIT_NOFILE) {
         let _ = setrlimit(Resource::RLIMIT_NOFILE, hard.min(DESCRIPTORS).max(soft), hard);
     }
-    let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().map_err(Error::failed)?;
+    keep_freed_memory();
+    let runtime = tokio::runtime::Builder::new_current_thread()
+        .event_interval(EVENT_INTERVAL)
+        .enable_all()
+        .build()
+        .map_err(Error::failed)?;
     let done = runtime.block_on(tasks::perform(task));
     // A thread that waits for input would never end.
     runtime.shutdown_background();
     done
+}
+
+/// glibc would hand each burst's buffers back to the kernel, and fault them in again for the next.
+fn keep_freed_memory() {
+    #[cfg(all(target_os = "linux", target_env = "gnu"))]
+    // SAFETY: it only sets a limit of the allocator, and no other thread runs yet.
+    unsafe {
+        nix::libc::mallopt(nix::libc::M_TRIM_THRESHOLD, 4 << 20);
+    }
 }
 
 /// The shared libraries of this process, by the paths at which its loader has found them.

@@ -20,7 +20,8 @@ use crate::locked;
 const CONNECT_LIMIT: Duration = Duration::from_secs(2);
 /// Less than any common server keeps an idle connection, so that none closes one just as it is used.
 const IDLE_LIMIT: Duration = Duration::from_millis(900);
-const MOST_IDLE: usize = 128;
+const ENOUGH_IDLE: usize = 8;
+const MOST_IDLE: usize = 256;
 
 #[derive(Default)]
 pub(super) struct Replica {
@@ -56,6 +57,8 @@ pub(super) struct Upstream {
     pub caller: Caller,
     /// No other client may use it.
     pub is_private: bool,
+    /// It was made for a client's first request.
+    pub is_first: bool,
 }
 
 impl Upstream {
@@ -164,16 +167,19 @@ impl Endpoint {
         let mut idle = locked(&self.idle);
         let youngest = idle.iter().rposition(|(upstream, _)| upstream.suits(caller))?;
         let (upstream, since) = idle.remove(youngest);
-        (since.elapsed() < IDLE_LIMIT).then_some(Upstream { caller, ..upstream })
+        (since.elapsed() < IDLE_LIMIT).then_some(Upstream { caller, is_first: false, ..upstream })
     }
 
     pub fn keep_idle(&self, upstream: Upstream) {
         let mut idle = locked(&self.idle);
-        if !self.replica.has_left() && !upstream.sender.is_closed() {
-            if idle.len() == MOST_IDLE {
-                idle.remove(0);
-            }
-            idle.push((upstream, Instant::now()));
+        // Each new client brings a connection of its own, so a wave of them would fill the list.
+        let is_surplus = upstream.is_first && !upstream.is_private && idle.len() >= ENOUGH_IDLE;
+        if self.replica.has_left() || upstream.sender.is_closed() || is_surplus {
+            return;
         }
+        if idle.len() == MOST_IDLE {
+            idle.remove(0);
+        }
+        idle.push((upstream, Instant::now()));
     }
 }

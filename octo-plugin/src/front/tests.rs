@@ -376,4 +376,15 @@ async fn a_target_with_raw_json_passes_and_its_body_is_left_alone() {
     assert!(server.hear("\r\n\r\n\"b\"").await.starts_with("POST /?q={%22a%22:1} HTTP/1.1\r\n"));
     server.say("HTTP/1.1 200 OK\r\nX(odd): 1\r\nContent-Length: 2\r\n\r\nok").await;
     assert_eq!(client.hear("ok").await, OK);
+    for _ in 0..4 {
+        client.say("GET /<a> HTTP/1.1\r\nIf-Match: \"b\"\r\n\r\n").await;
+        let mut first = [0];
+        // The front may keep its connection to the replica, or make another.
+        server = tokio::select! {
+            new = Peer::of(&replica) => new,
+            Ok(1..) = server.0.peek(&mut first) => server,
+        };
+        assert!(server.serve(OK).await.starts_with("GET /%3Ca%3E HTTP/1.1\r\nIf-Match: \"b\"\r\n"));
+        client.hear("ok").await;
+    }
 }
