@@ -1,5 +1,7 @@
 //! Keeps the front in step with a service's units.
 
+use std::collections::BTreeSet;
+
 use super::planner::{Flow, GO_ON, Planner};
 use super::snapshot::Seen;
 use super::step::Step;
@@ -26,8 +28,8 @@ pub(super) fn is_left_out(planner: &Planner<'_>, units: &Units<'_>, seen: &Seen)
 
 /// Whether the front leads to a unit that someone else has removed.
 fn has_vanished_unit(planner: &Planner<'_>) -> bool {
-    let admitted = &planner.world.routing(planner.name).admitted;
-    planner.members().filter(|seen| is_admitted(planner, seen)).count() < admitted.len()
+    let members: BTreeSet<&String> = planner.members().map(Seen::name).collect();
+    planner.world.routing(planner.name).admitted.keys().any(|unit| !members.contains(unit))
 }
 
 pub(super) fn are_amiss(planner: &Planner<'_>, units: &Units<'_>) -> bool {

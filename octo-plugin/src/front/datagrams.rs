@@ -70,6 +70,10 @@ impl Datagrams {
                 Ok(send_with(ControlMessage::Ipv6PacketInfo(&source))?)
             }
         };
-        self.socket.async_io(Interest::WRITABLE, send).await.map(drop)
+        match self.socket.async_io(Interest::WRITABLE, send).await {
+            Ok(_) => Ok(()),
+            // A broadcast address can't be a source.
+            Err(_) => self.socket.send_to(datagram, ends.client).await.map(drop),
+        }
     }
 }

@@ -3,7 +3,7 @@
 //! When a client pauses, hyper's state and buffers are given up, which keeps an idle client small.
 
 use std::future::poll_fn;
-use std::sync::atomic::{AtomicUsize, Ordering::SeqCst};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering::SeqCst};
 use std::sync::{Arc, Mutex};
 use std::task::{Poll, ready};
 use std::time::Duration;
@@ -47,6 +47,8 @@ pub(super) struct Session {
     requests: AtomicUsize,
     /// How many requests and answers have not passed whole.
     busy: AtomicUsize,
+    /// Whether a replica may have a connection for this client alone.
+    has_private: AtomicBool,
     /// Set once a replica has agreed to another protocol.
     upgrade: Mutex<Option<Box<(OnUpgrade, Lease)>>>,
 }
@@ -91,8 +93,17 @@ impl Session {
             spare: Mutex::new(spare.map(Box::new)),
             requests: AtomicUsize::new(0),
             busy: AtomicUsize::new(0),
+            has_private: AtomicBool::new(false),
             upgrade: Mutex::default(),
         }))
+    }
+}
+
+impl Drop for Session {
+    fn drop(&mut self) {
+        if *self.has_private.get_mut() {
+            self.pool.forget(self.caller);
+        }
     }
 }
 
@@ -201,6 +212,7 @@ async fn exchange(busy: Busy, mut request: Request<Incoming>) -> hyper::Result<R
         };
         let Some(mut upstream) = upstream else { continue };
         upstream.is_private |= is_private;
+        session.has_private.fetch_or(is_private, SeqCst);
         match upstream.sender.try_send_request(request).await {
             Ok(response) => return Ok(relay(response, Answering { busy, lease, upstream }, is_connect)),
             Err(mut failure) => match failure.take_message() {

@@ -12,6 +12,7 @@ use tokio::time::{Instant, sleep, timeout};
 const LIFETIME: Duration = Duration::from_secs(1);
 /// Some engines never answer for a name that they don't know.
 const LOOKUP_LIMIT: Duration = Duration::from_millis(300);
+const RETRY_LIMIT: Duration = Duration::from_secs(1);
 const RETRY: Duration = Duration::from_millis(100);
 
 #[derive(Clone, Copy, Default)]
@@ -19,8 +20,8 @@ enum State {
     #[default]
     Unasked,
     Found(IpAddr, Instant),
-    /// A task keeps asking.
-    Lost,
+    /// Since then a task keeps asking.
+    Lost(Instant),
 }
 
 /// What one name stands for.
@@ -36,12 +37,17 @@ impl Name {
         let mut state = self.0.lock().await;
         match *state {
             State::Found(ip, at) if at.elapsed() < LIFETIME => return Ok(ip),
-            State::Lost => return Err(io::ErrorKind::NotFound.into()),
+            State::Lost(_) => return Err(io::ErrorKind::NotFound.into()),
             State::Found(..) | State::Unasked => {}
         }
         let found = timeout(LOOKUP_LIMIT, look_up(host)).await.unwrap_or_else(|late| Err(late.into()));
-        *state = found.as_ref().map_or(State::Lost, |ip| State::Found(*ip, Instant::now()));
+        *state = found.as_ref().map_or(State::Lost(Instant::now()), |ip| State::Found(*ip, Instant::now()));
         found.inspect_err(|_| drop(tokio::spawn(keep_asking(host.to_owned(), Arc::downgrade(&self.0)))))
+    }
+
+    /// Whether it has been unknown for longer than a slow answer explains.
+    pub async fn is_gone(&self) -> bool {
+        matches!(*self.0.lock().await, State::Lost(since) if since.elapsed() > RETRY_LIMIT)
     }
 
     /// Its address didn't answer, so the next client asks again.
@@ -55,7 +61,7 @@ impl Name {
 
 async fn keep_asking(host: String, state: Weak<Mutex<State>>) {
     while let Some(state) = state.upgrade() {
-        if let Ok(ip) = look_up(&host).await {
+        if let Ok(Ok(ip)) = timeout(RETRY_LIMIT, look_up(&host)).await {
             *state.lock().await = State::Found(ip, Instant::now());
             return;
         }

@@ -91,6 +91,11 @@ impl Pool {
         locked(&self.members).ready.iter().any(|ready| Arc::ptr_eq(ready, endpoint))
     }
 
+    pub fn forget(&self, caller: Caller) {
+        let members = locked(&self.members);
+        members.ready.iter().chain(&members.starting).for_each(|endpoint| endpoint.forget(caller));
+    }
+
     pub fn search(&self) -> Search<'_> {
         Search { pool: self, turn: self.turn.fetch_add(1, Relaxed), tried: 0, deadline: None }
     }

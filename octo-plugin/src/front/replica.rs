@@ -160,7 +160,10 @@ impl Endpoint {
     /// Whether the replica is no longer at `address`. Nothing else tells a sender of datagrams.
     pub async fn has_moved_from(&self, address: IpAddr) -> bool {
         let Some(named) = self.routes.iter().find(|route| route.host.parse::<IpAddr>().is_err()) else { return false };
-        self.name.resolve(&named.host).await.ok() != Some(address)
+        match self.name.resolve(&named.host).await {
+            Ok(present) => present != address,
+            Err(_) => self.name.is_gone().await,
+        }
     }
 
     pub fn take_idle(&self, caller: Caller) -> Option<Upstream> {
@@ -168,6 +171,11 @@ impl Endpoint {
         let youngest = idle.iter().rposition(|(upstream, _)| upstream.suits(caller))?;
         let (upstream, since) = idle.remove(youngest);
         (since.elapsed() < IDLE_LIMIT).then_some(Upstream { caller, is_first: false, ..upstream })
+    }
+
+    /// Closes the kept connections that only this client, which has left, could use.
+    pub fn forget(&self, caller: Caller) {
+        locked(&self.idle).retain(|(upstream, _)| !upstream.is_private || upstream.caller.address != caller.address);
     }
 
     pub fn keep_idle(&self, upstream: Upstream) {

@@ -1,10 +1,11 @@
 //! A TCP connection of the front's, to a client or to a replica.
 
+use std::future::poll_fn;
 use std::io;
 use std::pin::Pin;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, AtomicU32, Ordering::Relaxed};
-use std::task::{Context, Poll};
+use std::task::{Context, Poll, ready};
 
 use bytes::{Buf, Bytes};
 use futures::FutureExt;
@@ -30,7 +31,7 @@ pub(super) struct Stream {
 pub(super) struct Activity {
     /// Set from a write until the flush that follows it. Meanwhile the writer may hold more.
     is_writing: AtomicBool,
-    /// How many seconds have been counted since the last write.
+    /// How many seconds have been counted since anything passed, or the other end was last seen open.
     silence: AtomicU32,
 }
 
@@ -57,18 +58,14 @@ impl Stream {
     /// Adds what arrives next to `unread`, and gives how much that is. It holds no buffer while it waits, and is safe to
     /// cancel.
     pub async fn look_ahead(&mut self) -> io::Result<usize> {
-        loop {
-            self.socket.readable().await?;
+        poll_fn(|cx| {
             let mut buffer = [0; 4096];
-            match self.socket.try_read(&mut buffer) {
-                Err(cause) if cause.kind() == io::ErrorKind::WouldBlock => {}
-                read => {
-                    let count = read?;
-                    self.unread = [&self.unread[..], &buffer[..count]].concat().into();
-                    return Ok(count);
-                }
-            }
-        }
+            let mut read = ReadBuf::new(&mut buffer);
+            ready!(Pin::new(&mut self.socket).poll_read(cx, &mut read))?;
+            self.unread = [&self.unread[..], read.filled()].concat().into();
+            Poll::Ready(Ok(read.filled().len()))
+        })
+        .await
     }
 
     /// Has `bytes` read before the rest. They are copied, so that the buffer they lie in is freed.
@@ -80,7 +77,9 @@ impl Stream {
 impl AsyncRead for Stream {
     fn poll_read(mut self: Pin<&mut Self>, cx: &mut Context<'_>, into: &mut ReadBuf<'_>) -> Poll<io::Result<()>> {
         if self.unread.is_empty() {
-            return Pin::new(&mut self.socket).poll_read(cx, into);
+            ready!(Pin::new(&mut self.socket).poll_read(cx, into))?;
+            self.activity.silence.store(0, Relaxed);
+            return Poll::Ready(Ok(()));
         }
         let count = self.unread.len().min(into.remaining());
         into.put_slice(&self.unread[..count]);
@@ -97,10 +96,15 @@ impl AsyncWrite for Stream {
 
     fn poll_flush(self: Pin<&mut Self>, _: &mut Context<'_>) -> Poll<io::Result<()>> {
         self.activity.is_writing.store(false, Relaxed);
-        let is_silent = self.activity.silence.load(Relaxed) >= ABANDONED_SECONDS;
+        let silence = self.activity.silence.load(Relaxed);
         let has_closed =
             || matches!(self.socket.ready(Interest::READABLE).now_or_never(), Some(Ok(it)) if it.is_read_closed());
-        Poll::Ready(if is_silent && has_closed() { Err(io::ErrorKind::BrokenPipe.into()) } else { Ok(()) })
+        if silence > 0 && !has_closed() {
+            self.activity.silence.store(0, Relaxed);
+        } else if silence >= ABANDONED_SECONDS {
+            return Poll::Ready(Err(io::ErrorKind::BrokenPipe.into()));
+        }
+        Poll::Ready(Ok(()))
     }
 
     fn poll_shutdown(mut self: Pin<&mut Self>, cx: &mut Context<'_>) -> Poll<io::Result<()>> {

@@ -322,6 +322,8 @@ async fn a_connection_that_has_carried_a_body_serves_no_other_client() {
     client.hear("ok").await;
     other.say(GET).await;
     assert!(Peer::of(&replica).await.serve(OK).await.starts_with("GET / "));
+    drop(client);
+    assert_eq!(sloppy.rest().await, "POST /");
 }
 
 #[tokio::test]
@@ -387,4 +389,19 @@ async fn a_target_with_raw_json_passes_and_its_body_is_left_alone() {
         assert!(server.serve(OK).await.starts_with("GET /%3Ca%3E HTTP/1.1\r\nIf-Match: \"b\"\r\n"));
         client.hear("ok").await;
     }
+}
+
+#[tokio::test]
+async fn a_client_that_closes_its_half_after_a_long_upload_gets_its_answer() {
+    let mut bench = Bench::new().await;
+    let replica = bench.replica("a").await;
+    let mut client = bench.client("POST / HTTP/1.1\r\nHost: shop\r\nContent-Length: 5\r\n\r\nord").await;
+    let mut server = Peer::of(&replica).await;
+    server.hear("ord").await;
+    tokio::time::sleep(Duration::from_millis(6500)).await;
+    client.say("er").await;
+    client.0.shutdown().await.unwrap();
+    server.hear("er").await;
+    server.say(OK).await;
+    assert_eq!(client.rest().await, OK);
 }

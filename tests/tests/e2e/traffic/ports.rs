@@ -69,5 +69,7 @@ fn docker_moves_datagrams_away_from_a_replica_that_is_gone_with_no_agent_to_tell
     };
     ask_all();
     site.sandbox.docker(&["rm", "--force", &site.sandbox.expand("@PROJECT@-web-1")]).ok();
+    // A question that was asked twice has left a spare answer.
+    clients.iter().for_each(|client| while client.recv(&mut [0; 8]).is_ok() {});
     ask_all();
 }
