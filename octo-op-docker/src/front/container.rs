@@ -105,7 +105,7 @@ impl Project {
             self.ensure_network(key, network).await?;
         }
         let attachments = self.attachments(home);
-        let body = self.front_body(service, plan, restart, image, &attachments).await?;
+        let body = self.front_body(service, plan, restart, &image, &attachments).await?;
         if let Some(front) = &existing {
             self.remove_front(front).await?;
         }

@@ -107,20 +107,25 @@ fn append_folder(archive: &mut tar::Builder<Vec<u8>>, path: &Path, mode: u32) ->
 
 impl Project {
     /// The image for a new front, which the engine has when this returns.
-    pub(super) async fn front_image(&self) -> Result<&str> {
+    pub(super) async fn front_image(&self) -> Result<String> {
         let state = self.front_state()?;
-        let provide = async || match &state.source {
-            Source::Image(name) => self.ensure_image(name).await.map(|()| name.clone()),
-            Source::Program(program) => self.send_program(program.clone()).await,
+        let program = match &state.source {
+            Source::Image(name) => return self.ensure_image(name).await.map(|()| name.clone()),
+            Source::Program(program) => program,
         };
-        state.image.get_or_try_init(provide).await.map(String::as_str)
+        let mut sent = state.sent.lock().await;
+        match &*sent {
+            // A prune may have removed it since.
+            Some(name) if self.find_image(name).await?.is_some() => Ok(name.clone()),
+            _ => Ok(sent.insert(self.send_program(program.clone()).await?).clone()),
+        }
     }
 
     /// The image for a helper of the service. That of its front is at hand, whichever version it is.
     pub async fn helper_image(&self, service: &str) -> Result<String> {
         match self.front_container(service).await? {
             Some(front) if self.find_image(&front.image).await?.is_some() => Ok(front.image),
-            _ => self.front_image().await.map(str::to_owned),
+            _ => self.front_image().await,
         }
     }
 

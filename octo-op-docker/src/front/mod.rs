@@ -18,7 +18,6 @@ use octo_core::model::{Map, Protocol, Restart};
 use octo_core::operator::InstanceRef;
 use octo_core::operator::front::{Condition, Front, FrontPort, Fronts, Program, Reply, Request, Routing, Task};
 use octo_core::{Error, Result, ipc};
-use tokio::sync::OnceCell;
 
 pub(crate) use self::address::Holder;
 use self::channel::Channel;
@@ -36,15 +35,15 @@ pub(crate) enum Source {
 /// What an operator that runs fronts keeps.
 pub(crate) struct FrontState {
     source: Source,
-    /// The name of the image, once the engine has it.
-    image: OnceCell<String>,
+    /// The name of the program's image, once the engine has had it.
+    sent: tokio::sync::Mutex<Option<String>>,
     /// By container id. An exec takes long to start, so each serves many requests.
     channels: Mutex<HashMap<String, Channel>>,
 }
 
 impl FrontState {
     pub fn new(source: Source) -> Self {
-        Self { source, image: OnceCell::new(), channels: Mutex::default() }
+        Self { source, sent: tokio::sync::Mutex::default(), channels: Mutex::default() }
     }
 }
 
