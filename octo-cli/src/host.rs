@@ -1,8 +1,9 @@
 //! What this build adds to an engine: its operators, the plugins, and a home for agents.
 
 use std::path::{Path, PathBuf};
+use std::process::ExitCode;
 
-use octo_core::engine::AgentHost;
+use octo_core::engine::{AgentHost, Delivery};
 use octo_core::operator::front::{Program, Task};
 use octo_core::{Deployment, Engine, Environment, Error, Result, async_trait};
 use rustix::process::{Resource, getrlimit, setrlimit};
@@ -35,14 +36,14 @@ impl Host {
         }
     }
 
-    pub fn equip(self, mut engine: Engine) -> Engine {
+    pub fn equip(self, mut engine: Engine, delivery: Option<Delivery>) -> Engine {
         #[cfg(feature = "baremetal")]
         {
             engine = engine.with_operator(octo_op_baremetal::BareMetal::new(self.launcher.clone()));
         }
         #[cfg(feature = "docker")]
         {
-            engine = engine.with_operator(octo_op_docker::Docker::new().with_front(self.front.clone()));
+            engine = engine.with_operator(octo_op_docker::Docker::new().with_front(self.front.clone()).with_agent());
         }
         #[cfg(feature = "kubernetes")]
         {
@@ -55,7 +56,11 @@ impl Host {
         let plugins = octo_plugin::Standard::new(engine.environment(), engine.state_dir());
         let agents =
             Agents { host: self, environment: engine.environment().clone(), state_dir: engine.state_dir().into() };
-        engine.with_plugins(plugins).with_agent_host(agents)
+        let engine = engine.with_agent_host(agents);
+        match delivery {
+            Some(delivery) => engine.with_plugins(plugins.with_trust(delivery.trust)).with_errand(delivery.errand),
+            None => engine.with_plugins(plugins),
+        }
     }
 
     /// Runs `argv` under the keeper, which restarts it if it dies.
@@ -127,6 +132,32 @@ impl AgentHost for Agents {
     async fn dismiss_front(&self, deployment: &Deployment) -> Result<()> {
         self.host.background(FRONT, deployment.agent_dir()).stop().await
     }
+}
+
+/// On a server: what a caller has sent for this command, and the variables to go on with. A process that was started to
+/// attend to a caller does that, and gives its exit status.
+#[cfg(feature = "baremetal")]
+pub fn caller(environment: Environment) -> Result<(Option<Delivery>, Environment), ExitCode> {
+    use octo_op_baremetal::server;
+
+    let fail = |cause: &dyn std::fmt::Display| {
+        eprintln!("error: {cause}");
+        ExitCode::FAILURE
+    };
+    if std::env::args_os().nth(1).is_some_and(|word| word == server::ATTEND_FLAG) {
+        let runtime = tokio::runtime::Runtime::new().map_err(|cause| fail(&cause))?;
+        let attended = runtime.block_on(server::attend(&environment));
+        // A thread that waits for input would never end.
+        runtime.shutdown_background();
+        return Err(attended.map_or_else(|cause| fail(&cause), |()| ExitCode::SUCCESS));
+    }
+    let received = server::delivery(&environment).map_err(|error| fail(&error))?;
+    Ok(received.map_or((None, environment), |(delivery, environment)| (Some(delivery), environment)))
+}
+
+#[cfg(not(feature = "baremetal"))]
+pub fn caller(environment: Environment) -> Result<(Option<Delivery>, Environment), ExitCode> {
+    Ok((None, environment))
 }
 
 /// `environment` for a process that runs in another folder.

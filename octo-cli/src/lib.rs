@@ -19,6 +19,7 @@ mod signals;
 use std::process::ExitCode;
 use std::time::Duration;
 
+use octo_core::engine::Delivery;
 use octo_core::operator::OperatorFactory;
 use octo_core::{Engine, Environment, Error, ErrorKind, Result};
 
@@ -52,11 +53,15 @@ impl Octoctl {
     /// and its terminal, and the program runs itself again for its background helpers.
     pub fn main(self) -> ExitCode {
         let host = Host::hook();
-        let cli = Cli::from_process();
         let environment = Environment::from_process();
+        let (delivery, environment) = match host::caller(environment) {
+            Ok(received) => received,
+            Err(status) => return status,
+        };
+        let cli = Cli::from_process();
         let console = Console::new(cli.global.level(), &environment);
         console.show_diagnostics();
-        let status = self.run(cli, host, environment, &console).unwrap_or_else(|error| {
+        let status = self.run(cli, host, environment, delivery, &console).unwrap_or_else(|error| {
             console.error(&error);
             exit_status(&error)
         });
@@ -64,7 +69,14 @@ impl Octoctl {
         ExitCode::from(status)
     }
 
-    fn run(self, cli: Cli, host: Host, environment: Environment, console: &Console) -> Result<u8> {
+    fn run(
+        self,
+        cli: Cli,
+        host: Host,
+        environment: Environment,
+        delivery: Option<Delivery>,
+        console: &Console,
+    ) -> Result<u8> {
         if matches!(&cli.command, Command::Start(start) if start.foreground)
             && let Some(status) = reaper::stand_above(&environment)?
         {
@@ -78,11 +90,13 @@ impl Octoctl {
         let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(workers).enable_all().build();
         let runtime = runtime.map_err(|cause| Error::failed(format!("can't start a thread: {cause}")))?;
         let status = runtime.block_on(async {
-            let source = cli.global.source(&environment)?;
-            let engine = host.equip(Engine::new(environment)?).with_all_operators();
+            let source =
+                delivery.as_ref().map_or_else(|| cli.global.source(&environment), |it| Ok(it.source.clone()))?;
+            let is_sent = delivery.is_some();
+            let engine = host.equip(Engine::new(environment)?, delivery).with_all_operators();
             let engine = engine.with_reporter(console.reporter()).with_prompter(console.clone());
             let engine = self.additions.into_iter().fold(engine, |engine, add| add(engine));
-            Session { engine, source, console: console.clone() }.run(cli.command).await
+            Session { engine, source, console: console.clone(), is_sent }.run(cli.command).await
         });
         // A thread that waits for input would never end.
         runtime.shutdown_timeout(Duration::from_millis(50));

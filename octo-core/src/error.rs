@@ -118,6 +118,8 @@ struct Parts {
     #[serde(default, skip_serializing_if = "Option::is_none")]
     holder: Option<String>,
     /// A budget is spent, so all that follows gives this error again.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    server: Option<String>,
     #[serde(skip)]
     is_overdraft: bool,
 }
@@ -145,6 +147,7 @@ impl Error {
             aftermath: None,
             key: None,
             holder: None,
+            server: None,
             is_overdraft: false,
         }))
     }
@@ -286,8 +289,22 @@ impl Error {
     /// The error for a lock that `holder` has.
     pub fn locked(holder: &str) -> Self {
         Self::new(ErrorKind::Locked, format!("another command is changing this stack: {holder}"))
-            .with_hint("wait for it to end; the lock goes with it, even if it is killed")
+            .with_hint(
+                "wait for it to end, as `start --wait-lock 10m` does; the lock goes with it, even if it is killed",
+            )
             .edit(|parts| parts.holder = Some(holder.to_owned()))
+    }
+
+    /// The error of an operator that runs on the machine of its services, which is the server at `address`.
+    pub fn elsewhere(address: &crate::ssh::Address) -> Self {
+        Self::unsupported(format!("the processes of this stack run on {address}, and so must its engine"))
+            .with_hint("`octoctl` goes there by itself")
+            .edit(|parts| parts.server = Some(address.to_string()))
+    }
+
+    /// The server of an [`Error::elsewhere`].
+    pub fn server(&self) -> Option<crate::ssh::Address> {
+        crate::ssh::Address::parse(self.0.server.as_ref()?)
     }
 
     /// The error for a command that needs a deployment which was never started, is down, or has lost its state.

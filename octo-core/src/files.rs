@@ -67,6 +67,13 @@ pub fn join(root: &Path, inside: &Path) -> PathBuf {
     if inside.as_os_str().is_empty() { root.to_owned() } else { root.join(inside) }
 }
 
+/// The way from the folder `from` to `path`. Both are absolute, and have no `..`.
+pub fn relative(path: &Path, from: &Path) -> PathBuf {
+    let shared = path.components().zip(from.components()).take_while(|(one, other)| one == other).count();
+    let up = from.components().skip(shared).map(|_| std::path::Component::ParentDir);
+    up.chain(path.components().skip(shared)).collect()
+}
+
 fn absent_is_none<T>(result: io::Result<T>) -> io::Result<Option<T>> {
     match result {
         Err(cause) if cause.kind() == io::ErrorKind::NotFound => Ok(None),

@@ -12,6 +12,7 @@ mod environment;
 mod error;
 pub mod event;
 pub mod files;
+mod git;
 pub mod ipc;
 pub mod model;
 pub mod operator;
@@ -19,6 +20,7 @@ mod plan;
 pub mod plugin;
 mod revision;
 pub mod sockets;
+pub mod ssh;
 mod state;
 pub mod store;
 #[cfg(any(test, feature = "testing"))]

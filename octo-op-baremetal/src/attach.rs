@@ -29,11 +29,19 @@ pub async fn exec(keeper: &Client, program: Program, within: Option<&str>, limit
 
 /// Sends `request` with a new input and output, copies `io` to and from them, and gives the exit status.
 pub async fn run(keeper: &Client, request: &Request, io: Io) -> Result<i32> {
+    with_streams(io, |streams| async move { keeper.attached(request, &streams).await }).await
+}
+
+/// Has `command` run a process with a new input and output, and copies `io` to and from them.
+pub async fn with_streams<F>(io: Io, command: impl FnOnce([OwnedFd; 3]) -> F) -> Result<i32>
+where
+    F: Future<Output = Result<i32>>,
+{
     let opened = io.terminal.as_ref().map_or_else(pipes, |size| terminal(*size.borrow()));
     let (theirs, ours) = opened.map_err(|cause| Error::failed(format!("can't attach to the command: {cause}")))?;
     let (end, ended) = watch::channel(false);
     let command = async {
-        let status = keeper.attached(request, &theirs).await;
+        let status = command(theirs).await;
         end.send_replace(true);
         status
     };

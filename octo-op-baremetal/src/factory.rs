@@ -2,7 +2,8 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use octo_core::operator::{Context, Destination, Operator, OperatorFactory};
-use octo_core::{Result, async_trait};
+use octo_core::ssh::Address;
+use octo_core::{Error, Result, async_trait};
 use serde::Deserialize;
 
 use crate::Launcher;
@@ -11,7 +12,7 @@ use crate::host::Host;
 use crate::keeper::Client;
 use crate::systemd::Systemd;
 
-/// Makes the operator `baremetal`. Its keys of `octoctl` are `supervisor` and `volume_path`.
+/// Makes the operator `baremetal`. Its keys of `octoctl` are `host`, `supervisor` and `volume_path`.
 #[derive(Clone, Debug)]
 pub struct BareMetal {
     launcher: Launcher,
@@ -78,10 +79,10 @@ impl OperatorFactory for BareMetal {
     async fn open(&self, context: &Context) -> Result<Arc<dyn Operator>> {
         let settings: Settings = context.settings()?;
         // Ignoring it would start on this machine what was meant for another.
-        if settings.host.is_some_and(|host| !host.is_empty() && !host.starts_with("unix:")) {
-            return Err(octo_core::Error::config("baremetal can't run a stack on another machine")
-                .about_key("host")
-                .with_hint("run octoctl there; to run it here, add `--set octoctl.host=`"));
+        if let Some(host) = settings.host.filter(|host| !host.is_empty() && !host.starts_with("unix:")) {
+            let bad = Error::config("baremetal reaches another machine only through ssh").about_key("host");
+            let bad = bad.with_hint("write ssh://[USER@]HOST[:PORT]; to run it here, add `--set octoctl.host=`");
+            return Err(Address::parse(&host).map_or(bad, |server| Error::elsewhere(&server)));
         }
         let host = Host::new(context, settings.volume_path.as_deref(), settings.supervisor);
         let keeper = Client::new(self.launcher.clone(), &context.state_dir);

@@ -25,6 +25,8 @@ mod limits;
 mod loan;
 mod log;
 mod program;
+#[doc(hidden)]
+pub mod server;
 mod strays;
 mod sys;
 mod systemd;

@@ -5,12 +5,11 @@ use std::collections::BTreeSet;
 use bollard::models::ContainerInspectResponse;
 use octo_core::model::Map;
 use octo_core::operator::{AnonymousVolume, Identity};
-use octo_core::{Error, Result, Timestamp};
+use octo_core::{Result, Timestamp};
 use serde::{Deserialize, Serialize};
 
 use crate::containers::Container;
 use crate::labels;
-use crate::notes::Topic;
 use crate::project::Project;
 
 /// A container's own anonymous volumes, by the path at which they are mounted.
@@ -33,15 +32,15 @@ pub(crate) fn of(container: &Container, seen: &ContainerInspectResponse) -> Map<
 }
 
 /// The note about a volume whose container was removed.
-#[derive(Serialize, Deserialize)]
-struct Detached {
-    name: String,
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Detached {
+    pub name: String,
     /// The first release noted the name alone.
-    owner: Option<Owner>,
+    pub owner: Option<Owner>,
 }
 
-#[derive(Serialize, Deserialize)]
-struct Owner {
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Owner {
     service: String,
     replica: u32,
     path: String,
@@ -50,36 +49,37 @@ struct Owner {
 
 impl Project {
     /// Notes whose volumes these are, before their container goes.
-    pub fn detach(&self, container: &Container, seen: &ContainerInspectResponse) -> Result<()> {
+    pub async fn detach(&self, container: &Container, seen: &ContainerInspectResponse) -> Result<()> {
         let Identity { service, replica, .. } = container.identity();
-        for (path, name) in of(container, seen) {
+        let note = |(path, name): (String, String)| {
             let owner = Owner { service: service.clone(), replica: *replica, path, until: Timestamp::now() };
-            let note =
-                serde_json::to_string(&Detached { name: name.clone(), owner: Some(owner) }).map_err(Error::state)?;
-            self.notes.try_set(Topic::Anonymous, &name, &note);
+            (name.clone(), Detached { name, owner: Some(owner) })
+        };
+        let notes: Map<Detached> = of(container, seen).into_iter().map(note).collect();
+        if notes.is_empty() {
+            return Ok(());
         }
-        Ok(())
+        self.try_edit_ledger(move |ledger| ledger.detached.extend(notes.clone())).await
     }
 
-    fn detached(&self) -> impl Iterator<Item = Detached> {
-        let notes = self.notes.all(Topic::Anonymous).into_iter().filter(|note| !note.is_empty());
-        notes.map(|note| serde_json::from_str(&note).unwrap_or(Detached { name: note, owner: None }))
+    async fn detached(&self) -> Result<impl Iterator<Item = Detached>> {
+        Ok(self.ledger().await?.detached.into_values())
     }
 
     /// The volumes that this replica had last, by path.
-    pub fn left_by(&self, unit: &Identity) -> Map<String> {
-        let owned = self.detached().filter_map(|volume| Some((volume.owner?, volume.name)));
+    pub async fn left_by(&self, unit: &Identity) -> Result<Map<String>> {
+        let owned = self.detached().await?.filter_map(|volume| Some((volume.owner?, volume.name)));
         let mut own: Vec<_> =
             owned.filter(|(owner, _)| owner.service == unit.service && owner.replica == unit.replica).collect();
         own.sort_by_key(|(owner, _)| owner.until);
-        own.into_iter().map(|(owner, name)| (owner.path, name)).collect()
+        Ok(own.into_iter().map(|(owner, name)| (owner.path, name)).collect())
     }
 
     /// The project's anonymous volumes that no container has now.
     pub async fn unattached(&self) -> Result<Vec<AnonymousVolume>> {
         let labelled = self.volumes_with(labels::ANONYMOUS).await?.into_iter();
         let mut owners: Map<Option<String>> = labelled.map(|volume| (volume.name, None)).collect();
-        owners.extend(self.detached().map(|volume| (volume.name, volume.owner.map(|owner| owner.service))));
+        owners.extend(self.detached().await?.map(|volume| (volume.name, volume.owner.map(|owner| owner.service))));
         if owners.is_empty() {
             return Ok(vec![]);
         }
@@ -101,7 +101,8 @@ impl Project {
     pub async fn remove_anonymous(&self, name: &str) -> Result<bool> {
         let removed = self.delete_volume(name).await?;
         if removed {
-            self.notes.forget(Topic::Anonymous, name)?;
+            let name = name.to_owned();
+            self.try_edit_ledger(move |ledger| drop(ledger.detached.remove(&name))).await?;
         }
         Ok(removed)
     }

@@ -46,6 +46,12 @@ pub(crate) struct Info {
     /// How far its clock is ahead of ours, at most.
     pub clock_lead: jiff::SignedDuration,
     pub has_containerd_store: bool,
+    pub is_rootless: bool,
+    pub id: String,
+    /// The folder of its images and volumes, on its own host.
+    pub root: String,
+    /// As images name it.
+    pub architecture: String,
 }
 
 pub(crate) struct Client {
@@ -59,7 +65,7 @@ pub(crate) struct Client {
 
 impl Client {
     pub fn new(endpoint: Endpoint, environment: Environment) -> Self {
-        let tunnels = Tunnels::new(endpoint.ssh_arguments(), environment);
+        let tunnels = Tunnels::new(endpoint.clone(), environment);
         Self { endpoint, tunnels, api: OnceLock::new(), version: OnceCell::new(), info: OnceCell::new() }
     }
 
@@ -135,7 +141,13 @@ impl Client {
             // A time between the question and the answer tells of no difference.
             let time = time.filter(|time| !(asked..=Timestamp::now()).contains(time));
             let mut facts = info["DriverStatus"].as_array().into_iter().flatten();
+            let mut options = info["SecurityOptions"].as_array().into_iter().flatten();
+            let word = |key: &str| info[key].as_str().unwrap_or_default();
             Ok(Info {
+                is_rootless: options.any(|option| option == "name=rootless"),
+                id: word("ID").to_owned(),
+                root: word("DockerRootDir").to_owned(),
+                architecture: crate::image::architecture(word("Architecture")).to_owned(),
                 clock_lead: time.map(|time| time.duration_since(asked)).unwrap_or_default(),
                 has_containerd_store: facts.any(|fact| fact[1] == "io.containerd.snapshotter.v1"),
             })
@@ -182,16 +194,16 @@ pub(crate) fn encoded(text: &str) -> String {
 }
 
 pub(crate) fn unreachable(endpoint: &Endpoint, why: &str) -> Error {
+    if let Endpoint::Ssh { address, podman, .. } = endpoint {
+        return crate::ssh::explain(address, why, *podman);
+    }
     let hint = match endpoint {
         Endpoint::Unix(_) if why.contains("ermission denied") => {
             "add your user to the group that owns the socket and log in again, or use a rootless engine"
         }
         Endpoint::Unix(path) if path.ends_with("podman.sock") => "start it with `systemctl --user start podman.socket`",
         Endpoint::Unix(_) => "start the engine, or name another with DOCKER_HOST or `octoctl.host`",
-        Endpoint::Tcp { .. } => "check that it runs, and DOCKER_TLS_VERIFY and DOCKER_CERT_PATH; then try again",
-        Endpoint::Ssh { .. } => {
-            "check that ssh logs in there without a question, and that `docker version` works there"
-        }
+        _ => "check that it runs, and DOCKER_TLS_VERIFY and DOCKER_CERT_PATH; then try again",
     };
     Error::unavailable(format!("can't reach the Docker engine at {}: {}", endpoint.url(), why.trim())).with_hint(hint)
 }

@@ -3,12 +3,13 @@
 use std::path::{Path, PathBuf};
 
 use octo_core::operator::Destination;
+use octo_core::ssh::Address;
 use octo_core::{Error, Result, text};
 use url::Url;
 
 use crate::cli_config::CliConfig;
 
-const DEFAULT_SOCKET: &str = "/var/run/docker.sock";
+pub(crate) const DEFAULT_SOCKET: &str = "/var/run/docker.sock";
 
 #[derive(Clone, Debug, PartialEq)]
 pub(crate) enum Endpoint {
@@ -19,10 +20,9 @@ pub(crate) enum Endpoint {
         port: u16,
         certificates: Option<PathBuf>,
     },
-    /// `authority` is `[USER@]HOST[:PORT]`, and `socket` is the engine's at the other end, unless it is empty.
+    /// `socket` is the engine's at the other end, unless it is empty.
     Ssh {
-        host: String,
-        authority: String,
+        address: Address,
         socket: String,
         podman: bool,
     },
@@ -32,22 +32,26 @@ impl Endpoint {
     /// `host` is `octoctl.host`, which wins over the variables and the current context.
     pub fn find(host: Option<&str>, config: &CliConfig) -> Result<Self> {
         let variable = |name| config.environment.non_empty(name);
-        let runtime = |rest| variable("XDG_RUNTIME_DIR").map(|dir| Path::new(dir).join(rest));
         let host = host.filter(|host| !host.is_empty());
         if let Some(host) = host.or(variable(if config.podman { "CONTAINER_HOST" } else { "DOCKER_HOST" })) {
             let tls = variable("DOCKER_TLS_VERIFY").or(variable("DOCKER_TLS")).is_some() || host.starts_with("https:");
             let certificates = variable("DOCKER_CERT_PATH").map_or_else(|| config.dir.clone(), PathBuf::from);
             return Self::parse(host, tls.then_some(certificates), config.podman);
         }
+        match config.current_context().filter(|name| !config.podman && !["", "default"].contains(name)) {
+            Some(context) => Self::of_context(context, &config.dir),
+            None => Ok(Self::of_this_machine(config)),
+        }
+    }
+
+    pub fn of_this_machine(config: &CliConfig) -> Self {
+        let runtime = |rest| config.environment.non_empty("XDG_RUNTIME_DIR").map(|dir| Path::new(dir).join(rest));
         if config.podman {
             let own = runtime("podman/podman.sock").filter(|_| !nix::unistd::geteuid().is_root());
-            return Ok(Self::Unix(own.unwrap_or_else(|| "/run/podman/podman.sock".into())));
-        }
-        if let Some(context) = config.current_context().filter(|name| !["", "default"].contains(name)) {
-            return Self::of_context(context, &config.dir);
+            return Self::Unix(own.unwrap_or_else(|| "/run/podman/podman.sock".into()));
         }
         let rootless = runtime("docker.sock").filter(|socket| socket.exists() && !Path::new(DEFAULT_SOCKET).exists());
-        Ok(Self::Unix(rootless.unwrap_or_else(|| DEFAULT_SOCKET.into())))
+        Self::Unix(rootless.unwrap_or_else(|| DEFAULT_SOCKET.into()))
     }
 
     fn of_context(name: &str, dir: &Path) -> Result<Self> {
@@ -88,7 +92,10 @@ impl Endpoint {
                 let port = url.port().unwrap_or(if certificates.is_some() { 2376 } else { 2375 });
                 Ok(Self::Tcp { host, port, certificates })
             }
-            "ssh" => Ok(Self::Ssh { host, authority: url.authority().to_owned(), socket, podman }),
+            "ssh" => {
+                let address = Address::parse(&format!("ssh://{}", url.authority())).ok_or_else(bad)?;
+                Ok(Self::Ssh { address, socket, podman })
+            }
             _ => Err(bad()),
         }
     }
@@ -97,15 +104,15 @@ impl Endpoint {
         match self {
             Self::Unix(path) => format!("unix://{}", path.display()),
             Self::Tcp { host, port, .. } => format!("tcp://{host}:{port}"),
-            Self::Ssh { authority, socket, .. } => format!("ssh://{authority}{socket}"),
+            Self::Ssh { address, socket, .. } => format!("{address}{socket}"),
         }
     }
 
-    /// What `ssh` is given to reach the engine: the destination, and a command that connects to it there.
-    pub fn ssh_arguments(&self) -> Vec<String> {
-        let Self::Ssh { authority, socket, podman, .. } = self else { return vec![] };
+    /// The command that connects to the engine at the other end of ssh.
+    pub fn dial_command(&self) -> Vec<String> {
+        let Self::Ssh { socket, podman, .. } = self else { return vec![] };
         let (program, flag) = if *podman { ("podman", "--url") } else { ("docker", "--host") };
-        let mut arguments = vec![format!("ssh://{authority}"), program.to_owned()];
+        let mut arguments = vec![program.to_owned()];
         arguments.extend((!socket.is_empty()).then(|| format!("{flag}=unix://{socket}")));
         arguments.extend(["system", "dial-stdio"].map(str::to_owned));
         arguments
@@ -123,7 +130,17 @@ impl Endpoint {
     pub fn host(&self) -> &str {
         match self {
             Self::Unix(_) => "127.0.0.1",
-            Self::Tcp { host, .. } | Self::Ssh { host, .. } => host.trim_matches(['[', ']']),
+            Self::Tcp { host, .. } => host.trim_matches(['[', ']']),
+            Self::Ssh { address, .. } => address.host(),
+        }
+    }
+
+    /// The socket on the engine's own host, if the address tells.
+    pub fn named_socket(&self) -> Option<&str> {
+        match self {
+            Self::Unix(path) => path.to_str(),
+            Self::Ssh { socket, .. } => Some(socket.as_str()).filter(|socket| !socket.is_empty()),
+            Self::Tcp { .. } => None,
         }
     }
 
@@ -162,11 +179,11 @@ mod tests {
 
     #[test]
     fn an_ssh_address_may_name_the_socket() {
-        let dial = |address, podman| Endpoint::parse(address, None, podman).map(|it| it.ssh_arguments().join(" "));
-        assert_eq!(dial("ssh://me@far/", false).unwrap(), "ssh://me@far docker system dial-stdio");
+        let dial = |address, podman| Endpoint::parse(address, None, podman).map(|it| it.dial_command().join(" "));
+        assert_eq!(dial("ssh://me@far/", false).unwrap(), "docker system dial-stdio");
         assert_eq!(
             dial("ssh://core@far:22/run/podman/podman.sock", true).unwrap(),
-            "ssh://core@far:22 podman --url=unix:///run/podman/podman.sock system dial-stdio"
+            "podman --url=unix:///run/podman/podman.sock system dial-stdio"
         );
         for bad in ["ssh://far/a;b", "ssh://far/a b", "tcp://far/socket"] {
             assert!(dial(bad, false).is_err(), "{bad}");

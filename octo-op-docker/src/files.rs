@@ -68,6 +68,31 @@ impl Project {
         unit: &UnitSpec,
         around: &Surroundings,
     ) -> Result<()> {
+        let filler = self.create_filler(purpose, source, unit, around).await?;
+        let copied = self.copy(&filler, STAGE, files, unit, &around.image).await;
+        self.delete(&filler, true).await.and(copied)
+    }
+
+    /// Unpacks a tar archive into one of the unit's volumes.
+    pub async fn unpack_into(&self, volume: &str, tar: Vec<u8>, unit: &UnitSpec, around: &Surroundings) -> Result<()> {
+        let filler = self.create_filler(volume, volume, unit, around).await?;
+        // Without that option a file would replace a folder of its name, with the data in it.
+        let options = UploadToContainerOptions {
+            path: STAGE.into(),
+            no_overwrite_dir_non_dir: Some("true".into()),
+            ..Default::default()
+        };
+        let sent = self.client.api()?.upload_to_container(&filler, Some(options), bollard::body_full(tar.into())).await;
+        self.delete(&filler, true).await.and(sent.map_err(self.client.fault(format!("copy files to {volume}"))))
+    }
+
+    async fn create_filler(
+        &self,
+        purpose: &str,
+        source: &str,
+        unit: &UnitSpec,
+        around: &Surroundings,
+    ) -> Result<String> {
         // What a killed process left has the same name, and is replaced.
         let name = filler_name(purpose);
         let body = json!({
@@ -81,8 +106,7 @@ impl Project {
             self.delete(&name, true).await?;
             tokio::time::sleep(Duration::from_millis(50)).await;
         }
-        let copied = self.copy(&name, STAGE, files, unit, &around.image).await;
-        self.delete(&name, true).await.and(copied)
+        Ok(name)
     }
 
     /// Copies the files that aren't staged into a container that has not run yet.

@@ -19,6 +19,11 @@ pub(crate) const VOLUME: &str = "com.docker.compose.volume";
 pub(crate) const UNIT: &str = "dev.octocompose.unit";
 /// On the container of a front: what it was created for, as JSON.
 pub(crate) const FRONT: &str = "dev.octocompose.front";
+/// On the container of an agent: a hash of its assignment.
+pub(crate) const AGENT: &str = "dev.octocompose.agent";
+/// On a claim to a deployment's lock: the project, and who claims it, as JSON.
+pub(crate) const LOCK: &str = "dev.octocompose.lock";
+pub(crate) const HOLDER: &str = "dev.octocompose.holder";
 /// On an anonymous volume: the project.
 pub(crate) const ANONYMOUS: &str = "dev.octocompose.anonymous";
 /// On a volume that holds a unit's files, and on a container that only helps for a moment: the project.

@@ -3,6 +3,7 @@
 //! A unit is one container, with the names and labels that Docker Compose would give it. Register [`Docker`] with
 //! the engine to make `octoctl.operator: docker-compose` available.
 
+mod agent;
 mod anonymous;
 mod cli_config;
 mod client;
@@ -14,16 +15,20 @@ mod front;
 mod image;
 mod kill;
 mod labels;
+mod ledger;
 mod lifecycle;
 mod logs;
 mod names;
 mod networks;
 mod notes;
 mod observe;
+mod parcels;
 mod ports;
 mod project;
 mod reach;
 mod ssh;
+mod store;
+mod tarball;
 mod translate;
 mod upgrade;
 mod volumes;
@@ -42,6 +47,7 @@ use octo_core::operator::{Context, Operator, OperatorFactory};
 #[derive(Clone, Debug, Default)]
 pub struct Docker {
     front: Option<Program>,
+    has_agent: bool,
 }
 
 impl Docker {
@@ -55,7 +61,13 @@ impl Docker {
     /// With none, and no `octoctl.front_image`, only the published TCP ports of a local engine get a front, on this host.
     #[must_use]
     pub fn with_front(self, program: Option<Program>) -> Self {
-        Self { front: program }
+        Self { front: program, ..self }
+    }
+
+    /// Says that the program of [`Docker::with_front`] is an `octoctl`, so that it can be the agent on a remote engine.
+    #[must_use]
+    pub fn with_agent(self) -> Self {
+        Self { has_agent: true, ..self }
     }
 }
 
@@ -74,7 +86,7 @@ impl OperatorFactory for Docker {
     }
 
     async fn open(&self, context: &Context) -> Result<Arc<dyn Operator>> {
-        Ok(project::Project::open(context, self.front.clone())?)
+        Ok(project::Project::open(context, self.front.clone(), self.has_agent)?)
     }
 }
 

@@ -11,7 +11,6 @@ use serde_json::Value;
 use crate::client::{PATIENCE, found, status};
 use crate::containers::Container;
 use crate::front::Holder;
-use crate::notes::Topic;
 use crate::project::Project;
 use crate::translate::{self, Surroundings};
 use crate::{anonymous, image, observe};
@@ -61,7 +60,7 @@ impl Project {
                 // The holder of the name was applied last.
                 let predecessor = own.or(siblings.iter().filter(same_replica).min_by_key(|other| other.is_aside()));
                 if identity.role.is_member() {
-                    around.inherited = self.left_by(identity);
+                    around.inherited = self.left_by(identity).await?;
                 }
                 if let Some(predecessor) = predecessor {
                     let seen = self.inspect(&predecessor.id).await?;
@@ -114,10 +113,15 @@ impl Project {
             Status::CREATED => self.upload_files(id, unit).await?,
             Status::PAUSED => self.client.api()?.unpause_container(id).await.map_err(self.client.fault("unpause"))?,
             // A killed process may have asked for a stop that the engine is still carrying out.
-            Status::RUNNING if self.notes.get(Topic::Stopped, id).as_deref() == Some("") => {
+            Status::RUNNING if self.ledger().await?.has_stopped(id, &seen.state.clone().unwrap_or_default()) => {
                 self.halt(container, None).await?
             }
             _ => {}
+        }
+        if !unit.parcels.is_empty() {
+            let mut around = around.clone();
+            around.image = self.image_to_run(unit).await?;
+            self.lay_parcels(unit, &around).await?;
         }
         self.take_name(container, &self.name_of(unit)).await?;
         self.join_networks(id, unit, around, &joined).await?;
@@ -129,6 +133,8 @@ impl Project {
         let mut around = around.clone();
         around.image = self.image_to_run(unit).await?;
         self.ensure_volumes(unit, &around).await?;
+        self.lay_parcels(unit, &around).await?;
+        around.parcels = self.places_of_parcels(unit).await?;
         around.staged = self.stage_files(unit, &around).await?;
         let mut body = translate::container(self, unit, &around)?;
         if around.version.podman {
@@ -162,8 +168,7 @@ impl Project {
                 true => error.with_hint("another program or container holds that port: stop it, or publish another"),
                 false => error,
             }
-        })?;
-        self.notes.forget(Topic::Stopped, id)
+        })
     }
 
     /// `grace`, in seconds, overrides the container's own.
@@ -207,17 +212,31 @@ impl Project {
         if container.identity().role == Role::Service && !container.record.behind_front {
             self.note_addresses(&container.identity().service, &seen, Holder::Replica);
         }
-        self.notes.try_set(Topic::Stopped, id, "");
+        self.note_stop(id, &seen).await?;
         // The engine answers when the container has ended. A negative grace period has no end.
         let options = StopContainerOptions { t: grace, signal: None };
-        let grace = seen.config.and_then(|config| config.stop_timeout).unwrap_or(10);
+        let grace = seen.config.as_ref().and_then(|config| config.stop_timeout).unwrap_or(10);
         let patience = Duration::from_secs(u64::try_from(grace).unwrap_or(u32::MAX.into()) + PATIENCE);
         let stopped = self.client.api()?.clone().with_timeout(patience).stop_container(id, Some(options)).await;
         found(stopped).map_err(self.client.fault(format!("stop {}", container.proper_name())))?;
-        if let Some(ended) = self.inspect(id).await?.and_then(|seen| seen.state?.finished_at) {
-            self.notes.try_set(Topic::Stopped, id, &ended);
+        // Its restart policy may have begun another run meanwhile.
+        let started = |seen: &ContainerInspectResponse| seen.state.clone().and_then(|state| state.started_at);
+        match self.inspect(id).await? {
+            Some(stopped) if started(&stopped) != started(&seen) => self.note_stop(id, &stopped).await,
+            _ => Ok(()),
         }
-        Ok(())
+    }
+
+    /// Before the stop, so that nobody who watches takes it for a crash.
+    async fn note_stop(&self, id: &str, seen: &ContainerInspectResponse) -> Result<()> {
+        let started = seen.state.clone().and_then(|state| state.started_at).unwrap_or_default();
+        let present: Vec<String> = self.containers(None).await?.into_iter().map(|container| container.id).collect();
+        let id = id.to_owned();
+        self.try_edit_ledger(move |ledger| {
+            ledger.forget_stops_but_of(&present);
+            ledger.note_stop(&id, &started);
+        })
+        .await
     }
 
     /// Stops and removes a container. Only a one-off's anonymous volumes go with it.
@@ -225,10 +244,9 @@ impl Project {
         self.halt(container, None).await?;
         let member = container.identity().role.is_member();
         if member && let Some(seen) = self.inspect(&container.id).await? {
-            self.detach(container, &seen)?;
+            self.detach(container, &seen).await?;
         }
-        self.delete(&container.id, !member).await?;
-        self.notes.forget(Topic::Stopped, &container.id)
+        self.delete(&container.id, !member).await
     }
 
     /// Removes a container at once, or waits for the removal that is under way.

@@ -1,27 +1,24 @@
-//! What the engine has no place for, since labels can't be changed: small files in the state folder.
+//! What this caller has pulled and built, and the like: small files in the state folder.
 //!
-//! Losing a note is safe: a stopped container shows as failed, an image is built again, a service gets another
-//! address, or a volume or some build cache is left behind.
+//! Losing a note is safe: an image is built again, a service gets another address, or some build cache is left behind.
 
 use std::path::{Path, PathBuf};
-use std::sync::OnceLock;
 
 use octo_core::{Result, files, text};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 
-const ID_LENGTH: usize = 8;
-
 #[derive(Clone, Copy)]
 pub(crate) enum Topic {
-    /// By container id: the time at which it ended because we stopped it; empty while we are stopping it.
+    /// What the first release kept here, and is moved to the [ledger](crate::ledger).
     Stopped,
-    /// By name: an anonymous volume of a container that we removed, and whose it was.
     Anonymous,
     /// By image name: the sources that its image stands for.
     Built,
     /// By image name: when it was last pulled.
     Pulled,
+    /// By image name: its id at a remote engine, when it was last sent from this machine's.
+    Sent,
     /// By image name and platform: the id that a pull or build for that platform gave.
     Platform,
     /// By service: the id of its last build.
@@ -36,27 +33,20 @@ pub(crate) enum Topic {
 
 pub(crate) struct Notes {
     dir: PathBuf,
-    deployment_id: OnceLock<String>,
 }
 
 impl Notes {
     pub fn new(state_dir: &Path) -> Self {
-        Self { dir: state_dir.join("docker-v1"), deployment_id: OnceLock::new() }
+        Self { dir: state_dir.join("docker-v1") }
     }
 
-    /// Tells this deployment from others of the same project on the engine. It is stored, so that it outlasts a new
-    /// host name or place, and derived from those, so that it outlasts its note.
-    pub fn deployment_id(&self) -> &str {
-        self.deployment_id.get_or_init(|| {
-            let path = self.dir.join("id");
-            let is_id = |id: &String| id.len() == ID_LENGTH && id.bytes().all(|digit| digit.is_ascii_hexdigit());
-            std::fs::read_to_string(&path).ok().filter(is_id).unwrap_or_else(|| {
-                let host = nix::unistd::gethostname().unwrap_or_default();
-                let id = text::sha256(format!("{} {}", host.display(), self.dir.display()))[..ID_LENGTH].to_owned();
-                let _ = files::replace(&path, id.as_bytes(), false);
-                id
-            })
-        })
+    /// Names the tags that this caller gave to images while it had a history of its own.
+    pub fn earlier_id(&self) -> Option<String> {
+        std::fs::read_to_string(self.dir.join("id")).ok()
+    }
+
+    pub fn forget_earlier_id(&self) -> Result<()> {
+        files::remove(&self.dir.join("id"))
     }
 
     fn folder(&self, topic: Topic) -> PathBuf {
@@ -65,6 +55,7 @@ impl Notes {
             Topic::Anonymous => "anonymous",
             Topic::Built => "built",
             Topic::Pulled => "pulled",
+            Topic::Sent => "sent",
             Topic::Platform => "platform",
             Topic::LastBuilt => "last-built",
             Topic::Deployed => "deployed",
@@ -82,8 +73,17 @@ impl Notes {
     }
 
     pub fn all(&self, topic: Topic) -> Vec<String> {
+        self.by_hash(topic).map(|(_, note)| note).collect()
+    }
+
+    /// Each note, with the hash of its key.
+    pub fn by_hash(&self, topic: Topic) -> impl Iterator<Item = (String, String)> {
         let entries = std::fs::read_dir(self.folder(topic)).into_iter().flatten().flatten();
-        entries.filter_map(|entry| std::fs::read_to_string(entry.path()).ok()).collect()
+        entries.filter_map(|it| Some((it.file_name().into_string().ok()?, std::fs::read_to_string(it.path()).ok()?)))
+    }
+
+    pub fn forget_all(&self, topic: Topic) -> Result<()> {
+        files::remove(&self.folder(topic))
     }
 
     pub fn set(&self, topic: Topic, key: &str, value: &str) -> Result<()> {

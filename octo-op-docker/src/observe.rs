@@ -2,6 +2,7 @@
 
 use std::collections::HashMap;
 use std::sync::Arc;
+use std::time::Instant;
 
 use bollard::models::{
     ContainerInspectResponse, ContainerState, ContainerStateStatusEnum as Status, ContainerSummaryStateEnum as Listed,
@@ -14,7 +15,7 @@ use octo_core::{Result, Timestamp};
 
 use crate::anonymous;
 use crate::containers::Container;
-use crate::notes::Topic;
+use crate::locked;
 use crate::project::Project;
 
 pub(crate) fn status(container: &ContainerInspectResponse) -> Status {
@@ -24,6 +25,7 @@ pub(crate) fn status(container: &ContainerInspectResponse) -> Status {
 impl Project {
     pub async fn units(&self) -> Result<Vec<Unit>> {
         let containers = self.containers(None).await?;
+        locked(&self.ends).retain(|id, _| containers.iter().any(|container| container.id == *id));
         let looks: Vec<_> = containers.iter().map(|container| self.unit(container, &containers)).collect();
         let units: Vec<_> = stream::iter(looks).buffered(16).try_collect().await?;
         Ok(units.into_iter().flatten().collect())
@@ -46,10 +48,10 @@ impl Project {
                 None => return Ok(None),
             },
         };
-        unit.instances.push(self.instance(container, seen));
+        let was_told_to_stop = self.was_told_to_stop(&container.id, seen).await?;
+        unit.instances.push(self.instance(container, seen, was_told_to_stop));
         // The engine carries on with a stop whose caller has gone, and doesn't show that.
-        let is_stopping =
-            status(seen) == Status::RUNNING && self.notes.get(Topic::Stopped, &container.id).as_deref() == Some("");
+        let is_stopping = status(seen) == Status::RUNNING && was_told_to_stop;
         unit.drift = is_stopping.then(|| "it was told to stop".to_owned()).or_else(|| drift(container, seen, all));
         let anonymous = anonymous::of(container, seen);
         for mount in seen.mounts.iter().flatten().filter(|mount| mount.rw != Some(false)) {
@@ -59,23 +61,34 @@ impl Project {
         Ok(Some(unit))
     }
 
-    fn instance(&self, container: &Container, seen: &ContainerInspectResponse) -> Instance {
+    /// A stop is noted before it begins, so the ledger is read anew once for each end, and not at each look.
+    async fn was_told_to_stop(&self, id: &str, seen: &ContainerInspectResponse) -> Result<bool> {
+        let state = seen.state.clone().unwrap_or_default();
+        let mut since = self.opened_at;
+        if status(seen) != Status::RUNNING {
+            let mut ends = locked(&self.ends);
+            let end = ends.entry(id.to_owned()).or_insert((state.finished_at.clone(), Instant::now()));
+            if end.0 != state.finished_at {
+                *end = (state.finished_at.clone(), Instant::now());
+            }
+            since = end.1;
+        }
+        Ok(self.ledger_since(since).await?.has_stopped(id, &state))
+    }
+
+    fn instance(&self, container: &Container, seen: &ContainerInspectResponse, was_told_to_stop: bool) -> Instance {
         let unknown = ContainerState::default();
         let state = seen.state.as_ref().unwrap_or(&unknown);
         let code = state.exit_code.unwrap_or_default() as i32;
         let error = state.error.clone().filter(|error| !error.is_empty());
         let started = state.started_at.as_ref().and_then(|time| time.parse::<Timestamp>().ok());
         let started = started.filter(|time| time.as_second() > 0);
-        let stopped_by_us = || {
-            let note = self.notes.get(Topic::Stopped, &container.id);
-            note.is_some_and(|ended| ended.is_empty() || Some(ended) == state.finished_at)
-        };
         let phase = match status(seen) {
             Status::RUNNING | Status::PAUSED => State::Running,
             Status::RESTARTING => State::Backoff,
             Status::STOPPING | Status::REMOVING => State::Stopping,
             _ if error.is_some() => State::Failed,
-            _ if stopped_by_us() => State::Stopped,
+            _ if was_told_to_stop => State::Stopped,
             Status::EXITED if self.inspections.was_stopped(container, started) => State::Stopped,
             Status::EXITED => State::after(code),
             Status::DEAD => State::Failed,
@@ -105,8 +118,9 @@ impl Project {
         instance
     }
 
+    /// Whether the engine's paths, ports and processes are this program's too. In an agent's container they aren't.
     pub fn is_local(&self) -> bool {
-        self.client.endpoint.socket().is_some()
+        self.client.endpoint.socket().is_some() && self.meant_engine.is_none()
     }
 }
 

@@ -3,6 +3,7 @@
 use std::collections::{BTreeMap, HashMap};
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex, Weak};
+use std::time::Instant;
 
 use async_trait::async_trait;
 use futures::stream::BoxStream;
@@ -12,9 +13,10 @@ use octo_core::event::Reporter;
 use octo_core::model::{MountKind, Stack, Volume};
 use octo_core::operator::front::{Fronts, Program};
 use octo_core::operator::{
-    AnonymousVolume, Capabilities, Command, Context, Destination, Finding, Identity, InstanceRef, Io, KeyLimit, Layout,
-    LogOptions, LogStream, Operator, Prepare, Prepared, Removal, Retained, Route, Unit, UnitSpec,
+    Agents, AnonymousVolume, Capabilities, Command, Context, Destination, Finding, Identity, InstanceRef, Io, KeyLimit,
+    Layout, LogOptions, LogStream, Operator, Parcels, Prepare, Prepared, Removal, Retained, Route, Unit, UnitSpec,
 };
+use octo_core::store::Store;
 use serde::Deserialize;
 use serde_json::{Value, json};
 use tokio::sync::OwnedMutexGuard;
@@ -23,10 +25,12 @@ use crate::cli_config::CliConfig;
 use crate::client::Client;
 use crate::endpoint::Endpoint;
 use crate::front::{FrontState, Source};
+use crate::ledger::Unsaved;
 use crate::notes::Notes;
+use crate::store::Documents;
 use crate::translate::{self, Surroundings};
 use crate::watch::Inspections;
-use crate::{image, kill, locked};
+use crate::{agent, image, kill, labels, locked};
 
 const LOOKUPS_AT_ONCE: usize = 8;
 
@@ -52,6 +56,14 @@ pub(crate) struct Project {
     /// For what comes up outside `prepare`.
     pub reporter: Reporter,
     pub notes: Notes,
+    pub documents: Documents,
+    pub unsaved: Unsaved,
+    pub opened_at: Instant,
+    /// By container: when its last run ended, and when that was first seen here.
+    pub ends: Mutex<HashMap<String, (Option<String>, Instant)>>,
+    /// Set in an agent's container: the id of its stack's engine.
+    pub meant_engine: Option<String>,
+    has_agent: bool,
     pub inspections: Arc<Inspections>,
     pub survivors: kill::Survivors,
     /// Set if it runs fronts.
@@ -61,10 +73,15 @@ pub(crate) struct Project {
 }
 
 impl Project {
-    pub fn open(context: &Context, front: Option<Program>) -> Result<Arc<Self>> {
+    pub fn open(context: &Context, front: Option<Program>, has_agent: bool) -> Result<Arc<Self>> {
         let settings: Settings = context.settings()?;
         let config = CliConfig::load(&context.environment, context.operator == "podman")?;
-        let endpoint = Endpoint::find(settings.host.as_deref(), &config)?;
+        let meant_engine = context.environment.get(agent::ENGINE_VARIABLE).map(str::to_owned);
+        let endpoint = match meant_engine {
+            Some(_) => Endpoint::Unix(crate::endpoint::DEFAULT_SOCKET.into()),
+            None => Endpoint::find(settings.host.as_deref(), &config)?,
+        };
+        let has_agent = has_agent && (front.is_some() || settings.front_image.is_some());
         let front = settings.front_image.map(Source::Image).or(front.map(Source::Program));
         Ok(Arc::new_cyclic(|itself| Self {
             name: context.project.clone(),
@@ -75,6 +92,12 @@ impl Project {
             config: Arc::new(config),
             reporter: context.reporter.clone(),
             notes: Notes::new(&context.state_dir),
+            documents: Documents::default(),
+            unsaved: Unsaved::default(),
+            opened_at: Instant::now(),
+            ends: Mutex::default(),
+            meant_engine,
+            has_agent,
             inspections: Arc::default(),
             survivors: kill::Survivors::default(),
             front: front.map(FrontState::new),
@@ -108,7 +131,7 @@ impl Operator for Project {
         capabilities.restarts = true;
         capabilities.exec = true;
         capabilities.watch = true;
-        capabilities.front = self.client.endpoint.socket().is_some();
+        capabilities.front = self.is_local();
         capabilities.limits = [
             KeyLimit::everywhere(),
             KeyLimit::ignored(&swarm, "it is for Docker Swarm; remove it"),
@@ -175,6 +198,7 @@ impl Operator for Project {
 
     async fn retain(&self, kept: &[Retained]) -> Result<()> {
         self.retain_images(kept).await?;
+        self.retain_parcels(&kept.iter().flat_map(|it| &it.parcels).collect()).await?;
         self.trim_build_cache(image::CACHED_BUILDS).await
     }
 
@@ -183,6 +207,7 @@ impl Operator for Project {
         let (mut networks, mut volumes) = (BTreeMap::new(), BTreeMap::new());
         for unit in units {
             translate::require_features(unit, version)?;
+            self.admit_parcels(unit).await?;
             networks.extend(&unit.networks);
             volumes.extend(&unit.volumes);
         }
@@ -250,9 +275,9 @@ impl Operator for Project {
         self.remove_networks().await?;
         // Without its data a stack has little to roll back to, and no later change may come to remove these.
         if volumes {
-            for error in
-                [self.release_images().await, self.trim_build_cache(1).await].into_iter().filter_map(Result::err)
-            {
+            let parcels = self.retain_parcels(&Default::default()).await;
+            let results = [parcels, self.release_images().await, self.trim_build_cache(1).await];
+            for error in results.into_iter().filter_map(Result::err) {
                 self.reporter.warn(error.context("can't tidy up after the stack"));
             }
         }
@@ -277,6 +302,23 @@ impl Operator for Project {
 
     fn fronts(&self) -> Option<Arc<dyn Fronts>> {
         Some(self.shared().filter(|_| self.front.is_some())?)
+    }
+
+    fn store(&self) -> Option<Arc<dyn Store>> {
+        Some(self.shared()?)
+    }
+
+    fn parcels(&self) -> Option<Arc<dyn Parcels>> {
+        Some(self.shared()?)
+    }
+
+    fn agents(&self) -> Option<Arc<dyn Agents>> {
+        Some(self.shared().filter(|_| self.has_agent)?)
+    }
+
+    async fn projects(&self) -> Result<Vec<String>> {
+        let listed = self.list(vec![("label", labels::UNIT.to_owned())]).await?.into_iter();
+        Ok(listed.filter_map(|container| container.labels?.remove(labels::PROJECT)).collect())
     }
 
     fn render(&self, units: &[UnitSpec]) -> Result<Vec<Value>> {

@@ -7,7 +7,6 @@ use octo_core::model::Protocol;
 use octo_core::operator::{InstanceRef, Route};
 use octo_core::{Error, Result};
 
-use crate::labels::{self, Record};
 use crate::observe;
 use crate::project::Project;
 
@@ -26,8 +25,9 @@ impl Project {
         if network_mode(&seen) == "host" {
             return Ok(Route::direct(engine_host, port));
         }
+        let is_on_its_host = self.client.endpoint.socket().is_some();
         let endpoints = seen.network_settings.iter().flat_map(|settings| &settings.networks).flatten();
-        if let Some(address) = endpoints.filter(|_| self.is_local()).filter_map(|(_, on)| bridged(on)).min() {
+        if let Some(address) = endpoints.filter(|_| is_on_its_host).filter_map(|(_, on)| bridged(on)).min() {
             return Ok(Route::direct(address.to_string(), port));
         }
         let loopback = |host: &str| host == "localhost" || host.parse().is_ok_and(|ip: IpAddr| ip.is_loopback());
@@ -35,11 +35,13 @@ impl Project {
             (published.target, published.protocol) == (port, Protocol::Tcp)
                 && (loopback(engine_host) || !loopback(&published.host))
         });
-        if published.is_none()
+        // From there, as a firewall may keep this host from a published port.
+        if (published.is_none() || !is_on_its_host)
             && let Some(project) = self.shared().filter(|_| self.front.is_some())
-            && let Some(ip) = address_behind_front(&seen)
+            && let Some(ip) = address_of(&seen)
+            && (published.is_none() || self.helper_image(service).await.is_ok())
         {
-            return project.route_behind_front(instance, ip, port).await;
+            return project.route_from_there(instance, ip, port).await;
         }
         // The engine's proxy accepts a connection even when nothing listens in the container.
         published.map(|published| Route::relayed(published.host, published.port, ())).ok_or_else(|| {
@@ -49,10 +51,9 @@ impl Project {
     }
 }
 
-fn address_behind_front(seen: &ContainerInspectResponse) -> Option<IpAddr> {
-    let record: Record = serde_json::from_str(labels::of(seen, labels::UNIT)?).ok()?;
+fn address_of(seen: &ContainerInspectResponse) -> Option<IpAddr> {
     let mut endpoints = seen.network_settings.iter().flat_map(|settings| &settings.networks).flatten();
-    endpoints.find_map(|(_, on)| on.ip_address.as_ref()?.parse().ok()).filter(|_| record.behind_front)
+    endpoints.find_map(|(_, on)| on.ip_address.as_ref()?.parse().ok())
 }
 
 fn network_mode(seen: &ContainerInspectResponse) -> &str {

@@ -3,9 +3,7 @@
 //! bollard's own transport logs in again for every request. That is slow, and a server turns away a burst of logins.
 
 use std::io;
-use std::path::Path;
 use std::pin::Pin;
-use std::process::Stdio;
 use std::sync::{Arc, Mutex};
 use std::task::{Context, Poll};
 use std::time::Duration;
@@ -16,10 +14,12 @@ use hyper::body::Incoming;
 use hyper::client::conn::http1::{self, SendRequest};
 use hyper::{Request, Response, header};
 use hyper_util::rt::TokioIo;
-use octo_core::Environment;
+use octo_core::ssh::Address;
+use octo_core::{Environment, Error};
 use tokio::io::{AsyncReadExt, AsyncWrite};
 use tokio::sync::Semaphore;
 
+use crate::endpoint::Endpoint;
 use crate::locked;
 
 /// OpenSSH begins to refuse at ten.
@@ -39,16 +39,15 @@ type Connection = SendRequest<<BollardRequest as HasBody>::Body>;
 
 /// Connections to one engine, each an `ssh` process, which take one request after another.
 pub(crate) struct Tunnels {
-    arguments: Vec<String>,
+    endpoint: Endpoint,
     environment: Environment,
     open: Mutex<Vec<Connection>>,
     logins: Semaphore,
 }
 
 impl Tunnels {
-    /// `arguments` are the destination and the command to run there.
-    pub fn new(arguments: Vec<String>, environment: Environment) -> Arc<Self> {
-        Arc::new(Self { arguments, environment, open: Mutex::default(), logins: Semaphore::new(LOGINS_AT_ONCE) })
+    pub fn new(endpoint: Endpoint, environment: Environment) -> Arc<Self> {
+        Arc::new(Self { endpoint, environment, open: Mutex::default(), logins: Semaphore::new(LOGINS_AT_ONCE) })
     }
 
     pub async fn send(&self, mut request: BollardRequest) -> io::Result<Response<Incoming>> {
@@ -75,13 +74,8 @@ impl Tunnels {
     }
 
     async fn log_in(&self) -> io::Result<Connection> {
-        let ssh = self.environment.find_program("ssh", Path::new("/"));
-        let mut command = tokio::process::Command::new(ssh.ok_or_else(|| io::Error::other("ssh is not on PATH"))?);
-        command.args(["-T", "-o", "BatchMode=yes", "-o", "ConnectTimeout=30", "-o", "ServerAliveInterval=15", "--"]);
-        command.args(&self.arguments).env_clear().envs(self.environment.iter());
-        // In a group of its own, so that Ctrl-C leaves it for the requests that clean up. It ends with its input.
-        command.stdin(Stdio::piped()).stdout(Stdio::piped()).stderr(Stdio::piped()).process_group(0);
-        let mut child = command.kill_on_drop(true).spawn()?;
+        let Endpoint::Ssh { address, .. } = &self.endpoint else { return Err(io::ErrorKind::Unsupported.into()) };
+        let mut child = address.run(&self.endpoint.dial_command(), &self.environment)?;
         let (Some(input), Some(output), Some(mut errors)) =
             (child.stdin.take(), child.stdout.take(), child.stderr.take())
         else {
@@ -96,7 +90,7 @@ impl Tunnels {
         if let Err(cause) = async { connection.send_request(ping).await.and(connection.ready().await) }.await {
             let mut said = String::new();
             let _ = tokio::time::timeout(Duration::from_secs(5), errors.read_to_string(&mut said)).await;
-            return Err(io::Error::other(said.trim().lines().next_back().map_or(cause.to_string(), str::to_owned)));
+            return Err(io::Error::other(if said.trim().is_empty() { cause.to_string() } else { said }));
         }
         tokio::spawn(async move {
             let _ = tokio::io::copy(&mut errors, &mut tokio::io::sink()).await;
@@ -104,6 +98,26 @@ impl Tunnels {
         });
         Ok(connection)
     }
+}
+
+/// The error for an engine that can't be reached, given what ssh and the command at its other end have `said`.
+pub(crate) fn explain(address: &Address, said: &str, podman: bool) -> Error {
+    let program = if podman { "podman" } else { "docker" };
+    let last = said.trim().lines().next_back().unwrap_or_default();
+    let lower = last.to_lowercase();
+    let (cause, hint) = if lower.contains(program)
+        && (lower.contains("not found") || lower.contains("no such file"))
+        && !lower.contains(".sock")
+    {
+        (format!("`{program}` is not installed there"), "install it; it must be on the PATH of a login over ssh")
+    } else if lower.contains(".sock") && lower.contains("permission denied") {
+        ("that user may not use the engine".to_owned(), "add the user to the group `docker` there")
+    } else if lower.contains(".sock") {
+        ("the engine doesn't run there".to_owned(), "start it, as with `systemctl enable --now docker`")
+    } else {
+        return address.explain(said).context("can't reach the Docker engine");
+    };
+    Error::unavailable(format!("can't reach the Docker engine at {address}: {cause} ({last})")).with_hint(hint)
 }
 
 /// A pipe that is closed when it is shut down, which is how a command in a container learns that its input has ended.

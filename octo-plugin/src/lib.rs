@@ -46,6 +46,12 @@ impl Standard {
         Self { environment: environment.clone(), cache: state_dir.join("cache"), http, trust }
     }
 
+    /// Takes the trusted keys from another folder.
+    #[must_use]
+    pub fn with_trust(self, dir: PathBuf) -> Self {
+        Self { trust: Trust::new(dir, self.http.clone()), ..self }
+    }
+
     /// The keys whose signatures are accepted.
     pub fn trust(&self) -> Trust {
         self.trust.clone()

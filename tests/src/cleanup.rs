@@ -64,7 +64,9 @@ pub fn docker(engine: &str, project: &str) {
         command.env("DOCKER_HOST", engine);
         command
     };
-    let filters = [format!("name={project}"), format!("label=com.docker.compose.project={project}")];
+    let labels = ["com.docker.compose.project", "dev.octocompose.lock", "dev.octocompose.staging"];
+    let filters = labels.map(|label| format!("label={label}={project}"));
+    let filters = Vec::from_iter([format!("name={project}")].into_iter().chain(filters));
     let kinds: [(&str, &str, &[&str]); 3] =
         [("container", "-aq", &["--force", "--volumes"]), ("network", "-q", &[]), ("volume", "-q", &["--force"])];
     for (kind, list, flags) in kinds {
@@ -73,6 +75,10 @@ pub fn docker(engine: &str, project: &str) {
         if !found.is_empty() {
             words(docker().args([kind, "rm"]).args(flags).args(found));
         }
+    }
+    let stores = crate::server::stores_of(engine).read_dir().into_iter().flatten().flatten();
+    for store in stores.filter(|store| store.file_name().to_string_lossy().contains(project)) {
+        let _ = octo_core::files::remove(&store.path());
     }
     // By name, so that an image which has other names stays.
     let mut tags = words(docker().args(["image", "ls", "--format", "{{.Repository}}:{{.Tag}}"]));

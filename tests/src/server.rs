@@ -3,6 +3,7 @@
 //! A test that uses it has `containerd` and `docker` in its path.
 
 use std::path::PathBuf;
+use std::sync::LazyLock;
 
 use crate::{Backend, Running, Sandbox, lab, run, spawn};
 
@@ -16,6 +17,19 @@ fn folder() -> PathBuf {
 /// Its engine, without ssh.
 pub fn socket() -> String {
     format!("unix://{}/root/srv/docker.sock", folder().display())
+}
+
+/// A path of the server, as this host finds it.
+pub fn path(absolute: &str) -> PathBuf {
+    folder().join("root").join(absolute.trim_start_matches('/'))
+}
+
+/// The folder in which the local engine or the server's has a store for each project.
+pub fn stores_of(engine: &str) -> PathBuf {
+    static LOCAL: LazyLock<String> =
+        LazyLock::new(|| lab::docker(&["info", "--format", "{{.DockerRootDir}}"]).stdout.trim().to_owned());
+    let root = if engine == lab::DOCKER_HOST { PathBuf::from(&*LOCAL) } else { path("/var/lib/docker") };
+    root.join("octocompose")
 }
 
 /// Which engine a test of images runs on.

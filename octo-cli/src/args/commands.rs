@@ -108,7 +108,7 @@ pub enum Command {
         #[command(flatten)]
         json: Json,
     },
-    /// List the stacks that were started from this host
+    /// List the stacks that were started from this host, and all at the destination
     Ls(Json),
     /// Print where a service's ports are published
     Port {
@@ -248,6 +248,15 @@ pub enum Command {
     /// Runs the agent of the deployment in this state folder.
     #[command(hide = true)]
     Agent { dir: PathBuf },
+    /// Is the agent beside a remote engine.
+    #[command(hide = true, name = octo_core::operator::AGENT_COMMAND)]
+    StationedAgent,
+    /// Answers a line of stdin for that agent.
+    #[command(hide = true, name = octo_core::operator::VISIT_COMMAND)]
+    VisitAgent,
+    /// Joins its standard streams to a service's port, for `forward` on another machine.
+    #[command(hide = true)]
+    Dial { service: String, port: u16 },
     /// What an autostart unit runs when it starts.
     #[command(hide = true)]
     Boot { dir: PathBuf },
@@ -298,6 +307,9 @@ pub struct Wait {
     /// How long each service has to become ready, such as 90s
     #[arg(long, value_name = "DURATION", value_parser = values::duration)]
     pub timeout: Option<Duration>,
+    /// How long to wait while another command changes the stack, such as 10m
+    #[arg(long, value_name = "DURATION", value_parser = values::duration)]
+    pub wait_lock: Option<Duration>,
 }
 
 #[derive(Args)]

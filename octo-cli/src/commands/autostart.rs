@@ -12,6 +12,9 @@ impl Session {
     #[cfg(feature = "baremetal")]
     pub(super) async fn autostart(&self, command: Autostart) -> Result<()> {
         let (deployment, environment) = (self.attach(&[]).await?, self.engine.environment());
+        if deployment.is_remote() {
+            return self.autostart_there(&deployment, command).await;
+        }
         // The hash tells apart one project's destinations and state folders.
         let hash = octo_core::text::sha256(deployment.dir().as_os_str().as_encoded_bytes());
         let unit = octo_op_baremetal::Autostart::new(format!("{}-{}", deployment.project(), &hash[..8]), environment);
@@ -30,14 +33,33 @@ impl Session {
         self.console.document(&unit.status().await?.to_string())
     }
 
+    /// The engine brings the agent back at boot, and that the stack.
     #[cfg(feature = "baremetal")]
-    async fn enable(&self, deployment: &Deployment, unit: &octo_op_baremetal::Autostart) -> Result<()> {
-        use crate::host::{anchored, own_command};
-
-        if deployment.destination().starts_with("kubernetes") {
-            return Err(Error::usage("a stack on Kubernetes needs no autostart")
-                .with_hint("the cluster brings it back by itself"));
+    async fn autostart_there(&self, deployment: &Deployment, command: Autostart) -> Result<()> {
+        if matches!(command, Autostart::Enable) {
+            self.refuse_prompts(deployment).await?;
         }
+        if !matches!(command, Autostart::Status(_)) {
+            self.interruptible(deployment.set_autostart(matches!(command, Autostart::Enable))).await?;
+        }
+        let (enabled, status) = futures::try_join!(deployment.autostart(), deployment.status(&[]))?;
+        let has_agent = status.agent.is_some_and(|agent| agent.running == Some(true));
+        match (command, enabled) {
+            (Autostart::Status(json), _) if json.on => self
+                .console
+                .json(&serde_json::json!({"enabled": enabled, "state": if has_agent { "active" } else { "inactive" }})),
+            (_, false) => self.console.line("disabled: at boot only services with a `restart` policy come back"),
+            (_, true) if has_agent => {
+                self.console.line("enabled: the agent beside the engine starts the stack at boot")
+            }
+            (_, true) => self
+                .console
+                .line("enabled, but the agent that would start the stack is not running; run `octoctl start`"),
+        }
+    }
+
+    #[cfg(feature = "baremetal")]
+    async fn refuse_prompts(&self, deployment: &Deployment) -> Result<()> {
         let mut prompted = deployment.prompted().await?;
         if let Ok(project) = self.load(&[]).await {
             prompted.extend(project.stack().octoctl.prompts.iter().map(|prompt| prompt.var.clone()));
@@ -46,6 +68,18 @@ impl Session {
             return Err(Error::config(format!("the stack prompts for {variable}, and nobody can answer at boot"))
                 .with_hint("replace `octoctl.prompts` with a secret from a file or a store"));
         }
+        Ok(())
+    }
+
+    #[cfg(feature = "baremetal")]
+    async fn enable(&self, deployment: &Deployment, unit: &octo_op_baremetal::Autostart) -> Result<()> {
+        use crate::host::{anchored, own_command};
+
+        if deployment.destination().starts_with("kubernetes") {
+            return Err(Error::usage("a stack on Kubernetes needs no autostart")
+                .with_hint("the cluster brings it back by itself"));
+        }
+        self.refuse_prompts(deployment).await?;
         let status = deployment.status(&[]).await?;
         if status.revision.is_none() {
             return Err(Error::not_found(format!("{} has no revision to bring back", status.project))

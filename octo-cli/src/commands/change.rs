@@ -23,6 +23,7 @@ impl Start {
     pub fn options(&self) -> ApplyOptions {
         let mut options = self.scope.narrow(ApplyOptions::default());
         (options.no_wait, options.no_rollback, options.timeout) = (self.no_wait, self.no_rollback, self.wait.timeout);
+        options.wait_lock = self.wait.wait_lock;
         options
     }
 }
@@ -180,6 +181,8 @@ impl Session {
             let urls = service
                 .ports
                 .iter()
+                // A server's loopback is not the reader's.
+                .filter(|port| !(self.is_far_from(project.deployment()) && is_local(&port.host)))
                 .filter_map(|port| Some(url(port, declared.iter().find(|own| own.target == port.target)?)));
             let before = lines.len();
             lines.extend(urls.map(|url| (one_line(&service.name), one_line(&url))));

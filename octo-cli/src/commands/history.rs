@@ -28,11 +28,17 @@ impl Session {
                 cell(local_time(revision.time)),
                 toned(revision.outcome, tone),
                 cell(&revision.cause),
+                cell(revision.author.as_ref().map(ToString::to_string).unwrap_or_default()),
+                cell(revision.commit.as_deref().unwrap_or_default()),
                 cell(few(&revision.changed)),
                 cell(few(&Vec::from_iter(revision.versions.values().cloned()))),
             ]
         });
-        self.console.write(table(["REVISION", "TIME", "OUTCOME", "CAUSE", "CHANGED", "VERSIONS"], rows, palette))?;
+        self.console.write(table(
+            ["REVISION", "TIME", "OUTCOME", "CAUSE", "BY", "COMMIT", "CHANGED", "VERSIONS"],
+            rows,
+            palette,
+        ))?;
         for revision in &history.revisions {
             let steps = revision.migrations.iter().map(|migration| {
                 let irreversible = if migration.irreversible { " (irreversible)" } else { "" };

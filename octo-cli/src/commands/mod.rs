@@ -9,10 +9,13 @@ mod exec;
 mod foreground;
 mod forward;
 mod history;
+mod list;
 mod logs;
 mod manual;
 mod plan;
 mod secrets;
+#[cfg(feature = "baremetal")]
+mod server;
 mod status;
 mod trust;
 
@@ -29,6 +32,8 @@ pub struct Session {
     pub engine: Engine,
     pub source: Source,
     pub console: Console,
+    /// This is a server, and the command was given on another machine.
+    pub is_sent: bool,
 }
 
 /// Runs a command that needs no stack and no place for state; `None` for any other.
@@ -53,6 +58,18 @@ pub fn run_without_engine(command: &Command, console: &Console) -> Option<Result
 impl Session {
     /// Gives the exit status.
     pub async fn run(&self, command: Command) -> Result<u8> {
+        #[cfg(feature = "baremetal")]
+        let trip = server::Trip::of(&command);
+        let status = Box::pin(self.run_here(command)).await;
+        // That is known as soon as the files are read, so nothing has been done yet.
+        #[cfg(feature = "baremetal")]
+        if let Some(address) = status.as_ref().err().and_then(octo_core::Error::server) {
+            return Box::pin(self.go_to(address, trip)).await;
+        }
+        status
+    }
+
+    async fn run_here(&self, command: Command) -> Result<u8> {
         let done = match command {
             Command::Start(start) if start.foreground => return self.foreground(&start).await,
             Command::Plan { scope, json, reveal, exit_code } => {
@@ -112,6 +129,15 @@ impl Session {
                 self.console.plain();
                 self.engine.reopen(&dir).await?.run_agent().await
             }
+            Command::StationedAgent => {
+                self.console.plain();
+                self.engine.run_stationed_agent(&self.cancel()?).await
+            }
+            Command::VisitAgent => {
+                let request = std::io::stdin().lines().next().and_then(Result::ok).unwrap_or_default();
+                self.console.line(self.engine.answer_visit(&request).await)
+            }
+            Command::Dial { service, port } => self.dial(&service, port).await,
             Command::Boot { dir } => self.boot(&dir).await,
             Command::Shutdown { dir } => self.shutdown(&dir).await,
             Command::Completions { .. } | Command::Man { .. } | Command::Reference => Ok(()),
@@ -135,6 +161,11 @@ impl Session {
         self.engine.attach(&self.source_with(services)).await
     }
 
+    /// Whether the person who reads the output is on another machine than the services.
+    fn is_far_from(&self, deployment: &Deployment) -> bool {
+        self.is_sent || deployment.is_remote()
+    }
+
     fn cancel(&self) -> Result<Cancel> {
         signals::cancel(&self.console)
     }
@@ -150,6 +181,7 @@ impl Session {
     fn options(&self, wait: &Wait) -> Result<ApplyOptions> {
         let mut options = ApplyOptions::default();
         (options.timeout, options.cancel) = (wait.timeout, self.cancel()?);
+        options.wait_lock = wait.wait_lock;
         Ok(options)
     }
 }

@@ -1,22 +1,17 @@
-//! `status`, `ls`, `port` and `check`.
+//! `status`, `port` and `check`.
 
 use std::slice;
-use std::time::Duration;
 
 use futures::StreamExt;
-use octo_core::engine::{Listing, Outcome, ServiceStatus, Status};
+use octo_core::engine::{Outcome, ServiceStatus, Status};
 use octo_core::model::Protocol;
 use octo_core::operator::{Health, Published, State};
 use octo_core::{Deployment, Error, Result};
-use serde_json::json;
 
 use super::Session;
 use crate::args::Json;
 use crate::console::style::{Palette, Tone, address, age, few, one_line, plural};
 use crate::console::table::{cell, table, toned};
-
-/// How long `ls` waits for one backend.
-const GLANCE: Duration = Duration::from_secs(3);
 
 impl Session {
     pub(super) async fn status(&self, services: &[String], json: Json, watch: bool) -> Result<()> {
@@ -38,34 +33,6 @@ impl Session {
             }
         }
         Ok(())
-    }
-
-    pub(super) async fn list(&self, json: Json) -> Result<()> {
-        let listings = self.engine.deployments();
-        let states: Vec<_> =
-            futures::stream::iter(&listings).map(|listing| self.glance(listing)).buffered(16).collect().await;
-        let rows = listings.iter().zip(states);
-        if json.on {
-            let row = |(listing, state): (&Listing, String)| {
-                let (dir, state_dir) = (listing.dir.to_string_lossy(), listing.state_dir.to_string_lossy());
-                json!({"project": listing.project, "destination": listing.destination, "dir": dir, "state_dir": state_dir, "state": state})
-            };
-            return self.console.json(&Vec::from_iter(rows.map(row)));
-        }
-        let rows =
-            rows.map(|(row, state)| [cell(&row.project), cell(state), cell(&row.destination), cell(row.dir.display())]);
-        self.console.write(table(["PROJECT", "STATE", "DESTINATION", "FOLDER"], rows, self.console.palette()))
-    }
-
-    /// How many of a deployment's services are in each state.
-    async fn glance(&self, listing: &Listing) -> String {
-        let status = async { self.engine.reopen(&listing.state_dir).await?.status(&[]).await };
-        let Ok(Ok(status)) = tokio::time::timeout(GLANCE, status).await else { return "unreachable".into() };
-        let counts = State::ALL.iter().filter_map(|state| {
-            let count = status.services.iter().filter(|service| service.state == *state).count();
-            (count > 0).then(|| format!("{count} {state}"))
-        });
-        counts.collect::<Vec<_>>().join(", ")
     }
 
     pub(super) async fn port(&self, service: String, port: Option<&str>) -> Result<()> {
@@ -194,6 +161,13 @@ fn describe(status: &Status, palette: Palette) -> String {
     );
     for service in &status.services {
         text.extend(service.reason.iter().map(|reason| one_line(&format!("{}: {reason}", service.name)) + "\n"));
+    }
+    if let Some(agent) = status.agent.as_ref().filter(|agent| agent.running == Some(false)) {
+        text += &one_line(&format!(
+            "the agent on {} is not running, so there are no checks, schedules or notifications; `octoctl start` starts it",
+            agent.place
+        ));
+        text += "\n";
     }
     text
 }

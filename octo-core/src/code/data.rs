@@ -14,11 +14,17 @@ pub fn is_cache(path: &Path) -> bool {
 }
 
 /// Whether it is a database or a log, wherever it lies.
-pub(super) fn is_data(path: &Path) -> bool {
+pub(crate) fn is_data(path: &Path) -> bool {
     DATABASES_AND_LOGS.iter().any(|end| path.as_os_str().as_encoded_bytes().ends_with(end.as_bytes()))
 }
 
 /// Whether it is of a kind in which a service keeps records, if it works in that folder.
 pub(super) fn may_be_data(path: &Path, mode: u32) -> bool {
     mode & 0o111 == 0 && path.extension().is_none_or(|extension| RECORDS.iter().any(|known| extension == *known))
+}
+
+/// Whether a command that names this file means code or configuration by it, and nothing that it writes to.
+pub(crate) fn is_program_file(path: &Path) -> bool {
+    let is_record = |found: &std::fs::Metadata| may_be_data(path, std::os::unix::fs::MetadataExt::mode(found));
+    path.metadata().is_ok_and(|found| found.is_file() && !is_record(&found)) && !is_data(path)
 }

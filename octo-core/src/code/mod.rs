@@ -5,6 +5,7 @@
 
 mod data;
 mod folder;
+mod parcel;
 mod standing;
 mod store;
 mod tree;
@@ -12,7 +13,9 @@ mod tree;
 use std::path::PathBuf;
 
 pub use data::is_cache;
+pub(crate) use data::{is_data, is_program_file};
 pub use folder::Folder;
+pub use parcel::{Item, ItemKind, Parcel};
 pub use standing::Standing;
 pub use store::CodeStore;
 pub(crate) use tree::{Bounds, Scan};

@@ -126,12 +126,32 @@ pub(crate) struct Scan {
 impl Scan {
     /// Reads `root`, following a link only there. `None` if it is missing, unreadable, or beyond `bounds`.
     pub(super) fn of(root: &Path, except: &[PathBuf], known: &Index, bounds: Option<Bounds>) -> Option<Self> {
+        let mut left_out = vec![];
+        let is_code = |path: &Path, found: &Metadata| {
+            let is_foreign = if found.is_dir() { path.ends_with(".git") } else { is_data(path) };
+            let is_apart = is_foreign || except.iter().any(|other| other == path);
+            left_out.extend((is_apart && !is_cache(path)).then(|| path.to_owned()));
+            !is_apart && !is_cache(path)
+        };
+        let mut unread = vec![];
+        let scan = Self::of_all(root, is_code, known, bounds, &mut unread)?;
+        Some(Self { left_out: [left_out, unread].concat(), ..scan })
+    }
+
+    /// As [`Scan::of`], of all that `is_part` accepts. What can't be read is added to `unread`.
+    pub(super) fn of_all(
+        root: &Path,
+        is_part: impl FnMut(&Path, &Metadata) -> bool,
+        known: &Index,
+        bounds: Option<Bounds>,
+        unread: &mut Vec<PathBuf>,
+    ) -> Option<Self> {
         let mut scan = Self::default();
-        for (path, found) in list(root, except, bounds, &mut scan.left_out)? {
+        for (path, found) in list(root, is_part, bounds, unread)? {
             let changed = Timestamp::new(found.ctime(), found.ctime_nsec() as i32).unwrap_or_default();
             scan.changed = scan.changed.max(changed);
             let Ok(kind) = kind_of(&files::join(root, &path), &found, known) else {
-                scan.left_out.push(path);
+                unread.push(path);
                 continue;
             };
             // Whole seconds are those of a file system whose tick is far longer.
@@ -178,25 +198,20 @@ impl Scan {
 /// All that is in `root`, before any of it is read.
 fn list(
     root: &Path,
-    except: &[PathBuf],
+    mut is_part: impl FnMut(&Path, &Metadata) -> bool,
     bounds: Option<Bounds>,
-    left_out: &mut Vec<PathBuf>,
+    unread: &mut Vec<PathBuf>,
 ) -> Option<Vec<(PathBuf, Metadata)>> {
     let mut listed = vec![];
     let mut bytes = 0;
     let mut waiting = vec![(PathBuf::new(), root.metadata().ok()?)];
     while let Some((path, found)) = waiting.pop() {
-        if is_cache(&path) {
-            continue;
-        }
-        let is_foreign = if found.is_dir() { path.ends_with(".git") } else { is_data(&path) };
-        if is_foreign || except.contains(&path) {
-            left_out.push(path);
+        if !is_part(&path, &found) {
             continue;
         }
         if found.is_dir() {
             let Ok(entries) = root.join(&path).read_dir() else {
-                left_out.push(path);
+                unread.push(path);
                 continue;
             };
             waiting.extend(entries.flatten().filter_map(|it| Some((path.join(it.file_name()), it.metadata().ok()?))));

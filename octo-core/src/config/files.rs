@@ -159,7 +159,7 @@ impl Location {
 }
 
 /// `path` without `.` and `..`. Links are not followed.
-pub(super) fn clean(path: &Path) -> PathBuf {
+pub(crate) fn clean(path: &Path) -> PathBuf {
     let mut cleaned = PathBuf::new();
     for part in path.components() {
         match part {

@@ -26,7 +26,8 @@ mod words;
 use std::collections::BTreeSet;
 use std::path::PathBuf;
 
-pub(crate) use load::{load, locate, publisher_keys, with_tag, write_lock};
+pub(crate) use files::clean;
+pub(crate) use load::{LOCK_FILE, load, locate, publisher_keys, with_tag, write_lock};
 pub(crate) use output::show;
 pub use output::to_yaml;
 pub use schema::schema;
@@ -125,7 +126,7 @@ pub(crate) struct OperatorKeys {
 }
 
 /// What gave a project its name. With neither, its folder did.
-#[derive(Clone, Copy, Debug, Default)]
+#[derive(Clone, Copy, Debug, Default, serde::Serialize, serde::Deserialize)]
 pub(crate) struct Naming {
     /// `-p` or `COMPOSE_PROJECT_NAME`.
     pub by_user: bool,
@@ -164,6 +165,10 @@ pub(crate) struct Loaded {
     pub environment: Environment,
     /// Every local file that was read, or looked for in vain, for `reconcile --watch`.
     pub files: Vec<PathBuf>,
+    /// The files that were given or found, without the one that `--env` adds.
+    pub first_files: Vec<StackFile>,
+    /// The env files that loading needs only for the variables that are in `environment`.
+    variable_files: Vec<PathBuf>,
     merged: load::Merged,
 }
 
@@ -173,6 +178,8 @@ pub(crate) struct Resolved {
     pub warnings: Vec<Error>,
     /// The texts in the stack that were made from a variable or an env file.
     pub from_variables: BTreeSet<String>,
+    /// The paths in the stack that are the project's, wherever it runs. Any other is one of the backend's host.
+    pub relative: BTreeSet<PathBuf>,
     /// The content of each of `repos.files`, by its path in the cache.
     repo_files: std::collections::BTreeMap<PathBuf, Vec<u8>>,
 }
@@ -202,6 +209,13 @@ impl Loaded {
         // Operators look at what a service mounts. Loading must work without a state folder; a change tries again.
         let _ = resolved.cache_files();
         Ok(resolved)
+    }
+
+    /// The files without which it wouldn't load, even with its `environment`.
+    pub fn stack_files(&self) -> impl Iterator<Item = &PathBuf> {
+        let is_needed =
+            |path: &&PathBuf| !self.variable_files.contains(path) || self.merged.attachments.contains_key(*path);
+        self.files.iter().filter(is_needed).filter(|path| path.is_file())
     }
 
     /// Whether the files have no service at all, as when one was saved empty.

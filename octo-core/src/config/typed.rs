@@ -155,10 +155,10 @@ impl<'r, 'a> Reader<'r, 'a> {
             return Err(confine::refused("name a file or folder of the host"));
         }
         let is_repo_file = self.context.repo_files.borrow().values().any(|(path, _)| path.as_os_str() == text);
-        if is_repo_file {
-            return Ok(text.to_owned());
+        let path = if is_repo_file { text.into() } else { merged.files.path(at, text)? };
+        if is_repo_file || !text.starts_with(['/', '~']) {
+            self.context.relative.borrow_mut().insert(path.clone());
         }
-        let path = merged.files.path(at, text)?;
         // An absolute path stays as it is written, as in Compose: `..` after a link can't be worked out from text.
         Ok(if text.starts_with('/') { text.to_owned() } else { path.to_string_lossy().into_owned() })
     }

@@ -20,6 +20,11 @@ pub(crate) fn of(site: &Site, revision: &Revision, entry: &Entry) -> Vec<String>
     let mut notes = vec![];
     let own = &entry.service.octocompose;
     match &entry.code {
+        Some(code) if target.placement.capabilities.images && !target.placement.binds_this_host() => {
+            left.extend(
+                code.bound.iter().map(|kept| (kept.path.clone(), "its copy is with whoever deployed it there")),
+            );
+        }
         Some(code) => {
             left.extend(left_as_they_are(&store, entry, code));
             notes.extend(with_copies(&store, entry, code));

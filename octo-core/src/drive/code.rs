@@ -108,7 +108,7 @@ pub(super) fn complete_process(site: &Site, entry: &Entry, spec: &mut UnitSpec) 
 
 /// Has a container bind copies of those of its bound files that have changed. Tells whether there are any.
 pub(super) fn bind_copies(site: &Site, entry: &Entry, spec: &mut UnitSpec) -> Result<bool> {
-    if spec.code.is_some() {
+    if spec.code.is_some() || !site.target(entry.target())?.placement.binds_this_host() {
         return Ok(false);
     }
     let store = site.code_store();
@@ -148,6 +148,10 @@ pub(super) fn check(site: &Site, entry: &Entry, passed: &mut BTreeSet<(String, P
         return Err(Error::failed(format!("its folder {} is gone", folder.path.display())).with_hint(hint));
     }
     let placement = &site.target(entry.target())?.placement;
+    // It was deployed on the backend's own host, whose files these are.
+    if placement.capabilities.images && !placement.binds_this_host() {
+        return Ok(());
+    }
     for kept in kept(&store, entry) {
         let is_new = passed.insert((entry.target().to_owned(), kept.path.clone(), kept.id.clone()));
         if !is_new || !store.compare(&kept, &place_of(&store, code, &kept.path))?.is_changed() {

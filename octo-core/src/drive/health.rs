@@ -56,6 +56,24 @@ pub(crate) fn record_health(site: &Site, unit: &Unit, instance: &Instance, healt
     }
 }
 
+/// The recorded verdicts, each with its unit and instance.
+pub(crate) fn all_verdicts(site: &Site) -> Vec<(String, Recorded)> {
+    let root = site.dir.join("health");
+    let children = |dir: &std::path::Path| dir.read_dir().into_iter().flatten().flatten().map(|entry| entry.path());
+    let named = |file: std::path::PathBuf| {
+        Some((file.strip_prefix(&root).ok()?.to_str()?.to_owned(), site.verdicts.read(&file)?))
+    };
+    children(&root).flat_map(|unit| children(&unit)).filter_map(named).collect()
+}
+
+/// Takes in [`all_verdicts`] of an agent on another machine, but for those that it has yet to reach.
+pub(crate) fn adopt_verdicts(site: &Site, verdicts: Vec<(String, Recorded)>) {
+    let is_safe = |name: &str| name.split('/').all(crate::text::is_name);
+    for (name, verdict) in verdicts.into_iter().filter(|(name, it)| is_safe(name) && it.health != Health::Starting) {
+        site.verdicts.adopt(site.dir.join("health").join(name), verdict);
+    }
+}
+
 pub(crate) fn forget_health(site: &Site, unit: &crate::operator::Identity) {
     let _ = files::remove(&site.dir.join("health").join(&unit.name));
 }

@@ -180,6 +180,7 @@ impl Filling<'_> {
             replicas: if target.has_workloads() && role.is_member() { entry.replicas() } else { 1 },
             prepared: entry.prepared.clone(),
             files: entry.files.iter().map(|file| self.file(file)).collect::<Result<_>>()?,
+            parcels: entry.parcels.clone(),
             volumes: entry.volumes.clone(),
             networks: entry.networks.clone(),
             external_secrets: entry.external_secrets.clone(),

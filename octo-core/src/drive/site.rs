@@ -8,6 +8,7 @@ use std::time::Duration;
 use futures::future::join_all;
 use tokio::time::Instant;
 
+use super::errand::Errand;
 use super::verdicts::Verdicts;
 use crate::code::CodeStore;
 use crate::event::{Event, Progress, Reporter};
@@ -17,15 +18,19 @@ use crate::operator::{Layout, Placement};
 use crate::plan::snapshot::{Seen, Snapshot};
 use crate::plugin::{self, Plugins, Prompter};
 use crate::revision::Revision;
+use crate::state::history::Author;
 use crate::state::journal;
+use crate::state::lock::Holder;
 use crate::state::mask::Masker;
 use crate::state::repository::Repository;
 use crate::state::secrets::Secrets;
+use crate::store::Lock;
 use crate::{Environment, Error, ErrorKind, Result, Timestamp, locked};
 
 /// How long one of several targets may keep the others waiting, and how long it is then not asked.
 const PATIENCE: Duration = Duration::from_secs(10);
 const SHUNNED: Duration = Duration::from_secs(30);
+const MOST_UNTOLD: usize = 10_000;
 
 /// What the program that embeds the engine has given it.
 #[derive(Clone)]
@@ -35,9 +40,21 @@ pub(crate) struct Surroundings {
     pub plugins: Option<Arc<dyn Plugins>>,
     pub prompter: Option<Arc<dyn Prompter>>,
     pub reporter: Reporter,
+    /// This process is the agent at a backend, or beside it.
+    pub is_stationed: bool,
+    /// Set on a server, for a command that was given on another machine.
+    pub errand: Option<Arc<Errand>>,
 }
 
 impl Surroundings {
+    /// `value`, with the paths that a server's draft of the files will have once it is deployed.
+    pub fn in_place<T: Clone + serde::Serialize + serde::de::DeserializeOwned>(&self, value: T) -> T {
+        match &self.errand {
+            Some(errand) => errand.in_place(value),
+            None => value,
+        }
+    }
+
     pub fn plugins(&self, purpose: &str) -> Result<&dyn Plugins> {
         self.plugins.as_deref().ok_or_else(|| plugin::missing(purpose))
     }
@@ -59,11 +76,23 @@ pub(crate) struct Site {
     /// When each target last kept silent.
     pub silent: Mutex<Map<Instant>>,
     pub verdicts: Verdicts,
+    /// The events of commands that an agent at the backend has yet to be told.
+    pub untold: Mutex<Vec<Event>>,
 }
 
 impl Site {
     pub fn target(&self, name: &str) -> Result<&Target> {
         find_target(&self.targets, name)
+    }
+
+    pub fn author(&self) -> Author {
+        let given = self.surroundings.errand.as_ref().map(|errand| errand.author.clone());
+        given.unwrap_or_else(|| Author::here(&self.surroundings.environment))
+    }
+
+    /// Takes the deployment's lock, and waits for it as long as was `asked`.
+    pub async fn lock(&self, holder: &Holder, asked: Option<Duration>) -> Result<Box<dyn Lock>> {
+        holder.lock(&*self.repository.store, &self.author(), &self.reporter, asked).await
     }
 
     pub fn placements(&self) -> Map<Placement> {
@@ -225,6 +254,13 @@ impl Site {
         let event = self.event(kind, service, revision, message);
         // A full disk must not fail a change.
         let _ = journal::append(&self.dir, event.clone(), None);
+        let mut untold = locked(&self.untold);
+        // Most deployments have no such agent, and nothing else would ever empty this.
+        if untold.len() == MOST_UNTOLD {
+            untold.drain(..MOST_UNTOLD / 2);
+        }
+        untold.push(event.clone());
+        drop(untold);
         self.reporter.send(Progress::Event(event));
     }
 

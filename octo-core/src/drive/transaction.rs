@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
+use std::time::Duration;
 
 use futures::FutureExt;
 
@@ -22,6 +23,10 @@ const RESERVE: &str = "reserve";
 pub(crate) struct Transaction {
     site: Arc<Site>,
     pub holder: Holder,
+    /// How long to wait for another command's lock, if that was asked for.
+    pub patience: Option<Duration>,
+    /// The holder brings a version of its own, from files.
+    pub has_files: bool,
     lock: Option<Box<dyn Lock>>,
     /// The state as it is in the store. An error if it can't be read, so that it is never overwritten.
     stored: Result<DeploymentState>,
@@ -33,7 +38,16 @@ pub(crate) struct Transaction {
 impl Transaction {
     pub fn new(site: &Arc<Site>, holder: Holder) -> Self {
         let stored = Ok(DeploymentState::default());
-        Self { site: site.clone(), holder, lock: None, stored, secrets: None, runners: BTreeMap::new() }
+        Self {
+            site: site.clone(),
+            holder,
+            patience: None,
+            has_files: false,
+            lock: None,
+            stored,
+            secrets: None,
+            runners: BTreeMap::new(),
+        }
     }
 
     pub fn is_locked(&self) -> bool {
@@ -41,8 +55,8 @@ impl Transaction {
     }
 
     pub async fn lock(&mut self) -> Result<()> {
-        self.lock = Some(self.holder.lock(&*self.site.repository.store, &self.site.reporter).await?);
-        Ok(())
+        self.lock = Some(self.site.lock(&self.holder, self.patience).await?);
+        super::relocate::relocate(&self.site, &self.holder, self.has_files).await
     }
 
     pub async fn unlock(&mut self) {
@@ -143,6 +157,7 @@ impl Transaction {
         while let Some(number) = world.unsaved.first().copied() {
             let revision = world.revisions[&number].clone();
             let secrets = self.secrets().await?;
+            sign(&site, &mut world.state, number);
             secrets.retain(&revision, &world.state);
             futures::try_join!(
                 site.save_secrets(&secrets),
@@ -169,5 +184,16 @@ impl Transaction {
             return Ok(());
         }
         files::replace(&path, &vec![0; bytes], false)
+    }
+}
+
+/// Records who makes a revision. One that only goes back has the commit of the revision that it repeats.
+fn sign(site: &Site, state: &mut DeploymentState, number: u32) {
+    let Some(fingerprint) = state.summary(number).map(|summary| summary.fingerprint.clone()) else { return };
+    let original = state.revisions.iter().find(|summary| summary.fingerprint == fingerprint);
+    let commit = original.and_then(|summary| summary.commit.clone());
+    if let Some(summary) = state.summary_mut(number).filter(|summary| summary.author.is_none()) {
+        summary.author = Some(site.author());
+        summary.commit = summary.commit.take().or(commit);
     }
 }

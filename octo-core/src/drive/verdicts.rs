@@ -15,14 +15,14 @@ const ROOM: usize = 512;
 
 /// A verdict on one run of one instance. Losing it only costs a probe.
 #[derive(Clone, Serialize, Deserialize)]
-pub(super) struct Recorded {
+pub(crate) struct Recorded {
     pub started: Option<Timestamp>,
     pub since: Timestamp,
     pub health: Health,
     pub reason: String,
 }
 
-/// The verdicts that this process could not store, by their file.
+/// The verdicts that this process could not store, or has from an agent elsewhere, by their file.
 #[derive(Default)]
 pub(crate) struct Verdicts(Mutex<BTreeMap<PathBuf, Recorded>>);
 
@@ -31,6 +31,12 @@ impl Verdicts {
         let stored = std::fs::read(path).ok().and_then(|bytes| serde_json::from_slice::<Recorded>(&bytes).ok());
         let unstored = locked(&self.0).get(path).cloned();
         stored.into_iter().chain(unstored).max_by_key(|verdict| verdict.since)
+    }
+
+    /// Takes another's verdict in place of the stored one. Two machines' clocks can't tell which is the later.
+    pub(super) fn adopt(&self, path: PathBuf, verdict: Recorded) {
+        let _ = files::remove(&path);
+        locked(&self.0).insert(path, verdict);
     }
 
     pub(super) fn write(&self, path: &Path, verdict: Recorded) {

@@ -18,7 +18,7 @@ use crate::state::DeploymentState;
 use crate::state::goal::{ChangeKind, OnFailure};
 use crate::state::lock::Holder;
 use crate::state::secrets::Secrets;
-use crate::{Aftermath, Error, Result};
+use crate::{Aftermath, Error, Result, git};
 
 /// A request, with the counts of replicas that hold for it worked in.
 pub(super) struct Desired<'a> {
@@ -49,7 +49,10 @@ pub(super) async fn apply(project: &Project, holder: Holder, options: &ApplyOpti
     let options = &rotation::narrowed_to_rotation(project, options);
     check_request(project, options).map_err(|error| error.leaving(Aftermath::Untouched))?;
     let authority = if holder == Holder::Background { Authority::Repair } else { Authority::Change };
-    let mut driver = project.deployment.lock(holder, authority, &options.cancel).await?;
+    let mut driver = project.deployment.driver(holder, authority);
+    driver.transaction.patience = options.wait_lock;
+    driver.transaction.has_files = true;
+    let mut driver = project.deployment.admit(driver, &options.cancel).await?;
     let result = options.cancel.guard(apply_locked(project, &mut driver, options)).await;
     retain::after_change(&driver, &result, &options.cancel).await;
     driver.end(result).await
@@ -110,6 +113,7 @@ async fn pin_and_drive(project: &Project, driver: &mut Driver, options: &ApplyOp
     let mut first = start_secret_store(project, driver, options).await?;
     let Some(claim) = stage(project, driver, &holder, options, Depth::Ensure).await? else { return Ok(None) };
     claim.warn(project);
+    note_commit(project, &mut driver.world).await;
     let mut applied = change::carry_out(deployment, driver, Some(&claim.outsiders)).await?;
     first.changed.retain(|name| !applied.changed.contains(name));
     applied.changed.splice(..0, first.changed);
@@ -123,6 +127,17 @@ async fn pin_and_drive(project: &Project, driver: &mut Driver, options: &ApplyOp
         deployment.site().reporter.warn(error);
     }
     Ok(Some(applied))
+}
+
+/// Records the git commit of a new revision's files.
+async fn note_commit(project: &Project, world: &mut World) {
+    let is_new = world.state.goal.revision.filter(|number| world.unsaved.contains(number) && !project.source.confined);
+    let Some(summary) = is_new.and_then(|number| world.state.summary_mut(number)) else { return };
+    let surroundings = &project.deployment.site().surroundings;
+    summary.commit = match &surroundings.errand {
+        Some(errand) => errand.commit.clone(),
+        None => git::commit(&surroundings.environment, &project.loaded.dir).await,
+    };
 }
 
 /// A store that is part of the stack must run before it is asked. That is a change of its own, if it touches anything.
@@ -188,6 +203,15 @@ async fn stage(
     let now = driver.now();
     let world = &mut driver.world;
     let claim = orphans::settle_orphans(project, &mut revision, &mut desired.selected, world.provenance(), options);
+    // Otherwise each caller's start would add a revision, and a rollback go back to the same.
+    if let Some(same) = baseline
+        .as_deref()
+        .filter(|it| it.stack.dir != revision.stack.dir || it.stack.octoctl.keys != revision.stack.octoctl.keys)
+        && !driver.site.repository.is_local()
+        && revision.is_twin_of(same)
+    {
+        revision = same.clone();
+    }
     let cause = match holder {
         Holder::Command(cause) => cause.clone(),
         Holder::Background if world.state.rejected == Some(revision.fingerprint()) => return Ok(None),

@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
+use super::agent::station::Station;
 use super::{ApplyOptions, Deployment, agent, open, origin, pin, volume_names};
 use crate::drive::driver::Driver;
 use crate::drive::preflight;
@@ -22,7 +23,11 @@ use crate::{Error, ErrorKind, Result, text};
 pub(super) async fn survey(driver: &mut Driver) -> Result<()> {
     driver.transaction.stored()?;
     driver.observe().await?;
-    driver.transaction.read_revisions(&mut driver.world).await
+    driver.transaction.read_revisions(&mut driver.world).await?;
+    if let Some((station, revision)) = Station::in_use(&driver.site, &driver.world.state).zip(driver.world.wanted()) {
+        station.fetch_verdicts(revision).await?;
+    }
+    Ok(())
 }
 
 /// A driver that has surveyed the deployment without its lock, for a plan.
@@ -216,11 +221,16 @@ pub(super) async fn carry_out(
     site.refuse_strays(&driver.world.snapshot.lost).await?;
     let (preview, warnings) = rehearse(driver, outsiders).await?;
     preflight::check_host(site, &driver.transaction, &driver.world, &preview)?;
+    let agent_place = driver.world.state.agent.clone();
+    agent::place::assign(deployment, &mut driver.world).await?;
     driver.check(&preview).await?;
     if outsiders.is_some() {
         open::remember(deployment, |_| true)?;
     }
     driver.begin(&preview).await?;
+    if driver.world.state.agent != agent_place && driver.transaction.is_locked() {
+        driver.transaction.save(&mut driver.world).await?;
+    }
     warnings.into_iter().for_each(|warning| site.reporter.warn(warning));
     let applied = driver.run().await;
     let settled = agent::settle(deployment, &driver.world).await;

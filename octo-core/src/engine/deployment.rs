@@ -17,6 +17,7 @@ use crate::drive::site::Site;
 use crate::drive::{action, exec};
 use crate::event::Event;
 use crate::model::{Action, Map};
+use crate::operator::target::Target;
 use crate::operator::{Io, LogOptions, Route};
 use crate::plan::report::{Applied, Plan};
 use crate::plan::world::Authority;
@@ -56,6 +57,24 @@ impl Deployment {
         &self.site().dir
     }
 
+    /// Whether its backend is on another machine, and can run its agent there.
+    pub fn is_remote(&self) -> bool {
+        let is_remote = |top: &Target| top.operator.parcels().is_some() && !top.placement.binds_this_host();
+        self.site().target("").is_ok_and(is_remote)
+    }
+
+    /// For one that [is remote](Deployment::is_remote): whether its agent restores it after a boot.
+    pub async fn autostart(&self) -> Result<bool> {
+        Ok(self.site().repository.state().await?.autostart)
+    }
+
+    /// Sets [`Deployment::autostart`].
+    pub async fn set_autostart(&self, is_on: bool) -> Result<()> {
+        let mut driver = self.lock(Holder::command("autostart"), Authority::Stop, &Cancel::default()).await?;
+        let result = Box::pin(agent::set_autostart(self, &mut driver, is_on)).await;
+        driver.end(result).await
+    }
+
     /// A private folder for whatever keeps its agent running. On this host it is the operator's own.
     pub fn agent_dir(&self) -> &Path {
         self.site().agent_dir()
@@ -89,7 +108,7 @@ impl Deployment {
         status::watch_status(self, services)
     }
 
-    /// The events that this host has recorded, oldest first.
+    /// The events that this host and an agent at the backend have recorded, oldest first.
     ///
     /// With [`EventOptions::follow`] it never ends, and it records crashes itself in case no agent runs.
     pub fn events(&self, options: &EventOptions) -> BoxStream<'static, Result<Event>> {
@@ -138,7 +157,9 @@ impl Deployment {
     ///
     /// It needs no files and no network, and repeats no `init` step or job that the revision has run.
     pub async fn rollback(&self, revision: Option<u32>, options: &ApplyOptions) -> Result<Applied> {
-        let mut driver = self.lock(Holder::command("rollback"), Authority::Change, &options.cancel).await?;
+        let mut driver = self.driver(Holder::command("rollback"), Authority::Change);
+        driver.transaction.patience = options.wait_lock;
+        let mut driver = self.admit(driver, &options.cancel).await?;
         let result = options.cancel.guard(history::rollback(self, &mut driver, revision, options)).await;
         super::retain::after_change(&driver, &result, &options.cancel).await;
         driver.end(result).await
@@ -227,7 +248,7 @@ impl Deployment {
     /// The status of all services while no change is under way. During one the error is
     /// [`Locked`](crate::ErrorKind::Locked).
     pub async fn status_at_rest(&self) -> Result<Status> {
-        let lock = Holder::Background.lock(&*self.site().repository.store, &self.site().reporter).await?;
+        let lock = self.site().lock(&Holder::Background, None).await?;
         let status = self.status(&[]).await;
         lock.release().await;
         status
@@ -269,6 +290,11 @@ impl Deployment {
             .await
     }
 
+    /// The same deployment, with more known of what opens it.
+    pub(super) fn with_record(&self, record: Record) -> Self {
+        Self(Arc::new(Parts { engine: self.engine().clone(), record, caller: None, site: self.site().clone() }))
+    }
+
     pub(super) fn engine(&self) -> &Engine {
         &self.0.engine
     }
@@ -284,7 +310,11 @@ impl Deployment {
 
     /// A driver that has the lock and has read the state, if the caller may change this deployment.
     pub(super) async fn lock(&self, holder: Holder, authority: Authority, cancel: &Cancel) -> Result<Driver> {
-        let mut driver = self.driver(holder, authority);
+        self.admit(self.driver(holder, authority), cancel).await
+    }
+
+    /// As [`Deployment::lock`], for a driver that has been told more.
+    pub(super) async fn admit(&self, mut driver: Driver, cancel: &Cancel) -> Result<Driver> {
         let admit = async {
             driver.transaction.lock().await?;
             driver.transaction.read(&mut driver.world).await;

@@ -1,11 +1,12 @@
 //! Records events, gives them back, and makes them of what instances do by themselves.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use futures::StreamExt;
 use futures::stream::{self, BoxStream};
 
+use super::agent::station::Station;
 use super::tracker::Tracker;
 use super::{Deployment, EventOptions};
 use crate::drive::health;
@@ -18,21 +19,62 @@ use crate::state::journal::{self, Reader, Sighting};
 use crate::{Result, Timestamp};
 
 const POLL: Duration = Duration::from_millis(100);
+const VISIT_INTERVAL: Duration = Duration::from_secs(1);
 
 pub(crate) fn events(deployment: &Deployment, options: &EventOptions) -> BoxStream<'static, Result<Event>> {
-    let mut reader = Reader::after(deployment.dir(), 0);
-    let since = options.since;
-    let lines = if options.follow {
-        let poll = |mut reader: Reader| async {
-            tokio::time::sleep(POLL).await;
-            Some((stream::iter(reader.read()), reader))
-        };
-        let watcher = stream::once(record_sightings(deployment.clone())).filter_map(|()| async { None });
-        stream::select(stream::unfold(reader, poll).flatten(), watcher).boxed()
-    } else {
-        stream::iter(reader.read()).boxed()
+    let EventOptions { since, follow, .. } = *options;
+    let journals = Journals {
+        deployment: deployment.clone(),
+        own: Reader::after(deployment.dir(), 0),
+        visited: None,
+        agents_serial: 0,
+        given: BTreeSet::new(),
     };
-    lines.filter(move |line| std::future::ready(Some(line.event.time) >= since)).map(|line| Ok(line.event)).boxed()
+    let read = move |journals: Option<Journals>| async move {
+        let mut journals = journals?;
+        let is_first = journals.visited.is_none();
+        tokio::time::sleep(if is_first { Duration::ZERO } else { POLL }).await;
+        Some((stream::iter(journals.read().await), follow.then_some(journals)))
+    };
+    let mut events = stream::unfold(Some(journals), read).flatten().boxed();
+    if follow {
+        let watcher = stream::once(record_sightings(deployment.clone())).filter_map(|()| async { None });
+        events = stream::select(events, watcher).boxed();
+    }
+    events.filter(move |event| std::future::ready(Some(event.time) >= since)).map(Ok).boxed()
+}
+
+/// This host's journal, and that of an agent at the backend, which has the events of all callers.
+struct Journals {
+    deployment: Deployment,
+    own: Reader,
+    visited: Option<Instant>,
+    agents_serial: u64,
+    /// What tells each line that only one of the two has had so far.
+    given: BTreeSet<String>,
+}
+
+impl Journals {
+    async fn read(&mut self) -> Vec<Event> {
+        let mut lines = self.own.read();
+        let station = Station::of(self.deployment.site());
+        if self.visited.is_none_or(|at| at.elapsed() > VISIT_INTERVAL) {
+            match async { station.as_ref()?.events_after(self.agents_serial).await.into() }.await {
+                Some(Ok(theirs)) => {
+                    self.agents_serial = theirs.last().map_or(self.agents_serial, |last| last.serial);
+                    lines.extend(theirs);
+                    lines.sort_by_key(|line| line.event.time);
+                }
+                Some(Err(error)) if self.visited.is_none() => self.deployment.site().reporter.warn(error),
+                _ => {}
+            }
+            self.visited = Some(Instant::now());
+        }
+        if self.agents_serial > 0 {
+            lines.retain(|line| !self.given.remove(&line.identity()) && self.given.insert(line.identity()));
+        }
+        lines.into_iter().map(|line| line.event).collect()
+    }
 }
 
 async fn record_sightings(deployment: Deployment) {

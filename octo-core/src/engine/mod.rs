@@ -31,6 +31,7 @@ mod reports;
 mod retain;
 mod rotation;
 mod secrets;
+mod server;
 mod status;
 mod stop;
 #[cfg(test)]
@@ -38,6 +39,7 @@ mod tests;
 mod tracker;
 mod upgrade;
 mod validate;
+mod visit;
 mod volume_names;
 mod volumes;
 
@@ -51,6 +53,7 @@ use crate::drive::site::Surroundings;
 use crate::event::Reporter;
 use crate::operator::OperatorFactory;
 use crate::plugin::{Plugins, Prompter};
+use crate::ssh::Address;
 use crate::{Environment, Error, Result};
 
 pub use deployment::Deployment;
@@ -58,11 +61,15 @@ pub use options::*;
 pub use project::Project;
 pub use repair::{Repairer, Repairs};
 pub use reports::*;
+#[doc(hidden)]
+pub use server::{Delivery, Manifest, Mirror, Purpose, Shipment};
 
+#[doc(hidden)]
+pub use crate::drive::errand::Errand;
 pub use crate::plan::reason::Reason;
 pub use crate::plan::report::{Action, Applied, Operation, OperationKind, Plan, PlannedService};
 pub use crate::revision::diff::FieldChange;
-pub use crate::state::history::{ActionRun, Migration, Outcome, RevisionSummary};
+pub use crate::state::history::{ActionRun, Author, Migration, Outcome, RevisionSummary};
 
 /// The operators, plugins and surroundings that stacks are run with. Cloning is cheap.
 #[derive(Clone)]
@@ -81,8 +88,15 @@ impl Engine {
         let nowhere = || Error::usage("there is no place for state").with_hint("set OCTO_STATE_DIR or HOME");
         let state_dir = environment.state_dir().ok_or_else(nowhere)?;
         let environment = Arc::new(environment);
-        let surroundings =
-            Surroundings { environment, state_dir, plugins: None, prompter: None, reporter: Reporter::default() };
+        let surroundings = Surroundings {
+            environment,
+            state_dir,
+            plugins: None,
+            prompter: None,
+            reporter: Reporter::default(),
+            is_stationed: false,
+            errand: None,
+        };
         Ok(Self { surroundings, factories: vec![], left_out: vec![], agent_host: None, has_all_operators: false })
     }
 
@@ -128,6 +142,35 @@ impl Engine {
         self
     }
 
+    /// Makes it the engine on a server, for a command that was given elsewhere. Add its plugins first.
+    #[doc(hidden)]
+    #[must_use]
+    pub fn with_errand(mut self, errand: Errand) -> Self {
+        let answers = errand.downloads.clone().into();
+        let plugins = self.surroundings.plugins.take().map(|plugins| server::Downloads { plugins, answers });
+        self.surroundings.plugins = plugins.map(|plugins| Arc::new(plugins) as _);
+        self.surroundings.errand = Some(Arc::new(errand));
+        self
+    }
+
+    /// What a command with these `words` must take to the server that an [`Error::elsewhere`] has named.
+    #[doc(hidden)]
+    pub async fn pack(
+        &self,
+        source: &Source,
+        server: &Address,
+        purpose: Purpose,
+        words: &[String],
+    ) -> Result<Shipment> {
+        Box::pin(server::pack(self, source, server, purpose, words)).await
+    }
+
+    /// The same for a command that is about no stack.
+    #[doc(hidden)]
+    pub fn pack_nothing(&self, server: &Address) -> Shipment {
+        server::pack_nothing(self, &Source::default(), server, "")
+    }
+
     /// The variables it was made with.
     pub fn environment(&self) -> &Environment {
         &self.surroundings.environment
@@ -151,7 +194,8 @@ impl Engine {
         project::load_pinned(self, source, &[]).await
     }
 
-    /// The deployment that `source` means. If its files no longer load, the one last changed from them.
+    /// The deployment that `source` means. If its files no longer load, the one last changed from them. With a
+    /// project's name and no files, also one that only its backend knows.
     pub async fn attach(&self, source: &Source) -> Result<Deployment> {
         open::attach(self, source).await
     }
@@ -164,6 +208,23 @@ impl Engine {
     /// The deployments that were changed from this host and not taken down, by project.
     pub fn deployments(&self) -> Vec<Listing> {
         open::deployments(self)
+    }
+
+    /// The deployments at the destination that `source` means, whoever has started them.
+    pub async fn deployments_at(&self, source: &Source) -> Result<Vec<(Listing, Deployment)>> {
+        visit::list(self, source).await
+    }
+
+    /// Does what [`AGENT_COMMAND`](crate::operator::AGENT_COMMAND) stands for.
+    #[doc(hidden)]
+    pub async fn run_stationed_agent(&self, cancel: &Cancel) -> Result<()> {
+        agent::station::run(self, cancel).await
+    }
+
+    /// Does what [`VISIT_COMMAND`](crate::operator::VISIT_COMMAND) stands for.
+    #[doc(hidden)]
+    pub async fn answer_visit(&self, request: &str) -> String {
+        agent::station::answer(self, request).await
     }
 
     /// The URLs of the public keys that `source`'s includes name.

@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 use super::deployment::Parts;
 use super::origin::{Caller, Files};
 use super::secrets::expand_local;
-use super::{Deployment, Engine, Listing};
+use super::{Deployment, Engine, Listing, visit};
 use crate::config::{self, Inputs, Loaded, Located, Naming, OperatorKeys, Selection, Source};
 use crate::drive::site::Site;
 use crate::event::Reporter;
@@ -16,12 +16,14 @@ use crate::model::{Chart, Map, is_default};
 use crate::operator::target::Target;
 use crate::operator::{Context, Layout, OperatorFactory, Origin, Placement};
 use crate::plugin::Install;
+use crate::ssh::Address;
 use crate::state::format::{decode, encode};
 use crate::state::mask::Masker;
 use crate::state::repository::Repository;
 use crate::{Error, Result, deferred, files, text};
 
 const RECORD: &str = "deployment";
+pub(super) const FOR_PROCESSES: &str = "baremetal";
 
 /// What opens a deployment without its files. Operators' keys may be secret.
 #[derive(Clone, Default, Serialize, Deserialize)]
@@ -38,7 +40,23 @@ pub(super) struct Record {
     pub selection: Selection,
     /// It was taken down. The record stays for the agent's last notifications, and for `down --volumes`.
     pub is_down: bool,
+    /// It was found at its destination, and never started from this host. So `dir` is another machine's.
+    #[serde(skip_serializing_if = "is_default")]
+    pub is_visitors: bool,
     pub targets: Map<Choice>,
+}
+
+impl Record {
+    pub fn of_visitor(project: &str, top: Choice) -> Self {
+        let targets = [(String::new(), top)].into();
+        Self { project: project.to_owned(), dir: "/".into(), is_visitors: true, targets, ..Self::default() }
+    }
+}
+
+impl Choice {
+    pub fn new(operator: String, keys: Map<serde_json::Value>) -> Self {
+        Self { operator, keys, ..Self::default() }
+    }
 }
 
 /// An operator and its keys.
@@ -48,7 +66,7 @@ pub(super) struct Choice {
     operator: String,
     executable: Option<PathBuf>,
     address: Option<String>,
-    keys: Map<serde_json::Value>,
+    pub keys: Map<serde_json::Value>,
     /// Its [`Destination::id`](crate::operator::Destination::id).
     destination: String,
     /// The values of its secret keys.
@@ -61,12 +79,16 @@ pub(crate) async fn attach(engine: &Engine, source: &Source) -> Result<Deploymen
         Ok(loaded) if loaded.is_empty() => Error::config("the stack has no service"),
         Ok(loaded) => match deployment_of(engine, &Arc::new(loaded), source).await {
             Ok(deployment) => return Ok(deployment),
+            Err(error) if error.server().is_some() => return Err(error),
             Err(error) => error,
         },
         Err(error) => error,
     };
     let Located { dir, origin, given_name, likely_name: guess, environment } =
         config::locate(source, &engine.surroundings.environment);
+    let broken = engine.surroundings.errand.as_ref().and_then(|errand| errand.broken.clone());
+    let has_no_files = broken.is_none() && source.files.is_empty() && origin.files.is_empty();
+    let (origin, error) = broken.unwrap_or((origin, error));
     let operator = source.operator.as_deref().map(|name| canonical(engine, name));
     let mut records = records(engine);
     records.retain(|(_, record)| {
@@ -87,6 +109,27 @@ pub(crate) async fn attach(engine: &Engine, source: &Source) -> Result<Deploymen
     if records.iter().any(|(_, record)| !record.is_down) {
         records.retain(|(_, record)| !record.is_down);
     }
+    if let Some(project) = given_name.as_ref().filter(|_| has_no_files) {
+        let recorded = match records.as_slice() {
+            [(dir, record)] => Some((record.is_visitors, engine.reopen(dir).await)),
+            _ => None,
+        };
+        let is_own =
+            |reopened: &Result<Deployment>| reopened.as_ref().err().is_none_or(|error| error.server().is_some());
+        // The caller's variables may lead to another destination now, and what a visitor has found may have changed.
+        if records.len() < 2
+            && !recorded.as_ref().is_some_and(|(is_visitors, reopened)| !is_visitors && is_own(reopened))
+            && let Some(found) = visit::find(engine, source, project).await?
+        {
+            return Ok(found);
+        }
+        if let Some((_, reopened)) = recorded {
+            return reopened;
+        }
+        if let Some(errand) = engine.surroundings.errand.as_ref().filter(|_| records.is_empty()) {
+            return Err(Error::no_revision(project, &errand.address));
+        }
+    }
     match records.as_slice() {
         [] if candidates.is_empty() => Err(error),
         [] => Err(error.with_details(candidates).with_hint(
@@ -94,9 +137,8 @@ pub(crate) async fn attach(engine: &Engine, source: &Source) -> Result<Deploymen
              variable; if you mean it, give its -p, and leave those out or unset them",
         )),
         [(dir, _)] => {
-            let has_no_files = source.files.is_empty() && origin.files.is_empty();
-            if given_name.is_some() && has_no_files {
-                return engine.reopen(dir).await;
+            if let Some(elsewhere) = engine.reopen(dir).await.err().filter(|error| error.server().is_some()) {
+                return Err(elsewhere);
             }
             engine
                 .surroundings
@@ -117,6 +159,22 @@ pub(crate) async fn reopen(engine: &Engine, dir: &Path) -> Result<Deployment> {
     reopen_for(engine, dir, None).await
 }
 
+pub(super) async fn open_record(engine: &Engine, record: Record) -> Result<Deployment> {
+    open(engine, record, None, None).await
+}
+
+/// What opens the deployment beside its backend. It is the same for all callers.
+pub(super) fn record_for_station(deployment: &Deployment) -> Record {
+    let own = &deployment.0.record;
+    let top = own.targets.get("").cloned().unwrap_or_default();
+    let mut top = Choice::new(canonical(deployment.engine(), &top.operator).to_owned(), top.keys);
+    top.keys.remove("host");
+    // Only a relative path needs the folder.
+    let has_path = top.keys.get("volume_path").and_then(|path| path.as_str()).is_some_and(|it| !it.starts_with('/'));
+    let record = Record::of_visitor(&own.project, top);
+    if has_path { Record { dir: own.dir.clone(), ..record } } else { record }
+}
+
 async fn reopen_for(engine: &Engine, dir: &Path, caller: Option<Caller>) -> Result<Deployment> {
     let record = read_record(dir)?.ok_or_else(|| Error::not_found(format!("{} holds no deployment", dir.display())))?;
     let deployment = open(engine, record.clone(), None, caller).await?;
@@ -132,10 +190,11 @@ async fn reopen_for(engine: &Engine, dir: &Path, caller: Option<Caller>) -> Resu
 }
 
 pub(crate) fn deployments(engine: &Engine) -> Vec<Listing> {
+    let is_on_server = engine.surroundings.errand.is_some();
     let listing = |(state_dir, record): (PathBuf, Record)| Listing {
         project: record.project,
         destination: record.destination,
-        dir: record.dir,
+        dir: record.named_dir.filter(|_| is_on_server).unwrap_or(record.dir),
         state_dir,
     };
     records(engine).into_iter().filter(|(_, record)| !record.is_down).map(listing).collect()
@@ -169,7 +228,11 @@ pub(crate) async fn load_files(
     pins: &[Chart],
     reporter: &Reporter,
 ) -> Result<Loaded> {
-    config::load(source, &inputs(engine, pins, reporter)).await
+    let mut loaded = config::load(source, &inputs(engine, pins, reporter)).await?;
+    if let Some(caller) = engine.surroundings.errand.as_ref().and_then(|errand| errand.caller.clone()) {
+        (loaded.origin, loaded.naming) = caller;
+    }
+    Ok(loaded)
 }
 
 pub(crate) async fn deployment_of(engine: &Engine, loaded: &Arc<Loaded>, source: &Source) -> Result<Deployment> {
@@ -177,7 +240,8 @@ pub(crate) async fn deployment_of(engine: &Engine, loaded: &Arc<Loaded>, source:
     let top = (String::new(), &settings.operator, &settings.engine.address, &settings.keys);
     let others =
         settings.targets.iter().map(|(name, target)| (name.clone(), &target.operator, &target.address, &target.keys));
-    let mut record = Record { project: loaded.name.clone(), dir: loaded.dir.clone(), ..Record::default() };
+    let dir = engine.surroundings.in_place(loaded.dir.clone());
+    let mut record = Record { project: loaded.name.clone(), dir, ..Record::default() };
     record.selection = loaded.selection.clone();
     record.named_dir = Some(loaded.origin.dir.clone()).filter(|named| *named != loaded.dir);
     for (target, operator, address, keys) in [top].into_iter().chain(others) {
@@ -277,12 +341,14 @@ async fn open(
     let top = targets.get("").ok_or_else(|| Error::state("the recorded deployment names no operator"))?;
     let destination = top.operator.destination();
     let dir = top.state_dir.join(format!("at-{}", &text::sha256(&destination.id)[..12]));
-    record.destination = match destination.label.as_str() {
+    let server = engine.surroundings.errand.as_ref().map(|errand| errand.address.as_str());
+    let label = Vec::from_iter(server.into_iter().chain([destination.label.as_str()]).filter(|it| !it.is_empty()));
+    record.destination = match label.join(", ").as_str() {
         "" => top.placement.names[0].clone(),
         label => format!("{} ({label})", top.placement.names[0]),
     };
     let repository = match top.operator.store() {
-        Some(store) => Repository::at_backend(store, &record.destination),
+        Some(store) => Repository::at_backend(store, &record.destination, &dir),
         None => Repository::in_folder(&dir),
     };
     // A target that has left the files may still hold units.
@@ -324,6 +390,7 @@ async fn open(
         reporter,
         silent: Mutex::default(),
         verdicts: Default::default(),
+        untold: Mutex::default(),
     });
     Ok(Deployment(Arc::new(Parts { engine: engine.clone(), record, caller, site })))
 }
@@ -340,6 +407,11 @@ async fn open_target(engine: &Engine, project: &str, dir: &Path, name: &str, cho
     let state_dir = engine.surroundings.state_dir.join("projects").join(project).join(text::dns_label(factory.name()));
     let mut context = Context::new(project, dir, &state_dir);
     (context.operator, context.keys) = (choice.operator.clone(), choice.keys.clone());
+    // This is the server that the key names.
+    if name.is_empty() && engine.surroundings.errand.is_some() {
+        choice.keys.remove("host");
+        context.keys.remove("host");
+    }
     (context.environment, context.cache_dir) = ((*engine.surroundings.environment).clone(), Some(cache_dir(engine)));
     context.reporter = engine.surroundings.reporter.clone();
     let secret = factory.secret_keys().iter().filter_map(|key| Some(choice.keys.get(*key)?.as_str()?.to_owned()));
@@ -347,8 +419,13 @@ async fn open_target(engine: &Engine, project: &str, dir: &Path, name: &str, cho
     choice.secret.sort();
     choice.secret.dedup();
     let opened = factory.open(&context).await;
-    let operator =
-        if name.is_empty() { opened? } else { opened.map_err(|error| error.context(format!("target `{name}`")))? };
+    let of_target = |error: Error| match error.server() {
+        Some(server) => Error::config(format!("the target `{name}` can't run processes on {server}"))
+            .about_key("host")
+            .with_hint("make that server the stack's own `octoctl.host`, or give its services a stack of their own"),
+        None => error.context(format!("target `{name}`")),
+    };
+    let operator = if name.is_empty() { opened? } else { opened.map_err(of_target)? };
     choice.destination = operator.destination().id;
     let names = [factory.name()].into_iter().chain(factory.aliases().iter().copied()).map(str::to_owned).collect();
     let layout = operator.layout().unwrap_or_else(|| Layout::under(&state_dir));
@@ -382,8 +459,47 @@ pub(crate) fn recorded(deployment: &Deployment) -> Option<Record> {
 
 /// The folder from which this host last changed it, even if it is down by now.
 pub(crate) fn started_from(deployment: &Deployment) -> Option<Origin> {
-    let record = read_record(deployment.dir()).ok().flatten()?;
+    if let Some(errand) = &deployment.site().surroundings.errand {
+        return errand.started_from.clone();
+    }
+    let record = read_record(deployment.dir()).ok().flatten().filter(|record| !record.is_visitors)?;
     Some(Origin { dir: record.named_dir.unwrap_or(record.dir), ..Origin::default() })
+}
+
+/// Where a caller keeps its record of a project's processes on a server.
+fn server_dir(engine: &Engine, project: &str, server: &Address) -> PathBuf {
+    let operator = engine.surroundings.state_dir.join("projects").join(project).join(FOR_PROCESSES);
+    operator.join(format!("at-{}", &text::sha256(server.to_string())[..12]))
+}
+
+/// As [`started_from`], for processes on a server.
+pub(super) fn started_on_server(engine: &Engine, project: &str, server: &Address) -> Option<Origin> {
+    let record = read_record(&server_dir(engine, project, server)).ok().flatten()?;
+    Some(Origin { dir: record.named_dir.unwrap_or(record.dir), ..Origin::default() })
+}
+
+/// The project that this host has started on `server` from the folder `dir`.
+pub(super) fn project_on_server(engine: &Engine, dir: &Path, server: &Address) -> Option<String> {
+    let is_it = |(at, record): &(PathBuf, Record)| {
+        *at == server_dir(engine, &record.project, server) && record.named_dir.as_ref().unwrap_or(&record.dir) == dir
+    };
+    records(engine).into_iter().find(is_it).map(|(_, record)| record.project)
+}
+
+/// Records that the project's processes run on `server`, or are down. Opening that record leads there.
+pub(super) fn remember_server(
+    engine: &Engine,
+    project: &str,
+    server: &Address,
+    own: Option<&Record>,
+    is_down: bool,
+) -> Result<()> {
+    let dir = server_dir(engine, project, server);
+    let Some(record) = own.cloned().filter(|_| !is_down).or(read_record(&dir)?) else { return Ok(()) };
+    let top = Choice::new(FOR_PROCESSES.to_owned(), [("host".to_owned(), server.to_string().into())].into());
+    let destination = format!("{FOR_PROCESSES} ({server})");
+    let record = Record { destination, is_down, targets: [(String::new(), top)].into(), ..record };
+    files::replace(&dir.join(RECORD), &encode(&record)?, true)
 }
 
 /// A target whose keys now lead elsewhere than where its units were started.

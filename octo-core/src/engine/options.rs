@@ -43,6 +43,8 @@ pub struct ApplyOptions {
     pub no_wait: bool,
     /// How long each service has to become ready, and each `init` step to end, instead of `octoctl.engine.timeout`.
     pub timeout: Option<Duration>,
+    /// How long to wait while another command changes the deployment, instead of two seconds.
+    pub wait_lock: Option<Duration>,
     /// Leave a failed update as it is.
     pub no_rollback: bool,
     /// Counts of replicas, which hold until the files' own counts change.

@@ -80,7 +80,7 @@ impl Project {
         if let Some((name, services)) = service.zip(shown["services"].as_object_mut()) {
             services.retain(|other, _| other == name);
         }
-        Ok(shown)
+        Ok(self.deployment.site().surroundings.in_place(shown))
     }
 
     /// What differs between a revision, or the current one, and the files. Values that came from variables and env
@@ -318,6 +318,11 @@ impl Project {
         }
         let (secrets, pinned) = self.read_secrets(&BTreeSet::from([name.to_owned()])).await?;
         if pinned.contains_key(name) { secrets.bytes(name, &pinned) } else { Err(not_yet(name)) }
+    }
+
+    /// On a server: the value that a tool has given on the caller's machine.
+    pub(super) fn given_secret(&self, name: &str) -> Option<&Vec<u8>> {
+        self.deployment.site().surroundings.errand.as_ref()?.secrets.get(name)
     }
 
     pub(super) fn secret_source(&self, name: &str) -> Result<&Secret> {

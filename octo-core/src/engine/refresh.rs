@@ -4,9 +4,9 @@ use std::collections::BTreeSet;
 use std::path::Path;
 use std::sync::Arc;
 
-use super::Deployment;
 use super::pin::code::{BOUND, Scans};
 use super::pin::read_mounted;
+use super::{Deployment, open};
 use crate::code::Kept;
 use crate::drive::code;
 use crate::drive::driver::Driver;
@@ -28,7 +28,9 @@ pub(super) async fn with_present_files(
 ) -> Result<Option<Revision>> {
     let site = deployment.site();
     // A revision that another machine has stored names that machine's files.
-    let is_callers = deployment.0.caller.as_ref().is_some_and(|caller| caller.origin.dir == revision.stack.dir);
+    let mut folders =
+        deployment.0.caller.iter().map(|caller| caller.origin.clone()).chain(open::started_from(deployment));
+    let is_callers = folders.any(|origin| origin.is_in(&revision.stack.dir));
     if !site.repository.is_local() && !is_callers {
         return Ok(None);
     }

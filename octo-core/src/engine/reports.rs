@@ -10,10 +10,6 @@ use crate::operator::{Health, LogLine, Published, State};
 use crate::state::history::{ActionRun, Outcome, RevisionSummary};
 
 report! {
-
-
-
-
     /// What taking services down did.
     pub struct TakenDown {
         /// The services that were removed.
@@ -42,6 +38,16 @@ report! {
         charts: Vec<Chart>,
         /// Sorted by name.
         services: Vec<ServiceStatus>,
+        /// Set while it needs an agent.
+        agent: Option<AgentStatus>,
+    }
+
+    /// What runs a deployment's checks, schedules and notifications.
+    pub struct AgentStatus {
+        /// Where it belongs, for a person.
+        place: String,
+        /// Unset if that can't be told from here.
+        running: Option<bool>,
     }
 
     /// A service as it is.

@@ -33,7 +33,7 @@ pub(super) async fn after_change<T>(driver: &Driver, result: &Result<T>, cancel:
 
 /// For one who doesn't hold the lock. Whoever does will see to it.
 pub(super) async fn unless_busy(site: &Site) {
-    if let Ok(lock) = Holder::Background.lock(&*site.repository.store, &site.reporter).await {
+    if let Ok(lock) = site.lock(&Holder::Background, None).await {
         retain(site, None).await;
         lock.release().await;
     }
@@ -51,7 +51,11 @@ async fn retain(site: &Site, unstored: Option<&Arc<Revision>>) {
         let entries = revisions.iter().flat_map(|revision| revision.entries.values());
         let mut kept: Vec<Retained> = entries
             .filter(|entry| entry.target() == name && entry.prepared != Prepared::default())
-            .map(|entry| Retained { name: entry.name.clone(), prepared: entry.prepared.clone() })
+            .map(|entry| Retained {
+                name: entry.name.clone(),
+                prepared: entry.prepared.clone(),
+                parcels: entry.parcels.values().cloned().collect(),
+            })
             .collect();
         kept.sort_by(|one, other| one.name.cmp(&other.name));
         kept.dedup();

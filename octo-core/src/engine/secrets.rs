@@ -48,6 +48,7 @@ impl Reading<'_> {
         for key in direct.into_iter().chain(by_tool) {
             let read = match (key.strip_prefix('$'), source(key)) {
                 (Some(variable), _) => self.prompted(variable).await,
+                _ if let Some(value) = self.project.given_secret(key) => Ok(Some(self.secrets.add(value))),
                 (None, Some(secret)) if secret.tool.is_some() => self.by_tool(key, secret, &pinned, &mut answers).await,
                 (None, Some(secret)) => self.direct(key, secret).await,
                 (None, None) => Err(Error::config(format!("there is no secret `{key}`"))),
@@ -126,6 +127,9 @@ impl Reading<'_> {
                 (format!("an anonymous volume of {user}"), DROP_VOLUMES)
             } else if let Some(folder) = bound.find_map(|mount| mount.source.as_ref()) {
                 (format!("{folder}, to which {user} writes,"), "")
+            } else if has_own_unit(user) && !deployment.site().repository.is_local() {
+                // Another caller's earlier release has made it, and kept it in a state folder.
+                (format!("{user}, which was started with it,"), "")
             } else {
                 continue;
             };
@@ -134,7 +138,7 @@ impl Reading<'_> {
                 self.project.deployment.site().refuse_strays(&Map::new()).await?;
                 let lost = Error::state(format!("the generated secret `{name}` is lost, but {data} still exists"));
                 return Err(lost.with_hint(format!(
-                    "go back to the state folder and `supervisor` that it was made with; or make a new one with \
+                    "run `octoctl start` with the state folder and `supervisor` that it was made with; or make a new one with \
                      `octoctl secrets rotate --force {name}`{drop_it}"
                 )));
             }

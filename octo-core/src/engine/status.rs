@@ -18,6 +18,7 @@ use crate::operator::{Health, Published, State};
 use crate::plan::snapshot::{Seen, Snapshot};
 use crate::revision::Revision;
 use crate::revision::entry::Entry;
+use crate::ssh::Address;
 use crate::state::DeploymentState;
 use crate::state::goal::Run;
 use crate::state::history::ActionLog;
@@ -88,6 +89,8 @@ async fn status_of(
     if let Some(revision) = revision.filter(|_| snapshot.has_reasons()) {
         deployment.site().learn_secrets(revision).await;
     }
+    // First, as it brings the verdicts of an agent on another machine.
+    let agent = super::agent::place::status(deployment, state, revision).await?;
     let failed_runs = failed_schedules(deployment.site(), revision).await;
     let here = Here { sockets: Sockets::default(), routing: fronts.routing };
     let service = |name: String| {
@@ -121,6 +124,7 @@ async fn status_of(
         outcome: state.outcome(),
         charts: revision.map(|revision| revision.stack.charts.clone()).unwrap_or_default(),
         services: known_services(asked, revision, snapshot)?.into_iter().filter_map(service).collect(),
+        agent,
     })
 }
 
@@ -231,6 +235,13 @@ fn service_status(
     {
         ports.extend((!ports.contains(&port)).then_some(port));
     }
+    // To a caller on another machine, "every address" is the server's.
+    if let Some(server) = deployment.site().surroundings.errand.as_ref().and_then(|it| Address::parse(&it.address)) {
+        let all = ports.iter_mut().chain(instances.iter_mut().flat_map(|instance| &mut instance.ports));
+        all.filter(|port| ["", "0.0.0.0", "::"].contains(&port.host.as_str()))
+            .for_each(|port| port.host = server.host().to_owned());
+    }
+    let running = || instances.iter().filter(|instance| instance.state == State::Running);
     let on_every_node = members
         .first()
         .and_then(|seen| seen.unit.desired)

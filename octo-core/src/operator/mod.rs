@@ -10,6 +10,7 @@ mod layout;
 mod observed;
 mod origin;
 mod prepare;
+mod remote;
 mod route;
 mod settings;
 mod spec;
@@ -30,6 +31,7 @@ pub use layout::*;
 pub use observed::*;
 pub use origin::*;
 pub use prepare::*;
+pub use remote::*;
 pub use route::*;
 pub use spec::*;
 
@@ -225,6 +227,21 @@ pub trait Operator: Send + Sync {
     /// What runs fronts at the backend. With `None`, [`Capabilities::front`] tells whether one on this host can serve.
     fn fronts(&self) -> Option<Arc<dyn front::Fronts>> {
         None
+    }
+
+    /// What runs the agent at the backend, if that is on another machine.
+    fn agents(&self) -> Option<Arc<dyn Agents>> {
+        None
+    }
+
+    /// What takes the project's files to the backend, if that is on another machine.
+    fn parcels(&self) -> Option<Arc<dyn Parcels>> {
+        None
+    }
+
+    /// The names of all projects that have units at its destination, if several callers share that.
+    async fn projects(&self) -> Result<Vec<String>> {
+        Ok(vec![])
     }
 
     /// Where history, secrets and the lock live, if at the backend. `None` keeps them in the state folder.

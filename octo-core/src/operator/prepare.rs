@@ -48,6 +48,8 @@ record! {
         /// The service's name.
         name: String,
         prepared: Prepared,
+        /// The ids of its [parcels](super::Parcels).
+        parcels: Vec<String>,
     }
 }
 

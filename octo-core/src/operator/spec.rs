@@ -42,6 +42,9 @@ record! {
         code: Option<crate::code::Code>,
         /// Secrets and configs, to be readable at their paths before the unit starts.
         files: Vec<UnitFile>,
+        /// The ids of its [parcels](super::Parcels), by the source of their mount. That of a bind is the parcel's
+        /// name, and no path. The files of a volume's parcel are laid over it before the unit starts.
+        parcels: Map<String>,
         /// The named volumes it mounts, by key.
         volumes: Map<Volume>,
         /// The networks it joins, by key.

@@ -20,12 +20,15 @@ pub(crate) enum Usage {
 pub(crate) fn in_project<'a>(stack: &'a Stack, service: &'a Service) -> impl Iterator<Item = (&'a Path, Usage)> {
     service.volumes.iter().filter_map(|mount| {
         let source = mount.bound_path().map(Path::new).filter(|source| source.starts_with(&stack.dir))?;
-        let is_configuration = CONFIGURATION.iter().any(|end| source.to_string_lossy().ends_with(end));
-        if (source.is_file() && is_configuration) || (mount.read_only && !is_written(stack, source)) {
+        if (source.is_file() && is_configuration(source)) || (mount.read_only && !is_written(stack, source)) {
             return Some((source, Usage::Read));
         }
         source.is_file().then_some((source, Usage::Unknown))
     })
+}
+
+pub(crate) fn is_configuration(file: &Path) -> bool {
+    CONFIGURATION.iter().any(|end| file.to_string_lossy().ends_with(end))
 }
 
 /// Whether a service of the stack may write to `path`, or to something in it.

@@ -69,6 +69,13 @@ impl Comparison<'_> {
                 changes.push(field_change(path, Some(deferred::MASK.into()), Some(deferred::MASK.into())));
             }
         }
+        // A bound file may hold a secret, of which even a hash says too much.
+        for (source, _) in
+            new.parcels.iter().filter(|(source, id)| old.parcels.get(*source).is_some_and(|it| it != *id))
+        {
+            let masked = || Some(deferred::MASK.to_owned());
+            changes.push(field_change(format!("content.{source}"), masked(), masked()));
+        }
         changes
     }
 

@@ -51,6 +51,9 @@ pub(crate) struct Entry {
     /// A hash of each of its `inputs`, and of each bound path that its operator copies.
     #[serde(skip_serializing_if = "is_default")]
     pub inputs: Map<String>,
+    /// The ids of the project's files that were sent to its backend, by the source of their mount.
+    #[serde(skip_serializing_if = "is_default")]
+    pub parcels: Map<String>,
     /// Unset where it uses nothing of this host, and in what the first release stored.
     #[serde(skip_serializing_if = "is_default")]
     pub code: Option<PinnedCode>,

@@ -110,6 +110,7 @@ fn hashes(entry: &Entry, placement: &Placement) -> Result<Vec<String>> {
         "image": entry.prepared.image_id,
         "program": entry.program.as_ref().map(|program| &program.sha256),
         "inputs": entry.inputs.values().collect::<Vec<_>>(),
+        "parcels": entry.parcels,
         "code": entry.code.as_ref().and_then(PinnedCode::hashed),
         "fronted": placement.front_ports(&entry.service).iter().map(|port| port.target).collect::<Vec<_>>(),
         "behind_front": entry.behind_front.then_some(true),

@@ -10,7 +10,7 @@ pub(crate) mod health;
 pub(crate) mod order;
 
 use std::collections::BTreeSet;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock};
 
 use serde::{Deserialize, Serialize};
@@ -55,6 +55,17 @@ pub(crate) struct FoundTool {
     pub image: Option<Service>,
 }
 
+/// `value` with each path at or under `from` moved to `to`.
+pub(crate) fn relocated<T: Clone + Serialize + serde::de::DeserializeOwned>(value: &T, from: &Path, to: &Path) -> T {
+    let quoted = |path: &Path| serde_json::json!(path.to_string_lossy()).to_string().trim_matches('"').to_owned();
+    let (from, to) = (quoted(from), quoted(to));
+    let mut json = serde_json::to_string(value).unwrap_or_default();
+    for end in ['/', '"'] {
+        json = json.replace(&format!("{from}{end}"), &format!("{to}{end}"));
+    }
+    serde_json::from_str(&json).unwrap_or_else(|_| value.clone())
+}
+
 /// The error for a name that isn't one of a deployment's `known` services.
 pub(crate) fn unknown_service<'a>(name: &str, known: impl IntoIterator<Item = &'a String>) -> Error {
     let hint = crate::text::suggest(name, known.into_iter().map(String::as_str));
@@ -71,6 +82,20 @@ impl Revision {
     pub fn fingerprint(&self) -> String {
         let bare = Self { origin: None, from_variables: None, ..content::pack(self).0 };
         crate::text::sha256(serde_json::to_vec(&bare).unwrap_or_default())[..32].to_owned()
+    }
+
+    /// Whether this is `other`, pinned in another checkout or by a caller that reaches the destination another way.
+    pub fn is_twin_of(&self, other: &Self) -> bool {
+        // What runs is compared as it is, since the folder's path may be one in a container too.
+        let hashes = |revision: &Self| Vec::from_iter(revision.entries.values().map(|entry| entry.hashes.clone()));
+        if hashes(self) != hashes(other) {
+            return false;
+        }
+        let mut own: Self = relocated(&content::pack(self).0, &self.stack.dir, &other.stack.dir);
+        let keys = &mut own.stack.octoctl.keys;
+        keys.remove("host");
+        keys.extend(other.stack.octoctl.keys.get("host").map(|host| ("host".to_owned(), host.clone())));
+        own.fingerprint() == other.fingerprint()
     }
 
     /// Whether `text` is known to have been made from a variable or an env file.

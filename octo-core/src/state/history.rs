@@ -2,8 +2,8 @@
 
 use serde::{Deserialize, Serialize};
 
-use crate::Timestamp;
 use crate::model::{Map, report, words};
+use crate::{Environment, Timestamp};
 
 report! {
     /// One revision in the history.
@@ -26,6 +26,18 @@ report! {
         error: Option<String>,
         /// Equal for two revisions exactly when they hold the same.
         fingerprint: String,
+        /// Who asked for it. Earlier releases didn't record that.
+        author: Option<Author>,
+        /// The git commit of its files, with `-dirty` if they differed from it.
+        commit: Option<String>,
+    }
+
+    /// Who runs a command.
+    pub struct Author {
+        /// The name of their account.
+        user: String,
+        /// The name of their machine.
+        host: String,
     }
 
     /// An `init` step that was begun.
@@ -66,6 +78,22 @@ words! {
         Failed = "failed",
         RolledBack = "rolled-back",
         Partial = "partial",
+    }
+}
+
+impl Author {
+    /// Whoever runs this process with these variables.
+    pub fn here(environment: &Environment) -> Self {
+        let account = || Some(nix::unistd::User::from_uid(nix::unistd::getuid()).ok()??.name);
+        let user = environment.non_empty("USER").map(str::to_owned).or_else(account);
+        let host = nix::unistd::gethostname().unwrap_or_default().to_string_lossy().into_owned();
+        Self { user: user.unwrap_or_else(|| nix::unistd::getuid().to_string()), host }
+    }
+}
+
+impl std::fmt::Display for Author {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "{}@{}", self.user, self.host)
     }
 }
 

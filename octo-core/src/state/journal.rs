@@ -31,6 +31,16 @@ pub(crate) struct Logged {
     pub event: Event,
 }
 
+impl Logged {
+    /// The same for the lines that two journals have of one event.
+    pub fn identity(&self) -> String {
+        match &self.sighting {
+            Some(Sighting { subject, fact }) => format!("{subject} {fact}"),
+            None => format!("{} {}", self.event.time, self.event.message),
+        }
+    }
+}
+
 /// Identifies what several watchers may each have seen: it is no news if it is the subject's last fact.
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Sighting {

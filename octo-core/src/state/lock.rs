@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use tokio::time::Instant;
 
+use super::history::Author;
 use crate::event::Reporter;
 use crate::store::{Lock, Store};
 use crate::{ErrorKind, Result};
@@ -28,12 +29,12 @@ impl Holder {
         Self::Command(name.to_owned())
     }
 
-    fn encode(&self) -> String {
+    fn encode(&self, author: &Author) -> String {
         let name = match self {
             Self::Command(name) => name,
             Self::Background => BACKGROUND,
         };
-        format!("{name} (process {})", std::process::id())
+        format!("{name} ({author}, process {})", std::process::id())
     }
 
     fn decode(stored: &str) -> Self {
@@ -43,12 +44,18 @@ impl Holder {
         }
     }
 
-    /// Takes the lock. A command waits a while for it, and the background never does.
-    pub async fn lock(&self, store: &dyn Store, reporter: &Reporter) -> Result<Box<dyn Lock>> {
+    /// Takes the lock. A command waits a while for it, or as long as it was `asked` to. The background never does.
+    pub async fn lock(
+        &self,
+        store: &dyn Store,
+        author: &Author,
+        reporter: &Reporter,
+        asked: Option<Duration>,
+    ) -> Result<Box<dyn Lock>> {
         let began = Instant::now();
-        let mut has_told = false;
+        let mut told = None;
         loop {
-            let error = match store.lock(&self.encode()).await {
+            let error = match store.lock(&self.encode(author)).await {
                 Err(error) if error.kind() == ErrorKind::Locked && *self != Self::Background => error,
                 result => return result,
             };
@@ -56,11 +63,12 @@ impl Holder {
                 Some(Self::Background) => WAIT_FOR_BACKGROUND,
                 Some(Self::Command(_)) | None => WAIT_FOR_COMMAND,
             };
-            if began.elapsed() > patience {
+            if began.elapsed() > patience.max(asked.unwrap_or_default()) {
                 return Err(error);
             }
-            if began.elapsed() > WAIT_FOR_COMMAND && !std::mem::replace(&mut has_told, true) {
-                reporter.note(format!("waiting for {} to end its step", error.holder().unwrap_or(BACKGROUND)));
+            let holder = error.holder().unwrap_or(BACKGROUND).to_owned();
+            if began.elapsed() > WAIT_FOR_COMMAND && told.replace(holder.clone()).as_ref() != Some(&holder) {
+                reporter.note(format!("waiting for {holder} to end"));
             }
             tokio::time::sleep(RETRY).await;
         }

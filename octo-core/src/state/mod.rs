@@ -9,6 +9,7 @@ pub(crate) mod lock;
 pub(crate) mod mask;
 mod migrate;
 pub(crate) mod receipts;
+pub(crate) mod relocation;
 pub(crate) mod repository;
 pub(crate) mod secrets;
 mod unescape;
@@ -22,7 +23,7 @@ use self::goal::{Goal, Origins};
 use self::history::{Migration, Outcome, RevisionSummary};
 use self::receipts::Receipts;
 use crate::config::Scale;
-use crate::model::Map;
+use crate::model::{Map, is_default};
 use crate::revision::entry::Entry;
 
 /// The document `state`. Only the holder of the lock writes it.
@@ -43,6 +44,23 @@ pub(crate) struct DeploymentState {
     pub applied: BTreeMap<u32, BTreeSet<String>>,
     pub scale: Map<Scale>,
     pub origins: Origins,
+    /// Who has the agent, of those that share the deployment. Unset is whoever has this store in their state folder.
+    #[serde(skip_serializing_if = "is_default")]
+    pub agent: Option<AgentPlace>,
+    /// The agent at the backend restores the stack after a boot.
+    #[serde(skip_serializing_if = "is_default")]
+    pub autostart: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum AgentPlace {
+    Backend,
+    /// The state folder with this id.
+    Caller {
+        id: String,
+        host: String,
+    },
 }
 
 impl DeploymentState {

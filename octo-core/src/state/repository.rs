@@ -11,17 +11,21 @@ use serde::de::DeserializeOwned;
 use super::DeploymentState;
 use super::format::{Document, FIRST_FORMAT, LATEST_FORMAT, MEND_HINT, decode, encode, encode_as};
 use super::migrate::{Format1, from_format_1};
+use super::relocation::Relocation;
 use crate::revision::Revision;
 use crate::revision::content::{self, Blobs};
 use crate::store::{FileStore, Store};
 use crate::{Error, ErrorKind, Result, text};
 
-const STATE: &str = "state";
+pub(super) const STATE: &str = "state";
+pub(super) const SECRETS: &str = "secrets";
 
 /// Reads and writes typed documents. Cloning is cheap.
 #[derive(Clone)]
 pub(crate) struct Repository {
     pub store: Arc<dyn Store>,
+    /// Set if the store is at the backend. It is that store.
+    pub relocation: Option<Arc<Relocation>>,
     location: Location,
 }
 
@@ -34,11 +38,21 @@ enum Location {
 
 impl Repository {
     pub fn in_folder(dir: &Path) -> Self {
-        Self { store: Arc::new(FileStore(dir.to_owned())), location: Location::Folder(dir.to_owned()) }
+        Self {
+            store: Arc::new(FileStore(dir.to_owned())),
+            relocation: None,
+            location: Location::Folder(dir.to_owned()),
+        }
     }
 
-    pub fn at_backend(store: Arc<dyn Store>, destination: &str) -> Self {
-        Self { store, location: Location::Backend(destination.to_owned()) }
+    /// `dir` is where an earlier release may have kept the documents.
+    pub fn at_backend(store: Arc<dyn Store>, destination: &str, dir: &Path) -> Self {
+        let relocation = Arc::new(Relocation::new(store, dir));
+        Self {
+            store: relocation.clone(),
+            relocation: Some(relocation),
+            location: Location::Backend(destination.to_owned()),
+        }
     }
 
     pub fn is_local(&self) -> bool {
@@ -48,6 +62,9 @@ impl Repository {
     fn name(&self, key: &str) -> String {
         match &self.location {
             Location::Folder(dir) => dir.join(key).display().to_string(),
+            Location::Backend(_) if let Some(dir) = self.relocation.as_ref().and_then(|it| it.folder_with(key)) => {
+                dir.join(key).display().to_string()
+            }
             Location::Backend(destination) => format!("`{key}` of the state stored at {destination}"),
         }
     }
@@ -88,12 +105,13 @@ impl Repository {
         let mut keys: BTreeSet<String> = dropped.map(|summary| revision_key(summary.revision)).collect();
         let needed: BTreeSet<&String> = state.content.values().flatten().collect();
         keys.extend(earlier.content.values().flatten().filter(|hash| !needed.contains(hash)).map(|it| content_key(it)));
-        for key in keys {
+        let delete = async |key: &String| {
             // The state is stored, and a document that stays only takes room.
-            if let Err(error) = self.store.delete(&key).await {
+            if let Err(error) = self.store.delete(key).await {
                 tracing::debug!(key, kind = ?error.kind(), "can't delete");
             }
-        }
+        };
+        join_all(Vec::from_iter(keys.iter().map(delete))).await;
         Ok(())
     }
 

@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 
 use super::DeploymentState;
 use super::mask::Masker;
-use super::repository::Repository;
+use super::repository::{Repository, SECRETS};
 use crate::deferred::{self, Value};
 use crate::model::Map;
 use crate::revision::Revision;
@@ -58,7 +58,7 @@ impl Secrets {
     }
 
     pub async fn open(repository: &Repository, masker: &Masker) -> Result<Self> {
-        let Some(vault) = repository.read::<Vault>("secrets").await? else { return Ok(Self::offline(masker)) };
+        let Some(vault) = repository.read::<Vault>(SECRETS).await? else { return Ok(Self::offline(masker)) };
         for (fingerprint, value) in &vault.values {
             STANDARD.decode(value).into_iter().for_each(|value| masker.learn(fingerprint, &value));
         }
@@ -83,7 +83,7 @@ impl Secrets {
         }
         let vault = locked(&self.vault).clone();
         if stored.as_ref() != Some(&vault) {
-            repository.write("secrets", &vault).await?;
+            repository.write(SECRETS, &vault).await?;
             *stored = Some(vault);
         }
         Ok(())
@@ -99,6 +99,16 @@ impl Secrets {
         let fingerprint = self.add(value);
         locked(&self.vault).kept.insert(name.to_owned(), fingerprint.clone());
         fingerprint
+    }
+
+    /// Takes in the generated and asked secrets that only `other` has. Tells whether there were any.
+    pub fn adopt_originals(&self, other: &Self) -> bool {
+        let mut lacking = locked(&other.vault).kept.clone();
+        lacking.retain(|name, _| self.original(name).is_none());
+        for name in lacking.keys() {
+            other.bytes(name, &lacking).into_iter().for_each(|value| drop(self.add_original(name, &value)));
+        }
+        !lacking.is_empty()
     }
 
     /// The answers to prompts, by variable.
@@ -140,9 +150,9 @@ impl Secrets {
         let (dropped, kept): (Map<String>, Map<String>) = kept.into_iter().partition(|(name, _)| goes(name));
         values.retain(|fingerprint, _| needed.contains(&fingerprint) || kept.values().any(|it| it == fingerprint));
         if values.is_empty() {
-            repository.store.delete("secrets").await?;
+            repository.store.delete(SECRETS).await?;
         } else {
-            repository.write("secrets", &Vault { key, values, kept, ..Vault::default() }).await?;
+            repository.write(SECRETS, &Vault { key, values, kept, ..Vault::default() }).await?;
         }
         Ok(dropped.into_keys().collect())
     }

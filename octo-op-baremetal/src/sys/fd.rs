@@ -42,6 +42,24 @@ pub fn terminal() -> io::Result<(OwnedFd, OwnedFd)> {
     Ok((master.into(), device))
 }
 
+/// A file that never reaches a disk.
+pub fn in_memory() -> io::Result<File> {
+    Ok(rustix::fs::memfd_create("octocompose", rustix::fs::MemfdFlags::CLOEXEC)?.into())
+}
+
+/// Gives `command` a session of its own, whose terminal is its input if it `has_terminal`.
+pub fn lead_session(command: &mut tokio::process::Command, has_terminal: bool) {
+    let lead = move || {
+        rustix::process::setsid()?;
+        if has_terminal {
+            rustix::process::ioctl_tiocsctty(rustix::stdio::stdin())?;
+        }
+        Ok(())
+    };
+    // SAFETY: both are system calls that are safe after a fork.
+    unsafe { command.pre_exec(lead) };
+}
+
 /// A short path to the open `folder`. That of a socket ends at 107 bytes.
 pub fn path_to(folder: &File) -> PathBuf {
     format!("/proc/self/fd/{}", folder.as_raw_fd()).into()

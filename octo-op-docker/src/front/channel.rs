@@ -24,7 +24,7 @@ use crate::project::Project;
 pub(super) const NOBODY: &str = "65534:65534";
 const ANSWER_LIMIT: Duration = Duration::from_secs(20);
 
-pub(super) type Channel = Join<StreamReader<Pin<Box<dyn Stream<Item = io::Result<Bytes>> + Send>>, Bytes>, Input>;
+pub(crate) type Channel = Join<StreamReader<Pin<Box<dyn Stream<Item = io::Result<Bytes>> + Send>>, Bytes>, Input>;
 
 pub(super) fn channel(output: Output, input: Input) -> Channel {
     let bytes = output.map(|chunk| match chunk.map_err(io::Error::other)? {
@@ -64,20 +64,25 @@ impl Project {
     }
 
     pub(super) async fn exec_task(&self, container: &str, task: &Task) -> Result<Channel> {
+        self.exec_program(container, NOBODY, task.arguments()?.into()).await
+    }
+
+    /// Runs our own program in a container that is made of it.
+    pub async fn exec_program(&self, container: &str, user: &str, arguments: Vec<String>) -> Result<Channel> {
         let api = self.client.api()?;
-        let fault = self.client.fault("reach its front");
+        let fault = self.client.fault(format!("run {PROGRAM} in {container}"));
         let config = ExecConfig {
             attach_stdin: Some(true),
             attach_stdout: Some(true),
             attach_stderr: Some(true),
-            user: Some(NOBODY.into()),
-            cmd: Some([PROGRAM.to_owned()].into_iter().chain(task.arguments()?).collect()),
+            user: Some(user.into()),
+            cmd: Some([PROGRAM.to_owned()].into_iter().chain(arguments).collect()),
             ..ExecConfig::default()
         };
         let exec = api.create_exec(container, config).await.map_err(&fault)?;
         match api.start_exec(&exec.id, None).await.map_err(&fault)? {
             StartExecResults::Attached { output, input } => Ok(channel(output, input)),
-            StartExecResults::Detached => Err(Error::failed("the engine didn't attach to the front")),
+            StartExecResults::Detached => Err(Error::failed(format!("the engine didn't attach to {container}"))),
         }
     }
 }

@@ -1,22 +1,19 @@
-//! The image of fronts: this very program and its libraries. No registry is needed, and an engine gets each version once.
+//! The image of fronts and agents: this very program and its libraries. No registry is needed, and an engine gets each version once.
 
 use std::collections::BTreeSet;
 use std::io;
 use std::path::{Component, Path, PathBuf};
 
-use bollard::query_parameters::ImportImageOptions;
-use bytes::Bytes;
-use futures::TryStreamExt;
 use octo_core::operator::front::Program;
 use octo_core::{Error, Result, text};
-use serde_json::json;
 
 use super::Source;
-use crate::image::architecture;
+use crate::image::{Layered, architecture};
 use crate::project::Project;
+use crate::tarball::{add_file, add_folder};
 
 /// The program's name on the image's PATH.
-pub(super) const PROGRAM: &str = "octoctl";
+pub(crate) const PROGRAM: &str = "octoctl";
 const REPOSITORY: &str = "octocompose.invalid/front";
 /// What a C library before glibc 2.34 loads only when it looks up a name.
 const RESOLVERS: [&str; 3] = ["libnss_dns.so.2", "libnss_files.so.2", "libresolv.so.2"];
@@ -40,10 +37,10 @@ impl Packed {
         let parents = files.iter().flat_map(|(path, _)| path.ancestors().skip(1));
         let parents: BTreeSet<&Path> = parents.filter(|path| !["", "tmp"].map(Path::new).contains(path)).collect();
         let mut layer = tar::Builder::new(vec![]);
-        append_folder(&mut layer, "tmp".as_ref(), 0o1777)?;
-        parents.into_iter().try_for_each(|path| append_folder(&mut layer, path, 0o755))?;
+        add_folder(&mut layer, "tmp", 0o1777)?;
+        parents.into_iter().try_for_each(|path| add_folder(&mut layer, path, 0o755))?;
         for (path, source) in &files {
-            append(&mut layer, path, &std::fs::read(source)?)?;
+            add_file(&mut layer, path, 0o755, &std::fs::read(source)?)?;
         }
         let layer = layer.into_inner()?;
         let folders: Vec<String> = folders.iter().map(|folder| format!("/{}", inside(folder).display())).collect();
@@ -52,23 +49,6 @@ impl Packed {
 
     fn name(&self) -> String {
         format!("{REPOSITORY}:{}", &self.digest[..16])
-    }
-
-    /// As `docker save` writes it.
-    fn archive(&self) -> io::Result<Bytes> {
-        let config = json!({
-            "architecture": architecture(std::env::consts::ARCH),
-            "os": "linux",
-            "created": "1970-01-01T00:00:00Z",
-            "config": {"Env": ["PATH=/usr/local/bin", format!("LD_LIBRARY_PATH={}", self.library_path)]},
-            "rootfs": {"type": "layers", "diff_ids": [format!("sha256:{}", self.digest)]},
-        });
-        let manifest = json!([{"Config": "config.json", "RepoTags": [self.name()], "Layers": ["layer.tar"]}]);
-        let mut archive = tar::Builder::new(vec![]);
-        append(&mut archive, "config.json".as_ref(), config.to_string().as_bytes())?;
-        append(&mut archive, "layer.tar".as_ref(), &self.layer)?;
-        append(&mut archive, "manifest.json".as_ref(), manifest.to_string().as_bytes())?;
-        archive.into_inner().map(Bytes::from)
     }
 }
 
@@ -85,29 +65,9 @@ fn inside(path: &Path) -> PathBuf {
     inside
 }
 
-fn header(mode: u32, size: usize) -> tar::Header {
-    let mut header = tar::Header::new_gnu();
-    header.set_mode(mode);
-    header.set_size(size as u64);
-    header.set_uid(0);
-    header.set_gid(0);
-    header.set_mtime(0);
-    header
-}
-
-fn append(archive: &mut tar::Builder<Vec<u8>>, path: &Path, content: &[u8]) -> io::Result<()> {
-    archive.append_data(&mut header(0o755, content.len()), path, content)
-}
-
-fn append_folder(archive: &mut tar::Builder<Vec<u8>>, path: &Path, mode: u32) -> io::Result<()> {
-    let mut folder = header(mode, 0);
-    folder.set_entry_type(tar::EntryType::Directory);
-    archive.append_data(&mut folder, path, io::empty())
-}
-
 impl Project {
     /// The image for a new front, which the engine has when this returns.
-    pub(super) async fn front_image(&self) -> Result<String> {
+    pub async fn front_image(&self) -> Result<String> {
         let state = self.front_state()?;
         let program = match &state.source {
             Source::Image(name) => return self.ensure_image(name).await.map(|()| name.clone()),
@@ -138,13 +98,9 @@ impl Project {
         if self.find_image(&name).await?.is_some() {
             return Ok(name);
         }
-        let archive = bollard::body_full(packed.archive().map_err(unreadable)?);
-        let patient = self.client.api()?.clone().with_timeout(std::time::Duration::from_secs(3600));
-        let loaded = patient.import_image(ImportImageOptions::default(), archive, None).try_collect::<Vec<_>>().await;
-        // Another project may have been sending it at the same time.
-        if loaded.is_err() && self.find_image(&name).await?.is_none() {
-            loaded.map_err(self.client.fault("load the front's image"))?;
-        }
+        let variables = &["PATH=/usr/local/bin".to_owned(), format!("LD_LIBRARY_PATH={}", packed.library_path)];
+        let architecture = architecture(std::env::consts::ARCH);
+        self.load_layered(&Layered { name: &name, architecture, layer: &packed.layer, variables }).await?;
         if let Err(error) = self.remove_other_versions(&name).await {
             self.reporter.warn(error.context("can't remove the front's earlier images"));
         }
@@ -159,7 +115,7 @@ impl Project {
             return Ok(());
         }
         Err(Error::unsupported(format!(
-            "the front is made of this program, which is for {own}, but the engine runs {engine}"
+            "fronts and the agent are made of this program, which is for {own}, but the engine runs {engine}"
         ))
         .with_hint(format!("set `octoctl.front_image` to an image for {engine} that has `{PROGRAM}` on its PATH")))
     }

@@ -22,6 +22,7 @@ use octo_core::{Error, Result, ipc};
 pub(crate) use self::address::Holder;
 use self::channel::Channel;
 use self::container::FrontContainer;
+pub(crate) use self::image::PROGRAM;
 use crate::containers::short;
 use crate::project::Project;
 

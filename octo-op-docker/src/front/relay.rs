@@ -1,4 +1,4 @@
-//! Reaches a replica that publishes nothing itself, on an engine whose networks this host has no route to.
+//! Reaches a replica through its front or a helper, on an engine whose networks this host has no route to.
 
 use std::net::IpAddr;
 use std::sync::{Arc, Mutex};
@@ -38,7 +38,7 @@ impl Dialler {
 }
 
 impl Project {
-    pub async fn route_behind_front(self: Arc<Self>, instance: &InstanceRef, ip: IpAddr, port: u16) -> Result<Route> {
+    pub async fn route_from_there(self: Arc<Self>, instance: &InstanceRef, ip: IpAddr, port: u16) -> Result<Route> {
         let dialler = Arc::new(Dialler { project: self, instance: instance.clone(), ip, port });
         // A check takes a relay that stays open for a moment for a yes, and dialling may take longer than that.
         let first = Mutex::new(Some((dialler.dial().await?, Instant::now())));

@@ -8,9 +8,9 @@ use std::sync::Arc;
 use bytes::Bytes;
 use futures::Stream;
 use octo_core::{Error, Result};
-use tokio::sync::mpsc;
 
 use super::context::{Context, Entry};
+use crate::tarball::{header, streamed};
 
 /// The archive's name for a Dockerfile that is inline, ignored, or outside the context.
 const ADDED_DOCKERFILE: &str = ".octocompose.Dockerfile";
@@ -25,13 +25,7 @@ impl Context {
 
     /// The archive, written while it is read, and the work that writes it.
     pub fn archive(self: Arc<Self>) -> (impl Stream<Item = Bytes>, tokio::task::JoinHandle<Result<()>>) {
-        let (sender, mut receiver) = mpsc::channel(4);
-        let writer = tokio::task::spawn_blocking(move || {
-            let written = self.write(io::BufWriter::with_capacity(256 << 10, Chunks(sender.clone())));
-            // If the engine has stopped reading, it has its own reason to give.
-            written.or_else(|error| if sender.is_closed() { Ok(()) } else { Err(error) })
-        });
-        (futures::stream::poll_fn(move |context| receiver.poll_recv(context)), writer)
+        streamed(move |sink| self.write(sink))
     }
 
     fn write(&self, sink: impl Write) -> Result<()> {
@@ -60,28 +54,5 @@ impl Context {
             archive.append_data(&mut header, ADDED_DOCKERFILE, self.instructions.as_slice()).map_err(Error::failed)?;
         }
         archive.into_inner().and_then(|mut sink| sink.flush()).map_err(Error::failed)
-    }
-}
-
-fn header(mode: u32, size: u64) -> tar::Header {
-    let mut header = tar::Header::new_gnu();
-    header.set_entry_type(tar::EntryType::Regular);
-    header.set_mode(mode & 0o7777);
-    header.set_size(size);
-    header.set_uid(0);
-    header.set_gid(0);
-    header
-}
-
-struct Chunks(mpsc::Sender<Bytes>);
-
-impl Write for Chunks {
-    fn write(&mut self, bytes: &[u8]) -> io::Result<usize> {
-        self.0.blocking_send(Bytes::copy_from_slice(bytes)).map_err(|_| io::ErrorKind::BrokenPipe)?;
-        Ok(bytes.len())
-    }
-
-    fn flush(&mut self) -> io::Result<()> {
-        Ok(())
     }
 }

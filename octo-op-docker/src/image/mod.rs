@@ -8,6 +8,7 @@ mod context;
 mod dockerfile;
 mod freshness;
 mod ignore;
+mod load;
 mod output;
 mod policy;
 mod prepare;
@@ -24,6 +25,7 @@ use octo_core::operator::{Prepared, UnitSpec};
 use octo_core::{Error, ErrorKind, Result};
 
 pub(crate) use cache::CACHED_BUILDS;
+pub(crate) use load::Layered;
 pub(crate) use policy::Policy;
 use registry::Reference;
 

@@ -7,6 +7,7 @@ use octo_core::operator::{Prepare, PrepareMode, Prepared};
 use octo_core::{Error, ErrorKind, Result, Timestamp};
 
 use super::freshness::Verdict;
+use super::load::LocalImage;
 use super::{Policy, describe, sources};
 use crate::notes::Topic;
 use crate::project::Project;
@@ -124,6 +125,9 @@ impl Preparation<'_> {
         if has_pending_base && self.service().build.is_none() {
             return Ok(self.pending("build"));
         }
+        if self.image_to_send().await.is_some() {
+            return Ok(self.pending("transfer"));
+        }
         if self.is_pull_due() {
             let prepared = self.describe(self.image.as_ref());
             let is_newest = project.is_newest(self.name, prepared.digest.as_deref()).await;
@@ -147,7 +151,55 @@ impl Preparation<'_> {
         Ok(self.describe(Some(self.as_it_is()?)))
     }
 
+    /// This machine's image of the name, if that is the one to run and no registry is to be asked first.
+    async fn image_to_send(&self) -> Option<LocalImage> {
+        let may_send = self.service().build.is_none() && matches!(self.policy, Policy::Missing | Policy::Never);
+        let local = if may_send { self.project.local_image(self.name).await? } else { return None };
+        let is_due = match &self.image {
+            None => local.is_unpublished() || self.policy == Policy::Never,
+            // What a registry gave stays, as it would without an engine here.
+            Some(there) => {
+                let was_sent = self.project.notes.get(Topic::Sent, self.name) == there.id;
+                local.is_newer_than(there) && (local.is_unpublished() || was_sent)
+            }
+        };
+        is_due.then_some(local)
+    }
+
+    async fn send(&self, local: &LocalImage) -> Result<ImageInspect> {
+        let Self { project, name, .. } = self;
+        let here = local.image.architecture.as_deref().unwrap_or_default();
+        let there = &project.client.info().await?.architecture;
+        if here != there && project.platform_of(self.service()).is_none() {
+            return Err(Error::unsupported(format!(
+                "this machine's {name} is for {here}, but the engine runs {there}"
+            ))
+            .with_hint(format!("build it with `--platform linux/{there}`, or give the service a `build`")));
+        }
+        project.shield_holder(name).await?;
+        project.send_image(name, local, self.reporter).await?;
+        let gone = || Error::failed(format!("{name} was sent, and is not on the engine"));
+        let image = project.find_image(name).await?.ok_or_else(gone)?;
+        project.notes.try_set(Topic::Sent, name, image.id.as_deref().unwrap_or_default());
+        Ok(image)
+    }
+
     async fn ensure(&self) -> Result<ImageInspect> {
+        if let Some(local) = self.image_to_send().await {
+            return self.send(&local).await;
+        }
+        match self.pull_or_build().await {
+            // The containerd store gives every image a digest, so only the registry can tell that it lacks one.
+            Err(error) if self.image.is_none() && self.service().build.is_none() && self.policy == Policy::Missing => {
+                let Some(local) = self.project.local_image(self.name).await else { return Err(error) };
+                self.reporter.note(error.message().to_owned());
+                self.send(&local).await
+            }
+            other => other,
+        }
+    }
+
+    async fn pull_or_build(&self) -> Result<ImageInspect> {
         let project = self.project;
         // After a pull that brings nothing new, an edit is still to be built.
         if self.is_pull_due()

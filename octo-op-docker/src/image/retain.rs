@@ -30,7 +30,26 @@ pub(super) fn is_built_by_octoctl(image: &ImageInspect) -> bool {
 
 impl Project {
     fn own_repository(&self) -> String {
-        format!("{HOST}/{}-{}", text::dns_label(&self.name), self.notes.deployment_id())
+        // Two names may give one label.
+        self.repository(&text::sha256(&self.name)[..8])
+    }
+
+    fn repository(&self, id: &str) -> String {
+        format!("{HOST}/{}-{id}", text::dns_label(&self.name))
+    }
+
+    /// Makes the deployment's own the tags that this caller gave while it had a history to itself.
+    async fn adopt_earlier_tags(&self) -> Result<()> {
+        let Some(earlier) = self.notes.earlier_id().map(|id| self.repository(&id)) else { return Ok(()) };
+        for image in self.images_of(&earlier).await? {
+            for tag in &image.repo_tags {
+                if let Some(version) = tag.strip_prefix(&format!("{earlier}:")) {
+                    self.tag(&image.id, &format!("{}:{version}", self.own_repository())).await?;
+                    self.remove_image(tag).await?;
+                }
+            }
+        }
+        self.notes.forget_earlier_id()
     }
 
     /// Those of `tags` that are this deployment's, the tag of a build first.
@@ -75,6 +94,7 @@ impl Project {
     /// Leaves our tags on the images that revisions run, and on each service's last build: its tag tells other
     /// callers that it is no user's own work.
     pub async fn retain_images(&self, kept: &[Retained]) -> Result<()> {
+        self.adopt_earlier_tags().await?;
         self.forget_departed(kept).await?;
         let mut wanted: BTreeSet<&str> = kept.iter().filter_map(|it| it.prepared.image_id.as_deref()).collect();
         let last_builds = self.notes.all(Topic::LastBuilt);
@@ -116,6 +136,7 @@ impl Project {
     }
 
     pub async fn release_images(&self) -> Result<()> {
+        self.adopt_earlier_tags().await?;
         for id in self.tagged_images().await? {
             self.release(&id).await?;
         }

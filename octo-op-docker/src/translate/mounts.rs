@@ -6,7 +6,7 @@
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 
-use octo_core::model::{Mount, MountKind};
+use octo_core::model::{BindOptions, Mount, MountKind};
 use octo_core::operator::UnitSpec;
 use octo_core::{Error, Result};
 use serde_json::{Value, json};
@@ -36,6 +36,14 @@ pub(super) fn translate(project: &Project, unit: &UnitSpec, around: &Surrounding
                 all.add_named(mount, &volumes::name(volume, unit.identity.replica));
             }
             (MountKind::Volume, None) => all.add_anonymous(mount, project, around),
+            (MountKind::Bind, Some(source)) if let Some(path) = around.parcels.get(source) => {
+                // Nobody else can give a file of ours the label that SELinux asks for.
+                let mut bind = BindOptions::default();
+                bind.selinux = Some("z".to_owned());
+                let mut mount = mount.clone();
+                mount.bind = Some(bind);
+                all.add_path(&mount, path);
+            }
             (MountKind::Bind, Some(path)) => all.add_path(mount, path),
             (MountKind::Tmpfs, _) => {
                 let options = mount.tmpfs.as_ref();

@@ -34,6 +34,8 @@ pub(crate) struct Surroundings {
     pub inherited: Map<String>,
     /// Files to bind: where they are on the engine's host, and in the container.
     pub staged: Vec<(String, PathBuf)>,
+    /// By bound source: where the project's file or folder is on the engine's host.
+    pub parcels: Map<String>,
     pub attached: Option<Attached>,
     shared: Vec<String>,
 }
@@ -59,6 +61,7 @@ impl Surroundings {
             linked: linked.map(|name| (name.to_owned(), vec![first(name)])).collect(),
             inherited: Map::new(),
             staged: vec![],
+            parcels: Map::new(),
             attached: None,
             shared,
         }

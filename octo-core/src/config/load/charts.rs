@@ -15,7 +15,7 @@ use crate::model::{Chart, VersionFormat, VersionList};
 use crate::plugin::{self, Fetch};
 use crate::{Error, Result};
 
-const LOCK_FILE: &str = "octo.lock";
+pub(crate) const LOCK_FILE: &str = "octo.lock";
 const LOCK_FORMAT: u32 = 1;
 
 /// The charts in `octo.lock`, with only what it stores of each.

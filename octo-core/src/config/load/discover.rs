@@ -21,6 +21,10 @@ pub(super) struct Discovery {
     pub dir: PathBuf,
     /// With absolute paths.
     pub files: Vec<StackFile>,
+    /// Those of `files` that no `--env` has added.
+    pub first_files: Vec<StackFile>,
+    /// `.env`, or those that stand for it.
+    pub variable_files: Vec<PathBuf>,
     /// `.env.NAME`, if that is all that `--env` adds.
     lone_env_file: Option<PathBuf>,
     pub environment: Environment,
@@ -53,8 +57,16 @@ impl Discovery {
     pub fn new(source: &Source, environment: &Environment) -> Result<Self> {
         let files = source.files.iter().map(|file| file.clone().under(&source.dir)).collect();
         let (dir, reports) = (clean(&source.dir), Reports::default());
-        let mut found =
-            Self { dir, files, lone_env_file: None, environment: Environment::default(), watched: vec![], reports };
+        let mut found = Self {
+            dir,
+            files,
+            first_files: vec![],
+            variable_files: vec![],
+            lone_env_file: None,
+            environment: Environment::default(),
+            watched: vec![],
+            reports,
+        };
         if source.confined {
             let only_text =
                 !found.files.is_empty() && found.files.iter().all(|file| matches!(file, StackFile::Text(..)));
@@ -71,6 +83,7 @@ impl Discovery {
             found.read_variables(source, environment, named)?;
             found.files = found.default_files()?;
         }
+        found.first_files.clone_from(&found.files);
         let first_dir =
             found.files[0].path().parent().filter(|dir| !dir.starts_with("/dev") || dir.starts_with("/dev/shm"));
         found.dir = first_dir.map_or(found.dir, Path::to_owned);
@@ -140,6 +153,7 @@ impl Discovery {
         if paths.is_empty() && !matches!(caller.get("COMPOSE_DISABLE_ENV_FILE"), Some("1" | "true")) {
             paths.push((self.dir.join(".env"), false));
         }
+        self.variable_files.extend(paths.iter().map(|(path, _)| path.clone()));
         let own = named.map(|name| self.dir.join(format!(".env.{name}")));
         paths.extend(own.clone().map(|path| (path, false)));
         self.watched.extend(paths.iter().map(|(path, _)| path.clone()));

@@ -10,7 +10,7 @@ use std::collections::{BTreeSet, HashMap, HashSet};
 use std::path::PathBuf;
 use std::sync::Arc;
 
-pub(crate) use charts::{with_tag, write_lock};
+pub(crate) use charts::{LOCK_FILE, with_tag, write_lock};
 use discover::Discovery;
 use layers::Loader;
 
@@ -176,6 +176,8 @@ pub(crate) async fn load(source: &Source, inputs: &Inputs<'_>) -> Result<Loaded>
         operators: early.operators,
         environment: found.environment.clone(),
         files: watched,
+        first_files: found.first_files.clone(),
+        variable_files: found.variable_files.clone(),
         merged,
     })
 }

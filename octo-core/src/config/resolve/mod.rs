@@ -57,7 +57,13 @@ pub(super) fn resolve(loaded: &Loaded, placements: &Map<Placement>, scale: &Map<
     }
     reports.check()?;
     let repo_files = context.repo_files.take().into_values().collect();
-    Ok(Resolved { stack, warnings: reports.warnings, from_variables: context.from_variables.take(), repo_files })
+    Ok(Resolved {
+        stack,
+        warnings: reports.warnings,
+        from_variables: context.from_variables.take(),
+        relative: context.relative.take(),
+        repo_files,
+    })
 }
 
 /// The services that aren't left out, active or not. A stack must stay stoppable, so faults in it don't count.

@@ -131,6 +131,8 @@ pub(super) struct Context<'a> {
     pub secrets: RefCell<BTreeSet<String>>,
     /// The path and content of each of `repos.files` that has been rendered.
     pub repo_files: RefCell<BTreeMap<String, (PathBuf, Vec<u8>)>>,
+    /// The paths that the files give as relative ones, and those of `repos.files`. They are the project's.
+    pub relative: RefCell<BTreeSet<PathBuf>>,
     /// The final texts that were made from a variable or an env file.
     pub from_variables: RefCell<BTreeSet<String>>,
     /// Rises whenever a template reads a variable, or a value that was made from one.
@@ -160,6 +162,7 @@ impl<'a> Context<'a> {
             read: RefCell::default(),
             secrets: RefCell::default(),
             repo_files: RefCell::default(),
+            relative: RefCell::default(),
             from_variables: RefCell::default(),
             variable_reads: Cell::new(0),
             read_variables: RefCell::default(),

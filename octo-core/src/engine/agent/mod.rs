@@ -4,9 +4,11 @@
 
 mod front;
 mod notify;
+pub(super) mod place;
 mod probes;
 mod schedules;
 mod settle;
+pub(super) mod station;
 #[cfg(test)]
 mod tests;
 
@@ -34,11 +36,11 @@ use crate::plan::snapshot::Snapshot;
 use crate::plan::world::Authority;
 use crate::revision::Revision;
 use crate::revision::entry::Entry;
-use crate::state::goal::Goal;
+use crate::state::DeploymentState;
 use crate::state::lock::Holder;
 use crate::{Error, Result};
 
-pub(super) use self::settle::{revive, settle};
+pub(super) use self::settle::{revive, set_autostart, settle};
 
 const TICK: Duration = Duration::from_millis(500);
 /// How long a backend may keep the agent from its other work.
@@ -56,9 +58,9 @@ pub(super) async fn run(deployment: &Deployment, resident: bool) -> Result<()> {
 }
 
 /// Whether `revision` gives an agent anything to do, besides this host's front.
-fn has_work(site: &Site, goal: &Goal, revision: &Revision) -> bool {
-    let mut running = revision.entries.values().filter(|entry| !goal.is_stopped(&entry.name));
-    !revision.stack.octoctl.notify.is_empty() || running.any(|entry| needs_agent(site, entry))
+fn has_work(site: &Site, state: &DeploymentState, revision: &Revision) -> bool {
+    let mut running = revision.entries.values().filter(|entry| !state.goal.is_stopped(&entry.name));
+    state.autostart || !revision.stack.octoctl.notify.is_empty() || running.any(|entry| needs_agent(site, entry))
 }
 
 fn needs_agent(site: &Site, entry: &Entry) -> bool {
@@ -249,6 +251,9 @@ impl Agent {
         let read = read.unwrap_or_else(|_| Err(Error::unavailable("the stored state can't be reached")));
         self.read_at = read.map(|()| Instant::now()).map_err(|error| self.warn(error)).ok();
         let Tracker { deployment, state, revision, .. } = &self.tracker;
+        // Another caller, or the backend, may have taken over. Two agents would run each backup twice.
+        let is_in_charge = place::is_here(deployment.site(), state);
+        let revision = revision.clone().filter(|_| is_in_charge);
         let is_current = |active: &Arc<ActiveRevision>| {
             Arc::ptr_eq(&active.deployment.0, &deployment.0)
                 && revision.as_ref().is_some_and(|revision| Arc::ptr_eq(revision, &active.revision))
@@ -256,7 +261,7 @@ impl Agent {
         if !self.active.as_ref().is_some_and(is_current) {
             self.active = revision.as_ref().map(|revision| ActiveRevision::new(deployment, revision));
         }
-        self.has_work = revision.as_ref().is_some_and(|revision| has_work(deployment.site(), &state.goal, revision));
+        self.has_work = revision.as_ref().is_some_and(|revision| has_work(deployment.site(), state, revision));
         let is_supervised = revision
             .iter()
             .flat_map(|revision| revision.entries.values())
@@ -268,6 +273,7 @@ impl Agent {
         match &self.active {
             Some(active) => self.notifiers.serve(active, state),
             // The events of `down` go where the last revision said.
+            None if !is_in_charge => self.notifiers = Notifiers::default(),
             None if self.notifiers.is_empty() => self.notifiers.serve_last(deployment, state).await,
             None => {}
         }

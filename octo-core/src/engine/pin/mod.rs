@@ -3,6 +3,7 @@
 pub(super) mod code;
 mod content;
 pub(super) mod images;
+pub(super) mod parcels;
 mod programs;
 mod tools;
 
@@ -16,6 +17,7 @@ use futures::{StreamExt, TryStreamExt};
 use self::content::SharedContent;
 use super::Project;
 use super::secrets::Reading;
+use crate::code::Folder;
 use crate::model::{FileReference, Map, Program, Service, Stack};
 use crate::plugin::Install;
 use crate::revision::Revision;
@@ -69,10 +71,23 @@ impl Pinning<'_> {
         let mut revision = Revision { tools: tools(self, &entries).await?, ..Revision::default() };
         revision.secrets = self.read_secrets(&mut entries, &revision).await?;
         if self.depth != Depth::Offline {
+            parcels::pin(self, &mut entries).await?;
             code::pin(self, &mut entries).await?;
             images::fetch_all(self, &mut entries).await?;
             let installs: Vec<_> = entries.iter_mut().map(|entry| self.install(entry)).collect();
             futures::stream::iter(installs).buffer_unordered(AT_ONCE).try_collect::<()>().await?;
+        }
+        let surroundings = &self.project.deployment.site().surroundings;
+        let mut stack = Stack { services: Map::new(), rendered: Map::new(), ..self.stack.clone() };
+        // A plan on a server reads a draft of the files, and must compare them as they will lie.
+        if self.depth != Depth::Ensure && surroundings.errand.as_ref().is_some_and(|errand| errand.draft.is_some()) {
+            stack.dir = surroundings.in_place(stack.dir);
+            (stack.configs, stack.secrets) = surroundings.in_place((stack.configs, stack.secrets));
+            revision.tools = surroundings.in_place(revision.tools);
+            for entry in &mut entries {
+                *entry = Entry { pending: std::mem::take(&mut entry.pending), ..surroundings.in_place(entry.clone()) };
+                entry.code.iter_mut().flat_map(|code| &mut code.folder).for_each(|it| *it = Folder::at(&stack.dir));
+            }
         }
         let mut entries: Map<Entry> = entries.into_iter().map(|entry| (entry.name.clone(), entry)).collect();
         for entry in entries.values_mut() {
@@ -88,7 +103,7 @@ impl Pinning<'_> {
         }
 
         revision.entries = entries.into_iter().map(|(name, entry)| (name, Arc::new(entry))).collect();
-        revision.stack = Stack { services: Map::new(), rendered: Map::new(), ..self.stack.clone() };
+        revision.stack = stack;
         if let Some(previous) = self.previous {
             revision.carry(previous, |name| !chosen(name) || self.stack.inactive.contains(name));
         }

@@ -82,6 +82,7 @@ fn uses<'a>(pinning: &'a Pinning<'_>, entries: &'a [Entry]) -> Vec<Use<'a>> {
         .stack
         .secrets
         .iter()
+        .filter(|(name, _)| pinning.project.given_secret(name).is_none())
         .filter_map(|(name, secret)| Some((secret.tool.as_deref()?, vec!["secrets", name.as_str()])));
     let notified = pinning
         .stack

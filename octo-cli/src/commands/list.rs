@@ -1,0 +1,100 @@
+//! `ls`.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use futures::StreamExt;
+use octo_core::engine::Listing;
+use octo_core::operator::State;
+use octo_core::ssh::Address;
+use octo_core::{Deployment, Result};
+use serde::{Deserialize, Serialize};
+
+use super::Session;
+use crate::args::Json;
+use crate::console::table::{cell, table};
+
+/// How long it waits for one backend.
+const GLANCE: Duration = Duration::from_secs(10);
+const UNREACHABLE: &str = "unreachable";
+
+#[derive(Serialize, Deserialize)]
+struct Row {
+    project: String,
+    destination: String,
+    dir: String,
+    state_dir: PathBuf,
+    state: String,
+}
+
+impl Row {
+    fn new(listing: Listing, state: String) -> Self {
+        let Listing { project, destination, dir, state_dir, .. } = listing;
+        Self { project, destination, dir: dir.to_string_lossy().into_owned(), state_dir, state }
+    }
+}
+
+impl Session {
+    pub(super) async fn list(&self, json: Json) -> Result<()> {
+        let rows = self.rows().await;
+        if json.on {
+            return self.console.json(&rows);
+        }
+        let rows = rows.iter().map(|row| [&row.project, &row.state, &row.destination, &row.dir].map(cell));
+        self.console.write(table(["PROJECT", "STATE", "DESTINATION", "FOLDER"], rows, self.console.palette()))
+    }
+
+    async fn rows(&self) -> Vec<Row> {
+        let mut found = vec![];
+        let mut servers = vec![];
+        match tokio::time::timeout(GLANCE, self.engine.deployments_at(&self.source)).await {
+            Ok(Ok(at_destination)) => found.extend(at_destination.into_iter().map(|(listing, it)| (listing, Ok(it)))),
+            Ok(Err(error)) if let Some(server) = error.server() => servers.push(server),
+            Ok(Err(error)) => self.console.warn(&error),
+            Err(_) => self.console.warn(&octo_core::Error::unavailable("the destination doesn't answer")),
+        }
+        for listing in self.engine.deployments() {
+            found.retain(|(other, _)| other.state_dir != listing.state_dir);
+            let opened = self.engine.reopen(&listing.state_dir).await;
+            let server = opened.as_ref().err().and_then(octo_core::Error::server);
+            servers.extend(server.filter(|server| !servers.contains(server)));
+            found.push((listing, opened));
+        }
+        let mut rows = vec![];
+        for server in servers {
+            if let Some(theirs) = self.rows_on(&server).await {
+                found.retain(|(_, opened)| {
+                    opened.as_ref().err().and_then(octo_core::Error::server).as_ref() != Some(&server)
+                });
+                rows.extend(theirs);
+            }
+        }
+        let row = async |(listing, opened): (Listing, Result<Deployment>)| Row::new(listing, glance(opened).await);
+        rows.extend(futures::stream::iter(found).map(row).buffered(16).collect::<Vec<_>>().await);
+        rows.sort_by(|one, other| (&one.project, &one.destination).cmp(&(&other.project, &other.destination)));
+        rows
+    }
+
+    /// The stacks of processes on a server.
+    #[cfg(feature = "baremetal")]
+    async fn rows_on(&self, address: &Address) -> Option<Vec<Row>> {
+        let server = self.server(address.clone(), self.engine.pack_nothing(address));
+        server.ask(&["ls", "--json"]).await.inspect_err(|error| self.console.warn(error)).ok()
+    }
+
+    #[cfg(not(feature = "baremetal"))]
+    async fn rows_on(&self, _: &Address) -> Option<Vec<Row>> {
+        None
+    }
+}
+
+/// How many of a deployment's services are in each state.
+async fn glance(opened: Result<Deployment>) -> String {
+    let status = async { opened?.status(&[]).await };
+    let Ok(Ok(status)) = tokio::time::timeout(GLANCE, status).await else { return UNREACHABLE.into() };
+    let counts = State::ALL.iter().filter_map(|state| {
+        let count = status.services.iter().filter(|service| service.state == *state).count();
+        (count > 0).then(|| format!("{count} {state}"))
+    });
+    counts.collect::<Vec<_>>().join(", ")
+}

@@ -1,0 +1,213 @@
+//! Commands for plain processes on a server, which run there.
+
+use std::net::IpAddr;
+use std::sync::Arc;
+
+use octo_core::engine::{Cancel, Errand, Purpose, Shipment};
+use octo_core::operator::Io;
+use octo_core::ssh::Address;
+use octo_core::{Engine, Error, Result};
+use octo_op_baremetal::server::{Order, Outcome, send};
+use tokio::io::AsyncReadExt;
+use tokio::net::TcpStream;
+
+use super::Session;
+use crate::args::{Cli, Command, Config, Secrets};
+use crate::console::Console;
+
+/// A server, and the files that commands take there.
+#[derive(Clone)]
+pub(super) struct Server {
+    engine: Engine,
+    console: Console,
+    address: Address,
+    pub shipment: Arc<Shipment>,
+}
+
+impl Server {
+    pub async fn run(&self, order: Order, io: Io, cancel: &Cancel) -> Result<u8> {
+        let reporter = self.console.reporter();
+        send(&self.address, self.engine.environment(), (order, &self.shipment), io, &reporter, cancel).await
+    }
+
+    /// Joins `client` to a service's port, through a connection of its own.
+    pub async fn pass(&self, client: TcpStream, service: &str, port: u16) -> Result<()> {
+        let (from, to) = client.into_split();
+        let mut io = self.console.error_output().with_stdin(from);
+        io.stdout = Box::pin(to);
+        self.run(order_of(&["dial", "--", service, &port.to_string()]), io, &Cancel::default()).await.map(drop)
+    }
+
+    /// What a command that needs no input prints as JSON.
+    pub async fn ask<T: serde::de::DeserializeOwned>(&self, words: &[&str]) -> Result<T> {
+        let ((stdout, mut output), (stderr, mut errors)) = (tokio::io::duplex(4096), tokio::io::duplex(4096));
+        let (mut json, mut said) = (vec![], String::new());
+        let never = Cancel::default();
+        let run = self.run(order_of(words), Io::new(stdout, stderr), &never);
+        match tokio::join!(run, output.read_to_end(&mut json), errors.read_to_string(&mut said)).0? {
+            0 => serde_json::from_slice(&json).map_err(Error::failed),
+            _ => Err(Error::failed(said.trim().trim_start_matches("error: "))),
+        }
+    }
+}
+
+fn order_of(words: &[&str]) -> Order {
+    let mut order = Order::default();
+    order.words = words.iter().map(|word| (*word).to_owned()).collect();
+    order
+}
+
+/// What the way to a server depends on, taken from a command before that is run.
+pub struct Trip {
+    purpose: Purpose,
+    order: Order,
+    services: Vec<String>,
+    input: Input,
+    /// Whether the stack is down if it succeeds. Unset if it changes nothing about that.
+    leaves_down: Option<bool>,
+    way: Way,
+}
+
+enum Way {
+    /// The command runs on the server.
+    There,
+    /// It needs only the files.
+    Offline,
+    /// It listens here.
+    Forward(Vec<String>, IpAddr),
+    Refused(Error),
+}
+
+enum Input {
+    /// Only a terminal's, for questions and Ctrl-C. A script's own input must not be eaten.
+    Answers,
+    /// All of it, with a terminal if this is set and there is one.
+    All(bool),
+}
+
+impl Trip {
+    pub fn of(command: &Command) -> Self {
+        let mut order = Order::default();
+        order.words = std::env::args_os().skip(1).map(|word| word.to_string_lossy().into_owned()).collect();
+        let mut trip = Self {
+            purpose: Purpose::Select,
+            order,
+            services: vec![],
+            input: Input::Answers,
+            leaves_down: None,
+            way: Way::There,
+        };
+        match command {
+            Command::Start(start) if start.dry_run => trip.examine(&start.scope.services),
+            Command::Start(start) => {
+                let outcome = match (start.foreground, start.no_rollback) {
+                    (true, _) => Outcome::Shared,
+                    (_, true) => Outcome::Kept,
+                    _ => Outcome::KeptIfDone,
+                };
+                trip.deploy("start", &start.scope.services, outcome);
+                trip.order.wait_lock = start.wait.wait_lock;
+            }
+            Command::Scale { counts, wait, .. } => {
+                trip.deploy("scale", &Vec::from_iter(counts.iter().map(|(name, _)| name.clone())), Outcome::KeptIfDone);
+                trip.order.wait_lock = wait.wait_lock;
+            }
+            Command::Upgrade { dry_run: false, wait, .. } => {
+                trip.deploy("upgrade", &[], Outcome::Kept);
+                trip.order.wait_lock = wait.wait_lock;
+            }
+            Command::Secrets(Secrets::Rotate { wait, .. }) => {
+                trip.deploy("rotate", &[], Outcome::KeptIfDone);
+                trip.order.wait_lock = wait.wait_lock;
+            }
+            Command::Reconcile { watch: true, .. } => {
+                trip.way = Way::Refused(
+                    Error::usage("`reconcile --watch` can't watch this machine's files from a server")
+                        .with_hint("run `octoctl start` after an edit"),
+                );
+            }
+            Command::Reconcile { report_only: false, .. } => trip.deploy("reconcile", &[], Outcome::Shared),
+            Command::Run { attach, .. } => {
+                trip.deploy("run", std::slice::from_ref(&attach.service), Outcome::Shared);
+                trip.input = Input::All(!attach.no_tty);
+            }
+            Command::Exec { attach, .. } => trip.input = Input::All(!attach.no_tty),
+            Command::Restart(_) => {
+                trip.purpose = Purpose::Refresh;
+                trip.order.name = "restart".to_owned();
+            }
+            Command::Down { only, volumes, .. } if only.services.is_empty() => {
+                trip.order.outcome = if *volumes { Outcome::Erased } else { Outcome::Kept };
+                trip.leaves_down = Some(true);
+            }
+            Command::Down { only, .. } => trip.services.clone_from(&only.services),
+            Command::Plan { scope, .. } => trip.examine(&scope.services),
+            Command::Check { only, .. } => trip.examine(&only.services),
+            Command::Config { command: Some(Config::Show { document, .. }) } if !document.reveal => {}
+            Command::Config { command: None } => {}
+            Command::Config { command: Some(Config::Validate) }
+            | Command::Graph { .. }
+            | Command::Secrets(Secrets::List(_))
+            | Command::Version { .. }
+            | Command::Upgrade { .. } => trip.way = Way::Offline,
+            Command::Forward { words, address } => trip.way = Way::Forward(words.clone(), *address),
+            Command::Config { .. } | Command::Render(_) | Command::Secrets(Secrets::Get { .. }) => trip.examine(&[]),
+            _ => {}
+        }
+        trip
+    }
+
+    fn examine(&mut self, services: &[String]) {
+        self.purpose = Purpose::Examine;
+        self.services = services.to_vec();
+    }
+
+    fn deploy(&mut self, name: &str, services: &[String], outcome: Outcome) {
+        self.purpose = Purpose::Deploy;
+        self.services = services.to_vec();
+        self.order.name = name.to_owned();
+        self.order.outcome = outcome;
+        self.leaves_down = Some(false);
+    }
+}
+
+impl Session {
+    pub(super) fn server(&self, address: Address, shipment: Shipment) -> Server {
+        Server { engine: self.engine.clone(), console: self.console.clone(), address, shipment: Arc::new(shipment) }
+    }
+
+    /// Runs this process's command at `address`.
+    pub(super) async fn go_to(&self, address: Address, trip: Trip) -> Result<u8> {
+        let source = self.source_with(&trip.services);
+        let pack = self.engine.pack(&source, &address, trip.purpose, &trip.order.words);
+        let shipment = match trip.way {
+            Way::There => pack.await?,
+            Way::Offline => {
+                let engine = self.engine.clone().with_errand(Errand::to(&address));
+                let session =
+                    Self { engine, source: self.source.clone(), console: self.console.clone(), is_sent: false };
+                return session.run_here(Cli::from_process().command).await;
+            }
+            Way::Forward(words, ip) => {
+                let shipment = pack.await?;
+                return self.forward_from(self.server(address, shipment), &words, ip).await.map(|()| 0);
+            }
+            Way::Refused(error) => return Err(error),
+        };
+        // A first command that is cut short may have started something.
+        if trip.leaves_down == Some(false) && !shipment.is_remembered() {
+            shipment.remember(false)?;
+        }
+        let server = self.server(address, shipment);
+        self.console.plain();
+        let (mut io, _restore) = self.console.attach(!matches!(trip.input, Input::All(false)))?;
+        if matches!(trip.input, Input::Answers) && io.terminal.is_none() {
+            io.stdin = None;
+        }
+        let status = server.run(trip.order, io, &self.cancel()?).await?;
+        if let Some(is_down) = trip.leaves_down.filter(|_| status == 0) {
+            server.shipment.remember(is_down)?;
+        }
+        Ok(status)
+    }
+}

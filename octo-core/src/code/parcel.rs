@@ -1,0 +1,130 @@
+//! A file or folder of the project, listed for its way to another machine.
+
+use std::fs::Metadata;
+use std::path::{Path, PathBuf};
+
+use serde::{Deserialize, Serialize};
+
+use super::tree::{Bounds, Index, Kind, Scan};
+use crate::{Error, Result, Timestamp, files, text};
+
+const BOUNDS: Bounds = Bounds { entries: 200_000, bytes: 1 << 30 };
+
+/// A file or folder, by its content.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Parcel {
+    /// Equal for equal content under one name, in any checkout. 32 hex digits.
+    pub id: String,
+    /// What it is a version of: its path from the stack's folder.
+    pub name: String,
+    /// A service may write to it, so it must share no file with another.
+    pub is_writable: bool,
+    /// Where it is on this host.
+    #[serde(skip)]
+    pub root: PathBuf,
+    /// A folder comes before what is in it.
+    pub items: Vec<Item>,
+}
+
+/// One entry of a [`Parcel`].
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Item {
+    /// From the parcel's root, whose own is empty.
+    pub path: PathBuf,
+    /// What it is.
+    pub kind: ItemKind,
+    /// Permission bits.
+    pub mode: u32,
+    /// Its owner.
+    pub uid: u32,
+    /// Its group.
+    pub gid: u32,
+    /// When it was last written.
+    pub modified: Timestamp,
+}
+
+/// What an [`Item`] is.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum ItemKind {
+    /// A file with this SHA-256.
+    File(String),
+    /// A symbolic link to this path.
+    Link(PathBuf),
+    /// A folder.
+    Folder,
+}
+
+impl Item {
+    /// The SHA-256 of a file.
+    pub fn hash(&self) -> Option<&str> {
+        if let ItemKind::File(hash) = &self.kind { Some(hash) } else { None }
+    }
+
+    /// What two checkouts of one commit agree on: its content, and whether it is executable.
+    pub fn version(&self) -> (&ItemKind, bool) {
+        (&self.kind, self.hash().is_some() && self.mode & 0o100 != 0)
+    }
+
+    /// Its path and version.
+    pub fn identity(&self) -> (&Path, (&ItemKind, bool)) {
+        (&self.path, self.version())
+    }
+}
+
+impl Parcel {
+    /// Lists what is at `root`, without git's own folder, sockets and the like, and what isn't `wanted`.
+    pub(crate) fn of(name: &str, root: &Path, is_writable: bool, wanted: &dyn Fn(&Path) -> bool) -> Result<Self> {
+        let is_plain = |found: &Metadata| found.is_file() || found.is_dir() || found.is_symlink();
+        let is_part = |path: &Path, found: &Metadata| is_plain(found) && !path.ends_with(".git") && wanted(path);
+        let mut unread = vec![];
+        let scan = Scan::of_all(root, is_part, &Index::new(), Some(BOUNDS), &mut unread);
+        if let Some(path) = unread.first() {
+            let error = Error::config(format!("can't read {}, to send it", files::join(root, path).display()));
+            return Err(error.with_hint("make it readable, or move it out of that folder"));
+        }
+        let scan = scan.ok_or_else(|| {
+            Error::config(format!("{} is no file or folder of at most 1 GiB and 200,000 entries", root.display()))
+                .with_hint("put it there by other means, and name its absolute path")
+        })?;
+        let mut items = vec![];
+        for (path, node) in scan.tree.iter() {
+            let kind = match &node.kind {
+                Kind::File(hash) => ItemKind::File(hash.clone()),
+                Kind::Link(target) => ItemKind::Link(target.as_path().to_owned()),
+                Kind::Folder => ItemKind::Folder,
+            };
+            let (mode, uid, gid, modified) = (node.mode, node.uid, node.gid, node.modified);
+            items.push(Item { path: path.to_owned(), kind, mode, uid, gid, modified });
+        }
+        let identities = Vec::from_iter(items.iter().map(Item::identity));
+        let listing = serde_json::to_vec(&(name, is_writable, identities))
+            .map_err(|_| Error::config(format!("a name in {} is not UTF-8, so it can't be sent", root.display())))?;
+        let id = text::sha256(listing)[..32].to_owned();
+        Ok(Self { id, name: name.to_owned(), is_writable, root: root.to_owned(), items })
+    }
+
+    pub(crate) fn empty_folder(name: &str) -> Self {
+        let folder = Item {
+            path: PathBuf::new(),
+            kind: ItemKind::Folder,
+            mode: 0o755,
+            uid: 0,
+            gid: 0,
+            modified: Timestamp::now(),
+        };
+        Self { id: String::new(), name: name.to_owned(), is_writable: true, root: PathBuf::new(), items: vec![folder] }
+    }
+
+    /// The content of one of its files, as it was listed. Other items have none.
+    pub fn read(&self, item: &Item) -> Result<Vec<u8>> {
+        let ItemKind::File(hash) = &item.kind else { return Ok(vec![]) };
+        let path = files::join(&self.root, &item.path);
+        files::read(&path)?.filter(|content| text::sha256(content) == *hash).ok_or_else(|| {
+            Error::failed(format!("{} has changed while it was being sent", path.display()))
+                .with_hint("run the command again")
+        })
+    }
+}

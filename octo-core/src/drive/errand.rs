@@ -1,0 +1,48 @@
+//! What an engine on a server is told by the caller that has sent it a command.
+
+use std::path::PathBuf;
+
+use serde::{Deserialize, Serialize};
+
+use crate::Error;
+use crate::config::Naming;
+use crate::model::Map;
+use crate::operator::Origin;
+use crate::state::history::Author;
+
+/// What only the caller's machine knows. It holds secrets, so it must not be logged or stored.
+#[derive(Clone, Default, Serialize, Deserialize)]
+#[serde(default)]
+pub struct Errand {
+    pub(crate) author: Author,
+    /// The server, as the caller names it.
+    pub(crate) address: String,
+    /// The caller's folder and files, and what gave the project its name.
+    pub(crate) caller: Option<(Origin, Naming)>,
+    /// The same, if the files don't load, and why.
+    pub(crate) broken: Option<(Origin, Error)>,
+    /// The folder from which the caller last started the project there.
+    pub(crate) started_from: Option<Origin>,
+    pub(crate) commit: Option<String>,
+    /// The values of the secrets that a tool has given on the caller's machine.
+    pub(crate) secrets: Map<Vec<u8>>,
+    /// What loading has fetched there, by request.
+    pub(crate) downloads: Map<Vec<u8>>,
+    /// For a command that changes no service's files: the folder in which its own lie, and the one that it stands for.
+    pub(crate) draft: Option<(PathBuf, PathBuf)>,
+}
+
+impl Errand {
+    /// For reading a stack as the server at `address` would, without going there.
+    pub fn to(address: &crate::ssh::Address) -> Self {
+        Self { address: address.to_string(), ..Self::default() }
+    }
+
+    /// `value`, with the paths that its files will have once they are deployed.
+    pub(crate) fn in_place<T: Clone + Serialize + serde::de::DeserializeOwned>(&self, value: T) -> T {
+        match &self.draft {
+            Some((draft, place)) => crate::revision::relocated(&value, draft, place),
+            None => value,
+        }
+    }
+}

@@ -1,0 +1,301 @@
+//! A project's files on a server, in the state folder.
+//!
+//! | path | holds |
+//! |---|---|
+//! | `files/` | the folder that services run in. It is changed in place, so what they write there stays |
+//! | `laid` | what was last put there, by parcel |
+//! | `content/SHA256` | each file that was sent, so that none is sent again |
+//! | `drafts/ID/` | the files of a command that must not touch those of running services |
+//! | `displaced/` | files that a service had written to when a new version came |
+
+use std::collections::BTreeSet;
+use std::fs;
+use std::os::unix::fs::{PermissionsExt, symlink};
+use std::path::{Component, Path, PathBuf};
+use std::time::{Duration, SystemTime};
+
+use super::shipment::{Manifest, Purpose, STACK};
+use crate::code::{Item, ItemKind, Parcel};
+use crate::config::{LOCK_FILE, Source, StackFile};
+use crate::engine::Errand;
+use crate::event::Reporter;
+use crate::files::Scratch;
+use crate::model::Map;
+use crate::state::format::{decode, encode};
+use crate::state::lock::Holder;
+use crate::store::{FileStore, Lock};
+use crate::{Error, Result, files, text};
+
+/// Content and drafts that are younger may be those of a command that is under way.
+const GRACE: Duration = Duration::from_secs(3600);
+
+/// The items of each parcel, by its name.
+type Laid = Map<Vec<Item>>;
+
+/// A project's files on a server, for one command.
+pub struct Mirror {
+    dir: PathBuf,
+    manifest: Manifest,
+    draft: Scratch,
+    /// What was laid before this command, once that has changed it.
+    earlier: Option<Laid>,
+    lock: Option<Box<dyn Lock>>,
+}
+
+/// What a command on a server needs besides its arguments. It holds secrets.
+#[derive(Clone, serde::Serialize, serde::Deserialize)]
+#[non_exhaustive]
+pub struct Delivery {
+    /// The stack, with the server's paths.
+    pub source: Source,
+    /// For [`Engine::with_errand`](crate::Engine::with_errand).
+    pub errand: Errand,
+    /// To be laid over the server's own.
+    pub variables: Map<String>,
+    /// The folder of the caller's trusted keys.
+    pub trust: PathBuf,
+}
+
+impl Mirror {
+    /// The mirror that `manifest` is for. It touches nothing yet.
+    pub fn new(state_dir: &Path, manifest: Manifest) -> Result<Self> {
+        let is_plain = |path: &Path| path.components().all(|part| matches!(part, Component::Normal(_)));
+        let mut parcels = manifest.stack.iter().chain(&manifest.content);
+        let is_inside = |parcel: &Parcel| {
+            is_plain(Path::new(&parcel.name))
+                && parcel.items.iter().all(|it| is_plain(&it.path) && it.hash().is_none_or(text::is_name))
+        };
+        let mut names = manifest.trust.keys().chain(Some(&manifest.project).filter(|name| !name.is_empty()));
+        if !parcels.all(is_inside) || !names.all(|name| is_plain(Path::new(name))) {
+            return Err(Error::failed("the caller has named a file outside the stack's"));
+        }
+        // The services' own user must be able to tell the real path from links.
+        let dir = files::real_path(state_dir).join("mirrors").join(&manifest.project);
+        let draft = Scratch(dir.join("drafts").join(text::random_id()));
+        Ok(Self { dir, manifest, draft, earlier: None, lock: None })
+    }
+
+    fn content(&self, hash: &str) -> PathBuf {
+        self.dir.join("content").join(hash)
+    }
+
+    fn live(&self) -> PathBuf {
+        self.dir.join("files")
+    }
+
+    /// The hashes of the files that the caller must send.
+    pub fn lacking(&self) -> Vec<String> {
+        let items = self.manifest.stack.iter().chain(&self.manifest.content).flat_map(|parcel| &parcel.items);
+        // Touching one keeps another command from tidying it away.
+        let is_here =
+            |hash: &str| fs::File::open(self.content(hash)).and_then(|it| it.set_modified(SystemTime::now())).is_ok();
+        BTreeSet::from_iter(items.filter_map(Item::hash))
+            .into_iter()
+            .filter(|hash| !is_here(hash))
+            .map(str::to_owned)
+            .collect()
+    }
+
+    /// Takes in a file that was lacking.
+    pub fn receive(&self, content: &[u8]) -> Result<()> {
+        files::replace(&self.content(&text::sha256(content)), content, false)
+    }
+
+    /// Lays the files out. Others wait until this is dropped, if they would change those of running services too.
+    pub async fn deliver(
+        &mut self,
+        command: &str,
+        patience: Option<Duration>,
+        reporter: &Reporter,
+    ) -> Result<Delivery> {
+        let Manifest { purpose, stack, content, errand, .. } = &self.manifest;
+        let (in_draft, in_place): (Vec<_>, Vec<_>) = match purpose {
+            Purpose::Select | Purpose::Examine => (stack.iter().chain(content).collect(), vec![]),
+            Purpose::Refresh => (stack.iter().collect(), content.iter().collect()),
+            Purpose::Deploy => (vec![], stack.iter().chain(content).collect()),
+        };
+        let listed =
+            |parcels: Vec<&Parcel>| Laid::from_iter(parcels.into_iter().map(|it| (it.name.clone(), it.items.clone())));
+        let draft = self.draft.0.join("files");
+        files::create_private_dir(&draft.join(STACK))?;
+        self.lay(&draft, &Laid::new(), &listed(in_draft), reporter)?;
+        if !in_place.is_empty() || *purpose == Purpose::Deploy {
+            let store = FileStore(self.dir.clone());
+            self.lock = Some(Holder::command(command).lock(&store, &errand.author, reporter, patience).await?);
+            let earlier = self.laid()?;
+            let mut laid = earlier.clone();
+            laid.extend(listed(in_place));
+            self.lay_in_place(&earlier, &laid, reporter)?;
+            self.earlier = Some(earlier);
+        }
+        let trust = self.draft.0.join("trust");
+        self.manifest.trust.iter().try_for_each(|(name, key)| files::replace(&trust.join(name), key, false))?;
+
+        let Manifest { purpose, mut source, mut errand, mut variables, .. } = self.manifest.clone();
+        let root = if purpose == Purpose::Deploy { self.live() } else { draft };
+        errand.draft = (purpose != Purpose::Deploy).then(|| (root.clone(), self.live()));
+        source.dir = root.join(&source.dir);
+        for StackFile::Config(path) | StackFile::Compose(path) | StackFile::Text(path, _) in &mut source.files {
+            *path = root.join(&*path);
+        }
+        variables.insert("COMPOSE_DISABLE_ENV_FILE".to_owned(), "1".to_owned());
+        Ok(Delivery { source, errand, variables, trust })
+    }
+
+    /// Lets other commands change the files, for one that goes on for long.
+    pub fn let_go(&mut self) {
+        self.lock = None;
+        self.earlier = None;
+    }
+
+    /// Puts back what was there before, after a change that was refused or rolled back.
+    pub fn take_back(&self, reporter: &Reporter) -> Result<()> {
+        let Some(earlier) = self.earlier.as_ref().filter(|earlier| !earlier.is_empty()) else { return Ok(()) };
+        let laid = self.laid()?;
+        let mut restored = laid.clone();
+        restored.extend(earlier.clone());
+        self.lay_in_place(&laid, &restored, reporter)
+    }
+
+    /// Removes all that was sent, which may be secret. What services have written stays.
+    pub async fn erase(&self, reporter: &Reporter) -> Result<()> {
+        let store = FileStore(self.dir.clone());
+        let _lock = Holder::command("down").lock(&store, &self.manifest.errand.author, reporter, None).await?;
+        let laid = self.laid()?;
+        self.lay_in_place(&laid, &laid.keys().map(|name| (name.clone(), vec![])).collect(), reporter)?;
+        files::remove(&self.dir.join("content"))
+    }
+
+    /// The `octo.lock` that the command has written, if it may have.
+    pub fn lock_file(&self) -> Result<Option<Vec<u8>>> {
+        if self.manifest.purpose == Purpose::Deploy {
+            files::read(&self.live().join(STACK).join(LOCK_FILE))
+        } else {
+            Ok(None)
+        }
+    }
+
+    fn laid(&self) -> Result<Laid> {
+        let path = self.dir.join("laid");
+        Ok(files::read(&path)?
+            .map(|bytes| decode(&path.display().to_string(), &bytes))
+            .transpose()?
+            .unwrap_or_default())
+    }
+
+    fn lay_in_place(&self, before: &Laid, after: &Laid, reporter: &Reporter) -> Result<()> {
+        let folder = self.live().join(STACK);
+        files::create_private_dir(&self.dir)?;
+        fs::create_dir_all(&folder).map_err(|cause| Error::io("create", &folder, &cause))?;
+        // The caller's is the only one, also if it has none.
+        let lock_file = format!("{STACK}/{LOCK_FILE}");
+        if self.manifest.purpose == Purpose::Deploy {
+            files::remove(&self.live().join(&lock_file))?;
+        }
+        let is_sent = |name: &String| *name != lock_file || self.manifest.stack.iter().any(|it| it.name == lock_file);
+        let after: Laid =
+            after.iter().filter(|(name, _)| is_sent(name)).map(|(name, it)| (name.clone(), it.clone())).collect();
+        self.lay(&self.live(), before, &after, reporter)?;
+        files::replace(&self.dir.join("laid"), &encode(&after)?, true)?;
+        self.tidy(before.values().chain(after.values()).flatten().filter_map(Item::hash).collect());
+        Ok(())
+    }
+
+    /// Turns the files under `root` from `before` into `after`. One that is the same in both stays as a service has left it.
+    fn lay(&self, root: &Path, before: &Laid, after: &Laid, reporter: &Reporter) -> Result<()> {
+        let (before, after) = (self.by_path(root, before, false), self.by_path(root, after, true));
+        for (path, item) in before.iter().rev().filter(|(path, _)| !after.contains_key(*path)) {
+            // A folder goes only if it is empty.
+            match item.kind {
+                ItemKind::Folder => drop(fs::remove_dir(path)),
+                _ if holds(path, item) => files::remove(path)?,
+                _ => {}
+            }
+        }
+        for (path, item) in &after {
+            let earlier = before.get(path);
+            let exists = path.symlink_metadata().is_ok();
+            if exists && (earlier.is_some_and(|earlier| earlier.version() == item.version()) || holds(path, item)) {
+                continue;
+            }
+            if exists
+                && earlier.is_none_or(|earlier| !holds(path, earlier) || path.is_dir())
+                && !has_content_of(path, item)
+            {
+                self.displace(path, reporter)?;
+            }
+            self.write(path, item).map_err(|error| error.context("can't put the stack's files on the server"))?;
+        }
+        Ok(())
+    }
+
+    /// Of parcels that overlap, the ones of this command count if it `is_new`.
+    fn by_path<'a>(&self, root: &Path, laid: &'a Laid, is_new: bool) -> std::collections::BTreeMap<PathBuf, &'a Item> {
+        let is_own =
+            |name: &String| self.manifest.stack.iter().chain(&self.manifest.content).any(|it| it.name == *name);
+        let (own, others): (Vec<_>, Vec<_>) = laid.iter().partition(|(name, _)| is_new && is_own(name));
+        let placed = |(name, items): (&String, &'a Vec<Item>)| {
+            let parcel = root.join(name);
+            items.iter().map(move |item| (files::join(&parcel, &item.path), item))
+        };
+        others.into_iter().chain(own).flat_map(placed).collect()
+    }
+
+    fn displace(&self, path: &Path, reporter: &Reporter) -> Result<()> {
+        let name = path.file_name().unwrap_or_default().display();
+        let aside = self.dir.join("displaced").join(format!("{}-{name}", text::random_id()));
+        files::create_private_dir(&self.dir.join("displaced"))?;
+        fs::rename(path, &aside).map_err(|cause| Error::io("move", path, &cause))?;
+        let warning =
+            Error::failed(format!("{name} had been changed on the server; that is kept in {}", aside.display()));
+        reporter.warn(warning.with_hint("keep a service's data in a volume"));
+        Ok(())
+    }
+
+    fn write(&self, path: &Path, item: &Item) -> Result<()> {
+        let failed = |cause| Error::io("write", path, &cause);
+        fs::create_dir_all(path.parent().unwrap_or(path)).map_err(failed)?;
+        // By renaming, so that a program which runs keeps its file.
+        let draft = Scratch(path.with_file_name(format!(".draft-{}", text::random_id())));
+        match &item.kind {
+            ItemKind::Folder => return files::remove(path).and_then(|()| fs::create_dir(path).map_err(failed)),
+            ItemKind::Link(target) => symlink(target, &draft.0).map_err(failed)?,
+            ItemKind::File(hash) => {
+                let content = files::read(&self.content(hash))?.filter(|content| text::sha256(content) == *hash);
+                let Some(content) = content else {
+                    files::remove(&self.content(hash))?;
+                    return Err(Error::failed(format!("the copy of {} is damaged", path.display()))
+                        .with_hint("run the command again"));
+                };
+                files::replace_with_mode(&draft.0, &content, false, item.mode | 0o400)?;
+            }
+        }
+        fs::rename(&draft.0, path).map_err(failed)
+    }
+
+    fn tidy(&self, needed: BTreeSet<&str>) {
+        let entries =
+            ["content", "drafts"].into_iter().flat_map(|name| self.dir.join(name).read_dir()).flatten().flatten();
+        for entry in entries.filter(|entry| !entry.file_name().to_str().is_some_and(|name| needed.contains(name))) {
+            let age = entry.metadata().and_then(|found| found.modified()).ok().and_then(|time| time.elapsed().ok());
+            if age.is_some_and(|age| age > GRACE) && entry.path() != self.draft.0 {
+                let _ = files::remove(&entry.path());
+            }
+        }
+    }
+}
+
+fn has_content_of(path: &Path, item: &Item) -> bool {
+    let Ok(found) = path.symlink_metadata() else { return false };
+    match &item.kind {
+        ItemKind::Folder => found.is_dir(),
+        ItemKind::Link(target) => fs::read_link(path).is_ok_and(|found| found == *target),
+        ItemKind::File(hash) => found.is_file() && fs::read(path).is_ok_and(|content| text::sha256(content) == *hash),
+    }
+}
+
+/// Whether `path` is as `item` was laid.
+fn holds(path: &Path, item: &Item) -> bool {
+    let has_mode = |found: fs::Metadata| (found.permissions().mode() ^ item.mode) & 0o100 == 0;
+    has_content_of(path, item) && (item.hash().is_none() || path.metadata().is_ok_and(has_mode))
+}

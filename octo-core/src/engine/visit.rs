@@ -1,0 +1,122 @@
+//! Finds deployments at a destination, for a caller that has neither their files nor a record of them.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use super::open::{self, Choice, Record};
+use super::{Deployment, Engine, Listing};
+use crate::config::Source;
+use crate::event::Reporter;
+use crate::model::Map;
+use crate::{Error, ErrorKind, Result, deferred};
+
+/// Where a project is looked for that nothing places.
+const LIKELIEST: &str = "docker-compose";
+
+/// The operator and keys that the caller's arguments give.
+fn given_choice(source: &Source) -> Choice {
+    let keys = source.set.iter().filter_map(|text| text.strip_prefix("octoctl.")?.split_once('='));
+    let mut keys: Map<serde_json::Value> =
+        keys.filter(|(key, _)| !key.contains('.')).map(|(key, value)| (key.to_owned(), value.into())).collect();
+    let set = keys.remove("operator").and_then(|name| name.as_str().map(str::to_owned));
+    Choice::new(source.operator.clone().or(set).unwrap_or(LIKELIEST.to_owned()), keys)
+}
+
+/// The deployment of `project` where the caller's arguments and variables lead, if there is one.
+pub(super) async fn find(engine: &Engine, source: &Source, project: &str) -> Result<Option<Deployment>> {
+    let choice = given_choice(source);
+    let is_named = source.operator.is_some() || !choice.keys.is_empty();
+    let deployment = match open::open_record(engine, Record::of_visitor(project, choice)).await {
+        Err(_) if !is_named => return Ok(None),
+        opened => opened?,
+    };
+    if deployment.site().repository.is_local() {
+        return Ok(None);
+    }
+    // On a mere guess nothing is asked but a listing, and a machine without that backend is no fault.
+    let is_guess = !is_named && !deployment.is_remote();
+    if is_guess && !deployment.site().snapshot().await.is_ok_and(|snapshot| snapshot.units().any(|it| !it.unit.foreign))
+    {
+        return Ok(None);
+    }
+    let is_ssh = |host: &&serde_json::Value| host.as_str().is_some_and(|host| host.starts_with("ssh://"));
+    let may_be_processes =
+        source.operator.is_none() && deployment.0.record.targets[""].keys.get("host").filter(is_ssh).is_some();
+    let keys = deployment.0.record.targets[""].keys.clone();
+    match with_stored_keys(engine, deployment).await {
+        // The server has no such containers, or no Docker at all.
+        Ok(None) | Err(_) if may_be_processes => {
+            let processes = Choice::new(open::FOR_PROCESSES.to_owned(), keys);
+            open::open_record(engine, Record::of_visitor(project, processes)).await.map(Some)
+        }
+        found => found,
+    }
+}
+
+/// `deployment` with the further keys and the targets that it was last started with. `None` if it never was.
+async fn with_stored_keys(engine: &Engine, deployment: Deployment) -> Result<Option<Deployment>> {
+    let repository = &deployment.site().repository;
+    let last = match repository.state().await {
+        Err(error) if error.kind() == ErrorKind::State => return Ok(Some(deployment)),
+        state => repository.revision(state?.last_revision()).await?,
+    };
+    let Some(last) = last else { return Ok(None) };
+    let settings = &last.stack.octoctl;
+    let mut record = Record { dir: last.stack.dir.clone(), ..deployment.0.record.clone() };
+    for (key, value) in settings.keys.iter().filter(|(_, value)| **value != deferred::MASK) {
+        let mut trial = record.clone();
+        for top in trial.targets.values_mut() {
+            top.keys.entry(key.clone()).or_insert(value.clone());
+        }
+        // One that names the destination does so for another caller.
+        if open::open_record(engine, trial.clone()).await.is_ok_and(|it| it.dir() == deployment.dir()) {
+            record = trial;
+        }
+    }
+    for (name, target) in &settings.targets {
+        record.targets.insert(name.clone(), Choice::new(target.operator.clone(), target.keys.clone()));
+    }
+    let keys = |record: &Record| record.targets.values().map(|choice| choice.keys.clone()).collect::<Vec<_>>();
+    if keys(&record) == keys(&deployment.0.record) {
+        return Ok(Some(deployment.with_record(record)));
+    }
+    open::open_record(engine, record).await.map(Some)
+}
+
+/// The deployments at the destination of the caller's files, or else of its arguments and variables.
+pub(super) async fn list(engine: &Engine, source: &Source) -> Result<Vec<(Listing, Deployment)>> {
+    const ANY: &str = "any";
+    let given = given_choice(source);
+    let loaded = open::load_files(engine, source, &[], &Reporter::default()).await.ok().filter(|it| !it.is_empty());
+    let is_named = source.operator.is_some() || !given.keys.is_empty();
+    let opened = match loaded {
+        Some(loaded) => open::deployment_of(engine, &Arc::new(loaded), source).await,
+        None => open::open_record(engine, Record::of_visitor(ANY, given)).await,
+    };
+    let asked = async {
+        let any = opened.as_ref().map_err(Error::clone)?;
+        Ok::<_, Error>((any, BTreeSet::from_iter(any.site().target("")?.operator.projects().await?)))
+    };
+    let (any, projects) = match asked.await {
+        Err(error) if error.server().is_some() => return Err(error),
+        // A machine without the likeliest backend is no fault.
+        Err(_) if !is_named && !opened.as_ref().is_ok_and(Deployment::is_remote) => {
+            return Ok(vec![]);
+        }
+        answer => answer?,
+    };
+    let mut found = vec![];
+    for project in projects {
+        let record = Record::of_visitor(&project, any.0.record.targets[""].clone());
+        let deployment = open::open_record(engine, record).await?;
+        let origin = deployment.site().snapshot().await?.units().find_map(|seen| seen.unit.origin.clone());
+        let listing = Listing {
+            project,
+            destination: deployment.destination().to_owned(),
+            dir: origin.unwrap_or_default().dir,
+            state_dir: deployment.dir().to_owned(),
+        };
+        found.push((listing, deployment));
+    }
+    Ok(found)
+}

@@ -1,0 +1,39 @@
+//! What git knows of a stack's folder. Without git, or outside a repository, that is nothing.
+
+use std::collections::BTreeSet;
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
+use std::path::{Path, PathBuf};
+use std::process::Stdio;
+
+use crate::Environment;
+
+async fn output(environment: &Environment, dir: &Path, args: &[&str]) -> Option<Vec<u8>> {
+    let mut git = tokio::process::Command::new(environment.find_program("git", Path::new("/"))?);
+    git.args(["--no-optional-locks"]).args(args).current_dir(dir).env_clear().envs(environment.iter());
+    let output = git.stdin(Stdio::null()).kill_on_drop(true).output().await.ok()?;
+    output.status.success().then_some(output.stdout)
+}
+
+/// The commit that is checked out, with `-dirty` if a tracked file differs from it.
+pub(crate) async fn commit(environment: &Environment, dir: &Path) -> Option<String> {
+    let args = ["describe", "--always", "--dirty", "--abbrev=12", "--exclude=*"];
+    Some(String::from_utf8(output(environment, dir, &args).await?).ok()?.trim().to_owned())
+}
+
+/// The files in `dir` that git tracks, by their paths from there.
+pub(crate) async fn tracked(environment: &Environment, dir: &Path) -> BTreeSet<PathBuf> {
+    let listed = output(environment, dir, &["ls-files", "-z", "--recurse-submodules"]).await.unwrap_or_default();
+    let paths = listed.split(|byte| *byte == 0).filter(|path| !path.is_empty());
+    paths.map(|path| OsStr::from_bytes(path).into()).collect()
+}
+
+/// Whether `dir` is in a repository that ignores every file in it that it doesn't track.
+pub(crate) async fn ignores_all(environment: &Environment, dir: &Path) -> bool {
+    // From above, since the folder of a database is closed to others.
+    let Some((above, name)) = dir.parent().zip(dir.file_name().and_then(OsStr::to_str)) else { return false };
+    let args = ["--literal-pathspecs", "ls-files", "--others", "--exclude-standard", "--", name];
+    let is_closed = dir.read_dir().is_err();
+    output(environment, above, &["check-ignore", "--quiet", "--", name]).await.is_some()
+        || (!is_closed && output(environment, above, &args).await.is_some_and(|listed| listed.is_empty()))
+}
