@@ -24,6 +24,7 @@ pub mod controller;
 pub mod http;
 pub mod lab;
 mod load;
+mod own_server;
 mod ports;
 mod process;
 mod relay;
@@ -35,6 +36,7 @@ mod traffic;
 mod wait;
 
 pub use load::Load;
+pub use own_server::OwnServer;
 pub use ports::free_port;
 pub use process::{Outcome, Running, is_alive, run, spawn};
 pub use relay::Relay;

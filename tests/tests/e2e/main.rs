@@ -14,4 +14,5 @@ mod kubernetes;
 mod plugin;
 mod revisions;
 mod safety;
+mod servers;
 mod traffic;

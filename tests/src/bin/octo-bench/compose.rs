@@ -6,14 +6,14 @@ use octo_tests::{Backend, NGINX, Sandbox, Traffic, free_port, http, lab, nginx_s
 
 use crate::measure::*;
 
-const IDLE: &str = "image: '@BUSYBOX@', command: [sleep, '3600'], stop_signal: SIGKILL";
-const EVERY_SECOND: &str = "interval: 1s, timeout: 5s";
+pub const IDLE: &str = "image: '@BUSYBOX@', command: [sleep, '3600'], stop_signal: SIGKILL";
+pub const EVERY_SECOND: &str = "interval: 1s, timeout: 5s";
 
-fn compose_up(sandbox: &Sandbox) -> Duration {
+pub fn compose_up(sandbox: &Sandbox) -> Duration {
     time(sandbox.program("docker-compose").args(["up", "-d", "--wait"]))
 }
 
-fn our_start(sandbox: &Sandbox) -> Duration {
+pub fn our_start(sandbox: &Sandbox) -> Duration {
     time_ours(sandbox, "start")
 }
 

@@ -12,6 +12,7 @@ mod rebuild;
 mod reconcile;
 mod scaling;
 mod soak;
+mod ssh;
 mod supervisord;
 
 use std::process::ExitCode;
@@ -27,6 +28,7 @@ const BENCHMARKS: &[(&str, fn())] = &[
     ("chain", chain::run),
     ("compose", compose::run),
     ("update", compose::update_under_load),
+    ("ssh", ssh::run),
     ("rebuild", rebuild::run),
     ("helm", helm::run),
     ("reconcile", reconcile::run),

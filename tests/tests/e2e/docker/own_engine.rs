@@ -55,6 +55,8 @@ impl Engine {
         let listed = self.docker(&["ps", "--all", "--format", "{{.Names}}"]).ok().lines();
         let mut names: Vec<_> =
             listed.iter().map(|name| name.replace(&format!("{}-", sandbox.project()), "")).collect();
+        // It is the engine's, and no project's.
+        names.retain(|name| name != "octocompose-store");
         names.sort();
         names
     }

@@ -18,6 +18,7 @@ fn engine(component: &str, api: &str, other: Value) -> Server {
             "/containers/json" => json!([{"Id": "other", "Names": ["/other"], "State": "running",
                 "Labels": other["Config"]["Labels"], "Ports": [{"PrivatePort": 80, "PublicPort": 8000, "Type": "tcp"}]}]),
             "/containers/other/json" => other.clone(),
+            "/containers/octocompose-store/json" => json!({"Id": "store"}),
             "/containers/create" => json!({"Id": "new", "Warnings": ["Limitation discarded."]}),
             "/networks" => json!([{"Name": "front"}, {"Name": "back"}]),
             "/volumes/create" => json!({"Name": "files", "Driver": "local", "Mountpoint": "/volume", "Labels": {},

@@ -1,0 +1,137 @@
+//! One engine has one deployment of a project, whoever calls and however they reach it.
+
+use octo_tests::{Sandbox, eventually, lab, run, server, spawn};
+
+use super::{User, commit, inside};
+
+const STACK: &str = r#"
+    name: "@PROJECT@"
+    octoctl: {network: "@PROJECT@-own"}
+    secrets: {password: {generate: {}}}
+    services:
+      web:
+        image: "@BUSYBOX@"
+        command: [sh, -c, "echo version $$V; exec sleep 600"]
+        stop_grace_period: 0s
+        environment: {V: "${V:-1}", PASSWORD: "{{.secrets.password}}"}
+        volumes: [/own]
+        healthcheck: {test: [CMD, test, "!", -e, /own/closed], interval: 1s, retries: 1000}
+"#;
+
+#[test]
+fn callers_share_the_history_the_password_and_the_anonymous_volumes() {
+    let sandbox = Sandbox::on_server();
+    sandbox.stack(STACK);
+    let first = commit(&sandbox, "octo.yaml");
+    let laptop = User::of(&sandbox, "laptop");
+    let ci = User::of(&sandbox, "ci").with("DOCKER_HOST", &server::socket());
+    laptop.check_out().run("start").ok();
+    let password = inside(&sandbox, "web", "echo kept >/own/file; echo $PASSWORD");
+
+    ci.check_out().run("start").ok().stdout_has("up to date at revision 1");
+    let ci = ci.with("V", "2");
+    ci.run("start").ok().stdout_has("revision 2");
+    laptop.run("restart").ok();
+    assert_eq!(inside(&sandbox, "web", "echo $V $PASSWORD"), format!("2 {password}"));
+    laptop.run("stop").ok();
+    assert_eq!(ci.run("status --json").ok().json()["services"][0]["state"], "stopped");
+    laptop.run("down").ok();
+    ci.run("start").ok();
+    assert_eq!(inside(&sandbox, "web", "cat /own/file; echo $PASSWORD"), format!("kept\n{password}"));
+
+    // No checkout, no state, and another login.
+    let colleague = User::of(&sandbox, "colleague").with("DOCKER_HOST", "ssh://colleague@server");
+    colleague.run("-p @PROJECT@ logs").ok().stdout_has("version 2");
+    colleague.run("-p @PROJECT@ rollback 1").ok();
+    assert_eq!(inside(&sandbox, "web", "echo $V $PASSWORD"), format!("1 {password}"));
+    let networks = sandbox.docker(&["inspect", "-f", "{{.HostConfig.NetworkMode}}", &sandbox.expand("@PROJECT@-web-1")]);
+    assert_eq!(networks.ok().lines(), [sandbox.expand("@PROJECT@-own")]);
+    let history = colleague.run("-p @PROJECT@ history --json").ok().json();
+    let revisions = history["revisions"].as_array().unwrap();
+    assert_eq!(Vec::from_iter(revisions.iter().map(|it| &it["author"]["user"])), ["laptop", "ci", "ci", "colleague"]);
+    assert!(revisions.iter().all(|it| it["commit"] == first.as_str()), "{history}");
+    User::of(&sandbox, "visitor").run("ls").ok().stdout_has(sandbox.project());
+
+    // Neither the callers nor, in the end, the engine keep the password.
+    let holders = |dir: &std::path::Path| {
+        let search = r#"find "$0" -type f | while read -r file; do zcat -f "$file" | grep -qF "$1" && echo "$file"; done; true"#;
+        let stored = run(sandbox.program("sh").args(["-c", r#"printf %s "$0" | base64"#, &password])).ok().stdout;
+        run(sandbox.program("sh").args(["-c", search]).arg(dir).arg(stored.trim())).ok().lines()
+    };
+    let store = server::stores_of(&server::socket()).join(sandbox.project());
+    assert_eq!((holders(&sandbox.home()), holders(&store).is_empty()), (vec![], false));
+    colleague.run("-p @PROJECT@ down --volumes").ok();
+    assert_eq!((holders(&store), sandbox.containers()), (vec![], vec![]));
+}
+
+#[test]
+fn a_refusal_names_the_holder_and_the_lock_dies_with_one_on_another_machine() {
+    let sandbox = Sandbox::on_server();
+    sandbox.stack(STACK);
+    let ci = User::of(&sandbox, "ci").with("V", "3");
+    ci.check_out().run("start").ok();
+    inside(&sandbox, "web", "touch /own/closed");
+
+    // Nobody can see whether a process of another namespace lives.
+    let mut elsewhere = sandbox.program("unshare");
+    elsewhere.args(["--pid", "--fork", "--kill-child"]).arg(octo_tests::octoctl()).arg("start");
+    let holder = spawn(elsewhere.env("USER", "laptop").env("V", "2"));
+    holder.await_output("web: waiting");
+    ci.run("start").exits(1).stderr_has("another command is changing this stack: start (laptop@");
+    ci.run("status").ok();
+
+    let queued = ci.spawn("start --wait-lock 5m");
+    queued.await_output("waiting for start (laptop@");
+    holder.kill();
+    eventually("the queued start has taken over", || queued.stderr().contains("Starting"));
+    eventually("its version can be let through", || {
+        let line = r#"[ "$V" = 3 ] && rm /own/closed"#;
+        sandbox.docker(&["exec", &sandbox.expand("@PROJECT@-web-1"), "sh", "-c", line]).code == 0
+    });
+    queued.wait().ok();
+    let claims = sandbox.docker(&["ps", "-aq", "--filter", &sandbox.expand("label=dev.octocompose.lock=@PROJECT@")]);
+    assert_eq!(claims.ok().stdout, "");
+}
+
+#[test]
+fn an_image_that_only_this_machine_has_is_sent_and_sent_again_when_it_is_rebuilt() {
+    let sandbox = Sandbox::on_server();
+    // Cleans up on this machine's engine.
+    let here = Sandbox::new(octo_tests::Backend::Docker);
+    let image = format!("unpublished.invalid/{}-{}", here.project(), sandbox.project());
+    sandbox.stack(&format!("services: {{app: {{image: {image}, command: [sleep, '600'], stop_grace_period: 0s}}}}"));
+    for version in ["1", "2"] {
+        here.write("version", version);
+        here.write("Dockerfile", "FROM @BUSYBOX@\nCOPY version /\n");
+        let tag = format!("{}:{version}", here.project());
+        lab::docker(&["build", "--tag", &image, "--tag", &tag, here.dir().to_str().unwrap()]).ok();
+        sandbox.run("start").ok().stderr_has("from this machine's engine");
+        assert_eq!(inside(&sandbox, "app", "cat /version"), version);
+        sandbox.run("start").ok().stdout_has("up to date").lacks("from this machine's engine");
+    }
+}
+
+#[test]
+fn each_failure_of_ssh_names_its_cause() {
+    let mut sandbox = Sandbox::on_server();
+    sandbox.stack("services: {app: {image: '@BUSYBOX@', command: [sleep, '600']}}");
+    let lab_ssh = server::path("/").parent().unwrap().join("bin/ssh").display().to_string();
+    sandbox.set_env("PATH", format!("{}:{}", sandbox.path("bin").display(), std::env::var("PATH").unwrap()));
+    let start = |operator: &str, host: &str, options: &str| {
+        sandbox.script("bin/ssh", &format!("exec {lab_ssh} {options} \"$@\""));
+        sandbox.run_bare(&format!("--operator {operator} --set octoctl.host={host} start")).exits(1)
+    };
+    for operator in ["docker", "baremetal"] {
+        start(operator, "ssh://server", "-o UserKnownHostsFile=/dev/null").stderr_has("its host key is unknown");
+        start(operator, "ssh://nobody@server", "").stderr_has("it refuses the login").stderr_has("ssh-copy-id");
+        start(operator, "ssh://server:1", "").stderr_has("it doesn't answer");
+    }
+    start("podman", "ssh://server", "").stderr_has("`podman` is not installed there");
+    start("docker", "ssh://server/run/none.sock", "").stderr_has("the engine doesn't run there");
+
+    let other_cpu = if cfg!(target_arch = "aarch64") { 62 } else { 183 };
+    let program = sandbox.write_bytes("other", &[&b"\x7fELF"[..], &[0; 14], &[other_cpu, 0]].concat());
+    let mut command = sandbox.bare_command();
+    command.env("OCTO_SERVER_PROGRAM", program).args("--operator baremetal --set octoctl.host=ssh://server start".split(' '));
+    run(&mut command).exits(1).stderr_has("runs Linux").stderr_has("and this octoctl is for Linux");
+}
