@@ -333,7 +333,9 @@ const EXTENSION: Kind = Record(&[
     ("health", steps!(("interval", Span), ("successThreshold", THRESHOLD), ("failureThreshold", THRESHOLD))),
     ("onUnhealthy", Word(&["report", "restart"])), ("external", Bool), ("target", Text), ("proxy_protocol", Bool),
     ("provides", Named(&Record(&[("interface", Text), ("data", Later(&Table(&Any))), ("joined", Later(&steps!()))]))),
-    ("requires", Named(&Lift("interface", &Record(&[("interface", Text), ("from", Text), ("optional", Bool)])))),
+    ("requires", Named(&Lift("interface", &Record(&[
+        ("interface", Text), ("from", Text), ("optional", Bool), ("data", Later(&Table(&Any))),
+    ])))),
     ("actions", Named(&ACTION)), ("operators", Later(&Named(&Service))),
     ("kubernetes", KUBERNETES), ("systemd", Record(&[("unit", Text)])),
 ]);

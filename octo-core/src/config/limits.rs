@@ -12,6 +12,8 @@ pub(super) const REPLICAS: i64 = 10_000;
 /// The replicas of all services together.
 pub(crate) const INSTANCES: u64 = 20_000;
 pub(super) const TEMPLATE_BYTES: usize = 1 << 20;
+/// A compiled pattern of `regexMatch`.
+pub(super) const REGEX_BYTES: usize = 64 << 10;
 /// Errors and warnings past this many are not reported.
 pub(super) const REPORTS: usize = 50;
 

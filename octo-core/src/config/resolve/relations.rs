@@ -51,7 +51,8 @@ pub(super) fn bind(
             if reports.is_full() {
                 break;
             }
-            let at = node.find(&["octocompose", "requires"]).and_then(|all| all.entry(key)).unwrap_or(node).at;
+            let written = node.find(&["octocompose", "requires"]).and_then(|all| all.entry(key)).unwrap_or(node);
+            let at = written.at;
             let chosen = choose(context, *consumer, key, requirement, &offers).map_err(|error| files.locate(at, error));
             let offer = reports.keep(chosen).flatten();
             requirement.from = offer.map(|offer| context.services[offer.provider].name.to_owned());
@@ -60,7 +61,9 @@ pub(super) fn bind(
             let dependency =
                 draft.depends_on.entry(name).or_insert(Dependency { condition, required: Some(true), restart: false });
             dependency.condition = dependency.condition.max(condition);
-            let binding = Binding { provider: offer.provider, provision: offer.provision.clone() };
+            let data = written.get("data").cloned().unwrap_or_else(|| Node::map([], at));
+            let provision = offer.provision.clone();
+            let binding = Binding { provider: offer.provider, key: offer.key.to_owned(), provision, data };
             bindings.entry(*consumer).or_default().insert(key.clone(), binding);
         }
     }

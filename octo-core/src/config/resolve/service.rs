@@ -82,14 +82,16 @@ impl<'a> Resolver<'_, 'a> {
                 .map(|file| if file["required"] == false { file } else { file["path"].clone() })
                 .collect();
         }
-        for (key, provision) in node.entries_at(&["octocompose", "provides"]) {
-            let mut scope = Scope::only_shown();
-            scope.service = Some(index);
-            // What is wrong with the data is reported where a consumer reads it.
-            let mut ignored = Reports::default();
-            let mut reader = Reader { sensitive: true, ..Reader::new(self.context, scope, &mut ignored) };
-            if let Some(data) = reader.field(provision, SERVICE.at(&["octocompose", "provides", key]), "data") {
-                shown["octocompose"]["provides"][key]["data"] = data;
+        for side in ["provides", "requires"] {
+            for (key, relation) in node.entries_at(&["octocompose", side]) {
+                let mut scope = Scope::only_shown();
+                scope.service = Some(index);
+                // What is wrong with the data is reported where the other side reads it.
+                let mut ignored = Reports::default();
+                let mut reader = Reader { sensitive: true, ..Reader::new(self.context, scope, &mut ignored) };
+                if let Some(data) = reader.field(relation, SERVICE.at(&["octocompose", side, key]), "data") {
+                    shown["octocompose"][side][key]["data"] = data;
+                }
             }
         }
         shown

@@ -12,9 +12,9 @@ use crate::text::suggest;
 use crate::{Error, Result, model};
 
 #[rustfmt::skip]
-const ROOT_KEYS: [&str; 13] = [
-    "ARCH", "OS", "configs", "endpoints", "env", "globals", "octoctl", "projectID", "relations", "repos", "secrets",
-    "service", "services",
+const ROOT_KEYS: [&str; 14] = [
+    "ARCH", "OS", "configs", "consumers", "endpoints", "env", "globals", "octoctl", "projectID", "relations", "repos",
+    "secrets", "service", "services",
 ];
 
 impl Context<'_> {
@@ -105,6 +105,8 @@ impl Context<'_> {
                     Value::Tree(data, Scope { service: Some(binding.provider), consumer: Some(consumer), ..scope })
                 })
             }
+            (Object::Consumers, _) => self.consumers(own()?, key)?,
+            (Object::Bound(bound), _) => self.of_bound(bound, key)?,
             (Object::Consumer, "name") => scope.consumer.map(|index| Value::string(self.services[index].name)),
             (Object::Params, _) => {
                 let declared = scope.params.is_some_and(|index| self.params.borrow()[index].entry(key).is_some());
@@ -136,6 +138,7 @@ impl Context<'_> {
             "service" => Object::Service.into(),
             "endpoints" => Object::Endpoints.into(),
             "relations" => Object::Relations.into(),
+            "consumers" => Object::Consumers.into(),
             "consumer" if scope.consumer.is_some() => Object::Consumer.into(),
             "params" if scope.params.is_some() => Object::Params.into(),
             "consumer" | "params" if scope.only_shown => return Err(Fault::PerService),
@@ -184,6 +187,9 @@ impl Context<'_> {
                     self.bindings(own()?)?.into_iter().flat_map(|bound| bound.keys().cloned()).collect()
                 }
                 Object::Consumer => fixed(&["name"]),
+                Object::Consumers => of(self.provisions(own()?)),
+                Object::Bound(bound) if self.has_address(bound)? => fixed(&["address", "data", "name"]),
+                Object::Bound(_) => fixed(&["data", "name"]),
                 Object::Params => of(scope.params.map(|index| self.params.borrow()[index].clone()).as_ref()),
             },
             _ => vec![],
@@ -197,6 +203,9 @@ impl Context<'_> {
     pub(super) fn absent(&self, value: &Value, scope: Scope) -> Error {
         let Value::Missing(missing) = value else { return Error::config("the value is missing") };
         let (parent, key) = &**missing;
+        if let Some(error) = self.lacking_data(parent, key) {
+            return error;
+        }
         let keys = self.keys(parent, scope).unwrap_or_default();
         let names = || keys.iter().map(String::as_str);
         let (what, hint) = match (parent, key.as_str()) {
@@ -205,6 +214,11 @@ impl Context<'_> {
                 let name = meant.map_or("the service", |index| self.services[index].name);
                 return Error::config(format!("{name} has no port")).with_hint("give it `ports` or `expose`");
             }
+            (Value::Object(Object::Bound(bound)), "address") => return self.no_address(bound),
+            (Value::Object(Object::Consumers), _) => (
+                "provision",
+                format!("`.consumers` has the keys of the service's `provides`; {}", suggest(key, names())),
+            ),
             (Value::Object(Object::Root), "consumer") => ("name", "it works under `provides`".to_owned()),
             (Value::Object(Object::Root), "params") => ("name", "it works in an action".to_owned()),
             (Value::Object(Object::Root), _)

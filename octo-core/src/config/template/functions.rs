@@ -3,10 +3,12 @@
 use std::cmp::Ordering;
 use std::rc::Rc;
 
+use regex_lite::RegexBuilder;
 use serde_json::Value as Json;
 
 use super::value::Value;
 use super::{Context, Outcome, Scope};
+use crate::config::limits::REGEX_BYTES;
 use crate::config::tree::plain_value;
 use crate::config::variables::refuse_reserved;
 use crate::config::{brief, output};
@@ -14,10 +16,10 @@ use crate::text::suggest;
 use crate::{Error, Result, deferred};
 
 #[rustfmt::skip]
-const NAMES: [&str; 30] = [
+const NAMES: [&str; 32] = [
     "and", "or", "not", "eq", "ne", "lt", "le", "gt", "ge", "len", "index", "slice", "print", "println", "printf",
     "html", "js", "urlquery", "default", "required", "upper", "lower", "trim", "replace", "join", "quote", "b64enc",
-    "sha256sum", "toJson", "toYaml",
+    "sha256sum", "toJson", "toYaml", "regexMatch", "fail",
 ];
 
 pub(super) fn call(context: &Context<'_>, scope: Scope, name: &str, arguments: &[Value]) -> Outcome<Value> {
@@ -86,6 +88,15 @@ pub(super) fn call(context: &Context<'_>, scope: Scope, name: &str, arguments: &
             return Err(Error::config(deferred::masked(text(message)?)).into());
         }
         ("required", [_, value]) => value.clone(),
+        ("fail", [message]) => return Err(Error::config(deferred::masked(text(message)?)).into()),
+        ("fail", [message, hint, culprit @ ..]) if culprit.len() <= 1 => {
+            let error = Error::config(deferred::masked(text(message)?)).with_hint(deferred::masked(text(hint)?));
+            return Err(match culprit {
+                [Value::Tree(node, _)] => context.merged.files.locate(node.at, error).into(),
+                _ => error.into(),
+            });
+        }
+        ("regexMatch", [pattern, subject]) => Value::plain(matches(context, known(pattern)?, known(subject)?)?),
         ("join", [separator, Value::List(items)]) => {
             let (separator, items) = (text(separator)?, items.iter().map(text).collect::<Outcome<Vec<_>>>()?);
             context.budget.spend(items.len(), items.iter().map(|item| item.len() + separator.len()).sum())?;
@@ -121,6 +132,14 @@ fn text_function(context: &Context<'_>, name: &str, texts: &[&str]) -> Result<St
     }
     let wrong = || Error::config(format!("`{name}` can't take {} arguments", texts.len()));
     deferred::call(name, texts).ok_or_else(wrong)
+}
+
+fn matches(context: &Context<'_>, pattern: &str, subject: &str) -> Result<bool> {
+    // Matching takes time for each pair of a character and a state, so the states are bounded too.
+    context.budget.spend(200 + pattern.len() + subject.len() * 8, 0)?;
+    let regex = RegexBuilder::new(pattern).size_limit(REGEX_BYTES).build();
+    let wrong = |cause| Error::config(format!("`regexMatch` can't use the pattern `{}`: {cause}", brief(pattern)));
+    Ok(regex.map_err(wrong)?.is_match(subject))
 }
 
 fn is_equal(first: &Value, second: &Value) -> Outcome<bool> {

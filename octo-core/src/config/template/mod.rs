@@ -1,5 +1,6 @@
 //! Go templates inside scalars. They are evaluated lazily, so one value may be made from another.
 
+mod consumers;
 mod data;
 mod endpoints;
 mod eval;
@@ -97,7 +98,11 @@ impl<'a> Slot<'a> {
 #[derive(Clone)]
 pub(super) struct Binding {
     pub provider: usize,
+    /// The provision's key.
+    pub key: String,
     pub provision: Node,
+    /// What the consumer tells the provider: a mapping, which may be empty.
+    pub data: Node,
 }
 
 /// What is known once services are selected and related.
@@ -226,9 +231,11 @@ impl<'a> Context<'a> {
             Ok(text) => Ok(text),
             Err(Fault::Error(error)) => Err(error),
             Err(_) if scope.only_shown => Ok(PER_SERVICE.to_owned()),
-            Err(_) => Err(Error::config("this template needs a service, and here there is none")
-                .at(place(1))
-                .with_hint("`.service` and `.relations` work in a service's own keys and in what it reads")),
+            Err(_) => {
+                Err(Error::config("this template needs a service, and here there is none").at(place(1)).with_hint(
+                    "`.service`, `.relations` and `.consumers` work in a service's own keys and in what it reads",
+                ))
+            }
         }
     }
 

@@ -3,6 +3,7 @@
 use std::rc::Rc;
 use std::sync::Arc;
 
+use super::consumers::Bound;
 use super::{Fault, Outcome, Scope};
 use crate::config::tree::Node;
 use crate::{Error, deferred};
@@ -42,6 +43,10 @@ pub(super) enum Object {
     EndpointPorts(usize, Option<u32>),
     Relations,
     Consumer,
+    /// A provider's provisions.
+    Consumers,
+    /// An item of one of them.
+    Bound(Rc<Bound>),
     Params,
 }
 
