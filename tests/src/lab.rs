@@ -3,6 +3,7 @@
 //! They are named by `OCTO_TEST_KUBECONFIG`, `OCTO_TEST_REGISTRY` and `OCTO_TEST_NODE`. The user's own `KUBECONFIG`
 //! is never read. A test that asks for a missing backend fails.
 
+use std::net::UdpSocket;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
@@ -28,6 +29,13 @@ pub fn registry() -> String {
 /// The address of the cluster's node.
 pub fn node() -> String {
     variable("OCTO_TEST_NODE")
+}
+
+/// The address at which containers and pods reach this host.
+pub fn this_host() -> String {
+    let socket = UdpSocket::bind("0.0.0.0:0").unwrap();
+    socket.connect((node(), 9)).unwrap();
+    socket.local_addr().unwrap().ip().to_string()
 }
 
 /// An image with BusyBox alone.

@@ -19,6 +19,7 @@
 //!
 //! Helpers panic, with what is known, where a test should fail.
 
+pub mod acme;
 mod cleanup;
 pub mod controller;
 pub mod http;

@@ -13,9 +13,11 @@ use hyper::client::conn::{http1, http2};
 use hyper::{Method, Request};
 use hyper_util::rt::{TokioExecutor, TokioIo};
 use octo_core::Timestamp;
+use tokio::io::{AsyncRead, AsyncWrite};
 use tokio::net::TcpStream;
 
 use crate::PATIENCE;
+use crate::acme::Site;
 
 /// Debian's nginx.
 pub const NGINX: &str = "/usr/sbin/nginx";
@@ -53,8 +55,16 @@ enum Sender {
     Http2(http2::SendRequest<Full<Bytes>>),
 }
 
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Connection {
+    Kept,
+    NewEachTime,
+}
+
 struct Client {
     address: String,
+    tls: Option<Site>,
+    connection: Connection,
     version: Version,
     method: Method,
     path: &'static str,
@@ -74,13 +84,23 @@ pub fn nginx_settings(host: &str, [http1, http2]: [u16; 2], dir: &str, upstream:
 impl Traffic {
     /// Starts the clients on two `HOST:PORT`s, which may be the same: one for HTTP/1.1, one for HTTP/2.
     pub fn on(http1: &str, http2: &str) -> Self {
+        let mut clients = Vec::from(Client::mix(http1, None, Version::Http1));
+        clients.extend(Client::mix(http2, None, Version::Http2));
+        Self::start(clients)
+    }
+
+    /// The same over TLS, and one more client that makes a new connection for each request.
+    pub fn over_tls(site: &Site) -> Self {
+        let mix = |version| Client::mix(&site.address, Some(site), version);
+        let mut clients = Vec::from(mix(Version::Http1));
+        clients.extend(mix(Version::Http2));
+        let [_, poster, _] = mix(Version::Http1);
+        clients.push(Client { connection: Connection::NewEachTime, ..poster });
+        Self::start(clients)
+    }
+
+    fn start(clients: Vec<Client>) -> Self {
         let done = Arc::new(AtomicBool::new(false));
-        let mut clients = vec![];
-        for (address, version) in [(http1, Version::Http1), (http2, Version::Http2)] {
-            for (method, path) in [(Method::GET, "/"), (Method::POST, "/"), (Method::POST, "/slow/150")] {
-                clients.push(Client { address: address.to_owned(), version, method, path });
-            }
-        }
         let is_done = done.clone();
         let run = move || {
             let runtime = tokio::runtime::Builder::new_current_thread().enable_all().build().unwrap();
@@ -122,6 +142,17 @@ impl Tally {
 }
 
 impl Client {
+    fn mix(address: &str, tls: Option<&Site>, version: Version) -> [Self; 3] {
+        [(Method::GET, "/"), (Method::POST, "/"), (Method::POST, "/slow/150")].map(|(method, path)| Self {
+            address: address.to_owned(),
+            tls: tls.cloned(),
+            connection: Connection::Kept,
+            version,
+            method,
+            path,
+        })
+    }
+
     async fn run(&self, number: usize, done: &AtomicBool) -> Tally {
         let mut tally = Tally::default();
         let mut sender = None;
@@ -135,10 +166,15 @@ impl Client {
                     tally.posted.extend(Some(body).filter(|body| !body.is_empty()));
                 }
                 Err(cause) => {
-                    let Self { version, method, path, .. } = self;
-                    tally.lost.push(format!("{}: {version:?} {method} {path}: {cause:?}", Timestamp::now()));
+                    let Self { connection, version, method, path, .. } = self;
+                    tally
+                        .lost
+                        .push(format!("{}: {connection:?} {version:?} {method} {path}: {cause:?}", Timestamp::now()));
                     sender = None;
                 }
+            }
+            if self.connection == Connection::NewEachTime {
+                sender = None;
             }
             tokio::time::sleep(PAUSE).await;
         }
@@ -152,13 +188,14 @@ impl Client {
             Some(sender) => sender,
             None => sender.insert(self.connect().await?),
         };
+        let (scheme, host) = self.tls.as_ref().map_or(("http", &self.address), |site| ("https", &site.host));
         let response = match sender {
             Sender::Http1(sender) => {
                 sender.ready().await?;
-                sender.send_request(request.uri(self.path).header("host", &self.address).body(body)?).await?
+                sender.send_request(request.uri(self.path).header("host", host).body(body)?).await?
             }
             Sender::Http2(sender) => {
-                sender.send_request(request.uri(format!("http://{}{}", self.address, self.path)).body(body)?).await?
+                sender.send_request(request.uri(format!("{scheme}://{host}{}", self.path)).body(body)?).await?
             }
         };
         let status = response.status();
@@ -169,6 +206,16 @@ impl Client {
     async fn connect(&self) -> Result<Sender, Box<dyn Error>> {
         let stream = TcpStream::connect(&self.address).await?;
         stream.set_nodelay(true)?;
+        let Some(site) = &self.tls else { return self.greet(stream).await };
+        let protocol = if self.version == Version::Http1 { "http/1.1" } else { "h2" };
+        let (stream, _) = site.secure(stream, protocol).await?;
+        self.greet(stream).await
+    }
+
+    async fn greet(
+        &self,
+        stream: impl AsyncRead + AsyncWrite + Unpin + Send + 'static,
+    ) -> Result<Sender, Box<dyn Error>> {
         if self.version == Version::Http1 {
             let (sender, connection) = http1::handshake(TokioIo::new(stream)).await?;
             tokio::spawn(connection);

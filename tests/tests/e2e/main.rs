@@ -10,6 +10,7 @@ mod config;
 mod controller;
 mod docker;
 mod everywhere;
+mod https;
 mod kubernetes;
 mod plugin;
 mod revisions;

@@ -1,6 +1,5 @@
 //! The charts under `examples/charts`: relations, actions and targets with real servers.
 
-use std::net::UdpSocket;
 use std::path::PathBuf;
 
 use octo_tests::{Backend, Sandbox, eventually_ok, free_port, http, lab, on_every_backend};
@@ -37,13 +36,6 @@ fn copy_charts(sandbox: &Sandbox, images: bool) -> [u16; 3] {
     ports
 }
 
-/// The address at which containers and pods reach this host.
-fn this_host() -> String {
-    let socket = UdpSocket::bind("0.0.0.0:0").unwrap();
-    socket.connect((lab::node(), 9)).unwrap();
-    socket.local_addr().unwrap().ip().to_string()
-}
-
 fn the_debian_charts_back_up_restore_and_give_way_to_an_external_database(backend: Backend) {
     let mut sandbox = Sandbox::new(backend);
     let [.., port] = copy_charts(&sandbox, backend != Backend::BareMetal);
@@ -64,7 +56,7 @@ fn the_debian_charts_back_up_restore_and_give_way_to_an_external_database(backen
     assert_eq!(sql(&sandbox, "SELECT count(*) FROM visits").ok().lines(), ["1"]);
 
     let (elsewhere, external) = (Sandbox::new(Backend::BareMetal), free_port());
-    let host = if backend == Backend::BareMetal { "127.0.0.1".to_owned() } else { this_host() };
+    let host = if backend == Backend::BareMetal { "127.0.0.1".to_owned() } else { lab::this_host() };
     elsewhere.copy_from("examples/charts");
     let values = format!("configs: {{postgres: {{port: {external}}}}}");
     let published = format!("services: {{db: {{ports: ['{host}:{external}:{external}']}}}}");
@@ -130,7 +122,7 @@ fn one_debian_stack_spans_a_process_docker_and_kubernetes() {
           cache: {ports: ["HOST:CACHE:CACHE"], octocompose: {target: engine}}
           app: {octocompose: {target: cluster}}
     "#;
-    let layer = layer.replace("HOST", &this_host()).replace("DB", &db.to_string());
+    let layer = layer.replace("HOST", &lab::this_host()).replace("DB", &db.to_string());
     sandbox.write("octo.spread.yaml", &layer.replace(r#"ports: ["#, "x-ports: ["));
     sandbox.run("--env spread config validate").exits(2).says("publish");
     sandbox.write("octo.spread.yaml", &layer.replace("CACHE", &cache.to_string()));

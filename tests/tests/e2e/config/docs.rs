@@ -21,7 +21,9 @@ fn completed(mut example: Value) -> Value {
     if let Some(spec) = keys.remove("spec") {
         return completed(spec);
     }
-    keys.remove("include");
+    if keys.get("include") != Some(&json!([{"url": "charts/caddy/octo.yaml"}])) {
+        keys.remove("include");
+    }
     keys.get_mut("repos").and_then(Value::as_object_mut).map(|repos| repos.remove("files"));
     for service in
         keys.entry("services").or_insert(json!({"vault": {"expose": [8200]}})).as_object_mut().unwrap().values_mut()
@@ -37,6 +39,7 @@ fn completed(mut example: Value) -> Value {
 #[test]
 fn every_stack_in_the_manual_loads() {
     let (sandbox, mut count) = (super::sandbox(), 0);
+    std::os::unix::fs::symlink(repository().join("examples/charts"), sandbox.path("charts")).unwrap();
     for (path, text) in pages() {
         for block in text.split("```yaml\n").skip(1).map(|rest| rest.split("```").next().unwrap()) {
             let examples = serde_yaml::Deserializer::from_str(block).map(|one| Value::deserialize(one).unwrap());
