@@ -4,6 +4,7 @@ use std::error::Error;
 use std::net::TcpStream;
 use std::process::Command;
 use std::sync::Arc;
+use std::time::Duration;
 
 use bytes::Bytes;
 use http_body_util::{BodyExt, Empty};
@@ -14,14 +15,12 @@ use serde_json::json;
 use tempfile::TempDir;
 use tokio_rustls::TlsConnector;
 use tokio_rustls::client::TlsStream;
-use tokio_rustls::rustls::pki_types::pem::PemObject;
-use tokio_rustls::rustls::pki_types::{CertificateDer, ServerName};
-use tokio_rustls::rustls::{self, ClientConfig, RootCertStore};
+use tokio_rustls::rustls::pki_types::ServerName;
 
 use crate::{PATIENCE, Running, eventually_ok, free_port, http, lab, run, spawn};
 
-/// How long Pebble's certificates are valid, in seconds.
-pub const LIFETIME: u32 = 3600;
+/// A lifetime for certificates that no test outlasts.
+pub const LONG: Duration = Duration::from_secs(3600);
 
 /// An image in the lab's registry with BusyBox, and Debian's Caddy on its PATH.
 pub fn caddy_image() -> String {
@@ -60,8 +59,8 @@ pub struct Answer {
 
 impl Pebble {
     /// Starts it on `listen`, an IPv4 address of this host. It sends its challenges to these HTTP and HTTPS ports of
-    /// loopback, or of the address given to [`Pebble::resolve_to`].
-    pub fn start(listen: &str, [http_port, https_port]: [u16; 2]) -> Self {
+    /// loopback, or of the address given to [`Pebble::resolve_to`]. Its certificates are valid for `lifetime`.
+    pub fn start(listen: &str, [http_port, https_port]: [u16; 2], lifetime: Duration) -> Self {
         let dir = tempfile::tempdir().unwrap();
         let (certificate, key) = (dir.path().join("certificate.pem"), dir.path().join("key.pem"));
         let mut openssl = Command::new("openssl");
@@ -78,7 +77,7 @@ impl Pebble {
         let settings = json!({"pebble": {
             "listenAddress": address, "managementListenAddress": control,
             "certificate": certificate, "privateKey": key,
-            "httpPort": http_port, "tlsPort": https_port, "certificateValidityPeriod": LIFETIME,
+            "httpPort": http_port, "tlsPort": https_port, "certificateValidityPeriod": lifetime.as_secs(),
         }});
         let settings_file = dir.path().join("pebble.json");
         std::fs::write(&settings_file, settings.to_string()).unwrap();
@@ -167,11 +166,7 @@ impl Site {
         stream: tokio::net::TcpStream,
         protocol: &str,
     ) -> Result<(TlsStream<tokio::net::TcpStream>, String), Box<dyn Error>> {
-        let mut roots = RootCertStore::empty();
-        roots.add(CertificateDer::from_pem_slice(self.root.as_bytes())?)?;
-        let provider = Arc::new(rustls::crypto::aws_lc_rs::default_provider());
-        let builder = ClientConfig::builder_with_provider(provider).with_safe_default_protocol_versions()?;
-        let mut settings = builder.with_root_certificates(roots).with_no_client_auth();
+        let mut settings = crate::tls::settings_for_one_handshake(&self.root)?;
         settings.alpn_protocols = vec![protocol.into()];
         let name = ServerName::try_from(self.host.clone())?;
         let stream = TlsConnector::from(Arc::new(settings)).connect(name, stream).await?;

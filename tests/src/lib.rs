@@ -32,6 +32,7 @@ mod rerun;
 mod sandbox;
 pub mod server;
 mod status;
+mod tls;
 mod traffic;
 mod wait;
 

@@ -16,9 +16,7 @@ configs:
     directory: https://acme-v02.api.letsencrypt.org/directory
     # The PEM text of an authority to trust for the directory, if the system's don't cover it.
     ca: ""
-    # A certificate is renewed when this share of its life is left.
-    renewal_window: 0.33
-  caddy_settings: {file: caddy.json.tmpl, template: true}
+  caddy_settings: {file: Caddyfile.tmpl, template: true}
   caddy_sites: {file: sites.json.tmpl, template: true}
   caddy_ca: {content: "{{.configs.caddy.ca}}\n"}
 
@@ -28,9 +26,10 @@ volumes:
 services:
   caddy:
     image: "{{.configs.caddy.image}}"
-    entrypoint: [caddy, run, --config, "{{.service.configs.caddy_settings}}"]
+    entrypoint: [caddy, run, --adapter, caddyfile, --config, "{{.service.configs.caddy_settings}}"]
     environment:
       XDG_DATA_HOME: "{{.service.volumes.caddy}}"
+      XDG_CONFIG_HOME: "{{.service.volumes.caddy}}"
     ports:
       - {name: http, target: 80, published: "{{.configs.caddy.http_port}}", host_ip: "{{.configs.caddy.listen}}"}
       - {name: https, target: 443, published: "{{.configs.caddy.https_port}}", host_ip: "{{.configs.caddy.listen}}"}
@@ -46,7 +45,7 @@ services:
     entrypoint: [caddy, run, --config, "{{.service.configs.caddy_sites}}"]
     environment:
       # It has nothing to keep, and must not tidy up the folder of the user's own Caddy.
-      XDG_DATA_HOME: /dev/null
+      XDG_DATA_HOME: "{{.service.configs.caddy_sites}}.data"
     expose: ["{{.configs.caddy.sites_port}}"]
     configs: [caddy_sites]
     # So that starting a consumer starts both.

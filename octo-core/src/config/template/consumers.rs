@@ -6,7 +6,6 @@ use super::value::{Object, Value};
 use super::{Context, Outcome, Scope};
 use crate::config::brief;
 use crate::config::tree::Node;
-use crate::text::suggest;
 use crate::{Error, Result};
 
 /// One requirement, as its provider sees it.
@@ -76,8 +75,7 @@ impl Context<'_> {
             bindings.iter().find(|(_, binding)| binding.provider == provider && binding.data.at == data.at)?;
         let (provider, consumer) = (self.services[provider].name, self.services[consumer].name);
         let message = format!("`{provider}` needs `{}` in the data of `{consumer}`", brief(key));
-        let known = suggest(key, data.entries().map(|(name, _)| name));
-        let hint = format!("add it under `requires.{requirement}.data`; {known}");
+        let hint = format!("add it under `requires.{requirement}.data`");
         Some(self.merged.files.error(data.at, message).with_hint(hint))
     }
 }

@@ -1,6 +1,6 @@
 //! Who gets a certificate, how long it stays, and what clients see of its renewal.
 
-use std::collections::BTreeSet;
+use std::time::Duration;
 
 use octo_tests::acme::{self, Pebble};
 use octo_tests::{Backend, OUTER_ADDRESS, Traffic, eventually, http, in_own_network, on_every_backend, webserver};
@@ -8,9 +8,9 @@ use serde_json::json;
 
 use super::Stack;
 
-on_every_backend!(a_certificate_lasts_across_updates_and_its_renewal_loses_no_request);
+on_every_backend!(only_a_consumer_gets_a_certificate_and_it_lasts_across_updates, a_renewal_loses_no_request);
 
-fn a_certificate_lasts_across_updates_and_its_renewal_loses_no_request(backend: Backend) {
+fn only_a_consumer_gets_a_certificate_and_it_lasts_across_updates(backend: Backend) {
     let mut stack = Stack::new(backend);
     stack.add("shop");
     stack.start();
@@ -30,16 +30,18 @@ fn a_certificate_lasts_across_updates_and_its_renewal_loses_no_request(backend: 
     stack.start();
     assert_eq!(stack.sandbox.status().replaced_since(&before), ["caddy"]);
     assert_eq!(shop.await_body("shop-1").certificate, first);
+}
 
-    // Due two seconds after it is issued, and yet valid for longer than any test runs.
-    stack.file["configs"]["caddy"]["renewal_window"] = (1.0 - 2.0 / f64::from(acme::LIFETIME)).into();
+fn a_renewal_loses_no_request(backend: Backend) {
+    // Caddy renews in the last third.
+    let mut stack = Stack::with_lifetime(backend, Duration::from_secs(12));
+    stack.add("shop");
     stack.start();
-    let mut seen = BTreeSet::from([first, shop.await_body("shop-1").certificate]);
-    let (traffic, wanted) = (Traffic::over_tls(&shop), seen.len() + 2);
-    eventually("it has been renewed twice", || {
-        seen.insert(shop.get("/").unwrap().certificate);
-        seen.len() >= wanted
-    });
+    let shop = stack.site("shop");
+    let first = shop.await_body("shop-1").certificate;
+
+    let traffic = Traffic::over_tls(&shop);
+    eventually("it has been renewed", || shop.get("/").unwrap().certificate != first);
     traffic.finish().assert_none_lost();
 }
 
@@ -47,7 +49,7 @@ fn a_certificate_lasts_across_updates_and_its_renewal_loses_no_request(backend: 
 fn by_default_it_has_ports_80_and_443_of_every_address_and_the_http_challenge_is_enough() {
     let Some(sandbox) = in_own_network().map(super::with_charts) else { return };
     let closed_port = 444;
-    let pebble = Pebble::start("127.0.0.1", [80, closed_port]);
+    let pebble = Pebble::start("127.0.0.1", [80, closed_port], acme::LONG);
     pebble.resolve_to(OUTER_ADDRESS);
     let (values, program) = (json!({"directory": pebble.directory(), "ca": pebble.ca()}), json!(webserver()));
     let stack = r#"

@@ -42,7 +42,7 @@ fn a_host_must_be_one_plain_name() {
 fn a_missing_host_a_shared_one_and_a_missing_port_are_told_at_the_consumer() {
     for (data, keys, complaint) in [
         ("", "expose: [8000],", "needs `host` in the data of `web`"),
-        ("data: {hots: a.test}", "expose: [8000],", "hots"),
+        ("data: {hots: a.test}", "expose: [8000],", "add it under `requires.site.data`"),
         ("data: {host: BLOG.example.test}", "expose: [8000],", "`blog` and `web` both ask for the host"),
         ("data: {host: a.test}", "", "needs the address of `web`, which has no port"),
     ] {

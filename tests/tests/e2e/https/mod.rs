@@ -4,6 +4,8 @@ mod certificates;
 mod consumers;
 mod input;
 
+use std::time::Duration;
+
 use octo_tests::acme::{self, Pebble, Site};
 use octo_tests::{Backend, Sandbox, free_port, lab, repository, run, webserver};
 use serde_json::{Value, json};
@@ -25,11 +27,15 @@ fn with_charts(sandbox: Sandbox) -> Sandbox {
 
 impl Stack {
     fn new(backend: Backend) -> Self {
+        Self::with_lifetime(backend, acme::LONG)
+    }
+
+    fn with_lifetime(backend: Backend, lifetime: Duration) -> Self {
         let (sandbox, ports) = (with_charts(Sandbox::new(backend)), [free_port(), free_port()]);
         let pebble = match backend {
-            Backend::BareMetal => Pebble::start("127.0.0.1", ports),
-            Backend::Docker => Pebble::start(&lab::this_host(), ports),
-            Backend::Kubernetes => Pebble::start(&lab::this_host(), [80, 443]),
+            Backend::BareMetal => Pebble::start("127.0.0.1", ports, lifetime),
+            Backend::Docker => Pebble::start(&lab::this_host(), ports, lifetime),
+            Backend::Kubernetes => Pebble::start(&lab::this_host(), [80, 443], lifetime),
         };
         let mut file = json!({
             "include": [{"url": "charts/caddy/octo.yaml"}],
