@@ -34,7 +34,7 @@ fn only_a_consumer_gets_a_certificate_and_it_lasts_across_updates(backend: Backe
 
 fn a_renewal_loses_no_request(backend: Backend) {
     // Caddy renews in the last third.
-    let mut stack = Stack::with_lifetime(backend, Duration::from_secs(12));
+    let mut stack = Stack::with_lifetime(backend, Duration::from_secs(9));
     stack.add("shop");
     stack.start();
     let shop = stack.site("shop");

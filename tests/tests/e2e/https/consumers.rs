@@ -31,6 +31,11 @@ fn a_new_an_updated_and_a_removed_consumer_lose_no_request(backend: Backend) {
     stack.start();
     shop.await_body("shop-2");
     eventually_eq("the host is gone", 404, || blog.get("/").unwrap().status);
+    if backend == Backend::Kubernetes {
+        eventually_eq("the old pods have ended", 3, || {
+            stack.sandbox.kubectl(&["get", "pods", "-o", "name"]).ok().lines().len()
+        });
+    }
 
     let tally = traffic.finish();
     tally.assert_none_lost();
