@@ -19,6 +19,7 @@
 //!
 //! Helpers panic, with what is known, where a test should fail.
 
+pub mod acme;
 mod cleanup;
 pub mod controller;
 pub mod http;
@@ -32,6 +33,7 @@ mod rerun;
 mod sandbox;
 pub mod server;
 mod status;
+mod tls;
 mod traffic;
 mod wait;
 

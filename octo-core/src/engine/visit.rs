@@ -89,10 +89,14 @@ pub(super) async fn list(engine: &Engine, source: &Source) -> Result<Vec<(Listin
     let given = given_choice(source);
     let loaded = open::load_files(engine, source, &[], &Reporter::default()).await.ok().filter(|it| !it.is_empty());
     let is_named = source.operator.is_some() || !given.keys.is_empty();
+    let has_files = loaded.is_some();
     let opened = match loaded {
         Some(loaded) => open::deployment_of(engine, &Arc::new(loaded), source).await,
         None => open::open_record(engine, Record::of_visitor(ANY, given)).await,
     };
+    if !is_named && !has_files && !opened.as_ref().is_ok_and(Deployment::is_remote) {
+        return Ok(vec![]);
+    }
     let asked = async {
         let any = opened.as_ref().map_err(Error::clone)?;
         Ok::<_, Error>((any, BTreeSet::from_iter(any.site().target("")?.operator.projects().await?)))

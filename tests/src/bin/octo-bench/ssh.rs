@@ -11,7 +11,8 @@ pub fn run() {
         sandbox.set_env("DOCKER_HOST", "ssh://server");
         let deploy = move |version: u32| {
             let keys = |n: usize| {
-                let before = n.checked_sub(1).map(|n| format!("s{n}: {{condition: service_healthy}}")).unwrap_or_default();
+                let before =
+                    n.checked_sub(1).map(|n| format!("s{n}: {{condition: service_healthy}}")).unwrap_or_default();
                 let own = if n == 2 { version } else { 0 };
                 let check = format!("healthcheck: {{test: [CMD, 'true'], {EVERY_SECOND}}}");
                 format!("{IDLE}, {check}, depends_on: {{{before}}}, environment: {{V: {own}}}")

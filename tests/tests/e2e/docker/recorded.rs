@@ -25,6 +25,7 @@ fn engine(component: &str, api: &str, other: Value) -> Server {
                 "Scope": "local", "Options": {}}),
             "/images/app/json" => json!({"Id": "sha256:1"}),
             "/images/create" => json!({"status": "done"}),
+            _ if request.method == "HEAD" => return Response::new(404, ""),
             _ if request.method == "GET" => return Response::new(404, r#"{"message": "no such thing"}"#),
             _ => return Response::new(204, ""),
         };

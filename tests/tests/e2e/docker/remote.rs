@@ -89,7 +89,7 @@ fn an_engine_that_is_down_is_named_and_one_lost_midway_leaves_work_that_the_next
             command: [sh, -c, "until [ -e /gate/one ]; do sleep 0.1; done; httpd -f -p 80"]
             stop_grace_period: 0s
             ports: ["127.0.0.1:{port}:80"]
-            volumes: [./gate:/gate, /own]
+            volumes: ["@DIR@/gate:/gate", /own]
             octocompose: {{health: [{{tool: check-tcp, args: ["80"], interval: 200ms, failureThreshold: 1000}}]}}
         "#
     ));
@@ -148,7 +148,10 @@ async fn one_ssh_login_serves_many_requests_and_a_refusal_is_passed_on() {
     sandbox.set_env("PATH", format!("{}:{}", sandbox.path("bin").display(), std::env::var("PATH").unwrap()));
     sandbox.stack("services: {app: {image: '@BUSYBOX@', command: [sleep, '600'], stop_grace_period: 0s}}");
     sandbox.script("bin/ssh", "echo 'me@far: Permission denied (publickey).' >&2; exit 255");
-    sandbox.run("start").exits(1).stderr_has("ssh://me@far:2222: me@far: Permission denied (publickey).");
+    sandbox
+        .run("start")
+        .exits(1)
+        .stderr_has("ssh://me@far:2222: it refuses the login (me@far: Permission denied (publickey).)");
 
     let login = r#"until [ "$1" = -- ]; do shift; done; echo "$2" >>"@DIR@/logins"; shift 2"#;
     sandbox.script("bin/ssh", &format!("{login}; DOCKER_HOST={} exec \"$@\"", lab::DOCKER_HOST));

@@ -117,11 +117,18 @@ fn a_revision_that_cant_be_read_for_a_while_keeps_its_image() {
     let sandbox = labelled(Store::Classic, "FROM @BUSYBOX@\nCOPY v /v\n");
     deploy(&sandbox, "one");
     deploy(&sandbox, "two");
-    let file = stored(&sandbox, "*/revision-1*");
-    let content = std::fs::read(&file).unwrap();
-    std::fs::write(&file, "damaged").unwrap();
+    // Runs a line among the documents of the newest bundle of revisions.
+    let tamper = |line: &str| {
+        let script = r#"
+            bundle=$(ls -t "$0"/documents/revision.* | head -n 1); cd "$(mktemp -d -p ~)"
+            tar xzf "$bundle"; eval "$1"; tar czf ../bundle ./* --transform 's|^\./||'
+            touch -r "$bundle" ../bundle; mv ../bundle "$bundle""#;
+        let store = octo_tests::server::stores_of(lab::DOCKER_HOST).join(sandbox.project());
+        run(sandbox.program("sh").args(["-ec", script]).arg(store).arg(line)).ok();
+    };
+    tamper("mv revision-1 ~; echo damaged >revision-1");
     deploy(&sandbox, "three");
-    std::fs::write(&file, content).unwrap();
+    tamper("mv ~/revision-1 .");
     sandbox.run("rollback 1").ok();
     assert_eq!(cat(&sandbox, "app", "/v"), "one");
 }

@@ -321,7 +321,7 @@ fn a_lost_secret_is_not_replaced_under_a_docker_service_that_writes_to_a_bound_f
     write(&sandbox, "octo.yaml", stack);
     sandbox.run("start").ok();
     let before = running(&sandbox);
-    std::fs::remove_dir_all(sandbox.state_dir()).unwrap();
+    std::fs::remove_dir_all(octo_tests::server::stores_of(lab::DOCKER_HOST).join(sandbox.project())).unwrap();
     for _ in 0..2 {
         sandbox.run("start").exits(1).stderr_has("`key` is lost").stderr_has("to which db writes");
     }

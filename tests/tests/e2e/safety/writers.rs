@@ -80,7 +80,8 @@ fn crash(sandbox: &Sandbox, service: &str) {
 /// Does what autostart does after a reboot.
 fn boot(sandbox: &Sandbox) {
     let listed = sandbox.run_bare("ls --json").ok().json();
-    sandbox.run_bare(&format!("boot {}", listed[0]["state_dir"].as_str().unwrap())).ok();
+    let own = listed.as_array().unwrap().iter().find(|row| row["project"] == sandbox.project()).unwrap();
+    sandbox.run_bare(&format!("boot {}", own["state_dir"].as_str().unwrap())).ok();
 }
 
 #[test]

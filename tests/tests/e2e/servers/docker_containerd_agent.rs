@@ -28,7 +28,9 @@ fn the_agent_lives_on_the_server_and_status_tells_when_it_does_not() {
         webhook.requests().iter().filter(is_it).count()
     };
     sandbox.run("start").ok().lacks("warning");
-    eventually_eq("nothing of it runs here", 0, || sandbox.processes().iter().filter(|it| it.1.contains("octoctl")).count());
+    eventually_eq("nothing of it runs here", 0, || {
+        sandbox.processes().iter().filter(|it| it.1.contains("octoctl")).count()
+    });
     eventually_eq("the command's event is sent", 1, || heard("deployed"));
 
     let colleague = User::of(&sandbox, "colleague");

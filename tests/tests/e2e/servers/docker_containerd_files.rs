@@ -13,7 +13,9 @@ fn files_travel_by_content_and_anyone_rolls_them_back() {
     let sandbox = Sandbox::on_server();
     let binds = "volumes: ['./app.conf:/app.conf', './site:/site:ro', '/etc/debian_version:/theirs:ro']";
     sandbox.stack(&format!("name: '@PROJECT@'\nservices: {{web: {{{IDLE}, {binds}}}}}"));
-    for (path, text) in [("app.conf", "token=one"), ("site/page", "one"), ("site/same.log", "same"), ("site/.git/config", "x")] {
+    for (path, text) in
+        [("app.conf", "token=one"), ("site/page", "one"), ("site/same.log", "same"), ("site/.git/config", "x")]
+    {
         sandbox.write(path, text);
     }
     sandbox.run("start").ok();
@@ -29,7 +31,8 @@ fn files_travel_by_content_and_anyone_rolls_them_back() {
     sandbox.run("start").ok();
     assert_eq!(seen(), "token=twotwo\npage\nsame.log");
     let parcels = server::stores_of(&server::socket()).join(sandbox.project()).join("parcels");
-    let copies = || parcels.read_dir().unwrap().filter_map(|it| it.unwrap().path().join("content/same.log").metadata().ok());
+    let copies =
+        || parcels.read_dir().unwrap().filter_map(|it| it.unwrap().path().join("content/same.log").metadata().ok());
     assert_eq!(Vec::from_iter(copies().map(|copy| copy.nlink())), [2, 2], "the file that didn't change was sent again");
 
     User::of(&sandbox, "colleague").run("-p @PROJECT@ rollback").ok();
@@ -45,7 +48,8 @@ fn a_writable_folder_is_a_volume_that_lasts_with_the_files_that_git_tracks() {
         let writer = format!("{IDLE}, volumes: ['./data:/data', './ignored:/ignored', './app:/app'{more}]");
         sandbox.stack(&format!("services: {{web: {{{writer}}}, reader: {{{IDLE}, volumes: ['./data:/data:ro']}}}}"));
     };
-    for (path, text) in [(".gitignore", "ignored\n"), ("ignored/mine", "x"), ("app/code", "one"), ("app/settings", "a")] {
+    for (path, text) in [(".gitignore", "ignored\n"), ("ignored/mine", "x"), ("app/code", "one"), ("app/settings", "a")]
+    {
         sandbox.write(path, text);
     }
     commit(&sandbox, ".gitignore app");

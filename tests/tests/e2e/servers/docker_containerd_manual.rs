@@ -39,7 +39,8 @@ fn the_manual_takes_a_compose_project_to_https_and_to_ci() {
     run(sandbox.program("cp").arg("-R").arg(repository().join("examples/charts/caddy")).arg("charts")).ok();
     let values = serde_json::json!({"image": acme::caddy_image(), "directory": pebble.directory(), "ca": pebble.ca()});
     let values = values.as_object().unwrap().iter().map(|(key, value)| format!("    {key}: {value}\n"));
-    sandbox.write("octo.prod.yaml", &production.replace("  caddy:\n", &format!("  caddy:\n{}", String::from_iter(values))));
+    let production = production.replace("  caddy:\n", &format!("  caddy:\n{}", String::from_iter(values)));
+    sandbox.write("octo.prod.yaml", &production);
     shell(&encrypt);
     shell(&source);
     shell(&deploy).lacks("warning");

@@ -102,10 +102,14 @@ fn overlapping_killed_and_cut_deploys_leave_one_history_and_lose_no_request() {
     tally.assert_none_lost();
     assert!(tally.versions.len() > 5, "{:?}", tally.versions);
     assert_eq!(inside("web", "echo $PASSWORD"), password);
-    let history = || user("visitor", "colleague", "").run("-p @PROJECT@ history --json").ok().json()["revisions"].clone();
+    let history =
+        || user("visitor", "colleague", "").run("-p @PROJECT@ history --json").ok().json()["revisions"].clone();
     let revisions = history().as_array().unwrap().clone();
     assert!(revisions.iter().zip(1..).all(|(revision, number)| revision["revision"] == number), "{revisions:?}");
-    assert_eq!(BTreeSet::from_iter(revisions.iter().map(|it| it["author"]["user"].as_str().unwrap())), ["ci", "laptop"].into());
+    assert_eq!(
+        BTreeSet::from_iter(revisions.iter().map(|it| it["author"]["user"].as_str().unwrap())),
+        ["ci", "laptop"].into()
+    );
     let containers = server.shell("docker ps --format '{{.Names}}' --filter label=dev.octocompose.unit").ok().lines();
     assert_eq!(containers.len(), 2, "{containers:?}");
 

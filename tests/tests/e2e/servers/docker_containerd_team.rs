@@ -44,7 +44,8 @@ fn callers_share_the_history_the_password_and_the_anonymous_volumes() {
     colleague.run("-p @PROJECT@ logs").ok().stdout_has("version 2");
     colleague.run("-p @PROJECT@ rollback 1").ok();
     assert_eq!(inside(&sandbox, "web", "echo $V $PASSWORD"), format!("1 {password}"));
-    let networks = sandbox.docker(&["inspect", "-f", "{{.HostConfig.NetworkMode}}", &sandbox.expand("@PROJECT@-web-1")]);
+    let networks =
+        sandbox.docker(&["inspect", "-f", "{{.HostConfig.NetworkMode}}", &sandbox.expand("@PROJECT@-web-1")]);
     assert_eq!(networks.ok().lines(), [sandbox.expand("@PROJECT@-own")]);
     let history = colleague.run("-p @PROJECT@ history --json").ok().json();
     let revisions = history["revisions"].as_array().unwrap();
@@ -54,7 +55,8 @@ fn callers_share_the_history_the_password_and_the_anonymous_volumes() {
 
     // Neither the callers nor, in the end, the engine keep the password.
     let holders = |dir: &std::path::Path| {
-        let search = r#"find "$0" -type f | while read -r file; do zcat -f "$file" | grep -qF "$1" && echo "$file"; done; true"#;
+        let search =
+            r#"find "$0" -type f | while read -r file; do zcat -f "$file" | grep -qF "$1" && echo "$file"; done; true"#;
         let stored = run(sandbox.program("sh").args(["-c", r#"printf %s "$0" | base64"#, &password])).ok().stdout;
         run(sandbox.program("sh").args(["-c", search]).arg(dir).arg(stored.trim())).ok().lines()
     };
@@ -132,6 +134,8 @@ fn each_failure_of_ssh_names_its_cause() {
     let other_cpu = if cfg!(target_arch = "aarch64") { 62 } else { 183 };
     let program = sandbox.write_bytes("other", &[&b"\x7fELF"[..], &[0; 14], &[other_cpu, 0]].concat());
     let mut command = sandbox.bare_command();
-    command.env("OCTO_SERVER_PROGRAM", program).args("--operator baremetal --set octoctl.host=ssh://server start".split(' '));
+    command
+        .env("OCTO_SERVER_PROGRAM", program)
+        .args("--operator baremetal --set octoctl.host=ssh://server start".split(' '));
     run(&mut command).exits(1).stderr_has("runs Linux").stderr_has("and this octoctl is for Linux");
 }

@@ -2,9 +2,9 @@
 
 mod docker_containerd_agent;
 mod docker_containerd_files;
+mod docker_containerd_manual;
 mod docker_containerd_stress;
 mod docker_containerd_team;
-mod docker_containerd_manual;
 mod docker_earlier_state;
 mod processes_docker_containerd;
 mod processes_systemd;

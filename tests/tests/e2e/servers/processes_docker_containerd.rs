@@ -44,11 +44,15 @@ fn a_stack_deploys_fails_and_rolls_back_on_a_server_that_had_no_octoctl() {
     sandbox.run("start").ok().stderr_has("sending octoctl").stdout_has("http://server:8000");
     http::await_body(&address, "/", "v1 ");
     assert_eq!(sandbox.processes(), []);
-    assert_eq!(exec("hostname; echo $TOKEN; ls app; echo row >app/rows.db").ok().lines(), ["server", "from-here", "server", "version"]);
+    assert_eq!(
+        exec("hostname; echo $TOKEN; ls app; echo row >app/rows.db").ok().lines(),
+        ["server", "from-here", "server", "version"]
+    );
     let password = exec("echo $PASSWORD").ok().stdout;
     assert_eq!(server.shell("cat /proc/[0-9]*/environ 2>/dev/null | grep -c only-here").stdout.trim(), "0");
     assert_eq!(server.shell("grep -rl only-here /home/deploy/.local/state").stdout, "");
-    let piped = Running::with_input(sandbox.command().args(["exec", "-T", "web", "sh", "-c", "wc -c; exit 7"]), &[0; 60_000]);
+    let piped =
+        Running::with_input(sandbox.command().args(["exec", "-T", "web", "sh", "-c", "wc -c; exit 7"]), &[0; 60_000]);
     piped.wait().exits(7).stdout_has("60000");
 
     // A plan touches no file that the service has, and sees what a start would.
@@ -86,7 +90,9 @@ fn a_stack_deploys_fails_and_rolls_back_on_a_server_that_had_no_octoctl() {
     // The old code also comes back after a crash.
     let crashed = http::get(&address, "/").unwrap().text();
     server.shell(&format!("kill -KILL {}", sandbox.status().service("web").instances[0].pid.unwrap())).ok();
-    eventually("it is back", || http::get(&address, "/").is_ok_and(|it| it.text().starts_with("v1 ") && it.text() != crashed));
+    eventually("it is back", || {
+        http::get(&address, "/").is_ok_and(|it| it.text().starts_with("v1 ") && it.text() != crashed)
+    });
 
     let port = free_port();
     let forward = sandbox.spawn(&format!("forward web {port}:8000"));
@@ -111,6 +117,9 @@ fn a_stack_deploys_fails_and_rolls_back_on_a_server_that_had_no_octoctl() {
     assert!(http::get(&address, "/").is_err());
     sandbox.stack(STACK);
     sandbox.run("down --volumes").ok();
-    assert_eq!(run(sandbox.program("find").arg(mirror.join("files")).args(["-type", "f", "-printf", "%f\n"])).ok().lines(), ["rows.db"]);
+    assert_eq!(
+        run(sandbox.program("find").arg(mirror.join("files")).args(["-type", "f", "-printf", "%f\n"])).ok().lines(),
+        ["rows.db"]
+    );
     sandbox.run("ls").ok().lacks(sandbox.project());
 }

@@ -38,7 +38,11 @@ fn lose_nothing(mut site: Site, [http1, http2]: [String; 2]) {
         if number % 10 == 1 {
             site.deploy(&format!("sick{number}")).exits(1).stderr_has("health");
             assert_eq!(version_at(&http1), format!("v{number}"));
-            kill_process(eventually_ok("an agent runs", || agents(&site.sandbox).pop().ok_or("none does")));
+            if site.sandbox.is_on_server() {
+                site.sandbox.docker(&["kill", &site.sandbox.expand("octocompose-agent-@PROJECT@")]).ok();
+            } else {
+                kill_process(eventually_ok("an agent runs", || agents(&site.sandbox).pop().ok_or("none does")));
+            }
         }
     }
     let tally = traffic.finish();
