@@ -3,7 +3,7 @@
 use octo_tests::server::Store;
 use octo_tests::{Sandbox, lab, on_both_stores, run};
 
-use super::{IDLE, cat, inspect, stored};
+use super::{IDLE, cat, inspect};
 
 on_both_stores!(
     a_prune_leaves_what_a_rollback_needs_and_a_lost_image_stops_nothing,

@@ -8,7 +8,8 @@ use super::User;
 /// The page's blocks in this language.
 fn blocks(language: &str) -> Vec<String> {
     let page = std::fs::read_to_string(repository().join("docs/deploying.md")).unwrap();
-    let after_fences = page.split(&format!("```{language}\n")).skip(1);
+    let fence = format!("```{language}\n");
+    let after_fences = page.split(&fence).skip(1);
     after_fences.map(|rest| rest.split("```").next().unwrap().replace("@shop.example.com", "@server")).collect()
 }
 
