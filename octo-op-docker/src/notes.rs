@@ -17,7 +17,7 @@ pub(crate) enum Topic {
     Built,
     /// By image name: when it was last pulled.
     Pulled,
-    /// By image name: its id at a remote engine, when it was last sent from this machine's.
+    /// By remote engine and image name: its id on this machine's engine, when it was last sent from there.
     Sent,
     /// By image name and platform: the id that a pull or build for that platform gave.
     Platform,

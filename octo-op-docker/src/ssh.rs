@@ -4,9 +4,9 @@
 
 use std::io;
 use std::pin::Pin;
-use std::sync::{Arc, Mutex};
+use std::sync::{Arc, Mutex, Once};
 use std::task::{Context, Poll};
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use bollard::BollardRequest;
 use futures::FutureExt;
@@ -24,6 +24,7 @@ use crate::locked;
 
 /// OpenSSH begins to refuse at ten.
 const LOGINS_AT_ONCE: usize = 4;
+const FAILURE_HOLDS: Duration = Duration::from_secs(1);
 const HOST: header::HeaderValue = header::HeaderValue::from_static("docker");
 
 /// Names the body of a request, which bollard keeps to itself.
@@ -43,11 +44,21 @@ pub(crate) struct Tunnels {
     environment: Environment,
     open: Mutex<Vec<Connection>>,
     logins: Semaphore,
+    has_logged_in: Once,
+    /// When a login last failed, and what ssh said.
+    failure: Mutex<Option<(Instant, String)>>,
 }
 
 impl Tunnels {
     pub fn new(endpoint: Endpoint, environment: Environment) -> Arc<Self> {
-        Arc::new(Self { endpoint, environment, open: Mutex::default(), logins: Semaphore::new(LOGINS_AT_ONCE) })
+        Arc::new(Self {
+            endpoint,
+            environment,
+            open: Mutex::default(),
+            logins: Semaphore::new(1),
+            has_logged_in: Once::new(),
+            failure: Mutex::default(),
+        })
     }
 
     pub async fn send(&self, mut request: BollardRequest) -> io::Result<Response<Incoming>> {
@@ -58,13 +69,27 @@ impl Tunnels {
             Some(connection) => connection,
             None => {
                 let _turn = self.logins.acquire().await;
-                if let Some(connection) = self.idle() { connection } else { self.log_in().await? }
+                if let Some(connection) = self.idle() { connection } else { self.log_in_unless_refused().await? }
             }
         };
         let response = connection.send_request(request).await.map_err(io::Error::other)?;
         // It is ready again once the answer has been read.
         locked(&self.open).push(connection);
         Ok(response)
+    }
+
+    /// A server bans whoever fails to log in a few times. So logins go one at a time until one has worked, and a
+    /// failure answers the requests that follow at once.
+    async fn log_in_unless_refused(&self) -> io::Result<Connection> {
+        if let Some((_, said)) = locked(&self.failure).as_ref().filter(|(time, _)| time.elapsed() < FAILURE_HOLDS) {
+            return Err(io::Error::other(said.clone()));
+        }
+        let connection = self.log_in().await;
+        match &connection {
+            Ok(_) => self.has_logged_in.call_once(|| self.logins.add_permits(LOGINS_AT_ONCE - 1)),
+            Err(cause) => *locked(&self.failure) = Some((Instant::now(), cause.to_string())),
+        }
+        connection
     }
 
     fn idle(&self) -> Option<Connection> {
@@ -105,19 +130,19 @@ pub(crate) fn explain(address: &Address, said: &str, podman: bool) -> Error {
     let program = if podman { "podman" } else { "docker" };
     let last = said.trim().lines().next_back().unwrap_or_default();
     let lower = last.to_lowercase();
-    let (cause, hint) = if lower.contains(program)
-        && (lower.contains("not found") || lower.contains("no such file"))
-        && !lower.contains(".sock")
-    {
-        (format!("`{program}` is not installed there"), "install it; it must be on the PATH of a login over ssh")
+    let fault = |cause: &str| format!("can't reach the Docker engine at {address}: {cause} ({last})");
+    let is_missing = lower.contains("not found") || lower.contains("no such file");
+    let (cause, hint) = if is_missing && lower.contains(program) && !lower.contains(".sock") {
+        return Error::unsupported(fault(&format!("`{program}` is not installed there")))
+            .with_hint("install it; it must be on the PATH of a login over ssh");
     } else if lower.contains(".sock") && lower.contains("permission denied") {
-        ("that user may not use the engine".to_owned(), "add the user to the group `docker` there")
+        ("that user may not use the engine", "add the user to the group `docker` there")
     } else if lower.contains(".sock") {
-        ("the engine doesn't run there".to_owned(), "start it, as with `systemctl enable --now docker`")
+        ("the engine doesn't run there", "start it, as with `systemctl enable --now docker`")
     } else {
         return address.explain(said).context("can't reach the Docker engine");
     };
-    Error::unavailable(format!("can't reach the Docker engine at {address}: {cause} ({last})")).with_hint(hint)
+    Error::unavailable(fault(cause)).with_hint(hint)
 }
 
 /// A pipe that is closed when it is shut down, which is how a command in a container learns that its input has ended.

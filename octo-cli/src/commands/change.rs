@@ -88,6 +88,11 @@ impl Session {
         options.volumes = volumes;
         options.remove_orphans = remove_orphans;
         let report = self.interruptible(deployment.take_down(&options)).await?;
+        #[cfg(feature = "baremetal")]
+        if self.is_sent && report.left.is_empty() {
+            use octo_op_baremetal::server::{Outcome, tell_outcome};
+            tell_outcome(if volumes { Outcome::Erased } else { Outcome::Down });
+        }
         let done = match (report.removed.as_slice(), report.left.as_slice()) {
             (_, []) => format!("{} is down", deployment.project()),
             ([], left) => format!("Took nothing down, and left {}", few(left)),

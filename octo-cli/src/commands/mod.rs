@@ -66,6 +66,11 @@ impl Session {
         if let Some(address) = status.as_ref().err().and_then(octo_core::Error::server) {
             return Box::pin(self.go_to(address, trip)).await;
         }
+        #[cfg(feature = "baremetal")]
+        if let Some(error) = status.as_ref().err().filter(|_| self.is_sent) {
+            use octo_op_baremetal::server::{Outcome, tell_outcome};
+            tell_outcome(Outcome::of(error));
+        }
         status
     }
 

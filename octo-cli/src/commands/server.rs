@@ -25,7 +25,7 @@ pub(super) struct Server {
 }
 
 impl Server {
-    pub async fn run(&self, order: Order, io: Io, cancel: &Cancel) -> Result<u8> {
+    pub async fn run(&self, order: Order, io: Io, cancel: &Cancel) -> Result<(u8, Outcome)> {
         let reporter = self.console.reporter();
         send(&self.address, self.engine.environment(), (order, &self.shipment), io, &reporter, cancel).await
     }
@@ -45,7 +45,7 @@ impl Server {
         let never = Cancel::default();
         let run = self.run(order_of(words), Io::new(stdout, stderr), &never);
         match tokio::join!(run, output.read_to_end(&mut json), errors.read_to_string(&mut said)).0? {
-            0 => serde_json::from_slice(&json).map_err(Error::failed),
+            (0, _) => serde_json::from_slice(&json).map_err(Error::failed),
             _ => Err(Error::failed(said.trim().trim_start_matches("error: "))),
         }
     }
@@ -63,8 +63,6 @@ pub struct Trip {
     order: Order,
     services: Vec<String>,
     input: Input,
-    /// Whether the stack is down if it succeeds. Unset if it changes nothing about that.
-    leaves_down: Option<bool>,
     way: Way,
 }
 
@@ -89,35 +87,25 @@ impl Trip {
     pub fn of(command: &Command) -> Self {
         let mut order = Order::default();
         order.words = std::env::args_os().skip(1).map(|word| word.to_string_lossy().into_owned()).collect();
-        let mut trip = Self {
-            purpose: Purpose::Select,
-            order,
-            services: vec![],
-            input: Input::Answers,
-            leaves_down: None,
-            way: Way::There,
-        };
+        let mut trip =
+            Self { purpose: Purpose::Select, order, services: vec![], input: Input::Answers, way: Way::There };
         match command {
             Command::Start(start) if start.dry_run => trip.examine(&start.scope.services),
             Command::Start(start) => {
-                let outcome = match (start.foreground, start.no_rollback) {
-                    (true, _) => Outcome::Shared,
-                    (_, true) => Outcome::Kept,
-                    _ => Outcome::KeptIfDone,
-                };
-                trip.deploy("start", &start.scope.services, outcome);
+                trip.deploy("start", &start.scope.services);
+                trip.order.is_long = start.foreground;
                 trip.order.wait_lock = start.wait.wait_lock;
             }
             Command::Scale { counts, wait, .. } => {
-                trip.deploy("scale", &Vec::from_iter(counts.iter().map(|(name, _)| name.clone())), Outcome::KeptIfDone);
+                trip.deploy("scale", &Vec::from_iter(counts.iter().map(|(name, _)| name.clone())));
                 trip.order.wait_lock = wait.wait_lock;
             }
             Command::Upgrade { dry_run: false, wait, .. } => {
-                trip.deploy("upgrade", &[], Outcome::Kept);
+                trip.deploy("upgrade", &[]);
                 trip.order.wait_lock = wait.wait_lock;
             }
             Command::Secrets(Secrets::Rotate { wait, .. }) => {
-                trip.deploy("rotate", &[], Outcome::KeptIfDone);
+                trip.deploy("rotate", &[]);
                 trip.order.wait_lock = wait.wait_lock;
             }
             Command::Reconcile { watch: true, .. } => {
@@ -126,9 +114,13 @@ impl Trip {
                         .with_hint("run `octoctl start` after an edit"),
                 );
             }
-            Command::Reconcile { report_only: false, .. } => trip.deploy("reconcile", &[], Outcome::Shared),
+            Command::Reconcile { report_only: false, .. } => {
+                trip.deploy("reconcile", &[]);
+                trip.order.is_long = true;
+            }
             Command::Run { attach, .. } => {
-                trip.deploy("run", std::slice::from_ref(&attach.service), Outcome::Shared);
+                trip.deploy("run", std::slice::from_ref(&attach.service));
+                trip.order.is_long = true;
                 trip.input = Input::All(!attach.no_tty);
             }
             Command::Exec { attach, .. } => trip.input = Input::All(!attach.no_tty),
@@ -136,11 +128,12 @@ impl Trip {
                 trip.purpose = Purpose::Refresh;
                 trip.order.name = "restart".to_owned();
             }
-            Command::Down { only, volumes, .. } if only.services.is_empty() => {
-                trip.order.outcome = if *volumes { Outcome::Erased } else { Outcome::Kept };
-                trip.leaves_down = Some(true);
+            Command::Down { only, .. } => {
+                trip.services.clone_from(&only.services);
+                trip.order.name = "down".to_owned();
             }
-            Command::Down { only, .. } => trip.services.clone_from(&only.services),
+            Command::Stop(_) => trip.order.name = "stop".to_owned(),
+            Command::Rollback { .. } => trip.order.name = "rollback".to_owned(),
             Command::Plan { scope, .. } => trip.examine(&scope.services),
             Command::Check { only, .. } => trip.examine(&only.services),
             Command::Config { command: Some(Config::Show { document, .. }) } if !document.reveal => {}
@@ -162,12 +155,10 @@ impl Trip {
         self.services = services.to_vec();
     }
 
-    fn deploy(&mut self, name: &str, services: &[String], outcome: Outcome) {
+    fn deploy(&mut self, name: &str, services: &[String]) {
         self.purpose = Purpose::Deploy;
         self.services = services.to_vec();
         self.order.name = name.to_owned();
-        self.order.outcome = outcome;
-        self.leaves_down = Some(false);
     }
 }
 
@@ -195,7 +186,7 @@ impl Session {
             Way::Refused(error) => return Err(error),
         };
         // A first command that is cut short may have started something.
-        if trip.leaves_down == Some(false) && !shipment.is_remembered() {
+        if trip.purpose == Purpose::Deploy && !shipment.is_remembered() {
             shipment.remember(false)?;
         }
         let server = self.server(address, shipment);
@@ -204,9 +195,11 @@ impl Session {
         if matches!(trip.input, Input::Answers) && io.terminal.is_none() {
             io.stdin = None;
         }
-        let status = server.run(trip.order, io, &self.cancel()?).await?;
-        if let Some(is_down) = trip.leaves_down.filter(|_| status == 0) {
-            server.shipment.remember(is_down)?;
+        let (status, outcome) = server.run(trip.order, io, &self.cancel()?).await?;
+        match outcome {
+            Outcome::Down | Outcome::Erased => server.shipment.remember(true)?,
+            Outcome::InUse if trip.purpose == Purpose::Deploy => server.shipment.remember(false)?,
+            Outcome::InUse | Outcome::Undone => {}
         }
         Ok(status)
     }

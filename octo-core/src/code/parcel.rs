@@ -63,13 +63,16 @@ impl Item {
         if let ItemKind::File(hash) = &self.kind { Some(hash) } else { None }
     }
 
-    /// What two checkouts of one commit agree on: its content, and whether it is executable.
-    pub fn version(&self) -> (&ItemKind, bool) {
-        (&self.kind, self.hash().is_some() && self.mode & 0o100 != 0)
+    /// Whether its owner may run it, and whether all may read it. The other bits of a mode differ with the umask.
+    pub(crate) const TELLING_BITS: u32 = 0o104;
+
+    /// What two checkouts of one commit agree on.
+    pub fn version(&self) -> (&ItemKind, u32) {
+        (&self.kind, self.mode & Self::TELLING_BITS)
     }
 
     /// Its path and version.
-    pub fn identity(&self) -> (&Path, (&ItemKind, bool)) {
+    pub fn identity(&self) -> (&Path, (&ItemKind, u32)) {
         (&self.path, self.version())
     }
 }

@@ -19,10 +19,9 @@ pub(super) async fn relocate(site: &Site, holder: &Holder, has_files: bool) -> R
     // A command of the earlier release may be at work.
     let _earlier = holder.lock(&FileStore(site.dir.clone()), &site.author(), &site.reporter, None).await?;
     let folder = Repository::in_folder(&site.dir);
-    if relocation.has_rival().await? || relocation.is_marked()? {
-        return supersede(site, relocation, &folder).await;
-    }
+    let has_rival = relocation.has_rival().await? || relocation.is_marked()?;
     let (state, secrets) = match futures::try_join!(folder.state(), Secrets::open(&folder, &site.masker)) {
+        Err(error) if error.kind() == ErrorKind::State && has_rival => return supersede(site, relocation, None).await,
         // It stays where the user can mend it.
         Err(error) if error.kind() == ErrorKind::State => return Ok(()),
         read => read?,
@@ -35,6 +34,9 @@ pub(super) async fn relocate(site: &Site, holder: &Holder, has_files: bool) -> R
     let others: BTreeSet<&String> = unknown.map(|seen| &seen.unit.identity.service).collect();
     let mut theirs = entries().filter(|entry| others.contains(&entry.name));
     let may_have_other_secrets = theirs.any(|entry| entry.secrets.keys().any(|key| secrets.original(key).is_some()));
+    if has_rival {
+        return supersede(site, relocation, Some(&secrets).filter(|_| !may_have_other_secrets)).await;
+    }
     // Without files, a command would bring back this folder's version over a later one.
     let is_declined = may_have_other_secrets || (!others.is_empty() && !has_files);
     relocation.decline(is_declined);
@@ -52,12 +54,10 @@ pub(super) async fn relocate(site: &Site, holder: &Holder, has_files: bool) -> R
     Ok(())
 }
 
-/// The backend has another caller's history. It gets the secrets that only this one had, and loses none of its own.
-async fn supersede(site: &Site, relocation: &Relocation, folder: &Repository) -> Result<()> {
+/// The backend has another caller's history. It gets those of this one's `own` secrets that it lacks.
+async fn supersede(site: &Site, relocation: &Relocation, own: Option<&Secrets>) -> Result<()> {
     let shared = site.open_secrets().await?;
-    if let Ok(own) = Secrets::open(folder, &site.masker).await
-        && shared.adopt_originals(&own)
-    {
+    if own.is_some_and(|own| shared.adopt_originals(own)) {
         site.save_secrets(&shared).await?;
     }
     relocation.set_aside()?;

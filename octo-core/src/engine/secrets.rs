@@ -99,20 +99,24 @@ impl Reading<'_> {
         let stack = self.project.stack();
         let deployment = &self.project.deployment;
         let older_data = self.secrets.older_data().await;
-        if older_data.as_ref().is_some_and(BTreeSet::is_empty) {
+        let site = deployment.site();
+        let is_shared = !site.repository.is_local();
+        if older_data.as_ref().is_some_and(BTreeSet::is_empty) && !is_shared {
             return Ok(());
         }
-        let mut at_risk = deployment.site().existing_data().await?;
+        let mut at_risk = site.existing_data().await?;
         at_risk.retain(|volume| older_data.as_ref().is_none_or(|older| older.contains(volume)));
-        // A bound folder may hold anything, so only a unit that has outlived the whole store shows a loss there.
-        let snapshot = if older_data.is_none() { Some(deployment.site().snapshot().await?) } else { None };
-        let has_own_unit = |user: &str| snapshot.as_ref().is_some_and(|snapshot| snapshot.has_own_member(user));
-        if at_risk.is_empty() && !stack.services.keys().any(|user| has_own_unit(user)) {
+        let snapshot = site.snapshot().await?;
+        if at_risk.is_empty() && !stack.services.keys().any(|user| snapshot.has_own_member(user)) {
             return Ok(());
         }
+        let last = site.repository.revision(site.repository.state().await?.last_revision()).await?;
+        // A bound folder may hold anything, so only a unit of which the store knows nothing shows a loss there.
+        let has_own_unit = |user: &str| {
+            let is_unknown = is_shared && last.as_ref().is_none_or(|last| !last.entries.contains_key(user));
+            snapshot.has_own_member(user) && (older_data.is_none() || is_unknown)
+        };
         // A service that is known to have run without the secret is only now getting it.
-        let last =
-            deployment.site().repository.revision(deployment.site().repository.state().await?.last_revision()).await?;
         let ran_without = |service: &String| {
             last.as_ref()
                 .and_then(|last| last.entries.get(service))
@@ -127,7 +131,7 @@ impl Reading<'_> {
                 (format!("an anonymous volume of {user}"), DROP_VOLUMES)
             } else if let Some(folder) = bound.find_map(|mount| mount.source.as_ref()) {
                 (format!("{folder}, to which {user} writes,"), "")
-            } else if has_own_unit(user) && !deployment.site().repository.is_local() {
+            } else if has_own_unit(user) && is_shared {
                 // Another caller's earlier release has made it, and kept it in a state folder.
                 (format!("{user}, which was started with it,"), "")
             } else {

@@ -45,7 +45,10 @@ pub(super) async fn find(engine: &Engine, source: &Source, project: &str) -> Res
     let keys = deployment.0.record.targets[""].keys.clone();
     match with_stored_keys(engine, deployment).await {
         // The server has no such containers, or no Docker at all.
-        Ok(None) | Err(_) if may_be_processes => {
+        found
+            if may_be_processes
+                && found.as_ref().map_or_else(|it| it.kind() == ErrorKind::Unsupported, Option::is_none) =>
+        {
             let processes = Choice::new(open::FOR_PROCESSES.to_owned(), keys);
             open::open_record(engine, Record::of_visitor(project, processes)).await.map(Some)
         }

@@ -61,7 +61,12 @@ impl<'a> Deletion<'a> {
                 // Orphans and inactive profiles are in the revision, and weren't in its files.
                 let is_active = |name: &String| last.as_ref().is_some_and(|last| !last.stack.inactive.contains(name));
                 let services = last.iter().flat_map(|last| last.entries.keys().cloned()).filter(is_active);
-                (services.collect(), uses_in(last.as_deref()).filter(|used| is_active(&used.service)).collect())
+                // One that stands for a bound folder was never declared, and stays as that would.
+                let was_declared =
+                    |key: &String| last.as_ref().is_some_and(|last| last.stack.volumes.contains_key(key));
+                let declared =
+                    uses_in(last.as_deref()).filter(|used| is_active(&used.service) && was_declared(&used.key));
+                (services.collect(), declared.collect())
             }
         };
         services.retain(|name| options.services.is_empty() || options.services.contains(name));

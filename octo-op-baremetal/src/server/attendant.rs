@@ -41,6 +41,14 @@ pub fn delivery(environment: &Environment) -> Result<Option<(Delivery, Environme
     Ok(Some((delivery, environment)))
 }
 
+/// In a command that an attendant runs: tells that what has become of it, in place of the delivery.
+pub fn tell_outcome(outcome: Outcome) {
+    if let Some(path) = std::env::var_os(DELIVERY_VARIABLE) {
+        // Without this the files stay, which is the safe side.
+        let _ = std::fs::write(path, serde_json::json!(outcome).to_string());
+    }
+}
+
 /// Serves one caller on the standard streams.
 pub async fn attend(environment: &Environment) -> io::Result<()> {
     let mut output = tokio::io::stdout();
@@ -72,7 +80,7 @@ async fn serve(
     environment: &Environment,
     input: &mut (impl AsyncRead + Unpin),
     to: &mpsc::Sender<Message>,
-) -> Result<u8> {
+) -> Result<(u8, Outcome)> {
     let Message::Begin { order, manifest, size } = Message::read(input).await.map_err(lost)? else {
         return Err(lost(()));
     };
@@ -106,19 +114,20 @@ async fn serve(
             delivery = mirror.deliver(&order.name, order.wait_lock, &reporter) => delivery?,
             _ = asked.changed() => return Err(Error::new(octo_core::ErrorKind::Cancelled, "interrupted")),
         };
-        if order.outcome == Outcome::Shared {
+        if order.is_long {
             mirror.let_go();
         }
-        let status = run(&order, &delivery, (unread, size.map(|_| sizes)), asked, to).await?;
-        match (order.outcome, status) {
-            (Outcome::KeptIfDone, 1 | 2) => mirror.take_back(&reporter)?,
-            (Outcome::Erased, 0) => mirror.erase(&reporter).await?,
-            _ => {}
+        let (status, outcome) = run(&order, &delivery, (unread, size.map(|_| sizes)), asked, to).await?;
+        let lock_file = mirror.written_lock_file()?;
+        match outcome {
+            Outcome::Undone => mirror.take_back(&reporter).await?,
+            Outcome::Erased => mirror.erase(&reporter).await?,
+            Outcome::InUse | Outcome::Down => {}
         }
-        if let Some(content) = mirror.lock_file()? {
+        if let Some(content) = lock_file {
             to.send(Message::LockFile(content)).await.map_err(lost)?;
         }
-        Ok(status)
+        Ok((status, outcome))
     };
     tokio::select! {
         status = work => status,
@@ -143,7 +152,7 @@ async fn run(
     (mut pieces, sizes): Input,
     mut asked: watch::Receiver<Option<Signal>>,
     to: &mpsc::Sender<Message>,
-) -> Result<u8> {
+) -> Result<(u8, Outcome)> {
     let failed = |cause: io::Error| Error::failed(format!("can't run the command on the server: {cause}"));
     // It holds secrets and answers to prompts, so it is in no file and no variable.
     let mut memory = fd::in_memory().map_err(failed)?;
@@ -152,10 +161,11 @@ async fn run(
     let mut io = Io::new(stdout, stderr).with_stdin(stdin);
     let has_terminal = sizes.is_some();
     io.terminal = sizes;
+    let path = format!("/proc/{}/fd/{}", std::process::id(), memory.as_raw_fd());
     let command = async |[stdin, stdout, stderr]: [OwnedFd; 3]| {
         let mut command = tokio::process::Command::new(std::env::current_exe().map_err(failed)?);
         command.args(&order.words).current_dir("/").stdin(stdin).stdout(stdout).stderr(stderr).kill_on_drop(true);
-        command.env(DELIVERY_VARIABLE, format!("/proc/{}/fd/{}", std::process::id(), memory.as_raw_fd()));
+        command.env(DELIVERY_VARIABLE, &path);
         fd::lead_session(&mut command, has_terminal);
         let mut child = command.spawn().map_err(failed)?;
         drop(command);
@@ -185,10 +195,12 @@ async fn run(
         let attached = crate::attach::with_streams(io, command);
         tokio::join!(attached, pass(output, Message::Output, to), pass(errors, Message::Errors, to)).0
     };
-    tokio::select! {
-        status = work => status.map(|status| status.try_into().unwrap_or(u8::MAX)),
+    let status = tokio::select! {
+        status = work => status?,
         never = pass_input => never,
-    }
+    };
+    let outcome = std::fs::read(&path).ok().and_then(|json| serde_json::from_slice(&json).ok());
+    Ok((status.try_into().unwrap_or(u8::MAX), outcome.unwrap_or_default()))
 }
 
 async fn pass(mut from: impl AsyncRead + Unpin, wrap: fn(Vec<u8>) -> Message, to: &mpsc::Sender<Message>) {

@@ -6,7 +6,7 @@ use octo_core::engine::{Cancel, Shipment};
 use octo_core::event::Reporter;
 use octo_core::operator::Io;
 use octo_core::ssh::Address;
-use octo_core::{Environment, Error, ErrorKind, Result};
+use octo_core::{Aftermath, Environment, Error, ErrorKind, Result};
 use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio::sync::{Semaphore, mpsc};
@@ -25,26 +25,39 @@ const PIECE: usize = 64 << 10;
 pub struct Order {
     /// Its arguments, without the program.
     pub words: Vec<String>,
-    /// What others are told that find its files locked.
+    /// What others are told that find it at work. It is empty for one that changes nothing.
     pub name: String,
     /// How long it waits for those of another.
     pub wait_lock: Option<Duration>,
-    /// What becomes of the files that it brings.
-    pub outcome: Outcome,
+    /// It goes on for long, so others may change the files meanwhile.
+    pub is_long: bool,
 }
 
-/// What becomes of a command's files on the server.
+/// What a command has come to, as far as its files go.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub enum Outcome {
-    /// They stay, however it ends.
+    /// Services may run from them.
     #[default]
-    Kept,
-    /// If it fails, the earlier ones come back.
-    KeptIfDone,
-    /// They stay, and others may change them while it goes on.
-    Shared,
-    /// If it succeeds, all that was ever sent is removed.
+    InUse,
+    /// It was refused or rolled back, so the earlier ones come back.
+    Undone,
+    /// No service is left.
+    Down,
+    /// Nor any volume that was to go, so all that was ever sent is removed.
     Erased,
+}
+
+impl Outcome {
+    /// That of a command which has failed with `error`.
+    pub fn of(error: &Error) -> Self {
+        let is_refusal =
+            matches!(error.kind(), ErrorKind::Config | ErrorKind::Usage | ErrorKind::Locked | ErrorKind::Untrusted);
+        match error.aftermath() {
+            Some(Aftermath::Untouched | Aftermath::RolledBack) => Self::Undone,
+            None if is_refusal => Self::Undone,
+            _ => Self::InUse,
+        }
+    }
 }
 
 /// Runs `order` on the server with `io`, and gives its exit status. `cancel` interrupts it there.
@@ -55,7 +68,8 @@ pub async fn send(
     io: Io,
     reporter: &Reporter,
     cancel: &Cancel,
-) -> Result<u8> {
+) -> Result<(u8, Outcome)> {
+    let is_change = !order.name.is_empty() && !order.is_long;
     let Io { stdin, mut stdout, mut stderr, terminal, .. } = io;
     let size = terminal.as_ref().map(|size| *size.borrow());
     let begin = async {
@@ -138,9 +152,12 @@ pub async fn send(
                 }
                 Err(_) => return Err(ssh.explain().await),
             };
-            // As with `logs | head`.
-            if written.is_err() {
-                return Ok(0);
+            match written {
+                // A change goes on without a reader, as it does here.
+                Err(_) if is_change => {}
+                // As with `logs | head`.
+                Err(cause) if cause.kind() == std::io::ErrorKind::BrokenPipe => return Ok((0, Outcome::InUse)),
+                written => written.map_err(|cause| Error::failed(format!("can't write the output: {cause}")))?,
             }
         }
     };

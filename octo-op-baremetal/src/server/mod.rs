@@ -8,6 +8,6 @@ mod caller;
 mod login;
 mod wire;
 
-pub use attendant::{attend, delivery};
+pub use attendant::{attend, delivery, tell_outcome};
 pub use caller::{Order, Outcome, send};
 pub use login::ATTEND_FLAG;

@@ -6,7 +6,7 @@ use octo_core::engine::Manifest;
 use serde::{Deserialize, Serialize};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
 
-use super::Order;
+use super::{Order, Outcome};
 
 const JSON: u8 = 0;
 const CONTENT: u8 = 1;
@@ -34,7 +34,7 @@ pub(super) enum Message {
     Note(String),
     Warning(octo_core::Error),
     /// The attendant's last: the command's exit status.
-    End(octo_core::Result<u8>),
+    End(octo_core::Result<(u8, Outcome)>),
     #[serde(skip)]
     Content(Vec<u8>),
     /// Empty at its end.

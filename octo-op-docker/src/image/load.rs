@@ -85,6 +85,11 @@ impl Project {
         Some(LocalImage { engine, image })
     }
 
+    /// The key of the note on what was last sent under `name`.
+    pub(super) fn sent_key(&self, name: &str) -> String {
+        format!("{} {name}", self.client.endpoint.url())
+    }
+
     pub(super) async fn send_image(&self, name: &str, local: &LocalImage, reporter: &Reporter) -> Result<()> {
         reporter.note(format!("sending {name} from this machine's engine"));
         let saved = local.engine.api()?.clone().with_timeout(PATIENCE).export_image(name);

@@ -157,11 +157,11 @@ impl Preparation<'_> {
         let local = if may_send { self.project.local_image(self.name).await? } else { return None };
         let is_due = match &self.image {
             None => local.is_unpublished() || self.policy == Policy::Never,
-            // What a registry gave stays, as it would without an engine here.
-            Some(there) => {
-                let was_sent = self.project.notes.get(Topic::Sent, self.name) == there.id;
-                local.is_newer_than(there) && (local.is_unpublished() || was_sent)
-            }
+            // What a registry gave stays, as it would without an engine here. So does a colleague's later build.
+            Some(there) => match self.project.notes.get(Topic::Sent, &self.project.sent_key(self.name)) {
+                Some(sent) => local.image.id != Some(sent),
+                None => local.is_newer_than(there) && local.is_unpublished(),
+            },
         };
         is_due.then_some(local)
     }
@@ -180,7 +180,7 @@ impl Preparation<'_> {
         project.send_image(name, local, self.reporter).await?;
         let gone = || Error::failed(format!("{name} was sent, and is not on the engine"));
         let image = project.find_image(name).await?.ok_or_else(gone)?;
-        project.notes.try_set(Topic::Sent, name, image.id.as_deref().unwrap_or_default());
+        project.notes.try_set(Topic::Sent, &project.sent_key(name), local.image.id.as_deref().unwrap_or_default());
         Ok(image)
     }
 

@@ -183,14 +183,15 @@ impl Project {
         self.send(known, request).await
     }
 
-    /// Overwrites the earlier copies of the secrets, which would keep one that was deleted.
+    /// Overwrites the earlier copy of the secrets if some were deleted. Otherwise it stays, in case the power fails.
     async fn erase_earlier_secrets(&self) -> Result<()> {
         const SECRETS: &str = "secrets";
         let mut known = self.documents.known.lock().await;
         let with_earlier_copy = |known: &Known| {
             let pair = known.groups.get(SECRETS)?;
             let bundle = pair.current().ok()??;
-            (!pair.whole(pair.spare())?.has_content_of(bundle)).then(|| (pair.clone(), bundle.clone()))
+            let size = |bundle: &Bundle| bundle.values.values().map(Vec::len).sum::<usize>();
+            (size(pair.whole(pair.spare())?) > size(bundle)).then(|| (pair.clone(), bundle.clone()))
         };
         if known.as_ref().and_then(with_earlier_copy).is_none() {
             return Ok(());

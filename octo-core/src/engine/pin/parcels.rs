@@ -51,9 +51,21 @@ pub(super) async fn pin(pinning: &Pinning<'_>, entries: &mut [Entry]) -> Result<
         for entry in concerned {
             let place = pinning.project.loaded.place(&["services", &entry.name, "volumes"]);
             chooser.replace_sources(entry).await.map_err(|error| error.context(&entry.name).at(place))?;
+            refuse_second_version(pinning, entry)?;
         }
     }
     Ok(())
+}
+
+/// A volume holds one version of its files, so the services that share it change together.
+fn refuse_second_version(pinning: &Pinning<'_>, entry: &Entry) -> Result<()> {
+    let Some((previous, selected)) = pinning.previous.zip(pinning.selected) else { return Ok(()) };
+    let others = previous.entries.values().filter(|it| !selected.contains(&it.name) && it.target() == entry.target());
+    let laid = || entry.parcels.iter().filter(|(key, _)| entry.volumes.contains_key(*key));
+    let mut behind = others.filter(|other| laid().any(|(key, id)| other.parcels.get(key).is_some_and(|it| it != id)));
+    let Some(other) = behind.find(|other| pinning.stack.services.contains_key(&other.name)) else { return Ok(()) };
+    Err(Error::usage(format!("{} and {} share a bound folder whose files have changed", entry.name, other.name))
+        .with_hint(format!("name {} too", other.name)))
 }
 
 impl Pinning<'_> {
@@ -161,10 +173,36 @@ impl Chooser<'_> {
         }
         self.refuse_nested(source, name).await?;
         if is_file || !(is_written || was_volume) {
-            return Ok(Some(Standin::Content(Arc::new(Parcel::of(name, source, is_written, &|_| true)?))));
+            let data = self.data_within(source, name)?;
+            let parcel = Parcel::of(name, source, is_written, &|inside| !is_inside_any(&source.join(inside), &data))?;
+            return Ok(Some(Standin::Content(Arc::new(parcel))));
         }
         let environment = self.pinning.project.deployment.engine().environment();
-        Ok(Some(Standin::Volume(writable_folder(environment, source, name, was_volume).await?.map(Arc::new))))
+        let was_code = self.last_entries().any(|entry| entry.parcels.contains_key(&volume_key(name)));
+        let parcel = writable_folder(environment, source, name, was_volume && !was_code).await;
+        let parcel = parcel.map_err(|error| match was_code {
+            true => Error::config(format!("git tracks no file of {name} here, so nothing tells which are to be sent"))
+                .with_hint("deploy from a git checkout, with git installed"),
+            false => error,
+        });
+        Ok(Some(Standin::Volume(parcel?.map(Arc::new))))
+    }
+
+    /// The folders in the read-only `source` that a service writes to. A reader sees one only if it binds that too.
+    fn data_within(&self, source: &Path, name: &str) -> Result<Vec<&Path>> {
+        let is_within = |path: &Path| path != source && path.starts_with(source) && !path.is_file();
+        let written = Vec::from_iter(self.binds().filter(|(_, mount, path)| !mount.read_only && is_within(path)));
+        for (reader, _, _) in self.binds().filter(|(_, _, path)| *path == source) {
+            let is_unseen = |data: &Path| !self.binds().any(|(service, _, path)| service == reader && path == data);
+            if let Some((writer, _, data)) = written.iter().find(|(_, _, data)| is_unseen(data)) {
+                let data = self.name_of(data);
+                return Err(Error::config(format!(
+                    "on another machine, {name} wouldn't hold what {writer} writes to {data}"
+                ))
+                .with_hint(format!("let {reader} bind {data} too, read-only, at its place in there")));
+            }
+        }
+        Ok(written.into_iter().map(|(_, _, data)| data).collect())
     }
 
     /// Where a service that binds `source` already has it at the backend.
@@ -210,6 +248,11 @@ impl Chooser<'_> {
         }
         Ok(())
     }
+}
+
+/// Whether `path` is something in one of `folders`, and not that itself, where its mount needs it.
+pub(in crate::engine) fn is_inside_any(path: &Path, folders: &[&Path]) -> bool {
+    folders.iter().any(|folder| path != *folder && path.starts_with(folder))
 }
 
 /// The files that a folder which is bound writable takes to another machine: those that git tracks. It is an error if

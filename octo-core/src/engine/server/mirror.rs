@@ -12,6 +12,7 @@ use std::collections::BTreeSet;
 use std::fs;
 use std::os::unix::fs::{PermissionsExt, symlink};
 use std::path::{Component, Path, PathBuf};
+use std::sync::Mutex;
 use std::time::{Duration, SystemTime};
 
 use super::shipment::{Manifest, Purpose, STACK};
@@ -24,7 +25,7 @@ use crate::model::Map;
 use crate::state::format::{decode, encode};
 use crate::state::lock::Holder;
 use crate::store::{FileStore, Lock};
-use crate::{Error, Result, files, text};
+use crate::{Error, Result, files, locked, text};
 
 /// Content and drafts that are younger may be those of a command that is under way.
 const GRACE: Duration = Duration::from_secs(3600);
@@ -37,8 +38,10 @@ pub struct Mirror {
     dir: PathBuf,
     manifest: Manifest,
     draft: Scratch,
-    /// What was laid before this command, once that has changed it.
-    earlier: Option<Laid>,
+    /// What was laid before this command and by it, once it has changed that.
+    change: Option<(Laid, Laid)>,
+    /// Where each file was that this command has displaced, and where it is.
+    displaced: Mutex<Vec<(PathBuf, PathBuf)>>,
     lock: Option<Box<dyn Lock>>,
 }
 
@@ -65,14 +68,18 @@ impl Mirror {
             is_plain(Path::new(&parcel.name))
                 && parcel.items.iter().all(|it| is_plain(&it.path) && it.hash().is_none_or(text::is_name))
         };
-        let mut names = manifest.trust.keys().chain(Some(&manifest.project).filter(|name| !name.is_empty()));
+        let mut names = manifest
+            .trust
+            .keys()
+            .chain(&manifest.absent)
+            .chain(Some(&manifest.project).filter(|name| !name.is_empty()));
         if !parcels.all(is_inside) || !names.all(|name| is_plain(Path::new(name))) {
             return Err(Error::failed("the caller has named a file outside the stack's"));
         }
         // The services' own user must be able to tell the real path from links.
         let dir = files::real_path(state_dir).join("mirrors").join(&manifest.project);
         let draft = Scratch(dir.join("drafts").join(text::random_id()));
-        Ok(Self { dir, manifest, draft, earlier: None, lock: None })
+        Ok(Self { dir, manifest, draft, change: None, displaced: Mutex::default(), lock: None })
     }
 
     fn content(&self, hash: &str) -> PathBuf {
@@ -108,7 +115,7 @@ impl Mirror {
         patience: Option<Duration>,
         reporter: &Reporter,
     ) -> Result<Delivery> {
-        let Manifest { purpose, stack, content, errand, .. } = &self.manifest;
+        let Manifest { purpose, stack, content, absent, .. } = &self.manifest;
         let (in_draft, in_place): (Vec<_>, Vec<_>) = match purpose {
             Purpose::Select | Purpose::Examine => (stack.iter().chain(content).collect(), vec![]),
             Purpose::Refresh => (stack.iter().collect(), content.iter().collect()),
@@ -120,13 +127,17 @@ impl Mirror {
         files::create_private_dir(&draft.join(STACK))?;
         self.lay(&draft, &Laid::new(), &listed(in_draft), reporter)?;
         if !in_place.is_empty() || *purpose == Purpose::Deploy {
-            let store = FileStore(self.dir.clone());
-            self.lock = Some(Holder::command(command).lock(&store, &errand.author, reporter, patience).await?);
+            self.lock = Some(self.take_lock(command, patience, reporter).await?);
             let earlier = self.laid()?;
             let mut laid = earlier.clone();
             laid.extend(listed(in_place));
+            if *purpose == Purpose::Deploy {
+                laid.retain(|name, _| !absent.contains(name));
+                // An earlier command may have written one, and the caller's is the only one that counts.
+                files::remove(&self.lock_file())?;
+            }
             self.lay_in_place(&earlier, &laid, reporter)?;
-            self.earlier = Some(earlier);
+            self.change = Some((earlier, laid));
         }
         let trust = self.draft.0.join("trust");
         self.manifest.trust.iter().try_for_each(|(name, key)| files::replace(&trust.join(name), key, false))?;
@@ -142,37 +153,54 @@ impl Mirror {
         Ok(Delivery { source, errand, variables, trust })
     }
 
+    async fn take_lock(&self, command: &str, patience: Option<Duration>, reporter: &Reporter) -> Result<Box<dyn Lock>> {
+        let store = FileStore(self.dir.clone());
+        Holder::command(command).lock(&store, &self.manifest.errand.author, reporter, patience).await
+    }
+
     /// Lets other commands change the files, for one that goes on for long.
     pub fn let_go(&mut self) {
         self.lock = None;
-        self.earlier = None;
     }
 
-    /// Puts back what was there before, after a change that was refused or rolled back.
-    pub fn take_back(&self, reporter: &Reporter) -> Result<()> {
-        let Some(earlier) = self.earlier.as_ref().filter(|earlier| !earlier.is_empty()) else { return Ok(()) };
-        let laid = self.laid()?;
-        let mut restored = laid.clone();
-        restored.extend(earlier.clone());
-        self.lay_in_place(&laid, &restored, reporter)
+    /// Puts back what was there before, after a change that was refused or rolled back, unless others have come since.
+    pub async fn take_back(&mut self, reporter: &Reporter) -> Result<()> {
+        let Some((earlier, own)) = self.change.take().filter(|(earlier, _)| !earlier.is_empty()) else { return Ok(()) };
+        if self.lock.is_none() {
+            self.lock = self.take_lock("a command that has failed", None, reporter).await.ok();
+        }
+        if self.lock.is_none() || self.laid()? != own {
+            return Ok(());
+        }
+        let displaced = std::mem::take(&mut *locked(&self.displaced));
+        self.lay_in_place(&own, &earlier, reporter)?;
+        for (place, aside) in displaced {
+            files::remove(&place)?;
+            fs::create_dir_all(place.parent().unwrap_or(&place))
+                .and_then(|()| fs::rename(&aside, &place))
+                .map_err(|cause| Error::io("move back", &aside, &cause))?;
+            reporter.note(format!("{} is back in its place", aside.display()));
+        }
+        Ok(())
     }
 
     /// Removes all that was sent, which may be secret. What services have written stays.
     pub async fn erase(&self, reporter: &Reporter) -> Result<()> {
-        let store = FileStore(self.dir.clone());
-        let _lock = Holder::command("down").lock(&store, &self.manifest.errand.author, reporter, None).await?;
-        let laid = self.laid()?;
-        self.lay_in_place(&laid, &laid.keys().map(|name| (name.clone(), vec![])).collect(), reporter)?;
+        let _lock = self.take_lock("down", None, reporter).await?;
+        self.lay_in_place(&self.laid()?, &Laid::new(), reporter)?;
         files::remove(&self.dir.join("content"))
     }
 
-    /// The `octo.lock` that the command has written, if it may have.
-    pub fn lock_file(&self) -> Result<Option<Vec<u8>>> {
-        if self.manifest.purpose == Purpose::Deploy {
-            files::read(&self.live().join(STACK).join(LOCK_FILE))
-        } else {
-            Ok(None)
-        }
+    fn lock_file(&self) -> PathBuf {
+        self.live().join(STACK).join(LOCK_FILE)
+    }
+
+    /// The `octo.lock` that the command has written, if it has.
+    pub fn written_lock_file(&self) -> Result<Option<Vec<u8>>> {
+        let is_own = self.manifest.purpose == Purpose::Deploy && self.lock.is_some();
+        let sent = self.manifest.stack.iter().find(|parcel| self.live().join(&parcel.name) == self.lock_file());
+        let sent = sent.and_then(|parcel| parcel.items.first()?.hash());
+        Ok(files::read(&self.lock_file())?.filter(|content| is_own && Some(text::sha256(content).as_str()) != sent))
     }
 
     fn laid(&self) -> Result<Laid> {
@@ -187,16 +215,8 @@ impl Mirror {
         let folder = self.live().join(STACK);
         files::create_private_dir(&self.dir)?;
         fs::create_dir_all(&folder).map_err(|cause| Error::io("create", &folder, &cause))?;
-        // The caller's is the only one, also if it has none.
-        let lock_file = format!("{STACK}/{LOCK_FILE}");
-        if self.manifest.purpose == Purpose::Deploy {
-            files::remove(&self.live().join(&lock_file))?;
-        }
-        let is_sent = |name: &String| *name != lock_file || self.manifest.stack.iter().any(|it| it.name == lock_file);
-        let after: Laid =
-            after.iter().filter(|(name, _)| is_sent(name)).map(|(name, it)| (name.clone(), it.clone())).collect();
-        self.lay(&self.live(), before, &after, reporter)?;
-        files::replace(&self.dir.join("laid"), &encode(&after)?, true)?;
+        self.lay(&self.live(), before, after, reporter)?;
+        files::replace(&self.dir.join("laid"), &encode(after)?, true)?;
         self.tidy(before.values().chain(after.values()).flatten().filter_map(Item::hash).collect());
         Ok(())
     }
@@ -249,6 +269,7 @@ impl Mirror {
         let warning =
             Error::failed(format!("{name} had been changed on the server; that is kept in {}", aside.display()));
         reporter.warn(warning.with_hint("keep a service's data in a volume"));
+        locked(&self.displaced).push((path.to_owned(), aside));
         Ok(())
     }
 
@@ -296,6 +317,6 @@ fn has_content_of(path: &Path, item: &Item) -> bool {
 
 /// Whether `path` is as `item` was laid.
 fn holds(path: &Path, item: &Item) -> bool {
-    let has_mode = |found: fs::Metadata| (found.permissions().mode() ^ item.mode) & 0o100 == 0;
+    let has_mode = |found: fs::Metadata| (found.permissions().mode() ^ item.mode) & Item::TELLING_BITS == 0;
     has_content_of(path, item) && (item.hash().is_none() || path.metadata().is_ok_and(has_mode))
 }

@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 use super::Downloads;
 use crate::code::{self, Parcel};
 use crate::config::{self, LOCK_FILE, Source, StackFile};
-use crate::engine::pin::parcels::writable_folder;
+use crate::engine::pin::parcels::{is_inside_any, writable_folder};
 use crate::engine::{Author, Engine, Errand, Project, open, pin, project};
 use crate::event::Reporter;
 use crate::model::{Map, Service};
@@ -48,6 +48,8 @@ pub struct Manifest {
     pub(super) variables: Map<String>,
     /// What the stack is loaded from.
     pub(super) stack: Vec<Parcel>,
+    /// The files that the stack would read, and that the caller doesn't have.
+    pub(super) absent: Vec<String>,
     /// What its services run from.
     pub(super) content: Vec<Parcel>,
     /// The caller's trusted keys, for programs that the server downloads.
@@ -146,6 +148,12 @@ pub(in crate::engine) async fn pack(
     for path in project.loaded.stack_files().filter(|path| place_in_mirror(&project, path).is_some()) {
         manifest.stack.push(Parcel::of(&name_in_mirror(&project, path)?, path, false, &|_| true)?);
     }
+    let stack = project.stack();
+    let mounted = stack.secrets.values().flat_map(|it| &it.file).chain(stack.configs.values().flat_map(|it| &it.file));
+    let lock_file = project.loaded.dir.join(LOCK_FILE);
+    let mounted = mounted.filter(|path| project.resolved.relative.contains(*path) && purpose == Purpose::Deploy);
+    let absent = project.loaded.files.iter().chain(mounted).chain([&lock_file]).filter(|path| !path.exists());
+    manifest.absent = absent.filter_map(|path| name_in_mirror(&project, path).ok()).collect();
     manifest.variables.extend(named_variables(&project, manifest, words)?);
     if purpose != Purpose::Select {
         manifest.content = content(&project, purpose).await?;
@@ -265,14 +273,17 @@ async fn content(project: &Project, purpose: Purpose) -> Result<Vec<Parcel>> {
     let mut add = |parcel: Parcel| {
         parcels.entry(parcel.name.clone()).or_insert(parcel);
     };
-    let whole = |path: &Path| Parcel::of(&name_in_mirror(project, path)?, path, false, &|_| true);
+    let written: BTreeSet<&Path> =
+        stack.services.values().flat_map(Service::writable_binds).filter(is_projects).collect();
+    let whole = |path: &Path| {
+        let data = Vec::from_iter(written.iter().copied().filter(|folder| folder.starts_with(path)));
+        Parcel::of(&name_in_mirror(project, path)?, path, false, &|inside| !is_inside_any(&path.join(inside), &data))
+    };
 
     let mounted = stack.secrets.values().flat_map(|it| &it.file).chain(stack.configs.values().flat_map(|it| &it.file));
     for path in mounted.map(PathBuf::as_path).filter(is_projects).filter(|path| path.is_file()) {
         add(whole(path)?);
     }
-    let written: BTreeSet<&Path> =
-        stack.services.values().flat_map(Service::writable_binds).filter(is_projects).collect();
     for (name, service) in &stack.services {
         let at_place = |error: Error| error.context(name).at(project.loaded.place(&["services", name, "volumes"]));
         for source in

@@ -31,7 +31,7 @@ fn the_agent_lives_on_the_server_and_status_tells_when_it_does_not() {
     eventually_eq("nothing of it runs here", 0, || {
         sandbox.processes().iter().filter(|it| it.1.contains("octoctl")).count()
     });
-    eventually_eq("the command's event is sent", 1, || heard("deployed"));
+    eventually_eq("the command's event is sent", 1, || heard("started"));
 
     let colleague = User::of(&sandbox, "colleague");
     let status = || colleague.run("-p @PROJECT@ status --json").ok().json();
@@ -39,8 +39,8 @@ fn the_agent_lives_on_the_server_and_status_tells_when_it_does_not() {
     inside(&sandbox, "web", "wget -qO- http://127.0.0.1:8080/sick; true");
     eventually_eq("the agent notices", "unhealthy", || status()["services"][0]["health"].clone());
     eventually_eq("it tells", 1, || heard("unhealthy"));
-    colleague.run("-p @PROJECT@ events").ok().stdout_has("unhealthy").stdout_has("deployed");
-    assert_eq!(sandbox.run("events").ok().stdout.matches("deployed").count(), 1);
+    colleague.run("-p @PROJECT@ events").ok().stdout_has("unhealthy").stdout_has("started");
+    assert_eq!(sandbox.run("events").ok().lines().iter().filter(|line| line.contains("started")).count(), 1);
     inside(&sandbox, "web", "wget -qO- http://127.0.0.1:8080/heal; true");
     eventually_eq("it is well again", "healthy", || status()["services"][0]["health"].clone());
 
@@ -51,5 +51,5 @@ fn the_agent_lives_on_the_server_and_status_tells_when_it_does_not() {
 
     colleague.run("-p @PROJECT@ down").ok();
     eventually("the agent has removed itself", || sandbox.containers().is_empty());
-    assert_eq!((heard("removed"), heard("deployed")), (1, 1));
+    assert_eq!((heard("removed"), heard("started")), (1, 1));
 }

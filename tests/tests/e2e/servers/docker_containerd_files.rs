@@ -35,7 +35,11 @@ fn files_travel_by_content_and_anyone_rolls_them_back() {
         || parcels.read_dir().unwrap().filter_map(|it| it.unwrap().path().join("content/same.log").metadata().ok());
     assert_eq!(Vec::from_iter(copies().map(|copy| copy.nlink())), [2, 2], "the file that didn't change was sent again");
 
-    User::of(&sandbox, "colleague").run("-p @PROJECT@ rollback").ok();
+    run(sandbox.program("chmod").args(["600", "app.conf"])).ok();
+    sandbox.run("start").ok();
+    assert_eq!(inside(&sandbox, "web", "stat -c %a /app.conf"), "600");
+
+    User::of(&sandbox, "colleague").run("-p @PROJECT@ rollback 1").ok();
     assert_eq!(seen(), "token=oneone\npage\nsame.log");
     sandbox.run("down --volumes").ok();
     assert_eq!(copies().count(), 0);
@@ -59,6 +63,10 @@ fn a_writable_folder_is_a_volume_that_lasts_with_the_files_that_git_tracks() {
     sandbox.run("start").exits(2).stderr_has("./loose").stderr_has(":ro").stderr_has("named volume");
     stack(", './data/below:/below:ro'");
     sandbox.run("start").exits(2).stderr_has("./data/below lies in ./data");
+    sandbox.write("public/page", "x");
+    stack(", './public/uploads:/uploads'");
+    sandbox.edit("octo.yaml", "./data:/data:ro", "./public:/public:ro");
+    sandbox.run("start").exits(2).stderr_has("./public wouldn't hold what web writes to ./public/uploads");
     assert_eq!(sandbox.containers(), [""; 0]);
 
     stack("");
@@ -72,6 +80,10 @@ fn a_writable_folder_is_a_volume_that_lasts_with_the_files_that_git_tracks() {
     assert_eq!(seen(), "twobupload\nrow");
     sandbox.run("rollback").ok();
     assert_eq!(seen(), "onebupload\nrow");
+    let without_git = User::of(&sandbox, "ci");
+    std::fs::remove_dir_all(without_git.check_out().dir().join(".git")).unwrap();
+    without_git.run("-p @PROJECT@ start").exits(2).stderr_has("git tracks no file of ./app");
+    User::of(&sandbox, "colleague").run("-p @PROJECT@ down --volumes").ok();
     sandbox.run("down --volumes").ok();
     sandbox.run("start").ok();
     assert_eq!(inside(&sandbox, "web", "cat /app/code /app/upload /data/db"), "twoupload\nrow");

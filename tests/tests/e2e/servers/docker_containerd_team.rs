@@ -78,7 +78,7 @@ fn a_refusal_names_the_holder_and_the_lock_dies_with_one_on_another_machine() {
     let mut elsewhere = sandbox.program("unshare");
     elsewhere.args(["--pid", "--fork", "--kill-child"]).arg(octo_tests::octoctl()).arg("start");
     let holder = spawn(elsewhere.env("USER", "laptop").env("V", "2"));
-    holder.await_output("web: waiting");
+    holder.await_output("web: starting");
     ci.run("start").exits(1).stderr_has("another command is changing this stack: start (laptop@");
     ci.run("status").ok();
 
@@ -102,10 +102,10 @@ fn an_image_that_only_this_machine_has_is_sent_and_sent_again_when_it_is_rebuilt
     let here = Sandbox::new(octo_tests::Backend::Docker);
     let image = format!("unpublished.invalid/{}-{}", here.project(), sandbox.project());
     sandbox.stack(&format!("services: {{app: {{image: {image}, command: [sleep, '600'], stop_grace_period: 0s}}}}"));
-    for version in ["1", "2"] {
+    for (round, version) in ["1", "2", "1"].into_iter().enumerate() {
         here.write("version", version);
         here.write("Dockerfile", "FROM @BUSYBOX@\nCOPY version /\n");
-        let tag = format!("{}:{version}", here.project());
+        let tag = format!("{}:{round}", here.project());
         lab::docker(&["build", "--tag", &image, "--tag", &tag, here.dir().to_str().unwrap()]).ok();
         sandbox.run("start").ok().stderr_has("from this machine's engine");
         assert_eq!(inside(&sandbox, "app", "cat /version"), version);

@@ -72,3 +72,24 @@ fn of_two_histories_the_one_that_runs_wins_whoever_comes_first() {
     assert_eq!(inside(&sandbox, "web", "echo $V $PASSWORD"), format!("1 {}", running.lines().nth(1).unwrap()));
     assert!(stale.join("superseded/secrets").exists());
 }
+
+#[test]
+fn a_stale_history_lends_no_password_to_one_that_its_own_caller_has_begun() {
+    let sandbox = Sandbox::new(Backend::Docker);
+    sandbox
+        .stack(&format!("{STACK}      other: {{image: '@BUSYBOX@', command: [sleep, '600'], stop_grace_period: 0s}}"));
+    let laptop = User::of(&sandbox, "laptop");
+    laptop.check_out().run("start web").ok();
+    as_earlier_release(&laptop);
+    sandbox.docker(&["rm", "--force", &sandbox.expand("@PROJECT@-web-1")]).ok();
+    let ci = User::of(&sandbox, "ci");
+    ci.check_out().run("start web").ok();
+    as_earlier_release(&ci);
+    let password = inside(&sandbox, "web", "echo $PASSWORD");
+
+    laptop.run("start other").ok();
+    laptop.run("start").exits(1).stderr_has("`password` is lost");
+    ci.run("start").ok();
+    laptop.run("start").ok();
+    assert_eq!(inside(&sandbox, "web", "echo $PASSWORD"), password);
+}

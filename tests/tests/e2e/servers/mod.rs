@@ -7,6 +7,7 @@ mod docker_containerd_stress;
 mod docker_containerd_team;
 mod docker_earlier_state;
 mod processes_docker_containerd;
+mod processes_files;
 mod processes_systemd;
 
 use std::process::Command;

@@ -104,7 +104,7 @@ fn a_stack_deploys_fails_and_rolls_back_on_a_server_that_had_no_octoctl() {
     sandbox.write("app/version", "sick4");
     sandbox.edit("octo.yaml", "failureThreshold: 4", "failureThreshold: 10000");
     let stuck = sandbox.spawn("start");
-    stuck.await_output("web: waiting");
+    stuck.await_output("web: starting");
     colleague.check_out().run("start").exits(1).stderr_has("another command is changing this stack: start (");
     stuck.kill();
     sandbox.write("app/version", "v5");
