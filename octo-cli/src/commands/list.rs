@@ -69,8 +69,8 @@ impl Session {
                 rows.extend(theirs);
             }
         }
-        let row = async |(listing, opened): (Listing, Result<Deployment>)| Row::new(listing, glance(opened).await);
-        rows.extend(futures::stream::iter(found).map(row).buffered(16).collect::<Vec<_>>().await);
+        let glances = Vec::from_iter(found.into_iter().map(|(listing, opened)| glance(listing, opened)));
+        rows.extend(futures::stream::iter(glances).buffered(16).collect::<Vec<_>>().await);
         rows.sort_by(|one, other| (&one.project, &one.destination).cmp(&(&other.project, &other.destination)));
         rows
     }
@@ -88,8 +88,12 @@ impl Session {
     }
 }
 
+async fn glance(listing: Listing, opened: Result<Deployment>) -> Row {
+    Row::new(listing, counts(opened).await)
+}
+
 /// How many of a deployment's services are in each state.
-async fn glance(opened: Result<Deployment>) -> String {
+async fn counts(opened: Result<Deployment>) -> String {
     let status = async { opened?.status(&[]).await };
     let Ok(Ok(status)) = tokio::time::timeout(GLANCE, status).await else { return UNREACHABLE.into() };
     let counts = State::ALL.iter().filter_map(|state| {

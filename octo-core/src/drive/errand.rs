@@ -24,6 +24,8 @@ pub struct Errand {
     /// The folder from which the caller last started the project there.
     pub(crate) started_from: Option<Origin>,
     pub(crate) commit: Option<String>,
+    /// By service: the files that were sent because its arguments name them. They count as `inputs`.
+    pub(crate) scripts: Map<Vec<PathBuf>>,
     /// The values of the secrets that a tool has given on the caller's machine.
     pub(crate) secrets: Map<Vec<u8>>,
     /// What loading has fetched there, by request.

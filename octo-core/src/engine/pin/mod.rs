@@ -116,6 +116,11 @@ impl Pinning<'_> {
 
     fn entry(&self, name: &str, service: &Service, shared: &mut SharedContent) -> Result<Entry> {
         let stack = self.stack;
+        let mut service = service.clone();
+        let errand = self.project.deployment.site().surroundings.errand.as_ref();
+        let scripts = errand.and_then(|errand| errand.scripts.get(name)).into_iter().flatten();
+        service.octocompose.inputs.extend(scripts.map(|path| crate::config::clean(&stack.dir.join(path))));
+        let service = &service;
         let place = |key| self.project.loaded.place(&["services", name, key]);
         let target = self.project.deployment.site().target(service.target_name())?;
         let volumes = service.volumes.iter().filter_map(|mount| stack.volumes.get_key_value(mount.named_volume()?));

@@ -159,6 +159,7 @@ pub(in crate::engine) async fn pack(
         manifest.content = content(&project, purpose).await?;
     }
     if matches!(purpose, Purpose::Examine | Purpose::Deploy) {
+        manifest.errand.scripts = scripts(&project);
         manifest.errand.secrets = secrets_from_tools(&project).await?;
         manifest.errand.commit = git::commit(engine.environment(), &project.loaded.dir).await;
         let keys = engine.state_dir().join("trust").read_dir().into_iter().flatten().flatten();
@@ -343,15 +344,31 @@ fn code_of(project: &Project) -> BTreeSet<PathBuf> {
         texts.extend(own.actions.values().flat_map(|action| action.command.iter().chain(&action.args)).cloned());
         texts.extend(service.healthcheck.iter().flat_map(|check| &check.test).cloned());
         texts.extend(service.post_start.iter().chain(&service.pre_stop).flat_map(|hook| &hook.command).cloned());
-        let dir = stack.dir.join(service.working_dir.clone().unwrap_or_default());
-        let words = texts.iter().flat_map(|text| {
-            text.split(|c: char| c.is_whitespace() || ";&|()`'\"=".contains(c)).chain([text.as_str()])
-        });
-        let named = words
-            .filter(|word| !word.starts_with('/') && !deferred::is_deferred(word))
-            .map(|word| config::clean(&dir.join(word)));
-        let is_relative = service.working_dir.as_ref().is_none_or(|dir| dir.is_relative());
-        paths.extend(named.filter(|path| is_relative && code::is_program_file(path)));
+        paths.extend(files_named_by(&texts, service, &stack.dir));
     }
     paths
+}
+
+/// The project's files of code or configuration that are a word of `texts`, to a process of `service`.
+fn files_named_by(texts: &[String], service: &Service, stack_dir: &Path) -> BTreeSet<PathBuf> {
+    let dir = service.working_dir.clone().unwrap_or_default();
+    let is_separator = |c: char| c.is_whitespace() || ";&|()`'\"=".contains(c);
+    let words = texts.iter().flat_map(|text| text.split(is_separator).chain([text.as_str()]));
+    let relative = words.filter(|word| dir.is_relative() && !word.starts_with('/') && !deferred::is_deferred(word));
+    let paths = relative.map(|word| config::clean(&stack_dir.join(&dir).join(word)));
+    paths.filter(|path| code::is_program_file(path)).collect()
+}
+
+/// By service: the files that its arguments name, from the stack's folder.
+fn scripts(project: &Project) -> Map<Vec<PathBuf>> {
+    let stack = project.stack();
+    let of = |service: &Service| {
+        let is_known = |path: &PathBuf| {
+            let bound = service.volumes.iter().filter_map(|mount| mount.bound_path()).map(Path::new);
+            bound.chain(service.octocompose.inputs.iter().map(PathBuf::as_path)).any(|known| path.starts_with(known))
+        };
+        let named = files_named_by(service.argv().get(1..).unwrap_or_default(), service, &stack.dir);
+        named.iter().filter(|path| !is_known(path)).map(|path| files::relative(path, &stack.dir)).collect()
+    };
+    stack.services.iter().map(|(name, service)| (name.clone(), of(service))).collect()
 }

@@ -102,7 +102,8 @@ fn an_engine_that_is_down_is_named_and_one_lost_midway_leaves_work_that_the_next
     shell(&sandbox, "web-1", "echo kept >/own/x").ok();
     sandbox.edit("octo.yaml", "/gate/one", "/gate/two");
     let update = sandbox.spawn("start --timeout 20s");
-    eventually("the replacement exists", || containers(&sandbox).len() == 2);
+    let replicas = || containers(&sandbox).iter().filter(|name| name.ends_with("web-1")).count();
+    eventually("the replacement exists", || replicas() == 2);
     relay.cut();
     update.wait().exits(1).stderr_has(&format!("can't reach the Docker engine at tcp://{}", relay.address()));
     sandbox.run("status").exits(1).stderr_has("can't reach the Docker engine");
@@ -110,7 +111,7 @@ fn an_engine_that_is_down_is_named_and_one_lost_midway_leaves_work_that_the_next
     relay.mend();
     sandbox.write("gate/two", "");
     sandbox.run("start").ok();
-    assert_eq!(containers(&sandbox), ["web-1"]);
+    assert_eq!(containers(&sandbox), [&sandbox.expand("octocompose-agent-@PROJECT@"), "web-1"]);
     shell(&sandbox, "web-1", "cat /own/x /proc/1/cmdline").ok().stdout_has("kept");
     assert!(inspect(&sandbox, "web-1")["Config"]["Cmd"].to_string().contains("/gate/two"));
 }
