@@ -25,6 +25,7 @@ use crate::locked;
 /// OpenSSH begins to refuse at ten.
 const LOGINS_AT_ONCE: usize = 4;
 const FAILURE_HOLDS: Duration = Duration::from_secs(1);
+const PATIENCE: Duration = Duration::from_millis(100);
 const HOST: header::HeaderValue = header::HeaderValue::from_static("docker");
 
 /// Names the body of a request, which bollard keeps to itself.
@@ -69,7 +70,11 @@ impl Tunnels {
             Some(connection) => connection,
             None => {
                 let _turn = self.logins.acquire().await;
-                if let Some(connection) = self.idle() { connection } else { self.log_in_unless_refused().await? }
+                if let Some(connection) = self.idle_soon().await {
+                    connection
+                } else {
+                    self.log_in_unless_refused().await?
+                }
             }
         };
         let response = connection.send_request(request).await.map_err(io::Error::other)?;
@@ -90,6 +95,18 @@ impl Tunnels {
             Err(cause) => *locked(&self.failure) = Some((Instant::now(), cause.to_string())),
         }
         connection
+    }
+
+    /// Most requests are answered sooner than a login is, so a busy connection is worth a short wait.
+    async fn idle_soon(&self) -> Option<Connection> {
+        let began = Instant::now();
+        loop {
+            let connection = self.idle();
+            if connection.is_some() || !self.has_logged_in.is_completed() || began.elapsed() >= PATIENCE {
+                return connection;
+            }
+            tokio::time::sleep(Duration::from_millis(1)).await;
+        }
     }
 
     fn idle(&self) -> Option<Connection> {

@@ -20,7 +20,7 @@ use crate::console::style::one_line;
 enum Way {
     Here(Deployment),
     #[cfg(feature = "baremetal")]
-    Through(super::server::Server),
+    Through(Box<super::server::Server>),
 }
 
 /// Services, each with the ports that were named for it.
@@ -77,7 +77,7 @@ impl Session {
         }
         let stack = server.shipment.project.as_ref().map(|project| project.stack().clone());
         let stack = async || Ok(stack.unwrap_or_default());
-        self.listen(&named, &status, true, stack, Way::Through(server), address).await
+        self.listen(&named, &status, true, stack, Way::Through(Box::new(server)), address).await
     }
 
     /// The server's end of one connection of [`Session::forward_from`].
