@@ -119,9 +119,15 @@ pub(crate) async fn attach(engine: &Engine, source: &Source) -> Result<Deploymen
         // The caller's variables may lead to another destination now, and what a visitor has found may have changed.
         if records.len() < 2
             && !recorded.as_ref().is_some_and(|(is_visitors, reopened)| !is_visitors && is_own(reopened))
-            && let Some(found) = visit::find(engine, source, project).await?
         {
-            return Ok(found);
+            match visit::find(engine, source, project).await {
+                Ok(Some(found)) => return Ok(found),
+                // The keys that the guessed operator refuses may be meant for that of the caller's own deployment.
+                Err(error)
+                    if error.kind() == crate::ErrorKind::Config && operator.is_none() && !candidates.is_empty() => {}
+                Err(error) => return Err(error),
+                Ok(None) => {}
+            }
         }
         if let Some((_, reopened)) = recorded {
             return reopened;
