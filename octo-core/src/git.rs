@@ -9,6 +9,11 @@ use std::process::Stdio;
 use crate::Environment;
 
 async fn output(environment: &Environment, dir: &Path, args: &[&str]) -> Option<Vec<u8>> {
+    // Outside a repository this spares each change a process.
+    let is_in_repository = crate::files::real_path(dir).ancestors().any(|folder| folder.join(".git").exists());
+    if !is_in_repository && environment.get("GIT_DIR").is_none() {
+        return None;
+    }
     let mut git = tokio::process::Command::new(environment.find_program("git", Path::new("/"))?);
     git.args(["--no-optional-locks"]).args(args).current_dir(dir).env_clear().envs(environment.iter());
     let output = git.stdin(Stdio::null()).kill_on_drop(true).output().await.ok()?;
