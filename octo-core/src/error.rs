@@ -117,9 +117,10 @@ struct Parts {
     /// Who has the lock, as given to [`Store::lock`](crate::store::Store::lock).
     #[serde(default, skip_serializing_if = "Option::is_none")]
     holder: Option<String>,
-    /// A budget is spent, so all that follows gives this error again.
+    /// The address of an [`Error::elsewhere`].
     #[serde(default, skip_serializing_if = "Option::is_none")]
     server: Option<String>,
+    /// A budget is spent, so all that follows gives this error again.
     #[serde(skip)]
     is_overdraft: bool,
 }

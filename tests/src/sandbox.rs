@@ -327,6 +327,13 @@ impl Sandbox {
     pub fn processes(&self) -> Vec<(u32, String)> {
         cleanup::processes_of(self.root.path())
     }
+
+    /// Ends all of them at once, with no warning.
+    #[track_caller]
+    pub fn cut_power(&self) {
+        cleanup::end_processes(self.root.path());
+        assert_eq!(self.processes(), [], "every process must be gone");
+    }
 }
 
 impl Drop for Sandbox {

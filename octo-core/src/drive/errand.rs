@@ -39,12 +39,4 @@ impl Errand {
     pub fn to(address: &crate::ssh::Address) -> Self {
         Self { address: address.to_string(), ..Self::default() }
     }
-
-    /// `value`, with the paths that its files will have once they are deployed.
-    pub(crate) fn in_place<T: Clone + Serialize + serde::de::DeserializeOwned>(&self, value: T) -> T {
-        match &self.draft {
-            Some((draft, place)) => crate::revision::relocated(&value, draft, place),
-            None => value,
-        }
-    }
 }

@@ -49,8 +49,8 @@ pub(crate) struct Surroundings {
 impl Surroundings {
     /// `value`, with the paths that a server's draft of the files will have once it is deployed.
     pub fn in_place<T: Clone + serde::Serialize + serde::de::DeserializeOwned>(&self, value: T) -> T {
-        match &self.errand {
-            Some(errand) => errand.in_place(value),
+        match self.errand.as_ref().and_then(|errand| errand.draft.as_ref()) {
+            Some((draft, place)) => crate::revision::relocated(&value, draft, place),
             None => value,
         }
     }

@@ -51,6 +51,11 @@ impl Record {
         let targets = [(String::new(), top)].into();
         Self { project: project.to_owned(), dir: "/".into(), is_visitors: true, targets, ..Self::default() }
     }
+
+    /// The folder that it was started from, as the caller named that.
+    fn origin(&self) -> Origin {
+        Origin { dir: self.named_dir.as_ref().unwrap_or(&self.dir).clone(), ..Origin::default() }
+    }
 }
 
 impl Choice {
@@ -224,7 +229,7 @@ fn inputs<'a>(engine: &'a Engine, pins: &'a [Chart], reporter: &'a Reporter) -> 
     Inputs { environment, plugins, reporter, cache_dir: cache_dir(engine), pins, operators: operator_keys(engine) }
 }
 
-fn cache_dir(engine: &Engine) -> PathBuf {
+pub(super) fn cache_dir(engine: &Engine) -> PathBuf {
     engine.surroundings.state_dir.join("cache")
 }
 
@@ -346,7 +351,7 @@ async fn open(
     }
     let top = targets.get("").ok_or_else(|| Error::state("the recorded deployment names no operator"))?;
     let destination = top.operator.destination();
-    let dir = top.state_dir.join(format!("at-{}", &text::sha256(&destination.id)[..12]));
+    let dir = top.state_dir.join(folder_for(&destination.id));
     let server = engine.surroundings.errand.as_ref().map(|errand| errand.address.as_str());
     let label = Vec::from_iter(server.into_iter().chain([destination.label.as_str()]).filter(|it| !it.is_empty()));
     record.destination = match label.join(", ").as_str() {
@@ -469,25 +474,30 @@ pub(crate) fn started_from(deployment: &Deployment) -> Option<Origin> {
         return errand.started_from.clone();
     }
     let record = read_record(deployment.dir()).ok().flatten().filter(|record| !record.is_visitors)?;
-    Some(Origin { dir: record.named_dir.unwrap_or(record.dir), ..Origin::default() })
+    Some(record.origin())
+}
+
+/// The name of a deployment's folder in that of its operator.
+fn folder_for(destination: &str) -> String {
+    format!("at-{}", &text::sha256(destination)[..12])
 }
 
 /// Where a caller keeps its record of a project's processes on a server.
 fn server_dir(engine: &Engine, project: &str, server: &Address) -> PathBuf {
     let operator = engine.surroundings.state_dir.join("projects").join(project).join(FOR_PROCESSES);
-    operator.join(format!("at-{}", &text::sha256(server.to_string())[..12]))
+    operator.join(folder_for(&server.to_string()))
 }
 
 /// As [`started_from`], for processes on a server.
 pub(super) fn started_on_server(engine: &Engine, project: &str, server: &Address) -> Option<Origin> {
     let record = read_record(&server_dir(engine, project, server)).ok().flatten()?;
-    Some(Origin { dir: record.named_dir.unwrap_or(record.dir), ..Origin::default() })
+    Some(record.origin())
 }
 
 /// The project that this host has started on `server` from the folder `dir`.
 pub(super) fn project_on_server(engine: &Engine, dir: &Path, server: &Address) -> Option<String> {
     let is_it = |(at, record): &(PathBuf, Record)| {
-        *at == server_dir(engine, &record.project, server) && record.named_dir.as_ref().unwrap_or(&record.dir) == dir
+        *at == server_dir(engine, &record.project, server) && record.origin().dir == dir
     };
     records(engine).into_iter().find(is_it).map(|(_, record)| record.project)
 }

@@ -57,10 +57,14 @@ pub(in crate::engine) async fn assign(deployment: &Deployment, world: &mut World
         return Err(Error::usage("autostart needs the agent beside the engine, and this version keeps it here")
             .with_hint("run `octoctl autostart disable` first"));
     }
-    let id = own_id(site).unwrap_or_else(text::random_id);
-    if own_id(site).is_none() {
-        files::replace(&site.dir.join(ID), id.as_bytes(), true)?;
-    }
+    let id = match own_id(site) {
+        Some(id) => id,
+        None => {
+            let id = text::random_id();
+            files::replace(&site.dir.join(ID), id.as_bytes(), true)?;
+            id
+        }
+    };
     world.state.agent =
         Some(AgentPlace::Caller { id, host: Author::here(site.surroundings.environment.as_ref()).host });
     Ok(())

@@ -120,26 +120,26 @@ impl Pinning<'_> {
         let errand = self.project.deployment.site().surroundings.errand.as_ref();
         let scripts = errand.and_then(|errand| errand.scripts.get(name)).into_iter().flatten();
         service.octocompose.inputs.extend(scripts.map(|path| crate::config::clean(&stack.dir.join(path))));
-        let service = &service;
         let place = |key| self.project.loaded.place(&["services", name, key]);
         let target = self.project.deployment.site().target(service.target_name())?;
         let volumes = service.volumes.iter().filter_map(|mount| stack.volumes.get_key_value(mount.named_volume()?));
         let networks = service.networks.keys().filter_map(|key| stack.networks.get_key_value(key));
         let mut entry = Entry {
             name: name.to_owned(),
-            service: service.clone(),
-            files: self.files(name, service, shared)?,
+            files: self.files(name, &service, shared)?,
             volumes: volumes.map(|(key, volume)| (key.clone(), volume.clone())).collect(),
             networks: networks.map(|(key, network)| (key.clone(), network.clone())).collect(),
             joined: stack.rendered.get(name).map(|rendered| rendered.joined.clone()).unwrap_or_default(),
             generation: self.before(name).map_or(0, |before| before.generation) + u32::from(self.forced.contains(name)),
-            behind_front: target.placement.has_own_front(service),
+            behind_front: target.placement.has_own_front(&service),
+            service,
             ..Entry::default()
         };
         entry.joined.retain(|_, steps| !steps.is_empty());
         if self.depth != Depth::Offline {
             let may_be_made = || !target.placement.capabilities.images && programs::may_be_made(self, &entry.name);
-            let inputs = content::inputs(service, target.has_workloads(), self.project.deployment.site(), may_be_made);
+            let inputs =
+                content::inputs(&entry.service, target.has_workloads(), self.project.deployment.site(), may_be_made);
             entry.inputs = inputs.map_err(|error| error.at(place("octocompose")))?;
         }
         Ok(entry)

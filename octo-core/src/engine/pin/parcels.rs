@@ -6,6 +6,7 @@ use std::sync::Arc;
 
 use super::{Depth, Pinning};
 use crate::code::Parcel;
+use crate::engine::open;
 use crate::model::{AccessMode, Mount, MountKind, Volume, VolumeOptions};
 use crate::operator::{Bound, Parcels};
 use crate::revision::Revision;
@@ -121,12 +122,10 @@ impl Chooser<'_> {
 
     /// What `source` is called in every checkout.
     fn name_of(&self, source: &Path) -> String {
-        let cache = self.pinning.project.deployment.engine().state_dir().join("cache");
+        let cache = open::cache_dir(self.pinning.project.deployment.engine());
         match source.file_name().filter(|_| source.starts_with(cache)) {
             Some(name) => format!("./repos.files/{}", name.display()),
-            None => {
-                files::join(Path::new("."), &files::relative(source, &self.pinning.stack.dir)).display().to_string()
-            }
+            None => as_written(source, &self.pinning.stack.dir),
         }
     }
 
@@ -144,6 +143,10 @@ impl Chooser<'_> {
         mounts.filter_map(|(name, mount)| Some((name, mount, self.pinning.relative_source(mount)?)))
     }
 
+    fn is_written(&self, source: &Path) -> bool {
+        self.binds().any(|(_, mount, path)| path == source && !mount.read_only)
+    }
+
     fn last_entries(&self) -> impl Iterator<Item = &Arc<Entry>> {
         self.last.into_iter().flat_map(|last| last.entries.values()).filter(|entry| entry.target() == self.target)
     }
@@ -153,7 +156,7 @@ impl Chooser<'_> {
         if self.is_here && !was_volume {
             return Ok(None);
         }
-        let is_written = self.binds().any(|(_, mount, path)| path == source && !mount.read_only);
+        let is_written = self.is_written(source);
         let is_file = source.is_file();
         let may_hold_data = is_written && !(is_file && is_configuration(source));
         if may_hold_data
@@ -233,7 +236,7 @@ impl Chooser<'_> {
     /// Refuses data that lies in a folder which a service writes to. At the backend the two would be apart.
     async fn refuse_nested(&self, source: &Path, name: &str) -> Result<()> {
         let environment = self.pinning.project.deployment.engine().environment();
-        let is_written = self.binds().any(|(_, mount, path)| path == source && !mount.read_only);
+        let is_written = self.is_written(source);
         let outer =
             self.binds().filter(|(_, mount, path)| !mount.read_only && *path != source && source.starts_with(path));
         for (writer, _, folder) in Vec::from_iter(outer) {
@@ -248,6 +251,11 @@ impl Chooser<'_> {
         }
         Ok(())
     }
+}
+
+/// `source` as a file in the folder `stack_dir` would name it, such as `./data`.
+pub(in crate::engine) fn as_written(source: &Path, stack_dir: &Path) -> String {
+    files::join(Path::new("."), &files::relative(source, stack_dir)).display().to_string()
 }
 
 /// Whether `path` is something in one of `folders`, and not that itself, where its mount needs it.

@@ -63,7 +63,6 @@ impl Mirror {
     /// The mirror that `manifest` is for. It touches nothing yet.
     pub fn new(state_dir: &Path, manifest: Manifest) -> Result<Self> {
         let is_plain = |path: &Path| path.components().all(|part| matches!(part, Component::Normal(_)));
-        let mut parcels = manifest.stack.iter().chain(&manifest.content);
         let is_inside = |parcel: &Parcel| {
             is_plain(Path::new(&parcel.name))
                 && parcel.items.iter().all(|it| is_plain(&it.path) && it.hash().is_none_or(text::is_name))
@@ -73,7 +72,7 @@ impl Mirror {
             .keys()
             .chain(&manifest.absent)
             .chain(Some(&manifest.project).filter(|name| !name.is_empty()));
-        if !parcels.all(is_inside) || !names.all(|name| is_plain(Path::new(name))) {
+        if !manifest.parcels().all(is_inside) || !names.all(|name| is_plain(Path::new(name))) {
             return Err(Error::failed("the caller has named a file outside the stack's"));
         }
         // The services' own user must be able to tell the real path from links.
@@ -92,7 +91,7 @@ impl Mirror {
 
     /// The hashes of the files that the caller must send.
     pub fn lacking(&self) -> Vec<String> {
-        let items = self.manifest.stack.iter().chain(&self.manifest.content).flat_map(|parcel| &parcel.items);
+        let items = self.manifest.parcels().flat_map(|parcel| &parcel.items);
         // Touching one keeps another command from tidying it away.
         let is_here =
             |hash: &str| fs::File::open(self.content(hash)).and_then(|it| it.set_modified(SystemTime::now())).is_ok();
@@ -117,9 +116,9 @@ impl Mirror {
     ) -> Result<Delivery> {
         let Manifest { purpose, stack, content, absent, .. } = &self.manifest;
         let (in_draft, in_place): (Vec<_>, Vec<_>) = match purpose {
-            Purpose::Select | Purpose::Examine => (stack.iter().chain(content).collect(), vec![]),
+            Purpose::Select | Purpose::Examine => (self.manifest.parcels().collect(), vec![]),
             Purpose::Refresh => (stack.iter().collect(), content.iter().collect()),
-            Purpose::Deploy => (vec![], stack.iter().chain(content).collect()),
+            Purpose::Deploy => (vec![], self.manifest.parcels().collect()),
         };
         let listed =
             |parcels: Vec<&Parcel>| Laid::from_iter(parcels.into_iter().map(|it| (it.name.clone(), it.items.clone())));
@@ -251,8 +250,7 @@ impl Mirror {
 
     /// Of parcels that overlap, the ones of this command count if it `is_new`.
     fn by_path<'a>(&self, root: &Path, laid: &'a Laid, is_new: bool) -> std::collections::BTreeMap<PathBuf, &'a Item> {
-        let is_own =
-            |name: &String| self.manifest.stack.iter().chain(&self.manifest.content).any(|it| it.name == *name);
+        let is_own = |name: &String| self.manifest.parcels().any(|it| it.name == *name);
         let (own, others): (Vec<_>, Vec<_>) = laid.iter().partition(|(name, _)| is_new && is_own(name));
         let placed = |(name, items): (&String, &'a Vec<Item>)| {
             let parcel = root.join(name);

@@ -9,10 +9,10 @@ use serde::{Deserialize, Serialize};
 use super::Downloads;
 use crate::code::{self, Parcel};
 use crate::config::{self, LOCK_FILE, Source, StackFile};
-use crate::engine::pin::parcels::{is_inside_any, writable_folder};
+use crate::engine::pin::parcels::{as_written, is_inside_any, writable_folder};
 use crate::engine::{Author, Engine, Errand, Project, open, pin, project};
 use crate::event::Reporter;
-use crate::model::{Map, Service};
+use crate::model::{Map, Service, Stack};
 use crate::revision::hash::keys_in;
 use crate::ssh::Address;
 use crate::{Error, Result, deferred, files, git};
@@ -56,6 +56,12 @@ pub struct Manifest {
     pub(super) trust: Map<Vec<u8>>,
 }
 
+impl Manifest {
+    pub(super) fn parcels(&self) -> impl Iterator<Item = &Parcel> {
+        self.stack.iter().chain(&self.content)
+    }
+}
+
 /// A command's files, variables and secrets, on their way to a server.
 pub struct Shipment {
     /// What the server is told first.
@@ -69,7 +75,7 @@ pub struct Shipment {
 impl Shipment {
     /// The content of each file whose hash is among `wanted`.
     pub fn contents<'a>(&'a self, wanted: &'a [String]) -> impl Iterator<Item = Result<Vec<u8>>> + 'a {
-        let parcels = self.manifest.stack.iter().chain(&self.manifest.content);
+        let parcels = self.manifest.parcels();
         let items = parcels.flat_map(|parcel| parcel.items.iter().map(move |item| (parcel, item)));
         let by_hash: BTreeMap<&str, _> = items.filter_map(|found| Some((found.1.hash()?, found))).collect();
         wanted.iter().map(move |hash| {
@@ -104,8 +110,7 @@ impl Shipment {
 
 /// A shipment for a command about `project`, or about none, that has no files.
 pub(in crate::engine) fn pack_nothing(engine: &Engine, source: &Source, address: &Address, project: &str) -> Shipment {
-    let errand =
-        Errand { author: Author::here(engine.environment()), address: address.to_string(), ..Errand::default() };
+    let errand = Errand { author: Author::here(engine.environment()), ..Errand::to(address) };
     let source = Source {
         dir: STACK.into(),
         project: Some(project.to_owned()).filter(|name| !name.is_empty()),
@@ -148,10 +153,9 @@ pub(in crate::engine) async fn pack(
     for path in project.loaded.stack_files().filter(|path| place_in_mirror(&project, path).is_some()) {
         manifest.stack.push(Parcel::of(&name_in_mirror(&project, path)?, path, false, &|_| true)?);
     }
-    let stack = project.stack();
-    let mounted = stack.secrets.values().flat_map(|it| &it.file).chain(stack.configs.values().flat_map(|it| &it.file));
     let lock_file = project.loaded.dir.join(LOCK_FILE);
-    let mounted = mounted.filter(|path| project.resolved.relative.contains(*path) && purpose == Purpose::Deploy);
+    let mounted = mounted_files(project.stack())
+        .filter(|path| project.resolved.relative.contains(*path) && purpose == Purpose::Deploy);
     let absent = project.loaded.files.iter().chain(mounted).chain([&lock_file]).filter(|path| !path.exists());
     manifest.absent = absent.filter_map(|path| name_in_mirror(&project, path).ok()).collect();
     manifest.variables.extend(named_variables(&project, manifest, words)?);
@@ -264,6 +268,11 @@ async fn secrets_from_tools(project: &Project) -> Result<Map<Vec<u8>>> {
         .collect()
 }
 
+/// The files from which secrets and configs are read.
+fn mounted_files(stack: &Stack) -> impl Iterator<Item = &PathBuf> {
+    stack.secrets.values().flat_map(|it| &it.file).chain(stack.configs.values().flat_map(|it| &it.file))
+}
+
 /// The project's files that its services have.
 async fn content(project: &Project, purpose: Purpose) -> Result<Vec<Parcel>> {
     let stack = project.stack();
@@ -281,8 +290,7 @@ async fn content(project: &Project, purpose: Purpose) -> Result<Vec<Parcel>> {
         Parcel::of(&name_in_mirror(project, path)?, path, false, &|inside| !is_inside_any(&path.join(inside), &data))
     };
 
-    let mounted = stack.secrets.values().flat_map(|it| &it.file).chain(stack.configs.values().flat_map(|it| &it.file));
-    for path in mounted.map(PathBuf::as_path).filter(is_projects).filter(|path| path.is_file()) {
+    for path in mounted_files(stack).map(PathBuf::as_path).filter(is_projects).filter(|path| path.is_file()) {
         add(whole(path)?);
     }
     for (name, service) in &stack.services {
@@ -293,7 +301,7 @@ async fn content(project: &Project, purpose: Purpose) -> Result<Vec<Parcel>> {
             if source.is_file() || (source.exists() && !written.iter().any(|folder| source.starts_with(folder))) {
                 add(whole(source).map_err(at_place)?);
             } else if written.contains(source) && purpose != Purpose::Refresh {
-                let shown = files::join(Path::new("."), &files::relative(source, &stack.dir)).display().to_string();
+                let shown = as_written(source, &stack.dir);
                 let laid = writable_folder(environment, source, &shown, false).await.map_err(at_place)?;
                 let name = name_in_mirror(project, source)?;
                 add(Parcel {

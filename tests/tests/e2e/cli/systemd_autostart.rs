@@ -1,5 +1,3 @@
-use nix::sys::signal::{Signal, kill};
-use nix::unistd::Pid;
 use octo_tests::{beside_systemd, eventually, run};
 
 #[test]
@@ -42,16 +40,7 @@ fn bring_back(supervisor: &str) {
     await_start(1);
     std::fs::remove_file(sandbox.path("octo.yaml")).unwrap();
 
-    // A power cut: all are frozen first, so that none replaces another.
-    eventually("every process is gone", || {
-        let processes = sandbox.processes();
-        for signal in [Signal::SIGSTOP, Signal::SIGKILL] {
-            for (pid, _) in &processes {
-                let _ = kill(Pid::from_raw(pid.cast_signed()), signal);
-            }
-        }
-        processes.is_empty()
-    });
+    sandbox.cut_power();
     systemctl("start");
     assert_eq!(states(), ["running", "stopped", "running"]);
     await_start(2);

@@ -1,7 +1,5 @@
 //! `autostart` for processes on a server. A script stands in for `ssh`, since only this host has a systemd.
 
-use nix::sys::signal::{Signal, kill};
-use nix::unistd::Pid;
 use octo_tests::{beside_systemd, eventually, run};
 
 #[test]
@@ -18,15 +16,7 @@ fn the_servers_own_manager_brings_the_stack_back() {
     assert!(unit.contains("/server/.local/share/octocompose/programs/"), "{unit}");
 
     // A power cut, after which the caller's machine is gone too.
-    eventually("every process is gone", || {
-        let processes = sandbox.processes();
-        for signal in [Signal::SIGSTOP, Signal::SIGKILL] {
-            for (pid, _) in &processes {
-                let _ = kill(Pid::from_raw(pid.cast_signed()), signal);
-            }
-        }
-        processes.is_empty()
-    });
+    sandbox.cut_power();
     std::fs::remove_file(sandbox.path("serve")).unwrap();
     std::fs::remove_dir_all(sandbox.state_dir()).unwrap();
     run(sandbox.program("systemctl").args(["--user", "start", enabled["unit"].as_str().unwrap()])).ok();
