@@ -1,5 +1,6 @@
-//! Ctrl-C and SIGTERM.
+//! Ctrl-C, SIGTERM and SIGHUP.
 
+use nix::libc;
 use octo_core::engine::Cancel;
 use octo_core::{Error, ErrorKind, Result};
 use tokio::signal::unix::{Signal, SignalKind, signal};
@@ -43,6 +44,20 @@ pub fn cancel(console: &Console) -> Result<Cancel> {
         std::process::exit(INTERRUPTED.into());
     });
     Ok(cancel)
+}
+
+/// Has a terminal or login that closes cancel too, unless that is ignored, as under `nohup`.
+pub fn cancel_on_hangup(cancel: &Cancel) -> Result<()> {
+    // SAFETY: without a new action this only reads the present one, for which all zeroes are a valid value.
+    let is_ignored = unsafe {
+        let mut present: libc::sigaction = std::mem::zeroed();
+        libc::sigaction(libc::SIGHUP, std::ptr::null(), &raw mut present) == 0 && present.sa_sigaction == libc::SIG_IGN
+    };
+    if !is_ignored {
+        let (mut hangups, cancel) = (listen(SignalKind::hangup())?, cancel.clone());
+        tokio::spawn(async move { hangups.recv().await.map(|()| cancel.cancel()) });
+    }
+    Ok(())
 }
 
 /// Drops `work` when `cancel` is cancelled, so that it ends what it started.

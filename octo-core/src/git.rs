@@ -33,6 +33,12 @@ pub(crate) async fn tracked(environment: &Environment, dir: &Path) -> BTreeSet<P
     paths.map(|path| OsStr::from_bytes(path).into()).collect()
 }
 
+/// Whether git tracks `file`.
+pub(crate) async fn tracks(environment: &Environment, file: &Path) -> bool {
+    let Some((dir, name)) = file.parent().zip(file.file_name().and_then(OsStr::to_str)) else { return false };
+    output(environment, dir, &["--literal-pathspecs", "ls-files", "--error-unmatch", "--", name]).await.is_some()
+}
+
 /// Whether `dir` is in a repository that ignores every file in it that it doesn't track.
 pub(crate) async fn ignores_all(environment: &Environment, dir: &Path) -> bool {
     // From above, since the folder of a database is closed to others.

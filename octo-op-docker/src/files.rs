@@ -73,19 +73,6 @@ impl Project {
         self.delete(&filler, true).await.and(copied)
     }
 
-    /// Unpacks a tar archive into one of the unit's volumes.
-    pub async fn unpack_into(&self, volume: &str, tar: Vec<u8>, unit: &UnitSpec, around: &Surroundings) -> Result<()> {
-        let filler = self.create_filler(volume, volume, unit, around).await?;
-        // Without that option a file would replace a folder of its name, with the data in it.
-        let options = UploadToContainerOptions {
-            path: STAGE.into(),
-            no_overwrite_dir_non_dir: Some("true".into()),
-            ..Default::default()
-        };
-        let sent = self.client.api()?.upload_to_container(&filler, Some(options), bollard::body_full(tar.into())).await;
-        self.delete(&filler, true).await.and(sent.map_err(self.client.fault(format!("copy files to {volume}"))))
-    }
-
     async fn create_filler(
         &self,
         purpose: &str,

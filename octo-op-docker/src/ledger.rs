@@ -1,8 +1,10 @@
 //! What every caller must know and the engine has no place for, since labels can't be changed. It is in the store.
 
+use std::path::PathBuf;
 use std::sync::{Arc, Mutex};
 use std::time::Instant;
 
+use octo_core::code::{Access, Item};
 use octo_core::model::Map;
 use octo_core::store::Store;
 use octo_core::{Error, ErrorKind, Result, text};
@@ -25,8 +27,20 @@ pub(crate) struct Ledger {
     pub detached: Map<Detached>,
     /// By id: the parcels that have arrived whole, each with what it is a version of.
     pub parcels: Map<String>,
+    /// By id: those of them that are files which a service may write to.
+    pub writable: Map<Writable>,
+    /// By bound source: the path of the engine's host that stands for it.
+    pub places: Map<PathBuf>,
     /// By volume: when that was created, and the parcel that was last laid over it.
     pub laid: Map<(Option<String>, String)>,
+}
+
+/// A file as it was sent.
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
+pub(crate) struct Writable {
+    pub name: String,
+    pub access: Access,
+    pub item: Item,
 }
 
 impl Ledger {

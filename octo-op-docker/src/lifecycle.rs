@@ -118,11 +118,7 @@ impl Project {
             }
             _ => {}
         }
-        if !unit.parcels.is_empty() {
-            let mut around = around.clone();
-            around.image = self.image_to_run(unit).await?;
-            self.lay_parcels(unit, &around).await?;
-        }
+        self.lay_parcels(unit).await?;
         self.take_name(container, &self.name_of(unit)).await?;
         self.join_networks(id, unit, around, &joined).await?;
         Ok(true)
@@ -133,7 +129,7 @@ impl Project {
         let mut around = around.clone();
         around.image = self.image_to_run(unit).await?;
         self.ensure_volumes(unit, &around).await?;
-        self.lay_parcels(unit, &around).await?;
+        self.lay_parcels(unit).await?;
         around.parcels = self.places_of_parcels(unit).await?;
         around.staged = self.stage_files(unit, &around).await?;
         let mut body = translate::container(self, unit, &around)?;

@@ -207,10 +207,10 @@ impl Operator for Project {
         let (mut networks, mut volumes) = (BTreeMap::new(), BTreeMap::new());
         for unit in units {
             translate::require_features(unit, version)?;
-            self.admit_parcels(unit).await?;
             networks.extend(&unit.networks);
             volumes.extend(&unit.volumes);
         }
+        self.admit_parcels(units).await?;
         let admissions: Vec<_> = units.iter().map(|unit| self.admit_images(unit)).collect();
         futures::stream::iter(admissions).buffer_unordered(LOOKUPS_AT_ONCE).try_collect::<()>().await?;
         let fronted = units.iter().filter(|unit| unit.behind_front).map(|unit| &unit.identity.service);

@@ -8,6 +8,7 @@ use octo_core::{Error, Result};
 use super::Session;
 use crate::args::{Attach, Json};
 use crate::console::style::{Tone, one_line};
+use crate::signals;
 
 impl Session {
     pub(super) async fn exec(&self, attach: Attach, index: Option<u32>, argv: Vec<String>) -> Result<u8> {
@@ -23,6 +24,7 @@ impl Session {
         let (io, _restore) = self.console.attach(!attach.no_tty)?;
         let mut options = self.exec_options(attach, argv)?;
         (options.no_deps, options.cancel) = (no_deps, self.cancel()?);
+        signals::cancel_on_hangup(&options.cancel)?;
         // A live display would be drawn over the command's own screen.
         self.console.plain();
         project.run(&options, io).await.map(exit_status)

@@ -7,8 +7,9 @@ use futures::StreamExt;
 use octo_core::engine::Listing;
 use octo_core::operator::State;
 use octo_core::ssh::Address;
-use octo_core::{Deployment, Result};
+use octo_core::{Deployment, ErrorKind, Result};
 use serde::{Deserialize, Serialize};
+use tokio::time::timeout;
 
 use super::Session;
 use crate::args::Json;
@@ -17,6 +18,7 @@ use crate::console::table::{cell, table};
 /// How long it waits for one backend.
 const GLANCE: Duration = Duration::from_secs(10);
 const UNREACHABLE: &str = "unreachable";
+const NOT_SELECTED: &str = "not selected";
 
 #[derive(Serialize, Deserialize)]
 struct Row {
@@ -47,9 +49,14 @@ impl Session {
     async fn rows(&self) -> Vec<Row> {
         let mut found = vec![];
         let mut servers = vec![];
-        match tokio::time::timeout(GLANCE, self.engine.deployments_at(&self.source)).await {
+        let (at_destination, of_processes) =
+            tokio::join!(timeout(GLANCE, self.engine.deployments_at(&self.source)), self.server_of_processes());
+        servers.extend(of_processes);
+        match at_destination {
             Ok(Ok(at_destination)) => found.extend(at_destination.into_iter().map(|(listing, it)| (listing, Ok(it)))),
-            Ok(Err(error)) if let Some(server) = error.server() => servers.push(server),
+            Ok(Err(error)) if let Some(server) = error.server() => servers = vec![server],
+            // A server of processes needs no Docker.
+            Ok(Err(error)) if error.kind() == ErrorKind::Unsupported && !servers.is_empty() => {}
             Ok(Err(error)) => self.console.warn(&error),
             Err(_) => self.console.warn(&octo_core::Error::unavailable("the destination doesn't answer")),
         }
@@ -75,6 +82,19 @@ impl Session {
         rows
     }
 
+    /// The server that the options name, if it may have processes beside its containers.
+    #[cfg(feature = "baremetal")]
+    async fn server_of_processes(&self) -> Option<Address> {
+        let address = self.engine.server_in(&self.source)?;
+        let has_octoctl = octo_op_baremetal::server::has_octoctl(&address, self.engine.environment());
+        timeout(GLANCE, has_octoctl).await.unwrap_or_default().then_some(address)
+    }
+
+    #[cfg(not(feature = "baremetal"))]
+    async fn server_of_processes(&self) -> Option<Address> {
+        None
+    }
+
     /// The stacks of processes on a server.
     #[cfg(feature = "baremetal")]
     async fn rows_on(&self, address: &Address) -> Option<Vec<Row>> {
@@ -94,8 +114,12 @@ async fn glance(listing: Listing, opened: Result<Deployment>) -> Row {
 
 /// How many of a deployment's services are in each state.
 async fn counts(opened: Result<Deployment>) -> String {
+    // The caller's variables or context lead to another engine or cluster now, so this one wasn't asked.
+    if opened.as_ref().is_err_and(|error| error.kind() == ErrorKind::Usage) {
+        return NOT_SELECTED.into();
+    }
     let status = async { opened?.status(&[]).await };
-    let Ok(Ok(status)) = tokio::time::timeout(GLANCE, status).await else { return UNREACHABLE.into() };
+    let Ok(Ok(status)) = timeout(GLANCE, status).await else { return UNREACHABLE.into() };
     let counts = State::ALL.iter().filter_map(|state| {
         let count = status.services.iter().filter(|service| service.state == *state).count();
         (count > 0).then(|| format!("{count} {state}"))

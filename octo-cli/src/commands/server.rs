@@ -3,8 +3,8 @@
 use std::net::IpAddr;
 use std::sync::Arc;
 
-use octo_core::engine::{Cancel, Errand, Purpose, Shipment};
-use octo_core::operator::Io;
+use octo_core::engine::{Cancel, Errand, Leaves, Purpose, Scope, Shipment, Status};
+use octo_core::operator::{Io, State};
 use octo_core::ssh::Address;
 use octo_core::{Engine, Error, Result};
 use octo_op_baremetal::server::{Order, Outcome, send};
@@ -61,7 +61,7 @@ fn order_of(words: &[&str]) -> Order {
 pub struct Trip {
     purpose: Purpose,
     order: Order,
-    services: Vec<String>,
+    scope: Scope,
     input: Input,
     way: Way,
 }
@@ -88,24 +88,27 @@ impl Trip {
         let mut order = Order::default();
         order.words = std::env::args_os().skip(1).map(|word| word.to_string_lossy().into_owned()).collect();
         let mut trip =
-            Self { purpose: Purpose::Select, order, services: vec![], input: Input::Answers, way: Way::There };
+            Self { purpose: Purpose::Select, order, scope: Scope::default(), input: Input::Answers, way: Way::There };
         match command {
             Command::Start(start) if start.dry_run => trip.examine(&start.scope.services),
             Command::Start(start) => {
                 trip.deploy("start", &start.scope.services);
+                trip.scope.needs.no_deps = start.scope.no_deps;
                 trip.order.is_long = start.foreground;
                 trip.order.wait_lock = start.wait.wait_lock;
             }
             Command::Scale { counts, wait, .. } => {
                 trip.deploy("scale", &Vec::from_iter(counts.iter().map(|(name, _)| name.clone())));
+                trip.scope.leaves = Leaves::Dependencies;
                 trip.order.wait_lock = wait.wait_lock;
             }
             Command::Upgrade { dry_run: false, wait, .. } => {
                 trip.deploy("upgrade", &[]);
                 trip.order.wait_lock = wait.wait_lock;
             }
-            Command::Secrets(Secrets::Rotate { wait, .. }) => {
+            Command::Secrets(Secrets::Rotate { names, wait, .. }) => {
                 trip.deploy("rotate", &[]);
+                trip.scope.needs.rotate.clone_from(names);
                 trip.order.wait_lock = wait.wait_lock;
             }
             Command::Reconcile { watch: true, .. } => {
@@ -118,18 +121,21 @@ impl Trip {
                 trip.deploy("reconcile", &[]);
                 trip.order.is_long = true;
             }
-            Command::Run { attach, .. } => {
+            Command::Run { attach, no_deps, .. } => {
                 trip.deploy("run", std::slice::from_ref(&attach.service));
+                (trip.scope.needs.no_deps, trip.scope.leaves) = (*no_deps, Leaves::Named);
                 trip.order.is_long = true;
                 trip.input = Input::All(!attach.no_tty);
             }
             Command::Exec { attach, .. } => trip.input = Input::All(!attach.no_tty),
-            Command::Restart(_) => {
+            Command::Restart(stop) => {
                 trip.purpose = Purpose::Refresh;
+                trip.scope.needs.services.clone_from(&stop.only.services);
+                trip.scope.needs.no_deps = true;
                 trip.order.name = "restart".to_owned();
             }
             Command::Down { only, .. } => {
-                trip.services.clone_from(&only.services);
+                trip.scope.needs.services.clone_from(&only.services);
                 trip.order.name = "down".to_owned();
             }
             Command::Stop(_) => trip.order.name = "stop".to_owned(),
@@ -152,12 +158,12 @@ impl Trip {
 
     fn examine(&mut self, services: &[String]) {
         self.purpose = Purpose::Examine;
-        self.services = services.to_vec();
+        self.scope.needs.services = services.to_vec();
     }
 
     fn deploy(&mut self, name: &str, services: &[String]) {
         self.purpose = Purpose::Deploy;
-        self.services = services.to_vec();
+        self.scope.needs.services = services.to_vec();
         self.order.name = name.to_owned();
     }
 }
@@ -169,9 +175,9 @@ impl Session {
 
     /// Runs this process's command at `address`.
     pub(super) async fn go_to(&self, address: Address, trip: Trip) -> Result<u8> {
-        let source = self.source_with(&trip.services);
+        let source = self.source_with(&trip.scope.needs.services);
         let pack = self.engine.pack(&source, &address, trip.purpose, &trip.order.words);
-        let shipment = match trip.way {
+        let mut shipment = match trip.way {
             Way::There => pack.await?,
             Way::Offline => {
                 let engine = self.engine.clone().with_errand(Errand::to(&address));
@@ -185,6 +191,14 @@ impl Session {
             }
             Way::Refused(error) => return Err(error),
         };
+        let mut bystanders = shipment.bystanders(&trip.scope);
+        if matches!(trip.purpose, Purpose::Deploy | Purpose::Refresh) && !bystanders.is_empty() {
+            let look = self.engine.pack(&source, &address, Purpose::Select, &trip.order.words).await?;
+            let status: Status = self.server(address.clone(), look).ask(&["status", "--json"]).await?;
+            let runs = |state| matches!(state, State::Running | State::Starting | State::Backoff);
+            bystanders.retain(|name| status.services.iter().any(|it| it.name == *name && runs(it.state)));
+            shipment.spare(&trip.scope, &bystanders);
+        }
         // A first command that is cut short may have started something.
         if trip.purpose == Purpose::Deploy && !shipment.is_remembered() {
             shipment.remember(false)?;

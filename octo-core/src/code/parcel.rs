@@ -18,13 +18,25 @@ pub struct Parcel {
     pub id: String,
     /// What it is a version of: its path from the stack's folder.
     pub name: String,
-    /// A service may write to it, so it must share no file with another.
-    pub is_writable: bool,
+    /// What services may do to it.
+    pub access: Access,
     /// Where it is on this host.
     #[serde(skip)]
     pub root: PathBuf,
     /// A folder comes before what is in it.
     pub items: Vec<Item>,
+}
+
+/// What services may do to a [`Parcel`].
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Access {
+    /// Nothing but read it, so its files may be shared with other parcels.
+    Read,
+    /// Write to it. Another version takes its place all the same, and what they wrote is kept aside.
+    Write,
+    /// Write to it, which makes it their data: no other version takes its place then.
+    Own,
 }
 
 /// One entry of a [`Parcel`].
@@ -71,6 +83,11 @@ impl Item {
         (&self.kind, self.mode & Self::TELLING_BITS)
     }
 
+    /// Whether a file of this time is still the one that was made of it. An archive carries only whole seconds.
+    pub fn has_time(&self, modified: Timestamp) -> bool {
+        modified.subsec_nanosecond() == 0 && modified.as_second() == self.modified.as_second()
+    }
+
     /// Its path and version.
     pub fn identity(&self) -> (&Path, (&ItemKind, u32)) {
         (&self.path, self.version())
@@ -79,7 +96,7 @@ impl Item {
 
 impl Parcel {
     /// Lists what is at `root`, without git's own folder, sockets and the like, and what isn't `wanted`.
-    pub(crate) fn of(name: &str, root: &Path, is_writable: bool, wanted: &dyn Fn(&Path) -> bool) -> Result<Self> {
+    pub(crate) fn of(name: &str, root: &Path, access: Access, wanted: &dyn Fn(&Path) -> bool) -> Result<Self> {
         let is_plain = |found: &Metadata| found.is_file() || found.is_dir() || found.is_symlink();
         let is_part = |path: &Path, found: &Metadata| is_plain(found) && !path.ends_with(".git") && wanted(path);
         let mut unread = vec![];
@@ -103,10 +120,10 @@ impl Parcel {
             items.push(Item { path: path.to_owned(), kind, mode, uid, gid, modified });
         }
         let identities = Vec::from_iter(items.iter().map(Item::identity));
-        let listing = serde_json::to_vec(&(name, is_writable, identities))
+        let listing = serde_json::to_vec(&(name, access, identities))
             .map_err(|_| Error::config(format!("a name in {} is not UTF-8, so it can't be sent", root.display())))?;
         let id = text::sha256(listing)[..32].to_owned();
-        Ok(Self { id, name: name.to_owned(), is_writable, root: root.to_owned(), items })
+        Ok(Self { id, name: name.to_owned(), access, root: root.to_owned(), items })
     }
 
     pub(crate) fn empty_folder(name: &str) -> Self {
@@ -118,7 +135,13 @@ impl Parcel {
             gid: 0,
             modified: Timestamp::now(),
         };
-        Self { id: String::new(), name: name.to_owned(), is_writable: true, root: PathBuf::new(), items: vec![folder] }
+        Self {
+            id: String::new(),
+            name: name.to_owned(),
+            access: Access::Own,
+            root: PathBuf::new(),
+            items: vec![folder],
+        }
     }
 
     /// The content of one of its files, as it was listed. Other items have none.

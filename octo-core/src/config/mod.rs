@@ -180,6 +180,8 @@ pub(crate) struct Resolved {
     pub from_variables: BTreeSet<String>,
     /// The paths in the stack that are the project's, wherever it runs. Any other is one of the backend's host.
     pub relative: BTreeSet<PathBuf>,
+    /// The paths in the stack that begin with `~` in the files.
+    pub in_home: BTreeSet<PathBuf>,
     /// The content of each of `repos.files`, by its path in the cache.
     repo_files: std::collections::BTreeMap<PathBuf, Vec<u8>>,
 }

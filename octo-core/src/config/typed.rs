@@ -159,6 +159,9 @@ impl<'r, 'a> Reader<'r, 'a> {
         if is_repo_file || !text.starts_with(['/', '~']) {
             self.context.relative.borrow_mut().insert(path.clone());
         }
+        if text.starts_with('~') {
+            self.context.in_home.borrow_mut().insert(path.clone());
+        }
         // An absolute path stays as it is written, as in Compose: `..` after a link can't be worked out from text.
         Ok(if text.starts_with('/') { text.to_owned() } else { path.to_string_lossy().into_owned() })
     }

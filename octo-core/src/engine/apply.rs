@@ -13,6 +13,8 @@ use crate::plan::edit::{self, Deploy};
 use crate::plan::preview::Preview;
 use crate::plan::report::{Applied, Plan};
 use crate::plan::world::{Authority, World};
+use crate::revision::entry::Entry;
+use crate::revision::hash::version_hash;
 use crate::revision::{Revision, order, text_digest};
 use crate::state::DeploymentState;
 use crate::state::goal::{ChangeKind, OnFailure};
@@ -21,6 +23,7 @@ use crate::state::secrets::Secrets;
 use crate::{Aftermath, Error, Result, git};
 
 /// A request, with the counts of replicas that hold for it worked in.
+#[derive(Clone)]
 pub(super) struct Desired<'a> {
     pub stack: Cow<'a, Stack>,
     from_variables: Cow<'a, BTreeSet<String>>,
@@ -185,6 +188,9 @@ async fn stage(
     let with_dependencies = ApplyOptions { no_deps: false, ..options.clone() };
     let mut desired = desired_stack(project, &driver.world.state, options)?;
     let baseline = driver.world.wanted().cloned();
+    if !options.rotate.is_empty() || !options.scale.is_empty() || options.is_for_one_off {
+        refuse_undoing_rollback(project, &driver.world, &desired, &secrets, depth).await?;
+    }
     let mut revision = pin(project, &desired, &secrets, baseline.as_deref(), depth).await?;
     // A count needs nothing of other services. A new version may need their edits too, such as a migration job's.
     let is_edited = |name: &String| {
@@ -239,6 +245,37 @@ async fn stage(
     edit::deploy(world, request, now);
     change::notice_replaced_folders(world);
     Ok(Some(claim))
+}
+
+/// A rotation, a count or a one-off comes with the files' edits. It must not bring back a version that was rolled back.
+async fn refuse_undoing_rollback(
+    project: &Project,
+    world: &World,
+    desired: &Desired<'_>,
+    secrets: &Secrets,
+    depth: Depth,
+) -> Result<()> {
+    let is_covered = |name: &&String| desired.selected.as_ref().is_none_or(|selected| selected.contains(*name));
+    let covered = desired.stack.services.keys().filter(is_covered);
+    let rolled_back = Vec::from_iter(covered.filter_map(|name| Some((name, world.state.standing_rollback(name)?))));
+    let Some(baseline) = world.wanted().filter(|_| !rolled_back.is_empty()) else { return Ok(()) };
+    let unrotated = Desired { rotate: &[], forced: BTreeSet::new(), ..desired.clone() };
+    let files = pin(project, &unrotated, secrets, Some(baseline), depth).await?;
+    for (name, rollback) in rolled_back {
+        let Some((own, running)) = files.entries.get(name).zip(baseline.entries.get(name)) else { continue };
+        // Its secrets are what a rotation is about.
+        let own = Entry { secrets: running.secrets.clone(), ..Entry::clone(own) };
+        if version_hash(&own, &world.targets)? != version_hash(running, &world.targets)? {
+            let by = rollback.author.as_ref().map(|author| format!(" by {author}")).unwrap_or_default();
+            let message = format!(
+                "{name} was rolled back{by} in revision {}, and your files would replace it",
+                rollback.revision
+            );
+            return Err(Error::usage(message)
+                .with_hint("use the files of the version that runs; or deploy yours first, with `octoctl start`"));
+        }
+    }
+    Ok(())
 }
 
 /// A target that has left the files is remembered only while it may hold units.

@@ -233,6 +233,13 @@ pub(super) async fn carry_out(
     }
     warnings.into_iter().for_each(|warning| site.reporter.warn(warning));
     let applied = driver.run().await;
+    let is_cut_short =
+        applied.as_ref().is_err_and(|it| matches!(it.kind(), ErrorKind::Cancelled | ErrorKind::Unavailable));
+    let may_lay = driver.transaction.is_locked() && !is_cut_short;
+    let laid = if may_lay { pin::parcels::lay_proven(driver).await } else { Ok(()) };
+    if let Some(error) = laid.as_ref().err().filter(|_| applied.is_err()) {
+        site.reporter.warn(error.clone());
+    }
     let settled = agent::settle(deployment, &driver.world).await;
-    applied.and_then(|applied| settled.map(|()| applied))
+    applied.and_then(|applied| laid.and(settled).map(|()| applied))
 }

@@ -62,7 +62,7 @@ pub use project::Project;
 pub use repair::{Repairer, Repairs};
 pub use reports::*;
 #[doc(hidden)]
-pub use server::{Delivery, Manifest, Mirror, Purpose, Shipment};
+pub use server::{Delivery, Leaves, Manifest, Mirror, Purpose, Scope, Shipment};
 
 #[doc(hidden)]
 pub use crate::drive::errand::Errand;
@@ -213,6 +213,12 @@ impl Engine {
     /// The deployments at the destination that `source` means, whoever has started them.
     pub async fn deployments_at(&self, source: &Source) -> Result<Vec<(Listing, Deployment)>> {
         visit::list(self, source).await
+    }
+
+    /// The server that the arguments in `source` name, if they leave open whether containers or processes are meant.
+    #[doc(hidden)]
+    pub fn server_in(&self, source: &Source) -> Option<Address> {
+        visit::open_server(source)
     }
 
     /// Does what [`AGENT_COMMAND`](crate::operator::AGENT_COMMAND) stands for.

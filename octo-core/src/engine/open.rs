@@ -8,7 +8,8 @@ use serde::{Deserialize, Serialize};
 use super::deployment::Parts;
 use super::origin::{Caller, Files};
 use super::secrets::expand_local;
-use super::{Deployment, Engine, Listing, visit};
+use super::visit::{self, Search};
+use super::{Deployment, Engine, Listing};
 use crate::config::{self, Inputs, Loaded, Located, Naming, OperatorKeys, Selection, Source};
 use crate::drive::site::Site;
 use crate::event::Reporter;
@@ -20,7 +21,7 @@ use crate::ssh::Address;
 use crate::state::format::{decode, encode};
 use crate::state::mask::Masker;
 use crate::state::repository::Repository;
-use crate::{Error, Result, deferred, files, text};
+use crate::{Error, ErrorKind, Result, deferred, files, text};
 
 const RECORD: &str = "deployment";
 pub(super) const FOR_PROCESSES: &str = "baremetal";
@@ -114,32 +115,10 @@ pub(crate) async fn attach(engine: &Engine, source: &Source) -> Result<Deploymen
     if records.iter().any(|(_, record)| !record.is_down) {
         records.retain(|(_, record)| !record.is_down);
     }
-    if let Some(project) = given_name.as_ref().filter(|_| has_no_files) {
-        let recorded = match records.as_slice() {
-            [(dir, record)] => Some((record.is_visitors, engine.reopen(dir).await)),
-            _ => None,
-        };
-        let is_own =
-            |reopened: &Result<Deployment>| reopened.as_ref().err().is_none_or(|error| error.server().is_some());
-        // The caller's variables may lead to another destination now, and what a visitor has found may have changed.
-        if records.len() < 2
-            && !recorded.as_ref().is_some_and(|(is_visitors, reopened)| !is_visitors && is_own(reopened))
-        {
-            match visit::find(engine, source, project).await {
-                Ok(Some(found)) => return Ok(found),
-                // The keys that the guessed operator refuses may be meant for that of the caller's own deployment.
-                Err(error)
-                    if error.kind() == crate::ErrorKind::Config && operator.is_none() && !candidates.is_empty() => {}
-                Err(error) => return Err(error),
-                Ok(None) => {}
-            }
-        }
-        if let Some((_, reopened)) = recorded {
-            return reopened;
-        }
-        if let Some(errand) = engine.surroundings.errand.as_ref().filter(|_| records.is_empty()) {
-            return Err(Error::no_revision(project, &errand.address));
-        }
+    if let Some(project) = given_name.as_ref().filter(|_| has_no_files && records.len() < 2)
+        && let Some(named) = by_name(engine, source, project, records.first(), !candidates.is_empty()).await?
+    {
+        return Ok(named);
     }
     match records.as_slice() {
         [] if candidates.is_empty() => Err(error),
@@ -163,6 +142,41 @@ pub(crate) async fn attach(engine: &Engine, source: &Source) -> Result<Deploymen
         several => Err(error
             .with_details(several.iter().map(describe))
             .with_hint("mend the files, or choose a deployment with -p, --operator, --env or --set octoctl.KEY=VALUE")),
+    }
+}
+
+/// The deployment that a caller without files means by `project`. Its arguments fit the `recorded` one, and it
+/// `has_own` deployments of that name, which they may not fit.
+async fn by_name(
+    engine: &Engine,
+    source: &Source,
+    project: &str,
+    recorded: Option<&(PathBuf, Record)>,
+    has_own: bool,
+) -> Result<Option<Deployment>> {
+    let mut reopened = None;
+    if let Some((dir, record)) = recorded {
+        let opened = engine.reopen(dir).await;
+        // The caller's variables may lead to another destination now, and what a visitor has found may have changed.
+        if !record.is_visitors && opened.as_ref().err().is_none_or(|error| error.server().is_some()) {
+            return opened.map(Some);
+        }
+        reopened = Some(opened);
+    }
+    let searched = match visit::find(engine, source, project).await {
+        Ok(Search::Found(found)) => return Ok(Some(found)),
+        Ok(Search::Absent(destination)) => Some(destination),
+        Ok(Search::Nowhere) => None,
+        // The keys that the guessed operator refuses may be meant for that of the caller's own deployment.
+        Err(error) if error.kind() == ErrorKind::Config && source.operator.is_none() && has_own => None,
+        Err(error) => return Err(error),
+    };
+    let server = engine.surroundings.errand.as_ref().map(|errand| errand.address.clone());
+    match (reopened, server.or(searched.filter(|_| !has_own))) {
+        (Some(reopened), _) => reopened.map(Some),
+        (None, Some(place)) => Err(Error::not_found(format!("there is no project {project} on {place}"))
+            .with_hint("`octoctl ls` lists those that are there")),
+        (None, None) => Ok(None),
     }
 }
 

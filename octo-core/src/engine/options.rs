@@ -55,6 +55,8 @@ pub struct ApplyOptions {
     pub force_rotate: bool,
     /// Also remove the services that were started from another set of files.
     pub remove_orphans: bool,
+    /// It only readies what a one-off depends on.
+    pub(super) is_for_one_off: bool,
     /// For a plan: show the values that came from variables and env files.
     pub reveal: bool,
     /// The [`base`](super::Plan::base) of a plan that was made with these same options. If the deployment or the files

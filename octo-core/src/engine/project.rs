@@ -220,6 +220,7 @@ impl Project {
         if !options.no_deps && !dependencies.is_empty() {
             self.apply(&ApplyOptions {
                 services: dependencies,
+                is_for_one_off: true,
                 cancel: options.cancel.clone(),
                 ..ApplyOptions::default()
             })
@@ -271,6 +272,7 @@ impl Project {
             site.save_secrets(&secrets).await?;
             let runner = Runner::new(site, Arc::new(revision), secrets);
             for entry in services.iter().filter_map(|name| runner.revision.entries.get(name)) {
+                pin::parcels::refuse_one_off(site, entry, baseline.as_deref()).await?;
                 runner.target(entry)?.operator.begin(&[runner.spec(entry, &runner.member(entry, 0)?)?]).await?;
             }
             if open::recorded(deployment).is_none() {

@@ -104,11 +104,9 @@ async fn status_of(
         }
         let at_backend = |seen: &Seen| seen.failed_run(entry?, deployment.site().targets.get(&seen.target)?);
         let failed_run = failed_runs.get(&name).cloned().or_else(|| snapshot.all_of(&name).iter().find_map(at_backend));
-        let paused = state.goal.service(&name).run == Run::Paused;
         let is_behind = |entry: &Arc<Entry>| members.iter().any(|seen| !seen.is_of(entry) && !seen.unit.has_ended());
-        let paused = (paused && entry.is_some_and(is_behind))
-            .then(|| "its update was left unfinished, and an earlier version runs".to_owned());
-        status.reason = status.reason.or(paused).or(failed_run);
+        let earlier = entry.filter(|entry| is_behind(entry)).and_then(|_| earlier_version(state, &name));
+        status.reason = status.reason.or(earlier.map(str::to_owned)).or(failed_run);
         if let Some(error) = entry.and_then(|it| snapshot.lost.get(it.target()).or(fronts.lost.get(it.target()))) {
             status.state = State::Unknown;
             status.health = Health::Unknown;
@@ -126,6 +124,15 @@ async fn status_of(
         services: known_services(asked, revision, snapshot)?.into_iter().filter_map(service).collect(),
         agent,
     })
+}
+
+/// Why instances of another version than the wanted one run.
+fn earlier_version(state: &DeploymentState, service: &str) -> Option<&'static str> {
+    if state.goal.service(service).run == Run::Paused {
+        return Some("its update was left unfinished, and an earlier version runs");
+    }
+    let is_changing = state.goal.change().is_some_and(|change| change.services.contains(service));
+    is_changing.then_some("its update is under way or was interrupted, and another version still runs")
 }
 
 /// What the operators don't tell.

@@ -8,6 +8,7 @@ use super::{Deployment, Engine, Listing};
 use crate::config::Source;
 use crate::event::Reporter;
 use crate::model::Map;
+use crate::ssh::Address;
 use crate::{Error, ErrorKind, Result, deferred};
 
 /// Where a project is looked for that nothing places.
@@ -22,38 +23,57 @@ fn given_choice(source: &Source) -> Choice {
     Choice::new(source.operator.clone().or(set).unwrap_or(LIKELIEST.to_owned()), keys)
 }
 
-/// The deployment of `project` where the caller's arguments and variables lead, if there is one.
-pub(super) async fn find(engine: &Engine, source: &Source, project: &str) -> Result<Option<Deployment>> {
+/// The server that the caller's arguments name, unless they name an operator too.
+pub(super) fn open_server(source: &Source) -> Option<Address> {
+    let has_operator = source.operator.is_some() || source.set.iter().any(|text| text.starts_with("octoctl.operator="));
+    Address::parse(given_choice(source).keys.get("host").filter(|_| !has_operator)?.as_str()?)
+}
+
+/// What a search for a project has come to.
+pub(super) enum Search {
+    Found(Deployment),
+    /// The caller has chosen this destination, and the project isn't there.
+    Absent(String),
+    /// Nothing says where to look.
+    Nowhere,
+}
+
+/// Looks for `project` where the caller's arguments and variables lead.
+pub(super) async fn find(engine: &Engine, source: &Source, project: &str) -> Result<Search> {
     let choice = given_choice(source);
     let is_named = source.operator.is_some() || !choice.keys.is_empty();
-    let deployment = match open::open_record(engine, Record::of_visitor(project, choice)).await {
-        Err(_) if !is_named => return Ok(None),
+    let deployment = match open::open_record(engine, Record::of_visitor(project, choice.clone())).await {
+        Err(_) if !is_named => return Ok(Search::Nowhere),
         opened => opened?,
     };
     if deployment.site().repository.is_local() {
-        return Ok(None);
+        return Ok(Search::Nowhere);
     }
     // On a mere guess nothing is asked but a listing, and a machine without that backend is no fault.
-    let is_guess = !is_named && !deployment.is_remote();
-    if is_guess && !deployment.site().snapshot().await.is_ok_and(|snapshot| snapshot.units().any(|it| !it.unit.foreign))
-    {
-        return Ok(None);
+    if !is_named && !deployment.is_remote() && !has_own_units(&deployment).await.unwrap_or_default() {
+        return Ok(Search::Nowhere);
     }
-    let is_ssh = |host: &&serde_json::Value| host.as_str().is_some_and(|host| host.starts_with("ssh://"));
-    let may_be_processes =
-        source.operator.is_none() && deployment.0.record.targets[""].keys.get("host").filter(is_ssh).is_some();
-    let keys = deployment.0.record.targets[""].keys.clone();
-    match with_stored_keys(engine, deployment).await {
-        // The server has no such containers, or no Docker at all.
-        found
-            if may_be_processes
-                && found.as_ref().map_or_else(|it| it.kind() == ErrorKind::Unsupported, Option::is_none) =>
-        {
-            let processes = Choice::new(open::FOR_PROCESSES.to_owned(), keys);
-            open::open_record(engine, Record::of_visitor(project, processes)).await.map(Some)
+    let found = async {
+        match with_stored_keys(engine, deployment.clone()).await? {
+            Some(stored) => Ok(Search::Found(stored)),
+            // The first release kept the history with its caller.
+            None if has_own_units(&deployment).await? => Ok(Search::Found(deployment.clone())),
+            None => Ok::<_, Error>(Search::Absent(deployment.destination().to_owned())),
         }
-        found => found,
+    };
+    let found = found.await;
+    // The server has no such containers, or no Docker at all.
+    let has_none =
+        found.as_ref().map_or_else(|it| it.kind() == ErrorKind::Unsupported, |it| matches!(it, Search::Absent(_)));
+    if has_none && open_server(source).is_some() {
+        let processes = Choice::new(open::FOR_PROCESSES.to_owned(), choice.keys);
+        return open::open_record(engine, Record::of_visitor(project, processes)).await.map(Search::Found);
     }
+    found
+}
+
+async fn has_own_units(deployment: &Deployment) -> Result<bool> {
+    Ok(deployment.site().snapshot().await?.units().any(|seen| !seen.unit.foreign))
 }
 
 /// `deployment` with the further keys and the targets that it was last started with. `None` if it never was.

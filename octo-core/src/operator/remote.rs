@@ -1,12 +1,12 @@
 //! What an operator offers whose backend may be on another machine than its caller.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use async_trait::async_trait;
 
-use crate::Result;
 use crate::code::Parcel;
-use crate::model::record;
+use crate::model::{Volume, record};
+use crate::{Result, Timestamp};
 
 /// The argument with which `octoctl` is an agent at a backend. It ends by [dismissing](Agents::dismiss) itself.
 pub const AGENT_COMMAND: &str = "stationed-agent";
@@ -41,23 +41,50 @@ pub trait Agents: Send + Sync {
 /// [`parcels`](super::UnitSpec::parcels).
 #[async_trait]
 pub trait Parcels: Send + Sync {
-    /// Sees to it that the backend has the parcel, for as long as a [kept](super::Retained::parcels) revision does.
+    /// Sees to it that the backend has the parcel, for as long as a [kept](super::Retained::parcels) revision does. One
+    /// that a service has written to stays for good.
     async fn receive(&self, parcel: &Parcel) -> Result<()>;
+
+    /// The writable parcels of this name that the backend has.
+    async fn versions_of(&self, name: &str) -> Result<Vec<SentFile>>;
+
+    /// Lays the parcel `id` over `volume`, if that exists, as applying a unit with both does.
+    async fn lay(&self, volume: &Volume, id: &str) -> Result<()>;
+
+    /// The path that [`Parcels::keep_place`] was given for the bound source `name`.
+    async fn place_of(&self, name: &str) -> Result<Option<PathBuf>>;
+
+    /// Records for good that this path of the backend's host stands for the bound source `name`.
+    async fn keep_place(&self, name: &str, path: &Path) -> Result<()>;
 
     /// The paths of the backend's host that the project's instances bind, whoever has made those.
     async fn bound(&self) -> Result<Vec<Bound>>;
 
-    /// Whether that path is a file.
-    async fn is_file(&self, bound: &Bound) -> Result<bool>;
+    /// What the backend's host has at `path`.
+    async fn look_at(&self, path: &Path) -> Result<Option<HostPath>>;
 }
 
 record! {
     /// A path of the backend's host, in an instance.
     pub struct Bound {
         service: String,
-        /// The instance's id.
-        instance: String,
         source: PathBuf,
         target: String,
+    }
+
+    /// A file or folder of the backend's host.
+    pub struct HostPath {
+        is_file: bool,
+        is_empty: bool,
+        /// An instance of another project binds it.
+        is_anothers: bool,
+    }
+
+    /// A version of a file that services may write to.
+    pub struct SentFile {
+        /// Its parcel's.
+        id: String,
+        /// When a service last wrote to it, if one has.
+        written: Option<Timestamp>,
     }
 }

@@ -45,6 +45,7 @@ pub(crate) fn deploy(world: &mut World, request: Deploy, now: Timestamp) {
     world.state.origins = origins.unwrap_or_else(|| world.state.origins.clone());
     let left = world.wanted().cloned();
     let revision = want(world, revision, cause, now);
+    let is_new = left.as_ref().is_none_or(|left| left.number != revision.number);
     if !starts_all && kind == ChangeKind::Update && !last_has_failed {
         services.retain(|name| !has_ended_for_good(world, name) || !world.state.goal.service(name).restarts.is_empty());
     }
@@ -71,6 +72,9 @@ pub(crate) fn deploy(world: &mut World, request: Deploy, now: Timestamp) {
     }
     services.extend(dropped.iter().cloned());
     if let ChangeKind::Rollback { to } = kind {
+        if let Some(summary) = world.state.summary_mut(revision.number).filter(|_| is_new) {
+            summary.rollback_to = Some(to);
+        }
         go_back(world, &services, to);
         left.inspect(|left| mark_outdated_files(world, &services, left));
         world.state.goal.way_back = Some(WayBack { to, services: services.clone() });

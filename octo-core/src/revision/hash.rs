@@ -56,6 +56,11 @@ pub(crate) fn assign(entries: &mut Map<Entry>, previous: Option<&Revision>, targ
     Ok(())
 }
 
+/// The hash of the entry's first replica, without those of the services that it borrows from.
+pub(crate) fn version_hash(entry: &Entry, targets: &Map<Target>) -> Result<Option<String>> {
+    Ok(hashes(entry, &find_target(targets, entry.target())?.placement)?.into_iter().next())
+}
+
 fn compute(entries: &mut Map<Entry>, targets: &Map<Target>) -> Result<()> {
     for entry in entries.values_mut() {
         entry.hashes = hashes(entry, &find_target(targets, entry.target())?.placement)?;

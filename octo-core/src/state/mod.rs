@@ -74,6 +74,12 @@ impl DeploymentState {
         self.revisions.first().into_iter().chain(self.revisions.iter().filter(has_changed_it))
     }
 
+    /// The rollback that has given the service its version, if one has.
+    pub fn standing_rollback(&self, service: &str) -> Option<&RevisionSummary> {
+        let has_held = |summary: &&RevisionSummary| !matches!(summary.outcome, Outcome::Failed | Outcome::RolledBack);
+        self.changes_of(service).rfind(has_held).filter(|summary| summary.rollback_to.is_some())
+    }
+
     /// When the version of the service that last ran was taken from its files. A rollback only copies a revision.
     pub fn first_deployed(&self, service: &str) -> Option<crate::Timestamp> {
         let last = self.changes_of(service).rfind(|it| !matches!(it.outcome, Outcome::Failed | Outcome::RolledBack))?;

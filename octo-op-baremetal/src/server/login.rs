@@ -15,6 +15,7 @@ use crate::sys::OWN_PROGRAM;
 pub const ATTEND_FLAG: &str = "--attend-caller";
 /// Names an `octoctl` that is built for the server, where this one isn't.
 const PROGRAM_VARIABLE: &str = "OCTO_SERVER_PROGRAM";
+const PROGRAMS: &str = "$HOME/.local/share/octocompose/programs";
 /// Begins each line of ours, since a login may print others.
 const MARK: &str = "octocompose:";
 /// What the attendant says once it runs.
@@ -50,7 +51,7 @@ impl Ssh {
 /// One line, with no quote that a login shell would read differently from another.
 fn script(hash: &str, size: usize) -> String {
     let lines = [
-        format!(r#"d="$HOME/.local/share/octocompose/programs/{hash}""#),
+        format!(r#"d="{PROGRAMS}/{hash}""#),
         format!(r#"if [ -x "$d/octoctl" ]; then echo {MARK} has $(uname -sm); else echo {MARK} lacks $(uname -sm)"#),
         format!(
             r#"mkdir -p "$d" && head -c {size} >"$d/$$" && [ $(wc -c <"$d/$$") -eq {size} ] && chmod 755 "$d/$$" && sync "$d/$$" && mv "$d/$$" "$d/octoctl" || {{ rm -f "$d/$$"; exit 1; }}; fi"#
@@ -58,6 +59,13 @@ fn script(hash: &str, size: usize) -> String {
         format!(r#"exec "$d/octoctl" {ATTEND_FLAG}"#),
     ];
     format!("'{}'", lines.join("; "))
+}
+
+/// Whether any version of `octoctl` has been sent to this login, as one must have been for processes to run there.
+pub async fn has_octoctl(address: &Address, environment: &Environment) -> bool {
+    let command = ["sh".to_owned(), "-c".to_owned(), format!(r#"'test -d "{PROGRAMS}"'"#)];
+    let Ok(child) = address.run(&command, environment) else { return false };
+    child.wait_with_output().await.is_ok_and(|output| output.status.success())
 }
 
 /// The machine that an ELF program is for, as `uname -m` calls it.

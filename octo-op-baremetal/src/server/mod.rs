@@ -10,4 +10,4 @@ mod wire;
 
 pub use attendant::{attend, delivery, tell_outcome};
 pub use caller::{Order, Outcome, send};
-pub use login::ATTEND_FLAG;
+pub use login::{ATTEND_FLAG, has_octoctl};

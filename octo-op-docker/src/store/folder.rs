@@ -7,10 +7,11 @@ use std::io::Read;
 use std::path::PathBuf;
 use std::time::Duration;
 
+use bollard::container::PathStatResponse;
 use bollard::query_parameters::{ContainerArchiveInfoOptions, DownloadFromContainerOptions, UploadToContainerOptions};
 use bytes::Bytes;
 use futures::{Stream, TryStreamExt};
-use octo_core::{Error, ErrorKind, Result};
+use octo_core::{Error, ErrorKind, Result, Timestamp};
 use serde_json::{Value, json};
 
 use crate::client::found;
@@ -41,8 +42,8 @@ pub(crate) struct File {
     /// It begins with the last name of the path that was asked for.
     pub path: PathBuf,
     pub header: tar::Header,
-    /// The path of an earlier file of the same answer, which has its content.
-    pub hard_link: Option<PathBuf>,
+    /// Where a symbolic link leads. For a hard link, the earlier file of the same answer which has its content.
+    pub link: Option<PathBuf>,
     pub content: Vec<u8>,
 }
 
@@ -64,12 +65,14 @@ impl Project {
 
     /// Creates a container that never runs, and has the projects' folders. `None` if the name is taken.
     pub async fn create_window(&self, name: &str, labels: Value) -> Result<Option<String>> {
-        let body = json!({
-            "Image": IMAGE,
-            "Entrypoint": ["/never-run"],
-            "Labels": labels,
-            "HostConfig": {"Binds": [format!("{}:{MOUNT}", self.folder_of_projects().await?)], "NetworkMode": "none"},
-        });
+        self.create_idle(name, labels, json!({"Binds": [format!("{}:{MOUNT}", self.folder_of_projects().await?)]}))
+            .await
+    }
+
+    /// Creates a container that never runs, with these mounts in its `host` config. `None` if the name is taken.
+    pub async fn create_idle(&self, name: &str, labels: Value, mut host: Value) -> Result<Option<String>> {
+        host["NetworkMode"] = json!("none");
+        let body = json!({"Image": IMAGE, "Entrypoint": ["/never-run"], "Labels": labels, "HostConfig": host});
         for _ in 1..ATTEMPTS {
             match self.create_named(name, None, &body).await {
                 Err(error) if error.kind() == ErrorKind::NotFound => self.load_empty_image().await?,
@@ -121,15 +124,24 @@ impl Project {
     }
 
     /// This takes a tenth of the time of reading the file.
-    pub(super) async fn stamp_of(&self, inside: &str) -> Result<Option<Stamp>> {
+    async fn stat_of(&self, inside: &str) -> Result<Option<PathStatResponse>> {
         let api = self.client.api()?;
         let options = ContainerArchiveInfoOptions { path: self.path_in_window(inside) };
         let ask = || api.get_container_archive_info(READER, Some(options.clone()));
-        let stamp = |stat: bollard::container::PathStatResponse| {
-            let time = stat.modification_time.and_then(|time| time.parse::<octo_core::Timestamp>().ok());
-            Stamp { size: stat.size.unsigned_abs(), modified: time.map_or(0, |time| time.as_second().unsigned_abs()) }
+        self.through_reader("look at the stored state", ask).await
+    }
+
+    pub(super) async fn stamp_of(&self, inside: &str) -> Result<Option<Stamp>> {
+        let stamp = |stat: PathStatResponse| Stamp {
+            size: stat.size.unsigned_abs(),
+            modified: modified_at(&stat).as_second().unsigned_abs(),
         };
-        Ok(self.through_reader("look at the stored state", ask).await?.map(stamp))
+        Ok(self.stat_of(inside).await?.map(stamp))
+    }
+
+    /// When the file at `inside` was last written.
+    pub async fn time_of(&self, inside: &str) -> Result<Option<Timestamp>> {
+        Ok(self.stat_of(inside).await?.as_ref().map(modified_at))
     }
 
     /// The file at `inside`, or all that is in that folder. It is empty if there is neither.
@@ -174,6 +186,10 @@ impl Project {
     }
 }
 
+pub(crate) fn modified_at(stat: &PathStatResponse) -> Timestamp {
+    stat.modification_time.as_ref().and_then(|time| time.parse().ok()).unwrap_or_default()
+}
+
 fn unpacking() -> UploadToContainerOptions {
     UploadToContainerOptions { path: MOUNT.into(), ..Default::default() }
 }
@@ -188,15 +204,15 @@ fn as_fault_of_state(error: Error) -> Error {
     if error.kind() == ErrorKind::Failed { Error::state(error.message()) } else { error }
 }
 
-fn unpack(archive: &[u8]) -> std::io::Result<Vec<File>> {
+pub(crate) fn unpack(archive: &[u8]) -> std::io::Result<Vec<File>> {
     let mut files = vec![];
     for entry in tar::Archive::new(archive).entries()? {
         let mut entry = entry?;
         let mut content = vec![];
         entry.read_to_end(&mut content)?;
         let header = entry.header().clone();
-        let hard_link = entry.link_name()?.filter(|_| header.entry_type().is_hard_link()).map(Into::into);
-        files.push(File { path: entry.path()?.into_owned(), header, hard_link, content });
+        let link = entry.link_name()?.map(Into::into);
+        files.push(File { path: entry.path()?.into_owned(), header, link, content });
     }
     Ok(files)
 }

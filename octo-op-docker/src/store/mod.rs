@@ -17,8 +17,8 @@ use octo_core::store::{Lock, Store};
 use octo_core::{Error, Result, Timestamp, text};
 
 use self::bundle::{Blob, Bundle, Content, Fault, Pair};
-pub(crate) use self::folder::File;
 use self::folder::Stamp;
+pub(crate) use self::folder::{File, modified_at, unpack};
 use crate::locked;
 use crate::project::Project;
 use crate::tarball::{add_file, header};

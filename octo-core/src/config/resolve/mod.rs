@@ -62,6 +62,7 @@ pub(super) fn resolve(loaded: &Loaded, placements: &Map<Placement>, scale: &Map<
         warnings: reports.warnings,
         from_variables: context.from_variables.take(),
         relative: context.relative.take(),
+        in_home: context.in_home.take(),
         repo_files,
     })
 }

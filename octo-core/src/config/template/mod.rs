@@ -138,6 +138,8 @@ pub(super) struct Context<'a> {
     pub repo_files: RefCell<BTreeMap<String, (PathBuf, Vec<u8>)>>,
     /// The paths that the files give as relative ones, and those of `repos.files`. They are the project's.
     pub relative: RefCell<BTreeSet<PathBuf>>,
+    /// The paths that begin with `~` in the files.
+    pub in_home: RefCell<BTreeSet<PathBuf>>,
     /// The final texts that were made from a variable or an env file.
     pub from_variables: RefCell<BTreeSet<String>>,
     /// Rises whenever a template reads a variable, or a value that was made from one.
@@ -168,6 +170,7 @@ impl<'a> Context<'a> {
             secrets: RefCell::default(),
             repo_files: RefCell::default(),
             relative: RefCell::default(),
+            in_home: RefCell::default(),
             from_variables: RefCell::default(),
             variable_reads: Cell::new(0),
             read_variables: RefCell::default(),

@@ -5,20 +5,22 @@
 //! | `files/` | the folder that services run in. It is changed in place, so what they write there stays |
 //! | `laid` | what was last put there, by parcel |
 //! | `content/SHA256` | each file that was sent, so that none is sent again |
-//! | `drafts/ID/` | the files of a command that must not touch those of running services |
+//! | `drafts/ID/` | the files of a command that must not touch those of running services, and leaves nothing |
 //! | `displaced/` | files that a service had written to when a new version came |
 
 use std::collections::BTreeSet;
 use std::fs;
-use std::os::unix::fs::{PermissionsExt, symlink};
+use std::os::unix::fs::symlink;
 use std::path::{Component, Path, PathBuf};
 use std::sync::Mutex;
 use std::time::{Duration, SystemTime};
 
+use super::laying::{Fate, Laid, Laying, holds};
 use super::shipment::{Manifest, Purpose, STACK};
-use crate::code::{Item, ItemKind, Parcel};
+use crate::code::{Access, Item, ItemKind, Parcel};
 use crate::config::{LOCK_FILE, Source, StackFile};
 use crate::engine::Errand;
+use crate::engine::pin::parcels::{as_written, not_sent, under_running};
 use crate::event::Reporter;
 use crate::files::Scratch;
 use crate::model::Map;
@@ -29,9 +31,6 @@ use crate::{Error, Result, files, locked, text};
 
 /// Content and drafts that are younger may be those of a command that is under way.
 const GRACE: Duration = Duration::from_secs(3600);
-
-/// The items of each parcel, by its name.
-type Laid = Map<Vec<Item>>;
 
 /// A project's files on a server, for one command.
 pub struct Mirror {
@@ -82,7 +81,10 @@ impl Mirror {
     }
 
     fn content(&self, hash: &str) -> PathBuf {
-        self.dir.join("content").join(hash)
+        let kept = self.dir.join("content").join(hash);
+        // What a command that only reads has brought may be secret, and no later one may come to remove it.
+        let is_kept = matches!(self.manifest.purpose, Purpose::Refresh | Purpose::Deploy) || kept.exists();
+        if is_kept { kept } else { self.draft.0.join("content").join(hash) }
     }
 
     fn live(&self) -> PathBuf {
@@ -120,11 +122,12 @@ impl Mirror {
             Purpose::Refresh => (stack.iter().collect(), content.iter().collect()),
             Purpose::Deploy => (vec![], self.manifest.parcels().collect()),
         };
-        let listed =
-            |parcels: Vec<&Parcel>| Laid::from_iter(parcels.into_iter().map(|it| (it.name.clone(), it.items.clone())));
         let draft = self.draft.0.join("files");
         files::create_private_dir(&draft.join(STACK))?;
         self.lay(&draft, &Laid::new(), &listed(in_draft), reporter)?;
+        if *purpose == Purpose::Examine {
+            self.carry_writes(&draft)?;
+        }
         if !in_place.is_empty() || *purpose == Purpose::Deploy {
             self.lock = Some(self.take_lock(command, patience, reporter).await?);
             let earlier = self.laid()?;
@@ -132,6 +135,7 @@ impl Mirror {
             laid.extend(listed(in_place));
             if *purpose == Purpose::Deploy {
                 laid.retain(|name, _| !absent.contains(name));
+                self.refuse_change_of_spared(&earlier, &laid)?;
                 // An earlier command may have written one, and the caller's is the only one that counts.
                 files::remove(&self.lock_file())?;
             }
@@ -150,6 +154,45 @@ impl Mirror {
         }
         variables.insert("COMPOSE_DISABLE_ENV_FILE".to_owned(), "1".to_owned());
         Ok(Delivery { source, errand, variables, trust })
+    }
+
+    fn laying<'a>(&'a self, before: &'a Laid, after: &'a Laid) -> Laying<'a> {
+        Laying::new(before, after, &Vec::from_iter(self.manifest.parcels()))
+    }
+
+    /// What services have written among their code counts as an edit, so a plan must see it.
+    fn carry_writes(&self, draft: &Path) -> Result<()> {
+        let earlier = self.laid()?;
+        let mut laid = earlier.clone();
+        laid.extend(listed(self.manifest.parcels().collect()));
+        laid.retain(|name, _| !self.manifest.absent.contains(name));
+        let laying = self.laying(&earlier, &laid);
+        let is_data =
+            |it: &&Parcel| it.access != Access::Read && it.items.first().is_some_and(|it| it.hash().is_none());
+        let (data, code): (Vec<_>, Vec<_>) = self.manifest.content.iter().partition(is_data);
+        for parcel in code {
+            // A bound folder lists the folders of data in it, and leaves out what those hold.
+            let root = Path::new(&parcel.name);
+            let is_listed = |folder: &&Path| parcel.items.iter().any(|item| root.join(&item.path) == **folder);
+            let skipped = data.iter().map(|it| Path::new(&it.name)).filter(is_listed).collect();
+            let carried = laying.carry_writes(&self.live(), draft, root, &skipped);
+            carried.map_err(|cause| Error::io("copy", &self.live().join(root), &cause))?;
+        }
+        Ok(())
+    }
+
+    fn refuse_change_of_spared(&self, before: &Laid, after: &Laid) -> Result<()> {
+        if self.manifest.spared.is_empty() {
+            return Ok(());
+        }
+        let (laying, live) = (self.laying(before, after), self.live());
+        for path in laying.changed(&live) {
+            let has_it = |(_, names): &(&String, &BTreeSet<String>)| names.iter().any(|name| path.starts_with(name));
+            if let Some((service, _)) = self.manifest.spared.iter().find(has_it) {
+                return Err(under_running(&as_written(path, Path::new(STACK)), service));
+            }
+        }
+        Ok(())
     }
 
     async fn take_lock(&self, command: &str, patience: Option<Duration>, reporter: &Reporter) -> Result<Box<dyn Lock>> {
@@ -220,43 +263,32 @@ impl Mirror {
         Ok(())
     }
 
-    /// Turns the files under `root` from `before` into `after`. One that is the same in both stays as a service has left it.
+    /// Turns the files under `root` from `before` into `after`.
     fn lay(&self, root: &Path, before: &Laid, after: &Laid, reporter: &Reporter) -> Result<()> {
-        let (before, after) = (self.by_path(root, before, false), self.by_path(root, after, true));
-        for (path, item) in before.iter().rev().filter(|(path, _)| !after.contains_key(*path)) {
+        let laying = self.laying(before, after);
+        for (path, item) in laying.gone() {
+            let place = root.join(path);
             // A folder goes only if it is empty.
             match item.kind {
-                ItemKind::Folder => drop(fs::remove_dir(path)),
-                _ if holds(path, item) => files::remove(path)?,
+                ItemKind::Folder => drop(fs::remove_dir(place)),
+                _ if holds(&place, item) => files::remove(&place)?,
                 _ => {}
             }
         }
-        for (path, item) in &after {
-            let earlier = before.get(path);
-            let exists = path.symlink_metadata().is_ok();
-            if exists && (earlier.is_some_and(|earlier| earlier.version() == item.version()) || holds(path, item)) {
-                continue;
+        for (path, item) in &laying.after {
+            let place = root.join(path);
+            match laying.fate(root, path) {
+                Fate::Stays => continue,
+                Fate::Prevails => {
+                    reporter.warn(not_sent(&as_written(path, Path::new(STACK))));
+                    continue;
+                }
+                Fate::Displaced => self.displace(&place, reporter)?,
+                Fate::Replaced => {}
             }
-            if exists
-                && earlier.is_none_or(|earlier| !holds(path, earlier) || path.is_dir())
-                && !has_content_of(path, item)
-            {
-                self.displace(path, reporter)?;
-            }
-            self.write(path, item).map_err(|error| error.context("can't put the stack's files on the server"))?;
+            self.write(&place, item).map_err(|error| error.context("can't put the stack's files on the server"))?;
         }
         Ok(())
-    }
-
-    /// Of parcels that overlap, the ones of this command count if it `is_new`.
-    fn by_path<'a>(&self, root: &Path, laid: &'a Laid, is_new: bool) -> std::collections::BTreeMap<PathBuf, &'a Item> {
-        let is_own = |name: &String| self.manifest.parcels().any(|it| it.name == *name);
-        let (own, others): (Vec<_>, Vec<_>) = laid.iter().partition(|(name, _)| is_new && is_own(name));
-        let placed = |(name, items): (&String, &'a Vec<Item>)| {
-            let parcel = root.join(name);
-            items.iter().map(move |item| (files::join(&parcel, &item.path), item))
-        };
-        others.into_iter().chain(own).flat_map(placed).collect()
     }
 
     fn displace(&self, path: &Path, reporter: &Reporter) -> Result<()> {
@@ -304,17 +336,6 @@ impl Mirror {
     }
 }
 
-fn has_content_of(path: &Path, item: &Item) -> bool {
-    let Ok(found) = path.symlink_metadata() else { return false };
-    match &item.kind {
-        ItemKind::Folder => found.is_dir(),
-        ItemKind::Link(target) => fs::read_link(path).is_ok_and(|found| found == *target),
-        ItemKind::File(hash) => found.is_file() && fs::read(path).is_ok_and(|content| text::sha256(content) == *hash),
-    }
-}
-
-/// Whether `path` is as `item` was laid.
-fn holds(path: &Path, item: &Item) -> bool {
-    let has_mode = |found: fs::Metadata| (found.permissions().mode() ^ item.mode) & Item::TELLING_BITS == 0;
-    has_content_of(path, item) && (item.hash().is_none() || path.metadata().is_ok_and(has_mode))
+fn listed(parcels: Vec<&Parcel>) -> Laid {
+    parcels.into_iter().map(|parcel| (parcel.name.clone(), parcel.items.clone())).collect()
 }

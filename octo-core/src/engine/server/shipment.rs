@@ -7,15 +7,15 @@ use std::sync::Arc;
 use serde::{Deserialize, Serialize};
 
 use super::Downloads;
-use crate::code::{self, Parcel};
+use super::content::{self, mounted_files};
+use crate::code::{Access, Parcel};
 use crate::config::{self, LOCK_FILE, Source, StackFile};
-use crate::engine::pin::parcels::{as_written, is_inside_any, writable_folder};
-use crate::engine::{Author, Engine, Errand, Project, open, pin, project};
+use crate::engine::{ApplyOptions, Author, Engine, Errand, Project, open, pin, project, rotation};
 use crate::event::Reporter;
-use crate::model::{Map, Service, Stack};
+use crate::model::Map;
 use crate::revision::hash::keys_in;
 use crate::ssh::Address;
-use crate::{Error, Result, deferred, files, git};
+use crate::{Error, Result, files, git};
 
 /// Where the stack's folder lies in a mirror. The folders above it make room for paths that begin with `..`.
 pub(super) const STACK: &str = "_/_/_/stack";
@@ -52,6 +52,8 @@ pub struct Manifest {
     pub(super) absent: Vec<String>,
     /// What its services run from.
     pub(super) content: Vec<Parcel>,
+    /// By service that runs, and that the command doesn't update: the parcels that must not change under it.
+    pub(super) spared: Map<BTreeSet<String>>,
     /// The caller's trusted keys, for programs that the server downloads.
     pub(super) trust: Map<Vec<u8>>,
 }
@@ -62,12 +64,36 @@ impl Manifest {
     }
 }
 
+/// Which services a command is about.
+#[derive(Clone, Default)]
+#[non_exhaustive]
+pub struct Scope {
+    /// Those that it may need the files of.
+    pub needs: ApplyOptions,
+    /// Those of them that it leaves running as they are.
+    pub leaves: Leaves,
+}
+
+/// Which of the services in a [`Scope`] aren't updated.
+#[derive(Clone, Copy, Default, PartialEq, Eq)]
+pub enum Leaves {
+    /// All are updated.
+    #[default]
+    None,
+    /// Those that it names, as `run` does.
+    Named,
+    /// What those depend on, as `scale` does.
+    Dependencies,
+}
+
 /// A command's files, variables and secrets, on their way to a server.
 pub struct Shipment {
     /// What the server is told first.
     pub manifest: Manifest,
     /// The stack as this machine reads it, if its files load.
     pub project: Option<Project>,
+    /// By service: the names of the parcels that it reads while it runs.
+    used: Map<BTreeSet<String>>,
     engine: Engine,
     address: Address,
 }
@@ -84,6 +110,38 @@ impl Shipment {
                 .ok_or_else(|| Error::failed("the server asks for a file that wasn't offered"));
             found.and_then(|(parcel, item)| parcel.read(item))
         })
+    }
+
+    /// The services with files of their own that a command with this scope doesn't update.
+    pub fn bystanders(&self, scope: &Scope) -> BTreeSet<String> {
+        let needed = self.needed(scope);
+        let is_left = |name: &&String| match scope.leaves {
+            _ if !needed.contains(*name) => true,
+            Leaves::None => false,
+            Leaves::Named => scope.needs.services.contains(name),
+            Leaves::Dependencies => !scope.needs.services.contains(name),
+        };
+        self.used.keys().filter(is_left).cloned().collect()
+    }
+
+    fn needed(&self, scope: &Scope) -> BTreeSet<String> {
+        let covered = |project: &Project| project.covered_by(&rotation::narrowed_to_rotation(project, &scope.needs));
+        self.project.as_ref().map(covered).unwrap_or_default()
+    }
+
+    /// Leaves out the files that only the `running` bystanders have, and has the server refuse to change their others.
+    pub fn spare(&mut self, scope: &Scope, running: &BTreeSet<String>) {
+        let needed = self.needed(scope);
+        let is_spared = |service: &String| running.contains(service) && !needed.contains(service);
+        self.manifest.content.retain(|parcel| {
+            let mut users = self.used.iter().filter(|(_, names)| names.contains(&parcel.name)).peekable();
+            users.peek().is_none() || !users.all(|(service, _)| is_spared(service))
+        });
+        // A renewed certificate must reach one of the services that share it without the others.
+        if self.manifest.purpose == Purpose::Deploy {
+            self.manifest.spared = self.used.clone();
+            self.manifest.spared.retain(|service, _| running.contains(service));
+        }
     }
 
     /// Records where the stack runs, so that this machine finds it without the files. `is_down` takes that back.
@@ -121,7 +179,7 @@ pub(in crate::engine) fn pack_nothing(engine: &Engine, source: &Source, address:
     let variables = engine.environment().iter().filter(|(name, _)| ALWAYS_SENT.contains(name));
     let variables = variables.map(|(name, value)| (name.to_owned(), value.to_owned())).collect();
     let manifest = Manifest { project: project.to_owned(), source, errand, variables, ..Manifest::default() };
-    Shipment { manifest, project: None, engine: engine.clone(), address: address.clone() }
+    Shipment { manifest, project: None, used: Map::new(), engine: engine.clone(), address: address.clone() }
 }
 
 /// `words` are the command's own, which may name variables too.
@@ -151,7 +209,7 @@ pub(in crate::engine) async fn pack(
     manifest.errand.downloads = downloads.map(|it| crate::locked(&it.answers).clone()).unwrap_or_default();
     // One that is out of reach has an absolute path, which the server may have too.
     for path in project.loaded.stack_files().filter(|path| place_in_mirror(&project, path).is_some()) {
-        manifest.stack.push(Parcel::of(&name_in_mirror(&project, path)?, path, false, &|_| true)?);
+        manifest.stack.push(Parcel::of(&name_in_mirror(&project, path)?, path, Access::Read, &|_| true)?);
     }
     let lock_file = project.loaded.dir.join(LOCK_FILE);
     let mounted = mounted_files(project.stack())
@@ -160,10 +218,12 @@ pub(in crate::engine) async fn pack(
     manifest.absent = absent.filter_map(|path| name_in_mirror(&project, path).ok()).collect();
     manifest.variables.extend(named_variables(&project, manifest, words)?);
     if purpose != Purpose::Select {
-        manifest.content = content(&project, purpose).await?;
+        let content = content::pack(&project, purpose).await?;
+        manifest.content = content.parcels.into_values().collect();
+        shipment.used = content.used;
     }
     if matches!(purpose, Purpose::Examine | Purpose::Deploy) {
-        manifest.errand.scripts = scripts(&project);
+        manifest.errand.scripts = content::scripts(&project);
         manifest.errand.secrets = secrets_from_tools(&project).await?;
         manifest.errand.commit = git::commit(engine.environment(), &project.loaded.dir).await;
         let keys = engine.state_dir().join("trust").read_dir().into_iter().flatten().flatten();
@@ -209,7 +269,7 @@ fn place_in_mirror(project: &Project, path: &Path) -> Option<PathBuf> {
     Some(place)
 }
 
-fn name_in_mirror(project: &Project, path: &Path) -> Result<String> {
+pub(super) fn name_in_mirror(project: &Project, path: &Path) -> Result<String> {
     let place = place_in_mirror(project, path).filter(|place| !place.as_os_str().is_empty());
     place.and_then(|place| place.into_os_string().into_string().ok()).ok_or_else(|| {
         Error::config(format!("{} is too far above the stack's folder to be sent to a server", path.display()))
@@ -266,117 +326,4 @@ async fn secrets_from_tools(project: &Project) -> Result<Map<Vec<u8>>> {
         .filter(|key| pinned.contains_key(*key))
         .map(|key| Ok((key.clone(), values.bytes(key, &pinned)?)))
         .collect()
-}
-
-/// The files from which secrets and configs are read.
-fn mounted_files(stack: &Stack) -> impl Iterator<Item = &PathBuf> {
-    stack.secrets.values().flat_map(|it| &it.file).chain(stack.configs.values().flat_map(|it| &it.file))
-}
-
-/// The project's files that its services have.
-async fn content(project: &Project, purpose: Purpose) -> Result<Vec<Parcel>> {
-    let stack = project.stack();
-    let environment = project.deployment.engine().environment();
-    let is_cached = |path: &Path| path.starts_with(project.deployment.engine().state_dir());
-    let is_projects = |path: &&Path| project.resolved.relative.contains(*path) && !is_cached(path);
-    let mut parcels: Map<Parcel> = Map::new();
-    let mut add = |parcel: Parcel| {
-        parcels.entry(parcel.name.clone()).or_insert(parcel);
-    };
-    let written: BTreeSet<&Path> =
-        stack.services.values().flat_map(Service::writable_binds).filter(is_projects).collect();
-    let whole = |path: &Path| {
-        let data = Vec::from_iter(written.iter().copied().filter(|folder| folder.starts_with(path)));
-        Parcel::of(&name_in_mirror(project, path)?, path, false, &|inside| !is_inside_any(&path.join(inside), &data))
-    };
-
-    for path in mounted_files(stack).map(PathBuf::as_path).filter(is_projects).filter(|path| path.is_file()) {
-        add(whole(path)?);
-    }
-    for (name, service) in &stack.services {
-        let at_place = |error: Error| error.context(name).at(project.loaded.place(&["services", name, "volumes"]));
-        for source in
-            Vec::from_iter(service.volumes.iter().filter_map(|it| it.bound_path()).map(Path::new).filter(is_projects))
-        {
-            if source.is_file() || (source.exists() && !written.iter().any(|folder| source.starts_with(folder))) {
-                add(whole(source).map_err(at_place)?);
-            } else if written.contains(source) && purpose != Purpose::Refresh {
-                let shown = as_written(source, &stack.dir);
-                let laid = writable_folder(environment, source, &shown, false).await.map_err(at_place)?;
-                let name = name_in_mirror(project, source)?;
-                add(Parcel {
-                    name: name.clone(),
-                    is_writable: true,
-                    ..laid.unwrap_or_else(|| Parcel::empty_folder(&name))
-                });
-            }
-        }
-    }
-    if purpose == Purpose::Refresh {
-        return Ok(parcels.into_values().collect());
-    }
-    // This machine's databases, logs and volumes must never take the place of the server's.
-    let is_data = |path: &Path| {
-        code::is_data(path)
-            || code::is_cache(path)
-            || is_cached(path)
-            || written.contains(path)
-            || project.deployment.site().own_folders().any(|own| own == path)
-    };
-    for path in code_of(project).iter().filter(|path| path.exists() && !written.contains(path.as_path())) {
-        let is_code = |inside: &Path| inside.as_os_str().is_empty() || !is_data(&path.join(inside));
-        add(Parcel::of(&name_in_mirror(project, path)?, path, false, &is_code)?);
-    }
-    let workplaces = stack.services.values().flat_map(|it| &it.working_dir);
-    for dir in workplaces.filter(|dir| dir.is_relative() && !deferred::is_deferred(&dir.to_string_lossy())) {
-        add(Parcel::empty_folder(&name_in_mirror(project, &stack.dir.join(dir))?));
-    }
-    Ok(parcels.into_values().collect())
-}
-
-/// The services' `inputs`, and the project's files that are a word of their commands, steps or actions.
-fn code_of(project: &Project) -> BTreeSet<PathBuf> {
-    let stack = project.stack();
-    let mut paths = BTreeSet::new();
-    let joined = stack.rendered.values().flat_map(|rendered| rendered.joined.values()).flatten();
-    for service in stack.services.values() {
-        let own = &service.octocompose;
-        paths.extend(own.inputs.iter().filter(|path| project.resolved.relative.contains(*path)).cloned());
-        let steps = || own.validate.iter().chain(&own.init).chain(&own.health).chain(joined.clone());
-        let tools = steps().map(|step| &step.tool).chain(own.actions.values().flat_map(|action| &action.tool));
-        let notifiers = stack.octoctl.notify.iter().flat_map(|to| &to.tool);
-        paths.extend(tools.chain(notifiers).map(PathBuf::from).filter(|path| project.resolved.relative.contains(path)));
-
-        let mut texts = service.argv();
-        texts.extend(steps().flat_map(|step| &step.args).cloned());
-        texts.extend(own.actions.values().flat_map(|action| action.command.iter().chain(&action.args)).cloned());
-        texts.extend(service.healthcheck.iter().flat_map(|check| &check.test).cloned());
-        texts.extend(service.post_start.iter().chain(&service.pre_stop).flat_map(|hook| &hook.command).cloned());
-        paths.extend(files_named_by(&texts, service, &stack.dir));
-    }
-    paths
-}
-
-/// The project's files of code or configuration that are a word of `texts`, to a process of `service`.
-fn files_named_by(texts: &[String], service: &Service, stack_dir: &Path) -> BTreeSet<PathBuf> {
-    let dir = service.working_dir.clone().unwrap_or_default();
-    let is_separator = |c: char| c.is_whitespace() || ";&|()`'\"=".contains(c);
-    let words = texts.iter().flat_map(|text| text.split(is_separator).chain([text.as_str()]));
-    let relative = words.filter(|word| dir.is_relative() && !word.starts_with('/') && !deferred::is_deferred(word));
-    let paths = relative.map(|word| config::clean(&stack_dir.join(&dir).join(word)));
-    paths.filter(|path| code::is_program_file(path)).collect()
-}
-
-/// By service: the files that its arguments name, from the stack's folder.
-fn scripts(project: &Project) -> Map<Vec<PathBuf>> {
-    let stack = project.stack();
-    let of = |service: &Service| {
-        let is_known = |path: &PathBuf| {
-            let bound = service.volumes.iter().filter_map(|mount| mount.bound_path()).map(Path::new);
-            bound.chain(service.octocompose.inputs.iter().map(PathBuf::as_path)).any(|known| path.starts_with(known))
-        };
-        let named = files_named_by(service.argv().get(1..).unwrap_or_default(), service, &stack.dir);
-        named.iter().filter(|path| !is_known(path)).map(|path| files::relative(path, &stack.dir)).collect()
-    };
-    stack.services.iter().map(|(name, service)| (name.clone(), of(service))).collect()
 }

@@ -110,3 +110,109 @@ fn a_folder_that_compose_has_bound_there_stays_bound() {
     assert_eq!(inside(&sandbox, "db", "cat /data/db"), "row");
     std::fs::remove_dir_all(there).unwrap();
 }
+
+/// The path that a warning about a file which had been changed on the server names.
+fn kept_copy(stderr: &str) -> std::path::PathBuf {
+    server::path(stderr.split("that is kept in ").nth(1).expect(stderr).split(' ').next().unwrap())
+}
+
+#[test]
+fn a_bound_file_that_a_service_has_written_to_is_never_lost() {
+    let sandbox = Sandbox::on_server();
+    let binds = "volumes: ['./app.db:/app.db', './state.json:/state.json', './app.conf:/app.conf']";
+    sandbox.stack(&format!("name: '@PROJECT@'\nservices: {{web: {{{IDLE}, {binds}}}}}"));
+    let write = |text: &str| ["app.db", "state.json", "app.conf"].map(|path| sandbox.write(path, text));
+    let seen = || inside(&sandbox, "web", "cat /app.db /state.json /app.conf");
+    write("1");
+    sandbox.run("start").ok();
+    write("2");
+    sandbox.run("start").ok();
+    assert_eq!(seen(), "122", "only a database stays before it is written to");
+
+    inside(&sandbox, "web", "printf a >/app.db; printf b >/state.json; printf c >/app.conf");
+    write("3");
+    let update = sandbox.run("start");
+    let copy = kept_copy(&update.ok().stderr_has("your ./state.json is not sent").stderr);
+    assert_eq!(seen(), "ab3");
+    sandbox.run("rollback 1").ok();
+    assert_eq!(seen(), "ab1");
+
+    sandbox.run("down --volumes").ok();
+    assert_eq!(std::fs::read_to_string(copy).unwrap(), "c");
+    let colleague = User::of(&sandbox, "colleague");
+    for path in ["app.db", "state.json"].map(|name| colleague.check_out().dir().join(name)) {
+        std::fs::remove_file(path).unwrap();
+    }
+    colleague.run("start").ok();
+    assert_eq!(seen(), "ab3");
+}
+
+#[test]
+fn what_a_service_writes_among_tracked_files_is_kept_and_comes_back_with_its_version() {
+    for order in ["stop-first", "start-first"] {
+        let sandbox = Sandbox::on_server();
+        let command = "command: [sh, -c, 'grep -q good /app/code && exec sleep 600'], stop_grace_period: 0s";
+        let rest = format!("volumes: ['./app:/app'], deploy: {{update_config: {{order: {order}}}}}");
+        sandbox.stack(&format!("services: {{web: {{image: '@BUSYBOX@', {command}, {rest}}}}}"));
+        let check_in = |files: &[(&str, &str)]| {
+            files.iter().for_each(|(path, text)| drop(sandbox.write(path, text)));
+            commit(&sandbox, "app");
+        };
+        let seen = || inside(&sandbox, "web", "cat /app/code /app/settings /app/new");
+        check_in(&[("app/code", "good"), ("app/settings", "1")]);
+        sandbox.run("start").ok();
+        inside(&sandbox, "web", "printf E >/app/settings; printf N >/app/new; mkdir /app/up; echo row >/app/up/load");
+
+        check_in(&[("app/code", "bad"), ("app/settings", "2"), ("app/new/file", "x")]);
+        sandbox.run("run web true").exits(2).stderr_has("web, which this doesn't update");
+        sandbox.run("start").exits(1).stderr_has("./app/settings had been changed on the server");
+        assert_eq!(seen(), "goodEN", "{order}");
+
+        std::fs::remove_dir_all(sandbox.path("app/new")).unwrap();
+        check_in(&[("app/code", "good"), ("app/up", "file")]);
+        let before = sandbox.containers();
+        sandbox.run("start").exits(2).stderr_has("./app/up is a file here, and on the server a folder");
+        assert_eq!((sandbox.containers(), seen()), (before, "goodEN".into()));
+
+        std::fs::remove_file(sandbox.path("app/up")).unwrap();
+        check_in(&[]);
+        let copy = kept_copy(&sandbox.run("start").ok().stderr);
+        assert_eq!([seen(), std::fs::read_to_string(copy).unwrap()], ["good2N", "E"]);
+        sandbox.run("rollback 1").ok();
+        assert_eq!(seen(), "goodEN");
+    }
+}
+
+#[test]
+fn data_at_a_path_of_the_server_is_found_by_every_caller_and_under_any_name() {
+    let sandbox = Sandbox::on_server();
+    let write = |service: &str, binds: &str| {
+        let services = format!("services: {{{service}: {{{IDLE}, volumes: [{binds}]}}}}");
+        sandbox.write("compose.yaml", &format!("name: '{}'\n{services}", sandbox.project()));
+    };
+    let binds = "'./data:/data', '~/home:/home', '${PWD}/here:/here'";
+    let compose = |line: &str| {
+        let mut compose = sandbox.program("docker-compose");
+        run(compose.env("DOCKER_HOST", server::socket()).env("PWD", sandbox.dir()).args(line.split(' '))).ok();
+    };
+    write("db", "'./data:/data'");
+    compose("up --detach");
+    let there = server::path(sandbox.dir().parent().unwrap().to_str().unwrap());
+    inside(&sandbox, "db", "printf 1 >/data/db");
+    compose("down");
+
+    write("db", binds);
+    run(sandbox.command().env("PWD", sandbox.dir()).arg("start")).ok().stderr_has("./data stays");
+    inside(&sandbox, "db", "printf 2 >/home/db; printf 3 >/here/db");
+    let colleague = User::of(&sandbox, "colleague");
+    let folder = colleague.dir().display().to_string();
+    let colleague = colleague.with("PWD", &folder).with("HOME", &format!("{folder}/../home"));
+    colleague.check_out().run("start").ok().stdout_has("up to date at revision 1");
+
+    write("other", "");
+    colleague.check_out().run("start").ok();
+    write("renamed", binds);
+    colleague.check_out().run("start").ok();
+    assert_eq!(inside(&sandbox, "renamed", "cat /data/db /home/db /here/db"), "123");
+    std::fs::remove_dir_all(there).unwrap();
+}

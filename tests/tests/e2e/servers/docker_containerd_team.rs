@@ -1,5 +1,6 @@
 //! One engine has one deployment of a project, whoever calls and however they reach it.
 
+use nix::sys::signal::Signal;
 use octo_tests::{Sandbox, eventually, lab, run, server, spawn};
 
 use super::{User, commit, inside};
@@ -52,6 +53,8 @@ fn callers_share_the_history_the_password_and_the_anonymous_volumes() {
     assert_eq!(Vec::from_iter(revisions.iter().map(|it| &it["author"]["user"])), ["laptop", "ci", "ci", "colleague"]);
     assert!(revisions.iter().all(|it| it["commit"] == first.as_str()), "{history}");
     User::of(&sandbox, "visitor").run("ls").ok().stdout_has(sandbox.project());
+    colleague.run("-p no-such-project status").exits(1).stderr_has("there is no project no-such-project on");
+    run(ci.command("ls").env("DOCKER_HOST", lab::DOCKER_HOST)).ok().stdout_has("not selected").lacks("unreachable");
 
     // Neither the callers nor, in the end, the engine keep the password.
     let holders = |dir: &std::path::Path| {
@@ -64,6 +67,57 @@ fn callers_share_the_history_the_password_and_the_anonymous_volumes() {
     assert_eq!((holders(&sandbox.home()), holders(&store).is_empty()), (vec![], false));
     colleague.run("-p @PROJECT@ down --volumes").ok();
     assert_eq!((holders(&store), sandbox.containers()), (vec![], vec![]));
+}
+
+#[test]
+fn only_start_brings_back_a_version_that_a_colleague_has_rolled_back() {
+    let sandbox = Sandbox::on_server();
+    sandbox.stack(&format!("{STACK}      task: {{image: '@BUSYBOX@', depends_on: [web], profiles: [tools]}}"));
+    let first = User::of(&sandbox, "first");
+    first.check_out().run("start").ok();
+    let second = User::of(&sandbox, "second").with("V", "2");
+    second.check_out().run("start").ok();
+    first.run("rollback").ok();
+    let before = inside(&sandbox, "web", "echo $V $PASSWORD");
+    for line in ["secrets rotate --force password", "scale web=2", "run task true"] {
+        second.run(line).exits(2).stderr_has("web was rolled back by first@");
+        assert_eq!(inside(&sandbox, "web", "echo $V $PASSWORD"), before, "{line}");
+    }
+    first.run("run task true").ok();
+    first.run("secrets rotate --force password").ok();
+    let after = inside(&sandbox, "web", "echo $V $PASSWORD");
+    assert!(after.starts_with("1 ") && after != before, "{after}");
+}
+
+#[test]
+fn a_one_off_goes_when_its_terminal_closes_but_not_under_nohup() {
+    let sandbox = Sandbox::on_server();
+    sandbox.stack(STACK);
+    let script = "echo begun; until [ -e /go ]; do sleep 0.1; done";
+    let mut hung_up = spawn(sandbox.command().args(["run", "web", "sh", "-c", script]));
+    hung_up.await_output("begun");
+    hung_up.signal(Signal::SIGHUP);
+    hung_up.wait().exits(130);
+    assert_eq!(sandbox.containers(), [""; 0]);
+
+    let mut immune =
+        spawn(sandbox.program("nohup").arg(octo_tests::octoctl()).args(["run", "web", "sh", "-c", script]));
+    immune.await_output("begun");
+    immune.signal(Signal::SIGHUP);
+    sandbox.docker(&["exec", &sandbox.containers()[0], "touch", "/go"]).ok();
+    immune.wait().ok();
+}
+
+#[test]
+fn status_tells_that_the_old_version_serves_during_an_update() {
+    let sandbox = Sandbox::on_server();
+    sandbox.stack(&format!("{STACK}        deploy: {{update_config: {{order: start-first}}}}"));
+    sandbox.run("start").ok();
+    inside(&sandbox, "web", "touch /own/closed");
+    let update = spawn(sandbox.command().env("V", "2").arg("start"));
+    eventually("both versions run", || sandbox.status().services[0].instances.len() == 2);
+    sandbox.run("status").ok().stdout_has("another version still runs");
+    update.kill();
 }
 
 #[test]

@@ -41,6 +41,7 @@ fn the_history_moves_whole_at_the_first_change() {
     assert!(folder.join("secrets").exists());
     // It knows no password, and must not make one.
     let ci = User::of(&sandbox, "ci");
+    assert_eq!(ci.run("-p @PROJECT@ status --json").ok().json()["services"][0]["state"], "running");
     ci.check_out().run("start").exits(1).stderr_has("`password` is lost").stderr_has("state folder");
 
     laptop.run("start").ok().stdout_has("up to date at revision 2").stderr_has("moved the history");

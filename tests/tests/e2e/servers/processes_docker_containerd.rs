@@ -44,10 +44,7 @@ fn a_stack_deploys_fails_and_rolls_back_on_a_server_that_had_no_octoctl() {
     sandbox.run("start").ok().stderr_has("sending octoctl").stdout_has("http://server:8000");
     http::await_body(&address, "/", "v1 ");
     assert_eq!(sandbox.processes(), []);
-    assert_eq!(
-        exec("hostname; echo $TOKEN; ls app; echo row >app/rows.db").ok().lines(),
-        ["server", "from-here", "server", "version"]
-    );
+    assert_eq!(exec("hostname; echo $TOKEN; ls app").ok().lines(), ["server", "from-here", "server", "version"]);
     let password = exec("echo $PASSWORD").ok().stdout;
     assert_eq!(server.shell("cat /proc/[0-9]*/environ 2>/dev/null | grep -c only-here").stdout.trim(), "0");
     assert_eq!(server.shell("grep -rl only-here /home/deploy/.local/state").stdout, "");
@@ -57,6 +54,8 @@ fn a_stack_deploys_fails_and_rolls_back_on_a_server_that_had_no_octoctl() {
 
     // A plan touches no file that the service has, and sees what a start would.
     sandbox.run("plan --exit-code").ok().lacks("sending octoctl");
+    exec("echo row >app/rows.db").ok();
+    sandbox.run("plan --exit-code").exits(3);
     let mirror = server.path(&format!("/home/deploy/.local/state/octocompose/mirrors/{}", sandbox.project()));
     let program = || mirror.join("files/_/_/_/stack/app/server").metadata().unwrap().ino();
     let laid = program();

@@ -50,8 +50,10 @@ fn data_stays_and_a_command_that_is_refused_or_undone_leaves_the_files_as_they_w
     let folder = stranger.dir().join(sandbox.project());
     run(sandbox.program("cp").arg("-R").arg(sandbox.dir()).arg(&folder)).ok();
     std::fs::write(folder.join("app/page"), "theirs").unwrap();
-    for line in ["restart", "run web true", "start --no-rollback"] {
-        run(stranger.command(line).current_dir(&folder)).exits(2).stderr_has("another folder");
+    for (line, reason) in
+        [("restart", "another folder"), ("run web true", "web, which this"), ("start --no-rollback", "another folder")]
+    {
+        run(stranger.command(line).current_dir(&folder)).exits(2).stderr_has(reason);
         assert_eq!(read("app/page"), "one", "{line}");
     }
 
@@ -74,4 +76,90 @@ fn data_stays_and_a_command_that_is_refused_or_undone_leaves_the_files_as_they_w
     assert_eq!(read("serve.sh"), "exec sleep 600");
     sandbox.run_bare("down --volumes --remove-orphans").ok();
     assert_eq!(read("serve.sh"), "");
+}
+
+#[test]
+fn a_command_changes_no_file_of_a_running_service_that_it_does_not_update() {
+    let mut sandbox = Sandbox::new(Backend::BareMetal);
+    let there = fake_server(&mut sandbox, &[]);
+    let read = || ["web/page", "worker/page", "shared"].map(|path| std::fs::read_to_string(there.join(path)).unwrap());
+    sandbox.stack(
+        r#"
+        octoctl: {host: "ssh://far"}
+        services:
+          web: {command: [sleep, "600"], octocompose: {inputs: [web, shared]}}
+          worker: {command: [sleep, "600"], octocompose: {inputs: [worker, shared]}}
+        "#,
+    );
+    let write = |paths: &[&str], text: &str| paths.iter().for_each(|path| drop(sandbox.write(path, text)));
+    write(&["web/page", "worker/page", "shared"], "0");
+    sandbox.run_bare("run web true").ok();
+    write(&["web/page", "worker/page", "shared"], "1");
+    sandbox.run_bare("run web cat web/page").ok().stdout_has("1");
+    sandbox.run_bare("start").ok();
+
+    write(&["web/page", "worker/page"], "2");
+    sandbox.run_bare("run web true").exits(2).stderr_has("./web/page has changed, and web");
+    sandbox.run_bare("start worker").ok();
+    sandbox.run_bare("run worker true").ok();
+    assert_eq!(read(), ["1", "2", "1"]);
+    write(&["shared"], "2");
+    sandbox.run_bare("start worker").exits(2).stderr_has("./shared has changed, and web");
+    assert_eq!(read(), ["1", "2", "1"]);
+    sandbox.run_bare("start").ok();
+    assert_eq!(read(), ["2", "2", "2"]);
+    sandbox.run_bare("down --volumes").ok();
+}
+
+#[test]
+fn what_services_write_is_in_the_plan_and_their_data_stays() {
+    let mut sandbox = Sandbox::new(Backend::BareMetal);
+    let there = fake_server(&mut sandbox, &[]);
+    let read = || ["app.db", "state.json"].map(|path| std::fs::read_to_string(there.join(path)).unwrap());
+    sandbox.stack(
+        r#"
+        name: "@PROJECT@"
+        octoctl: {host: "ssh://far"}
+        secrets: {token: {file: ./token}}
+        services:
+          web:
+            command: [sleep, "600"]
+            secrets: [token]
+            volumes: ["./app.db:/app.db", "./state.json:/state.json"]
+            octocompose: {inputs: [app]}
+        "#,
+    );
+    let write = |text: &str| ["app.db", "state.json"].map(|path| sandbox.write(path, text));
+    write("1");
+    sandbox.write("token", "hunter2-hunter2");
+    sandbox.write("app/code", "one");
+    sandbox.run_bare("plan").ok();
+    run(sandbox.program("grep").args(["-rl", "hunter2"]).arg(sandbox.home().join("server/.local/state"))).exits(1);
+    sandbox.run_bare("down --volumes").ok();
+
+    sandbox.run_bare("start").ok();
+    for path in ["app/code", "app/made/by-service"] {
+        sandbox.run_bare("plan --exit-code").ok();
+        std::fs::create_dir_all(there.join(path).parent().unwrap()).unwrap();
+        std::fs::write(there.join(path), "the service's").unwrap();
+        sandbox.run_bare("plan").ok().lacks("No changes");
+        sandbox.run_bare("start").ok().lacks("up to date");
+    }
+    sandbox.run_bare("plan --exit-code").ok();
+
+    for path in ["app.db", "state.json"] {
+        std::fs::write(there.join(path), "rows").unwrap();
+    }
+    write("2");
+    sandbox.run_bare("start").ok().stderr_has("your ./state.json is not sent");
+    assert_eq!(read(), ["rows", "rows"]);
+    let colleague = User::of(&sandbox, "colleague");
+    for path in ["app.db", "state.json"].map(|name| colleague.check_out().dir().join(name)) {
+        std::fs::remove_file(path).unwrap();
+    }
+    colleague.run("start").ok();
+    assert_eq!(read(), ["rows", "rows"]);
+    let visitor = User::of(&sandbox, "visitor");
+    visitor.run("--set octoctl.host=ssh://far ls").ok().stdout_has(sandbox.project());
+    sandbox.run_bare("down --volumes").ok();
 }

@@ -1,18 +1,28 @@
 //! Decides what a relative bind source becomes at a backend on another machine.
 
-use std::collections::{BTreeMap, BTreeSet};
+mod places;
+mod sources;
+
+use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use tokio::sync::OnceCell;
+
+pub(in crate::engine) use self::sources::{
+    as_written, is_inside_any, may_be_data, not_sent, under_running, writable_folder,
+};
 use super::{Depth, Pinning};
-use crate::code::Parcel;
+use crate::code::{self, Access, Parcel};
+use crate::drive::driver::Driver;
+use crate::drive::site::Site;
 use crate::engine::open;
 use crate::model::{AccessMode, Mount, MountKind, Volume, VolumeOptions};
 use crate::operator::{Bound, Parcels};
 use crate::revision::Revision;
 use crate::revision::binds::is_configuration;
 use crate::revision::entry::Entry;
-use crate::{Environment, Error, Result, files, git, text};
+use crate::{Error, Result, git, text};
 
 /// What stands for a bound source.
 #[derive(Clone)]
@@ -20,13 +30,16 @@ enum Standin {
     /// The path of the backend's host that the service has bound so far.
     Kept(PathBuf),
     Content(Arc<Parcel>),
+    /// The id of a file that was sent earlier, and is a service's data by now.
+    Data(String),
     /// A volume that lasts, with the files to lay over it.
     Volume(Option<Arc<Parcel>>),
 }
 
 pub(super) async fn pin(pinning: &Pinning<'_>, entries: &mut [Entry]) -> Result<()> {
     let site = pinning.project.deployment.site();
-    let is_projects = |mount: &Mount| pinning.relative_source(mount).is_some();
+    let is_projects =
+        |mount: &Mount| pinning.relative_source(mount).is_some() || pinning.callers_source(mount).is_some();
     let mut last = None;
     for (name, target) in site.targets.iter() {
         let Some(backend) = target.operator.parcels() else { continue };
@@ -43,7 +56,7 @@ pub(super) async fn pin(pinning: &Pinning<'_>, entries: &mut [Entry]) -> Result<
         let mut chooser = Chooser {
             pinning,
             target: name,
-            bound: if is_here { vec![] } else { backend.bound().await? },
+            bound: OnceCell::new(),
             backend,
             is_here,
             last: pinning.previous.or(last.as_deref()),
@@ -58,15 +71,52 @@ pub(super) async fn pin(pinning: &Pinning<'_>, entries: &mut [Entry]) -> Result<
     Ok(())
 }
 
+/// The key of each of the entry's volumes that has files laid over it, with their parcel's id.
+fn overlays(entry: &Entry) -> impl Iterator<Item = (&String, &String)> {
+    entry.parcels.iter().filter(|(key, _)| entry.volumes.contains_key(*key))
+}
+
+/// Whether both have a volume, with different versions of its files.
+fn clash(one: &Entry, other: &Entry) -> bool {
+    let differs = |(key, id): (&String, &String)| other.parcels.get(key).is_some_and(|it| it != id);
+    one.target() == other.target() && overlays(one).any(differs)
+}
+
 /// A volume holds one version of its files, so the services that share it change together.
 fn refuse_second_version(pinning: &Pinning<'_>, entry: &Entry) -> Result<()> {
     let Some((previous, selected)) = pinning.previous.zip(pinning.selected) else { return Ok(()) };
-    let others = previous.entries.values().filter(|it| !selected.contains(&it.name) && it.target() == entry.target());
-    let laid = || entry.parcels.iter().filter(|(key, _)| entry.volumes.contains_key(*key));
-    let mut behind = others.filter(|other| laid().any(|(key, id)| other.parcels.get(key).is_some_and(|it| it != id)));
+    let mut behind = previous.entries.values().filter(|other| !selected.contains(&other.name) && clash(entry, other));
     let Some(other) = behind.find(|other| pinning.stack.services.contains_key(&other.name)) else { return Ok(()) };
     Err(Error::usage(format!("{} and {} share a bound folder whose files have changed", entry.name, other.name))
         .with_hint(format!("name {} too", other.name)))
+}
+
+/// A one-off has its service's volumes, and must not lay other files there while that runs.
+pub(in crate::engine) async fn refuse_one_off(site: &Site, entry: &Entry, deployed: Option<&Revision>) -> Result<()> {
+    let Some(own) = deployed.and_then(|it| it.entries.get(&entry.name)).filter(|own| clash(entry, own)) else {
+        return Ok(());
+    };
+    let runs = site.snapshot().await?.members(&own.name).any(|seen| !seen.unit.has_ended());
+    let changed = overlays(entry).map(|(key, _)| key).find(|key| own.parcels.get(*key) != entry.parcels.get(*key));
+    let mount = entry.service.volumes.iter().find(|mount| mount.source.as_ref() == changed).filter(|_| runs);
+    mount.map_or(Ok(()), |mount| Err(under_running(&format!("the folder bound at {}", mount.target), &own.name)))
+}
+
+/// For the end of a change: a version that has failed beside the one that runs has left its files in their volume.
+pub(in crate::engine) async fn lay_proven(driver: &Driver) -> Result<()> {
+    let world = &driver.world;
+    let entries = || world.wanted().into_iter().flat_map(|revision| revision.entries.values());
+    let proven = entries().filter(|entry| overlays(entry).next().is_some() && world.is_version_proven(entry));
+    for entry in Vec::from_iter(proven.filter(|entry| !entries().any(|other| clash(entry, other)))) {
+        let is_there = world.snapshot.has_members(&entry.name) && world.lost_target(&entry.name).is_none();
+        let Some(backend) = driver.site.target(entry.target())?.operator.parcels().filter(|_| is_there) else {
+            continue;
+        };
+        for (key, id) in Vec::from_iter(overlays(entry)) {
+            backend.lay(&entry.volumes[key], id).await.map_err(|error| error.context(&entry.name))?;
+        }
+    }
+    Ok(())
 }
 
 impl Pinning<'_> {
@@ -80,7 +130,7 @@ struct Chooser<'a> {
     pinning: &'a Pinning<'a>,
     target: &'a str,
     backend: Arc<dyn Parcels>,
-    bound: Vec<Bound>,
+    bound: OnceCell<Vec<Bound>>,
     /// The backend has the caller's paths. Then only a volume that another caller has made stands for one.
     is_here: bool,
     last: Option<&'a Revision>,
@@ -90,7 +140,10 @@ struct Chooser<'a> {
 impl Chooser<'_> {
     async fn replace_sources(&mut self, entry: &mut Entry) -> Result<()> {
         for mount in &mut entry.service.volumes {
-            let Some(source) = self.pinning.relative_source(mount).map(Path::to_owned) else { continue };
+            let Some(source) = self.pinning.relative_source(mount).map(Path::to_owned) else {
+                self.keep_callers_source(mount).await?;
+                continue;
+            };
             let name = self.name_of(&source);
             if !self.chosen.contains_key(&source) {
                 let standin = self.choose(&source, &name).await?;
@@ -100,6 +153,10 @@ impl Chooser<'_> {
                 None => continue,
                 Some(Standin::Kept(path)) => (path.display().to_string(), None),
                 Some(Standin::Content(parcel)) => (name, Some(parcel)),
+                Some(Standin::Data(id)) => {
+                    entry.parcels.insert(name.clone(), id);
+                    (name, None)
+                }
                 Some(Standin::Volume(parcel)) => {
                     let key = volume_key(&name);
                     entry.volumes.insert(key.clone(), self.volume(&key));
@@ -120,6 +177,18 @@ impl Chooser<'_> {
         Ok(())
     }
 
+    /// A path made of the caller's home or folder stays as the first caller had it, since its data is there.
+    async fn keep_callers_source(&self, mount: &mut Mount) -> Result<()> {
+        let name = self.pinning.callers_source(mount).filter(|_| !self.is_here);
+        let Some((name, source)) = name.zip(mount.bound_path().map(PathBuf::from)) else { return Ok(()) };
+        let place = match self.place_so_far(&source, &name).await? {
+            Some(place) => place,
+            None => self.keep(&name, source).await?,
+        };
+        mount.source = Some(place.display().to_string());
+        Ok(())
+    }
+
     /// What `source` is called in every checkout.
     fn name_of(&self, source: &Path) -> String {
         let cache = open::cache_dir(self.pinning.project.deployment.engine());
@@ -136,11 +205,15 @@ impl Chooser<'_> {
         volume
     }
 
-    /// Each service of this target with each of its relative binds.
-    fn binds(&self) -> impl Iterator<Item = (&String, &Mount, &Path)> {
+    /// Each service of this target with each of its mounts.
+    fn mounts(&self) -> impl Iterator<Item = (&String, &Mount)> {
         let services = self.pinning.stack.services.iter().filter(|(_, service)| service.target_name() == self.target);
-        let mounts = services.flat_map(|(name, service)| service.volumes.iter().map(move |mount| (name, mount)));
-        mounts.filter_map(|(name, mount)| Some((name, mount, self.pinning.relative_source(mount)?)))
+        services.flat_map(|(name, service)| service.volumes.iter().map(move |mount| (name, mount)))
+    }
+
+    /// Those of them that bind a relative source.
+    fn binds(&self) -> impl Iterator<Item = (&String, &Mount, &Path)> {
+        self.mounts().filter_map(|(name, mount)| Some((name, mount, self.pinning.relative_source(mount)?)))
     }
 
     fn is_written(&self, source: &Path) -> bool {
@@ -158,14 +231,27 @@ impl Chooser<'_> {
         }
         let is_written = self.is_written(source);
         let is_file = source.is_file();
-        let may_hold_data = is_written && !(is_file && is_configuration(source));
-        if may_hold_data
-            && !was_volume
-            && let Some(path) = self.bound_so_far(source, name).await?
-        {
-            return Ok(Some(Standin::Kept(path)));
-        }
         let was_content = self.last_entries().any(|entry| entry.parcels.contains_key(name));
+        let environment = self.pinning.project.deployment.engine().environment();
+        let access = match is_written {
+            true if !source.is_dir() && !was_volume && may_be_data(environment, source).await => Access::Own,
+            true => Access::Write,
+            false => Access::Read,
+        };
+        if is_written && !(is_file && is_configuration(source)) && !was_volume {
+            if let Some(path) = self.place_so_far(source, name).await? {
+                return Ok(Some(Standin::Kept(path)));
+            }
+            if access == Access::Own
+                && let Some(id) = self.data_so_far(source, name).await?
+            {
+                return Ok(Some(Standin::Data(id)));
+            }
+            let may_be_left = !was_content && (!is_file || access == Access::Own);
+            if may_be_left && let Some(path) = self.left_by_compose(source, name).await? {
+                return Ok(Some(Standin::Kept(path)));
+            }
+        }
         if !source.exists() && !was_volume && (!is_written || was_content) {
             let error = Error::config(format!("{name} doesn't exist, so it can't be sent"));
             return Err(self
@@ -177,10 +263,9 @@ impl Chooser<'_> {
         self.refuse_nested(source, name).await?;
         if is_file || !(is_written || was_volume) {
             let data = self.data_within(source, name)?;
-            let parcel = Parcel::of(name, source, is_written, &|inside| !is_inside_any(&source.join(inside), &data))?;
+            let parcel = Parcel::of(name, source, access, &|inside| !is_inside_any(&source.join(inside), &data))?;
             return Ok(Some(Standin::Content(Arc::new(parcel))));
         }
-        let environment = self.pinning.project.deployment.engine().environment();
         let was_code = self.last_entries().any(|entry| entry.parcels.contains_key(&volume_key(name)));
         let parcel = writable_folder(environment, source, name, was_volume && !was_code).await;
         let parcel = parcel.map_err(|error| match was_code {
@@ -208,29 +293,20 @@ impl Chooser<'_> {
         Ok(written.into_iter().map(|(_, _, data)| data).collect())
     }
 
-    /// Where a service that binds `source` already has it at the backend.
-    async fn bound_so_far(&self, source: &Path, name: &str) -> Result<Option<PathBuf>> {
-        let tail: PathBuf = Path::new(name).iter().filter(|part| *part != "." && *part != "..").collect();
-        let users = Vec::from_iter(self.binds().filter(|(_, _, path)| *path == source));
-        for (service, mount, _) in users {
-            let is_it = |target: &str, path: &Path| {
-                Path::new(target) == Path::new(&mount.target) && path.is_absolute() && path.ends_with(&tail)
-            };
-            let running = self.bound.iter().find(|it| it.service == *service && is_it(&it.target, &it.source));
-            if let Some(bound) = running {
-                // The engine has made an empty folder for a file that it didn't have.
-                let is_mistake = source.is_file() && !self.backend.is_file(bound).await?;
-                return Ok(Some(bound.source.clone()).filter(|_| !is_mistake));
-            }
-            let mounts = self.last_entries().filter(|it| it.name == *service).flat_map(|it| &it.service.volumes);
-            let mut paths = mounts.filter_map(|it| Some((&it.target, Path::new(it.bound_path()?))));
-            // The path of this very checkout can only be that mistake.
-            let is_mistake = |path: &Path| source.is_file() && path == source;
-            if let Some((_, path)) = paths.find(|(target, path)| is_it(target, path) && !is_mistake(path)) {
-                return Ok(Some(path.to_owned()));
-            }
+    /// The version of the file `source` at the backend that holds a service's data, and must not give way.
+    async fn data_so_far(&self, source: &Path, name: &str) -> Result<Option<String>> {
+        let versions = self.backend.versions_of(name).await?;
+        let is_in_use = |id: &String| self.last_entries().any(|entry| entry.parcels.get(name) == Some(id));
+        // A database may have its rows in a journal, and write them only when it stops.
+        let data = versions.iter().filter(|it| it.written.is_some() || (code::is_data(source) && is_in_use(&it.id)));
+        let Some(data) = data.max_by_key(|version| version.written) else { return Ok(None) };
+        // The name of a database says as much, and it may be too large to read at each start.
+        if source.is_file() && !code::is_data(source) && Parcel::of(name, source, Access::Own, &|_| true)?.id != data.id
+        {
+            let reporter = &self.pinning.project.deployment.site().reporter;
+            reporter.warn(not_sent(name));
         }
-        Ok(None)
+        Ok(Some(data.id.clone()))
     }
 
     /// Refuses data that lies in a folder which a service writes to. At the backend the two would be apart.
@@ -251,37 +327,6 @@ impl Chooser<'_> {
         }
         Ok(())
     }
-}
-
-/// `source` as a file in the folder `stack_dir` would name it, such as `./data`.
-pub(in crate::engine) fn as_written(source: &Path, stack_dir: &Path) -> String {
-    files::join(Path::new("."), &files::relative(source, stack_dir)).display().to_string()
-}
-
-/// Whether `path` is something in one of `folders`, and not that itself, where its mount needs it.
-pub(in crate::engine) fn is_inside_any(path: &Path, folders: &[&Path]) -> bool {
-    folders.iter().any(|folder| path != *folder && path.starts_with(folder))
-}
-
-/// The files that a folder which is bound writable takes to another machine: those that git tracks. It is an error if
-/// it has others, unless the folder `is_data` there already.
-pub(in crate::engine) async fn writable_folder(
-    environment: &Environment,
-    source: &Path,
-    name: &str,
-    is_data: bool,
-) -> Result<Option<Parcel>> {
-    let tracked = git::tracked(environment, source).await;
-    if !tracked.is_empty() {
-        let wanted: BTreeSet<&Path> = tracked.iter().flat_map(|file| file.ancestors()).collect();
-        return Parcel::of(name, source, false, &|path| wanted.contains(path)).map(Some);
-    }
-    let is_empty = !source.exists() || source.read_dir().is_ok_and(|mut inside| inside.next().is_none());
-    if is_empty || is_data || git::ignores_all(environment, source).await {
-        return Ok(None);
-    }
-    Err(Error::config(format!("{name} is bound writable on another machine, and may hold code or data"))
-        .with_hint("to send its files, add `:ro`; for data that lasts there, use a named volume"))
 }
 
 /// The key of the volume that stands for the folder `name`.

@@ -1,0 +1,113 @@
+//! Reads and writes a volume or a path of the engine's host, through a container that never runs.
+
+use std::path::Path;
+
+use bollard::query_parameters::{ContainerArchiveInfoOptions, DownloadFromContainerOptions, UploadToContainerOptions};
+use futures::TryStreamExt;
+use octo_core::{Error, ErrorKind, Result, Timestamp, files, text};
+use serde_json::{Value, json};
+
+use crate::client::found;
+use crate::labels;
+use crate::project::Project;
+use crate::store::{File, modified_at, unpack};
+
+const MOUNT: &str = "/window";
+/// In Go's `FileMode`.
+const IS_FOLDER: u32 = 1 << 31;
+
+/// One that isn't closed goes with the next for the same source, or with `down`.
+pub(super) struct Window<'a> {
+    project: &'a Project,
+    source: &'a str,
+    container: String,
+}
+
+/// What is at a path.
+pub(super) enum Entry {
+    Folder,
+    Other { modified: Timestamp },
+}
+
+impl<'a> Window<'a> {
+    pub async fn onto_volume(project: &'a Project, volume: &'a str) -> Result<Self> {
+        let container = format!("octocompose-window-{}", &text::sha256(volume)[..16]);
+        project.delete(&container, false).await?;
+        Self::open(project, volume, container, json!({"Type": "volume"})).await
+    }
+
+    /// `None` if the host has no such path.
+    pub async fn onto_path(project: &'a Project, path: &'a str) -> Result<Option<Self>> {
+        // A plan asks too, and holds no lock.
+        let container = format!("octocompose-window-{}", text::random_id());
+        match Self::open(project, path, container, json!({"Type": "bind", "ReadOnly": true})).await {
+            // Engines differ in how they refuse a missing source.
+            Err(error) if error.kind() == ErrorKind::Failed && error.message().contains(path) => Ok(None),
+            opened => opened.map(Some),
+        }
+    }
+
+    async fn open(project: &'a Project, source: &'a str, name: String, mut mount: Value) -> Result<Self> {
+        (mount["Source"], mount["Target"]) = (json!(source), json!(MOUNT));
+        let labels = json!({labels::STAGING: project.name});
+        let container = project.create_idle(&name, labels, json!({"Mounts": [mount]})).await?.unwrap_or(name);
+        Ok(Self { project, source, container })
+    }
+
+    pub async fn close(self) -> Result<()> {
+        self.project.delete(&self.container, false).await
+    }
+
+    fn inside(path: &Path) -> String {
+        files::join(Path::new(MOUNT), path).display().to_string()
+    }
+
+    pub async fn entry(&self, path: &Path) -> Result<Option<Entry>> {
+        let client = &self.project.client;
+        let options = ContainerArchiveInfoOptions { path: Self::inside(path) };
+        let stat = found(client.api()?.get_container_archive_info(&self.container, Some(options)).await);
+        let stat = stat.map_err(client.fault(format!("look at {} in {}", path.display(), self.source)))?;
+        Ok(stat.map(|it| {
+            if it.file_mode & IS_FOLDER == 0 { Entry::Other { modified: modified_at(&it) } } else { Entry::Folder }
+        }))
+    }
+
+    /// The file at `path`, or that folder and all in it.
+    pub async fn read(&self, path: &Path) -> Result<Vec<File>> {
+        let client = &self.project.client;
+        let what = format!("read {} in {}", path.display(), self.source);
+        let options = DownloadFromContainerOptions { path: Self::inside(path) };
+        let chunks = client.api()?.download_from_container(&self.container, Some(options)).try_collect::<Vec<_>>();
+        let archive = found(chunks.await).map_err(client.fault(&what))?.unwrap_or_default().concat();
+        unpack(&archive).map_err(|cause| Error::unavailable(format!("can't {what}: {cause}")))
+    }
+
+    /// Whether the source is a folder with nothing in it, or a file without content. Only its beginning is read.
+    pub async fn is_empty(&self) -> Result<bool> {
+        const ENOUGH: usize = 16 << 10;
+        let client = &self.project.client;
+        let options = DownloadFromContainerOptions { path: MOUNT.into() };
+        let mut chunks = client.api()?.download_from_container(&self.container, Some(options));
+        let mut archive = vec![];
+        while let Some(chunk) = chunks.try_next().await.map_err(client.fault(format!("read {}", self.source)))? {
+            archive.extend(chunk);
+            if archive.len() > ENOUGH {
+                return Ok(false);
+            }
+        }
+        Ok(unpack(&archive).is_ok_and(|files| matches!(files.as_slice(), [only] if only.content.is_empty())))
+    }
+
+    /// Unless it `may_change_kinds`, no file replaces a folder of its name, with the data in it.
+    pub async fn unpack(&self, archive: Vec<u8>, may_change_kinds: bool) -> Result<()> {
+        let client = &self.project.client;
+        let options = UploadToContainerOptions {
+            path: MOUNT.into(),
+            no_overwrite_dir_non_dir: Some((!may_change_kinds).to_string()),
+            ..Default::default()
+        };
+        let body = bollard::body_full(archive.into());
+        let sent = client.api()?.upload_to_container(&self.container, Some(options), body).await;
+        sent.map_err(client.fault(format!("copy files to {}", self.source)))
+    }
+}
