@@ -106,7 +106,8 @@ async fn status_of(
         let failed_run = failed_runs.get(&name).cloned().or_else(|| snapshot.all_of(&name).iter().find_map(at_backend));
         let is_behind = |entry: &Arc<Entry>| members.iter().any(|seen| !seen.is_of(entry) && !seen.unit.has_ended());
         let earlier = entry.filter(|entry| is_behind(entry)).and_then(|_| earlier_version(state, &name));
-        status.reason = status.reason.or(earlier.map(str::to_owned)).or(failed_run);
+        let reasons = earlier.map(str::to_owned).into_iter().chain(status.reason.take());
+        status.reason = reasons.reduce(|first, second| format!("{first}; {second}")).or(failed_run);
         if let Some(error) = entry.and_then(|it| snapshot.lost.get(it.target()).or(fronts.lost.get(it.target()))) {
             status.state = State::Unknown;
             status.health = Health::Unknown;

@@ -202,6 +202,8 @@ pub enum Task {
     /// Print the ports that others can reach in this network, as in [`Backend::found`]. First wait a few seconds for
     /// one of these TCP ports, if there are any.
     Ports(BTreeSet<u16>),
+    /// Remove the files and empty folders whose paths this file lists as JSON, in that order.
+    Remove(PathBuf),
     /// Do nothing until the standard input ends.
     Idle,
 }

@@ -4,57 +4,17 @@
 //! back with the version in which they wrote it.
 
 use std::collections::BTreeMap;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use octo_core::code::{Item, ItemKind};
-use octo_core::{Error, Result, Timestamp, files, text};
-use serde::{Deserialize, Serialize};
+use octo_core::{Error, ErrorKind, Result, files};
 
-use super::window::{Entry, Window};
+use super::survey::{Displaced, Laid, Survey, by_path, is_same_version};
+use super::window::Window;
 use super::{append, content_of};
 use crate::project::Project;
 use crate::store::File;
 use crate::tarball::add_file;
-
-/// What has been laid over a volume.
-#[derive(Default, Serialize, Deserialize)]
-#[serde(default)]
-struct Laid {
-    /// When the volume was created.
-    created: Option<String>,
-    /// Each with the time that it was given there.
-    items: Vec<Item>,
-    /// What may have taken the place of some of those, in attempts that were cut short.
-    unsure: Vec<Item>,
-    displaced: Vec<Displaced>,
-}
-
-/// A file that a service has written, and that had to give way.
-#[derive(Clone, Serialize, Deserialize)]
-struct Displaced {
-    item: Item,
-    /// What had been laid at that path.
-    over: Option<Item>,
-}
-
-/// What stands between a volume and a version of its files.
-struct Overlay<'a> {
-    window: &'a Window<'a>,
-    /// The folder, as the stack names it.
-    name: &'a str,
-    laid: &'a Laid,
-    present: BTreeMap<&'a Path, &'a Item>,
-}
-
-/// What has to be done for an [`Overlay`].
-#[derive(Default)]
-struct Work {
-    items: Vec<Item>,
-    /// With their content.
-    displaced: Vec<(Displaced, Vec<u8>)>,
-    /// A file takes a folder's place, or the other way round.
-    changes_kinds: bool,
-}
 
 fn record_of(volume: &str) -> String {
     format!("laid/{volume}.json")
@@ -63,14 +23,6 @@ fn record_of(volume: &str) -> String {
 /// Where the content of a displaced file is kept. A link has none.
 fn copy_of(item: &Item) -> Option<String> {
     Some(format!("displaced/{}/{}", &item.hash()?[..12], item.path.file_name()?.display()))
-}
-
-fn by_path(items: &[Item]) -> BTreeMap<&Path, &Item> {
-    items.iter().map(|item| (item.path.as_path(), item)).collect()
-}
-
-fn is_same_version(one: Option<&Item>, other: Option<&Item>) -> bool {
-    one.map(Item::version) == other.map(Item::version)
 }
 
 impl Project {
@@ -94,6 +46,11 @@ impl Project {
         let Some((laid, name)) = self.outdated(volume, id).await? else { return Ok(()) };
         let present = by_path(&laid.items);
         let mut wanted = self.listing(id).await?;
+        let stays = by_path(&wanted);
+        if present.keys().any(|path| !stays.contains_key(path)) {
+            // Removing takes this image, which is better sent while the service still runs. A failure is told then.
+            let _ = self.front_image().await;
+        }
         wanted.retain(|item| {
             let is_folder = |item: &&Item| item.kind == ItemKind::Folder;
             present.get(item.path.as_path()).is_none_or(|earlier| is_folder(earlier) && !is_folder(&item))
@@ -102,7 +59,7 @@ impl Project {
             return Ok(());
         }
         let window = Window::onto_volume(self, volume).await?;
-        let work = Overlay { window: &window, name: &name, laid: &laid, present }.work(wanted).await;
+        let work = Survey { window: &window, name: &name, laid: &laid, present }.work(wanted).await;
         work.and(window.close().await)
     }
 
@@ -114,15 +71,15 @@ impl Project {
         let key = volume.to_owned();
         self.edit_ledger(move |ledger| drop(ledger.laid.remove(&key))).await?;
         let window = Window::onto_volume(self, volume).await?;
-        let overlay = Overlay { window: &window, name: &name, laid: &laid, present: by_path(&laid.items) };
-        let result = self.lay_changes(&overlay, volume, id).await;
+        let survey = Survey { window: &window, name: &name, laid: &laid, present: by_path(&laid.items) };
+        let result = self.lay_changes(&survey, volume, id).await;
         result.and(window.close().await)?;
         let key = volume.to_owned();
         self.edit_ledger(move |ledger| drop(ledger.laid.insert(key.clone(), done.clone()))).await
     }
 
-    async fn lay_changes(&self, overlay: &Overlay<'_>, volume: &str, id: &str) -> Result<()> {
-        let Overlay { laid, present, name, .. } = overlay;
+    async fn lay_changes(&self, survey: &Survey<'_>, volume: &str, id: &str) -> Result<()> {
+        let Survey { laid, present, name, .. } = survey;
         let listing = self.listing(id).await?;
         if listing.is_empty() {
             return Err(super::lost(name));
@@ -142,7 +99,11 @@ impl Project {
                 returned.push((item, content));
             }
         }
-        let work = overlay.work(due.into_values().cloned().collect()).await?;
+        let mut leaving = unsure.clone();
+        leaving.extend(present);
+        leaving.retain(|path, _| !wanted.contains_key(path) && !due.contains_key(path));
+        let leaving = survey.untouched(leaving.into_values().cloned().collect()).await?;
+        let work = survey.work(due.into_values().cloned().collect()).await?;
 
         let newly = Vec::from_iter(work.displaced.iter().map(|(it, _)| it.clone()));
         let is_superseded = |old: &Displaced| {
@@ -165,7 +126,8 @@ impl Project {
 
         let parcel = self.read_folder(&content_of(id)).await?;
         let archive = archive_of(&work.items, &parcel, &returned).map_err(Error::failed)?;
-        overlay.window.unpack(archive, work.changes_kinds).await?;
+        survey.window.unpack(archive, work.changes_kinds).await?;
+        self.remove_leaving(survey, &leaving).await?;
         for (item, _) in returned.iter().filter(|(item, _)| work.items.contains(item)) {
             let path = files::join(Path::new(name), &item.path);
             self.reporter.note(format!("{} is again as a service had left it", path.display()));
@@ -177,6 +139,18 @@ impl Project {
         };
         let items = listing.iter().map(as_laid).collect();
         self.save_laid(volume, &Laid { created: meanwhile.created, items, unsure: vec![], displaced }, &[]).await
+    }
+
+    async fn remove_leaving(&self, survey: &Survey<'_>, leaving: &[Item]) -> Result<()> {
+        let Some(first) = leaving.first() else { return Ok(()) };
+        match survey.window.remove(&Vec::from_iter(leaving.iter().map(|item| item.path.as_path()))).await {
+            Err(error) if error.kind() == ErrorKind::Unsupported => {
+                let path = files::join(Path::new(survey.name), &first.path);
+                self.reporter.warn(error.context(format!("{} and all else that has left git stay", path.display())));
+                Ok(())
+            }
+            removed => removed,
+        }
     }
 
     async fn displaced_content(&self, item: &Item) -> Result<Option<Vec<u8>>> {
@@ -203,89 +177,6 @@ impl Project {
         let warning = Error::failed(format!("{} had been changed on the server; {fate}", path.display()));
         self.reporter.warn(warning.with_hint("keep a service's data out of git"));
         Ok(())
-    }
-}
-
-impl Overlay<'_> {
-    /// What it takes to write `items`, in which a folder comes before what is in it.
-    async fn work(&self, items: Vec<Item>) -> Result<Work> {
-        let mut work = Work::default();
-        // The last path below which there is nothing to find.
-        let mut vacant: Option<PathBuf> = None;
-        for item in items {
-            let is_vacant = vacant.as_ref().is_some_and(|vacant| item.path.starts_with(vacant));
-            let found = if is_vacant { None } else { self.window.entry(&item.path).await? };
-            if !is_vacant && !matches!(found, Some(Entry::Folder)) {
-                vacant = Some(item.path.clone());
-            }
-            let earlier = self.present.get(item.path.as_path()).copied();
-            match found {
-                Some(Entry::Folder) if item.kind != ItemKind::Folder => {
-                    self.refuse_data_in(&item.path).await?;
-                    work.changes_kinds = true;
-                }
-                Some(Entry::Other { modified }) => {
-                    work.changes_kinds |= item.kind == ItemKind::Folder;
-                    let is_untouched = earlier.is_some_and(|earlier| earlier.has_time(modified));
-                    if !is_untouched && let Some((own, content)) = self.services_own(&item).await? {
-                        // It is only due since an attempt was cut short, which hasn't got this far.
-                        if is_same_version(earlier, Some(&item)) {
-                            continue;
-                        }
-                        work.displaced.push((Displaced { item: own, over: earlier.cloned() }, content));
-                    }
-                }
-                Some(Entry::Folder) | None => {}
-            }
-            work.items.push(item);
-        }
-        Ok(work)
-    }
-
-    /// The file at the path of `wanted`, unless it is that or something that was laid there.
-    async fn services_own(&self, wanted: &Item) -> Result<Option<(Item, Vec<u8>)>> {
-        let Some(file) = self.window.read(&wanted.path).await?.pop() else { return Ok(None) };
-        let Some(kind) = kind_of(&file).filter(|kind| *kind != wanted.kind && !self.was_laid(&wanted.path, kind))
-        else {
-            return Ok(None);
-        };
-        let number = |field: std::io::Result<u64>| field.ok().and_then(|it| it.try_into().ok()).unwrap_or_default();
-        let mut own = wanted.clone();
-        own.kind = kind;
-        own.mode = file.header.mode().unwrap_or(wanted.mode);
-        (own.uid, own.gid) = (number(file.header.uid()), number(file.header.gid()));
-        // Should it come back, it must not pass for the file that it was made from.
-        own.modified = Timestamp::now();
-        Ok(Some((own, file.content)))
-    }
-
-    fn was_laid(&self, path: &Path, kind: &ItemKind) -> bool {
-        let unsure = self.laid.unsure.iter().filter(|item| item.path == path);
-        self.present.get(path).copied().into_iter().chain(unsure).any(|item| item.kind == *kind)
-    }
-
-    /// A folder gives way to a file only if it holds nothing but what was laid.
-    async fn refuse_data_in(&self, folder: &Path) -> Result<()> {
-        let is_laid = |file: &File| {
-            let path = folder.with_file_name(&file.path);
-            kind_of(file).is_some_and(|kind| self.was_laid(&path, &kind))
-        };
-        if self.was_laid(folder, &ItemKind::Folder) && self.window.read(folder).await?.iter().all(is_laid) {
-            return Ok(());
-        }
-        let path = files::join(Path::new(self.name), folder);
-        Err(Error::usage(format!("{} is a file here, and on the server a folder that may hold data", path.display()))
-            .with_hint("rename your file; or move that folder, as with `octoctl exec`"))
-    }
-}
-
-/// `None` for a pipe, a device and the like.
-fn kind_of(file: &File) -> Option<ItemKind> {
-    match file.header.entry_type() {
-        tar::EntryType::Directory => Some(ItemKind::Folder),
-        tar::EntryType::Symlink => file.link.clone().map(ItemKind::Link),
-        tar::EntryType::Regular => Some(ItemKind::File(text::sha256(&file.content))),
-        _ => None,
     }
 }
 

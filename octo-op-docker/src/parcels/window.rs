@@ -1,16 +1,21 @@
 //! Reads and writes a volume or a path of the engine's host, through a container that never runs.
+//!
+//! The engine has no call that deletes a file, so that alone takes a program.
 
 use std::path::Path;
 
 use bollard::query_parameters::{ContainerArchiveInfoOptions, DownloadFromContainerOptions, UploadToContainerOptions};
 use futures::TryStreamExt;
+use octo_core::operator::front::Task;
 use octo_core::{Error, ErrorKind, Result, Timestamp, files, text};
 use serde_json::{Value, json};
 
 use crate::client::found;
+use crate::front::PROGRAM;
 use crate::labels;
 use crate::project::Project;
 use crate::store::{File, modified_at, unpack};
+use crate::tarball::add_file;
 
 const MOUNT: &str = "/window";
 /// In Go's `FileMode`.
@@ -29,9 +34,13 @@ pub(super) enum Entry {
     Other { modified: Timestamp },
 }
 
+fn window_name(volume: &str) -> String {
+    format!("octocompose-window-{}", &text::sha256(volume)[..16])
+}
+
 impl<'a> Window<'a> {
     pub async fn onto_volume(project: &'a Project, volume: &'a str) -> Result<Self> {
-        let container = format!("octocompose-window-{}", &text::sha256(volume)[..16]);
+        let container = window_name(volume);
         project.delete(&container, false).await?;
         Self::open(project, volume, container, json!({"Type": "volume"})).await
     }
@@ -96,6 +105,35 @@ impl<'a> Window<'a> {
             }
         }
         Ok(unpack(&archive).is_ok_and(|files| matches!(files.as_slice(), [only] if only.content.is_empty())))
+    }
+
+    /// Removes files and empty folders of a volume, in this order.
+    pub async fn remove(&self, paths: &[&Path]) -> Result<()> {
+        const LIST: &str = "leaving.json";
+        let (project, name) = (self.project, format!("{}-remover", window_name(self.source)));
+        let body = json!({
+            "Image": project.front_image().await?,
+            "Entrypoint": [PROGRAM],
+            "Cmd": Task::Remove(Path::new("/").join(LIST)).arguments()?,
+            "User": "0:0",
+            "Labels": {labels::STAGING: project.name, labels::PROJECT: ""},
+            "HostConfig": {"Mounts": [{"Type": "volume", "Source": self.source, "Target": MOUNT}], "NetworkMode": "none"},
+        });
+        let list = json!(Vec::from_iter(paths.iter().map(|path| Self::inside(path)))).to_string();
+        let mut archive = tar::Builder::new(vec![]);
+        add_file(&mut archive, LIST, 0o600, list.as_bytes()).map_err(Error::failed)?;
+        let archive = bollard::body_full(archive.into_inner().map_err(Error::failed)?.into());
+
+        project.delete(&name, false).await?;
+        project.create_named(&name, None, &body).await?;
+        let (api, fault) = (project.client.api()?, project.client.fault(format!("remove files from {}", self.source)));
+        let run = async {
+            let options = UploadToContainerOptions { path: "/".into(), ..Default::default() };
+            api.upload_to_container(&name, Some(options), archive).await?;
+            api.start_container(&name, None).await?;
+            api.wait_container(&name, None).try_next().await.map(drop)
+        };
+        run.await.map_err(fault).and(project.delete(&name, false).await)
     }
 
     /// Unless it `may_change_kinds`, no file replaces a folder of its name, with the data in it.

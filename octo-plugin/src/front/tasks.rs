@@ -1,6 +1,7 @@
 //! What a front's program can be asked to do.
 
 use std::collections::BTreeSet;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use octo_core::model::Protocol;
@@ -40,6 +41,7 @@ pub(super) async fn perform(task: Task) -> Result<()> {
                 println!("{}", serde_json::json!(await_ports(&awaited).await));
                 Ok(())
             }
+            Task::Remove(list) => remove(&list),
             Task::Idle => tokio::io::copy(&mut stdin(), &mut tokio::io::sink()).await.map(drop).map_err(Error::failed),
         }
     };
@@ -76,4 +78,20 @@ async fn await_ports(awaited: &BTreeSet<u16>) -> BTreeSet<(u16, Protocol)> {
         }
         sleep(5 * PAUSE).await;
     }
+}
+
+fn remove(list: &Path) -> Result<()> {
+    use std::io::ErrorKind::{DirectoryNotEmpty, NotADirectory, NotFound};
+
+    let listed = octo_core::files::read(list)?.unwrap_or_default();
+    for path in serde_json::from_slice::<Vec<PathBuf>>(&listed).map_err(Error::usage)? {
+        let is_folder = path.symlink_metadata().is_ok_and(|found| found.is_dir());
+        match if is_folder { std::fs::remove_dir(&path) } else { std::fs::remove_file(&path) } {
+            Err(cause) if !matches!(cause.kind(), DirectoryNotEmpty | NotADirectory | NotFound) => {
+                return Err(Error::io("remove", &path, &cause));
+            }
+            _ => {}
+        }
+    }
+    Ok(())
 }

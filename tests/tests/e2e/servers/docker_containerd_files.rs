@@ -80,6 +80,12 @@ fn a_writable_folder_is_a_volume_that_lasts_with_the_files_that_git_tracks() {
     assert_eq!(seen(), "twobupload\nrow");
     sandbox.run("rollback").ok();
     assert_eq!(seen(), "onebupload\nrow");
+    sandbox.write("app/stale", "x");
+    commit(&sandbox, "app/stale");
+    sandbox.run("start").ok();
+    ["app/stale", "app/settings"].iter().for_each(|path| std::fs::remove_file(sandbox.path(path)).unwrap());
+    sandbox.run("start").ok();
+    assert_eq!(inside(&sandbox, "web", "ls /app"), "code\nsettings\nupload", "only what the service has changed stays");
     let without_git = User::of(&sandbox, "ci");
     std::fs::remove_dir_all(without_git.check_out().dir().join(".git")).unwrap();
     without_git.run("-p @PROJECT@ start").exits(2).stderr_has("git tracks no file of ./app");
@@ -163,10 +169,11 @@ fn what_a_service_writes_among_tracked_files_is_kept_and_comes_back_with_its_ver
         sandbox.run("start").ok();
         inside(&sandbox, "web", "printf E >/app/settings; printf N >/app/new; mkdir /app/up; echo row >/app/up/load");
 
-        check_in(&[("app/code", "bad"), ("app/settings", "2"), ("app/new/file", "x")]);
+        check_in(&[("app/code", "bad"), ("app/settings", "2"), ("app/new/file", "x"), ("app/more/file", "x")]);
         sandbox.run("run web true").exits(2).stderr_has("web, which this doesn't update");
         sandbox.run("start").exits(1).stderr_has("./app/settings had been changed on the server");
         assert_eq!(seen(), "goodEN", "{order}");
+        assert_eq!(inside(&sandbox, "web", "ls /app"), "code\nnew\nsettings\nup");
 
         std::fs::remove_dir_all(sandbox.path("app/new")).unwrap();
         check_in(&[("app/code", "good"), ("app/up", "file")]);

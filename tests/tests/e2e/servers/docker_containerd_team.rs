@@ -111,9 +111,9 @@ fn a_one_off_goes_when_its_terminal_closes_but_not_under_nohup() {
 #[test]
 fn status_tells_that_the_old_version_serves_during_an_update() {
     let sandbox = Sandbox::on_server();
-    sandbox.stack(&format!("{STACK}        deploy: {{update_config: {{order: start-first}}}}"));
+    let stack = STACK.replace("volumes: [/own]", "deploy: {update_config: {order: start-first}}");
+    sandbox.stack(&stack.replace(r#"[CMD, test, "!", -e, /own/closed]"#, "'test $$V = 1'"));
     sandbox.run("start").ok();
-    inside(&sandbox, "web", "touch /own/closed");
     let update = spawn(sandbox.command().env("V", "2").arg("start"));
     eventually("both versions run", || sandbox.status().services[0].instances.len() == 2);
     sandbox.run("status").ok().stdout_has("another version still runs");
