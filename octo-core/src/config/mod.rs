@@ -39,6 +39,10 @@ use crate::operator::{Origin, Placement};
 use crate::plugin::Plugins;
 use crate::{Environment, Error, Place, Result};
 
+/// The operators of a stack that names none, by whether its services have images.
+pub(crate) const FOR_PROCESSES: &str = "baremetal";
+pub(crate) const FOR_IMAGES: &str = "docker-compose";
+
 /// Which files make a stack, and what is laid over them.
 #[derive(Clone, Debug, Default, PartialEq, serde::Serialize, serde::Deserialize)]
 #[serde(default)]

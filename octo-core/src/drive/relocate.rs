@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use super::site::Site;
 use crate::state::lock::Holder;
-use crate::state::relocation::{Relocation, SUPERSEDED};
+use crate::state::relocation::{Phase, Relocation, SUPERSEDED};
 use crate::state::repository::Repository;
 use crate::state::secrets::Secrets;
 use crate::store::FileStore;
@@ -13,13 +13,13 @@ use crate::{Error, ErrorKind, Result};
 /// For whoever has just taken the lock. `has_files` says that the command brings a version of its own.
 pub(super) async fn relocate(site: &Site, holder: &Holder, has_files: bool) -> Result<()> {
     let Some(relocation) = site.repository.relocation.as_deref() else { return Ok(()) };
-    if !relocation.is_due()? {
+    if relocation.phase()? == Phase::Done {
         return Ok(());
     }
     // A command of the earlier release may be at work.
     let _earlier = holder.lock(&FileStore(site.dir.clone()), &site.author(), &site.reporter, None).await?;
     let folder = Repository::in_folder(&site.dir);
-    let has_rival = relocation.has_rival().await? || relocation.is_marked()?;
+    let has_rival = relocation.has_rival().await? || !matches!(relocation.phase()?, Phase::Unmoved { .. });
     let (state, secrets) = match futures::try_join!(folder.state(), Secrets::open(&folder, &site.masker)) {
         Err(error) if error.kind() == ErrorKind::State && has_rival => return supersede(site, relocation, None).await,
         // It stays where the user can mend it.

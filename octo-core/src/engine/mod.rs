@@ -7,6 +7,7 @@
 
 mod agent;
 mod apply;
+mod attach;
 mod change;
 mod confinement;
 mod deployment;
@@ -197,7 +198,7 @@ impl Engine {
     /// The deployment that `source` means. If its files no longer load, the one last changed from them. With a
     /// project's name and no files, also one that only its backend knows.
     pub async fn attach(&self, source: &Source) -> Result<Deployment> {
-        open::attach(self, source).await
+        attach::attach(self, source).await
     }
 
     /// The deployment whose [`Deployment::dir`] this is.

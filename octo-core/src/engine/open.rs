@@ -6,11 +6,10 @@ use std::sync::{Arc, Mutex};
 use serde::{Deserialize, Serialize};
 
 use super::deployment::Parts;
-use super::origin::{Caller, Files};
+use super::origin::Caller;
 use super::secrets::expand_local;
-use super::visit::{self, Search};
 use super::{Deployment, Engine, Listing};
-use crate::config::{self, Inputs, Loaded, Located, Naming, OperatorKeys, Selection, Source};
+use crate::config::{self, FOR_PROCESSES, Inputs, Loaded, OperatorKeys, Selection, Source};
 use crate::drive::site::Site;
 use crate::event::Reporter;
 use crate::model::{Chart, Map, is_default};
@@ -21,10 +20,9 @@ use crate::ssh::Address;
 use crate::state::format::{decode, encode};
 use crate::state::mask::Masker;
 use crate::state::repository::Repository;
-use crate::{Error, ErrorKind, Result, deferred, files, text};
+use crate::{Error, Result, deferred, files, text};
 
 const RECORD: &str = "deployment";
-pub(super) const FOR_PROCESSES: &str = "baremetal";
 
 /// What opens a deployment without its files. Operators' keys may be secret.
 #[derive(Clone, Default, Serialize, Deserialize)]
@@ -69,7 +67,7 @@ impl Choice {
 #[derive(Clone, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub(super) struct Choice {
-    operator: String,
+    pub operator: String,
     executable: Option<PathBuf>,
     address: Option<String>,
     pub keys: Map<serde_json::Value>,
@@ -77,107 +75,6 @@ pub(super) struct Choice {
     destination: String,
     /// The values of its secret keys.
     pub secret: Vec<String>,
-}
-
-pub(crate) async fn attach(engine: &Engine, source: &Source) -> Result<Deployment> {
-    let error = match load_files(engine, source, &[], &Reporter::default()).await {
-        // They would lead to the default operator, where nothing runs.
-        Ok(loaded) if loaded.is_empty() => Error::config("the stack has no service"),
-        Ok(loaded) => match deployment_of(engine, &Arc::new(loaded), source).await {
-            Ok(deployment) => return Ok(deployment),
-            Err(error) if error.server().is_some() => return Err(error),
-            Err(error) => error,
-        },
-        Err(error) => error,
-    };
-    let Located { dir, origin, given_name, likely_name: guess, environment } =
-        config::locate(source, &engine.surroundings.environment);
-    let broken = engine.surroundings.errand.as_ref().and_then(|errand| errand.broken.clone());
-    let has_no_files = broken.is_none() && source.files.is_empty() && origin.files.is_empty();
-    let (origin, error) = broken.unwrap_or((origin, error));
-    let operator = source.operator.as_deref().map(|name| canonical(engine, name));
-    let mut records = records(engine);
-    records.retain(|(_, record)| {
-        let top = record.targets.get("").map(|top| canonical(engine, &top.operator));
-        let named = given_name.as_ref().map_or_else(
-            || record.dir == dir || record.named_dir.as_ref() == Some(&origin.dir),
-            |project| *project == record.project,
-        );
-        named && (operator.is_none() || operator == top)
-    });
-    let describe = |(_, record): &(PathBuf, Record)| format!("{} on {}", record.project, record.destination);
-    let candidates: Vec<String> = records.iter().filter(|(_, record)| !record.is_down).map(describe).collect();
-    // One folder's files may lead to several deployments, and a guess among them could stop the wrong one.
-    records.retain(|(_, record)| {
-        let is_meant = |top: &Choice| record.selection.admits(source, &environment, &top.keys);
-        guess.as_ref().is_none_or(|name| *name == record.project) && record.targets.get("").is_some_and(is_meant)
-    });
-    if records.iter().any(|(_, record)| !record.is_down) {
-        records.retain(|(_, record)| !record.is_down);
-    }
-    if let Some(project) = given_name.as_ref().filter(|_| has_no_files && records.len() < 2)
-        && let Some(named) = by_name(engine, source, project, records.first(), !candidates.is_empty()).await?
-    {
-        return Ok(named);
-    }
-    match records.as_slice() {
-        [] if candidates.is_empty() => Err(error),
-        [] => Err(error.with_details(candidates).with_hint(
-            "mend the files. What is recorded was started with another name, --env, --env-file, --set or \
-             variable; if you mean it, give its -p, and leave those out or unset them",
-        )),
-        [(dir, _)] => {
-            if let Some(elsewhere) = engine.reopen(dir).await.err().filter(|error| error.server().is_some()) {
-                return Err(elsewhere);
-            }
-            engine
-                .surroundings
-                .reporter
-                .warn(Error::config(format!("using the recorded deployment, as the files don't load: {error}")));
-            // It was found by this folder, which is as good as a `name`.
-            let naming = Naming { by_user: given_name.is_some(), by_files: given_name.is_none() };
-            let files = Files::Broken { error, are_default: source.files.is_empty() };
-            reopen_for(engine, dir, Some(Caller { origin, naming, files })).await
-        }
-        several => Err(error
-            .with_details(several.iter().map(describe))
-            .with_hint("mend the files, or choose a deployment with -p, --operator, --env or --set octoctl.KEY=VALUE")),
-    }
-}
-
-/// The deployment that a caller without files means by `project`. Its arguments fit the `recorded` one, and it
-/// `has_own` deployments of that name, which they may not fit.
-async fn by_name(
-    engine: &Engine,
-    source: &Source,
-    project: &str,
-    recorded: Option<&(PathBuf, Record)>,
-    has_own: bool,
-) -> Result<Option<Deployment>> {
-    let mut reopened = None;
-    if let Some((dir, record)) = recorded {
-        let opened = engine.reopen(dir).await;
-        // The caller's variables may lead to another destination now, and what a visitor has found may have changed.
-        if !record.is_visitors && opened.as_ref().err().is_none_or(|error| error.server().is_some()) {
-            return opened.map(Some);
-        }
-        reopened = Some(opened);
-    }
-    let searched = match visit::find(engine, source, project).await {
-        Ok(Search::Found(found)) => return Ok(Some(found)),
-        Ok(Search::Absent(destination)) => Some(destination),
-        Ok(Search::Nowhere) => None,
-        // The keys that the guessed operator refuses may be meant for that of the caller's own deployment.
-        Err(error) if error.kind() == ErrorKind::Config && source.operator.is_none() && has_own => None,
-        Err(error) => return Err(error),
-    };
-    let server = engine.surroundings.errand.as_ref().map(|errand| errand.address.clone());
-    match (reopened, server.or(searched.filter(|_| !has_own))) {
-        (Some(reopened), _) => reopened.map(Some),
-        (None, Some(place)) => Err(Error::not_found(format!("there is no project {project} on {place}"))
-            .with_hint("`octoctl ls` lists those that are there")),
-        (None, None) => Ok(None),
-    }
 }
 
 pub(crate) async fn reopen(engine: &Engine, dir: &Path) -> Result<Deployment> {
@@ -200,7 +97,7 @@ pub(super) fn record_for_station(deployment: &Deployment) -> Record {
     if has_path { Record { dir: own.dir.clone(), ..record } } else { record }
 }
 
-async fn reopen_for(engine: &Engine, dir: &Path, caller: Option<Caller>) -> Result<Deployment> {
+pub(super) async fn reopen_for(engine: &Engine, dir: &Path, caller: Option<Caller>) -> Result<Deployment> {
     let record = read_record(dir)?.ok_or_else(|| Error::not_found(format!("{} holds no deployment", dir.display())))?;
     let deployment = open(engine, record.clone(), None, caller).await?;
     if deployment.dir().file_name() != dir.file_name() {
@@ -229,7 +126,7 @@ pub(crate) async fn publisher_keys(engine: &Engine, source: &Source) -> Result<V
     config::publisher_keys(source, &inputs(engine, &[], &engine.surroundings.reporter)).await
 }
 
-fn records(engine: &Engine) -> Vec<(PathBuf, Record)> {
+pub(super) fn records(engine: &Engine) -> Vec<(PathBuf, Record)> {
     let children = |dir: PathBuf| std::fs::read_dir(dir).into_iter().flatten().flatten().map(|entry| entry.path());
     let dirs = children(engine.surroundings.state_dir.join("projects")).flat_map(children).flat_map(children);
     let mut records: Vec<_> = dirs.filter_map(|dir| Some((dir.clone(), read_record(&dir).ok()??))).collect();
@@ -310,7 +207,7 @@ fn factory<'a>(engine: &'a Engine, name: &str) -> Option<&'a Arc<dyn OperatorFac
     engine.factories.iter().find(|factory| factory.name() == name || factory.aliases().contains(&name))
 }
 
-fn canonical<'a>(engine: &'a Engine, name: &'a str) -> &'a str {
+pub(super) fn canonical<'a>(engine: &'a Engine, name: &'a str) -> &'a str {
     factory(engine, name).map_or(name, |factory| factory.name())
 }
 

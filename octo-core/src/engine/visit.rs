@@ -5,14 +5,11 @@ use std::sync::Arc;
 
 use super::open::{self, Choice, Record};
 use super::{Deployment, Engine, Listing};
-use crate::config::Source;
+use crate::config::{FOR_IMAGES, FOR_PROCESSES, Source};
 use crate::event::Reporter;
 use crate::model::Map;
 use crate::ssh::Address;
 use crate::{Error, ErrorKind, Result, deferred};
-
-/// Where a project is looked for that nothing places.
-const LIKELIEST: &str = "docker-compose";
 
 /// The operator and keys that the caller's arguments give.
 fn given_choice(source: &Source) -> Choice {
@@ -20,7 +17,7 @@ fn given_choice(source: &Source) -> Choice {
     let mut keys: Map<serde_json::Value> =
         keys.filter(|(key, _)| !key.contains('.')).map(|(key, value)| (key.to_owned(), value.into())).collect();
     let set = keys.remove("operator").and_then(|name| name.as_str().map(str::to_owned));
-    Choice::new(source.operator.clone().or(set).unwrap_or(LIKELIEST.to_owned()), keys)
+    Choice::new(source.operator.clone().or(set).unwrap_or(FOR_IMAGES.to_owned()), keys)
 }
 
 /// The server that the caller's arguments name, unless they name an operator too.
@@ -66,7 +63,7 @@ pub(super) async fn find(engine: &Engine, source: &Source, project: &str) -> Res
     let has_none =
         found.as_ref().map_or_else(|it| it.kind() == ErrorKind::Unsupported, |it| matches!(it, Search::Absent(_)));
     if has_none && open_server(source).is_some() {
-        let processes = Choice::new(open::FOR_PROCESSES.to_owned(), choice.keys);
+        let processes = Choice::new(FOR_PROCESSES.to_owned(), choice.keys);
         return open::open_record(engine, Record::of_visitor(project, processes)).await.map(Search::Found);
     }
     found

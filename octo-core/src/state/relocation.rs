@@ -24,6 +24,17 @@ pub(crate) struct Relocation {
     is_declined: AtomicBool,
 }
 
+/// How far the move of a folder's documents has got.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Phase {
+    /// Without a state the folder has only secrets.
+    Unmoved { has_state: bool },
+    /// The backend has them all, and the folder's are yet to be removed.
+    Copied,
+    /// The folder has none.
+    Done,
+}
+
 /// Stays in place of `state`. An earlier release refuses its format, where it would begin a second history.
 fn marker() -> Result<Vec<u8>> {
     encode_as(LATEST_FORMAT + 1, &"moved to the backend")
@@ -34,14 +45,18 @@ impl Relocation {
         Self { backend, dir: dir.to_owned(), is_declined: AtomicBool::new(false) }
     }
 
-    fn has_own_state(&self) -> Result<bool> {
-        let marker = marker()?;
-        Ok(files::read(&self.dir.join(STATE))?.is_some_and(|state| state != marker))
+    pub fn phase(&self) -> Result<Phase> {
+        let has_secrets = self.dir.join(SECRETS).exists();
+        Ok(match files::read(&self.dir.join(STATE))? {
+            Some(state) if state != marker()? => Phase::Unmoved { has_state: true },
+            Some(_) if has_secrets => Phase::Copied,
+            None if has_secrets => Phase::Unmoved { has_state: false },
+            _ => Phase::Done,
+        })
     }
 
-    /// Whether the folder has anything left to move.
-    pub fn is_due(&self) -> Result<bool> {
-        Ok(self.dir.join(SECRETS).exists() || self.has_own_state()?)
+    fn has_own_state(&self) -> Result<bool> {
+        Ok(self.phase()? == Phase::Unmoved { has_state: true })
     }
 
     /// Whether the backend has more than an interrupted move of this folder has left there.
@@ -54,7 +69,7 @@ impl Relocation {
 
     /// The folder, if the document `key` has yet to leave it.
     pub fn folder_with(&self, key: &str) -> Option<&Path> {
-        (self.is_due() == Ok(true) && self.dir.join(key).exists()).then_some(&self.dir)
+        (self.phase().is_ok_and(|phase| phase != Phase::Done) && self.dir.join(key).exists()).then_some(&self.dir)
     }
 
     pub fn decline(&self, is_declined: bool) {
@@ -105,16 +120,11 @@ impl Relocation {
     }
 
     async fn in_force(&self) -> Result<Arc<dyn Store>> {
-        let is_folders = !self.is_declined.load(Ordering::SeqCst) && self.is_due()? && !self.has_rival().await?;
-        Ok(if is_folders && !(self.is_marked()?) {
-            Arc::new(FileStore(self.dir.clone()))
-        } else {
-            self.backend.clone()
-        })
-    }
-
-    pub fn is_marked(&self) -> Result<bool> {
-        Ok(files::read(&self.dir.join(STATE))? == Some(marker()?))
+        let is_unmoved = !self.is_declined.load(Ordering::SeqCst) && matches!(self.phase()?, Phase::Unmoved { .. });
+        if is_unmoved && !self.has_rival().await? {
+            return Ok(Arc::new(FileStore(self.dir.clone())));
+        }
+        Ok(self.backend.clone())
     }
 }
 

@@ -8,12 +8,9 @@ use crate::config::limits::Reports;
 use crate::config::resolve::{has_image, is_switched_off, may_run};
 use crate::config::template::{Context, Scope};
 use crate::config::typed::Reader;
-use crate::config::{Inputs, Naming};
+use crate::config::{FOR_IMAGES, FOR_PROCESSES, Inputs, Naming};
 use crate::model::{Map, Program, Secret, Settings};
 use crate::text::nearest;
-
-const FOR_PROCESSES: &str = "baremetal";
-const FOR_IMAGES: &str = "docker-compose";
 
 pub(super) struct Early {
     pub name: String,

@@ -172,7 +172,7 @@ pub(in crate::engine) fn pack_nothing(engine: &Engine, source: &Source, address:
     let source = Source {
         dir: STACK.into(),
         project: Some(project.to_owned()).filter(|name| !name.is_empty()),
-        operator: Some(open::FOR_PROCESSES.to_owned()),
+        operator: Some(config::FOR_PROCESSES.to_owned()),
         set: source.set.iter().filter(|text| !text.starts_with("octoctl.host=")).cloned().collect(),
         ..Source::default()
     };
