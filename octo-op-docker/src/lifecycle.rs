@@ -241,6 +241,7 @@ impl Project {
         let member = container.identity().role.is_member();
         if member && let Some(seen) = self.inspect(&container.id).await? {
             self.detach(container, &seen).await?;
+            self.tell_left_behind(&seen).await?;
         }
         self.delete(&container.id, !member).await
     }

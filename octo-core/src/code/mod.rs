@@ -15,7 +15,7 @@ use std::path::PathBuf;
 pub use data::is_cache;
 pub(crate) use data::{is_data, is_program_file};
 pub use folder::Folder;
-pub use parcel::{Access, Item, ItemKind, Parcel};
+pub use parcel::{Access, Item, ItemKind, Parcel, displaced_warning};
 pub use standing::Standing;
 pub use store::CodeStore;
 pub(crate) use tree::{Bounds, Scan};

@@ -154,3 +154,9 @@ impl Parcel {
         })
     }
 }
+
+/// The warning for a file that a service has written to, and that gives way to another version.
+pub fn displaced_warning(name: impl std::fmt::Display, kept: impl std::fmt::Display) -> Error {
+    Error::failed(format!("{name} had been changed on the server; that is kept in {kept} there"))
+        .with_hint("keep a service's data in a volume, or in a file that git doesn't track")
+}

@@ -26,6 +26,8 @@ pub struct Errand {
     pub(crate) commit: Option<String>,
     /// By service: the files that were sent because its arguments name them. They count as `inputs`.
     pub(crate) scripts: Map<Vec<PathBuf>>,
+    /// By the name that the stack has for it: a hash of the files that are laid over a source which is bound writable.
+    pub(crate) laid: Map<String>,
     /// The values of the secrets that a tool has given on the caller's machine.
     pub(crate) secrets: Map<Vec<u8>>,
     /// What loading has fetched there, by request.

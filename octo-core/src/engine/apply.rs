@@ -2,6 +2,7 @@
 
 use std::borrow::Cow;
 use std::collections::BTreeSet;
+use std::sync::Arc;
 
 use super::orphans::{self, Claim};
 use super::pin::{self, Depth, Pinning};
@@ -188,7 +189,8 @@ async fn stage(
     let with_dependencies = ApplyOptions { no_deps: false, ..options.clone() };
     let mut desired = desired_stack(project, &driver.world.state, options)?;
     let baseline = driver.world.wanted().cloned();
-    if !options.rotate.is_empty() || !options.scale.is_empty() || options.is_for_one_off {
+    let is_incidental = !options.rotate.is_empty() || !options.scale.is_empty() || options.is_for_one_off;
+    if is_incidental {
         refuse_undoing_rollback(project, &driver.world, &desired, &secrets, depth).await?;
     }
     let mut revision = pin(project, &desired, &secrets, baseline.as_deref(), depth).await?;
@@ -227,6 +229,10 @@ async fn stage(
     let dropped = change::leftovers(world, &revision, &claim.evicted, |name| {
         is_selected(name) && !claim.outsiders.kept.contains(name)
     });
+    let is_replaced = |entry: &&Arc<Entry>| baseline.as_ref().is_some_and(|it| it.has_other_version_of(entry));
+    for entry in revision.entries.values().filter(|_| !is_incidental).filter(is_replaced) {
+        world.state.goal.service_mut(&entry.name).rolled_back_in = None;
+    }
     // Files say nothing about orphans, or the services of a profile that isn't active.
     let inactive: BTreeSet<&String> = revision.stack.inactive.iter().collect();
     let services =

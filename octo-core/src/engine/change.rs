@@ -223,23 +223,37 @@ pub(super) async fn carry_out(
     preflight::check_host(site, &driver.transaction, &driver.world, &preview)?;
     let agent_place = driver.world.state.agent.clone();
     agent::place::assign(deployment, &mut driver.world).await?;
-    driver.check(&preview).await?;
+    if let Err(error) = driver.check(&preview).await {
+        return with_running_files(driver, Err(error)).await;
+    }
     if outsiders.is_some() {
         open::remember(deployment, |_| true)?;
     }
-    driver.begin(&preview).await?;
+    if let Err(error) = driver.begin(&preview).await {
+        return with_running_files(driver, Err(error)).await;
+    }
     if driver.world.state.agent != agent_place && driver.transaction.is_locked() {
         driver.transaction.save(&mut driver.world).await?;
     }
     warnings.into_iter().for_each(|warning| site.reporter.warn(warning));
     let applied = driver.run().await;
-    let is_cut_short =
-        applied.as_ref().is_err_and(|it| matches!(it.kind(), ErrorKind::Cancelled | ErrorKind::Unavailable));
-    let may_lay = driver.transaction.is_locked() && !is_cut_short;
-    let laid = if may_lay { pin::parcels::lay_proven(driver).await } else { Ok(()) };
-    if let Some(error) = laid.as_ref().err().filter(|_| applied.is_err()) {
-        site.reporter.warn(error.clone());
-    }
+    let applied = with_running_files(driver, applied).await;
     let settled = agent::settle(deployment, &driver.world).await;
-    applied.and_then(|applied| laid.and(settled).map(|()| applied))
+    applied.and_then(|applied| settled.map(|()| applied))
+}
+
+/// Gives the services that run their own files back, which a step or a replica of another version may have replaced.
+async fn with_running_files(driver: &Driver, result: Result<Applied>) -> Result<Applied> {
+    let is_cut_short =
+        result.as_ref().is_err_and(|it| matches!(it.kind(), ErrorKind::Cancelled | ErrorKind::Unavailable));
+    if is_cut_short || !driver.transaction.is_locked() {
+        return result;
+    }
+    match (pin::parcels::lay_running(driver).await, result) {
+        (Err(error), Err(first)) => {
+            driver.site.reporter.warn(error);
+            Err(first)
+        }
+        (laid, result) => laid.and(result),
+    }
 }

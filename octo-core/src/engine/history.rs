@@ -138,6 +138,16 @@ fn refuse_unkept(site: &Site, entry: &Entry, present: Option<&Entry>) -> Result<
         }
         return Ok(());
     };
+    // A server of processes has only the last version of a writable folder's tracked files.
+    let is_laid_in_place = |name: &String| code.folder.as_ref().is_some_and(|folder| folder.path.join(name).is_dir());
+    let is_later =
+        |(name, id): &(&String, &String)| present.is_some_and(|it| it.parcels.get(*name).is_some_and(|now| now != *id));
+    if let Some((name, _)) = entry.parcels.iter().filter(is_later).find(|(name, _)| is_laid_in_place(name)) {
+        return Err(Error::failed(format!(
+            "the files of {name} have changed since, and it is bound writable, so they have no copy"
+        ))
+        .with_hint("deploy the earlier ones with `octoctl start`, or add --force to go back with them as they are"));
+    }
     let later = present.and_then(|present| present.code.as_ref()).map_or(&[][..], |code| &code.writable);
     for own in &code.writable {
         // One that has changed again since the last update is being written to.

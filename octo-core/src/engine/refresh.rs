@@ -31,7 +31,9 @@ pub(super) async fn with_present_files(
     let mut folders =
         deployment.0.caller.iter().map(|caller| caller.origin.clone()).chain(open::started_from(deployment));
     let is_callers = folders.any(|origin| origin.is_in(&revision.stack.dir));
-    if !site.repository.is_local() && !is_callers {
+    // On a server, those of a caller without files are whatever the last deploy has left there.
+    let brings_none = site.surroundings.errand.as_ref().is_some_and(|errand| errand.caller.is_none());
+    if brings_none || (!site.repository.is_local() && !is_callers) {
         return Ok(None);
     }
     let secrets = driver.transaction.secrets().await?;

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 use async_trait::async_trait;
 
 use crate::code::Parcel;
-use crate::model::{Volume, record};
+use crate::model::{Map, Volume, record};
 use crate::{Result, Timestamp};
 
 /// The argument with which `octoctl` is an agent at a backend. It ends by [dismissing](Agents::dismiss) itself.
@@ -51,8 +51,8 @@ pub trait Parcels: Send + Sync {
     /// Lays the parcel `id` over `volume`, if that exists, as applying a unit with both does.
     async fn lay(&self, volume: &Volume, id: &str) -> Result<()>;
 
-    /// The path that [`Parcels::keep_place`] was given for the bound source `name`.
-    async fn place_of(&self, name: &str) -> Result<Option<PathBuf>>;
+    /// By bound source: the paths that [`Parcels::keep_place`] was given.
+    async fn places(&self) -> Result<Map<PathBuf>>;
 
     /// Records for good that this path of the backend's host stands for the bound source `name`.
     async fn keep_place(&self, name: &str, path: &Path) -> Result<()>;
@@ -84,7 +84,16 @@ record! {
     pub struct SentFile {
         /// Its parcel's.
         id: String,
+        /// It was sent as [`Access::Own`](crate::code::Access::Own).
+        is_own: bool,
         /// When a service last wrote to it, if one has.
         written: Option<Timestamp>,
+    }
+}
+
+impl SentFile {
+    /// The one of a file's `versions` that has become a service's data.
+    pub fn with_data(versions: &[Self]) -> Option<&Self> {
+        versions.iter().filter(|it| it.is_own && it.written.is_some()).max_by_key(|version| version.written)
     }
 }

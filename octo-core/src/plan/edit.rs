@@ -45,7 +45,6 @@ pub(crate) fn deploy(world: &mut World, request: Deploy, now: Timestamp) {
     world.state.origins = origins.unwrap_or_else(|| world.state.origins.clone());
     let left = world.wanted().cloned();
     let revision = want(world, revision, cause, now);
-    let is_new = left.as_ref().is_none_or(|left| left.number != revision.number);
     if !starts_all && kind == ChangeKind::Update && !last_has_failed {
         services.retain(|name| !has_ended_for_good(world, name) || !world.state.goal.service(name).restarts.is_empty());
     }
@@ -72,8 +71,9 @@ pub(crate) fn deploy(world: &mut World, request: Deploy, now: Timestamp) {
     }
     services.extend(dropped.iter().cloned());
     if let ChangeKind::Rollback { to } = kind {
-        if let Some(summary) = world.state.summary_mut(revision.number).filter(|_| is_new) {
-            summary.rollback_to = Some(to);
+        let is_replaced = |entry: &&Arc<Entry>| left.as_ref().is_some_and(|left| left.has_other_version_of(entry));
+        for entry in services.iter().filter_map(|name| revision.entries.get(name)).filter(is_replaced) {
+            world.state.goal.service_mut(&entry.name).rolled_back_in = Some(revision.number);
         }
         go_back(world, &services, to);
         left.inspect(|left| mark_outdated_files(world, &services, left));

@@ -70,11 +70,10 @@ impl Comparison<'_> {
             }
         }
         // A bound file may hold a secret, of which even a hash says too much.
-        for (source, _) in
-            new.parcels.iter().filter(|(source, id)| old.parcels.get(*source).is_some_and(|it| it != *id))
-        {
-            let masked = || Some(deferred::MASK.to_owned());
-            changes.push(field_change(format!("content.{source}"), masked(), masked()));
+        let sources = BTreeSet::from_iter(old.parcels.keys().chain(new.parcels.keys()));
+        for source in sources.into_iter().filter(|source| old.parcels.get(*source) != new.parcels.get(*source)) {
+            let masked = |entry: &Entry| entry.parcels.get(source).map(|_| deferred::MASK.to_owned());
+            changes.push(field_change(format!("content.{source}"), masked(old), masked(new)));
         }
         changes
     }

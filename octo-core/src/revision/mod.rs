@@ -78,6 +78,10 @@ pub(crate) fn text_digest(text: &str) -> String {
 }
 
 impl Revision {
+    pub fn has_other_version_of(&self, entry: &Entry) -> bool {
+        self.entries.get(&entry.name).is_some_and(|own| own.hash(0) != entry.hash(0))
+    }
+
     /// Equal for two revisions exactly when they run the same.
     pub fn fingerprint(&self) -> String {
         let bare = Self { origin: None, from_variables: None, ..content::pack(self).0 };

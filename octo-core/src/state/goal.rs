@@ -46,6 +46,9 @@ pub(crate) struct ServiceGoal {
     pub displaced: BTreeSet<String>,
     #[serde(skip_serializing_if = "is_default")]
     pub exposed: Option<Exposed>,
+    /// The revision in which a user has rolled it back, until files that are meant to replace it do.
+    #[serde(skip_serializing_if = "is_default")]
+    pub rolled_back_in: Option<u32>,
 }
 
 /// Whether a service should run.

@@ -16,8 +16,6 @@ report! {
         outcome: Outcome,
         /// What asked for it, such as `start` or `rollback to 3`.
         cause: String,
-        /// The revision that it is a copy of, if a rollback has made it. Earlier releases didn't record that.
-        rollback_to: Option<u32>,
         /// The services that it changed.
         changed: Vec<String>,
         /// The `init` steps that were begun for it.

@@ -122,7 +122,8 @@ async fn serve(
         match outcome {
             Outcome::Undone => mirror.take_back(&reporter).await?,
             Outcome::Erased => mirror.erase(&reporter).await?,
-            Outcome::InUse | Outcome::Down => {}
+            Outcome::InUse => mirror.confirm(&reporter)?,
+            Outcome::Down => {}
         }
         if let Some(content) = lock_file {
             to.send(Message::LockFile(content)).await.map_err(lost)?;

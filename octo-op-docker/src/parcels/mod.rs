@@ -10,8 +10,8 @@ use std::io::{self, Write};
 use std::path::{Path, PathBuf};
 
 use async_trait::async_trait;
-use bollard::models::MountPoint;
-use octo_core::code::{Access, Item, ItemKind, Parcel};
+use bollard::models::{ContainerInspectResponse, MountPoint};
+use octo_core::code::{Access, Item, ItemKind, Parcel, displaced_warning};
 use octo_core::model::{Map, Volume};
 use octo_core::operator::{Bound, HostPath, Parcels, SentFile, UnitSpec};
 use octo_core::{Error, Result, Timestamp, files, text};
@@ -65,8 +65,16 @@ impl Project {
     async fn version_to_bind(&self, id: &str) -> Result<String> {
         let sent = self.ledger().await?.writable.remove(id);
         let Some(sent) = sent.filter(|sent| sent.access == Access::Own) else { return Ok(id.to_owned()) };
-        let written = self.versions_of(&sent.name).await?.into_iter().filter(|version| version.written.is_some());
-        Ok(written.max_by_key(|version| version.written).map_or(id.to_owned(), |version| version.id))
+        let mut versions = self.versions_of(&sent.name).await?;
+        versions.retain(|version| version.is_own && version.written.is_some());
+        // An old and a new container may each have begun to write to their own. Then the one in use goes on.
+        if versions.len() > 1 {
+            let mounts = self.mounts().await?;
+            if versions.iter().any(|version| is_among(&version.id, &mounts)) {
+                versions.retain(|version| is_among(&version.id, &mounts));
+            }
+        }
+        Ok(SentFile::with_data(&versions).map_or(id, |version| &version.id).to_owned())
     }
 
     /// Before a change: refuses units whose files can't be given to them.
@@ -84,24 +92,27 @@ impl Project {
         for (volume, id) in BTreeSet::from_iter(units.iter().flat_map(overlays)) {
             self.admit_overlay(volume, id).await?;
         }
-        self.tell_left_behind(units, &ledger).await
+        Ok(())
     }
 
-    /// Tells where a file stays that a service has written to, if `units` get another version of it.
-    async fn tell_left_behind(&self, units: &[UnitSpec], ledger: &Ledger) -> Result<()> {
-        let wanted: Map<String> = units.iter().flat_map(|unit| unit.parcels.clone()).collect();
-        let takes_its_place = |id: &String| ledger.writable.get(id).is_none_or(|sent| sent.access != Access::Own);
-        let is_replaced = |id: &&String| {
-            wanted.get(&ledger.writable[*id].name).is_some_and(|wanted| wanted != *id && takes_its_place(wanted))
-        };
-        let replaced = Vec::from_iter(ledger.writable.keys().filter(is_replaced));
-        let mounts = if replaced.is_empty() { vec![] } else { self.mounts().await? };
-        for id in replaced.into_iter().filter(|id| is_among(id, &mounts)) {
-            if self.written_at(id, ledger).await?.is_some() {
-                let (name, path) = (&ledger.writable[id].name, self.host_path(&content_of(id)).await?);
-                let warning =
-                    Error::failed(format!("{name} had been changed on the server; that is kept in {path} there"));
-                self.reporter.warn(warning.with_hint("keep a service's data out of git"));
+    /// For a container that has ended, and goes: tells where a file that it has written to stays, if its successor has
+    /// another version. It may have saved that only as it stopped.
+    pub async fn tell_left_behind(&self, gone: &ContainerInspectResponse) -> Result<()> {
+        let mut own = gone.mounts.clone().unwrap_or_default();
+        let ours = self.host_path(&folder_of("")).await?;
+        own.retain(|mount| mount.source.as_ref().is_some_and(|source| source.starts_with(&ours)));
+        if own.is_empty() {
+            return Ok(());
+        }
+        let ledger = self.ledger().await?;
+        let mut others = self.list(vec![self.labelled(labels::PROJECT)]).await?;
+        others.retain(|container| container.id != gone.id);
+        let others = Vec::from_iter(others.into_iter().flat_map(|container| container.mounts).flatten());
+        for (id, sent) in ledger.writable.iter().filter(|(id, _)| is_among(id, &own) && !is_among(id, &others)) {
+            let is_succeeded =
+                ledger.parcels.iter().any(|(other, name)| *name == sent.name && is_among(other, &others));
+            if is_succeeded && self.written_at(id, &ledger).await?.is_some() {
+                self.reporter.warn(displaced_warning(&sent.name, self.host_path(&content_of(id)).await?));
             }
         }
         Ok(())
@@ -116,6 +127,27 @@ impl Project {
     async fn mounts(&self) -> Result<Vec<MountPoint>> {
         let containers = self.list(vec![self.labelled(labels::PROJECT)]).await?;
         Ok(containers.into_iter().flat_map(|container| container.mounts).flatten().collect())
+    }
+
+    async fn send_parcel(&self, parcel: &Parcel, ledger: &Ledger) -> Result<()> {
+        let Ledger { parcels: present, writable, .. } = ledger;
+        let mut known = BTreeMap::new();
+        // A service may change a writable one, so that shares no file.
+        let may_share = |id: &String| parcel.access == Access::Read && !writable.contains_key(id);
+        let versions = present.iter().filter(|(id, name)| **name == parcel.name && may_share(id));
+        for (id, _) in Vec::from_iter(versions) {
+            let content = Path::new(&self.name).join(content_of(id));
+            for item in self.listing(id).await? {
+                known.insert((item.kind.clone(), item.mode), files::join(&content, &item.path));
+            }
+        }
+        let name = format!("octocompose-sender-{}", text::random_id());
+        let window = self.create_window(&name, json!({labels::STAGING: self.name})).await?.unwrap_or(name);
+        let (project, sent) = (self.name.clone(), parcel.clone());
+        let (archive, writer) = tarball::streamed(move |sink| pack(&project, &sent, &known, sink));
+        let sent = self.stream_to_folder(&window, archive).await;
+        let written = writer.await.map_err(Error::failed)?;
+        written.and(sent).and(self.delete(&window, false).await)
     }
 
     /// Lays the files that have changed over each of the unit's volumes that has a parcel.
@@ -161,29 +193,19 @@ fn is_among(id: &str, mounts: &[MountPoint]) -> bool {
 impl Parcels for Project {
     async fn receive(&self, parcel: &Parcel) -> Result<()> {
         let _turn = self.turn("parcel", &parcel.id).await;
-        let Ledger { parcels: present, writable, .. } = self.ledger().await?;
-        if present.contains_key(&parcel.id) {
+        let ledger = self.ledger().await?;
+        if ledger.parcels.contains_key(&parcel.id) {
             return Ok(());
         }
-        let mut known = BTreeMap::new();
-        // A service may change a writable one, so that shares no file.
-        let may_share = |id: &String| parcel.access == Access::Read && !writable.contains_key(id);
-        let versions = present.iter().filter(|(id, name)| **name == parcel.name && may_share(id));
-        for (id, _) in Vec::from_iter(versions) {
-            let content = Path::new(&self.name).join(content_of(id));
-            for item in self.listing(id).await? {
-                known.insert((item.kind.clone(), item.mode), files::join(&content, &item.path));
-            }
+        // A ledger that was damaged no longer has it, and sending it again would wipe what a service has written.
+        let may_be_here = parcel.access != Access::Read && self.has_folder(&folder_of(&parcel.id)).await?;
+        let mut items = if may_be_here { self.listing(&parcel.id).await? } else { vec![] };
+        if items.is_empty() {
+            self.send_parcel(parcel, &ledger).await?;
+            items.extend(parcel.items.first().cloned());
         }
-        let name = format!("octocompose-sender-{}", text::random_id());
-        let window = self.create_window(&name, json!({labels::STAGING: self.name})).await?.unwrap_or(name);
-        let (project, sent) = (self.name.clone(), parcel.clone());
-        let (archive, writer) = tarball::streamed(move |sink| pack(&project, &sent, &known, sink));
-        let sent = self.stream_to_folder(&window, archive).await;
-        let written = writer.await.map_err(Error::failed)?;
-        written.and(sent).and(self.delete(&window, false).await)?;
         let (id, name) = (parcel.id.clone(), parcel.name.clone());
-        let item = parcel.items.first().filter(|_| parcel.access != Access::Read).cloned();
+        let item = items.first().filter(|_| parcel.access != Access::Read).cloned();
         let sent = item.map(|item| Writable { name: name.clone(), access: parcel.access, item });
         self.edit_ledger(move |ledger| {
             ledger.parcels.insert(id.clone(), name.clone());
@@ -199,6 +221,7 @@ impl Parcels for Project {
             if sent.name == name {
                 let mut version = SentFile::default();
                 version.id.clone_from(id);
+                version.is_own = sent.access == Access::Own;
                 version.written = self.written_at(id, &ledger).await?;
                 versions.push(version);
             }
@@ -210,8 +233,8 @@ impl Parcels for Project {
         self.lay_over(&volume.name, id).await
     }
 
-    async fn place_of(&self, name: &str) -> Result<Option<PathBuf>> {
-        Ok(self.ledger().await?.places.remove(name))
+    async fn places(&self) -> Result<Map<PathBuf>> {
+        Ok(self.ledger().await?.places)
     }
 
     async fn keep_place(&self, name: &str, path: &Path) -> Result<()> {

@@ -1,28 +1,23 @@
 //! Lays a version of a folder's tracked files over the volume that stands for that folder.
 //!
-//! Services write there too. A file of theirs that is in the way is copied to the project's folder first, and comes
-//! back with the version in which they wrote it.
+//! Services write there too. A file of theirs that is in the way moves aside, and comes back with the version in which
+//! they wrote it. Both go by hard links, since a replica that still runs may have it open.
 
 use std::collections::BTreeMap;
 use std::path::Path;
 
-use octo_core::code::{Item, ItemKind};
+use octo_core::code::{Item, ItemKind, displaced_warning};
 use octo_core::{Error, ErrorKind, Result, files};
 
-use super::survey::{Displaced, Laid, Survey, by_path, is_same_version};
+use super::survey::{ASIDE, Displaced, Laid, Survey, Work, by_path, is_same_version};
 use super::window::Window;
-use super::{append, content_of};
+use super::{append, content_of, header_of};
 use crate::project::Project;
 use crate::store::File;
-use crate::tarball::add_file;
+use crate::tarball::{add_file, add_folder};
 
 fn record_of(volume: &str) -> String {
     format!("laid/{volume}.json")
-}
-
-/// Where the content of a displaced file is kept. A link has none.
-fn copy_of(item: &Item) -> Option<String> {
-    Some(format!("displaced/{}/{}", &item.hash()?[..12], item.path.file_name()?.display()))
 }
 
 impl Project {
@@ -89,99 +84,85 @@ impl Project {
         let mut due = wanted.clone();
         due.retain(|path, item| is_due(item) || unsure.contains_key(path));
 
-        let (returning, mut displaced): (Vec<_>, Vec<_>) = (laid.displaced.iter().cloned())
-            .partition(|it| is_same_version(it.over.as_ref(), wanted.get(it.item.path.as_path()).copied()));
-        let mut returned = vec![];
-        for Displaced { item, .. } in &returning {
-            // Someone may have deleted the copy.
-            if let Some(content) = self.displaced_content(item).await? {
-                due.insert(&item.path, item);
-                returned.push((item, content));
+        for folder in Vec::from_iter(due.keys().flat_map(|path| path.ancestors().skip(1))) {
+            due.extend(wanted.get_key_value(folder));
+        }
+
+        let (mut returning, mut displaced) = (vec![], vec![]);
+        for one in &laid.displaced {
+            if !is_same_version(one.over.as_ref(), wanted.get(one.item.path.as_path()).copied()) {
+                displaced.push(one.clone());
+            } else if one.may_return() && survey.window.entry(&one.aside).await?.is_some() {
+                due.insert(&one.item.path, &one.item);
+                returning.push(one.clone());
             }
         }
         let mut leaving = unsure.clone();
         leaving.extend(present);
         leaving.retain(|path, _| !wanted.contains_key(path) && !due.contains_key(path));
-        let leaving = survey.untouched(leaving.into_values().cloned().collect()).await?;
+        // First, so that a service that runs has the least time to write unnoticed.
+        let parcel = self.read_folder(&content_of(id)).await?;
+        let (leaving, staying) = survey.split_by_change(leaving.into_values().cloned().collect()).await?;
         let work = survey.work(due.into_values().cloned().collect()).await?;
+        returning.retain(|one| work.items.contains(&one.item));
+        displaced.extend(work.displaced.iter().cloned());
 
-        let newly = Vec::from_iter(work.displaced.iter().map(|(it, _)| it.clone()));
-        let is_superseded = |old: &Displaced| {
-            newly
-                .iter()
-                .any(|new| new.item.path == old.item.path && is_same_version(new.over.as_ref(), old.over.as_ref()))
-        };
-        displaced.retain(|old| !is_superseded(old));
-        displaced.extend(newly.iter().cloned());
+        let from_parcel = work.items.iter().filter(|item| !returning.iter().any(|one| one.item == **item));
         let meanwhile = Laid {
             created: laid.created.clone(),
             items: laid.items.clone(),
-            unsure: [laid.unsure.as_slice(), &work.items].concat(),
+            unsure: laid.unsure.iter().chain(from_parcel).cloned().collect(),
             displaced: [returning.as_slice(), &displaced].concat(),
         };
-        self.save_laid(volume, &meanwhile, &work.displaced).await?;
-        for Displaced { item, .. } in &newly {
-            self.tell_displaced(name, item).await?;
-        }
-
-        let parcel = self.read_folder(&content_of(id)).await?;
-        let archive = archive_of(&work.items, &parcel, &returned).map_err(Error::failed)?;
+        self.save_laid(volume, &meanwhile).await?;
+        let archive = archive_of(&work, &parcel, &returning).map_err(Error::failed)?;
         survey.window.unpack(archive, work.changes_kinds).await?;
-        self.remove_leaving(survey, &leaving).await?;
-        for (item, _) in returned.iter().filter(|(item, _)| work.items.contains(item)) {
-            let path = files::join(Path::new(name), &item.path);
-            self.reporter.note(format!("{} is again as a service had left it", path.display()));
+        let shown = |path: &Path| files::join(Path::new(name), path).display().to_string();
+        for Displaced { item, aside, .. } in &work.displaced {
+            self.reporter.warn(displaced_warning(shown(&item.path), shown(aside)));
         }
+        for Displaced { item, .. } in &returning {
+            self.reporter.note(format!("{} is again as a service had left it", shown(&item.path)));
+        }
+        self.remove_leaving(survey, &leaving, &returning).await?;
+
         let written = by_path(&work.items);
         let as_laid = |item: &Item| {
             let earlier = present.get(item.path.as_path()).filter(|_| !written.contains_key(item.path.as_path()));
             earlier.copied().filter(|_| !is_due(item)).unwrap_or(item).clone()
         };
-        let items = listing.iter().map(as_laid).collect();
-        self.save_laid(volume, &Laid { created: meanwhile.created, items, unsure: vec![], displaced }, &[]).await
+        // Going back must know what a service's file was made from, also once git has let go of it.
+        let items = listing.iter().map(as_laid).chain(staying).collect();
+        self.save_laid(volume, &Laid { created: meanwhile.created, items, unsure: vec![], displaced }).await
     }
 
-    async fn remove_leaving(&self, survey: &Survey<'_>, leaving: &[Item]) -> Result<()> {
-        let Some(first) = leaving.first() else { return Ok(()) };
-        match survey.window.remove(&Vec::from_iter(leaving.iter().map(|item| item.path.as_path()))).await {
-            Err(error) if error.kind() == ErrorKind::Unsupported => {
+    /// Removes the files that have left git, and the second names of those that have `returned`.
+    async fn remove_leaving(&self, survey: &Survey<'_>, leaving: &[Item], returned: &[Displaced]) -> Result<()> {
+        let aside = returned.iter().flat_map(|one| one.aside.ancestors().filter(|path| path.parent().is_some()));
+        let paths = Vec::from_iter(leaving.iter().map(|item| item.path.as_path()).chain(aside));
+        let removed = if paths.is_empty() { Ok(()) } else { survey.window.remove(&paths).await };
+        match (removed, leaving.first()) {
+            (Err(error), Some(first)) if error.kind() == ErrorKind::Unsupported => {
                 let path = files::join(Path::new(survey.name), &first.path);
                 self.reporter.warn(error.context(format!("{} and all else that has left git stay", path.display())));
                 Ok(())
             }
-            removed => removed,
+            (Err(error), None) if error.kind() == ErrorKind::Unsupported => Ok(()),
+            (removed, _) => removed,
         }
     }
 
-    async fn displaced_content(&self, item: &Item) -> Result<Option<Vec<u8>>> {
-        let Some(copy) = copy_of(item) else { return Ok(Some(vec![])) };
-        Ok(self.read_folder(&copy).await?.pop().map(|file| file.content))
-    }
-
-    async fn save_laid(&self, volume: &str, laid: &Laid, copies: &[(Displaced, Vec<u8>)]) -> Result<()> {
+    async fn save_laid(&self, volume: &str, laid: &Laid) -> Result<()> {
         let record = serde_json::to_vec(laid).map_err(Error::failed)?;
-        let copies = copies.iter().filter_map(|(it, content)| Some((copy_of(&it.item)?, content)));
         let mut archive = Self::new_archive(&self.name, vec![]).map_err(Error::failed)?;
-        for (path, content) in copies.chain([(record_of(volume), &record)]) {
-            add_file(&mut archive, format!("{}/{path}", self.name), 0o600, content).map_err(Error::failed)?;
-        }
+        add_file(&mut archive, format!("{}/{}", self.name, record_of(volume)), 0o600, &record)
+            .map_err(Error::failed)?;
         self.write_folder(None, archive.into_inner().map_err(Error::failed)?.into()).await
-    }
-
-    async fn tell_displaced(&self, name: &str, item: &Item) -> Result<()> {
-        let fate = match (&item.kind, copy_of(item)) {
-            (ItemKind::Link(target), _) => format!("it was a link to {}", target.display()),
-            (_, copy) => format!("that is kept in {} there", self.host_path(&copy.unwrap_or_default()).await?),
-        };
-        let path = files::join(Path::new(name), &item.path);
-        let warning = Error::failed(format!("{} had been changed on the server; {fate}", path.display()));
-        self.reporter.warn(warning.with_hint("keep a service's data out of git"));
-        Ok(())
     }
 }
 
-/// An archive of `items`, whose content is among those that have `returned`, or else the files of the `parcel`.
-fn archive_of(items: &[Item], parcel: &[File], returned: &[(&Item, Vec<u8>)]) -> std::io::Result<Vec<u8>> {
+/// The archive that does `work`. Its items are files that are `returning`, or else those of the `parcel`.
+fn archive_of(work: &Work, parcel: &[File], returning: &[Displaced]) -> std::io::Result<Vec<u8>> {
     let by_path: BTreeMap<&Path, _> = parcel.iter().map(|file| (file.path.as_path(), file)).collect();
     let in_parcel = |item: &Item| {
         let file = by_path.get(files::join(Path::new("content"), &item.path).as_path())?;
@@ -189,11 +170,18 @@ fn archive_of(items: &[Item], parcel: &[File], returned: &[(&Item, Vec<u8>)]) ->
         let first = file.link.as_deref().filter(|_| file.header.entry_type().is_hard_link());
         Some(&first.map_or(Some(file), |first| by_path.get(first))?.content)
     };
+    let link = |item: &Item| header_of(item, tar::EntryType::Link, 0);
     let mut archive = tar::Builder::new(vec![]);
-    for item in items {
-        let content = returned.iter().find(|(own, _)| *own == item).map(|(_, content)| content).or(in_parcel(item));
+    for Displaced { item, aside, .. } in &work.displaced {
+        add_folder(&mut archive, ASIDE, 0o700)?;
+        archive.append_link(&mut link(item), aside, &item.path)?;
+    }
+    for item in &work.items {
         let lost = || std::io::Error::other(format!("the engine has lost {}", item.path.display()));
-        append(&mut archive, &Path::new(".").join(&item.path), item, content.ok_or_else(lost)?)?;
+        match returning.iter().find(|one| one.item == *item) {
+            Some(one) => archive.append_link(&mut link(item), &item.path, &one.aside)?,
+            None => append(&mut archive, &Path::new(".").join(&item.path), item, in_parcel(item).ok_or_else(lost)?)?,
+        }
     }
     archive.into_inner()
 }

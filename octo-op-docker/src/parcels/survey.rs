@@ -1,6 +1,6 @@
 //! Tells the files of a volume that were laid there from those that services have written.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 
 use octo_core::code::{Item, ItemKind};
@@ -9,6 +9,9 @@ use serde::{Deserialize, Serialize};
 
 use super::window::{Entry, Window};
 use crate::store::File;
+
+/// The folder of a volume in which displaced files are. It is closed to all but root.
+pub(super) const ASIDE: &str = ".octocompose-displaced";
 
 /// What has been laid over a volume.
 #[derive(Default, Serialize, Deserialize)]
@@ -27,8 +30,17 @@ pub(super) struct Laid {
 #[derive(Clone, Serialize, Deserialize)]
 pub(super) struct Displaced {
     pub item: Item,
+    /// Where it is in the volume now.
+    pub aside: PathBuf,
     /// What had been laid at that path.
     pub over: Option<Item>,
+}
+
+impl Displaced {
+    /// One that had taken a folder's place would be in the way of that folder's files again.
+    pub fn may_return(&self) -> bool {
+        self.over.as_ref().is_none_or(|over| over.kind != ItemKind::Folder)
+    }
 }
 
 /// A volume, and what is known of it.
@@ -44,8 +56,7 @@ pub(super) struct Survey<'a> {
 #[derive(Default)]
 pub(super) struct Work {
     pub items: Vec<Item>,
-    /// With their content.
-    pub displaced: Vec<(Displaced, Vec<u8>)>,
+    pub displaced: Vec<Displaced>,
     /// A file takes a folder's place, or the other way round.
     pub changes_kinds: bool,
 }
@@ -72,14 +83,18 @@ impl Survey<'_> {
                 Some(Entry::Other { modified }) => {
                     work.changes_kinds |= item.kind == ItemKind::Folder;
                     let is_untouched = earlier.is_some_and(|earlier| earlier.has_time(modified));
-                    if !is_untouched && let Some((own, content)) = self.services_own(&item).await? {
+                    if !is_untouched && let Some(own) = self.services_own(&item).await? {
                         // It is only due since an attempt was cut short, which hasn't got this far.
-                        if is_same_version(earlier, Some(&item)) {
+                        if is_same_version(earlier, Some(&item)) && item.kind != ItemKind::Folder {
                             continue;
                         }
-                        work.displaced.push((Displaced { item: own, over: earlier.cloned() }, content));
+                        let aside =
+                            Path::new(ASIDE).join(text::random_id()).join(item.path.file_name().unwrap_or_default());
+                        work.displaced.push(Displaced { item: own, aside, over: earlier.cloned() });
                     }
                 }
+                // Its owner and mode may be a service's by now.
+                Some(Entry::Folder) if is_same_version(earlier, Some(&item)) => continue,
                 Some(Entry::Folder) | None => {}
             }
             work.items.push(item);
@@ -87,37 +102,37 @@ impl Survey<'_> {
         Ok(work)
     }
 
-    /// Those of `items` that are still as they were laid, with what is in a folder before that.
-    pub async fn untouched(&self, items: Vec<Item>) -> Result<Vec<Item>> {
-        let mut untouched = vec![];
+    /// Those of `items` that are still as they were laid, with what is in a folder before that, and the files that a
+    /// service has changed.
+    pub async fn split_by_change(&self, items: Vec<Item>) -> Result<(Vec<Item>, Vec<Item>)> {
+        let (mut untouched, mut changed) = (vec![], vec![]);
         for (item, found) in self.look_up(items).await?.into_iter().rev() {
-            let is_as_laid = match found {
-                Some(Entry::Other { modified }) => item.has_time(modified) || self.services_own(&item).await?.is_none(),
-                Some(Entry::Folder) => item.kind == ItemKind::Folder,
-                None => false,
-            };
-            untouched.extend(is_as_laid.then_some(item));
+            match found {
+                Some(Entry::Other { modified }) if item.has_time(modified) => untouched.push(item),
+                Some(Entry::Other { .. }) if self.services_own(&item).await?.is_none() => untouched.push(item),
+                Some(Entry::Other { .. }) => changed.push(item),
+                Some(Entry::Folder) if item.kind == ItemKind::Folder => untouched.push(item),
+                Some(Entry::Folder) | None => {}
+            }
         }
-        Ok(untouched)
+        Ok((untouched, changed))
     }
 
     async fn look_up(&self, items: Vec<Item>) -> Result<Vec<(Item, Option<Entry>)>> {
-        let mut all = vec![];
-        // The last path below which there is nothing to find.
-        let mut vacant: Option<PathBuf> = None;
-        for item in items {
-            let is_vacant = vacant.as_ref().is_some_and(|vacant| item.path.starts_with(vacant));
-            let found = if is_vacant { None } else { self.window.entry(&item.path).await? };
-            if !is_vacant && !matches!(found, Some(Entry::Folder)) {
-                vacant = Some(item.path.clone());
+        // From the top, since the engine fails a path that leads through a file.
+        let paths = BTreeSet::from_iter(items.iter().flat_map(|item| item.path.ancestors()).map(Path::to_owned));
+        let mut found: BTreeMap<PathBuf, Entry> = BTreeMap::new();
+        for path in paths {
+            let is_in_folder = path.parent().is_none_or(|folder| matches!(found.get(folder), Some(Entry::Folder)));
+            if is_in_folder && let Some(entry) = self.window.entry(&path).await? {
+                found.insert(path, entry);
             }
-            all.push((item, found));
         }
-        Ok(all)
+        Ok(items.into_iter().map(|item| (item.clone(), found.remove(&item.path))).collect())
     }
 
     /// The file at the path of `wanted`, unless it is that or something that was laid there.
-    async fn services_own(&self, wanted: &Item) -> Result<Option<(Item, Vec<u8>)>> {
+    async fn services_own(&self, wanted: &Item) -> Result<Option<Item>> {
         let Some(file) = self.window.read(&wanted.path).await?.pop() else { return Ok(None) };
         let Some(kind) = kind_of(&file).filter(|kind| *kind != wanted.kind && !self.was_laid(&wanted.path, kind))
         else {
@@ -130,7 +145,7 @@ impl Survey<'_> {
         (own.uid, own.gid) = (number(file.header.uid()), number(file.header.gid()));
         // Should it come back, it must not pass for the file that it was made from.
         own.modified = Timestamp::now();
-        Ok(Some((own, file.content)))
+        Ok(Some(own))
     }
 
     fn was_laid(&self, path: &Path, kind: &ItemKind) -> bool {

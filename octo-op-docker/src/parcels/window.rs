@@ -14,14 +14,12 @@ use crate::client::found;
 use crate::front::PROGRAM;
 use crate::labels;
 use crate::project::Project;
-use crate::store::{File, modified_at, unpack};
+use crate::store::{File, is_folder, modified_at, unpack};
 use crate::tarball::add_file;
 
 const MOUNT: &str = "/window";
-/// In Go's `FileMode`.
-const IS_FOLDER: u32 = 1 << 31;
 
-/// One that isn't closed goes with the next for the same source, or with `down`.
+/// One that isn't closed goes with `down`, or with the next onto the same volume.
 pub(super) struct Window<'a> {
     project: &'a Project,
     source: &'a str,
@@ -76,9 +74,7 @@ impl<'a> Window<'a> {
         let options = ContainerArchiveInfoOptions { path: Self::inside(path) };
         let stat = found(client.api()?.get_container_archive_info(&self.container, Some(options)).await);
         let stat = stat.map_err(client.fault(format!("look at {} in {}", path.display(), self.source)))?;
-        Ok(stat.map(|it| {
-            if it.file_mode & IS_FOLDER == 0 { Entry::Other { modified: modified_at(&it) } } else { Entry::Folder }
-        }))
+        Ok(stat.map(|it| if is_folder(&it) { Entry::Folder } else { Entry::Other { modified: modified_at(&it) } }))
     }
 
     /// The file at `path`, or that folder and all in it.

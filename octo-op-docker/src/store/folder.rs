@@ -139,6 +139,10 @@ impl Project {
         Ok(self.stat_of(inside).await?.map(stamp))
     }
 
+    pub async fn has_folder(&self, inside: &str) -> Result<bool> {
+        Ok(self.stat_of(inside).await?.as_ref().is_some_and(is_folder))
+    }
+
     /// When the file at `inside` was last written.
     pub async fn time_of(&self, inside: &str) -> Result<Option<Timestamp>> {
         Ok(self.stat_of(inside).await?.as_ref().map(modified_at))
@@ -184,6 +188,12 @@ impl Project {
         let sent = api.upload_to_container(window, Some(unpacking()), bollard::body_stream(archive)).await;
         sent.map_err(self.client.fault("send files"))
     }
+}
+
+pub(crate) fn is_folder(stat: &PathStatResponse) -> bool {
+    /// In Go's `FileMode`.
+    const IS_FOLDER: u32 = 1 << 31;
+    stat.file_mode & IS_FOLDER != 0
 }
 
 pub(crate) fn modified_at(stat: &PathStatResponse) -> Timestamp {

@@ -18,7 +18,7 @@ use octo_core::{Error, Result, Timestamp, text};
 
 use self::bundle::{Blob, Bundle, Content, Fault, Pair};
 use self::folder::Stamp;
-pub(crate) use self::folder::{File, modified_at, unpack};
+pub(crate) use self::folder::{File, is_folder, modified_at, unpack};
 use crate::locked;
 use crate::project::Project;
 use crate::tarball::{add_file, header};

@@ -21,6 +21,7 @@ use crate::code::Folder;
 use crate::model::{FileReference, Map, Program, Service, Stack};
 use crate::plugin::Install;
 use crate::revision::Revision;
+use crate::revision::binds::is_configuration;
 use crate::revision::content::{Content, PinnedFile, Section};
 use crate::revision::entry::Entry;
 use crate::revision::hash::{assign, keys_in};
@@ -135,6 +136,11 @@ impl Pinning<'_> {
             service,
             ..Entry::default()
         };
+        // The server lays these in place, and a service must start anew to have them. Config files count as bound ones.
+        let written = entry.service.writable_binds().filter(|source| !is_configuration(source));
+        let names = Vec::from_iter(written.map(|source| parcels::as_written(source, &stack.dir)));
+        entry.parcels =
+            names.into_iter().filter_map(|name| Some((name.clone(), errand?.laid.get(&name)?.clone()))).collect();
         entry.joined.retain(|_, steps| !steps.is_empty());
         if self.depth != Depth::Offline {
             let may_be_made = || !target.placement.capabilities.images && programs::may_be_made(self, &entry.name);

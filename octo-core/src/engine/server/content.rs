@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 use super::shipment::{Purpose, name_in_mirror};
 use crate::code::{self, Access, Parcel};
 use crate::engine::Project;
-use crate::engine::pin::parcels::{as_written, is_inside_any, may_be_data, writable_folder};
+use crate::engine::pin::parcels::{access_to, as_written, is_inside_any, writable_folder};
 use crate::model::{Map, Service, Stack};
 use crate::{Error, Result, config, deferred, files};
 
@@ -16,6 +16,8 @@ pub(super) struct Content {
     pub parcels: Map<Parcel>,
     /// By service: the names of those that it reads while it runs.
     pub used: Map<BTreeSet<String>>,
+    /// The names of those that secrets and configs are read from.
+    pub mounted: BTreeSet<String>,
 }
 
 struct Packer<'a> {
@@ -39,6 +41,7 @@ pub(super) async fn pack(project: &Project, purpose: Purpose) -> Result<Content>
     }
     for path in mounted_files(stack).filter(|path| is_projects(project, path) && path.is_file()) {
         packer.add(None, path, |name| Parcel::of(name, path, Access::Read, &|_| true))?;
+        packer.content.mounted.insert(name_in_mirror(project, path)?);
     }
     if purpose == Purpose::Refresh {
         return Ok(packer.content);
@@ -78,13 +81,12 @@ impl Packer<'_> {
         let environment = self.project.deployment.engine().environment();
         let is_written = self.written.contains(source);
         if source.is_file() || (source.exists() && !self.written.iter().any(|folder| source.starts_with(folder))) {
-            let access = match is_written {
-                true if may_be_data(environment, source).await => Access::Own,
-                true => Access::Write,
-                false => Access::Read,
-            };
+            let access = access_to(environment, source, is_written).await;
             let data = Vec::from_iter(self.written.iter().copied().filter(|folder| folder.starts_with(source)));
-            let is_wanted = |inside: &Path| !is_inside_any(&source.join(inside), &data);
+            // A file in it that a service writes to is a parcel of its own.
+            let is_other =
+                |path: &Path| is_inside_any(path, &data) || (path != source && data.contains(&path) && path.is_file());
+            let is_wanted = |inside: &Path| !is_other(&files::join(source, inside));
             return self.add(Some(service), source, |name| Parcel::of(name, source, access, &is_wanted));
         }
         if !is_written || purpose == Purpose::Refresh {
@@ -103,11 +105,12 @@ impl Packer<'_> {
         if !path.exists() || written.contains(path) {
             return Ok(());
         }
-        // This machine's databases, logs and volumes must never take the place of the server's.
+        // This machine's databases, logs and volumes must never take the place of the server's, and its variables stay here.
         let is_data = |path: &Path| {
             code::is_data(path)
                 || code::is_cache(path)
                 || is_cached(project, path)
+                || path == project.loaded.dir.join(".env")
                 || written.contains(path)
                 || project.deployment.site().own_folders().any(|own| own == path)
         };

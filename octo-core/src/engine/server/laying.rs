@@ -12,6 +12,8 @@ use crate::{files, text};
 /// The items of each parcel, by its name.
 pub(super) type Laid = Map<Vec<Item>>;
 
+pub(super) type Left = BTreeMap<PathBuf, Item>;
+
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Fate {
     /// It is right, or as a service has left the version that is still wanted.
@@ -27,13 +29,15 @@ pub(super) enum Fate {
 pub(super) struct Laying<'a> {
     before: BTreeMap<PathBuf, &'a Item>,
     pub after: BTreeMap<PathBuf, &'a Item>,
+    /// What the files were made from that a service had changed when they were no longer wanted.
+    pub left: Left,
     /// The parcels that are a service's once it has written to them.
     own: BTreeSet<&'a Path>,
 }
 
 impl<'a> Laying<'a> {
     /// Where parcels overlap in `after`, those that the command has `brought` count.
-    pub fn new(before: &'a Laid, after: &'a Laid, brought: &[&'a Parcel]) -> Self {
+    pub fn new(before: &'a Laid, after: &'a Laid, left: Left, brought: &[&'a Parcel]) -> Self {
         let placed = |(name, items): (&'a String, &'a Vec<Item>)| {
             items.iter().map(move |item| (files::join(Path::new(name), &item.path), item))
         };
@@ -42,6 +46,7 @@ impl<'a> Laying<'a> {
         Self {
             before: before.iter().flat_map(placed).collect(),
             after: old.into_iter().chain(new).flat_map(placed).collect(),
+            left,
             own: brought.iter().filter(|it| it.access == Access::Own).map(|it| Path::new(&it.name)).collect(),
         }
     }
@@ -61,21 +66,33 @@ impl<'a> Laying<'a> {
         new.chain(self.gone()).filter(|(_, item)| item.kind != ItemKind::Folder).map(|(path, _)| path)
     }
 
+    /// The files that were given another version, and hold something else by now. Each comes with that version, and
+    /// with whether it has the earlier one's content again.
+    pub fn overwritten(&self, root: &Path) -> Vec<(&PathBuf, &Item, bool)> {
+        let replaced = self.after.iter().filter_map(|(path, item)| Some((path, *item, *self.before.get(path)?)));
+        let replaced = replaced.filter(|(_, item, earlier)| item.hash().is_some() && item.kind != earlier.kind);
+        let differing =
+            replaced.filter(|(path, item, _)| root.join(path).is_file() && !has_content_of(&root.join(path), item));
+        differing.map(|(path, item, earlier)| (path, item, has_content_of(&root.join(path), earlier))).collect()
+    }
+
     /// That of `path` under `root`. One that isn't wanted stays.
     pub fn fate(&self, root: &Path, path: &Path) -> Fate {
-        let (earlier, place) = (self.before.get(path), root.join(path));
+        let (earlier, place) = (self.before.get(path).copied().or(self.left.get(path)), root.join(path));
         let Some(item) = self.after.get(path) else { return Fate::Stays };
         if place.symlink_metadata().is_err() {
             return Fate::Replaced;
         }
-        if earlier.is_some_and(|earlier| earlier.version() == item.version()) || holds(&place, item) {
+        // A folder's files need the folder, whatever a service has put in its place.
+        let is_usable = item.kind != ItemKind::Folder || place.is_dir();
+        if (is_usable && earlier.is_some_and(|earlier| earlier.version() == item.version())) || holds(&place, item) {
             return Fate::Stays;
         }
         let is_as_laid = earlier.is_some_and(|earlier| holds(&place, earlier)) && !place.is_dir();
         match self.own.contains(path) {
             // The caller has no such path, and only asks that there is one.
-            true if item.kind == ItemKind::Folder => Fate::Stays,
-            true if code::is_data(path) && place.is_file() => Fate::Stays,
+            true if item.kind == ItemKind::Folder => Fate::Prevails,
+            true if code::is_data(path) && place.is_file() => Fate::Prevails,
             _ if is_as_laid || has_content_of(&place, item) => Fate::Replaced,
             true if place.is_file() => Fate::Prevails,
             _ => Fate::Displaced,

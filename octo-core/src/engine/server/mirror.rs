@@ -4,6 +4,7 @@
 //! |---|---|
 //! | `files/` | the folder that services run in. It is changed in place, so what they write there stays |
 //! | `laid` | what was last put there, by parcel |
+//! | `left` | what the files were made from that a service had changed when they were no longer wanted |
 //! | `content/SHA256` | each file that was sent, so that none is sent again |
 //! | `drafts/ID/` | the files of a command that must not touch those of running services, and leaves nothing |
 //! | `displaced/` | files that a service had written to when a new version came |
@@ -17,13 +18,14 @@ use std::time::{Duration, SystemTime};
 
 use super::laying::{Fate, Laid, Laying, holds};
 use super::shipment::{Manifest, Purpose, STACK};
-use crate::code::{Access, Item, ItemKind, Parcel};
+use crate::code::{self, Access, Item, ItemKind, Parcel, displaced_warning};
 use crate::config::{LOCK_FILE, Source, StackFile};
 use crate::engine::Errand;
 use crate::engine::pin::parcels::{as_written, not_sent, under_running};
 use crate::event::Reporter;
 use crate::files::Scratch;
 use crate::model::Map;
+use crate::revision::hash::digest;
 use crate::state::format::{decode, encode};
 use crate::state::lock::Holder;
 use crate::store::{FileStore, Lock};
@@ -116,7 +118,7 @@ impl Mirror {
         patience: Option<Duration>,
         reporter: &Reporter,
     ) -> Result<Delivery> {
-        let Manifest { purpose, stack, content, absent, .. } = &self.manifest;
+        let Manifest { purpose, stack, content, .. } = &self.manifest;
         let (in_draft, in_place): (Vec<_>, Vec<_>) = match purpose {
             Purpose::Select | Purpose::Examine => (self.manifest.parcels().collect(), vec![]),
             Purpose::Refresh => (stack.iter().collect(), content.iter().collect()),
@@ -124,22 +126,29 @@ impl Mirror {
         };
         let draft = self.draft.0.join("files");
         files::create_private_dir(&draft.join(STACK))?;
-        self.lay(&draft, &Laid::new(), &listed(in_draft), reporter)?;
+        self.lay(&draft, &self.laying(&Laid::new(), &listed(in_draft))?, reporter)?;
+        let mut versions = Map::new();
         if *purpose == Purpose::Examine {
-            self.carry_writes(&draft)?;
+            let earlier = self.laid()?;
+            let laid = self.wanted(&earlier, self.manifest.parcels().collect(), reporter)?;
+            self.carry_writes(&draft, &earlier, &laid)?;
+            versions = self.versions_of_written(&laid);
         }
         if !in_place.is_empty() || *purpose == Purpose::Deploy {
             self.lock = Some(self.take_lock(command, patience, reporter).await?);
             let earlier = self.laid()?;
-            let mut laid = earlier.clone();
-            laid.extend(listed(in_place));
+            let laid = self.wanted(&earlier, in_place, reporter)?;
             if *purpose == Purpose::Deploy {
-                laid.retain(|name, _| !absent.contains(name));
                 self.refuse_change_of_spared(&earlier, &laid)?;
                 // An earlier command may have written one, and the caller's is the only one that counts.
                 files::remove(&self.lock_file())?;
             }
-            self.lay_in_place(&earlier, &laid, reporter)?;
+            if let Err(error) = self.lay_in_place(&earlier, &laid, reporter) {
+                // The first fault is the one to tell.
+                let _ = self.undo(&laid, &earlier, reporter);
+                return Err(error);
+            }
+            versions = self.versions_of_written(&laid);
             self.change = Some((earlier, laid));
         }
         let trust = self.draft.0.join("trust");
@@ -147,6 +156,7 @@ impl Mirror {
 
         let Manifest { purpose, mut source, mut errand, mut variables, .. } = self.manifest.clone();
         let root = if purpose == Purpose::Deploy { self.live() } else { draft };
+        errand.laid = versions;
         errand.draft = (purpose != Purpose::Deploy).then(|| (root.clone(), self.live()));
         source.dir = root.join(&source.dir);
         for StackFile::Config(path) | StackFile::Compose(path) | StackFile::Text(path, _) in &mut source.files {
@@ -156,17 +166,52 @@ impl Mirror {
         Ok(Delivery { source, errand, variables, trust })
     }
 
-    fn laying<'a>(&'a self, before: &'a Laid, after: &'a Laid) -> Laying<'a> {
-        Laying::new(before, after, &Vec::from_iter(self.manifest.parcels()))
+    fn laying<'a>(&'a self, before: &'a Laid, after: &'a Laid) -> Result<Laying<'a>> {
+        Ok(Laying::new(before, after, self.record("left")?, &Vec::from_iter(self.manifest.parcels())))
+    }
+
+    /// What the folder of running services is to hold after a command that brings these `parcels`.
+    fn wanted(&self, earlier: &Laid, parcels: Vec<&Parcel>, reporter: &Reporter) -> Result<Laid> {
+        let mut laid = earlier.clone();
+        laid.extend(listed(parcels));
+        if self.manifest.purpose != Purpose::Refresh {
+            laid.retain(|name, _| !self.manifest.absent.contains(name));
+        }
+        self.leave_data(earlier, &mut laid, reporter).map(|()| laid)
+    }
+
+    /// For [`Errand::laid`].
+    fn versions_of_written(&self, laid: &Laid) -> Map<String> {
+        let written = self.manifest.content.iter().filter(|parcel| parcel.access != Access::Read);
+        let version = |parcel: &Parcel| {
+            let items =
+                laid.get(&parcel.name).filter(|items| items.iter().any(|item| item.kind != ItemKind::Folder))?;
+            let name = as_written(Path::new(&parcel.name), Path::new(STACK));
+            Some((name, digest(&Vec::from_iter(items.iter().map(Item::identity)))))
+        };
+        written.filter_map(version).collect()
+    }
+
+    /// Takes those files out of `after` whose place a service's data has, so that the record says what was really laid.
+    fn leave_data(&self, before: &Laid, after: &mut Laid, reporter: &Reporter) -> Result<()> {
+        let laying = self.laying(before, after)?;
+        let own = self.manifest.content.iter().filter(|parcel| parcel.access == Access::Own);
+        let left = Vec::from_iter(own.filter(|it| laying.fate(&self.live(), Path::new(&it.name)) == Fate::Prevails));
+        for parcel in left {
+            let path = Path::new(&parcel.name);
+            // The caller may have no such file, and the name of a database says as much.
+            if parcel.items.iter().any(|item| item.hash().is_some()) && !code::is_data(path) {
+                reporter.warn(not_sent(&as_written(path, Path::new(STACK))));
+            }
+            after.remove(&parcel.name);
+            after.extend(before.get(&parcel.name).map(|items| (parcel.name.clone(), items.clone())));
+        }
+        Ok(())
     }
 
     /// What services have written among their code counts as an edit, so a plan must see it.
-    fn carry_writes(&self, draft: &Path) -> Result<()> {
-        let earlier = self.laid()?;
-        let mut laid = earlier.clone();
-        laid.extend(listed(self.manifest.parcels().collect()));
-        laid.retain(|name, _| !self.manifest.absent.contains(name));
-        let laying = self.laying(&earlier, &laid);
+    fn carry_writes(&self, draft: &Path, before: &Laid, after: &Laid) -> Result<()> {
+        let laying = self.laying(before, after)?;
         let is_data =
             |it: &&Parcel| it.access != Access::Read && it.items.first().is_some_and(|it| it.hash().is_none());
         let (data, code): (Vec<_>, Vec<_>) = self.manifest.content.iter().partition(is_data);
@@ -185,7 +230,7 @@ impl Mirror {
         if self.manifest.spared.is_empty() {
             return Ok(());
         }
-        let (laying, live) = (self.laying(before, after), self.live());
+        let (laying, live) = (self.laying(before, after)?, self.live());
         for path in laying.changed(&live) {
             let has_it = |(_, names): &(&String, &BTreeSet<String>)| names.iter().any(|name| path.starts_with(name));
             if let Some((service, _)) = self.manifest.spared.iter().find(has_it) {
@@ -214,8 +259,12 @@ impl Mirror {
         if self.lock.is_none() || self.laid()? != own {
             return Ok(());
         }
+        self.undo(&own, &earlier, reporter)
+    }
+
+    fn undo(&self, own: &Laid, earlier: &Laid, reporter: &Reporter) -> Result<()> {
         let displaced = std::mem::take(&mut *locked(&self.displaced));
-        self.lay_in_place(&own, &earlier, reporter)?;
+        self.lay_in_place(own, earlier, reporter)?;
         for (place, aside) in displaced {
             files::remove(&place)?;
             fs::create_dir_all(place.parent().unwrap_or(&place))
@@ -226,11 +275,39 @@ impl Mirror {
         Ok(())
     }
 
+    /// For the end of a change that holds: a process that it has stopped may have saved its own version over a new file.
+    pub fn confirm(&self, reporter: &Reporter) -> Result<()> {
+        let Some((earlier, own)) = self.change.as_ref().filter(|_| self.lock.is_some()) else { return Ok(()) };
+        let laying = self.laying(earlier, own)?;
+        let is_data = |path: &Path| {
+            self.manifest.content.iter().any(|it| it.access == Access::Own && path == Path::new(&it.name))
+        };
+        let is_stacks = |path: &Path| self.live().join(path) == self.lock_file();
+        for (path, item, is_earlier) in laying.overwritten(&self.live()) {
+            let name = as_written(path, Path::new(STACK));
+            if is_data(path) || is_stacks(path) {
+                continue;
+            }
+            let warning = if is_earlier {
+                self.write(&self.live().join(path), item)?;
+                Error::failed(format!("a service had put the earlier {name} back during the update; it is yours again"))
+                    .with_hint("if the new process has read it meanwhile, `octoctl restart` has it read yours")
+            } else {
+                Error::failed(format!(
+                    "a service has written to {name} during the update, which may have undone your change"
+                ))
+                .with_hint("look with `octoctl exec`; `octoctl stop` before `start` keeps the old process from it")
+            };
+            reporter.warn(warning);
+        }
+        Ok(())
+    }
+
     /// Removes all that was sent, which may be secret. What services have written stays.
     pub async fn erase(&self, reporter: &Reporter) -> Result<()> {
         let _lock = self.take_lock("down", None, reporter).await?;
         self.lay_in_place(&self.laid()?, &Laid::new(), reporter)?;
-        files::remove(&self.dir.join("content"))
+        ["content", "drafts"].into_iter().try_for_each(|name| files::remove(&self.dir.join(name)))
     }
 
     fn lock_file(&self) -> PathBuf {
@@ -246,7 +323,11 @@ impl Mirror {
     }
 
     fn laid(&self) -> Result<Laid> {
-        let path = self.dir.join("laid");
+        self.record("laid")
+    }
+
+    fn record<T: Default + serde::de::DeserializeOwned>(&self, name: &str) -> Result<T> {
+        let path = self.dir.join(name);
         Ok(files::read(&path)?
             .map(|bytes| decode(&path.display().to_string(), &bytes))
             .transpose()?
@@ -257,15 +338,22 @@ impl Mirror {
         let folder = self.live().join(STACK);
         files::create_private_dir(&self.dir)?;
         fs::create_dir_all(&folder).map_err(|cause| Error::io("create", &folder, &cause))?;
-        self.lay(&self.live(), before, after, reporter)?;
+        let laying = self.laying(before, after)?;
+        self.lay(&self.live(), &laying, reporter)?;
+        let mut left = laying.left.clone();
+        left.extend(
+            laying.gone().filter(|(_, item)| item.hash().is_some()).map(|(path, item)| (path.clone(), item.clone())),
+        );
+        left.retain(|path, _| !laying.after.contains_key(path) && self.live().join(path).is_file());
+        if left != laying.left {
+            files::replace(&self.dir.join("left"), &encode(&left)?, true)?;
+        }
         files::replace(&self.dir.join("laid"), &encode(after)?, true)?;
         self.tidy(before.values().chain(after.values()).flatten().filter_map(Item::hash).collect());
         Ok(())
     }
 
-    /// Turns the files under `root` from `before` into `after`.
-    fn lay(&self, root: &Path, before: &Laid, after: &Laid, reporter: &Reporter) -> Result<()> {
-        let laying = self.laying(before, after);
+    fn lay(&self, root: &Path, laying: &Laying<'_>, reporter: &Reporter) -> Result<()> {
         for (path, item) in laying.gone() {
             let place = root.join(path);
             // A folder goes only if it is empty.
@@ -278,11 +366,7 @@ impl Mirror {
         for (path, item) in &laying.after {
             let place = root.join(path);
             match laying.fate(root, path) {
-                Fate::Stays => continue,
-                Fate::Prevails => {
-                    reporter.warn(not_sent(&as_written(path, Path::new(STACK))));
-                    continue;
-                }
+                Fate::Stays | Fate::Prevails => continue,
                 Fate::Displaced => self.displace(&place, reporter)?,
                 Fate::Replaced => {}
             }
@@ -296,9 +380,7 @@ impl Mirror {
         let aside = self.dir.join("displaced").join(format!("{}-{name}", text::random_id()));
         files::create_private_dir(&self.dir.join("displaced"))?;
         fs::rename(path, &aside).map_err(|cause| Error::io("move", path, &cause))?;
-        let warning =
-            Error::failed(format!("{name} had been changed on the server; that is kept in {}", aside.display()));
-        reporter.warn(warning.with_hint("keep a service's data in a volume"));
+        reporter.warn(displaced_warning(name, aside.display()));
         locked(&self.displaced).push((path.to_owned(), aside));
         Ok(())
     }

@@ -94,6 +94,8 @@ pub struct Shipment {
     pub project: Option<Project>,
     /// By service: the names of the parcels that it reads while it runs.
     used: Map<BTreeSet<String>>,
+    /// The names of the parcels that secrets and configs are read from.
+    mounted: BTreeSet<String>,
     engine: Engine,
     address: Address,
 }
@@ -135,7 +137,9 @@ impl Shipment {
         let is_spared = |service: &String| running.contains(service) && !needed.contains(service);
         self.manifest.content.retain(|parcel| {
             let mut users = self.used.iter().filter(|(_, names)| names.contains(&parcel.name)).peekable();
-            users.peek().is_none() || !users.all(|(service, _)| is_spared(service))
+            self.mounted.contains(&parcel.name)
+                || users.peek().is_none()
+                || !users.all(|(service, _)| is_spared(service))
         });
         // A renewed certificate must reach one of the services that share it without the others.
         if self.manifest.purpose == Purpose::Deploy {
@@ -179,7 +183,14 @@ pub(in crate::engine) fn pack_nothing(engine: &Engine, source: &Source, address:
     let variables = engine.environment().iter().filter(|(name, _)| ALWAYS_SENT.contains(name));
     let variables = variables.map(|(name, value)| (name.to_owned(), value.to_owned())).collect();
     let manifest = Manifest { project: project.to_owned(), source, errand, variables, ..Manifest::default() };
-    Shipment { manifest, project: None, used: Map::new(), engine: engine.clone(), address: address.clone() }
+    Shipment {
+        manifest,
+        project: None,
+        used: Map::new(),
+        mounted: BTreeSet::new(),
+        engine: engine.clone(),
+        address: address.clone(),
+    }
 }
 
 /// `words` are the command's own, which may name variables too.
@@ -220,7 +231,7 @@ pub(in crate::engine) async fn pack(
     if purpose != Purpose::Select {
         let content = content::pack(&project, purpose).await?;
         manifest.content = content.parcels.into_values().collect();
-        shipment.used = content.used;
+        (shipment.used, shipment.mounted) = (content.used, content.mounted);
     }
     if matches!(purpose, Purpose::Examine | Purpose::Deploy) {
         manifest.errand.scripts = content::scripts(&project);

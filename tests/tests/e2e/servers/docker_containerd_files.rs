@@ -2,7 +2,7 @@
 
 use std::os::unix::fs::MetadataExt;
 
-use octo_tests::{Sandbox, run, server};
+use octo_tests::{Sandbox, eventually, run, server};
 
 use super::{User, commit, inside};
 
@@ -86,6 +86,8 @@ fn a_writable_folder_is_a_volume_that_lasts_with_the_files_that_git_tracks() {
     ["app/stale", "app/settings"].iter().for_each(|path| std::fs::remove_file(sandbox.path(path)).unwrap());
     sandbox.run("start").ok();
     assert_eq!(inside(&sandbox, "web", "ls /app"), "code\nsettings\nupload", "only what the service has changed stays");
+    sandbox.run("rollback").ok().lacks("had been changed");
+    assert_eq!(seen(), "twobupload\nrow");
     let without_git = User::of(&sandbox, "ci");
     std::fs::remove_dir_all(without_git.check_out().dir().join(".git")).unwrap();
     without_git.run("-p @PROJECT@ start").exits(2).stderr_has("git tracks no file of ./app");
@@ -118,8 +120,8 @@ fn a_folder_that_compose_has_bound_there_stays_bound() {
 }
 
 /// The path that a warning about a file which had been changed on the server names.
-fn kept_copy(stderr: &str) -> std::path::PathBuf {
-    server::path(stderr.split("that is kept in ").nth(1).expect(stderr).split(' ').next().unwrap())
+fn kept_in(stderr: &str) -> &str {
+    stderr.split("that is kept in ").nth(1).expect(stderr).split(' ').next().unwrap()
 }
 
 #[test]
@@ -138,10 +140,13 @@ fn a_bound_file_that_a_service_has_written_to_is_never_lost() {
     inside(&sandbox, "web", "printf a >/app.db; printf b >/state.json; printf c >/app.conf");
     write("3");
     let update = sandbox.run("start");
-    let copy = kept_copy(&update.ok().stderr_has("your ./state.json is not sent").stderr);
+    let copy = server::path(kept_in(&update.ok().stderr_has("your ./state.json is not sent").stderr));
     assert_eq!(seen(), "ab3");
     sandbox.run("rollback 1").ok();
     assert_eq!(seen(), "ab1");
+    let on_the_server = User::of(&sandbox, "admin").with("DOCKER_HOST", &server::socket());
+    on_the_server.check_out().run("start").ok();
+    assert_eq!(inside(&sandbox, "web", "cat /app.db /state.json"), "ab");
 
     sandbox.run("down --volumes").ok();
     assert_eq!(std::fs::read_to_string(copy).unwrap(), "c");
@@ -149,6 +154,8 @@ fn a_bound_file_that_a_service_has_written_to_is_never_lost() {
     for path in ["app.db", "state.json"].map(|name| colleague.check_out().dir().join(name)) {
         std::fs::remove_file(path).unwrap();
     }
+    // Compose leaves a folder where it has missed a file.
+    std::fs::create_dir(colleague.dir().join("app.db")).unwrap();
     colleague.run("start").ok();
     assert_eq!(seen(), "ab3");
 }
@@ -173,7 +180,7 @@ fn what_a_service_writes_among_tracked_files_is_kept_and_comes_back_with_its_ver
         sandbox.run("run web true").exits(2).stderr_has("web, which this doesn't update");
         sandbox.run("start").exits(1).stderr_has("./app/settings had been changed on the server");
         assert_eq!(seen(), "goodEN", "{order}");
-        assert_eq!(inside(&sandbox, "web", "ls /app"), "code\nnew\nsettings\nup");
+        assert_eq!(inside(&sandbox, "web", "ls -A /app"), "code\nnew\nsettings\nup");
 
         std::fs::remove_dir_all(sandbox.path("app/new")).unwrap();
         check_in(&[("app/code", "good"), ("app/up", "file")]);
@@ -183,8 +190,8 @@ fn what_a_service_writes_among_tracked_files_is_kept_and_comes_back_with_its_ver
 
         std::fs::remove_file(sandbox.path("app/up")).unwrap();
         check_in(&[]);
-        let copy = kept_copy(&sandbox.run("start").ok().stderr);
-        assert_eq!([seen(), std::fs::read_to_string(copy).unwrap()], ["good2N", "E"]);
+        let copy = kept_in(&sandbox.run("start").ok().stderr).to_owned();
+        assert_eq!([seen(), inside(&sandbox, "web", &format!("cat /{copy}"))], ["good2N", "E"]);
         sandbox.run("rollback 1").ok();
         assert_eq!(seen(), "goodEN");
     }
@@ -216,10 +223,83 @@ fn data_at_a_path_of_the_server_is_found_by_every_caller_and_under_any_name() {
     let colleague = colleague.with("PWD", &folder).with("HOME", &format!("{folder}/../home"));
     colleague.check_out().run("start").ok().stdout_has("up to date at revision 1");
 
-    write("other", "");
+    write("other", "'~/other/home:/home'");
     colleague.check_out().run("start").ok();
+    assert_eq!(inside(&sandbox, "other", "ls /home"), "");
     write("renamed", binds);
     colleague.check_out().run("start").ok();
     assert_eq!(inside(&sandbox, "renamed", "cat /data/db /home/db /here/db"), "123");
     std::fs::remove_dir_all(there).unwrap();
+}
+
+#[test]
+fn a_version_that_fails_its_validation_leaves_no_file_under_the_one_that_runs() {
+    let sandbox = Sandbox::on_server();
+    let validate = "octocompose: {validate: [{tool: run, args: [grep, -q, good, /app/code]}]}";
+    sandbox.stack(&format!("services: {{web: {{{IDLE}, volumes: ['./app:/app'], {validate}}}}}"));
+    sandbox.write("app/code", "good");
+    commit(&sandbox, "app");
+    sandbox.run("start").ok();
+    sandbox.write("app/code", "bad");
+    assert_ne!(sandbox.run("start").code, 0);
+    assert_eq!(inside(&sandbox, "web", "cat /app/code"), "good");
+}
+
+#[test]
+fn a_replica_that_outlives_a_failed_update_loses_nothing_of_a_file_that_it_has_open() {
+    let sandbox = Sandbox::on_server();
+    let script = "grep -q good /app/code || exit 1; exec 3>>/app/orders; trap \"echo late >&3\" USR1; while :; do sleep 0.1; done";
+    let rest = "stop_grace_period: 0s, volumes: ['./app:/app'], deploy: {update_config: {order: start-first}}";
+    sandbox.stack(&format!("services: {{web: {{image: '@BUSYBOX@', command: [sh, -c, '{script}'], {rest}}}}}"));
+    let check_in = |files: &[(&str, &str)]| {
+        files.iter().for_each(|(path, text)| drop(sandbox.write(path, text)));
+        commit(&sandbox, "app");
+    };
+    check_in(&[("app/code", "good"), ("app/orders", "head\n"), ("app/about", "a file")]);
+    sandbox.run("start").ok();
+    inside(&sandbox, "web", "echo early >>/app/orders");
+    std::fs::remove_file(sandbox.path("app/about")).unwrap();
+    check_in(&[("app/code", "bad"), ("app/orders", "other\n"), ("app/about/index", "a folder")]);
+    sandbox.run("start").exits(1).stderr_has("rolled back");
+    inside(&sandbox, "web", "kill -USR1 1");
+    eventually("it has written", || {
+        inside(&sandbox, "web", "cat /app/orders /app/about") == "head\nearly\nlate\na file"
+    });
+}
+
+#[test]
+fn data_stays_when_its_source_is_spelled_anew() {
+    let sandbox = Sandbox::on_server();
+    let start = |file: &str, binds: &str| {
+        sandbox.write(file, &format!("services: {{web: {{{IDLE}, volumes: [{binds}]}}}}"));
+        run(sandbox.command().env("PWD", sandbox.dir()).args(["-c", file, "start"])).ok()
+    };
+    let seen = || inside(&sandbox, "web", "cat /data/rows /app.db");
+    sandbox.write("app.db", "seed");
+    start("octo.yaml", "'./data:/data', './app.db:/app.db'");
+    inside(&sandbox, "web", "printf 1 >/data/rows; printf 2 >/app.db");
+    start("octo.yaml", "'${PWD}/data:/data', '${PWD}/app.db:/app.db'");
+    assert_eq!(seen(), "12");
+    start("octo.yaml", "'/tmp/@PROJECT@/data:/data', './app.db:/app.db'").stderr_has("stays in the volume");
+    start("octo.yaml", "'./data:/data', './app.db:/app.db'");
+    assert_eq!(seen(), "12");
+    for _ in 0..2 {
+        start("deploy/octo.yaml", "'../data:/data', '../app.db:/app.db'");
+        assert_eq!(seen(), "12");
+    }
+    std::fs::remove_dir_all(server::path(&sandbox.expand("/tmp/@PROJECT@"))).unwrap();
+}
+
+#[test]
+fn what_a_service_saves_as_it_stops_is_named() {
+    let sandbox = Sandbox::on_server();
+    let command = r#"[sh, -c, 'trap "echo saved >/app.conf; exit" TERM; while :; do sleep 0.1; done']"#;
+    sandbox.stack(&format!(
+        "services: {{web: {{image: '@BUSYBOX@', command: {command}, volumes: ['./app.conf:/app.conf']}}}}"
+    ));
+    sandbox.write("app.conf", "one");
+    sandbox.run("start").ok();
+    sandbox.write("app.conf", "two");
+    let copy = server::path(kept_in(&sandbox.run("start").ok().stderr));
+    assert_eq!(std::fs::read_to_string(copy).unwrap(), "saved\n");
 }

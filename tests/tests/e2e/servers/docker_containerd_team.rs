@@ -87,6 +87,9 @@ fn only_start_brings_back_a_version_that_a_colleague_has_rolled_back() {
     first.run("secrets rotate --force password").ok();
     let after = inside(&sandbox, "web", "echo $V $PASSWORD");
     assert!(after.starts_with("1 ") && after != before, "{after}");
+    second.run("scale web=2").exits(2).stderr_has("web was rolled back by first@");
+    second.run("start").ok();
+    first.run("secrets rotate --force password").ok();
 }
 
 #[test]

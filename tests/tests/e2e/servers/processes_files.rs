@@ -159,7 +159,97 @@ fn what_services_write_is_in_the_plan_and_their_data_stays() {
     }
     colleague.run("start").ok();
     assert_eq!(read(), ["rows", "rows"]);
+    sandbox.edit("octo.yaml", "/state.json:/state.json", "/state.json:/state.json:ro");
+    sandbox.run_bare("start").ok().stderr_has("state.json had been changed on the server");
+    assert_eq!(read(), ["rows", "2"]);
     let visitor = User::of(&sandbox, "visitor");
     visitor.run("--set octoctl.host=ssh://far ls").ok().stdout_has(sandbox.project());
+    sandbox.run_bare("down --volumes").ok();
+}
+
+#[test]
+fn a_restart_of_one_service_renews_its_secret_and_leaves_the_data_of_another() {
+    let mut sandbox = Sandbox::new(Backend::BareMetal);
+    let there = fake_server(&mut sandbox, &[]);
+    sandbox.stack(
+        r#"
+        octoctl: {host: "ssh://far"}
+        secrets: {certificate: {file: ./certificate}}
+        services:
+          reader: {command: [sleep, "600"], secrets: [certificate], volumes: ["./site:/site:ro"]}
+          writer: {command: [sleep, "600"], volumes: ["./site/app.db:/app.db", "./certificate:/certificate:ro"]}
+        "#,
+    );
+    let write = |text: &str| ["site/app.db", "certificate"].map(|path| sandbox.write(path, text));
+    write("first");
+    sandbox.run_bare("start").ok();
+    std::fs::write(there.join("site/app.db"), "rows").unwrap();
+    write("second");
+    sandbox.run_bare("restart reader").ok();
+    let read = |path: &str| std::fs::read_to_string(there.join(path)).unwrap();
+    assert_eq!(["site/app.db", "certificate"].map(read), ["rows", "second"]);
+    sandbox.run_bare("down --volumes").ok();
+}
+
+#[test]
+fn tracked_files_of_a_writable_folder_are_planned_and_a_services_changes_outlast_failures() {
+    let mut sandbox = Sandbox::new(Backend::BareMetal);
+    let there = fake_server(&mut sandbox, &[]);
+    let read = |path: &str| std::fs::read_to_string(there.join(path)).unwrap();
+    sandbox.stack(
+        r#"
+        octoctl: {host: "ssh://far"}
+        services:
+          web:
+            command: [sh, -c, 'grep -q bad site/page && exit 1; own=$$(cat site/page); trap "printf $$own >site/page; exit" TERM; while :; do sleep 0.1; done']
+            volumes: ["./site:/site"]
+        "#,
+    );
+    for path in ["site/page", "site/notes", "site/deep/file"] {
+        sandbox.write(path, "one");
+    }
+    super::commit(&sandbox, "site");
+    sandbox.run_bare("start").ok();
+    sandbox.run_bare("plan --exit-code").ok();
+    std::fs::write(there.join("site/notes"), "the service's").unwrap();
+    std::fs::remove_dir_all(there.join("site/deep")).unwrap();
+    std::fs::write(there.join("site/deep"), "in the way").unwrap();
+
+    sandbox.write("site/page", "two");
+    sandbox.run_bare("plan --exit-code").exits(3).stdout_has("./site");
+    sandbox.run_bare("start").ok().stdout_has("revision 2").stderr_has("it is yours again");
+    assert_eq!(["site/page", "site/deep/file"].map(read), ["two", "one"]);
+    sandbox.run_bare("rollback").exits(1).stderr_has("the files of ./site have changed since");
+
+    sandbox.run_bare("down --volumes").ok();
+    sandbox.run_bare("start").ok().lacks("had been changed");
+    assert_eq!(read("site/notes"), "the service's");
+    sandbox.run_bare("down --volumes").ok();
+}
+
+#[test]
+fn a_caller_without_files_renews_none_and_the_variables_of_a_folder_stay_behind() {
+    let mut sandbox = Sandbox::new(Backend::BareMetal);
+    let there = fake_server(&mut sandbox, &[]);
+    sandbox.stack(
+        r#"
+        octoctl: {host: "ssh://far"}
+        secrets: {key: {file: ../key}}
+        services:
+          web: {command: [sleep, "600"], secrets: [key], octocompose: {inputs: [.]}}
+        "#,
+    );
+    sandbox.write(".env", "TOKEN=mine");
+    for key in ["first-key", "second-key"] {
+        sandbox.write("../key", key);
+        sandbox.run_bare("start").ok();
+    }
+    assert!(there.join("octo.yaml").exists() && !there.join(".env").exists());
+    let colleague = User::of(&sandbox, "colleague");
+    let run =
+        |line: &str| colleague.run(&format!("--operator baremetal --set octoctl.host=ssh://far -p @PROJECT@ {line}"));
+    run("rollback").ok();
+    run("restart").ok();
+    assert_eq!(run("status --json").ok().json()["revision"], 3);
     sandbox.run_bare("down --volumes").ok();
 }

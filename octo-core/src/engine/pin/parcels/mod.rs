@@ -1,5 +1,7 @@
 //! Decides what a relative bind source becomes at a backend on another machine.
 
+mod names;
+mod overlays;
 mod places;
 mod sources;
 
@@ -9,16 +11,15 @@ use std::sync::Arc;
 
 use tokio::sync::OnceCell;
 
+use self::overlays::refuse_second_version;
+pub(in crate::engine) use self::overlays::{lay_running, refuse_one_off};
 pub(in crate::engine) use self::sources::{
-    as_written, is_inside_any, may_be_data, not_sent, under_running, writable_folder,
+    access_to, as_written, is_inside_any, not_sent, under_running, writable_folder,
 };
 use super::{Depth, Pinning};
 use crate::code::{self, Access, Parcel};
-use crate::drive::driver::Driver;
-use crate::drive::site::Site;
-use crate::engine::open;
-use crate::model::{AccessMode, Mount, MountKind, Volume, VolumeOptions};
-use crate::operator::{Bound, Parcels};
+use crate::model::{AccessMode, Map, Mount, MountKind, Volume, VolumeOptions};
+use crate::operator::{Bound, Parcels, SentFile};
 use crate::revision::Revision;
 use crate::revision::binds::is_configuration;
 use crate::revision::entry::Entry;
@@ -57,6 +58,7 @@ pub(super) async fn pin(pinning: &Pinning<'_>, entries: &mut [Entry]) -> Result<
             pinning,
             target: name,
             bound: OnceCell::new(),
+            places: backend.places().await?,
             backend,
             is_here,
             last: pinning.previous.or(last.as_deref()),
@@ -68,55 +70,27 @@ pub(super) async fn pin(pinning: &Pinning<'_>, entries: &mut [Entry]) -> Result<
             refuse_second_version(pinning, entry)?;
         }
     }
+    entries.iter().for_each(|entry| tell_left_volumes(pinning, entry));
     Ok(())
 }
 
-/// The key of each of the entry's volumes that has files laid over it, with their parcel's id.
-fn overlays(entry: &Entry) -> impl Iterator<Item = (&String, &String)> {
-    entry.parcels.iter().filter(|(key, _)| entry.volumes.contains_key(*key))
-}
-
-/// Whether both have a volume, with different versions of its files.
-fn clash(one: &Entry, other: &Entry) -> bool {
-    let differs = |(key, id): (&String, &String)| other.parcels.get(key).is_some_and(|it| it != id);
-    one.target() == other.target() && overlays(one).any(differs)
-}
-
-/// A volume holds one version of its files, so the services that share it change together.
-fn refuse_second_version(pinning: &Pinning<'_>, entry: &Entry) -> Result<()> {
-    let Some((previous, selected)) = pinning.previous.zip(pinning.selected) else { return Ok(()) };
-    let mut behind = previous.entries.values().filter(|other| !selected.contains(&other.name) && clash(entry, other));
-    let Some(other) = behind.find(|other| pinning.stack.services.contains_key(&other.name)) else { return Ok(()) };
-    Err(Error::usage(format!("{} and {} share a bound folder whose files have changed", entry.name, other.name))
-        .with_hint(format!("name {} too", other.name)))
-}
-
-/// A one-off has its service's volumes, and must not lay other files there while that runs.
-pub(in crate::engine) async fn refuse_one_off(site: &Site, entry: &Entry, deployed: Option<&Revision>) -> Result<()> {
-    let Some(own) = deployed.and_then(|it| it.entries.get(&entry.name)).filter(|own| clash(entry, own)) else {
-        return Ok(());
-    };
-    let runs = site.snapshot().await?.members(&own.name).any(|seen| !seen.unit.has_ended());
-    let changed = overlays(entry).map(|(key, _)| key).find(|key| own.parcels.get(*key) != entry.parcels.get(*key));
-    let mount = entry.service.volumes.iter().find(|mount| mount.source.as_ref() == changed).filter(|_| runs);
-    mount.map_or(Ok(()), |mount| Err(under_running(&format!("the folder bound at {}", mount.target), &own.name)))
-}
-
-/// For the end of a change: a version that has failed beside the one that runs has left its files in their volume.
-pub(in crate::engine) async fn lay_proven(driver: &Driver) -> Result<()> {
-    let world = &driver.world;
-    let entries = || world.wanted().into_iter().flat_map(|revision| revision.entries.values());
-    let proven = entries().filter(|entry| overlays(entry).next().is_some() && world.is_version_proven(entry));
-    for entry in Vec::from_iter(proven.filter(|entry| !entries().any(|other| clash(entry, other)))) {
-        let is_there = world.snapshot.has_members(&entry.name) && world.lost_target(&entry.name).is_none();
-        let Some(backend) = driver.site.target(entry.target())?.operator.parcels().filter(|_| is_there) else {
-            continue;
-        };
-        for (key, id) in Vec::from_iter(overlays(entry)) {
-            backend.lay(&entry.volumes[key], id).await.map_err(|error| error.context(&entry.name))?;
+/// Warns of the data that a service had in a volume which stood for a folder, if it gets something else there.
+fn tell_left_volumes(pinning: &Pinning<'_>, entry: &Entry) {
+    let Some((previous, before)) = pinning.previous.zip(pinning.before(&entry.name)) else { return };
+    for mount in &before.service.volumes {
+        let key = mount.named_volume().filter(|key| !previous.stack.volumes.contains_key(*key));
+        let is_replaced = |now: &Mount| now.target == mount.target && now.source != mount.source;
+        if let Some(volume) =
+            key.and_then(|key| before.volumes.get(key)).filter(|_| entry.service.volumes.iter().any(is_replaced))
+        {
+            let message = format!(
+                "{} gets other content at {}; what it has there stays in the volume {}",
+                entry.name, mount.target, volume.name
+            );
+            let warning = Error::failed(message).with_hint("to go on with that data, bind the folder as before");
+            pinning.project.deployment.site().reporter.warn(warning);
         }
     }
-    Ok(())
 }
 
 impl Pinning<'_> {
@@ -131,7 +105,9 @@ struct Chooser<'a> {
     target: &'a str,
     backend: Arc<dyn Parcels>,
     bound: OnceCell<Vec<Bound>>,
-    /// The backend has the caller's paths. Then only a volume that another caller has made stands for one.
+    /// By name: the path of the backend's host that stands for a source. A relative one is an earlier name of it.
+    places: Map<PathBuf>,
+    /// The backend has the caller's paths. Then one gives way only to data that other callers' services have.
     is_here: bool,
     last: Option<&'a Revision>,
     chosen: BTreeMap<PathBuf, Option<Standin>>,
@@ -140,12 +116,13 @@ struct Chooser<'a> {
 impl Chooser<'_> {
     async fn replace_sources(&mut self, entry: &mut Entry) -> Result<()> {
         for mount in &mut entry.service.volumes {
-            let Some(source) = self.pinning.relative_source(mount).map(Path::to_owned) else {
+            let Some(source) = self.projects_source(mount).map(Path::to_owned) else {
                 self.keep_callers_source(mount).await?;
                 continue;
             };
             let name = self.name_of(&source);
             if !self.chosen.contains_key(&source) {
+                self.keep_name(&source, &name).await?;
                 let standin = self.choose(&source, &name).await?;
                 self.chosen.insert(source.clone(), standin);
             }
@@ -179,23 +156,16 @@ impl Chooser<'_> {
 
     /// A path made of the caller's home or folder stays as the first caller had it, since its data is there.
     async fn keep_callers_source(&self, mount: &mut Mount) -> Result<()> {
-        let name = self.pinning.callers_source(mount).filter(|_| !self.is_here);
-        let Some((name, source)) = name.zip(mount.bound_path().map(PathBuf::from)) else { return Ok(()) };
+        let Some((name, source)) = self.pinning.callers_source(mount).zip(mount.bound_path().map(PathBuf::from)) else {
+            return Ok(());
+        };
         let place = match self.place_so_far(&source, &name).await? {
             Some(place) => place,
+            None if self.is_here => return Ok(()),
             None => self.keep(&name, source).await?,
         };
         mount.source = Some(place.display().to_string());
         Ok(())
-    }
-
-    /// What `source` is called in every checkout.
-    fn name_of(&self, source: &Path) -> String {
-        let cache = open::cache_dir(self.pinning.project.deployment.engine());
-        match source.file_name().filter(|_| source.starts_with(cache)) {
-            Some(name) => format!("./repos.files/{}", name.display()),
-            None => as_written(source, &self.pinning.stack.dir),
-        }
     }
 
     fn volume(&self, key: &str) -> Volume {
@@ -213,7 +183,7 @@ impl Chooser<'_> {
 
     /// Those of them that bind a relative source.
     fn binds(&self) -> impl Iterator<Item = (&String, &Mount, &Path)> {
-        self.mounts().filter_map(|(name, mount)| Some((name, mount, self.pinning.relative_source(mount)?)))
+        self.mounts().filter_map(|(name, mount)| Some((name, mount, self.projects_source(mount)?)))
     }
 
     fn is_written(&self, source: &Path) -> bool {
@@ -226,31 +196,38 @@ impl Chooser<'_> {
 
     async fn choose(&self, source: &Path, name: &str) -> Result<Option<Standin>> {
         let was_volume = self.last_entries().any(|entry| entry.volumes.contains_key(&volume_key(name)));
+        let was_content = self.last_entries().any(|entry| entry.parcels.contains_key(name));
+        let is_written = self.is_written(source);
+        let is_file = source.is_file();
+        let may_hold_data = is_written && !(is_file && is_configuration(source)) && !was_volume;
+        if may_hold_data && let Some(path) = self.place_so_far(source, name).await? {
+            if !self.is_here && self.is_code(source).await {
+                let warning = Error::failed(format!(
+                    "your files of {name} are not sent, since it stays {} there",
+                    path.display()
+                ));
+                let hint = "to send them, bind them with `:ro`, apart from the data";
+                self.pinning.project.deployment.site().reporter.warn(warning.with_hint(hint));
+            }
+            return Ok(Some(Standin::Kept(path)));
+        }
+        if self.is_here && !was_volume && !(may_hold_data && was_content) {
+            return Ok(None);
+        }
+        let environment = self.pinning.project.deployment.engine().environment();
+        let access = access_to(environment, source, is_written).await;
+        if may_hold_data
+            && access == Access::Own
+            && let Some(id) = self.data_so_far(source, name).await?
+        {
+            return Ok(Some(Standin::Data(id)));
+        }
         if self.is_here && !was_volume {
             return Ok(None);
         }
-        let is_written = self.is_written(source);
-        let is_file = source.is_file();
-        let was_content = self.last_entries().any(|entry| entry.parcels.contains_key(name));
-        let environment = self.pinning.project.deployment.engine().environment();
-        let access = match is_written {
-            true if !source.is_dir() && !was_volume && may_be_data(environment, source).await => Access::Own,
-            true => Access::Write,
-            false => Access::Read,
-        };
-        if is_written && !(is_file && is_configuration(source)) && !was_volume {
-            if let Some(path) = self.place_so_far(source, name).await? {
-                return Ok(Some(Standin::Kept(path)));
-            }
-            if access == Access::Own
-                && let Some(id) = self.data_so_far(source, name).await?
-            {
-                return Ok(Some(Standin::Data(id)));
-            }
-            let may_be_left = !was_content && (!is_file || access == Access::Own);
-            if may_be_left && let Some(path) = self.left_by_compose(source, name).await? {
-                return Ok(Some(Standin::Kept(path)));
-            }
+        let may_be_left = may_hold_data && !was_content && (!is_file || access == Access::Own);
+        if may_be_left && let Some(path) = self.left_by_compose(source, name).await? {
+            return Ok(Some(Standin::Kept(path)));
         }
         if !source.exists() && !was_volume && (!is_written || was_content) {
             let error = Error::config(format!("{name} doesn't exist, so it can't be sent"));
@@ -293,20 +270,23 @@ impl Chooser<'_> {
         Ok(written.into_iter().map(|(_, _, data)| data).collect())
     }
 
-    /// The version of the file `source` at the backend that holds a service's data, and must not give way.
+    /// The version of the file `source` to go on with, if one at the backend holds a service's data.
     async fn data_so_far(&self, source: &Path, name: &str) -> Result<Option<String>> {
         let versions = self.backend.versions_of(name).await?;
-        let is_in_use = |id: &String| self.last_entries().any(|entry| entry.parcels.get(name) == Some(id));
+        let in_use =
+            versions.iter().find(|it| self.last_entries().any(|entry| entry.parcels.get(name) == Some(&it.id)));
         // A database may have its rows in a journal, and write them only when it stops.
-        let data = versions.iter().filter(|it| it.written.is_some() || (code::is_data(source) && is_in_use(&it.id)));
-        let Some(data) = data.max_by_key(|version| version.written) else { return Ok(None) };
+        let own = in_use.filter(|version| version.written.is_some() || code::is_data(source));
+        let Some(data) = own.or(SentFile::with_data(&versions)) else { return Ok(None) };
         // The name of a database says as much, and it may be too large to read at each start.
-        if source.is_file() && !code::is_data(source) && Parcel::of(name, source, Access::Own, &|_| true)?.id != data.id
-        {
-            let reporter = &self.pinning.project.deployment.site().reporter;
-            reporter.warn(not_sent(name));
+        if source.is_file() && !code::is_data(source) {
+            let is_known = |access| Parcel::of(name, source, access, &|_| true).map(|it| it.id == data.id);
+            if !is_known(if data.is_own { Access::Own } else { Access::Write })? {
+                self.pinning.project.deployment.site().reporter.warn(not_sent(name));
+            }
         }
-        Ok(Some(data.id.clone()))
+        // After a rollback the revision names an earlier version, and the service has its data all the same.
+        Ok(Some(in_use.filter(|version| version.is_own).unwrap_or(data).id.clone()))
     }
 
     /// Refuses data that lies in a folder which a service writes to. At the backend the two would be apart.

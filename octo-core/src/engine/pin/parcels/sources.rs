@@ -17,12 +17,19 @@ pub(in crate::engine) fn is_inside_any(path: &Path, folders: &[&Path]) -> bool {
     folders.iter().any(|folder| path != *folder && path.starts_with(folder))
 }
 
-/// Whether a file that is bound writable is the service's once that has written to it. Any other stays its author's.
-pub(in crate::engine) async fn may_be_data(environment: &Environment, file: &Path) -> bool {
-    code::is_data(file) || !(is_configuration(file) || git::tracks(environment, file).await)
+/// What services may do to the file `source`. Of those that they write to, config and tracked ones stay their author's.
+pub(in crate::engine) async fn access_to(environment: &Environment, source: &Path, is_written: bool) -> Access {
+    match is_written {
+        false => Access::Read,
+        true if code::is_data(source) => Access::Own,
+        true if is_configuration(source) || (source.is_file() && git::tracks(environment, source).await) => {
+            Access::Write
+        }
+        true => Access::Own,
+    }
 }
 
-/// The warning for such a file, which differs from the one that was sent.
+/// The warning for a file that differs from the one which a service has made its own.
 pub(in crate::engine) fn not_sent(name: &str) -> Error {
     Error::failed(format!("your {name} is not sent, since a service has written to the one on the server"))
         .with_hint("if yours is to count, commit it to git or bind it with `:ro`")
