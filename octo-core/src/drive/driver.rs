@@ -623,6 +623,9 @@ impl Driver {
         if let Recovery::Reverting(number) = recovery {
             self.site.announce(&format!("Rolling back to revision {number} of"));
             saved = saved.and(self.save_secrets().await);
+            if let Some(errand) = &self.site.surroundings.errand {
+                errand.take_files_back().await;
+            }
         }
         self.news.errors.extend(self.ending.given_up(error, &recovery));
         saved.unwrap_or_else(|error| self.site.reporter.warn(error));

@@ -1,11 +1,12 @@
 //! What an engine on a server is told by the caller that has sent it a command.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
 use crate::Error;
 use crate::config::Naming;
+use crate::ipc::Socket;
 use crate::model::Map;
 use crate::operator::Origin;
 use crate::state::history::Author;
@@ -34,9 +35,23 @@ pub struct Errand {
     pub(crate) downloads: Map<Vec<u8>>,
     /// For a command that changes no service's files: the folder in which its own lie, and the one that it stands for.
     pub(crate) draft: Option<(PathBuf, PathBuf)>,
+    /// For one that does: the folder in which whoever has laid them listens.
+    pub(crate) layer: Option<PathBuf>,
+}
+
+/// Where an [`Errand::layer`] listens.
+pub(crate) fn layer_socket(dir: &Path) -> Socket {
+    Socket::new(dir, "layer")
 }
 
 impl Errand {
+    /// Has the earlier files put back, which the earlier version must find when it starts again.
+    pub(crate) async fn take_files_back(&self) {
+        if let Some(dir) = &self.layer {
+            layer_socket(dir).ask::<()>(&()).await;
+        }
+    }
+
     /// For reading a stack as the server at `address` would, without going there.
     pub fn to(address: &crate::ssh::Address) -> Self {
         Self { address: address.to_string(), ..Self::default() }

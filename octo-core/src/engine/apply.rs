@@ -210,7 +210,7 @@ async fn stage(
     change::notice_lost_volumes(driver, desired.selected.as_ref()).await?;
     let now = driver.now();
     let world = &mut driver.world;
-    let claim = orphans::settle_orphans(project, &mut revision, &mut desired.selected, world.provenance(), options);
+    let mut claim = orphans::settle_orphans(project, &mut revision, &mut desired.selected, world.provenance(), options);
     // Otherwise each caller's start would add a revision, and a rollback go back to the same.
     if let Some(same) = baseline
         .as_deref()
@@ -231,7 +231,7 @@ async fn stage(
     });
     let is_replaced = |entry: &&Arc<Entry>| baseline.as_ref().is_some_and(|it| it.has_other_version_of(entry));
     for entry in revision.entries.values().filter(|_| !is_incidental).filter(is_replaced) {
-        world.state.goal.service_mut(&entry.name).rolled_back_in = None;
+        claim.origins.rollbacks.remove(&entry.name);
     }
     // Files say nothing about orphans, or the services of a profile that isn't active.
     let inactive: BTreeSet<&String> = revision.stack.inactive.iter().collect();

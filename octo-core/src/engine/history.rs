@@ -18,7 +18,7 @@ use crate::revision::entry::Entry;
 use crate::state::DeploymentState;
 use crate::state::goal::{ChangeKind, OnFailure};
 use crate::state::history::{ActionLog, Outcome, RevisionSummary, stay_applied};
-use crate::{Error, Result};
+use crate::{Error, Result, config};
 
 pub(super) async fn history(site: &Site) -> Result<History> {
     let (state, log) = futures::try_join!(site.repository.state(), site.repository.read::<ActionLog>("actions"))?;
@@ -139,10 +139,14 @@ fn refuse_unkept(site: &Site, entry: &Entry, present: Option<&Entry>) -> Result<
         return Ok(());
     };
     // A server of processes has only the last version of a writable folder's tracked files.
-    let is_laid_in_place = |name: &String| code.folder.as_ref().is_some_and(|folder| folder.path.join(name).is_dir());
-    let is_later =
-        |(name, id): &(&String, &String)| present.is_some_and(|it| it.parcels.get(*name).is_some_and(|now| now != *id));
-    if let Some((name, _)) = entry.parcels.iter().filter(is_later).find(|(name, _)| is_laid_in_place(name)) {
+    let is_laid_in_place = |name: &String| {
+        let folder = code.folder.as_ref().map(|folder| config::clean(&folder.path.join(name)));
+        folder.is_some_and(|folder| folder.is_dir() && entry.service.writable_binds().any(|source| source == folder))
+    };
+    let later = present.map_or(&entry.parcels, |present| &present.parcels);
+    let mut changed =
+        entry.parcels.keys().chain(later.keys()).filter(|name| entry.parcels.get(*name) != later.get(*name));
+    if let Some(name) = changed.find(|name| is_laid_in_place(name)) {
         return Err(Error::failed(format!(
             "the files of {name} have changed since, and it is bound writable, so they have no copy"
         ))

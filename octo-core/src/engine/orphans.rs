@@ -82,7 +82,8 @@ pub(crate) fn settle_orphans(
     let names = orphans.keys().cloned().collect();
     foreign.extend(orphans);
     let origin = Some(origin_to_record(project, provenance.state.origins.origin.as_ref()));
-    Claim { origins: Origins { origin, orphans: foreign }, outsiders, evicted, orphans: names }
+    let rollbacks = provenance.state.origins.rollbacks.clone();
+    Claim { origins: Origins { origin, orphans: foreign, rollbacks }, outsiders, evicted, orphans: names }
 }
 
 /// A start from behind a link, such as `current`, doesn't cost the origin that link.

@@ -231,6 +231,7 @@ pub(crate) fn revert(world: &mut World, agenda: &Agenda, change: Change, now: Ti
     world.state.scale.extend(scaled);
     let origins = &mut world.state.origins;
     origins.origin.clone_from(&change.earlier_origins.origin);
+    origins.rollbacks.clone_from(&change.earlier_origins.rollbacks);
     origins.orphans.retain(|name, _| !target.entries.contains_key(name));
     origins.orphans.extend(change.earlier_origins.orphans.clone());
     // The way back takes as long as it takes, and nothing of it goes unwatched.

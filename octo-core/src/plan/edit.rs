@@ -73,7 +73,7 @@ pub(crate) fn deploy(world: &mut World, request: Deploy, now: Timestamp) {
     if let ChangeKind::Rollback { to } = kind {
         let is_replaced = |entry: &&Arc<Entry>| left.as_ref().is_some_and(|left| left.has_other_version_of(entry));
         for entry in services.iter().filter_map(|name| revision.entries.get(name)).filter(is_replaced) {
-            world.state.goal.service_mut(&entry.name).rolled_back_in = Some(revision.number);
+            world.state.origins.rollbacks.insert(entry.name.clone(), revision.number);
         }
         go_back(world, &services, to);
         left.inspect(|left| mark_outdated_files(world, &services, left));
@@ -461,6 +461,7 @@ pub(crate) fn stop(world: &mut World, services: &BTreeSet<String>, run: Run) {
 pub(crate) fn forget_all(state: &mut DeploymentState) {
     state.goal = Goal::default();
     state.origins.orphans.clear();
+    state.origins.rollbacks.clear();
     state.receipts.values_mut().for_each(Receipts::forget_units);
 }
 

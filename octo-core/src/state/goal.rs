@@ -46,9 +46,6 @@ pub(crate) struct ServiceGoal {
     pub displaced: BTreeSet<String>,
     #[serde(skip_serializing_if = "is_default")]
     pub exposed: Option<Exposed>,
-    /// The revision in which a user has rolled it back, until files that are meant to replace it do.
-    #[serde(skip_serializing_if = "is_default")]
-    pub rolled_back_in: Option<u32>,
 }
 
 /// Whether a service should run.
@@ -138,6 +135,9 @@ pub(crate) struct Origins {
     pub origin: Option<Origin>,
     /// The origin of each service that `origin` hasn't taken over from another one.
     pub orphans: Map<Origin>,
+    /// The revision of each service whose version comes from a user's rollback instead.
+    #[serde(skip_serializing_if = "is_default")]
+    pub rollbacks: Map<u32>,
 }
 
 impl Goal {

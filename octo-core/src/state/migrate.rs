@@ -43,7 +43,7 @@ pub(super) fn from_format_1(old: &Format1, kept: &BTreeMap<u32, Arc<Revision>>) 
     let mut state = DeploymentState {
         revisions: old.revisions.clone(),
         scale: old.scale.clone(),
-        origins: Origins { origin: old.origin.clone(), orphans: old.orphans.clone() },
+        origins: Origins { origin: old.origin.clone(), orphans: old.orphans.clone(), ..Origins::default() },
         ..DeploymentState::default()
     };
     // Fingerprints now cover the hash of large content, and not the content.

@@ -76,8 +76,7 @@ impl DeploymentState {
 
     /// The rollback that has given the service its version, if one has.
     pub fn standing_rollback(&self, service: &str) -> Option<&RevisionSummary> {
-        let has_held = |summary: &&RevisionSummary| !matches!(summary.outcome, Outcome::Failed | Outcome::RolledBack);
-        self.summary(self.goal.service(service).rolled_back_in?).filter(has_held)
+        self.summary(*self.origins.rollbacks.get(service)?)
     }
 
     /// When the version of the service that last ran was taken from its files. A rollback only copies a revision.

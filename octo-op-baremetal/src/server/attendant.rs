@@ -117,7 +117,10 @@ async fn serve(
         if order.is_long {
             mirror.let_go();
         }
-        let (status, outcome) = run(&order, &delivery, (unread, size.map(|_| sizes)), asked, to).await?;
+        let (status, outcome) = tokio::select! {
+            ended = run(&order, &delivery, (unread, size.map(|_| sizes)), asked, to) => ended?,
+            never = mirror.stand_by(&reporter) => match never {},
+        };
         let lock_file = mirror.written_lock_file()?;
         match outcome {
             Outcome::Undone => mirror.take_back(&reporter).await?,

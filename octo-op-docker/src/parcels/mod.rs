@@ -68,11 +68,10 @@ impl Project {
         let mut versions = self.versions_of(&sent.name).await?;
         versions.retain(|version| version.is_own && version.written.is_some());
         // An old and a new container may each have begun to write to their own. Then the one in use goes on.
-        if versions.len() > 1 {
-            let mounts = self.mounts().await?;
-            if versions.iter().any(|version| is_among(&version.id, &mounts)) {
-                versions.retain(|version| is_among(&version.id, &mounts));
-            }
+        let mounts = if versions.len() > 1 { self.mounts().await? } else { vec![] };
+        let in_use = versions.iter().filter(|it| is_among(&it.id, &mounts)).max_by_key(|version| version.written);
+        if let Some(version) = in_use.or(versions.iter().find(|version| version.id == id)) {
+            return Ok(version.id.clone());
         }
         Ok(SentFile::with_data(&versions).map_or(id, |version| &version.id).to_owned())
     }

@@ -39,10 +39,10 @@ impl Project {
     /// Before a change: refuses the parcel `id` if a folder of `volume` is in the way of one of its files.
     pub(super) async fn admit_overlay(&self, volume: &str, id: &str) -> Result<()> {
         let Some((laid, name)) = self.outdated(volume, id).await? else { return Ok(()) };
-        let present = by_path(&laid.items);
+        let present = laid.present();
         let mut wanted = self.listing(id).await?;
         let stays = by_path(&wanted);
-        if present.keys().any(|path| !stays.contains_key(path)) {
+        if laid.items.iter().any(|item| !stays.contains_key(item.path.as_path())) {
             // Removing takes this image, which is better sent while the service still runs. A failure is told then.
             let _ = self.front_image().await;
         }
@@ -66,7 +66,7 @@ impl Project {
         let key = volume.to_owned();
         self.edit_ledger(move |ledger| drop(ledger.laid.remove(&key))).await?;
         let window = Window::onto_volume(self, volume).await?;
-        let survey = Survey { window: &window, name: &name, laid: &laid, present: by_path(&laid.items) };
+        let survey = Survey { window: &window, name: &name, laid: &laid, present: laid.present() };
         let result = self.lay_changes(&survey, volume, id).await;
         result.and(window.close().await)?;
         let key = volume.to_owned();
@@ -90,15 +90,15 @@ impl Project {
 
         let (mut returning, mut displaced) = (vec![], vec![]);
         for one in &laid.displaced {
-            if !is_same_version(one.over.as_ref(), wanted.get(one.item.path.as_path()).copied()) {
+            if !one.returns_with(id, wanted.get(one.item.path.as_path()).copied()) {
                 displaced.push(one.clone());
-            } else if one.may_return() && survey.window.entry(&one.aside).await?.is_some() {
+            } else if survey.window.entry(&one.aside).await?.is_some() {
                 due.insert(&one.item.path, &one.item);
                 returning.push(one.clone());
             }
         }
         let mut leaving = unsure.clone();
-        leaving.extend(present);
+        leaving.extend(by_path(&laid.items));
         leaving.retain(|path, _| !wanted.contains_key(path) && !due.contains_key(path));
         // First, so that a service that runs has the least time to write unnoticed.
         let parcel = self.read_folder(&content_of(id)).await?;
@@ -109,10 +109,9 @@ impl Project {
 
         let from_parcel = work.items.iter().filter(|item| !returning.iter().any(|one| one.item == **item));
         let meanwhile = Laid {
-            created: laid.created.clone(),
-            items: laid.items.clone(),
             unsure: laid.unsure.iter().chain(from_parcel).cloned().collect(),
             displaced: [returning.as_slice(), &displaced].concat(),
+            ..Laid::clone(laid)
         };
         self.save_laid(volume, &meanwhile).await?;
         let archive = archive_of(&work, &parcel, &returning).map_err(Error::failed)?;
@@ -131,9 +130,12 @@ impl Project {
             let earlier = present.get(item.path.as_path()).filter(|_| !written.contains_key(item.path.as_path()));
             earlier.copied().filter(|_| !is_due(item)).unwrap_or(item).clone()
         };
+        let items = listing.iter().map(as_laid).collect();
         // Going back must know what a service's file was made from, also once git has let go of it.
-        let items = listing.iter().map(as_laid).chain(staying).collect();
-        self.save_laid(volume, &Laid { created: meanwhile.created, items, unsure: vec![], displaced }).await
+        let released = laid.released.iter().filter(|item| !wanted.contains_key(item.path.as_path()));
+        let released = released.cloned().chain(staying).collect();
+        self.save_laid(volume, &Laid { items, parcel: id.to_owned(), released, unsure: vec![], displaced, ..meanwhile })
+            .await
     }
 
     /// Removes the files that have left git, and the second names of those that have `returned`.

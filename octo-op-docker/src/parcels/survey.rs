@@ -14,13 +14,17 @@ use crate::store::File;
 pub(super) const ASIDE: &str = ".octocompose-displaced";
 
 /// What has been laid over a volume.
-#[derive(Default, Serialize, Deserialize)]
+#[derive(Clone, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub(super) struct Laid {
     /// When the volume was created.
     pub created: Option<String>,
     /// Each with the time that it was given there.
     pub items: Vec<Item>,
+    /// The parcel that they are of.
+    pub parcel: String,
+    /// Those of earlier parcels that a service had changed when they left git. They are that service's now.
+    pub released: Vec<Item>,
     /// What may have taken the place of some of those, in attempts that were cut short.
     pub unsure: Vec<Item>,
     pub displaced: Vec<Displaced>,
@@ -34,12 +38,25 @@ pub(super) struct Displaced {
     pub aside: PathBuf,
     /// What had been laid at that path.
     pub over: Option<Item>,
+    /// The parcel that had been laid.
+    pub under: String,
 }
 
 impl Displaced {
-    /// One that had taken a folder's place would be in the way of that folder's files again.
-    pub fn may_return(&self) -> bool {
-        self.over.as_ref().is_none_or(|over| over.kind != ItemKind::Folder)
+    /// Whether it belongs with the parcel `id`, which has `wanted` at its path.
+    pub fn returns_with(&self, id: &str, wanted: Option<&Item>) -> bool {
+        match &self.over {
+            // One that had taken a folder's place would be in the way of that folder's files again.
+            Some(over) => over.kind != ItemKind::Folder && is_same_version(Some(over), wanted),
+            None => self.under == id,
+        }
+    }
+}
+
+impl Laid {
+    /// By path: what was laid there last.
+    pub fn present(&self) -> BTreeMap<&Path, &Item> {
+        self.released.iter().chain(&self.items).map(|item| (item.path.as_path(), item)).collect()
     }
 }
 
@@ -90,7 +107,8 @@ impl Survey<'_> {
                         }
                         let aside =
                             Path::new(ASIDE).join(text::random_id()).join(item.path.file_name().unwrap_or_default());
-                        work.displaced.push(Displaced { item: own, aside, over: earlier.cloned() });
+                        let over = self.origin_of(&item.path).await?.cloned();
+                        work.displaced.push(Displaced { item: own, aside, over, under: self.laid.parcel.clone() });
                     }
                 }
                 // Its owner and mode may be a service's by now.
@@ -116,6 +134,18 @@ impl Survey<'_> {
             }
         }
         Ok((untouched, changed))
+    }
+
+    /// What the service's file at `path` was made from. An attempt that was cut short may have got as far as that.
+    async fn origin_of(&self, path: &Path) -> Result<Option<&Item>> {
+        let earlier = self.present.get(path).copied();
+        let attempt = self.laid.unsure.iter().rfind(|item| item.path == path);
+        let moved =
+            self.laid.displaced.iter().rfind(|it| it.item.path == path && is_same_version(it.over.as_ref(), earlier));
+        match attempt.zip(moved) {
+            Some((attempt, moved)) if self.window.entry(&moved.aside).await?.is_some() => Ok(Some(attempt)),
+            _ => Ok(earlier),
+        }
     }
 
     async fn look_up(&self, items: Vec<Item>) -> Result<Vec<(Item, Option<Entry>)>> {

@@ -5,7 +5,6 @@
 
 mod content;
 mod downloads;
-mod laying;
 mod mirror;
 mod shipment;
 

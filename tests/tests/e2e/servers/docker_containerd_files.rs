@@ -283,6 +283,9 @@ fn data_stays_when_its_source_is_spelled_anew() {
     start("octo.yaml", "'/tmp/@PROJECT@/data:/data', './app.db:/app.db'").stderr_has("stays in the volume");
     start("octo.yaml", "'./data:/data', './app.db:/app.db'");
     assert_eq!(seen(), "12");
+    sandbox.write("deploy/octo.yaml", &sandbox.read("octo.yaml").replace("'./", "'../"));
+    User::of(&sandbox, "ci").check_out().run("-p @PROJECT@ -c deploy/octo.yaml start").ok().stderr_has("goes on with");
+    assert_eq!(seen(), "12");
     for _ in 0..2 {
         start("deploy/octo.yaml", "'../data:/data', '../app.db:/app.db'");
         assert_eq!(seen(), "12");

@@ -87,6 +87,10 @@ fn only_start_brings_back_a_version_that_a_colleague_has_rolled_back() {
     first.run("secrets rotate --force password").ok();
     let after = inside(&sandbox, "web", "echo $V $PASSWORD");
     assert!(after.starts_with("1 ") && after != before, "{after}");
+    let failing = User::of(&sandbox, "failing");
+    let stack = sandbox.read("octo.yaml").replace("exec sleep 600", "exit 1");
+    std::fs::write(failing.dir().join("octo.yaml"), stack).unwrap();
+    failing.run("start").exits(1).stderr_has("rolled back");
     second.run("scale web=2").exits(2).stderr_has("web was rolled back by first@");
     second.run("start").ok();
     first.run("secrets rotate --force password").ok();

@@ -201,11 +201,11 @@ fn tracked_files_of_a_writable_folder_are_planned_and_a_services_changes_outlast
         octoctl: {host: "ssh://far"}
         services:
           web:
-            command: [sh, -c, 'grep -q bad site/page && exit 1; own=$$(cat site/page); trap "printf $$own >site/page; exit" TERM; while :; do sleep 0.1; done']
+            command: [sh, -c, 'grep -q bad site/check && exit 1; own=$$(cat site/page); trap "printf $$own >site/page; exit" TERM; while :; do sleep 0.1; done']
             volumes: ["./site:/site"]
         "#,
     );
-    for path in ["site/page", "site/notes", "site/deep/file"] {
+    for path in ["site/page", "site/check", "site/notes", "site/deep/file"] {
         sandbox.write(path, "one");
     }
     super::commit(&sandbox, "site");
@@ -215,9 +215,18 @@ fn tracked_files_of_a_writable_folder_are_planned_and_a_services_changes_outlast
     std::fs::remove_dir_all(there.join("site/deep")).unwrap();
     std::fs::write(there.join("site/deep"), "in the way").unwrap();
 
+    std::fs::remove_file(sandbox.path("site/notes")).unwrap();
+    sandbox.write("site/check", "bad");
+    super::commit(&sandbox, "site");
+    sandbox.run_bare("start").exits(1).stderr_has("rolled back to revision 1");
+    assert_eq!(["site/page", "site/notes", "site/deep"].map(read), ["one", "the service's", "in the way"]);
+
+    sandbox.write("site/check", "good");
+    sandbox.write("site/notes", "one");
+    super::commit(&sandbox, "site");
     sandbox.write("site/page", "two");
     sandbox.run_bare("plan --exit-code").exits(3).stdout_has("./site");
-    sandbox.run_bare("start").ok().stdout_has("revision 2").stderr_has("it is yours again");
+    sandbox.run_bare("start").ok().stderr_has("it is yours again");
     assert_eq!(["site/page", "site/deep/file"].map(read), ["two", "one"]);
     sandbox.run_bare("rollback").exits(1).stderr_has("the files of ./site have changed since");
 

@@ -9,6 +9,9 @@ use crate::engine::pin::Pinning;
 use crate::model::Mount;
 use crate::{Error, Result, config, files};
 
+/// How many folders up or down a stack's file is followed.
+const DEPTHS: usize = 4;
+
 impl Pinning<'_> {
     /// What every caller calls the source of `mount`, if that is made of the caller's own home or folder.
     pub(super) fn callers_source(&self, mount: &Mount) -> Option<String> {
@@ -54,9 +57,34 @@ impl Chooser<'_> {
         };
         let is_known = |name: &String| self.has_standin(name) || self.places.contains_key(name);
         let name = seen_from(&self.pinning.stack.dir);
+        if is_known(&name) {
+            return name;
+        }
         // The stack's file may have moved to another folder, and still mean this one.
         let before_move = self.last.map(|last| seen_from(&last.stack.dir)).filter(is_known);
-        before_move.filter(|_| !is_known(&name)).unwrap_or(name)
+        before_move.or_else(|| self.name_at_other_depth(source, &name)).unwrap_or(name)
+    }
+
+    /// For a move in another caller's checkout: the same name with more or fewer `..`, which a service that binds
+    /// `source` has had at that very place, and none has now.
+    fn name_at_other_depth(&self, source: &Path, name: &str) -> Option<String> {
+        let tail = name.trim_start_matches("./").trim_start_matches("../");
+        let is_bound_now = |name: &String| {
+            let mut sources = self.mounts().filter_map(|(_, mount)| mount.bound_path());
+            sources.any(|source| as_written(Path::new(source), &self.pinning.stack.dir) == *name)
+        };
+        let was_here = |name: &String| {
+            let keys =
+                [Some(name.clone()), Some(volume_key(name)), self.places.get(name).map(|it| it.display().to_string())];
+            let mut users = self.mounts().filter(|(_, mount)| mount.bound_path().map(Path::new) == Some(source));
+            users.any(|(service, mount)| {
+                let mut earlier =
+                    self.last_entries().filter(|it| it.name == *service).flat_map(|it| &it.service.volumes);
+                earlier.any(|it| it.target == mount.target && it.source.is_some() && keys.contains(&it.source))
+            })
+        };
+        let names = (0..=DEPTHS).map(|depth| format!("./{}{tail}", "../".repeat(depth)));
+        names.filter(|name| !is_bound_now(name)).find(was_here)
     }
 
     /// Has the backend remember that `source` goes by an earlier `name`.
@@ -68,6 +96,14 @@ impl Chooser<'_> {
         if self.binds().any(|(_, _, other)| other != source && self.name_of(other) == name) {
             return Err(Error::config(format!("{written} has its data on the server as {name}, which is bound too"))
                 .with_hint(format!("give the folder {name} another name")));
+        }
+        if !self.places.contains_key(&written) {
+            self.pinning
+                .project
+                .deployment
+                .site()
+                .reporter
+                .note(format!("{written} goes on with what {name} has on the server"));
         }
         self.keep(&written, PathBuf::from(name)).await.map(drop)
     }

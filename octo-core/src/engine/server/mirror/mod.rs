@@ -9,30 +9,35 @@
 //! | `drafts/ID/` | the files of a command that must not touch those of running services, and leaves nothing |
 //! | `displaced/` | files that a service had written to when a new version came |
 
+mod disk;
+mod laying;
+mod outlook;
+
 use std::collections::BTreeSet;
+use std::convert::Infallible;
 use std::fs;
-use std::os::unix::fs::symlink;
 use std::path::{Component, Path, PathBuf};
 use std::sync::Mutex;
 use std::time::{Duration, SystemTime};
 
-use super::laying::{Fate, Laid, Laying, holds};
+use tokio::io::BufReader;
+use tokio::net::UnixListener;
+
+use self::disk::Progress;
+use self::laying::{Laid, Laying};
 use super::shipment::{Manifest, Purpose, STACK};
-use crate::code::{self, Access, Item, ItemKind, Parcel, displaced_warning};
+use crate::code::{Access, Item, Parcel};
 use crate::config::{LOCK_FILE, Source, StackFile};
+use crate::drive::errand::layer_socket;
 use crate::engine::Errand;
-use crate::engine::pin::parcels::{as_written, not_sent, under_running};
+use crate::engine::pin::parcels::as_written;
 use crate::event::Reporter;
 use crate::files::Scratch;
 use crate::model::Map;
-use crate::revision::hash::digest;
-use crate::state::format::{decode, encode};
+use crate::state::format::decode;
 use crate::state::lock::Holder;
 use crate::store::{FileStore, Lock};
-use crate::{Error, Result, files, locked, text};
-
-/// Content and drafts that are younger may be those of a command that is under way.
-const GRACE: Duration = Duration::from_secs(3600);
+use crate::{Error, Result, files, ipc, text};
 
 /// A project's files on a server, for one command.
 pub struct Mirror {
@@ -44,6 +49,8 @@ pub struct Mirror {
     /// Where each file was that this command has displaced, and where it is.
     displaced: Mutex<Vec<(PathBuf, PathBuf)>>,
     lock: Option<Box<dyn Lock>>,
+    /// Where the command says that it is going back.
+    listener: Option<(ipc::Claim, UnixListener)>,
 }
 
 /// What a command on a server needs besides its arguments. It holds secrets.
@@ -79,7 +86,7 @@ impl Mirror {
         // The services' own user must be able to tell the real path from links.
         let dir = files::real_path(state_dir).join("mirrors").join(&manifest.project);
         let draft = Scratch(dir.join("drafts").join(text::random_id()));
-        Ok(Self { dir, manifest, draft, change: None, displaced: Mutex::default(), lock: None })
+        Ok(Self { dir, manifest, draft, change: None, displaced: Mutex::default(), lock: None, listener: None })
     }
 
     fn content(&self, hash: &str) -> PathBuf {
@@ -126,7 +133,7 @@ impl Mirror {
         };
         let draft = self.draft.0.join("files");
         files::create_private_dir(&draft.join(STACK))?;
-        self.lay(&draft, &self.laying(&Laid::new(), &listed(in_draft))?, reporter)?;
+        self.lay(&draft, &self.laying(&Laid::new(), &listed(in_draft))?, Progress::Whole, reporter)?;
         let mut versions = Map::new();
         if *purpose == Purpose::Examine {
             let earlier = self.laid()?;
@@ -143,13 +150,14 @@ impl Mirror {
                 // An earlier command may have written one, and the caller's is the only one that counts.
                 files::remove(&self.lock_file())?;
             }
-            if let Err(error) = self.lay_in_place(&earlier, &laid, reporter) {
+            if let Err(error) = self.lay_in_place(&earlier, &laid, Progress::Whole, reporter) {
                 // The first fault is the one to tell.
-                let _ = self.undo(&laid, &earlier, reporter);
+                let _ = self.undo(&laid, &earlier, Progress::Partial, reporter);
                 return Err(error);
             }
             versions = self.versions_of_written(&laid);
             self.change = Some((earlier, laid));
+            self.listener = layer_socket(&self.draft.0).claim().await?;
         }
         let trust = self.draft.0.join("trust");
         self.manifest.trust.iter().try_for_each(|(name, key)| files::replace(&trust.join(name), key, false))?;
@@ -157,6 +165,7 @@ impl Mirror {
         let Manifest { purpose, mut source, mut errand, mut variables, .. } = self.manifest.clone();
         let root = if purpose == Purpose::Deploy { self.live() } else { draft };
         errand.laid = versions;
+        errand.layer = self.listener.as_ref().map(|_| self.draft.0.clone());
         errand.draft = (purpose != Purpose::Deploy).then(|| (root.clone(), self.live()));
         source.dir = root.join(&source.dir);
         for StackFile::Config(path) | StackFile::Compose(path) | StackFile::Text(path, _) in &mut source.files {
@@ -170,76 +179,6 @@ impl Mirror {
         Ok(Laying::new(before, after, self.record("left")?, &Vec::from_iter(self.manifest.parcels())))
     }
 
-    /// What the folder of running services is to hold after a command that brings these `parcels`.
-    fn wanted(&self, earlier: &Laid, parcels: Vec<&Parcel>, reporter: &Reporter) -> Result<Laid> {
-        let mut laid = earlier.clone();
-        laid.extend(listed(parcels));
-        if self.manifest.purpose != Purpose::Refresh {
-            laid.retain(|name, _| !self.manifest.absent.contains(name));
-        }
-        self.leave_data(earlier, &mut laid, reporter).map(|()| laid)
-    }
-
-    /// For [`Errand::laid`].
-    fn versions_of_written(&self, laid: &Laid) -> Map<String> {
-        let written = self.manifest.content.iter().filter(|parcel| parcel.access != Access::Read);
-        let version = |parcel: &Parcel| {
-            let items =
-                laid.get(&parcel.name).filter(|items| items.iter().any(|item| item.kind != ItemKind::Folder))?;
-            let name = as_written(Path::new(&parcel.name), Path::new(STACK));
-            Some((name, digest(&Vec::from_iter(items.iter().map(Item::identity)))))
-        };
-        written.filter_map(version).collect()
-    }
-
-    /// Takes those files out of `after` whose place a service's data has, so that the record says what was really laid.
-    fn leave_data(&self, before: &Laid, after: &mut Laid, reporter: &Reporter) -> Result<()> {
-        let laying = self.laying(before, after)?;
-        let own = self.manifest.content.iter().filter(|parcel| parcel.access == Access::Own);
-        let left = Vec::from_iter(own.filter(|it| laying.fate(&self.live(), Path::new(&it.name)) == Fate::Prevails));
-        for parcel in left {
-            let path = Path::new(&parcel.name);
-            // The caller may have no such file, and the name of a database says as much.
-            if parcel.items.iter().any(|item| item.hash().is_some()) && !code::is_data(path) {
-                reporter.warn(not_sent(&as_written(path, Path::new(STACK))));
-            }
-            after.remove(&parcel.name);
-            after.extend(before.get(&parcel.name).map(|items| (parcel.name.clone(), items.clone())));
-        }
-        Ok(())
-    }
-
-    /// What services have written among their code counts as an edit, so a plan must see it.
-    fn carry_writes(&self, draft: &Path, before: &Laid, after: &Laid) -> Result<()> {
-        let laying = self.laying(before, after)?;
-        let is_data =
-            |it: &&Parcel| it.access != Access::Read && it.items.first().is_some_and(|it| it.hash().is_none());
-        let (data, code): (Vec<_>, Vec<_>) = self.manifest.content.iter().partition(is_data);
-        for parcel in code {
-            // A bound folder lists the folders of data in it, and leaves out what those hold.
-            let root = Path::new(&parcel.name);
-            let is_listed = |folder: &&Path| parcel.items.iter().any(|item| root.join(&item.path) == **folder);
-            let skipped = data.iter().map(|it| Path::new(&it.name)).filter(is_listed).collect();
-            let carried = laying.carry_writes(&self.live(), draft, root, &skipped);
-            carried.map_err(|cause| Error::io("copy", &self.live().join(root), &cause))?;
-        }
-        Ok(())
-    }
-
-    fn refuse_change_of_spared(&self, before: &Laid, after: &Laid) -> Result<()> {
-        if self.manifest.spared.is_empty() {
-            return Ok(());
-        }
-        let (laying, live) = (self.laying(before, after)?, self.live());
-        for path in laying.changed(&live) {
-            let has_it = |(_, names): &(&String, &BTreeSet<String>)| names.iter().any(|name| path.starts_with(name));
-            if let Some((service, _)) = self.manifest.spared.iter().find(has_it) {
-                return Err(under_running(&as_written(path, Path::new(STACK)), service));
-            }
-        }
-        Ok(())
-    }
-
     async fn take_lock(&self, command: &str, patience: Option<Duration>, reporter: &Reporter) -> Result<Box<dyn Lock>> {
         let store = FileStore(self.dir.clone());
         Holder::command(command).lock(&store, &self.manifest.errand.author, reporter, patience).await
@@ -248,6 +187,22 @@ impl Mirror {
     /// Lets other commands change the files, for one that goes on for long.
     pub fn let_go(&mut self) {
         self.lock = None;
+    }
+
+    /// While the command runs: puts the earlier files back as soon as it begins to roll back.
+    pub async fn stand_by(&mut self, reporter: &Reporter) -> Infallible {
+        while let Some((_, listener)) = &self.listener
+            && let Ok((stream, _)) = listener.accept().await
+        {
+            let mut stream = BufReader::new(stream);
+            if ipc::read_line::<()>(&mut stream).await.is_ok() {
+                self.take_back(reporter).await.unwrap_or_else(|error| reporter.warn(error));
+                let _ = ipc::write_line(&mut stream, &()).await;
+            }
+        }
+        // A command must not wait for an answer that never comes.
+        self.listener = None;
+        std::future::pending().await
     }
 
     /// Puts back what was there before, after a change that was refused or rolled back, unless others have come since.
@@ -259,20 +214,7 @@ impl Mirror {
         if self.lock.is_none() || self.laid()? != own {
             return Ok(());
         }
-        self.undo(&own, &earlier, reporter)
-    }
-
-    fn undo(&self, own: &Laid, earlier: &Laid, reporter: &Reporter) -> Result<()> {
-        let displaced = std::mem::take(&mut *locked(&self.displaced));
-        self.lay_in_place(own, earlier, reporter)?;
-        for (place, aside) in displaced {
-            files::remove(&place)?;
-            fs::create_dir_all(place.parent().unwrap_or(&place))
-                .and_then(|()| fs::rename(&aside, &place))
-                .map_err(|cause| Error::io("move back", &aside, &cause))?;
-            reporter.note(format!("{} is back in its place", aside.display()));
-        }
-        Ok(())
+        self.undo(&own, &earlier, Progress::Whole, reporter)
     }
 
     /// For the end of a change that holds: a process that it has stopped may have saved its own version over a new file.
@@ -306,7 +248,7 @@ impl Mirror {
     /// Removes all that was sent, which may be secret. What services have written stays.
     pub async fn erase(&self, reporter: &Reporter) -> Result<()> {
         let _lock = self.take_lock("down", None, reporter).await?;
-        self.lay_in_place(&self.laid()?, &Laid::new(), reporter)?;
+        self.lay_in_place(&self.laid()?, &Laid::new(), Progress::Whole, reporter)?;
         ["content", "drafts"].into_iter().try_for_each(|name| files::remove(&self.dir.join(name)))
     }
 
@@ -316,7 +258,7 @@ impl Mirror {
 
     /// The `octo.lock` that the command has written, if it has.
     pub fn written_lock_file(&self) -> Result<Option<Vec<u8>>> {
-        let is_own = self.manifest.purpose == Purpose::Deploy && self.lock.is_some();
+        let is_own = self.manifest.purpose == Purpose::Deploy && self.lock.is_some() && self.change.is_some();
         let sent = self.manifest.stack.iter().find(|parcel| self.live().join(&parcel.name) == self.lock_file());
         let sent = sent.and_then(|parcel| parcel.items.first()?.hash());
         Ok(files::read(&self.lock_file())?.filter(|content| is_own && Some(text::sha256(content).as_str()) != sent))
@@ -332,89 +274,6 @@ impl Mirror {
             .map(|bytes| decode(&path.display().to_string(), &bytes))
             .transpose()?
             .unwrap_or_default())
-    }
-
-    fn lay_in_place(&self, before: &Laid, after: &Laid, reporter: &Reporter) -> Result<()> {
-        let folder = self.live().join(STACK);
-        files::create_private_dir(&self.dir)?;
-        fs::create_dir_all(&folder).map_err(|cause| Error::io("create", &folder, &cause))?;
-        let laying = self.laying(before, after)?;
-        self.lay(&self.live(), &laying, reporter)?;
-        let mut left = laying.left.clone();
-        left.extend(
-            laying.gone().filter(|(_, item)| item.hash().is_some()).map(|(path, item)| (path.clone(), item.clone())),
-        );
-        left.retain(|path, _| !laying.after.contains_key(path) && self.live().join(path).is_file());
-        if left != laying.left {
-            files::replace(&self.dir.join("left"), &encode(&left)?, true)?;
-        }
-        files::replace(&self.dir.join("laid"), &encode(after)?, true)?;
-        self.tidy(before.values().chain(after.values()).flatten().filter_map(Item::hash).collect());
-        Ok(())
-    }
-
-    fn lay(&self, root: &Path, laying: &Laying<'_>, reporter: &Reporter) -> Result<()> {
-        for (path, item) in laying.gone() {
-            let place = root.join(path);
-            // A folder goes only if it is empty.
-            match item.kind {
-                ItemKind::Folder => drop(fs::remove_dir(place)),
-                _ if holds(&place, item) => files::remove(&place)?,
-                _ => {}
-            }
-        }
-        for (path, item) in &laying.after {
-            let place = root.join(path);
-            match laying.fate(root, path) {
-                Fate::Stays | Fate::Prevails => continue,
-                Fate::Displaced => self.displace(&place, reporter)?,
-                Fate::Replaced => {}
-            }
-            self.write(&place, item).map_err(|error| error.context("can't put the stack's files on the server"))?;
-        }
-        Ok(())
-    }
-
-    fn displace(&self, path: &Path, reporter: &Reporter) -> Result<()> {
-        let name = path.file_name().unwrap_or_default().display();
-        let aside = self.dir.join("displaced").join(format!("{}-{name}", text::random_id()));
-        files::create_private_dir(&self.dir.join("displaced"))?;
-        fs::rename(path, &aside).map_err(|cause| Error::io("move", path, &cause))?;
-        reporter.warn(displaced_warning(name, aside.display()));
-        locked(&self.displaced).push((path.to_owned(), aside));
-        Ok(())
-    }
-
-    fn write(&self, path: &Path, item: &Item) -> Result<()> {
-        let failed = |cause| Error::io("write", path, &cause);
-        fs::create_dir_all(path.parent().unwrap_or(path)).map_err(failed)?;
-        // By renaming, so that a program which runs keeps its file.
-        let draft = Scratch(path.with_file_name(format!(".draft-{}", text::random_id())));
-        match &item.kind {
-            ItemKind::Folder => return files::remove(path).and_then(|()| fs::create_dir(path).map_err(failed)),
-            ItemKind::Link(target) => symlink(target, &draft.0).map_err(failed)?,
-            ItemKind::File(hash) => {
-                let content = files::read(&self.content(hash))?.filter(|content| text::sha256(content) == *hash);
-                let Some(content) = content else {
-                    files::remove(&self.content(hash))?;
-                    return Err(Error::failed(format!("the copy of {} is damaged", path.display()))
-                        .with_hint("run the command again"));
-                };
-                files::replace_with_mode(&draft.0, &content, false, item.mode | 0o400)?;
-            }
-        }
-        fs::rename(&draft.0, path).map_err(failed)
-    }
-
-    fn tidy(&self, needed: BTreeSet<&str>) {
-        let entries =
-            ["content", "drafts"].into_iter().flat_map(|name| self.dir.join(name).read_dir()).flatten().flatten();
-        for entry in entries.filter(|entry| !entry.file_name().to_str().is_some_and(|name| needed.contains(name))) {
-            let age = entry.metadata().and_then(|found| found.modified()).ok().and_then(|time| time.elapsed().ok());
-            if age.is_some_and(|age| age > GRACE) && entry.path() != self.draft.0 {
-                let _ = files::remove(&entry.path());
-            }
-        }
     }
 }
 

@@ -76,6 +76,13 @@ impl<'a> Laying<'a> {
         differing.map(|(path, item, earlier)| (path, item, has_content_of(&root.join(path), earlier))).collect()
     }
 
+    /// Whether `path` under `root` is one of the two versions, and nothing that a service has written.
+    pub fn is_as_laid(&self, root: &Path, path: &Path) -> bool {
+        let place = root.join(path);
+        let is_it = |item: &&Item| holds(&place, item) && !place.read_dir().is_ok_and(|mut it| it.next().is_some());
+        self.before.get(path).is_some_and(is_it) || self.after.get(path).is_some_and(is_it)
+    }
+
     /// That of `path` under `root`. One that isn't wanted stays.
     pub fn fate(&self, root: &Path, path: &Path) -> Fate {
         let (earlier, place) = (self.before.get(path).copied().or(self.left.get(path)), root.join(path));
