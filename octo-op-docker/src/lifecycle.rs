@@ -2,8 +2,12 @@
 
 use std::time::{Duration, Instant};
 
-use bollard::models::{ContainerCreateBody, ContainerInspectResponse, ContainerStateStatusEnum as Status};
+use bollard::models::{
+    ContainerCreateBody, ContainerInspectResponse, ContainerStateStatusEnum as Status, ContainerUpdateBody,
+    RestartPolicy, RestartPolicyNameEnum as Policy,
+};
 use bollard::query_parameters::{CreateContainerOptions, RemoveContainerOptions, StopContainerOptions};
+use octo_core::model::Restart;
 use octo_core::operator::{Identity, Role, UnitSpec};
 use octo_core::{Error, Result};
 use serde_json::Value;
@@ -23,6 +27,10 @@ const PAUSE: Duration = Duration::from_millis(50);
 pub(crate) struct Attached {
     pub stdin: bool,
     pub terminal: bool,
+}
+
+fn policy_of(container: &ContainerInspectResponse) -> Option<Policy> {
+    container.host_config.as_ref()?.restart_policy.as_ref()?.name
 }
 
 impl Project {
@@ -118,6 +126,9 @@ impl Project {
             }
             _ => {}
         }
+        if unit.service.restart_policy() == Restart::Always && policy_of(seen) == Some(Policy::UNLESS_STOPPED) {
+            self.set_policy(id, Policy::ALWAYS).await;
+        }
         self.lay_parcels(unit).await?;
         self.take_name(container, &self.name_of(unit)).await?;
         self.join_networks(id, unit, around, &joined).await?;
@@ -202,6 +213,10 @@ impl Project {
     async fn halt(&self, container: &Container, grace: Option<i32>) -> Result<()> {
         let (id, _changing) = (&container.id, self.inspections.changing(&container.id));
         let Some(seen) = self.inspect(id).await? else { return Ok(()) };
+        // `always` would bring it back at boot: beside its successor, or during the migration that it makes way for.
+        if policy_of(&seen) == Some(Policy::ALWAYS) && !container.foreign {
+            self.set_policy(id, Policy::UNLESS_STOPPED).await;
+        }
         if matches!(observe::status(&seen), Status::EXITED | Status::DEAD | Status::REMOVING) {
             return Ok(());
         }
@@ -223,6 +238,15 @@ impl Project {
         }
     }
 
+    /// An older Podman has no such call, which must not keep a container from stopping or starting.
+    async fn set_policy(&self, id: &str, policy: Policy) {
+        let restart_policy = Some(RestartPolicy { name: Some(policy), maximum_retry_count: None });
+        let body = ContainerUpdateBody { restart_policy, ..Default::default() };
+        if let Ok(api) = self.client.api() {
+            let _ = api.update_container(id, body).await;
+        }
+    }
+
     /// Before the stop, so that nobody who watches takes it for a crash.
     async fn note_stop(&self, id: &str, seen: &ContainerInspectResponse) -> Result<()> {
         let started = seen.state.clone().and_then(|state| state.started_at).unwrap_or_default();
@@ -239,8 +263,10 @@ impl Project {
     async fn discard(&self, container: &Container) -> Result<()> {
         self.halt(container, None).await?;
         let member = container.identity().role.is_member();
-        if member && let Some(seen) = self.inspect(&container.id).await? {
-            self.detach(container, &seen).await?;
+        if let Some(seen) = self.inspect(&container.id).await? {
+            if member {
+                self.detach(container, &seen).await?;
+            }
             self.tell_left_behind(&seen).await?;
         }
         self.delete(&container.id, !member).await

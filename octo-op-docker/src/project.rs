@@ -1,6 +1,6 @@
 //! The operator: one project on one engine. The work itself is in the other modules.
 
-use std::collections::{BTreeMap, HashMap};
+use std::collections::{BTreeMap, HashMap, HashSet};
 use std::path::PathBuf;
 use std::sync::{Arc, Mutex, Weak};
 use std::time::Instant;
@@ -61,6 +61,8 @@ pub(crate) struct Project {
     pub opened_at: Instant,
     /// By container: when its last run ended, and when that was first seen here.
     pub ends: Mutex<HashMap<String, (Option<String>, Instant)>>,
+    /// The parcels of which the user has been told that they are left behind.
+    pub told: Mutex<HashSet<String>>,
     /// Set in an agent's container: the id of its stack's engine.
     pub meant_engine: Option<String>,
     has_agent: bool,
@@ -96,6 +98,7 @@ impl Project {
             unsaved: Unsaved::default(),
             opened_at: Instant::now(),
             ends: Mutex::default(),
+            told: Mutex::default(),
             meant_engine,
             has_agent,
             inspections: Arc::default(),

@@ -112,6 +112,7 @@ impl Session {
                 Kept::Foreign => "the project didn't make it, or shares it with another",
                 Kept::Another => "it has another name or place than these files give it",
                 Kept::Inseparable => "its operator deletes all volumes or none",
+                Kept::Bound => "it stands for a bound folder, so only you can delete it",
                 Kept::InUse => "it is in use",
                 Kept::Ownerless => "nothing tells which service had it, so only you can delete it",
                 _ => "these files don't give it to an active service that was taken down",

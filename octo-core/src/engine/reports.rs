@@ -196,6 +196,8 @@ pub enum Kept {
     Foreign,
     /// It is anonymous, and nothing tells which service had it.
     Ownerless,
+    /// It stands for a bound folder on another machine.
+    Bound,
     /// The files don't declare it for an active service that was taken down.
     Unnamed,
 }

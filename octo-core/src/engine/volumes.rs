@@ -7,6 +7,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use super::origin::{Caller, Files};
+use super::pin::parcels::STANDIN_PREFIX;
 use super::volume_names::{Use, uses, uses_in};
 use super::{Deployment, DownOptions, Kept, TakenDown};
 use crate::model::{Map, Mount};
@@ -168,7 +169,15 @@ impl<'a> Deletion<'a> {
             for key in target.volume_keys().await? {
                 let reason =
                     if report.deleted_volumes.contains(&key) { Some(Kept::Another) } else { reasons.remove(&key) };
-                report.kept_volumes.entry(key).or_insert(reason.unwrap_or(Kept::Unnamed));
+                let stands_in = |revision: &Arc<Revision>| {
+                    !revision.stack.volumes.contains_key(&key) && uses_in(Some(revision)).any(|used| used.key == key)
+                };
+                let is_bound = key.starts_with(STANDIN_PREFIX) && self.history.iter().any(stands_in);
+                report.kept_volumes.entry(key).or_insert(reason.unwrap_or(if is_bound {
+                    Kept::Bound
+                } else {
+                    Kept::Unnamed
+                }));
             }
         }
         // Another set of files may have had an external volume, whose password must stay too.

@@ -204,9 +204,23 @@ fn hand_back(world: &mut World, change: &Change) -> BTreeSet<String> {
     services
 }
 
+/// Whether an earlier revision has brought the service, which runs without fault though nobody has seen it good. Going
+/// back would remove it, and it is none of what has `failed`.
+fn is_earlier_newcomer(world: &World, agenda: &Agenda, failed: &Revision, name: &String) -> bool {
+    let is_changed = world.state.summary(failed.number).is_none_or(|summary| summary.changed.contains(name));
+    let runs = |entry: &Arc<Entry>| {
+        let is_well = |seen: &Seen| seen.is_of(entry) && !seen.unit.has_ended() && !seen.was_stopped();
+        world.snapshot.has_members(name) && world.snapshot.members(name).all(is_well)
+    };
+    let has_failed =
+        agenda.failures().any(|(failing, failure)| failing == name && !matches!(failure.cause, FailureCause::Blocked));
+    world.proven(name).is_none() && !is_changed && !has_failed && failed.entries.get(name).is_some_and(runs)
+}
+
 /// Makes it the goal that each service of `change` is as it was last seen good. Gives the revision that says so.
-pub(crate) fn revert(world: &mut World, agenda: &Agenda, change: Change, now: Timestamp) -> u32 {
+pub(crate) fn revert(world: &mut World, agenda: &Agenda, mut change: Change, now: Timestamp) -> u32 {
     let Some(failed) = world.wanted().cloned() else { return 0 };
+    change.services.retain(|name| !is_earlier_newcomer(world, agenda, &failed, name));
     let mut services = BTreeSet::new();
     for name in &change.services {
         let proven = world.proven(name).cloned();

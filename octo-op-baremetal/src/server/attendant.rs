@@ -125,8 +125,8 @@ async fn serve(
         match outcome {
             Outcome::Undone => mirror.take_back(&reporter).await?,
             Outcome::Erased => mirror.erase(&reporter).await?,
-            Outcome::InUse => mirror.confirm(&reporter)?,
-            Outcome::Down => {}
+            Outcome::InUse if status == 0 => mirror.confirm(&reporter)?,
+            Outcome::InUse | Outcome::Down => {}
         }
         if let Some(content) = lock_file {
             to.send(Message::LockFile(content)).await.map_err(lost)?;

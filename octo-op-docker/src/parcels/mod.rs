@@ -18,10 +18,10 @@ use octo_core::{Error, Result, Timestamp, files, text};
 use serde_json::json;
 
 use self::window::{Entry, Window};
-use crate::labels;
 use crate::ledger::{Ledger, Writable};
 use crate::project::Project;
 use crate::tarball::{self, add_file, add_folder, header};
+use crate::{labels, locked};
 
 fn folder_of(id: &str) -> String {
     format!("parcels/{id}")
@@ -107,10 +107,12 @@ impl Project {
         let mut others = self.list(vec![self.labelled(labels::PROJECT)]).await?;
         others.retain(|container| container.id != gone.id);
         let others = Vec::from_iter(others.into_iter().flat_map(|container| container.mounts).flatten());
-        for (id, sent) in ledger.writable.iter().filter(|(id, _)| is_among(id, &own) && !is_among(id, &others)) {
-            let is_succeeded =
-                ledger.parcels.iter().any(|(other, name)| *name == sent.name && is_among(other, &others));
-            if is_succeeded && self.written_at(id, &ledger).await?.is_some() {
+        for (id, sent) in ledger.writable.iter().filter(|(id, _)| is_among(id, &own)) {
+            let is_succeeded = ledger
+                .parcels
+                .iter()
+                .any(|(other, name)| other != id && *name == sent.name && is_among(other, &others));
+            if is_succeeded && self.written_at(id, &ledger).await?.is_some() && locked(&self.told).insert(id.clone()) {
                 self.reporter.warn(displaced_warning(&sent.name, self.host_path(&content_of(id)).await?));
             }
         }

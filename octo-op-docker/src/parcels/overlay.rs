@@ -116,6 +116,9 @@ impl Project {
         self.save_laid(volume, &meanwhile).await?;
         let archive = archive_of(&work, &parcel, &returning).map_err(Error::failed)?;
         survey.window.unpack(archive, work.changes_kinds).await?;
+        if let Some(root) = work.items.iter().find(|item| item.path.as_os_str().is_empty()) {
+            survey.window.set_root(root).await?;
+        }
         let shown = |path: &Path| files::join(Path::new(name), path).display().to_string();
         for Displaced { item, aside, .. } in &work.displaced {
             self.reporter.warn(displaced_warning(shown(&item.path), shown(aside)));
@@ -175,7 +178,7 @@ fn archive_of(work: &Work, parcel: &[File], returning: &[Displaced]) -> std::io:
     let link = |item: &Item| header_of(item, tar::EntryType::Link, 0);
     let mut archive = tar::Builder::new(vec![]);
     for Displaced { item, aside, .. } in &work.displaced {
-        add_folder(&mut archive, ASIDE, 0o700)?;
+        add_folder(&mut archive, ASIDE, 0o755)?;
         archive.append_link(&mut link(item), aside, &item.path)?;
     }
     for item in &work.items {

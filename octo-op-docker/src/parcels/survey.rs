@@ -10,7 +10,7 @@ use serde::{Deserialize, Serialize};
 use super::window::{Entry, Window};
 use crate::store::File;
 
-/// The folder of a volume in which displaced files are. It is closed to all but root.
+/// The folder of a volume in which displaced files are.
 pub(super) const ASIDE: &str = ".octocompose-displaced";
 
 /// What has been laid over a volume.

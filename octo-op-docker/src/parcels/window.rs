@@ -6,6 +6,7 @@ use std::path::Path;
 
 use bollard::query_parameters::{ContainerArchiveInfoOptions, DownloadFromContainerOptions, UploadToContainerOptions};
 use futures::TryStreamExt;
+use octo_core::code::Item;
 use octo_core::operator::front::Task;
 use octo_core::{Error, ErrorKind, Result, Timestamp, files, text};
 use serde_json::{Value, json};
@@ -134,9 +135,20 @@ impl<'a> Window<'a> {
 
     /// Unless it `may_change_kinds`, no file replaces a folder of its name, with the data in it.
     pub async fn unpack(&self, archive: Vec<u8>, may_change_kinds: bool) -> Result<()> {
+        self.unpack_at(MOUNT, archive, may_change_kinds).await
+    }
+
+    /// Gives the volume itself the owner and mode of `folder`. The engine skips that entry of an archive.
+    pub async fn set_root(&self, folder: &Item) -> Result<()> {
+        let mut archive = tar::Builder::new(vec![]);
+        super::append(&mut archive, Path::new(&MOUNT[1..]), folder, &[]).map_err(Error::failed)?;
+        self.unpack_at("/", archive.into_inner().map_err(Error::failed)?, false).await
+    }
+
+    async fn unpack_at(&self, folder: &str, archive: Vec<u8>, may_change_kinds: bool) -> Result<()> {
         let client = &self.project.client;
         let options = UploadToContainerOptions {
-            path: MOUNT.into(),
+            path: folder.into(),
             no_overwrite_dir_non_dir: Some((!may_change_kinds).to_string()),
             ..Default::default()
         };

@@ -70,7 +70,9 @@ fn a_writable_folder_is_a_volume_that_lasts_with_the_files_that_git_tracks() {
     assert_eq!(sandbox.containers(), [""; 0]);
 
     stack("");
+    run(sandbox.program("chmod").args(["777", "app"])).ok();
     sandbox.run("start").ok();
+    assert_eq!(inside(&sandbox, "web", "stat -c %a /app"), "777");
     assert_eq!(inside(&sandbox, "web", "ls /ignored; ls /app"), "code\nsettings");
     inside(&sandbox, "web", "echo row >/data/db; echo upload >/app/upload; printf b >/app/settings");
     assert_eq!(inside(&sandbox, "reader", "cat /data/db"), "row");
@@ -92,7 +94,7 @@ fn a_writable_folder_is_a_volume_that_lasts_with_the_files_that_git_tracks() {
     std::fs::remove_dir_all(without_git.check_out().dir().join(".git")).unwrap();
     without_git.run("-p @PROJECT@ start").exits(2).stderr_has("git tracks no file of ./app");
     User::of(&sandbox, "colleague").run("-p @PROJECT@ down --volumes").ok();
-    sandbox.run("down --volumes").ok();
+    sandbox.run("down --volumes").ok().stdout_has("it stands for a bound folder");
     sandbox.run("start").ok();
     assert_eq!(inside(&sandbox, "web", "cat /app/code /app/upload /data/db"), "twoupload\nrow");
 }
@@ -302,6 +304,7 @@ fn what_a_service_saves_as_it_stops_is_named() {
     ));
     sandbox.write("app.conf", "one");
     sandbox.run("start").ok();
+    sandbox.run("scale web=2").ok();
     sandbox.write("app.conf", "two");
     let copy = server::path(kept_in(&sandbox.run("start").ok().stderr));
     assert_eq!(std::fs::read_to_string(copy).unwrap(), "saved\n");

@@ -200,3 +200,43 @@ fn each_failure_of_ssh_names_its_cause() {
         .args("--operator baremetal --set octoctl.host=ssh://server start".split(' '));
     run(&mut command).exits(1).stderr_has("runs Linux").stderr_has("and this octoctl is for Linux");
 }
+
+#[test]
+fn a_boot_brings_back_no_version_beside_its_successor() {
+    let server = octo_tests::OwnServer::boot();
+    let sandbox = server.sandbox();
+    let stack = STACK.replace("@BUSYBOX@", &lab::busybox());
+    sandbox.stack(&stack.replace("volumes: [/own]", "restart: always\n        volumes: [/own]"));
+    let docker = |line: &str| server.shell(&sandbox.expand(&format!("docker {line}"))).ok().lines();
+    let user = User::of(&sandbox, "laptop").with("DOCKER_HOST", "ssh://server");
+    user.check_out().run("start").ok();
+    docker("exec @PROJECT@-web-1 touch /own/closed");
+    let user = user.with("V", "2");
+    user.run("start --no-rollback --timeout 1s").exits(1);
+    server.reboot();
+    let running = || docker("ps --format {{.Names}} --filter label=com.docker.compose.project=@PROJECT@");
+    eventually("the new version is back", || !running().is_empty());
+    assert_eq!(running(), [sandbox.expand("@PROJECT@-web-1")]);
+
+    docker("exec @PROJECT@-web-1 rm /own/closed");
+    user.run("rollback").ok();
+    assert_eq!(docker("inspect -f {{.HostConfig.RestartPolicy.Name}} @PROJECT@-web-1"), ["always"]);
+}
+
+#[test]
+fn a_failed_update_leaves_a_service_that_an_interrupted_one_has_added() {
+    let sandbox = Sandbox::on_server();
+    let db = "      db: {image: '@BUSYBOX@', command: [sleep, '600'], stop_grace_period: 0s, healthcheck: {test: 'test -e /ok', interval: 1s, retries: 1000}}";
+    sandbox.stack(STACK);
+    sandbox.run("start").ok();
+    sandbox.stack(&format!("{STACK}{db}"));
+    let interrupted = sandbox.spawn("start");
+    eventually("db runs", || sandbox.status().services.iter().any(|it| it.name == "db" && it.state == "running"));
+    interrupted.kill();
+    let before = inside(&sandbox, "db", "touch /ok; hostname");
+    run(sandbox.command().env("V", "2").args(["start", "web"])).ok();
+
+    sandbox.edit("octo.yaml", "exec sleep 600", "exit 1");
+    sandbox.run("start").exits(1).stderr_has("rolled back");
+    assert_eq!(inside(&sandbox, "db", "hostname"), before);
+}

@@ -218,6 +218,7 @@ fn tracked_files_of_a_writable_folder_are_planned_and_a_services_changes_outlast
     std::fs::remove_file(sandbox.path("site/notes")).unwrap();
     sandbox.write("site/check", "bad");
     super::commit(&sandbox, "site");
+    sandbox.run_bare("start --no-rollback").exits(1);
     sandbox.run_bare("start").exits(1).stderr_has("rolled back to revision 1");
     assert_eq!(["site/page", "site/notes", "site/deep"].map(read), ["one", "the service's", "in the way"]);
 
@@ -233,6 +234,8 @@ fn tracked_files_of_a_writable_folder_are_planned_and_a_services_changes_outlast
     sandbox.run_bare("down --volumes").ok();
     sandbox.run_bare("start").ok().lacks("had been changed");
     assert_eq!(read("site/notes"), "the service's");
+    sandbox.write("deploy/octo.yaml", &sandbox.read("octo.yaml").replace("./site", "../site"));
+    sandbox.run("-c deploy/octo.yaml start").exits(2).stderr_has("where its data may be");
     sandbox.run_bare("down --volumes").ok();
 }
 

@@ -25,6 +25,9 @@ use crate::revision::binds::is_configuration;
 use crate::revision::entry::Entry;
 use crate::{Error, Result, git, text};
 
+/// Begins the key of a volume that stands for a folder.
+pub(in crate::engine) const STANDIN_PREFIX: &str = "bound-";
+
 /// What stands for a bound source.
 #[derive(Clone)]
 enum Standin {
@@ -311,6 +314,6 @@ impl Chooser<'_> {
 
 /// The key of the volume that stands for the folder `name`.
 fn volume_key(name: &str) -> String {
-    let label = text::dns_label(&format!("bound-{}", name.trim_start_matches(['.', '/'])));
+    let label = text::dns_label(&format!("{STANDIN_PREFIX}{}", name.trim_start_matches(['.', '/'])));
     format!("{label}-{}", &text::sha256(name)[..6])
 }

@@ -31,7 +31,8 @@ impl Mirror {
         // What services have written comes back even if the rest can't.
         let laid = self.lay_in_place(own, earlier, progress, reporter);
         let mut laying = self.laying(own, earlier)?;
-        for (place, aside) in displaced {
+        // Of several that one path has had, the first belongs with the earlier files.
+        for (place, aside) in displaced.into_iter().rev().filter(|(_, aside)| aside.symlink_metadata().is_ok()) {
             let path = place.strip_prefix(self.live()).unwrap_or(&place);
             if place.symlink_metadata().is_ok() && !laying.is_as_laid(&self.live(), path) {
                 self.displace(&place, reporter)?;
@@ -69,7 +70,10 @@ impl Mirror {
             files::replace(&self.dir.join("left"), &encode(&left)?, true)?;
         }
         files::replace(&self.dir.join("laid"), &encode(after)?, true)?;
-        self.tidy(before.values().chain(after.values()).flatten().filter_map(Item::hash).collect());
+        let proven = self.way_back()?.map(|way_back| way_back.laid).unwrap_or_default();
+        self.tidy(
+            before.values().chain(after.values()).chain(proven.values()).flatten().filter_map(Item::hash).collect(),
+        );
         Ok(())
     }
 

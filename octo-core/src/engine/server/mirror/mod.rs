@@ -5,6 +5,7 @@
 //! | `files/` | the folder that services run in. It is changed in place, so what they write there stays |
 //! | `laid` | what was last put there, by parcel |
 //! | `left` | what the files were made from that a service had changed when they were no longer wanted |
+//! | `unproven` | the way back from the changes that have been laid since one last succeeded |
 //! | `content/SHA256` | each file that was sent, so that none is sent again |
 //! | `drafts/ID/` | the files of a command that must not touch those of running services, and leaves nothing |
 //! | `displaced/` | files that a service had written to when a new version came |
@@ -34,10 +35,10 @@ use crate::engine::pin::parcels::as_written;
 use crate::event::Reporter;
 use crate::files::Scratch;
 use crate::model::Map;
-use crate::state::format::decode;
+use crate::state::format::{decode, encode};
 use crate::state::lock::Holder;
 use crate::store::{FileStore, Lock};
-use crate::{Error, Result, files, ipc, text};
+use crate::{Error, Result, files, ipc, locked, text};
 
 /// A project's files on a server, for one command.
 pub struct Mirror {
@@ -48,9 +49,18 @@ pub struct Mirror {
     change: Option<(Laid, Laid)>,
     /// Where each file was that this command has displaced, and where it is.
     displaced: Mutex<Vec<(PathBuf, PathBuf)>>,
+    /// From the changes before this one, if those haven't succeeded.
+    inherited: Option<WayBack>,
     lock: Option<Box<dyn Lock>>,
     /// Where the command says that it is going back.
     listener: Option<(ipc::Claim, UnixListener)>,
+}
+
+/// What was laid when a change last succeeded, and where each file was that has been displaced since, and where it is.
+#[derive(Clone, serde::Serialize, serde::Deserialize)]
+struct WayBack {
+    laid: Laid,
+    displaced: Vec<(PathBuf, PathBuf)>,
 }
 
 /// What a command on a server needs besides its arguments. It holds secrets.
@@ -86,7 +96,16 @@ impl Mirror {
         // The services' own user must be able to tell the real path from links.
         let dir = files::real_path(state_dir).join("mirrors").join(&manifest.project);
         let draft = Scratch(dir.join("drafts").join(text::random_id()));
-        Ok(Self { dir, manifest, draft, change: None, displaced: Mutex::default(), lock: None, listener: None })
+        Ok(Self {
+            dir,
+            manifest,
+            draft,
+            change: None,
+            displaced: Mutex::default(),
+            inherited: None,
+            lock: None,
+            listener: None,
+        })
     }
 
     fn content(&self, hash: &str) -> PathBuf {
@@ -147,6 +166,7 @@ impl Mirror {
             let laid = self.wanted(&earlier, in_place, reporter)?;
             if *purpose == Purpose::Deploy {
                 self.refuse_change_of_spared(&earlier, &laid)?;
+                self.refuse_moved_data(&earlier)?;
                 // An earlier command may have written one, and the caller's is the only one that counts.
                 files::remove(&self.lock_file())?;
             }
@@ -155,6 +175,10 @@ impl Mirror {
                 let _ = self.undo(&laid, &earlier, Progress::Partial, reporter);
                 return Err(error);
             }
+            let mut way_back = self.way_back()?.unwrap_or(WayBack { laid: earlier.clone(), displaced: vec![] });
+            self.inherited = Some(way_back.clone()).filter(|it| it.laid != earlier);
+            way_back.displaced.extend(locked(&self.displaced).iter().cloned());
+            self.set_way_back(Some(&way_back).filter(|it| it.laid != laid && !it.laid.is_empty()))?;
             versions = self.versions_of_written(&laid);
             self.change = Some((earlier, laid));
             self.listener = layer_socket(&self.draft.0).claim().await?;
@@ -196,6 +220,13 @@ impl Mirror {
         {
             let mut stream = BufReader::new(stream);
             if ipc::read_line::<()>(&mut stream).await.is_ok() {
+                // The version that it returns to is older than any change that was interrupted.
+                if let Some((WayBack { laid, displaced }, (earlier, _))) =
+                    self.inherited.take().zip(self.change.as_mut())
+                {
+                    *earlier = laid;
+                    locked(&self.displaced).splice(..0, displaced);
+                }
                 self.take_back(reporter).await.unwrap_or_else(|error| reporter.warn(error));
                 let _ = ipc::write_line(&mut stream, &()).await;
             }
@@ -214,12 +245,28 @@ impl Mirror {
         if self.lock.is_none() || self.laid()? != own {
             return Ok(());
         }
-        self.undo(&own, &earlier, Progress::Whole, reporter)
+        self.undo(&own, &earlier, Progress::Whole, reporter)?;
+        self.set_way_back(self.inherited.as_ref())
+    }
+
+    fn way_back(&self) -> Result<Option<WayBack>> {
+        self.record("unproven")
+    }
+
+    fn set_way_back(&self, way_back: Option<&WayBack>) -> Result<()> {
+        let path = self.dir.join("unproven");
+        way_back.map_or_else(|| files::remove(&path), |it| files::replace(&path, &encode(it)?, true))
     }
 
     /// For the end of a change that holds: a process that it has stopped may have saved its own version over a new file.
     pub fn confirm(&self, reporter: &Reporter) -> Result<()> {
-        let Some((earlier, own)) = self.change.as_ref().filter(|_| self.lock.is_some()) else { return Ok(()) };
+        let Some((earlier, own)) = self.change.as_ref() else { return Ok(()) };
+        if self.laid()? == *own {
+            self.set_way_back(None)?;
+        }
+        if self.lock.is_none() {
+            return Ok(());
+        }
         let laying = self.laying(earlier, own)?;
         let is_data = |path: &Path| {
             self.manifest.content.iter().any(|it| it.access == Access::Own && path == Path::new(&it.name))
@@ -249,7 +296,7 @@ impl Mirror {
     pub async fn erase(&self, reporter: &Reporter) -> Result<()> {
         let _lock = self.take_lock("down", None, reporter).await?;
         self.lay_in_place(&self.laid()?, &Laid::new(), Progress::Whole, reporter)?;
-        ["content", "drafts"].into_iter().try_for_each(|name| files::remove(&self.dir.join(name)))
+        ["content", "drafts", "unproven"].into_iter().try_for_each(|name| files::remove(&self.dir.join(name)))
     }
 
     fn lock_file(&self) -> PathBuf {

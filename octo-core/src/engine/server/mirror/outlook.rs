@@ -83,4 +83,31 @@ impl Mirror {
         }
         Ok(())
     }
+
+    /// Paths in a mirror go by the stack's folder, so a file that has moved to another one would find no data.
+    pub(super) fn refuse_moved_data(&self, before: &Laid) -> Result<()> {
+        let tail = |name: &str| as_written(Path::new(name), Path::new(STACK)).trim_start_matches(['.', '/']).to_owned();
+        let is_wanted = |name: &String| {
+            self.manifest.parcels().any(|it| it.name == *name)
+                || self.manifest.spared.values().any(|it| it.contains(name))
+        };
+        let has_data =
+            |place: &Path| place.is_file() || place.read_dir().is_ok_and(|mut inside| inside.next().is_some());
+        for parcel in self.manifest.content.iter().filter(|it| it.access != Access::Read) {
+            let new = self.live().join(&parcel.name);
+            let earlier = before.keys().filter(|name| !is_wanted(name) && tail(name) == tail(&parcel.name));
+            if let Some(old) = earlier.map(|name| self.live().join(name)).find(|old| !new.exists() && has_data(old)) {
+                let name = as_written(Path::new(&parcel.name), Path::new(STACK));
+                return Err(Error::usage(format!(
+                    "{name} would be new on the server, where its data may be {}",
+                    old.display()
+                ))
+                .with_hint(format!(
+                    "run `octoctl stop`, and move that to {}; or to begin anew, rename it",
+                    new.display()
+                )));
+            }
+        }
+        Ok(())
+    }
 }
