@@ -214,7 +214,26 @@ fn is_earlier_newcomer(world: &World, agenda: &Agenda, failed: &Revision, name: 
     };
     let has_failed =
         agenda.failures().any(|(failing, failure)| failing == name && !matches!(failure.cause, FailureCause::Blocked));
-    world.proven(name).is_none() && !is_changed && !has_failed && failed.entries.get(name).is_some_and(runs)
+    // It may have taken over a volume or port that the way back needs.
+    let is_in_the_way = |entry: &Arc<Entry>| {
+        world
+            .state
+            .goal
+            .services
+            .keys()
+            .filter_map(|other| world.proven(other))
+            .any(|other| have_in_common(entry, other))
+    };
+    let may_stay = failed.entries.get(name).is_some_and(|entry| runs(entry) && !is_in_the_way(entry));
+    world.proven(name).is_none() && !is_changed && !has_failed && may_stay
+}
+
+/// Whether both have one volume, or publish one port.
+fn have_in_common(one: &Entry, other: &Entry) -> bool {
+    let has_volume = |name: &String| other.volumes.values().any(|volume| volume.name == *name);
+    let has_port = |port: &String| other.service.ports.iter().any(|it| it.published.as_ref() == Some(port));
+    one.volumes.values().any(|volume| has_volume(&volume.name))
+        || one.service.ports.iter().flat_map(|port| &port.published).any(has_port)
 }
 
 /// Makes it the goal that each service of `change` is as it was last seen good. Gives the revision that says so.
