@@ -196,7 +196,8 @@ async fn ending(project: &Project, own: &Own) -> Ending {
 }
 
 fn verdict(project: &Project, own: &Own, status: &Status) -> Option<Ending> {
-    if status.revision.is_none() || own.within(status).next().is_none() {
+    // Damaged state has no revision either, and the services go on.
+    if own.within(status).all(|service| status.revision.is_none() && service.instances.is_empty()) {
         return Some(Ending::Down);
     }
     let is_job =

@@ -20,6 +20,7 @@ use crate::plan::world::World;
 use crate::revision::unknown_service;
 use crate::state::goal::ChangeKind;
 use crate::state::history::Outcome;
+use crate::state::repository::unless_damaged;
 use crate::{Error, Result, Timestamp, locked};
 
 /// A task that has ended.
@@ -66,16 +67,17 @@ impl Executor {
             Step::Start(start) => start.existing.as_ref(),
             _ => None,
         };
+        let owner = match unit.and_then(|seen| world.owner(seen)) {
+            // Damaged secrets must not keep a unit from being stopped.
+            Some((revision, entry)) => match unless_damaged(transaction.runner(revision).await.map(Some)) {
+                Ok(runner) => runner.map(|runner| Version { runner, entry: entry.clone() }),
+                Err(error) => return self.refuse(service, step, error),
+            },
+            None => None,
+        };
         if let Step::Stop(seen) = &step {
             self.ports.release(seen);
         }
-        let owner = match unit.and_then(|seen| world.owner(seen)) {
-            // Damaged secrets must not keep a unit from being stopped.
-            Some((revision, entry)) => {
-                transaction.runner(revision).await.ok().map(|runner| Version { runner, entry: entry.clone() })
-            }
-            None => None,
-        };
         let context = StepContext {
             service: service.to_owned(),
             site: self.site.clone(),

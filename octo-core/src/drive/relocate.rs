@@ -26,7 +26,7 @@ pub(super) async fn relocate(site: &Site, holder: &Holder, has_files: bool) -> R
         Err(error) if error.kind() == ErrorKind::State => return Ok(()),
         read => read?,
     };
-    let history = folder.kept_revisions(&state).await;
+    let history = folder.kept_revisions(&state).await?;
     let entries = || history.iter().flat_map(|revision| revision.entries.values());
     let snapshot = site.partial_snapshot().await?;
     let running = snapshot.units().filter(|it| it.unit.identity.role.is_member() && !it.unit.foreign);

@@ -84,17 +84,20 @@ impl Transaction {
     }
 
     /// Reads the state into `world`. Tells whether it is another than was last read or written here.
+    ///
+    /// If it can't be read, `world` stays as it was, so that this passes for no `down`.
     pub async fn read(&mut self, world: &mut World) -> bool {
         let read = self.site.repository.state().await;
         if read == self.stored && read.as_ref().is_ok_and(|state| *state == world.state) {
             return false;
         }
-        let state = read.clone().unwrap_or_default();
-        // A history that was begun anew uses the numbers again.
-        let began = |state: &DeploymentState, number: u32| state.summary(number).map(|summary| summary.time);
-        world.revisions.retain(|number, _| began(&state, *number) == began(&world.state, *number));
-        world.unsaved.clear();
-        world.state = state;
+        if let Ok(state) = &read {
+            // A history that was begun anew uses the numbers again.
+            let began = |state: &DeploymentState, number: u32| state.summary(number).map(|summary| summary.time);
+            world.revisions.retain(|number, _| began(state, *number) == began(&world.state, *number));
+            world.unsaved.clear();
+            world.state = state.clone();
+        }
         self.stored = read;
         self.secrets = None;
         self.runners.clear();
@@ -122,7 +125,7 @@ impl Transaction {
         let is_unknown =
             |seen: &Seen| seen.unit.identity.role.is_member() && !seen.unit.foreign && world.owner(seen).is_none();
         if world.snapshot.units().any(is_unknown) {
-            for revision in repository.kept_revisions(&world.state).await {
+            for revision in repository.kept_revisions(&world.state).await? {
                 world.revisions.entry(revision.number).or_insert(revision);
             }
         }

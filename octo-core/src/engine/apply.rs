@@ -165,6 +165,7 @@ async fn start_secret_store(project: &Project, driver: &mut Driver, options: &Ap
             if !driver.transaction.is_locked() {
                 driver.transaction.lock().await?;
                 driver.transaction.read(&mut driver.world).await;
+                driver.transaction.stored()?;
             }
             Ok(applied)
         }

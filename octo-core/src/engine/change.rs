@@ -149,7 +149,7 @@ async fn check_history(driver: &Driver, starting: &[&Entry]) -> Result<()> {
     if !may_downgrade && rotations::keepers_per_replica(world).is_empty() {
         return Ok(());
     }
-    let history = driver.site.repository.kept_revisions(driver.transaction.stored()?).await;
+    let history = driver.site.repository.kept_revisions(driver.transaction.stored()?).await?;
     if may_downgrade {
         downgrade::refuse(world, starting, &history)?;
     }

@@ -12,6 +12,7 @@ use crate::operator::Layout;
 use crate::plan::edit;
 use crate::plan::provenance::Provenance;
 use crate::state::goal::Run;
+use crate::state::repository::unless_damaged;
 use crate::state::secrets::Secrets;
 use crate::{Error, Result, text};
 
@@ -140,7 +141,8 @@ async fn tear_down(driver: &mut Driver, deletion: Option<&Deletion<'_>>, report:
         stop::save_if_possible(driver).await?;
         // They may hold secrets too.
         site.despite_state(site.code_store().retain(vec![], &BTreeSet::new()))?;
-        let secrets = site.open_secrets().await.unwrap_or_else(|_| Secrets::offline(&site.masker));
+        let secrets = unless_damaged(site.open_secrets().await.map(Some))?;
+        let secrets = secrets.unwrap_or_else(|| Secrets::offline(&site.masker));
         let for_notifications = Vec::from_iter(deletion.last().into_iter().flat_map(|last| last.secrets.values()));
         report.deleted_secrets =
             secrets.purge(&site.repository, |name| deletion.takes_secret(name), &for_notifications).await?;

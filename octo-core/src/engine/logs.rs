@@ -13,6 +13,7 @@ use crate::drive::observer::{Observer, Updates};
 use crate::operator::{Instance, InstanceRef, LogLine, LogOptions, LogStream, Operator, State};
 use crate::plan::snapshot::Snapshot;
 use crate::revision::Revision;
+use crate::state::repository::unless_damaged;
 use crate::{Error, ErrorKind, Result, Timestamp, text};
 
 /// Before asking again for the log of an instance that still seems to run.
@@ -27,7 +28,7 @@ pub(crate) async fn logs(
     let snapshot = deployment.site().partial_snapshot().await?;
     snapshot.lost.values().for_each(|error| deployment.site().reporter.warn(error.clone()));
     // Logs are wanted most when something is broken, perhaps the stored state.
-    let revision = deployment.site().repository.current().await.ok().and_then(|(_, revision)| revision);
+    let revision = unless_damaged(deployment.site().repository.current().await.map(|(_, revision)| revision))?;
     if revision.is_none() && snapshot.services.is_empty() {
         return Err(deployment.site().not_started());
     }

@@ -12,6 +12,7 @@ use crate::config::{Loaded, Naming};
 use crate::operator::Origin;
 use crate::plan::provenance::Provenance;
 use crate::state::DeploymentState;
+use crate::state::repository::unless_damaged;
 use crate::{Error, ErrorKind, Result};
 
 /// The files that a deployment was opened from.
@@ -109,7 +110,7 @@ async fn origins(deployment: &Deployment, state: &DeploymentState) -> Result<Vec
     if let Some(origin) = &state.origins.origin {
         return Ok(vec![origin.clone()]);
     }
-    let last = deployment.site().repository.revision(state.last_revision()).await.ok().flatten();
+    let last = unless_damaged(deployment.site().repository.revision(state.last_revision()).await)?;
     Ok(Vec::from_iter(last.map(|last| Origin { dir: last.stack.dir.clone(), ..Origin::default() })))
 }
 

@@ -43,7 +43,7 @@ async fn keeper_of(project: &Project, secret: &str, state: &DeploymentState) -> 
         return Ok(Some(name.clone()));
     }
     let data = project.deployment.site().existing_data().await?;
-    let revisions = project.deployment.site().repository.kept_revisions(state).await;
+    let revisions = project.deployment.site().repository.kept_revisions(state).await?;
     let mut users = revisions
         .iter()
         .flat_map(|it| it.entries.values())

@@ -22,6 +22,7 @@ use crate::ssh::Address;
 use crate::state::DeploymentState;
 use crate::state::goal::Run;
 use crate::state::history::ActionLog;
+use crate::state::repository::unless_damaged;
 use crate::{ErrorKind, Result};
 
 /// Verdicts and revisions change without a wake-up from the backend.
@@ -91,7 +92,7 @@ async fn status_of(
     }
     // First, as it brings the verdicts of an agent on another machine.
     let agent = super::agent::place::status(deployment, state, revision).await?;
-    let failed_runs = failed_schedules(deployment.site(), revision).await;
+    let failed_runs = failed_schedules(deployment.site(), revision).await?;
     let here = Here { sockets: Sockets::default(), routing: fronts.routing };
     let service = |name: String| {
         let entry = revision.and_then(|revision| revision.entries.get(&name));
@@ -311,19 +312,19 @@ fn program_hash(site: &Site, entry: &Entry) -> Option<String> {
 }
 
 /// For each service, why the last run of one of its scheduled actions failed, unless a later one has passed.
-async fn failed_schedules(site: &Site, revision: Option<&Revision>) -> Map<String> {
+async fn failed_schedules(site: &Site, revision: Option<&Revision>) -> Result<Map<String>> {
     let entries = revision.into_iter().flat_map(|revision| revision.entries.values());
     let actions =
         entries.flat_map(|entry| entry.service.octocompose.actions.iter().map(|action| (&entry.name, action)));
     let scheduled: Vec<_> = actions.filter(|(_, (_, action))| action.schedule.is_some()).collect();
     if scheduled.is_empty() {
-        return Map::new();
+        return Ok(Map::new());
     }
-    let log: ActionLog = site.repository.read("actions").await.ok().flatten().unwrap_or_default();
+    let log: ActionLog = unless_damaged(site.repository.read("actions").await)?.unwrap_or_default();
     let failure = |(service, (name, _)): (&String, (&String, _))| {
         let last = log.runs.iter().rfind(|run| run.service == *service && run.action == *name)?;
         let message = format!("its scheduled action {name} failed with status {} at {:.0}", last.exit_code, last.time);
         (last.exit_code != 0).then(|| (service.clone(), message))
     };
-    scheduled.into_iter().filter_map(failure).collect()
+    Ok(scheduled.into_iter().filter_map(failure).collect())
 }

@@ -76,7 +76,7 @@ pub(crate) async fn refuse_inherited_data(
     if new.is_empty() {
         return Ok(());
     }
-    let history = site.repository.kept_revisions(state).await;
+    let history = site.repository.kept_revisions(state).await?;
     let earlier = history.iter().flat_map(|revision| uses_in(Some(revision)));
     let earlier: Vec<Use> = earlier.filter(|used| !used.volume.external).collect();
     for used in &new {

@@ -71,7 +71,7 @@ impl<'a> Deletion<'a> {
             }
         };
         services.retain(|name| options.services.is_empty() || options.services.contains(name));
-        let history = deployment.site().repository.kept_revisions(state).await;
+        let history = deployment.site().repository.kept_revisions(state).await?;
         Ok(Self { deployment, services, declared, secrets, last, history })
     }
 

@@ -88,12 +88,8 @@ impl Repository {
         let old: Format1 = document.data()?;
         let mut kept = BTreeMap::new();
         for summary in &old.revisions {
-            match self.revision(Some(summary.revision)).await {
-                Ok(revision) => kept.extend(revision.map(|revision| (summary.revision, revision))),
-                Err(error) if error.kind() == ErrorKind::State => {}
-                // A backend that is lost for a moment must not cost the receipts.
-                Err(error) => return Err(error),
-            }
+            let revision = unless_damaged(self.revision(Some(summary.revision)).await)?;
+            kept.extend(revision.map(|revision| (summary.revision, revision)));
         }
         Ok(from_format_1(&old, &kept))
     }
@@ -157,10 +153,10 @@ impl Repository {
         Ok((state, revision))
     }
 
-    /// The revisions of the history that can be read, the latest first.
-    pub async fn kept_revisions(&self, state: &DeploymentState) -> Vec<Arc<Revision>> {
+    /// The revisions of the history that aren't damaged, the latest first.
+    pub async fn kept_revisions(&self, state: &DeploymentState) -> Result<Vec<Arc<Revision>>> {
         let reads: Vec<_> = state.revisions.iter().rev().map(|summary| self.revision(Some(summary.revision))).collect();
-        join_all(reads).await.into_iter().flatten().flatten().collect()
+        join_all(reads).await.into_iter().filter_map(|read| unless_damaged(read).transpose()).collect()
     }
 
     /// A revision that the user has named.
@@ -172,6 +168,11 @@ impl Repository {
             Error::usage(format!("there is no revision {number}")).with_hint(hint)
         })
     }
+}
+
+/// Takes a damaged document for a missing one. A store that doesn't answer stays an error, as the document is still there.
+pub(crate) fn unless_damaged<T>(read: Result<Option<T>>) -> Result<Option<T>> {
+    read.or_else(|error| if error.kind() == ErrorKind::State { Ok(None) } else { Err(error) })
 }
 
 fn revision_key(number: u32) -> String {

@@ -124,18 +124,10 @@ impl Loop<'_> {
         self.trouble = None;
         if self.options.report_only {
             self.tell_plan(&project).await;
-        } else if self.is_taken_down() {
-            let note = "the stack was taken down, so the edit waits for `octoctl start`";
-            self.deployment.site().reporter.note(note.to_owned());
         } else {
             self.unapplied = Some(Attempts::default());
         }
         self.edited = Some(project);
-    }
-
-    /// Whether `down` has ended what this loop kept running.
-    fn is_taken_down(&self) -> bool {
-        self.has_seen_revision && self.driver.world.state.goal.revision.is_none()
     }
 
     async fn tell_plan(&mut self, project: &Project) {
@@ -154,13 +146,8 @@ impl Loop<'_> {
         let Some(mut attempts) = self.unapplied.take_if(|attempts| is_free && attempts.pending(now).is_none()) else {
             return Ok(());
         };
-        let options = ApplyOptions { cancel: self.options.cancel.clone(), ..ApplyOptions::default() };
-        match self.edited.as_ref().unwrap_or(self.first).converge(&options).await {
-            Ok(Some(_)) => {}
-            Ok(None) => self.warn(
-                Error::failed("these files failed when they were last applied, and are not tried again")
-                    .with_hint("change them, or run `octoctl start`"),
-            ),
+        match self.converge().await {
+            Ok(()) => {}
             Err(error) if matches!(error.kind(), ErrorKind::Locked | ErrorKind::Unavailable | ErrorKind::State) => {
                 if error.kind() != ErrorKind::Locked {
                     attempts.note(0, self.driver.now());
@@ -170,10 +157,7 @@ impl Loop<'_> {
             }
             Err(error) => {
                 let refused = matches!(error.kind(), ErrorKind::Config | ErrorKind::Usage | ErrorKind::Unsupported);
-                if refused
-                    && self.edited.is_none()
-                    && self.deployment.site().repository.state().await?.goal.revision.is_none()
-                {
+                if refused && self.edited.is_none() && self.has_no_revision().await? {
                     return Err(error);
                 }
                 self.warn(error);
@@ -181,6 +165,27 @@ impl Loop<'_> {
         }
         self.driver.look_again();
         Ok(())
+    }
+
+    async fn converge(&mut self) -> Result<()> {
+        let cancel = &self.options.cancel;
+        // Asked now, since the edit may have waited through an outage or through that very `down`.
+        if self.has_seen_revision && cancel.guard(self.has_no_revision()).await? {
+            let note = "the stack was taken down, so the edit waits for `octoctl start`";
+            self.deployment.site().reporter.note(note.to_owned());
+            return Ok(());
+        }
+        let options = ApplyOptions { cancel: cancel.clone(), ..ApplyOptions::default() };
+        let applied = self.edited.as_ref().unwrap_or(self.first).converge(&options).await?;
+        self.has_seen_revision |= applied.is_some();
+        applied.map(drop).ok_or_else(|| {
+            Error::failed("these files failed when they were last applied, and are not tried again")
+                .with_hint("change them, or run `octoctl start`")
+        })
+    }
+
+    async fn has_no_revision(&self) -> Result<bool> {
+        Ok(self.deployment.site().repository.state().await?.goal.revision.is_none())
     }
 
     async fn drive(&mut self) -> Result<()> {

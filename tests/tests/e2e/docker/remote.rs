@@ -4,12 +4,16 @@ use std::io::{Read, Write};
 use std::net::{Shutdown, TcpListener, TcpStream};
 use std::os::unix::net::UnixStream;
 use std::thread;
+use std::time::Duration;
 
 use octo_core::operator::OperatorFactory;
 use octo_op_docker::Docker;
-use octo_tests::{Backend, Relay, Running, Sandbox, eventually, eventually_eq, free_port, lab};
+use octo_tests::{Backend, Relay, Running, Sandbox, eventually, eventually_eq, free_port, lab, run};
 
 use super::{containers, inspect, shell};
+
+/// Longer than `reconcile --watch` usually takes. If it takes longer still, the outcome must be the same.
+const TO_NOTICE_AN_EDIT: Duration = Duration::from_secs(2);
 
 fn bridge(client: &TcpStream) {
     let engine = &UnixStream::connect("/var/run/docker.sock").unwrap();
@@ -129,15 +133,29 @@ fn the_loop_catches_up_with_what_happened_while_it_was_cut_off() {
     );
     let mut running = sandbox.spawn("reconcile --watch");
     running.await_output("revision 1 is ready");
+    let remove = || lab::docker(&["rm", "--force", &format!("{}-removed-1", sandbox.project())]).ok();
+    remove();
+    running.await_output("removed was repaired");
 
     relay.cut();
     running.await_output("can't reach the Docker engine");
-    lab::docker(&["rm", "--force", &format!("{}-removed-1", sandbox.project())]).ok();
+    remove();
     sandbox.edit("octo.yaml", "600", "601");
+    thread::sleep(TO_NOTICE_AN_EDIT);
     relay.mend();
     running.await_output("revision 2 is ready");
     eventually_eq("each service has one container", ["edited-1", "removed-1"], || containers(&sandbox));
     assert_eq!(inspect(&sandbox, "edited-1")["Config"]["Cmd"][1], "601");
+    assert!(!running.stderr().contains("taken down"), "{}", running.stderr());
+
+    relay.cut();
+    sandbox.edit("octo.yaml", "601", "602");
+    thread::sleep(TO_NOTICE_AN_EDIT);
+    let mut direct = sandbox.command();
+    run(direct.env("DOCKER_HOST", lab::DOCKER_HOST).arg("down")).ok();
+    relay.mend();
+    running.await_output("the stack was taken down, so the edit waits");
+    assert_eq!(containers(&sandbox), [""; 0]);
     assert!(!running.has_ended());
 }
 

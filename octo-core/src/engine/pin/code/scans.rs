@@ -77,7 +77,7 @@ impl Scans {
 /// Removes the copies that neither a revision of the history nor `entries` need.
 async fn drop_unneeded(site: &Site, entries: &[Entry]) -> Result<()> {
     let state = site.repository.state().await?;
-    let history = site.repository.kept_revisions(&state).await;
+    let history = site.repository.kept_revisions(&state).await?;
     // A revision that can't be read now may yet be restored.
     if history.len() < state.revisions.len() {
         return Ok(());

@@ -3,6 +3,7 @@
 //! `OCTO_SIMULATE=FIRST..LAST` chooses other seeds. A failure names its seed, and lists what was done.
 
 mod files;
+mod outages;
 mod random;
 mod referee;
 

@@ -37,6 +37,8 @@ pub struct Books {
     pub undone_migrations: BTreeSet<usize>,
     /// The units whose hook has run since they were last started.
     pub hooked: BTreeSet<String>,
+    /// After so many more reads of the store, one gets no answer.
+    pub reads_before_outage: Option<usize>,
     documents: Map<Vec<u8>>,
     is_locked: bool,
 }
@@ -244,7 +246,14 @@ impl Operator for Watched {
 #[async_trait]
 impl Store for Referee {
     async fn get(&self, key: &str) -> Result<Option<Vec<u8>>> {
-        Ok(self.books().documents.get(key).cloned())
+        let books = &mut *self.books();
+        let is_lost = books.reads_before_outage == Some(0);
+        books.reads_before_outage = books.reads_before_outage.and_then(|left| left.checked_sub(1));
+        if is_lost {
+            Err(Error::unavailable("the store doesn't answer"))
+        } else {
+            Ok(books.documents.get(key).cloned())
+        }
     }
 
     async fn put(&self, key: &str, content: &[u8]) -> Result<()> {
