@@ -33,6 +33,8 @@ pub(crate) struct Ledger {
     pub places: Map<PathBuf>,
     /// By volume: when that was created, and the parcel that was last laid over it.
     pub laid: Map<(Option<String>, String)>,
+    /// By volume that has replaced files which a replica may have open: the folder that it stands for.
+    pub shelved: Map<String>,
 }
 
 /// A file as it was sent.

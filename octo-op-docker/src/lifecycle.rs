@@ -9,7 +9,7 @@ use bollard::models::{
 use bollard::query_parameters::{CreateContainerOptions, RemoveContainerOptions, StopContainerOptions};
 use octo_core::model::Restart;
 use octo_core::operator::{Identity, Role, UnitSpec};
-use octo_core::{Error, Result};
+use octo_core::{Error, ErrorKind, Result};
 use serde_json::Value;
 
 use crate::client::{PATIENCE, found, status};
@@ -127,7 +127,7 @@ impl Project {
             _ => {}
         }
         if unit.service.restart_policy() == Restart::Always && policy_of(seen) == Some(Policy::UNLESS_STOPPED) {
-            self.set_policy(id, Policy::ALWAYS).await;
+            self.set_policy(container, Policy::ALWAYS).await?;
         }
         self.lay_parcels(unit).await?;
         self.take_name(container, &self.name_of(unit)).await?;
@@ -213,11 +213,14 @@ impl Project {
     async fn halt(&self, container: &Container, grace: Option<i32>) -> Result<()> {
         let (id, _changing) = (&container.id, self.inspections.changing(&container.id));
         let Some(seen) = self.inspect(id).await? else { return Ok(()) };
+        if matches!(observe::status(&seen), Status::DEAD | Status::REMOVING) {
+            return Ok(());
+        }
         // `always` would bring it back at boot: beside its successor, or during the migration that it makes way for.
         if policy_of(&seen) == Some(Policy::ALWAYS) && !container.foreign {
-            self.set_policy(id, Policy::UNLESS_STOPPED).await;
+            self.set_policy(container, Policy::UNLESS_STOPPED).await?;
         }
-        if matches!(observe::status(&seen), Status::EXITED | Status::DEAD | Status::REMOVING) {
+        if observe::status(&seen) == Status::EXITED {
             return Ok(());
         }
         if container.identity().role == Role::Service && !container.record.behind_front {
@@ -238,13 +241,19 @@ impl Project {
         }
     }
 
-    /// An older Podman has no such call, which must not keep a container from stopping or starting.
-    async fn set_policy(&self, id: &str, policy: Policy) {
+    /// A refusal, as on a full disk, must not keep a container from stopping or starting.
+    async fn set_policy(&self, container: &Container, policy: Policy) -> Result<()> {
         let restart_policy = Some(RestartPolicy { name: Some(policy), maximum_retry_count: None });
         let body = ContainerUpdateBody { restart_policy, ..Default::default() };
-        if let Ok(api) = self.client.api() {
-            let _ = api.update_container(id, body).await;
+        // An older Podman has no such call.
+        let updated = found(self.client.api()?.update_container(&container.id, body).await);
+        let what = format!("give {} the restart policy {policy}", container.proper_name());
+        match updated.map_err(self.client.fault(what)) {
+            Err(error) if error.kind() == ErrorKind::Unavailable => return Err(error),
+            Err(error) => self.reporter.warn(error.with_hint("after the next boot, check whether it runs")),
+            Ok(_) => {}
         }
+        Ok(())
     }
 
     /// Before the stop, so that nobody who watches takes it for a crash.
@@ -268,6 +277,7 @@ impl Project {
                 self.detach(container, &seen).await?;
             }
             self.tell_left_behind(&seen).await?;
+            self.review_shelves_of(&seen).await?;
         }
         self.delete(&container.id, !member).await
     }

@@ -2,6 +2,7 @@
 //! there, and a file that an earlier version has too is a link to that one.
 
 mod overlay;
+mod shelf;
 mod survey;
 mod window;
 

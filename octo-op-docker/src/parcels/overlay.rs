@@ -1,12 +1,13 @@
 //! Lays a version of a folder's tracked files over the volume that stands for that folder.
 //!
 //! Services write there too. A file of theirs that is in the way moves aside, and comes back with the version in which
-//! they wrote it. Both go by hard links, since a replica that still runs may have it open.
+//! they wrote it. Both go by hard links, since a replica that still runs may have it open. One that they
+//! have yet to write to goes on [a shelf](super::shelf).
 
 use std::collections::BTreeMap;
 use std::path::Path;
 
-use octo_core::code::{Item, ItemKind, displaced_warning};
+use octo_core::code::{Item, ItemKind};
 use octo_core::{Error, ErrorKind, Result, files};
 
 use super::survey::{ASIDE, Displaced, Laid, Survey, Work, by_path, is_same_version};
@@ -16,24 +17,33 @@ use crate::project::Project;
 use crate::store::File;
 use crate::tarball::{add_file, add_folder};
 
-fn record_of(volume: &str) -> String {
+fn record_path(volume: &str) -> String {
     format!("laid/{volume}.json")
 }
 
 impl Project {
-    /// What is known of `volume`, and the name of the folder that it stands for. `None` if it doesn't exist, or has `id`.
+    /// What is known of `volume`, if that exists.
+    pub(super) async fn record_of(&self, volume: &str) -> Result<Option<Laid>> {
+        let Some(created) = self.creation_of(volume).await? else { return Ok(None) };
+        // Without the record every file is compared by its content, and none is lost.
+        let record = self.read_folder(&record_path(volume)).await?.pop();
+        let laid = record.and_then(|file| serde_json::from_slice::<Laid>(&file.content).ok());
+        Ok(Some(laid.filter(|laid| laid.created == created).unwrap_or(Laid { created, ..Laid::default() })))
+    }
+
+    /// When `volume` was created, as far as the engine tells, if it exists.
+    async fn creation_of(&self, volume: &str) -> Result<Option<Option<String>>> {
+        Ok(self.find_volume(volume).await?.map(|found| found.created_at.map(|time| time.to_string())))
+    }
+
+    /// The record of `volume`, and the name of the folder that it stands for. `None` if it doesn't exist, or has `id`.
     async fn outdated(&self, volume: &str, id: &str) -> Result<Option<(Laid, String)>> {
-        let Some(found) = self.find_volume(volume).await? else { return Ok(None) };
-        let created = found.created_at.map(|time| time.to_string());
+        let Some(created) = self.creation_of(volume).await? else { return Ok(None) };
         let mut ledger = self.ledger().await?;
-        if ledger.laid.get(volume) == Some(&(created.clone(), id.to_owned())) {
+        if ledger.laid.get(volume) == Some(&(created, id.to_owned())) {
             return Ok(None);
         }
-        // Without the record every file is compared by its content, and none is lost.
-        let record = self.read_folder(&record_of(volume)).await?.pop();
-        let laid = record.and_then(|file| serde_json::from_slice::<Laid>(&file.content).ok());
-        let laid = laid.filter(|laid| laid.created == created).unwrap_or(Laid { created, ..Laid::default() });
-        Ok(Some((laid, ledger.parcels.remove(id).unwrap_or_default())))
+        Ok(self.record_of(volume).await?.map(|laid| (laid, ledger.parcels.remove(id).unwrap_or_default())))
     }
 
     /// Before a change: refuses the parcel `id` if a folder of `volume` is in the way of one of its files.
@@ -61,7 +71,10 @@ impl Project {
     /// Sees to it that `volume`, if that exists, has the files of the parcel `id`.
     pub(super) async fn lay_over(&self, volume: &str, id: &str) -> Result<()> {
         let _turn = self.turn("volume", volume).await;
-        let Some((laid, name)) = self.outdated(volume, id).await? else { return Ok(()) };
+        let Some((mut laid, name)) = self.outdated(volume, id).await? else { return Ok(()) };
+        if !laid.shelves.is_empty() {
+            self.review_shelves(volume, &name, &mut laid).await?;
+        }
         let done = (laid.created.clone(), id.to_owned());
         let key = volume.to_owned();
         self.edit_ledger(move |ledger| drop(ledger.laid.remove(&key))).await?;
@@ -107,24 +120,31 @@ impl Project {
         returning.retain(|one| work.items.contains(&one.item));
         displaced.extend(work.displaced.iter().cloned());
 
-        let from_parcel = work.items.iter().filter(|item| !returning.iter().any(|one| one.item == **item));
+        let from_parcel =
+            Vec::from_iter(work.items.iter().filter(|item| !returning.iter().any(|it| it.item == **item)));
+        let shelf = self.new_shelf(volume, &laid.parcel, [work.replaced.as_slice(), &leaving].concat()).await?;
         let meanwhile = Laid {
-            unsure: laid.unsure.iter().chain(from_parcel).cloned().collect(),
+            unsure: laid.unsure.iter().chain(from_parcel.iter().copied()).cloned().collect(),
             displaced: [returning.as_slice(), &displaced].concat(),
+            shelves: laid.shelves.iter().chain(&shelf).cloned().collect(),
             ..Laid::clone(laid)
         };
         self.save_laid(volume, &meanwhile).await?;
+        if let Some(shelf) = &shelf {
+            self.fill_shelf(volume, name, shelf).await?;
+        }
         let archive = archive_of(&work, &parcel, &returning).map_err(Error::failed)?;
         survey.window.unpack(archive, work.changes_kinds).await?;
+        let mut shelves = laid.shelves.clone();
+        self.unshelve(volume, &mut shelves, &from_parcel).await?;
+        shelves.extend(shelf);
         if let Some(root) = work.items.iter().find(|item| item.path.as_os_str().is_empty()) {
             survey.window.set_root(root).await?;
         }
-        let shown = |path: &Path| files::join(Path::new(name), path).display().to_string();
-        for Displaced { item, aside, .. } in &work.displaced {
-            self.reporter.warn(displaced_warning(shown(&item.path), shown(aside)));
-        }
+        work.displaced.iter().for_each(|one| self.reporter.warn(one.warning(name)));
         for Displaced { item, .. } in &returning {
-            self.reporter.note(format!("{} is again as a service had left it", shown(&item.path)));
+            let path = files::join(Path::new(name), &item.path);
+            self.reporter.note(format!("{} is again as a service had left it", path.display()));
         }
         self.remove_leaving(survey, &leaving, &returning).await?;
 
@@ -137,8 +157,8 @@ impl Project {
         // Going back must know what a service's file was made from, also once git has let go of it.
         let released = laid.released.iter().filter(|item| !wanted.contains_key(item.path.as_path()));
         let released = released.cloned().chain(staying).collect();
-        self.save_laid(volume, &Laid { items, parcel: id.to_owned(), released, unsure: vec![], displaced, ..meanwhile })
-            .await
+        let (created, parcel) = (meanwhile.created, id.to_owned());
+        self.save_laid(volume, &Laid { created, items, parcel, released, unsure: vec![], displaced, shelves }).await
     }
 
     /// Removes the files that have left git, and the second names of those that have `returned`.
@@ -157,10 +177,10 @@ impl Project {
         }
     }
 
-    async fn save_laid(&self, volume: &str, laid: &Laid) -> Result<()> {
+    pub(super) async fn save_laid(&self, volume: &str, laid: &Laid) -> Result<()> {
         let record = serde_json::to_vec(laid).map_err(Error::failed)?;
         let mut archive = Self::new_archive(&self.name, vec![]).map_err(Error::failed)?;
-        add_file(&mut archive, format!("{}/{}", self.name, record_of(volume)), 0o600, &record)
+        add_file(&mut archive, format!("{}/{}", self.name, record_path(volume)), 0o600, &record)
             .map_err(Error::failed)?;
         self.write_folder(None, archive.into_inner().map_err(Error::failed)?.into()).await
     }

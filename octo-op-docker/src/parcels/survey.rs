@@ -3,10 +3,11 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 
-use octo_core::code::{Item, ItemKind};
+use octo_core::code::{Item, ItemKind, displaced_warning};
 use octo_core::{Error, Result, Timestamp, files, text};
 use serde::{Deserialize, Serialize};
 
+use super::shelf::Shelf;
 use super::window::{Entry, Window};
 use crate::store::File;
 
@@ -28,6 +29,7 @@ pub(super) struct Laid {
     /// What may have taken the place of some of those, in attempts that were cut short.
     pub unsure: Vec<Item>,
     pub displaced: Vec<Displaced>,
+    pub shelves: Vec<Shelf>,
 }
 
 /// A file that a service has written, and that had to give way.
@@ -43,6 +45,17 @@ pub(super) struct Displaced {
 }
 
 impl Displaced {
+    pub fn new(item: Item, over: Option<Item>, under: &str) -> Self {
+        let aside = Path::new(ASIDE).join(text::random_id()).join(item.path.file_name().unwrap_or_default());
+        Self { item, aside, over, under: under.to_owned() }
+    }
+
+    /// Tells where it is kept. Its volume stands for `folder`.
+    pub fn warning(&self, folder: &str) -> Error {
+        let [path, aside] = [&self.item.path, &self.aside].map(|path| files::join(Path::new(folder), path));
+        displaced_warning(path.display(), aside.display())
+    }
+
     /// Whether it belongs with the parcel `id`, which has `wanted` at its path.
     pub fn returns_with(&self, id: &str, wanted: Option<&Item>) -> bool {
         match &self.over {
@@ -74,8 +87,20 @@ pub(super) struct Survey<'a> {
 pub(super) struct Work {
     pub items: Vec<Item>,
     pub displaced: Vec<Displaced>,
+    /// The other files that are in the way, which no service has changed.
+    pub replaced: Vec<Item>,
     /// A file takes a folder's place, or the other way round.
     pub changes_kinds: bool,
+}
+
+/// A file that is in the way.
+enum Found {
+    /// It has the content that is wanted, or one that was laid there.
+    Laid(Item),
+    /// A service has written it.
+    Own(Item),
+    /// It is gone, or a pipe or the like.
+    Nothing,
 }
 
 pub(super) fn by_path(items: &[Item]) -> BTreeMap<&Path, &Item> {
@@ -99,16 +124,17 @@ impl Survey<'_> {
                 }
                 Some(Entry::Other { modified }) => {
                     work.changes_kinds |= item.kind == ItemKind::Folder;
-                    let is_untouched = earlier.is_some_and(|earlier| earlier.has_time(modified));
-                    if !is_untouched && let Some(own) = self.services_own(&item).await? {
+                    match self.judge(&item, earlier, modified).await? {
+                        Found::Laid(laid) => work.replaced.push(laid),
                         // It is only due since an attempt was cut short, which hasn't got this far.
-                        if is_same_version(earlier, Some(&item)) && item.kind != ItemKind::Folder {
+                        Found::Own(_) if is_same_version(earlier, Some(&item)) && item.kind != ItemKind::Folder => {
                             continue;
                         }
-                        let aside =
-                            Path::new(ASIDE).join(text::random_id()).join(item.path.file_name().unwrap_or_default());
-                        let over = self.origin_of(&item.path).await?.cloned();
-                        work.displaced.push(Displaced { item: own, aside, over, under: self.laid.parcel.clone() });
+                        Found::Own(own) => {
+                            let over = self.origin_of(&item.path).await?.cloned();
+                            work.displaced.push(Displaced::new(own, over, &self.laid.parcel));
+                        }
+                        Found::Nothing => {}
                     }
                 }
                 // Its owner and mode may be a service's by now.
@@ -126,9 +152,11 @@ impl Survey<'_> {
         let (mut untouched, mut changed) = (vec![], vec![]);
         for (item, found) in self.look_up(items).await?.into_iter().rev() {
             match found {
-                Some(Entry::Other { modified }) if item.has_time(modified) => untouched.push(item),
-                Some(Entry::Other { .. }) if self.services_own(&item).await?.is_none() => untouched.push(item),
-                Some(Entry::Other { .. }) => changed.push(item),
+                Some(Entry::Other { modified }) => match self.judge(&item, Some(&item), modified).await? {
+                    Found::Laid(laid) => untouched.push(laid),
+                    Found::Own(_) => changed.push(item),
+                    Found::Nothing => {}
+                },
                 Some(Entry::Folder) if item.kind == ItemKind::Folder => untouched.push(item),
                 Some(Entry::Folder) | None => {}
             }
@@ -161,21 +189,24 @@ impl Survey<'_> {
         Ok(items.into_iter().map(|item| (item.clone(), found.remove(&item.path))).collect())
     }
 
-    /// The file at the path of `wanted`, unless it is that or something that was laid there.
-    async fn services_own(&self, wanted: &Item) -> Result<Option<Item>> {
-        let Some(file) = self.window.read(&wanted.path).await?.pop() else { return Ok(None) };
-        let Some(kind) = kind_of(&file).filter(|kind| *kind != wanted.kind && !self.was_laid(&wanted.path, kind))
-        else {
-            return Ok(None);
+    /// Whose the file at the path of `wanted` is. It was `modified` then, and `earlier` was laid there last.
+    async fn judge(&self, wanted: &Item, earlier: Option<&Item>, modified: Timestamp) -> Result<Found> {
+        if let Some(earlier) = earlier.filter(|earlier| earlier.has_time(modified)) {
+            return Ok(Found::Laid(earlier.clone()));
+        }
+        let file = self.window.read(&wanted.path).await?.pop();
+        let Some((kind, file)) = file.as_ref().and_then(|file| Some((kind_of(file)?, file))) else {
+            return Ok(Found::Nothing);
         };
         let number = |field: std::io::Result<u64>| field.ok().and_then(|it| it.try_into().ok()).unwrap_or_default();
-        let mut own = wanted.clone();
-        own.kind = kind;
-        own.mode = file.header.mode().unwrap_or(wanted.mode);
-        (own.uid, own.gid) = (number(file.header.uid()), number(file.header.gid()));
+        let mut found = wanted.clone();
+        found.kind = kind;
+        found.mode = file.header.mode().unwrap_or(wanted.mode);
+        (found.uid, found.gid) = (number(file.header.uid()), number(file.header.gid()));
         // Should it come back, it must not pass for the file that it was made from.
-        own.modified = Timestamp::now();
-        Ok(Some(own))
+        found.modified = Timestamp::now();
+        let is_laid = found.kind == wanted.kind || self.was_laid(&wanted.path, &found.kind);
+        Ok(if is_laid { Found::Laid(found) } else { Found::Own(found) })
     }
 
     fn was_laid(&self, path: &Path, kind: &ItemKind) -> bool {
@@ -199,7 +230,7 @@ impl Survey<'_> {
 }
 
 /// `None` for a pipe, a device and the like.
-fn kind_of(file: &File) -> Option<ItemKind> {
+pub(super) fn kind_of(file: &File) -> Option<ItemKind> {
     match file.header.entry_type() {
         tar::EntryType::Directory => Some(ItemKind::Folder),
         tar::EntryType::Symlink => file.link.clone().map(ItemKind::Link),

@@ -8,7 +8,7 @@ use bollard::query_parameters::{ContainerArchiveInfoOptions, DownloadFromContain
 use futures::TryStreamExt;
 use octo_core::code::Item;
 use octo_core::operator::front::Task;
-use octo_core::{Error, ErrorKind, Result, Timestamp, files, text};
+use octo_core::{Error, Result, Timestamp, files, text};
 use serde_json::{Value, json};
 
 use crate::client::found;
@@ -20,7 +20,7 @@ use crate::tarball::add_file;
 
 const MOUNT: &str = "/window";
 
-/// One that isn't closed goes with `down`, or with the next onto the same volume.
+/// One that isn't closed goes with `down`, or with the next for the same volume.
 pub(super) struct Window<'a> {
     project: &'a Project,
     source: &'a str,
@@ -37,6 +37,13 @@ fn window_name(volume: &str) -> String {
     format!("octocompose-window-{}", &text::sha256(volume)[..16])
 }
 
+/// The status is the same for a path that can't be read, which may hold data, so only the words tell.
+fn is_about_missing(error: &Error, path: &str) -> bool {
+    let [docker, podman, through_file] =
+        [format!("does not exist: {path}"), format!("{path}: no such file"), format!("{path}: not a directory")];
+    [docker, podman, through_file].iter().any(|words| error.message().contains(words))
+}
+
 impl<'a> Window<'a> {
     pub async fn onto_volume(project: &'a Project, volume: &'a str) -> Result<Self> {
         let container = window_name(volume);
@@ -44,13 +51,19 @@ impl<'a> Window<'a> {
         Self::open(project, volume, container, json!({"Type": "volume"})).await
     }
 
+    /// Onto a folder of the host, for work on `volume`.
+    pub async fn onto_folder(project: &'a Project, folder: &'a str, volume: &str) -> Result<Self> {
+        let container = format!("{}-around", window_name(volume));
+        project.delete(&container, false).await?;
+        Self::open(project, folder, container, json!({"Type": "bind"})).await
+    }
+
     /// `None` if the host has no such path.
     pub async fn onto_path(project: &'a Project, path: &'a str) -> Result<Option<Self>> {
         // A plan asks too, and holds no lock.
         let container = format!("octocompose-window-{}", text::random_id());
         match Self::open(project, path, container, json!({"Type": "bind", "ReadOnly": true})).await {
-            // Engines differ in how they refuse a missing source.
-            Err(error) if error.kind() == ErrorKind::Failed && error.message().contains(path) => Ok(None),
+            Err(error) if is_about_missing(&error, path) => Ok(None),
             opened => opened.map(Some),
         }
     }

@@ -4,7 +4,7 @@ use std::os::unix::fs::MetadataExt;
 
 use octo_tests::{Sandbox, eventually, run, server};
 
-use super::{User, commit, inside};
+use super::{User, commit, inside, kept_in};
 
 const IDLE: &str = "image: '@BUSYBOX@', command: [sleep, '600'], stop_grace_period: 0s";
 
@@ -119,11 +119,6 @@ fn a_folder_that_compose_has_bound_there_stays_bound() {
     User::of(&sandbox, "ci").check_out().run("-p @PROJECT@ start").ok();
     assert_eq!(inside(&sandbox, "db", "cat /data/db"), "row");
     std::fs::remove_dir_all(there).unwrap();
-}
-
-/// The path that a warning about a file which had been changed on the server names.
-fn kept_in(stderr: &str) -> &str {
-    stderr.split("that is kept in ").nth(1).expect(stderr).split(' ').next().unwrap()
 }
 
 #[test]
@@ -270,6 +265,41 @@ fn a_replica_that_outlives_a_failed_update_loses_nothing_of_a_file_that_it_has_o
 }
 
 #[test]
+fn a_file_that_a_replica_has_open_and_writes_to_only_after_it_is_replaced_is_kept() {
+    let sandbox = Sandbox::on_server();
+    let script = "grep -q good /app/code || exit 1; exec 3>>/app/orders 4>>/app/old; \
+                  trap \"echo asked >&3\" USR1; trap \"echo last >&3; echo last >&4; exit\" TERM; \
+                  while :; do sleep 0.1; done";
+    let rest = "volumes: ['./app:/app'], deploy: {update_config: {order: start-first}}";
+    sandbox.stack(&format!("services: {{web: {{image: '@BUSYBOX@', command: [sh, -c, '{script}'], {rest}}}}}"));
+    let check_in = |files: &[(&str, &str)]| {
+        files.iter().for_each(|(path, text)| drop(sandbox.write(path, text)));
+        commit(&sandbox, "app");
+    };
+    check_in(&[("app/code", "good"), ("app/orders", "one\n"), ("app/old", "old\n"), ("app/page", "one")]);
+    sandbox.run("start").ok();
+
+    check_in(&[("app/code", "bad"), ("app/orders", "two\n")]);
+    sandbox.run("start").exits(1).stderr_has("rolled back").lacks("had been changed");
+    inside(&sandbox, "web", "kill -USR1 1");
+    eventually("it writes to the file at that path", || inside(&sandbox, "web", "cat /app/orders") == "one\nasked");
+
+    check_in(&[("app/code", "good"), ("app/orders", "one\n"), ("app/page", "two")]);
+    sandbox.run("start").ok().lacks("had been changed");
+    assert_eq!(inside(&sandbox, "web", "ls -A /app"), "code\nold\norders\npage");
+    let staging = format!("label=dev.octocompose.staging={}", sandbox.project());
+    let left = sandbox.docker(&["volume", "ls", "--quiet", "--filter", &staging]).ok().stdout;
+    assert_eq!(left, "", "the unchanged files go with the replica");
+
+    inside(&sandbox, "web", "echo one >/app/orders; echo old >/app/old");
+    std::fs::remove_file(sandbox.path("app/old")).unwrap();
+    check_in(&[("app/orders", "three\n")]);
+    sandbox.run("start").ok().stderr_has("./app/orders had been changed").stderr_has("./app/old had been changed");
+    let kept = "cd /app; cat orders .octocompose-displaced/*/orders .octocompose-displaced/*/old";
+    assert_eq!(inside(&sandbox, "web", kept), "three\none\nlast\nold\nlast");
+}
+
+#[test]
 fn data_stays_when_its_source_is_spelled_anew() {
     let sandbox = Sandbox::on_server();
     let start = |file: &str, binds: &str| {
@@ -282,6 +312,8 @@ fn data_stays_when_its_source_is_spelled_anew() {
     inside(&sandbox, "web", "printf 1 >/data/rows; printf 2 >/app.db");
     start("octo.yaml", "'${PWD}/data:/data', '${PWD}/app.db:/app.db'");
     assert_eq!(seen(), "12");
+    start("octo.yaml", "'./data/part:/data/part', './app.db:/app.db'").stderr_has("stays in the volume");
+    start("octo.yaml", "'./data:/data', './app.db:/app.db'");
     start("octo.yaml", "'/tmp/@PROJECT@/data:/data', './app.db:/app.db'").stderr_has("stays in the volume");
     start("octo.yaml", "'./data:/data', './app.db:/app.db'");
     assert_eq!(seen(), "12");

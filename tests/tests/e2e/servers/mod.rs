@@ -80,3 +80,8 @@ fn commit(sandbox: &Sandbox, paths: &str) -> String {
     git("-c user.name=test -c user.email=test@example.test commit --quiet --message=test");
     git("rev-parse --short=12 HEAD").trim().to_owned()
 }
+
+/// The path that a warning about a file which had been changed on the server names.
+fn kept_in(stderr: &str) -> &str {
+    stderr.split("that is kept in ").nth(1).expect(stderr).split(' ').next().unwrap()
+}

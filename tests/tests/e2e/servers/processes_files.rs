@@ -112,6 +112,28 @@ fn a_command_changes_no_file_of_a_running_service_that_it_does_not_update() {
 }
 
 #[test]
+fn a_file_that_a_process_has_open_and_writes_to_only_after_it_is_replaced_is_kept() {
+    let mut sandbox = Sandbox::new(Backend::BareMetal);
+    let there = fake_server(&mut sandbox, &[]);
+    sandbox.stack("octoctl: {host: 'ssh://far'}\nservices: {web: {command: [sh, serve.sh], volumes: ['./app:/app']}}");
+    let serve = "exec 3>>app/orders 4>>app/old; trap 'echo last >&3; echo last >&4; exit' TERM; sleep 600 & wait";
+    for (path, text) in [("serve.sh", serve), ("app/orders", "one\n"), ("app/old", "old\n")] {
+        sandbox.write(path, text);
+    }
+    super::commit(&sandbox, "app");
+    sandbox.run_bare("start").ok();
+
+    sandbox.write("app/orders", "two\n");
+    std::fs::remove_file(sandbox.path("app/old")).unwrap();
+    super::commit(&sandbox, "app");
+    let update = sandbox.run_bare("start").ok().stderr_has("has orders open for writing");
+    let kept = PathBuf::from(super::kept_in(&update.stderr));
+    let files = [kept, there.join("app/orders"), there.join("app/old")];
+    assert_eq!(files.map(|path| std::fs::read_to_string(path).unwrap()), ["one\nlast\n", "two\n", "old\nlast\n"]);
+    sandbox.run_bare("down --volumes").ok();
+}
+
+#[test]
 fn what_services_write_is_in_the_plan_and_their_data_stays() {
     let mut sandbox = Sandbox::new(Backend::BareMetal);
     let there = fake_server(&mut sandbox, &[]);

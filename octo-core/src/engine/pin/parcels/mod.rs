@@ -23,6 +23,7 @@ use crate::operator::{Bound, Parcels, SentFile};
 use crate::revision::Revision;
 use crate::revision::binds::is_configuration;
 use crate::revision::entry::Entry;
+use crate::state::repository::unless_damaged;
 use crate::{Error, Result, git, text};
 
 /// Begins the key of a volume that stands for a folder.
@@ -54,7 +55,8 @@ pub(super) async fn pin(pinning: &Pinning<'_>, entries: &mut [Entry]) -> Result<
         }
         // After `down` the data is still where the last revision had it.
         if pinning.previous.is_none() && last.is_none() {
-            last = site.repository.revision(site.repository.state().await?.last_revision()).await.ok().flatten();
+            let number = site.repository.state().await?.last_revision();
+            last = unless_damaged(site.repository.revision(number).await)?;
         }
         let is_here = target.placement.binds_this_host();
         let mut chooser = Chooser {
@@ -82,10 +84,11 @@ fn tell_left_volumes(pinning: &Pinning<'_>, entry: &Entry) {
     let Some((previous, before)) = pinning.previous.zip(pinning.before(&entry.name)) else { return };
     for mount in &before.service.volumes {
         let key = mount.named_volume().filter(|key| !previous.stack.volumes.contains_key(*key));
-        let is_replaced = |now: &Mount| now.target == mount.target && now.source != mount.source;
-        if let Some(volume) =
-            key.and_then(|key| before.volumes.get(key)).filter(|_| entry.service.volumes.iter().any(is_replaced))
-        {
+        // Binding only a part of the folder gives that part a new volume too.
+        let is_within = |now: &&Mount| Path::new(&now.target).starts_with(&mount.target);
+        let outermost = entry.service.volumes.iter().filter(is_within).min_by_key(|now| now.target.len());
+        let is_replaced = outermost.is_some_and(|now| now.source != mount.source);
+        if let Some(volume) = key.and_then(|key| before.volumes.get(key)).filter(|_| is_replaced) {
             let message = format!(
                 "{} gets other content at {}; what it has there stays in the volume {}",
                 entry.name, mount.target, volume.name
@@ -189,8 +192,21 @@ impl Chooser<'_> {
         self.mounts().filter_map(|(name, mount)| Some((name, mount, self.projects_source(mount)?)))
     }
 
+    /// Those of them that bind `source`.
+    fn users_of(&self, source: &Path) -> impl Iterator<Item = (&String, &Mount)> {
+        self.mounts().filter(move |(_, mount)| mount.bound_path().map(Path::new) == Some(source))
+    }
+
     fn is_written(&self, source: &Path) -> bool {
-        self.binds().any(|(_, mount, path)| path == source && !mount.read_only)
+        self.users_of(source).any(|(_, mount)| !mount.read_only)
+    }
+
+    fn was_volume(&self, name: &str) -> bool {
+        self.last_entries().any(|entry| entry.volumes.contains_key(&volume_key(name)))
+    }
+
+    fn had_parcel(&self, key: &str) -> bool {
+        self.last_entries().any(|entry| entry.parcels.contains_key(key))
     }
 
     fn last_entries(&self) -> impl Iterator<Item = &Arc<Entry>> {
@@ -198,8 +214,7 @@ impl Chooser<'_> {
     }
 
     async fn choose(&self, source: &Path, name: &str) -> Result<Option<Standin>> {
-        let was_volume = self.last_entries().any(|entry| entry.volumes.contains_key(&volume_key(name)));
-        let was_content = self.last_entries().any(|entry| entry.parcels.contains_key(name));
+        let (was_volume, was_content) = (self.was_volume(name), self.had_parcel(name));
         let is_written = self.is_written(source);
         let is_file = source.is_file();
         let may_hold_data = is_written && !(is_file && is_configuration(source)) && !was_volume;
@@ -246,7 +261,7 @@ impl Chooser<'_> {
             let parcel = Parcel::of(name, source, access, &|inside| !is_inside_any(&source.join(inside), &data))?;
             return Ok(Some(Standin::Content(Arc::new(parcel))));
         }
-        let was_code = self.last_entries().any(|entry| entry.parcels.contains_key(&volume_key(name)));
+        let was_code = self.had_parcel(&volume_key(name));
         let parcel = writable_folder(environment, source, name, was_volume && !was_code).await;
         let parcel = parcel.map_err(|error| match was_code {
             true => Error::config(format!("git tracks no file of {name} here, so nothing tells which are to be sent"))

@@ -41,8 +41,7 @@ impl Chooser<'_> {
     }
 
     fn has_standin(&self, name: &str) -> bool {
-        self.last_entries()
-            .any(|entry| entry.parcels.contains_key(name) || entry.volumes.contains_key(&volume_key(name)))
+        self.had_parcel(name) || self.was_volume(name)
     }
 
     pub(super) fn name_of(&self, source: &Path) -> String {
@@ -76,8 +75,7 @@ impl Chooser<'_> {
         let was_here = |name: &String| {
             let keys =
                 [Some(name.clone()), Some(volume_key(name)), self.places.get(name).map(|it| it.display().to_string())];
-            let mut users = self.mounts().filter(|(_, mount)| mount.bound_path().map(Path::new) == Some(source));
-            users.any(|(service, mount)| {
+            self.users_of(source).any(|(service, mount)| {
                 let mut earlier =
                     self.last_entries().filter(|it| it.name == *service).flat_map(|it| &it.service.volumes);
                 earlier.any(|it| it.target == mount.target && it.source.is_some() && keys.contains(&it.source))

@@ -17,8 +17,7 @@ impl Chooser<'_> {
             return Ok(recorded);
         }
         let tail: PathBuf = Path::new(name).iter().skip(1).filter(|part| *part != "..").collect();
-        let users =
-            Vec::from_iter(self.mounts().filter(|(_, mount)| mount.bound_path().map(Path::new) == Some(source)));
+        let users = Vec::from_iter(self.users_of(source));
         let fits = |bound: &Bound| {
             let is_anothers =
                 places.values().any(|path| *path == bound.source) && recorded.as_ref() != Some(&bound.source);

@@ -3,11 +3,12 @@
 use std::collections::BTreeSet;
 use std::fs;
 use std::os::unix::fs::symlink;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use super::Mirror;
 use super::laying::{Fate, Laid, Laying, holds};
+use super::writers::Writers;
 use crate::code::{Item, ItemKind, displaced_warning};
 use crate::engine::server::shipment::STACK;
 use crate::event::Reporter;
@@ -78,12 +79,14 @@ impl Mirror {
     }
 
     pub(super) fn lay(&self, root: &Path, laying: &Laying<'_>, progress: Progress, reporter: &Reporter) -> Result<()> {
+        // What a process goes on to write to a file that has lost its name would be lost.
+        let writers = Writers::default();
         for (path, item) in laying.gone() {
             let place = root.join(path);
             // A folder goes only if it is empty.
             match item.kind {
                 ItemKind::Folder => drop(fs::remove_dir(place)),
-                _ if holds(&place, item) => files::remove(&place)?,
+                _ if holds(&place, item) && !writers.has(&place) => files::remove(&place)?,
                 _ => {}
             }
         }
@@ -94,6 +97,10 @@ impl Mirror {
                 // The attempt hasn't got as far as this file.
                 Fate::Displaced if progress == Progress::Partial => continue,
                 Fate::Displaced => self.displace(&place, reporter)?,
+                Fate::Replaced if writers.has(&place) => {
+                    let aside = self.move_aside(&place)?;
+                    reporter.warn(open_file_warning(&place, &aside));
+                }
                 Fate::Replaced => {}
             }
             self.write(&place, item).map_err(|error| error.context("can't put the stack's files on the server"))?;
@@ -102,13 +109,18 @@ impl Mirror {
     }
 
     fn displace(&self, path: &Path, reporter: &Reporter) -> Result<()> {
+        let aside = self.move_aside(path)?;
+        reporter.warn(displaced_warning(path.file_name().unwrap_or_default().display(), aside.display()));
+        Ok(())
+    }
+
+    fn move_aside(&self, path: &Path) -> Result<PathBuf> {
         let name = path.file_name().unwrap_or_default().display();
         let aside = self.dir.join("displaced").join(format!("{}-{name}", text::random_id()));
         files::create_private_dir(&self.dir.join("displaced"))?;
         fs::rename(path, &aside).map_err(|cause| Error::io("move", path, &cause))?;
-        reporter.warn(displaced_warning(name, aside.display()));
-        locked(&self.displaced).push((path.to_owned(), aside));
-        Ok(())
+        locked(&self.displaced).push((path.to_owned(), aside.clone()));
+        Ok(aside)
     }
 
     pub(super) fn write(&self, path: &Path, item: &Item) -> Result<()> {
@@ -142,4 +154,10 @@ impl Mirror {
             }
         }
     }
+}
+
+fn open_file_warning(path: &Path, aside: &Path) -> Error {
+    let (name, aside) = (path.file_name().unwrap_or_default().display(), aside.display());
+    Error::failed(format!("a process on the server has {name} open for writing; that is kept in {aside} there"))
+        .with_hint("keep a service's data in a volume, or in a file that git doesn't track")
 }

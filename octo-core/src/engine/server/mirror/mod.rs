@@ -13,6 +13,7 @@
 mod disk;
 mod laying;
 mod outlook;
+mod writers;
 
 use std::collections::BTreeSet;
 use std::convert::Infallible;
