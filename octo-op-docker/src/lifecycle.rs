@@ -9,7 +9,7 @@ use bollard::models::{
 use bollard::query_parameters::{CreateContainerOptions, RemoveContainerOptions, StopContainerOptions};
 use octo_core::model::Restart;
 use octo_core::operator::{Identity, Role, UnitSpec};
-use octo_core::{Error, ErrorKind, Result};
+use octo_core::{Error, Result};
 use serde_json::Value;
 
 use crate::client::{PATIENCE, found, status};
@@ -248,12 +248,8 @@ impl Project {
         // An older Podman has no such call.
         let updated = found(self.client.api()?.update_container(&container.id, body).await);
         let what = format!("give {} the restart policy {policy}", container.proper_name());
-        match updated.map_err(self.client.fault(what)) {
-            Err(error) if error.kind() == ErrorKind::Unavailable => return Err(error),
-            Err(error) => self.reporter.warn(error.with_hint("after the next boot, check whether it runs")),
-            Ok(_) => {}
-        }
-        Ok(())
+        let updated = updated.map(drop).map_err(self.client.fault(what));
+        self.warn_unless_outage(updated)
     }
 
     /// Before the stop, so that nobody who watches takes it for a crash.
@@ -273,11 +269,14 @@ impl Project {
         self.halt(container, None).await?;
         let member = container.identity().role.is_member();
         if let Some(seen) = self.inspect(&container.id).await? {
+            self.tell_left_behind(&seen).await?;
             if member {
                 self.detach(container, &seen).await?;
             }
-            self.tell_left_behind(&seen).await?;
-            self.review_shelves_of(&seen).await?;
+            // A one-off goes without the lock.
+            if member && seen.mounts.iter().flatten().any(|mount| mount.name.is_some()) {
+                self.review_abandoned_shelves().await?;
+            }
         }
         self.delete(&container.id, !member).await
     }

@@ -123,6 +123,15 @@ impl Project {
         };
         turn.lock_owned().await
     }
+
+    /// For work whose refusal must not hold up what follows.
+    pub fn warn_unless_outage(&self, result: Result<()>) -> Result<()> {
+        match result {
+            Err(error) if error.kind() != octo_core::ErrorKind::Unavailable => self.reporter.warn(error),
+            result => return result,
+        }
+        Ok(())
+    }
 }
 
 #[async_trait]
@@ -274,6 +283,7 @@ impl Operator for Project {
 
     async fn teardown(&self, volumes: bool) -> Result<()> {
         self.remove_fronts().await?;
+        self.review_abandoned_shelves().await?;
         self.remove_staged_files().await?;
         self.remove_networks().await?;
         // Without its data a stack has little to roll back to, and no later change may come to remove these.

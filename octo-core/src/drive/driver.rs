@@ -16,6 +16,7 @@ use tokio::time::{Instant, sleep, sleep_until};
 
 use super::clock::Clock;
 use super::ending::{Ending, Weighed};
+use super::errand::LayerNews;
 use super::execute::{Done, Executor};
 use super::helpers::Launcher;
 use super::looks::Looks;
@@ -68,6 +69,8 @@ pub(crate) struct Driver {
     ending: Ending,
     /// It has found a change in the store. Whether that one's command still lives, only the lock can tell.
     needs_claim: bool,
+    /// It has read another state, and has yet to read all the revisions that this names.
+    lacks_revisions: bool,
     /// It has given a failed change's last processes the time to open their ports.
     has_lingered: bool,
     /// Whether a goal was stored or a step begun.
@@ -94,6 +97,7 @@ impl Driver {
             prepared: BTreeSet::new(),
             ending: Ending::default(),
             needs_claim: false,
+            lacks_revisions: false,
             has_lingered: false,
             has_touched: false,
             news: News::default(),
@@ -167,6 +171,7 @@ impl Driver {
         {
             summary.changed = preview.changed();
         }
+        self.site.tell_layer(LayerNews::Revision(number)).await;
         // A change with nothing to do writes nothing.
         if preview.has_steps() || !self.world.unsaved.is_empty() {
             self.transaction.save(&mut self.world).await?;
@@ -385,15 +390,16 @@ impl Driver {
         let own_change = self.world.change().map(|change| (change.kind, self.world.state.goal.revision));
         let fronts = front::observe(&self.site).await;
         self.take_in_fronts(fronts);
-        let is_new = self.transaction.read(&mut self.world).await;
+        self.lacks_revisions |= self.transaction.read(&mut self.world).await;
         self.transaction.stored()?;
-        if is_new || self.world.state.goal.revision.is_some() && self.world.wanted().is_none() {
-            self.transaction.read_revisions(&mut self.world).await?;
+        if self.lacks_revisions || self.world.state.goal.revision.is_some() && self.world.wanted().is_none() {
             let change = self.world.change().map(|change| (change.kind, self.world.state.goal.revision));
             self.news.is_superseded |= own_change.is_some() && change != own_change;
             if change != own_change {
                 self.ending = Ending::default();
             }
+            self.transaction.read_revisions(&mut self.world).await?;
+            self.lacks_revisions = false;
             self.prepared.clear();
             self.reset();
             self.needs_claim = self.world.change().is_some();
@@ -623,9 +629,8 @@ impl Driver {
         if let Recovery::Reverting(number) = recovery {
             self.site.announce(&format!("Rolling back to revision {number} of"));
             saved = saved.and(self.save_secrets().await);
-            if let Some(errand) = &self.site.surroundings.errand {
-                errand.take_files_back().await;
-            }
+            let proven = self.world.state.goal.services.values().filter_map(|service| service.proven).max();
+            self.site.tell_layer(LayerNews::GoingBack(proven.unwrap_or_default())).await;
         }
         self.news.errors.extend(self.ending.given_up(error, &recovery));
         saved.unwrap_or_else(|error| self.site.reporter.warn(error));

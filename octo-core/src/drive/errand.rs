@@ -4,6 +4,7 @@ use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
+use super::site::Site;
 use crate::Error;
 use crate::config::Naming;
 use crate::ipc::Socket;
@@ -44,14 +45,24 @@ pub(crate) fn layer_socket(dir: &Path) -> Socket {
     Socket::new(dir, "layer")
 }
 
-impl Errand {
-    /// Has the earlier files put back, which the earlier version must find when it starts again.
-    pub(crate) async fn take_files_back(&self) {
-        if let Some(dir) = &self.layer {
-            layer_socket(dir).ask::<()>(&()).await;
+/// What a command tells whoever has laid its files. It goes on once that has answered.
+#[derive(Serialize, Deserialize)]
+pub(crate) enum LayerNews {
+    /// The files are those of this revision.
+    Revision(u32),
+    /// This earlier revision must find its own files when it starts again.
+    GoingBack(u32),
+}
+
+impl Site {
+    pub async fn tell_layer(&self, news: LayerNews) {
+        if let Some(dir) = self.surroundings.errand.as_ref().and_then(|errand| errand.layer.as_ref()) {
+            layer_socket(dir).ask::<()>(&news).await;
         }
     }
+}
 
+impl Errand {
     /// For reading a stack as the server at `address` would, without going there.
     pub fn to(address: &crate::ssh::Address) -> Self {
         Self { address: address.to_string(), ..Self::default() }

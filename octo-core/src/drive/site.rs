@@ -221,11 +221,15 @@ impl Site {
     ///
     /// If they can't be read, [`Masker::reason`] withholds what might hold them.
     pub async fn learn_secrets(&self, revision: &Revision) {
-        if revision.entries.values().any(|entry| !entry.secrets.is_empty())
-            && let Ok(secrets) = self.open_secrets().await
-        {
-            secrets.teach_masker(revision);
+        let _ = self.try_learn_secrets(revision).await;
+    }
+
+    /// As [`Site::learn_secrets`], for a reader that can't withhold anything.
+    pub async fn try_learn_secrets(&self, revision: &Revision) -> Result<()> {
+        if revision.entries.values().any(|entry| !entry.secrets.is_empty()) {
+            self.open_secrets().await?.teach_masker(revision);
         }
+        Ok(())
     }
 
     /// The result of a public method's `work`, as its caller may see it.

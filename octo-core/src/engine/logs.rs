@@ -13,7 +13,6 @@ use crate::drive::observer::{Observer, Updates};
 use crate::operator::{Instance, InstanceRef, LogLine, LogOptions, LogStream, Operator, State};
 use crate::plan::snapshot::Snapshot;
 use crate::revision::Revision;
-use crate::state::repository::unless_damaged;
 use crate::{Error, ErrorKind, Result, Timestamp, text};
 
 /// Before asking again for the log of an instance that still seems to run.
@@ -28,7 +27,11 @@ pub(crate) async fn logs(
     let snapshot = deployment.site().partial_snapshot().await?;
     snapshot.lost.values().for_each(|error| deployment.site().reporter.warn(error.clone()));
     // Logs are wanted most when something is broken, perhaps the stored state.
-    let revision = unless_damaged(deployment.site().repository.current().await.map(|(_, revision)| revision))?;
+    let revision = match deployment.site().repository.current().await {
+        Ok((_, revision)) => revision,
+        Err(error) if snapshot.services.is_empty() => return Err(error),
+        Err(_) => None,
+    };
     if revision.is_none() && snapshot.services.is_empty() {
         return Err(deployment.site().not_started());
     }

@@ -34,7 +34,7 @@ pub(crate) async fn past_logs(
         PastInstances::OfRevision(number) => Some(site.repository.kept(&state, number).await?),
     };
     if let Some(revision) = &revision {
-        site.learn_secrets(revision).await;
+        site.despite_state(site.try_learn_secrets(revision).await)?;
     }
     let folders = std::fs::read_dir(archive::archive_dir(site)).into_iter().flatten().flatten();
     let mut known: BTreeSet<String> = folders.filter_map(|folder| folder.file_name().into_string().ok()).collect();

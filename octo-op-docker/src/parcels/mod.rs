@@ -1,6 +1,7 @@
 //! The project's files at a remote engine. Each version of a bound file or folder lies once in the project's folder
 //! there, and a file that an earlier version has too is a link to that one.
 
+mod annex;
 mod overlay;
 mod shelf;
 mod survey;

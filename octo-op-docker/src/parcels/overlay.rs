@@ -21,29 +21,33 @@ fn record_path(volume: &str) -> String {
     format!("laid/{volume}.json")
 }
 
+fn creation_of(volume: &bollard::models::Volume) -> Option<String> {
+    volume.created_at.as_ref().map(ToString::to_string)
+}
+
 impl Project {
     /// What is known of `volume`, if that exists.
     pub(super) async fn record_of(&self, volume: &str) -> Result<Option<Laid>> {
-        let Some(created) = self.creation_of(volume).await? else { return Ok(None) };
+        let Some(found) = self.find_volume(volume).await? else { return Ok(None) };
+        self.record_since(volume, creation_of(&found)).await.map(Some)
+    }
+
+    async fn record_since(&self, volume: &str, created: Option<String>) -> Result<Laid> {
         // Without the record every file is compared by its content, and none is lost.
         let record = self.read_folder(&record_path(volume)).await?.pop();
         let laid = record.and_then(|file| serde_json::from_slice::<Laid>(&file.content).ok());
-        Ok(Some(laid.filter(|laid| laid.created == created).unwrap_or(Laid { created, ..Laid::default() })))
-    }
-
-    /// When `volume` was created, as far as the engine tells, if it exists.
-    async fn creation_of(&self, volume: &str) -> Result<Option<Option<String>>> {
-        Ok(self.find_volume(volume).await?.map(|found| found.created_at.map(|time| time.to_string())))
+        Ok(laid.filter(|laid| laid.created == created).unwrap_or(Laid { created, ..Laid::default() }))
     }
 
     /// The record of `volume`, and the name of the folder that it stands for. `None` if it doesn't exist, or has `id`.
     async fn outdated(&self, volume: &str, id: &str) -> Result<Option<(Laid, String)>> {
-        let Some(created) = self.creation_of(volume).await? else { return Ok(None) };
+        let Some(found) = self.find_volume(volume).await? else { return Ok(None) };
+        let created = creation_of(&found);
         let mut ledger = self.ledger().await?;
-        if ledger.laid.get(volume) == Some(&(created, id.to_owned())) {
+        if ledger.laid.get(volume) == Some(&(created.clone(), id.to_owned())) {
             return Ok(None);
         }
-        Ok(self.record_of(volume).await?.map(|laid| (laid, ledger.parcels.remove(id).unwrap_or_default())))
+        Ok(Some((self.record_since(volume, created).await?, ledger.parcels.remove(id).unwrap_or_default())))
     }
 
     /// Before a change: refuses the parcel `id` if a folder of `volume` is in the way of one of its files.

@@ -42,12 +42,15 @@ pub(super) struct Displaced {
     pub over: Option<Item>,
     /// The parcel that had been laid.
     pub under: String,
+    /// It was found on a shelf, which says nothing of what its path holds.
+    #[serde(default)]
+    pub was_shelved: bool,
 }
 
 impl Displaced {
     pub fn new(item: Item, over: Option<Item>, under: &str) -> Self {
         let aside = Path::new(ASIDE).join(text::random_id()).join(item.path.file_name().unwrap_or_default());
-        Self { item, aside, over, under: under.to_owned() }
+        Self { item, aside, over, under: under.to_owned(), was_shelved: false }
     }
 
     /// Tells where it is kept. Its volume stands for `folder`.
@@ -168,8 +171,8 @@ impl Survey<'_> {
     async fn origin_of(&self, path: &Path) -> Result<Option<&Item>> {
         let earlier = self.present.get(path).copied();
         let attempt = self.laid.unsure.iter().rfind(|item| item.path == path);
-        let moved =
-            self.laid.displaced.iter().rfind(|it| it.item.path == path && is_same_version(it.over.as_ref(), earlier));
+        let mut by_laying = self.laid.displaced.iter().filter(|it| !it.was_shelved);
+        let moved = by_laying.rfind(|it| it.item.path == path && is_same_version(it.over.as_ref(), earlier));
         match attempt.zip(moved) {
             Some((attempt, moved)) if self.window.entry(&moved.aside).await?.is_some() => Ok(Some(attempt)),
             _ => Ok(earlier),

@@ -37,11 +37,11 @@ fn window_name(volume: &str) -> String {
     format!("octocompose-window-{}", &text::sha256(volume)[..16])
 }
 
-/// The status is the same for a path that can't be read, which may hold data, so only the words tell.
-fn is_about_missing(error: &Error, path: &str) -> bool {
-    let [docker, podman, through_file] =
-        [format!("does not exist: {path}"), format!("{path}: no such file"), format!("{path}: not a directory")];
-    [docker, podman, through_file].iter().any(|words| error.message().contains(words))
+/// Whether the engine has no `path`, or may not go there, so that it can't have left data there either. Its status is the
+/// same for a failing disk, so only the words tell.
+fn is_out_of_reach(error: &Error, path: &str) -> bool {
+    let causes = ["no such file", "not a directory", "permission denied"].map(|cause| format!("{path}: {cause}"));
+    causes.iter().chain([&format!("does not exist: {path}")]).any(|words| error.message().contains(words))
 }
 
 impl<'a> Window<'a> {
@@ -63,7 +63,7 @@ impl<'a> Window<'a> {
         // A plan asks too, and holds no lock.
         let container = format!("octocompose-window-{}", text::random_id());
         match Self::open(project, path, container, json!({"Type": "bind", "ReadOnly": true})).await {
-            Err(error) if is_about_missing(&error, path) => Ok(None),
+            Err(error) if is_out_of_reach(&error, path) => Ok(None),
             opened => opened.map(Some),
         }
     }
@@ -83,11 +83,21 @@ impl<'a> Window<'a> {
         files::join(Path::new(MOUNT), path).display().to_string()
     }
 
+    /// `None` if there is no such path. The engine answers the same if a prune has removed the window.
+    async fn unless_missing<T>(&self, answer: Result<T, bollard::errors::Error>, what: &str) -> Result<Option<T>> {
+        let answer = found(answer).map_err(self.project.client.fault(what))?;
+        if answer.is_none() && self.project.inspect(&self.container).await?.is_none() {
+            return Err(Error::unavailable(format!("can't {what}: something has removed the container for that"))
+                .with_hint("run the command again"));
+        }
+        Ok(answer)
+    }
+
     pub async fn entry(&self, path: &Path) -> Result<Option<Entry>> {
         let client = &self.project.client;
         let options = ContainerArchiveInfoOptions { path: Self::inside(path) };
-        let stat = found(client.api()?.get_container_archive_info(&self.container, Some(options)).await);
-        let stat = stat.map_err(client.fault(format!("look at {} in {}", path.display(), self.source)))?;
+        let stat = client.api()?.get_container_archive_info(&self.container, Some(options)).await;
+        let stat = self.unless_missing(stat, &format!("look at {} in {}", path.display(), self.source)).await?;
         Ok(stat.map(|it| if is_folder(&it) { Entry::Folder } else { Entry::Other { modified: modified_at(&it) } }))
     }
 
@@ -97,7 +107,7 @@ impl<'a> Window<'a> {
         let what = format!("read {} in {}", path.display(), self.source);
         let options = DownloadFromContainerOptions { path: Self::inside(path) };
         let chunks = client.api()?.download_from_container(&self.container, Some(options)).try_collect::<Vec<_>>();
-        let archive = found(chunks.await).map_err(client.fault(&what))?.unwrap_or_default().concat();
+        let archive = self.unless_missing(chunks.await, &what).await?.unwrap_or_default().concat();
         unpack(&archive).map_err(|cause| Error::unavailable(format!("can't {what}: {cause}")))
     }
 

@@ -266,37 +266,48 @@ fn a_replica_that_outlives_a_failed_update_loses_nothing_of_a_file_that_it_has_o
 
 #[test]
 fn a_file_that_a_replica_has_open_and_writes_to_only_after_it_is_replaced_is_kept() {
+    assert_late_writes_are_kept(&Sandbox::on_server(), "{}");
+}
+
+#[test]
+fn late_writes_are_kept_under_a_volume_path_too() {
     let sandbox = Sandbox::on_server();
+    assert_late_writes_are_kept(&sandbox, "{volume_path: '/srv/@PROJECT@'}");
+    sandbox.run("down").ok();
+    std::fs::remove_dir_all(server::path(&sandbox.expand("/srv/@PROJECT@"))).unwrap();
+}
+
+fn assert_late_writes_are_kept(sandbox: &Sandbox, settings: &str) {
     let script = "grep -q good /app/code || exit 1; exec 3>>/app/orders 4>>/app/old; \
                   trap \"echo asked >&3\" USR1; trap \"echo last >&3; echo last >&4; exit\" TERM; \
                   while :; do sleep 0.1; done";
     let rest = "volumes: ['./app:/app'], deploy: {update_config: {order: start-first}}";
-    sandbox.stack(&format!("services: {{web: {{image: '@BUSYBOX@', command: [sh, -c, '{script}'], {rest}}}}}"));
+    let web = format!("{{image: '@BUSYBOX@', command: [sh, -c, '{script}'], {rest}}}");
+    sandbox.stack(&format!("octoctl: {settings}\nservices: {{web: {web}}}"));
     let check_in = |files: &[(&str, &str)]| {
         files.iter().for_each(|(path, text)| drop(sandbox.write(path, text)));
-        commit(&sandbox, "app");
+        commit(sandbox, "app");
     };
     check_in(&[("app/code", "good"), ("app/orders", "one\n"), ("app/old", "old\n"), ("app/page", "one")]);
     sandbox.run("start").ok();
 
     check_in(&[("app/code", "bad"), ("app/orders", "two\n")]);
     sandbox.run("start").exits(1).stderr_has("rolled back").lacks("had been changed");
-    inside(&sandbox, "web", "kill -USR1 1");
-    eventually("it writes to the file at that path", || inside(&sandbox, "web", "cat /app/orders") == "one\nasked");
+    inside(sandbox, "web", "kill -USR1 1");
+    eventually("it writes to the file at that path", || inside(sandbox, "web", "cat /app/orders") == "one\nasked");
 
     check_in(&[("app/code", "good"), ("app/orders", "one\n"), ("app/page", "two")]);
     sandbox.run("start").ok().lacks("had been changed");
-    assert_eq!(inside(&sandbox, "web", "ls -A /app"), "code\nold\norders\npage");
-    let staging = format!("label=dev.octocompose.staging={}", sandbox.project());
-    let left = sandbox.docker(&["volume", "ls", "--quiet", "--filter", &staging]).ok().stdout;
-    assert_eq!(left, "", "the unchanged files go with the replica");
+    assert_eq!(inside(sandbox, "web", "ls -A /app"), "code\nold\norders\npage");
+    let volumes = sandbox.docker(&["volume", "ls", "--quiet", "--filter", &format!("name={}_", sandbox.project())]);
+    assert_eq!(volumes.ok().lines().len(), 1, "the unchanged files go with the replica");
 
-    inside(&sandbox, "web", "echo one >/app/orders; echo old >/app/old");
+    inside(sandbox, "web", "echo one >/app/orders; echo old >/app/old");
     std::fs::remove_file(sandbox.path("app/old")).unwrap();
     check_in(&[("app/orders", "three\n")]);
     sandbox.run("start").ok().stderr_has("./app/orders had been changed").stderr_has("./app/old had been changed");
     let kept = "cd /app; cat orders .octocompose-displaced/*/orders .octocompose-displaced/*/old";
-    assert_eq!(inside(&sandbox, "web", kept), "three\none\nlast\nold\nlast");
+    assert_eq!(inside(sandbox, "web", kept), "three\none\nlast\nold\nlast");
 }
 
 #[test]

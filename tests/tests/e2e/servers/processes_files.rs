@@ -126,10 +126,36 @@ fn a_file_that_a_process_has_open_and_writes_to_only_after_it_is_replaced_is_kep
     sandbox.write("app/orders", "two\n");
     std::fs::remove_file(sandbox.path("app/old")).unwrap();
     super::commit(&sandbox, "app");
-    let update = sandbox.run_bare("start").ok().stderr_has("has orders open for writing");
-    let kept = PathBuf::from(super::kept_in(&update.stderr));
-    let files = [kept, there.join("app/orders"), there.join("app/old")];
+    let update = sandbox.run_bare("start").ok();
+    let kept = |name: &str| {
+        let warning = update.stderr.lines().find(|line| line.contains(&format!("has {name} open"))).unwrap();
+        PathBuf::from(super::kept_in(warning))
+    };
+    let files = [kept("orders"), there.join("app/orders"), kept("old")];
     assert_eq!(files.map(|path| std::fs::read_to_string(path).unwrap()), ["one\nlast\n", "two\n", "old\nlast\n"]);
+    sandbox.run_bare("down --volumes").ok();
+}
+
+#[test]
+fn a_failed_update_goes_back_to_the_files_of_a_revision_that_has_succeeded_unseen() {
+    let mut sandbox = Sandbox::new(Backend::BareMetal);
+    let there = fake_server(&mut sandbox, &[]);
+    let start = |page: &str, more: &str| {
+        let web = "web: {command: [sh, -c, 'grep -q good app/page && exec sleep 600'], volumes: ['./app:/app']}";
+        sandbox.stack(&format!("octoctl: {{host: 'ssh://far'}}\nservices: {{{web}{more}}}"));
+        sandbox.write("app/page", page);
+        super::commit(&sandbox, "app");
+        sandbox.run_bare("start")
+    };
+    start("good 1", "").ok();
+    // As if its command had been cut off just after the change was stored as good.
+    let record = there.ancestors().nth(5).unwrap().join("unproven");
+    let probe = format!("cp {0} {0}.seen", record.display());
+    start("good 2", &format!(", seer: {{command: [sh, -c, '{probe}; exec sleep 600']}}")).ok();
+    std::fs::rename(record.with_extension("seen"), &record).unwrap();
+
+    start("bad", "").exits(1).stderr_has("rolled back to revision 2");
+    assert_eq!(std::fs::read_to_string(there.join("app/page")).unwrap(), "good 2");
     sandbox.run_bare("down --volumes").ok();
 }
 

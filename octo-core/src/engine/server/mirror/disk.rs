@@ -71,22 +71,23 @@ impl Mirror {
             files::replace(&self.dir.join("left"), &encode(&left)?, true)?;
         }
         files::replace(&self.dir.join("laid"), &encode(after)?, true)?;
-        let proven = self.way_back()?.map(|way_back| way_back.laid).unwrap_or_default();
-        self.tidy(
-            before.values().chain(after.values()).chain(proven.values()).flatten().filter_map(Item::hash).collect(),
-        );
+        let way_back = self.way_back()?.unwrap_or_default();
+        let needed = [before, after].into_iter().chain(way_back.all()).flat_map(Laid::values);
+        self.tidy(needed.flatten().filter_map(Item::hash).collect());
         Ok(())
     }
 
     pub(super) fn lay(&self, root: &Path, laying: &Laying<'_>, progress: Progress, reporter: &Reporter) -> Result<()> {
-        // What a process goes on to write to a file that has lost its name would be lost.
         let writers = Writers::default();
         for (path, item) in laying.gone() {
             let place = root.join(path);
             // A folder goes only if it is empty.
             match item.kind {
                 ItemKind::Folder => drop(fs::remove_dir(place)),
-                _ if holds(&place, item) && !writers.has(&place) => files::remove(&place)?,
+                _ if holds(&place, item) => {
+                    self.spare_if_open(&place, &writers, reporter)?;
+                    files::remove(&place)?;
+                }
                 _ => {}
             }
         }
@@ -97,11 +98,7 @@ impl Mirror {
                 // The attempt hasn't got as far as this file.
                 Fate::Displaced if progress == Progress::Partial => continue,
                 Fate::Displaced => self.displace(&place, reporter)?,
-                Fate::Replaced if writers.has(&place) => {
-                    let aside = self.move_aside(&place)?;
-                    reporter.warn(open_file_warning(&place, &aside));
-                }
-                Fate::Replaced => {}
+                Fate::Replaced => self.spare_if_open(&place, &writers, reporter)?,
             }
             self.write(&place, item).map_err(|error| error.context("can't put the stack's files on the server"))?;
         }
@@ -111,6 +108,14 @@ impl Mirror {
     fn displace(&self, path: &Path, reporter: &Reporter) -> Result<()> {
         let aside = self.move_aside(path)?;
         reporter.warn(displaced_warning(path.file_name().unwrap_or_default().display(), aside.display()));
+        Ok(())
+    }
+
+    /// What a process goes on to write to a file that has lost its name would be lost.
+    pub(super) fn spare_if_open(&self, path: &Path, writers: &Writers, reporter: &Reporter) -> Result<()> {
+        if writers.has(path) {
+            reporter.warn(open_file_warning(path, &self.move_aside(path)?));
+        }
         Ok(())
     }
 

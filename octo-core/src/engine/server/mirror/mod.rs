@@ -13,6 +13,7 @@
 mod disk;
 mod laying;
 mod outlook;
+mod way_back;
 mod writers;
 
 use std::collections::BTreeSet;
@@ -27,10 +28,12 @@ use tokio::net::UnixListener;
 
 use self::disk::Progress;
 use self::laying::{Laid, Laying};
+use self::way_back::{Moves, WayBack};
+use self::writers::Writers;
 use super::shipment::{Manifest, Purpose, STACK};
 use crate::code::{Access, Item, Parcel};
 use crate::config::{LOCK_FILE, Source, StackFile};
-use crate::drive::errand::layer_socket;
+use crate::drive::errand::{LayerNews, layer_socket};
 use crate::engine::Errand;
 use crate::engine::pin::parcels::as_written;
 use crate::event::Reporter;
@@ -48,20 +51,13 @@ pub struct Mirror {
     draft: Scratch,
     /// What was laid before this command and by it, once it has changed that.
     change: Option<(Laid, Laid)>,
-    /// Where each file was that this command has displaced, and where it is.
-    displaced: Mutex<Vec<(PathBuf, PathBuf)>>,
-    /// From the changes before this one, if those haven't succeeded.
+    /// The files that this command has displaced.
+    displaced: Mutex<Moves>,
+    /// From the changes before this one, if those weren't seen to succeed.
     inherited: Option<WayBack>,
     lock: Option<Box<dyn Lock>>,
     /// Where the command says that it is going back.
     listener: Option<(ipc::Claim, UnixListener)>,
-}
-
-/// What was laid when a change last succeeded, and where each file was that has been displaced since, and where it is.
-#[derive(Clone, serde::Serialize, serde::Deserialize)]
-struct WayBack {
-    laid: Laid,
-    displaced: Vec<(PathBuf, PathBuf)>,
 }
 
 /// What a command on a server needs besides its arguments. It holds secrets.
@@ -176,10 +172,8 @@ impl Mirror {
                 let _ = self.undo(&laid, &earlier, Progress::Partial, reporter);
                 return Err(error);
             }
-            let mut way_back = self.way_back()?.unwrap_or(WayBack { laid: earlier.clone(), displaced: vec![] });
-            self.inherited = Some(way_back.clone()).filter(|it| it.laid != earlier);
-            way_back.displaced.extend(locked(&self.displaced).iter().cloned());
-            self.set_way_back(Some(&way_back).filter(|it| it.laid != laid && !it.laid.is_empty()))?;
+            self.inherited = self.way_back()?;
+            self.set_way_back(Some(&self.way_back_from(&earlier)).filter(|it| it.leads_from(&laid)))?;
             versions = self.versions_of_written(&laid);
             self.change = Some((earlier, laid));
             self.listener = layer_socket(&self.draft.0).claim().await?;
@@ -220,21 +214,40 @@ impl Mirror {
             && let Ok((stream, _)) = listener.accept().await
         {
             let mut stream = BufReader::new(stream);
-            if ipc::read_line::<()>(&mut stream).await.is_ok() {
-                // The version that it returns to is older than any change that was interrupted.
-                if let Some((WayBack { laid, displaced }, (earlier, _))) =
-                    self.inherited.take().zip(self.change.as_mut())
-                {
-                    *earlier = laid;
-                    locked(&self.displaced).splice(..0, displaced);
-                }
-                self.take_back(reporter).await.unwrap_or_else(|error| reporter.warn(error));
+            if let Ok(news) = ipc::read_line::<LayerNews>(&mut stream).await {
+                self.hear(news, reporter).await.unwrap_or_else(|error| reporter.warn(error));
                 let _ = ipc::write_line(&mut stream, &()).await;
             }
         }
         // A command must not wait for an answer that never comes.
         self.listener = None;
         std::future::pending().await
+    }
+
+    async fn hear(&mut self, news: LayerNews, reporter: &Reporter) -> Result<()> {
+        let Some((mut earlier, own)) = self.change.clone() else { return Ok(()) };
+        let mut way_back = self.way_back_from(&earlier);
+        match news {
+            LayerNews::Revision(number) => {
+                way_back.note(number, &own);
+                self.set_way_back(Some(&way_back).filter(|it| it.leads_from(&own)))
+            }
+            LayerNews::GoingBack(proven) => {
+                let (laid, displaced) = way_back.at(proven);
+                // A service that an interrupted change has brought may go on running, so its files stay.
+                earlier.extend(laid);
+                (self.change, self.inherited) = (Some((earlier, own)), None);
+                *locked(&self.displaced) = displaced;
+                self.take_back(reporter).await
+            }
+        }
+    }
+
+    /// The way back from this command's files, before which `earlier` were laid.
+    fn way_back_from(&self, earlier: &Laid) -> WayBack {
+        let mut way_back = self.inherited.clone().unwrap_or_else(|| WayBack::to(earlier.clone()));
+        way_back.displaced.extend(locked(&self.displaced).iter().cloned());
+        way_back
     }
 
     /// Puts back what was there before, after a change that was refused or rolled back, unless others have come since.
@@ -279,7 +292,9 @@ impl Mirror {
                 continue;
             }
             let warning = if is_earlier {
-                self.write(&self.live().join(path), item)?;
+                let place = self.live().join(path);
+                self.spare_if_open(&place, &Writers::default(), reporter)?;
+                self.write(&place, item)?;
                 Error::failed(format!("a service had put the earlier {name} back during the update; it is yours again"))
                     .with_hint("if the new process has read it meanwhile, `octoctl restart` has it read yours")
             } else {

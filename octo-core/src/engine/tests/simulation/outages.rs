@@ -1,5 +1,7 @@
 //! A store at the backend may fail to answer any one read. That must never pass for "there is no such document".
 
+use std::time::Duration;
+
 use tempfile::TempDir;
 
 use super::referee::{Referee, version_of};
@@ -75,5 +77,34 @@ async fn old_code_never_gets_past_an_irreversible_step() {
         assert_eq!(Vec::from_iter(rig.referee.running("web").iter().map(version_of)), ["new"], "after {reads} reads");
         let Some(result) = result else { return assert!(reads > 2) };
         assert!(result.is_err(), "after {reads} reads");
+    }
+}
+
+#[tokio::test(start_paused = true)]
+async fn a_loop_that_takes_over_a_bad_update_rolls_it_back() {
+    let good = "services: {web: {image: app, environment: {V: good}}}";
+    let bad = "services: {web: {image: app, environment: {V: bad}, command: [sh, -c, 'sleep 0.5; false']}}";
+    for reads in 0.. {
+        let rig = Rig::new();
+        rig.start(good).await.unwrap();
+        let has_begun = async {
+            while rig.referee.running("web").iter().all(|unit| version_of(unit) == "good") {
+                tokio::time::sleep(Duration::from_millis(1)).await;
+            }
+        };
+        tokio::select! {
+            result = rig.start(bad) => panic!("it ended first: {result:?}"),
+            () = has_begun => {}
+        }
+        let mut repairer = rig.engine().attach(&Source::in_dir(rig.root.path())).await.unwrap().repairer();
+        let has_struck = rig.with_outage(reads, repairer.pass()).await.is_some();
+        for _ in 0..30 {
+            tokio::time::sleep(Duration::from_millis(500)).await;
+            let _ = repairer.pass().await;
+        }
+        assert_eq!(Vec::from_iter(rig.referee.running("web").iter().map(version_of)), ["good"], "after {reads} reads");
+        if !has_struck {
+            return assert!(reads > 2);
+        }
     }
 }
