@@ -5,7 +5,6 @@ use std::time::Duration;
 use tempfile::TempDir;
 
 use super::referee::{Referee, version_of};
-use crate::engine::tests::names;
 use crate::engine::{ApplyOptions, DownOptions};
 use crate::operator::Granularity;
 use crate::{Engine, Environment, Result, Source};
@@ -41,18 +40,18 @@ impl Rig {
 }
 
 #[tokio::test(start_paused = true)]
-async fn deleting_one_services_data_never_takes_anothers_password() {
+async fn deleting_volumes_never_takes_the_password_of_data_that_stays() {
     let stack = "
 secrets: {a: {generate: {}}, b: {generate: {}}}
 services:
   cache: {image: app, environment: {V: '{{.secrets.a}}'}}
-  db: {image: app, environment: {V: '{{.secrets.b}}'}}";
+  db: {image: app, environment: {V: '{{.secrets.b}}'}, volumes: ['/srv/db:/data']}";
     for reads in 0.. {
         let rig = Rig::new();
         rig.start(stack).await.unwrap();
         let password = || Vec::from_iter(rig.referee.running("db").iter().map(version_of));
         let before = password();
-        let options = DownOptions { services: names(&["cache"]), volumes: true, ..DownOptions::default() };
+        let options = DownOptions { volumes: true, ..DownOptions::default() };
         let down = async { rig.engine().attach(&Source::in_dir(rig.root.path())).await?.take_down(&options).await };
         let has_struck = rig.with_outage(reads, down).await.is_some();
         rig.start(stack).await.unwrap();
