@@ -28,6 +28,8 @@ pub(crate) const HOLDER: &str = "dev.octocompose.holder";
 pub(crate) const ANONYMOUS: &str = "dev.octocompose.anonymous";
 /// On a volume that holds a unit's files, and on a container that only helps for a moment: the project.
 pub(crate) const STAGING: &str = "dev.octocompose.staging";
+/// Tells a volume from an earlier one of its name. Older engines give the time of its last change as that of its creation.
+pub(crate) const VOLUME_ID: &str = "dev.octocompose.volume-id";
 /// On a named volume: its folder under `volume_path`.
 pub(crate) const FOLDER: &str = "dev.octocompose.folder";
 /// On such a volume: its folder held something before it was made.

@@ -31,7 +31,7 @@ pub(crate) struct Ledger {
     pub writable: Map<Writable>,
     /// By bound source: the path of the engine's host that stands for it.
     pub places: Map<PathBuf>,
-    /// By volume: when that was created, and the parcel that was last laid over it.
+    /// By volume: which creation of it is meant, and the parcel that was last laid over it.
     pub laid: Map<(Option<String>, String)>,
     /// By volume that has replaced files which a replica may have open: the folder that it stands for.
     pub shelved: Map<String>,

@@ -127,7 +127,7 @@ impl Project {
             _ => {}
         }
         if unit.service.restart_policy() == Restart::Always && policy_of(seen) == Some(Policy::UNLESS_STOPPED) {
-            self.set_policy(container, Policy::ALWAYS).await?;
+            self.warn_unless_outage(self.set_policy(container, Policy::ALWAYS).await)?;
         }
         self.lay_parcels(unit).await?;
         self.take_name(container, &self.name_of(unit)).await?;
@@ -217,16 +217,33 @@ impl Project {
             return Ok(());
         }
         // `always` would bring it back at boot: beside its successor, or during the migration that it makes way for.
-        if policy_of(&seen) == Some(Policy::ALWAYS) && !container.foreign {
-            self.set_policy(container, Policy::UNLESS_STOPPED).await?;
+        let is_always = policy_of(&seen) == Some(Policy::ALWAYS) && !container.foreign;
+        // The engine may refuse that between two runs of one that keeps crashing.
+        let keeps_policy = is_always && self.set_policy(container, Policy::UNLESS_STOPPED).await.is_err();
+        if observe::status(&seen) != Status::EXITED {
+            self.stop_running(container, &seen, grace).await?;
         }
-        if observe::status(&seen) == Status::EXITED {
-            return Ok(());
+        if keeps_policy {
+            self.warn_unless_outage(self.set_policy(container, Policy::UNLESS_STOPPED).await)?;
         }
+        // A one-off goes without the lock.
+        if container.identity().role.is_member() && seen.mounts.iter().flatten().any(|mount| mount.name.is_some()) {
+            self.review_abandoned_shelves().await?;
+        }
+        Ok(())
+    }
+
+    async fn stop_running(
+        &self,
+        container: &Container,
+        seen: &ContainerInspectResponse,
+        grace: Option<i32>,
+    ) -> Result<()> {
+        let id = &container.id;
         if container.identity().role == Role::Service && !container.record.behind_front {
-            self.note_addresses(&container.identity().service, &seen, Holder::Replica);
+            self.note_addresses(&container.identity().service, seen, Holder::Replica);
         }
-        self.note_stop(id, &seen).await?;
+        self.note_stop(id, seen).await?;
         // The engine answers when the container has ended. A negative grace period has no end.
         let options = StopContainerOptions { t: grace, signal: None };
         let grace = seen.config.as_ref().and_then(|config| config.stop_timeout).unwrap_or(10);
@@ -236,20 +253,18 @@ impl Project {
         // Its restart policy may have begun another run meanwhile.
         let started = |seen: &ContainerInspectResponse| seen.state.clone().and_then(|state| state.started_at);
         match self.inspect(id).await? {
-            Some(stopped) if started(&stopped) != started(&seen) => self.note_stop(id, &stopped).await,
+            Some(stopped) if started(&stopped) != started(seen) => self.note_stop(id, &stopped).await,
             _ => Ok(()),
         }
     }
 
-    /// A refusal, as on a full disk, must not keep a container from stopping or starting.
     async fn set_policy(&self, container: &Container, policy: Policy) -> Result<()> {
         let restart_policy = Some(RestartPolicy { name: Some(policy), maximum_retry_count: None });
         let body = ContainerUpdateBody { restart_policy, ..Default::default() };
         // An older Podman has no such call.
         let updated = found(self.client.api()?.update_container(&container.id, body).await);
         let what = format!("give {} the restart policy {policy}", container.proper_name());
-        let updated = updated.map(drop).map_err(self.client.fault(what));
-        self.warn_unless_outage(updated)
+        updated.map(drop).map_err(self.client.fault(what))
     }
 
     /// Before the stop, so that nobody who watches takes it for a crash.
@@ -269,14 +284,10 @@ impl Project {
         self.halt(container, None).await?;
         let member = container.identity().role.is_member();
         if let Some(seen) = self.inspect(&container.id).await? {
-            self.tell_left_behind(&seen).await?;
             if member {
                 self.detach(container, &seen).await?;
             }
-            // A one-off goes without the lock.
-            if member && seen.mounts.iter().flatten().any(|mount| mount.name.is_some()) {
-                self.review_abandoned_shelves().await?;
-            }
+            self.tell_left_behind(&seen).await?;
         }
         self.delete(&container.id, !member).await
     }

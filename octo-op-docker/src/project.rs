@@ -209,6 +209,7 @@ impl Operator for Project {
     }
 
     async fn retain(&self, kept: &[Retained]) -> Result<()> {
+        self.review_abandoned_shelves().await?;
         self.retain_images(kept).await?;
         self.retain_parcels(&kept.iter().flat_map(|it| &it.parcels).collect()).await?;
         self.trim_build_cache(image::CACHED_BUILDS).await

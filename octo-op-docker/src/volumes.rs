@@ -109,6 +109,7 @@ impl Project {
                 None if volume.external => return Err(missing(&name)),
                 None => {
                     let mut body = self.volume_body(key, volume, replica);
+                    body["Labels"][labels::VOLUME_ID] = json!(octo_core::text::random_id());
                     let folder = self.folder(key, volume, replica).filter(|_| self.is_local());
                     if folder.is_some_and(|folder| folder.read_dir().is_ok_and(|mut inside| inside.next().is_some())) {
                         body["Labels"][labels::ADOPTED] = json!("true");

@@ -1,3 +1,4 @@
+use std::io::{Read, Write};
 use std::net::{Shutdown, TcpListener, TcpStream};
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
@@ -37,31 +38,58 @@ impl Drop for Acceptor {
 pub struct Relay {
     acceptor: Acceptor,
     /// The ends of its connections; `None` while it is cut.
-    open: Arc<Mutex<Option<Vec<TcpStream>>>>,
+    open: Arc<Ends>,
+    /// What clients must send, and how much more often, for it to be cut.
+    tripwire: Arc<Mutex<Option<(String, usize)>>>,
+}
+
+type Ends = Mutex<Option<Vec<TcpStream>>>;
+
+fn cut(open: &Ends) {
+    for end in locked(open).take().into_iter().flatten() {
+        let _ = end.shutdown(Shutdown::Both);
+    }
+}
+
+fn pump(mut from: &TcpStream, mut to: &TcpStream, watch: impl Fn(&[u8])) {
+    let _ = to.set_nodelay(true);
+    let mut buffer = vec![0; 64 << 10];
+    while let Ok(count @ 1..) = from.read(&mut buffer) {
+        watch(&buffer[..count]);
+        if to.write_all(&buffer[..count]).is_err() {
+            break;
+        }
+    }
+    let _ = to.shutdown(Shutdown::Write);
 }
 
 impl Relay {
     /// Relays to `HOST:PORT`.
     pub fn to(target: &str) -> Self {
         let open = Arc::new(Mutex::new(Some(vec![])));
-        let (target, shared) = (target.to_owned(), open.clone());
+        let tripwire = Arc::new(Mutex::new(None::<(String, usize)>));
+        let (target, shared, wire) = (target.to_owned(), open.clone(), tripwire.clone());
         let acceptor = Acceptor::new(move |client| {
             let Ok(server) = TcpStream::connect(&target) else { return };
             match locked(&shared).as_mut() {
                 Some(open) => open.extend([&client, &server].map(|end| end.try_clone().unwrap())),
                 None => return,
             }
-            let pump = |mut from: &TcpStream, mut to: &TcpStream| {
-                let _ = to.set_nodelay(true);
-                let _ = std::io::copy(&mut from, &mut to);
-                let _ = to.shutdown(Shutdown::Write);
+            let watch = |sent: &[u8]| {
+                let is_reached = |(text, left): &mut (String, usize)| {
+                    *left -= usize::from(String::from_utf8_lossy(sent).contains(&**text));
+                    *left == 0
+                };
+                if locked(&wire).take_if(is_reached).is_some() {
+                    cut(&shared);
+                }
             };
             std::thread::scope(|scope| {
-                scope.spawn(|| pump(&client, &server));
-                pump(&server, &client);
+                scope.spawn(|| pump(&client, &server, watch));
+                pump(&server, &client, |_| {});
             });
         });
-        Self { acceptor, open }
+        Self { acceptor, open, tripwire }
     }
 
     /// Its port.
@@ -76,13 +104,22 @@ impl Relay {
 
     /// Closes every connection, and closes new ones at once.
     pub fn cut(&self) {
-        for end in locked(&self.open).take().into_iter().flatten() {
-            let _ = end.shutdown(Shutdown::Both);
-        }
+        cut(&self.open);
     }
 
-    /// Relays new connections again.
+    /// Cuts it just before clients send `text` for the `nth` time from now, which counts from 1.
+    pub fn cut_at(&self, text: &str, nth: usize) {
+        *locked(&self.tripwire) = Some((text.to_owned(), nth));
+    }
+
+    /// Whether it is cut.
+    pub fn is_cut(&self) -> bool {
+        locked(&self.open).is_none()
+    }
+
+    /// Relays new connections again, and for good.
     pub fn mend(&self) {
+        *locked(&self.tripwire) = None;
         locked(&self.open).get_or_insert_default();
     }
 }

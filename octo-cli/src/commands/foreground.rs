@@ -81,6 +81,7 @@ impl Session {
             }
         };
         let stopped = if matches!(ending, Ending::Down) { Ok(()) } else { stop_own(deployment, &own, &hurry).await };
+        let stopped = stopped.map_err(|error| error.context("its services may still run"));
         over.cancel();
         let _ = timeout(LAST_LINES, logs).await;
         match ending {

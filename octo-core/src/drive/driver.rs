@@ -24,7 +24,7 @@ use super::narrate::{narrate, narrate_commit, narrate_exposure};
 use super::news::News;
 use super::site::Site;
 use super::transaction::Transaction;
-use super::{ending, front, preflight};
+use super::{ending, front, overlays, preflight};
 use crate::model::{EventKind, Map};
 use crate::plan::agenda::Agenda;
 use crate::plan::conclude::{self, Recovery, Weight};
@@ -584,13 +584,15 @@ impl Driver {
                 let error = Error::all([fatal].into_iter().chain(others).map(|failure| failure.error.clone()));
                 self.give_up(&fatal.service, error.err().unwrap_or_else(|| fatal.error.clone())).await;
             }
-            (None, Some(outage)) => {
-                self.news.errors.push(self.ending.interrupted(&outage.error, &self.world));
-                self.news.is_interrupted = true;
-                self.resume_at = Some(Instant::now() + RETRY_AFTER_ERROR);
-                let _ = self.save().await;
-            }
-            (None, None) => self.commit(&change, failures).await?,
+            (None, Some(outage)) => self.interrupt(&outage.error).await,
+            // A revision isn't back before its files are.
+            (None, None) => match overlays::lay_running(&self.site, &self.world).await {
+                Err(error) if error.kind() == ErrorKind::Unavailable => self.interrupt(&error).await,
+                laid => {
+                    self.commit(&change, failures).await?;
+                    self.news.errors.extend(laid.err());
+                }
+            },
         }
         self.prepared.clear();
         self.reset();
@@ -598,6 +600,14 @@ impl Driver {
             self.abandon().await;
         }
         Ok(())
+    }
+
+    /// Leaves the change for whoever next reaches the backend.
+    async fn interrupt(&mut self, outage: &Error) {
+        self.news.errors.push(self.ending.interrupted(outage, &self.world));
+        self.news.is_interrupted = true;
+        self.resume_at = Some(Instant::now() + RETRY_AFTER_ERROR);
+        let _ = self.save().await;
     }
 
     async fn commit(&mut self, change: &Change, failures: Vec<Weighed>) -> Result<()> {

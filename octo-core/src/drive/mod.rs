@@ -23,6 +23,7 @@ mod looks;
 mod narrate;
 pub(crate) mod news;
 pub(crate) mod observer;
+pub(crate) mod overlays;
 mod ports;
 pub(crate) mod preflight;
 pub(crate) mod prompts;

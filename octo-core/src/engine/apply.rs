@@ -23,6 +23,9 @@ use crate::state::lock::Holder;
 use crate::state::secrets::Secrets;
 use crate::{Aftermath, Error, Result, git};
 
+/// The cause of a revision that a control loop has made.
+pub(super) const RECONCILE: &str = "reconcile";
+
 /// A request, with the counts of replicas that hold for it worked in.
 #[derive(Clone)]
 pub(super) struct Desired<'a> {
@@ -224,7 +227,7 @@ async fn stage(
     let cause = match holder {
         Holder::Command(cause) => cause.clone(),
         Holder::Background if world.state.rejected == Some(revision.fingerprint()) => return Ok(None),
-        Holder::Background => "reconcile".to_owned(),
+        Holder::Background => RECONCILE.to_owned(),
     };
     let is_selected = |name: &String| desired.selected.as_ref().is_none_or(|selected| selected.contains(name));
     let dropped = change::leftovers(world, &revision, &claim.evicted, |name| {

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use super::agent::station::Station;
 use super::{ApplyOptions, Deployment, agent, open, origin, pin, volume_names};
 use crate::drive::driver::Driver;
-use crate::drive::preflight;
+use crate::drive::{overlays, preflight};
 use crate::model::Map;
 use crate::operator::Role;
 use crate::plan::preview::Preview;
@@ -16,6 +16,7 @@ use crate::plan::writers::Outsiders;
 use crate::plan::{downgrade, edit, prechecks, rotations};
 use crate::revision::Revision;
 use crate::revision::entry::Entry;
+use crate::state::goal::ChangeKind;
 use crate::state::lock::Holder;
 use crate::{Error, ErrorKind, Result, text};
 
@@ -224,36 +225,35 @@ pub(super) async fn carry_out(
     let agent_place = driver.world.state.agent.clone();
     agent::place::assign(deployment, &mut driver.world).await?;
     if let Err(error) = driver.check(&preview).await {
-        return with_running_files(driver, Err(error)).await;
+        return Err(with_running_files(driver, error).await);
     }
     if outsiders.is_some() {
         open::remember(deployment, |_| true)?;
     }
     if let Err(error) = driver.begin(&preview).await {
-        return with_running_files(driver, Err(error)).await;
+        return Err(with_running_files(driver, error).await);
     }
     if driver.world.state.agent != agent_place && driver.transaction.is_locked() {
         driver.transaction.save(&mut driver.world).await?;
     }
     warnings.into_iter().for_each(|warning| site.reporter.warn(warning));
-    let applied = driver.run().await;
-    let applied = with_running_files(driver, applied).await;
+    let applied = match driver.run().await {
+        Err(error) => Err(with_running_files(driver, error).await),
+        applied => applied,
+    };
     let settled = agent::settle(deployment, &driver.world).await;
     applied.and_then(|applied| settled.map(|()| applied))
 }
 
-/// Gives the services that run their own files back, which a step or a replica of another version may have replaced.
-async fn with_running_files(driver: &Driver, result: Result<Applied>) -> Result<Applied> {
-    let is_cut_short =
-        result.as_ref().is_err_and(|it| matches!(it.kind(), ErrorKind::Cancelled | ErrorKind::Unavailable));
-    if is_cut_short || !driver.transaction.is_locked() {
-        return result;
+/// For a change that has failed with no way back, or was refused. One that commits has seen to its files.
+async fn with_running_files(driver: &Driver, error: Error) -> Error {
+    let is_going_back = driver.world.change().is_some_and(|it| matches!(it.kind, ChangeKind::Revert { .. }));
+    let is_cut_short = is_going_back || matches!(error.kind(), ErrorKind::Cancelled | ErrorKind::Unavailable);
+    if !is_cut_short
+        && driver.transaction.is_locked()
+        && let Err(second) = overlays::lay_running(&driver.site, &driver.world).await
+    {
+        driver.site.reporter.warn(second.and_hint("it may have another version's files; `octoctl restart` mends that"));
     }
-    match (pin::parcels::lay_running(driver).await, result) {
-        (Err(error), Err(first)) => {
-            driver.site.reporter.warn(error);
-            Err(first)
-        }
-        (laid, result) => laid.and(result),
-    }
+    error
 }

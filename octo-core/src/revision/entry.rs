@@ -75,6 +75,17 @@ pub(crate) struct Entry {
 }
 
 impl Entry {
+    /// The key of each of its volumes that has files laid over it, with their parcel's id.
+    pub fn overlays(&self) -> impl Iterator<Item = (&String, &String)> {
+        self.parcels.iter().filter(|(key, _)| self.volumes.contains_key(*key))
+    }
+
+    /// Whether both have a volume, with different versions of its files.
+    pub fn has_other_overlay_than(&self, other: &Self) -> bool {
+        let differs = |(key, id): (&String, &String)| other.parcels.get(key).is_some_and(|it| it != id);
+        self.target() == other.target() && self.overlays().any(differs)
+    }
+
     /// Its key in the deployment's targets.
     pub fn target(&self) -> &str {
         self.service.target_name()

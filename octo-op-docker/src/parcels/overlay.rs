@@ -13,6 +13,7 @@ use octo_core::{Error, ErrorKind, Result, files};
 use super::survey::{ASIDE, Displaced, Laid, Survey, Work, by_path, is_same_version};
 use super::window::Window;
 use super::{append, content_of, header_of};
+use crate::labels;
 use crate::project::Project;
 use crate::store::File;
 use crate::tarball::{add_file, add_folder};
@@ -21,8 +22,9 @@ fn record_path(volume: &str) -> String {
     format!("laid/{volume}.json")
 }
 
+/// What an earlier volume of its name doesn't have. One that another tool has made has only its time.
 fn creation_of(volume: &bollard::models::Volume) -> Option<String> {
-    volume.created_at.as_ref().map(ToString::to_string)
+    volume.labels.get(labels::VOLUME_ID).cloned().or_else(|| volume.created_at.as_ref().map(ToString::to_string))
 }
 
 impl Project {
@@ -140,7 +142,7 @@ impl Project {
         let archive = archive_of(&work, &parcel, &returning).map_err(Error::failed)?;
         survey.window.unpack(archive, work.changes_kinds).await?;
         let mut shelves = laid.shelves.clone();
-        self.unshelve(volume, &mut shelves, &from_parcel).await?;
+        self.unshelve(volume, &mut shelves, from_parcel.into_iter().chain(&work.present).collect()).await?;
         shelves.extend(shelf);
         if let Some(root) = work.items.iter().find(|item| item.path.as_os_str().is_empty()) {
             survey.window.set_root(root).await?;

@@ -75,9 +75,9 @@ impl Project {
         self.warn_unless_outage(filled.map_err(|error| error.context(risk)))
     }
 
-    /// Puts shelved files in place of the equal ones that were just `written`, so that their writers reach them again.
-    pub(super) async fn unshelve(&self, volume: &str, shelves: &mut [Shelf], written: &[&Item]) -> Result<()> {
-        let mut written = BTreeMap::from_iter(written.iter().map(|item| (item.path.as_path(), *item)));
+    /// Puts shelved files in place of the equal ones that were `written`, so that their writers reach them again.
+    pub(super) async fn unshelve(&self, volume: &str, shelves: &mut [Shelf], written: Vec<&Item>) -> Result<()> {
+        let mut written = BTreeMap::from_iter(written.into_iter().map(|item| (item.path.as_path(), item)));
         let mut links = vec![];
         for shelf in shelves {
             let is_wanted = |item: &mut Item| is_same_version(written.get(item.path.as_path()).copied(), Some(item));

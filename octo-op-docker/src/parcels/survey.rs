@@ -18,7 +18,7 @@ pub(super) const ASIDE: &str = ".octocompose-displaced";
 #[derive(Clone, Default, Serialize, Deserialize)]
 #[serde(default)]
 pub(super) struct Laid {
-    /// When the volume was created.
+    /// Which creation of the volume this is about.
     pub created: Option<String>,
     /// Each with the time that it was given there.
     pub items: Vec<Item>,
@@ -90,6 +90,8 @@ pub(super) struct Survey<'a> {
 pub(super) struct Work {
     pub items: Vec<Item>,
     pub displaced: Vec<Displaced>,
+    /// Those that are there already. Writing them again would take them from a replica that has them open.
+    pub present: Vec<Item>,
     /// The other files that are in the way, which no service has changed.
     pub replaced: Vec<Item>,
     /// A file takes a folder's place, or the other way round.
@@ -128,6 +130,10 @@ impl Survey<'_> {
                 Some(Entry::Other { modified }) => {
                     work.changes_kinds |= item.kind == ItemKind::Folder;
                     match self.judge(&item, earlier, modified).await? {
+                        Found::Laid(laid) if laid.version() == item.version() && !self.is_returning(&item) => {
+                            work.present.push(item);
+                            continue;
+                        }
                         Found::Laid(laid) => work.replaced.push(laid),
                         // It is only due since an attempt was cut short, which hasn't got this far.
                         Found::Own(_) if is_same_version(earlier, Some(&item)) && item.kind != ItemKind::Folder => {
@@ -210,6 +216,10 @@ impl Survey<'_> {
         found.modified = Timestamp::now();
         let is_laid = found.kind == wanted.kind || self.was_laid(&wanted.path, &found.kind);
         Ok(if is_laid { Found::Laid(found) } else { Found::Own(found) })
+    }
+
+    fn is_returning(&self, item: &Item) -> bool {
+        self.laid.displaced.iter().any(|one| one.item == *item)
     }
 
     fn was_laid(&self, path: &Path, kind: &ItemKind) -> bool {

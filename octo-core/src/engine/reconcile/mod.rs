@@ -10,6 +10,7 @@ use std::time::Duration;
 use tokio::time::{MissedTickBehavior, sleep};
 
 use self::metrics::Metrics;
+use super::apply::RECONCILE;
 use super::events::EventDetector;
 use super::{ApplyOptions, Deployment, Project, ReconcileOptions, agent, open};
 use crate::drive::driver::Driver;
@@ -17,6 +18,7 @@ use crate::event::Progress;
 use crate::plan::progress::Attempts;
 use crate::plan::report::PlannedService;
 use crate::plan::world::Authority;
+use crate::state::DeploymentState;
 use crate::state::lock::Holder;
 use crate::{Error, ErrorKind, Result, locked};
 
@@ -41,7 +43,7 @@ pub(super) async fn reconcile(project: &Project, options: &ReconcileOptions) -> 
         driver: deployment.driver(Holder::Background, authority),
         detector: EventDetector::default(),
         files: options.watch.then(|| watch::Files::of(project)),
-        unapplied: (!options.report_only).then(Attempts::default),
+        unapplied: (!options.report_only).then(Edit::default),
         trouble: None,
         has_seen_revision: false,
     };
@@ -68,6 +70,23 @@ async fn keep_agent(deployment: &Deployment) -> Infallible {
     }
 }
 
+/// Files that wait to be applied.
+#[derive(Default)]
+struct Edit {
+    attempts: Attempts,
+    /// The latest revision before the first attempt that has reached the store.
+    after: Option<u32>,
+}
+
+impl Edit {
+    /// Whether an attempt that was cut off has stored it, and another command has changed the stack since.
+    fn is_superseded(&mut self, state: &DeploymentState) -> bool {
+        let after = *self.after.get_or_insert(state.revisions.last().map_or(0, |summary| summary.revision));
+        let own = state.revisions.iter().rfind(|summary| summary.revision > after && summary.cause == RECONCILE);
+        own.is_some_and(|own| state.goal.revision != Some(own.revision))
+    }
+}
+
 /// Feeds the driver with edits to the files, and tells what it has done.
 struct Loop<'a> {
     first: &'a Project,
@@ -80,7 +99,7 @@ struct Loop<'a> {
     detector: EventDetector,
     files: Option<watch::Files>,
     /// Set while the files wait to be applied.
-    unapplied: Option<Attempts>,
+    unapplied: Option<Edit>,
     trouble: Option<Error>,
     has_seen_revision: bool,
 }
@@ -125,7 +144,7 @@ impl Loop<'_> {
         if self.options.report_only {
             self.tell_plan(&project).await;
         } else {
-            self.unapplied = Some(Attempts::default());
+            self.unapplied = Some(Edit::default());
         }
         self.edited = Some(project);
     }
@@ -143,16 +162,16 @@ impl Loop<'_> {
     async fn apply(&mut self) -> Result<()> {
         let now = self.driver.now();
         let is_free = !self.driver.transaction.is_locked();
-        let Some(mut attempts) = self.unapplied.take_if(|attempts| is_free && attempts.pending(now).is_none()) else {
+        let Some(mut edit) = self.unapplied.take_if(|edit| is_free && edit.attempts.pending(now).is_none()) else {
             return Ok(());
         };
-        match self.converge().await {
+        match self.converge(&mut edit).await {
             Ok(()) => {}
             Err(error) if matches!(error.kind(), ErrorKind::Locked | ErrorKind::Unavailable | ErrorKind::State) => {
                 if error.kind() != ErrorKind::Locked {
-                    attempts.note(0, self.driver.now());
+                    edit.attempts.note(0, self.driver.now());
                 }
-                self.unapplied = Some(attempts);
+                self.unapplied = Some(edit);
                 self.warn(error);
             }
             Err(error) => {
@@ -167,12 +186,16 @@ impl Loop<'_> {
         Ok(())
     }
 
-    async fn converge(&mut self) -> Result<()> {
-        let cancel = &self.options.cancel;
-        // Asked now, since the edit may have waited through an outage or through that very `down`.
-        if self.has_seen_revision && cancel.guard(self.has_no_revision()).await? {
-            let note = "the stack was taken down, so the edit waits for `octoctl start`";
-            self.deployment.site().reporter.note(note.to_owned());
+    async fn converge(&mut self, edit: &mut Edit) -> Result<()> {
+        let (cancel, site) = (&self.options.cancel, self.deployment.site());
+        // Read now, since the edit may have waited through an outage or through another command.
+        let state = cancel.guard(site.repository.state()).await?;
+        if self.has_seen_revision && state.goal.revision.is_none() {
+            site.reporter.note("the stack was taken down, so the edit waits for `octoctl start`".to_owned());
+            return Ok(());
+        }
+        if edit.is_superseded(&state) {
+            site.reporter.note("the stack was changed after the edit, which is not applied again".to_owned());
             return Ok(());
         }
         let options = ApplyOptions { cancel: cancel.clone(), ..ApplyOptions::default() };

@@ -159,6 +159,63 @@ fn the_loop_catches_up_with_what_happened_while_it_was_cut_off() {
     assert!(!running.has_ended());
 }
 
+#[test]
+fn an_edit_that_was_cut_off_does_not_undo_a_later_deploy() {
+    let mut sandbox = Sandbox::new(Backend::Docker);
+    let relay = over_tcp(&mut sandbox);
+    let stack = "services: {web: {image: '@BUSYBOX@', command: [sleep, '${T:-600}'], stop_grace_period: 0s}}";
+    sandbox.stack(stack);
+    let running = sandbox.spawn("reconcile --watch");
+    running.await_output("revision 1 is ready");
+    relay.cut_at("/stop", 1);
+    sandbox.edit("octo.yaml", "600", "601");
+    eventually("the update is cut off", || relay.is_cut());
+    let mut colleague = sandbox.command();
+    run(colleague.env("DOCKER_HOST", lab::DOCKER_HOST).env("T", "602").arg("start")).ok();
+    relay.mend();
+    running.await_output("the stack was changed after the edit");
+    assert_eq!(inspect(&sandbox, "web-1")["Config"]["Cmd"][1], "602");
+}
+
+#[test]
+fn a_failed_update_that_is_cut_off_while_files_are_laid_loses_no_write_and_claims_no_way_back() {
+    let mut sandbox = Sandbox::new(Backend::Docker);
+    let relay = over_tcp(&mut sandbox);
+    let script = "grep -q good /app/code || exit 1; exec 3>>/app/log; trap \"echo late >&3\" USR1; \
+                  while :; do sleep 0.1; done";
+    let rest = "stop_grace_period: 0s, volumes: ['./app:/app'], deploy: {update_config: {order: start-first}}";
+    sandbox.stack(&format!("services: {{web: {{image: '@BUSYBOX@', command: [sh, -c, '{script}'], {rest}}}}}"));
+    let write = |text: &str| {
+        ["app/code", "app/log"].iter().for_each(|path| drop(sandbox.write(path, text)));
+        run(sandbox.program("sh").args(["-c", "git init --quiet && git add app"])).ok();
+    };
+    write("good\n");
+    sandbox.run("start").ok();
+    let container = inspect(&sandbox, "web-1")["Id"].as_str().unwrap().to_owned();
+    let inside = |line: &str| lab::docker(&["exec", &container, "sh", "-c", line]).ok().stdout.trim().to_owned();
+    for nth in 1.. {
+        write(&format!("bad {nth}\n"));
+        relay.cut_at("archive?path=%2Fwindow&", nth);
+        let mut update = sandbox.spawn("start");
+        eventually("it is cut off, or has ended", || relay.is_cut() || update.has_ended());
+        let was_cut = relay.is_cut();
+        relay.mend();
+        if update.wait().exits(1).lacks("had been changed").stderr.contains("rolled back") {
+            assert_eq!(inside("cat /app/code"), "good", "cut at {nth}");
+        }
+        write("good\n");
+        sandbox.run("start").ok().lacks("had been changed");
+        inside("kill -USR1 1");
+        eventually_eq(&format!("after cut {nth} it writes to that path"), "good\ngood\nlate", || {
+            inside("cat /app/code /app/log")
+        });
+        inside("echo good >/app/log");
+        if !was_cut {
+            return assert!(nth > 4);
+        }
+    }
+}
+
 /// A script stands in for `ssh`, and runs the command on this host.
 #[tokio::test]
 async fn one_ssh_login_serves_many_requests_and_a_refusal_is_passed_on() {

@@ -11,8 +11,8 @@ use std::sync::Arc;
 
 use tokio::sync::OnceCell;
 
+pub(in crate::engine) use self::overlays::refuse_one_off;
 use self::overlays::refuse_second_version;
-pub(in crate::engine) use self::overlays::{lay_running, refuse_one_off};
 pub(in crate::engine) use self::sources::{
     access_to, as_written, is_inside_any, not_sent, under_running, writable_folder,
 };
