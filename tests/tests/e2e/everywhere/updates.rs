@@ -42,6 +42,8 @@ fn updates_and_a_rollback_lose_no_request(backend: Backend) {
             arguments,
             &format!("deploy: {{replicas: 2, update_config: {{order: {order}}}}}"),
         ));
+        // So that a lost request can be placed.
+        println!("{}: starting {arguments}, {order}", octo_core::Timestamp::now());
         sandbox.run("start")
     };
     start("v0", "start-first").ok();
