@@ -171,7 +171,6 @@ impl Driver {
         {
             summary.changed = preview.changed();
         }
-        self.site.tell_layer(LayerNews::Revision(number)).await;
         // A change with nothing to do writes nothing.
         if preview.has_steps() || !self.world.unsaved.is_empty() {
             self.transaction.save(&mut self.world).await?;
@@ -588,6 +587,7 @@ impl Driver {
             // A revision isn't back before its files are.
             (None, None) => match overlays::lay_running(&self.site, &self.world).await {
                 Err(error) if error.kind() == ErrorKind::Unavailable => self.interrupt(&error).await,
+                Err(error) if matches!(change.kind, ChangeKind::Revert { .. }) => self.give_up("", error).await,
                 laid => {
                     self.commit(&change, failures).await?;
                     self.news.errors.extend(laid.err());

@@ -20,13 +20,18 @@ pub(crate) async fn lay_running(site: &Site, world: &World) -> Result<()> {
     let with_overlays = Vec::from_iter(running.into_iter().filter(|entry| entry.overlays().next().is_some()));
     for entry in &with_overlays {
         let is_undisputed = !with_overlays.iter().any(|other| entry.has_other_overlay_than(other));
-        let backend = site.target(entry.target())?.operator.parcels();
-        let Some(backend) = backend.filter(|_| is_undisputed && world.lost_target(&entry.name).is_none()) else {
-            continue;
-        };
-        for (key, id) in Vec::from_iter(entry.overlays()) {
-            backend.lay(&entry.volumes[key], id).await.map_err(|error| error.context(&entry.name))?;
+        if is_undisputed && world.lost_target(&entry.name).is_none() {
+            lay(site, entry).await?;
         }
+    }
+    Ok(())
+}
+
+/// Lays the entry's files over those of its volumes that exist.
+pub(crate) async fn lay(site: &Site, entry: &Entry) -> Result<()> {
+    let Some(backend) = site.target(entry.target())?.operator.parcels() else { return Ok(()) };
+    for (key, id) in Vec::from_iter(entry.overlays()) {
+        backend.lay(&entry.volumes[key], id).await.map_err(|error| error.context(&entry.name))?;
     }
     Ok(())
 }

@@ -9,6 +9,7 @@ use super::pin::{self, Depth, Pinning};
 use super::{ApplyOptions, Deployment, Project, change, open, retain, rotation, validate};
 use crate::config::{self, Resolved, Scale};
 use crate::drive::driver::Driver;
+use crate::drive::errand::LayerNews;
 use crate::model::{Map, Stack};
 use crate::plan::edit::{self, Deploy};
 use crate::plan::preview::Preview;
@@ -121,6 +122,7 @@ async fn pin_and_drive(project: &Project, driver: &mut Driver, options: &ApplyOp
     let Some(claim) = stage(project, driver, &holder, options, Depth::Ensure).await? else { return Ok(None) };
     claim.warn(project);
     note_commit(project, &mut driver.world).await;
+    driver.site.tell_layer(LayerNews::Revision(driver.world.state.goal.revision.unwrap_or_default())).await;
     let mut applied = change::carry_out(deployment, driver, Some(&claim.outsiders)).await?;
     first.changed.retain(|name| !applied.changed.contains(name));
     applied.changed.splice(..0, first.changed);

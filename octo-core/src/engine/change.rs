@@ -18,7 +18,7 @@ use crate::revision::Revision;
 use crate::revision::entry::Entry;
 use crate::state::goal::ChangeKind;
 use crate::state::lock::Holder;
-use crate::{Error, ErrorKind, Result, text};
+use crate::{Aftermath, Error, ErrorKind, Result, text};
 
 /// Looks at the backends, and reads the revisions that the goal and the units belong to.
 pub(super) async fn survey(driver: &mut Driver) -> Result<()> {
@@ -245,11 +245,13 @@ pub(super) async fn carry_out(
     applied.and_then(|applied| settled.map(|()| applied))
 }
 
-/// For a change that has failed with no way back, or was refused. One that commits has seen to its files.
+/// For a change that was refused, or has failed with no way back. A way back sees to the files itself.
 async fn with_running_files(driver: &Driver, error: Error) -> Error {
     let is_going_back = driver.world.change().is_some_and(|it| matches!(it.kind, ChangeKind::Revert { .. }));
-    let is_cut_short = is_going_back || matches!(error.kind(), ErrorKind::Cancelled | ErrorKind::Unavailable);
-    if !is_cut_short
+    let has_way_back = is_going_back || error.aftermath() == Some(Aftermath::RolledBack);
+    let is_cut_short = matches!(error.kind(), ErrorKind::Cancelled | ErrorKind::Unavailable);
+    if !has_way_back
+        && !is_cut_short
         && driver.transaction.is_locked()
         && let Err(second) = overlays::lay_running(&driver.site, &driver.world).await
     {

@@ -274,6 +274,8 @@ impl Project {
             for entry in services.iter().filter_map(|name| runner.revision.entries.get(name)) {
                 pin::parcels::refuse_one_off(site, entry, baseline.as_deref()).await?;
                 runner.target(entry)?.operator.begin(&[runner.spec(entry, &runner.member(entry, 0)?)?]).await?;
+                // Now, since the one-off itself is created without the lock.
+                crate::drive::overlays::lay(site, entry).await?;
             }
             if open::recorded(deployment).is_none() {
                 open::remember(deployment, |_| true)?;

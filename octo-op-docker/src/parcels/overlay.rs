@@ -136,9 +136,10 @@ impl Project {
             ..Laid::clone(laid)
         };
         self.save_laid(volume, &meanwhile).await?;
-        if let Some(shelf) = &shelf {
-            self.fill_shelf(volume, name, shelf).await?;
-        }
+        let shelf = match shelf {
+            Some(shelf) if self.fill_shelf(volume, name, &shelf).await? => Some(shelf),
+            _ => None,
+        };
         let archive = archive_of(&work, &parcel, &returning).map_err(Error::failed)?;
         survey.window.unpack(archive, work.changes_kinds).await?;
         let mut shelves = laid.shelves.clone();

@@ -64,15 +64,16 @@ impl Project {
         Ok((!writers.is_empty()).then(|| Shelf { name: text::random_id(), under: under.to_owned(), writers, items }))
     }
 
-    /// Gives the files of `shelf` their second names. `volume` stands for `folder`.
-    pub(super) async fn fill_shelf(&self, volume: &str, folder: &str, shelf: &Shelf) -> Result<()> {
+    /// Gives the files of `shelf` their second names, and tells whether it could. `volume` stands for `folder`.
+    pub(super) async fn fill_shelf(&self, volume: &str, folder: &str, shelf: &Shelf) -> Result<bool> {
         let entry = (volume.to_owned(), folder.to_owned());
         self.edit_ledger(move |ledger| ledger.shelved.extend([entry.clone()])).await?;
         let links = Vec::from_iter(shelf.items.iter().map(|item| shelf.link(item, &item.path)));
         let filled = Annex::of(self, volume).await?.take_in(&links).await;
         // As on a file system without hard links. Refusing would bar the way back too.
         let risk = format!("a running replica's later writes to the replaced files of {folder} may be lost");
-        self.warn_unless_outage(filled.map_err(|error| error.context(risk)))
+        let is_filled = filled.is_ok();
+        self.warn_unless_outage(filled.map_err(|error| error.context(risk))).map(|()| is_filled)
     }
 
     /// Puts shelved files in place of the equal ones that were `written`, so that their writers reach them again.
@@ -92,10 +93,7 @@ impl Project {
     pub async fn review_abandoned_shelves(&self) -> Result<()> {
         for (volume, folder) in &self.ledger().await?.shelved {
             let _turn = self.turn("volume", volume).await;
-            let reviewed = self.review_if_abandoned(volume, folder).await;
-            // A full disk must not keep a container from being removed. The shelves stay for the next time.
-            let what = format!("can't tell whether a service has written to the replaced files of {folder}");
-            self.warn_unless_outage(reviewed.map_err(|error| error.context(what)))?;
+            self.review_if_abandoned(volume, folder).await?;
         }
         Ok(())
     }
@@ -111,7 +109,15 @@ impl Project {
     }
 
     /// Displaces the shelved files that have been written to, and drops the shelves whose writers have ended.
+    ///
+    /// A refusal, as on a full disk, must bar neither a stop nor the way back. The shelves then stay for the next time.
     pub(super) async fn review_shelves(&self, volume: &str, folder: &str, laid: &mut Laid) -> Result<()> {
+        let reviewed = self.reviewed(volume, folder, laid.clone()).await.map(|reviewed| *laid = reviewed);
+        let what = format!("can't tell whether a service has written to the replaced files of {folder}");
+        self.warn_unless_outage(reviewed.map_err(|error| error.context(what)))
+    }
+
+    async fn reviewed(&self, volume: &str, folder: &str, mut laid: Laid) -> Result<Laid> {
         // First, so that a shelf is dropped only if it was read after its last writer's end.
         let writers = self.writers_of(volume).await?;
         let annex = Annex::of(self, volume).await?;
@@ -122,17 +128,17 @@ impl Project {
             laid.displaced.extend(written);
         }
         laid.shelves.retain(|shelf| !shelf.is_over(&writers));
-        self.save_laid(volume, laid).await?;
+        self.save_laid(volume, &laid).await?;
         if laid.shelves.is_empty() {
             annex.clear().await?;
             self.forget_shelves(volume).await?;
         }
-        Ok(())
+        Ok(laid)
     }
 
     async fn forget_shelves(&self, volume: &str) -> Result<()> {
         let volume = volume.to_owned();
-        self.edit_ledger(move |ledger| drop(ledger.shelved.remove(&volume))).await
+        self.try_edit_ledger(move |ledger| drop(ledger.shelved.remove(&volume))).await
     }
 
     /// The containers that run, whoever has made them, and may write to `volume`.

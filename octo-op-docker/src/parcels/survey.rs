@@ -200,7 +200,9 @@ impl Survey<'_> {
 
     /// Whose the file at the path of `wanted` is. It was `modified` then, and `earlier` was laid there last.
     async fn judge(&self, wanted: &Item, earlier: Option<&Item>, modified: Timestamp) -> Result<Found> {
-        if let Some(earlier) = earlier.filter(|earlier| earlier.has_time(modified)) {
+        // The version that an attempt has brought may have the same time.
+        let is_sure = !self.laid.unsure.iter().any(|item| item.path == wanted.path);
+        if let Some(earlier) = earlier.filter(|earlier| is_sure && earlier.has_time(modified)) {
             return Ok(Found::Laid(earlier.clone()));
         }
         let file = self.window.read(&wanted.path).await?.pop();

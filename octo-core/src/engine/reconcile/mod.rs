@@ -79,11 +79,13 @@ struct Edit {
 }
 
 impl Edit {
-    /// Whether an attempt that was cut off has stored it, and another command has changed the stack since.
+    /// Whether an attempt that was cut off has stored it, and the stack has gone on from there.
     fn is_superseded(&mut self, state: &DeploymentState) -> bool {
         let after = *self.after.get_or_insert(state.revisions.last().map_or(0, |summary| summary.revision));
         let own = state.revisions.iter().rfind(|summary| summary.revision > after && summary.cause == RECONCILE);
-        own.is_some_and(|own| state.goal.revision != Some(own.revision))
+        // A short history may have let go of it.
+        let is_pruned = state.summary(after + 1).is_none() && state.revisions.iter().any(|it| it.revision > after);
+        own.map_or(is_pruned, |own| state.goal.revision != Some(own.revision))
     }
 }
 
@@ -195,7 +197,9 @@ impl Loop<'_> {
             return Ok(());
         }
         if edit.is_superseded(&state) {
-            site.reporter.note("the stack was changed after the edit, which is not applied again".to_owned());
+            let revision = state.goal.revision.unwrap_or_default();
+            site.reporter
+                .note(format!("the stack has gone to revision {revision} since, so the edit is not applied again"));
             return Ok(());
         }
         let options = ApplyOptions { cancel: cancel.clone(), ..ApplyOptions::default() };

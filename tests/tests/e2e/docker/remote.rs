@@ -173,7 +173,7 @@ fn an_edit_that_was_cut_off_does_not_undo_a_later_deploy() {
     let mut colleague = sandbox.command();
     run(colleague.env("DOCKER_HOST", lab::DOCKER_HOST).env("T", "602").arg("start")).ok();
     relay.mend();
-    running.await_output("the stack was changed after the edit");
+    running.await_output("the edit is not applied again");
     assert_eq!(inspect(&sandbox, "web-1")["Config"]["Cmd"][1], "602");
 }
 

@@ -151,7 +151,9 @@ fn a_failed_update_goes_back_to_the_files_of_a_revision_that_has_succeeded_unsee
     // As if its command had been cut off just after the change was stored as good.
     let record = there.ancestors().nth(5).unwrap().join("unproven");
     let probe = format!("cp {0} {0}.seen", record.display());
-    start("good 2", &format!(", seer: {{command: [sh, -c, '{probe}; exec sleep 600']}}")).ok();
+    let check =
+        format!("healthcheck: {{test: [CMD, test, -e, '{}.seen'], interval: 100ms, retries: 300}}", record.display());
+    start("good 2", &format!(", seer: {{command: [sh, -c, '{probe}; exec sleep 600'], {check}}}")).ok();
     std::fs::rename(record.with_extension("seen"), &record).unwrap();
 
     start("bad", "").exits(1).stderr_has("rolled back to revision 2");

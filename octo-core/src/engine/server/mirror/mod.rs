@@ -228,6 +228,8 @@ impl Mirror {
         let Some((mut earlier, own)) = self.change.clone() else { return Ok(()) };
         let mut way_back = self.way_back_from(&earlier);
         match news {
+            // A command that goes on for long has let others change the files.
+            LayerNews::Revision(_) if self.laid()? != own => Ok(()),
             LayerNews::Revision(number) => {
                 way_back.note(number, &own);
                 self.set_way_back(Some(&way_back).filter(|it| it.leads_from(&own)))

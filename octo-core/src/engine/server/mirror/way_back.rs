@@ -47,10 +47,8 @@ impl WayBack {
 
     /// The files of the revision `proven`, with those that were displaced since.
     pub fn at(mut self, proven: u32) -> (Laid, Moves) {
-        match self.attempts.range(..=proven).next_back() {
-            Some((_, attempt)) => {
-                (attempt.laid.clone(), self.displaced.split_off(attempt.displaced.min(self.displaced.len())))
-            }
+        match self.attempts.remove(&proven) {
+            Some(Attempt { laid, displaced }) => (laid, self.displaced.into_iter().skip(displaced).collect()),
             None => (self.laid, self.displaced),
         }
     }
