@@ -1,8 +1,8 @@
 //! Lays a version of a folder's tracked files over the volume that stands for that folder.
 //!
 //! Services write there too. A file of theirs that is in the way moves aside, and comes back with the version in which
-//! they wrote it. Both go by hard links, since a replica that still runs may have it open. One that they
-//! have yet to write to goes on [a shelf](super::shelf).
+//! they wrote it. Both go by hard links, since a replica that still runs may have it open. One that they have yet
+//! to write to goes on [a shelf](super::shelf).
 
 use std::collections::BTreeMap;
 use std::path::Path;
