@@ -14,7 +14,7 @@ pub fn is_cache(path: &Path) -> bool {
 }
 
 /// Whether it is a database or a log, wherever it lies.
-pub(crate) fn is_data(path: &Path) -> bool {
+pub fn is_data(path: &Path) -> bool {
     DATABASES_AND_LOGS.iter().any(|end| path.as_os_str().as_encoded_bytes().ends_with(end.as_bytes()))
 }
 
@@ -27,4 +27,10 @@ pub(super) fn may_be_data(path: &Path, mode: u32) -> bool {
 pub(crate) fn is_program_file(path: &Path) -> bool {
     let is_record = |found: &std::fs::Metadata| may_be_data(path, std::os::unix::fs::MetadataExt::mode(found));
     path.metadata().is_ok_and(|found| found.is_file() && !is_record(&found)) && !is_data(path)
+}
+
+/// The warning for a tracked database or log of a writable folder, of which the server has another version.
+pub fn seed_warning(name: impl std::fmt::Display) -> crate::Error {
+    crate::Error::failed(format!("your {name} is not sent, since the one on the server may hold a service's data"))
+        .with_hint("if yours is to count, bind that file with `:ro`")
 }

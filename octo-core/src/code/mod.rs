@@ -13,7 +13,8 @@ mod tree;
 use std::path::PathBuf;
 
 pub use data::is_cache;
-pub(crate) use data::{is_data, is_program_file};
+pub(crate) use data::is_program_file;
+pub use data::{is_data, seed_warning};
 pub use folder::Folder;
 pub use parcel::{Access, Item, ItemKind, Parcel, displaced_warning};
 pub use standing::Standing;

@@ -232,6 +232,14 @@ fn mark_restart(world: &mut World, entry: &Entry, cause: &RestartCause, is_meant
 pub(super) fn mark_outdated_files(world: &mut World, services: &BTreeSet<String>, left: &Revision) {
     for name in services {
         let Some((entry, later)) = world.entry(name).cloned().zip(left.entries.get(name)) else { continue };
+        // One that has started again since has read the files that were laid over its volume.
+        if let Some(since) = world.state.summary(left.number).map(|summary| summary.time)
+            && entry.has_other_overlay_than(later)
+            && !entry.is_job()
+        {
+            let has_started = |seen: &Seen| seen.unit.instances.iter().any(|it| it.started > Some(since));
+            mark_restart(world, &entry, &RestartCause::FilesChanged, |it| has_started(it) && !it.unit.has_ended());
+        }
         let Some((code, later)) = entry.code.as_ref().zip(later.code.as_ref()) else { continue };
         let is_container = world.targets.get(entry.target()).is_some_and(|it| it.placement.capabilities.images);
         let has_changed = |own: Kept| later.kept().any(|other| other.path == own.path && other.id != own.id);

@@ -7,7 +7,7 @@
 use std::collections::BTreeMap;
 use std::path::Path;
 
-use octo_core::code::{Item, ItemKind};
+use octo_core::code::{Item, ItemKind, seed_warning};
 use octo_core::{Error, ErrorKind, Result, files};
 
 use super::survey::{ASIDE, Displaced, Laid, Survey, Work, by_path, is_same_version};
@@ -129,8 +129,10 @@ impl Project {
         let from_parcel =
             Vec::from_iter(work.items.iter().filter(|item| !returning.iter().any(|it| it.item == **item)));
         let shelf = self.new_shelf(volume, &laid.parcel, [work.replaced.as_slice(), &leaving].concat()).await?;
+        // A file that takes a folder's place removes what is in that.
+        let in_the_way = leaving.iter().filter(|_| work.changes_kinds);
         let meanwhile = Laid {
-            unsure: laid.unsure.iter().chain(from_parcel.iter().copied()).cloned().collect(),
+            unsure: laid.unsure.iter().chain(&work.items).chain(in_the_way).cloned().collect(),
             displaced: [returning.as_slice(), &displaced].concat(),
             shelves: laid.shelves.iter().chain(&shelf).cloned().collect(),
             ..Laid::clone(laid)
@@ -153,7 +155,9 @@ impl Project {
             let path = files::join(Path::new(name), &item.path);
             self.reporter.note(format!("{} is again as a service had left it", path.display()));
         }
-        self.remove_leaving(survey, &leaving, &returning).await?;
+        work.unsent
+            .iter()
+            .for_each(|item| self.reporter.warn(seed_warning(files::join(Path::new(name), &item.path).display())));
 
         let written = by_path(&work.items);
         let as_laid = |item: &Item| {
@@ -165,7 +169,12 @@ impl Project {
         let released = laid.released.iter().filter(|item| !wanted.contains_key(item.path.as_path()));
         let released = released.cloned().chain(staying).collect();
         let (created, parcel) = (meanwhile.created, id.to_owned());
-        self.save_laid(volume, &Laid { created, items, parcel, released, unsure: vec![], displaced, shelves }).await
+        let mut done = Laid { created, items, parcel, released, unsure: leaving, displaced, shelves };
+        // Before anything is removed, so that the next attempt knows what has come back, and what may be missing.
+        self.save_laid(volume, &done).await?;
+        let leaving = std::mem::take(&mut done.unsure);
+        self.remove_leaving(survey, &leaving, &returning).await?;
+        if leaving.is_empty() { Ok(()) } else { self.save_laid(volume, &done).await }
     }
 
     /// Removes the files that have left git, and the second names of those that have `returned`.

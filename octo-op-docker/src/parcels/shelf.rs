@@ -46,7 +46,7 @@ impl Shelf {
                 Some(kind) => {
                     let mut own = item.clone();
                     (own.kind, own.modified) = (kind, Timestamp::now());
-                    written.push(Displaced { was_shelved: true, ..Displaced::new(own, Some(item), &self.under) });
+                    written.push(Displaced::new(own, Some(item), &self.under));
                 }
                 // An attempt that was cut short hasn't got as far as this file.
                 None => {}

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 
-use octo_core::code::{Item, ItemKind, displaced_warning};
+use octo_core::code::{Item, ItemKind, displaced_warning, is_data};
 use octo_core::{Error, Result, Timestamp, files, text};
 use serde::{Deserialize, Serialize};
 
@@ -26,7 +26,7 @@ pub(super) struct Laid {
     pub parcel: String,
     /// Those of earlier parcels that a service had changed when they left git. They are that service's now.
     pub released: Vec<Item>,
-    /// What may have taken the place of some of those, in attempts that were cut short.
+    /// What attempts that were cut short may have written or removed.
     pub unsure: Vec<Item>,
     pub displaced: Vec<Displaced>,
     pub shelves: Vec<Shelf>,
@@ -40,17 +40,19 @@ pub(super) struct Displaced {
     pub aside: PathBuf,
     /// What had been laid at that path.
     pub over: Option<Item>,
-    /// The parcel that had been laid.
-    pub under: String,
-    /// It was found on a shelf, which says nothing of what its path holds.
-    #[serde(default)]
-    pub was_shelved: bool,
+    /// The parcel that had been laid. Unset if that isn't known, and then it never comes back.
+    pub under: Option<String>,
 }
 
 impl Displaced {
     pub fn new(item: Item, over: Option<Item>, under: &str) -> Self {
         let aside = Path::new(ASIDE).join(text::random_id()).join(item.path.file_name().unwrap_or_default());
-        Self { item, aside, over, under: under.to_owned(), was_shelved: false }
+        Self { item, aside, over, under: Some(under.to_owned()) }
+    }
+
+    /// One that may be made from any version, or be only the beginning of one.
+    fn for_good(item: Item) -> Self {
+        Self { under: None, ..Self::new(item, None, "") }
     }
 
     /// Tells where it is kept. Its volume stands for `folder`.
@@ -64,12 +66,16 @@ impl Displaced {
         match &self.over {
             // One that had taken a folder's place would be in the way of that folder's files again.
             Some(over) => over.kind != ItemKind::Folder && is_same_version(Some(over), wanted),
-            None => self.under == id,
+            None => self.under.as_deref() == Some(id),
         }
     }
 }
 
 impl Laid {
+    fn is_unsure_of(&self, path: &Path) -> bool {
+        self.unsure.iter().any(|item| item.path == path)
+    }
+
     /// By path: what was laid there last.
     pub fn present(&self) -> BTreeMap<&Path, &Item> {
         self.released.iter().chain(&self.items).map(|item| (item.path.as_path(), item)).collect()
@@ -94,6 +100,8 @@ pub(super) struct Work {
     pub present: Vec<Item>,
     /// The other files that are in the way, which no service has changed.
     pub replaced: Vec<Item>,
+    /// The databases and logs that have another version, and stay as they are.
+    pub unsent: Vec<Item>,
     /// A file takes a folder's place, or the other way round.
     pub changes_kinds: bool,
 }
@@ -106,6 +114,11 @@ enum Found {
     Own(Item),
     /// It is gone, or a pipe or the like.
     Nothing,
+}
+
+/// Whether it only seeds the volume. A database may have rows in a journal beside it, which fits no other version.
+fn is_seed(item: &Item) -> bool {
+    item.hash().is_some() && is_data(&item.path)
 }
 
 pub(super) fn by_path(items: &[Item]) -> BTreeMap<&Path, &Item> {
@@ -127,6 +140,10 @@ impl Survey<'_> {
                     self.refuse_data_in(&item.path).await?;
                     work.changes_kinds = true;
                 }
+                Some(Entry::Other { .. }) if is_seed(&item) && !self.laid.is_unsure_of(&item.path) => {
+                    work.unsent.extend(Some(item).filter(|item| !is_same_version(earlier, Some(item))));
+                    continue;
+                }
                 Some(Entry::Other { modified }) => {
                     work.changes_kinds |= item.kind == ItemKind::Folder;
                     match self.judge(&item, earlier, modified).await? {
@@ -135,13 +152,15 @@ impl Survey<'_> {
                             continue;
                         }
                         Found::Laid(laid) => work.replaced.push(laid),
+                        Found::Own(own) if !self.is_as_before_attempts(&item.path).await? => {
+                            work.displaced.push(Displaced::for_good(own));
+                        }
                         // It is only due since an attempt was cut short, which hasn't got this far.
                         Found::Own(_) if is_same_version(earlier, Some(&item)) && item.kind != ItemKind::Folder => {
                             continue;
                         }
                         Found::Own(own) => {
-                            let over = self.origin_of(&item.path).await?.cloned();
-                            work.displaced.push(Displaced::new(own, over, &self.laid.parcel));
+                            work.displaced.push(Displaced::new(own, earlier.cloned(), &self.laid.parcel))
                         }
                         Found::Nothing => {}
                     }
@@ -161,6 +180,7 @@ impl Survey<'_> {
         let (mut untouched, mut changed) = (vec![], vec![]);
         for (item, found) in self.look_up(items).await?.into_iter().rev() {
             match found {
+                Some(Entry::Other { .. }) if is_seed(&item) => changed.push(item),
                 Some(Entry::Other { modified }) => match self.judge(&item, Some(&item), modified).await? {
                     Found::Laid(laid) => untouched.push(laid),
                     Found::Own(_) => changed.push(item),
@@ -173,15 +193,15 @@ impl Survey<'_> {
         Ok((untouched, changed))
     }
 
-    /// What the service's file at `path` was made from. An attempt that was cut short may have got as far as that.
-    async fn origin_of(&self, path: &Path) -> Result<Option<&Item>> {
-        let earlier = self.present.get(path).copied();
-        let attempt = self.laid.unsure.iter().rfind(|item| item.path == path);
-        let mut by_laying = self.laid.displaced.iter().filter(|it| !it.was_shelved);
-        let moved = by_laying.rfind(|it| it.item.path == path && is_same_version(it.over.as_ref(), earlier));
-        match attempt.zip(moved) {
-            Some((attempt, moved)) if self.window.entry(&moved.aside).await?.is_some() => Ok(Some(attempt)),
-            _ => Ok(earlier),
+    /// Whether no attempt that was cut short has replaced the service's file at `path`, or begun to.
+    async fn is_as_before_attempts(&self, path: &Path) -> Result<bool> {
+        if !self.laid.is_unsure_of(path) {
+            return Ok(true);
+        }
+        // Moving it aside comes first.
+        match self.laid.displaced.iter().rfind(|one| one.item.path == path) {
+            Some(one) => Ok(self.window.entry(&one.aside).await?.is_none()),
+            None => Ok(false),
         }
     }
 
@@ -201,7 +221,7 @@ impl Survey<'_> {
     /// Whose the file at the path of `wanted` is. It was `modified` then, and `earlier` was laid there last.
     async fn judge(&self, wanted: &Item, earlier: Option<&Item>, modified: Timestamp) -> Result<Found> {
         // The version that an attempt has brought may have the same time.
-        let is_sure = !self.laid.unsure.iter().any(|item| item.path == wanted.path);
+        let is_sure = !self.laid.is_unsure_of(&wanted.path);
         if let Some(earlier) = earlier.filter(|earlier| is_sure && earlier.has_time(modified)) {
             return Ok(Found::Laid(earlier.clone()));
         }

@@ -216,6 +216,68 @@ fn a_failed_update_that_is_cut_off_while_files_are_laid_loses_no_write_and_claim
     }
 }
 
+/// A stack whose service `web` has the tracked folder `app`, and copies `app/code` as it starts. Gives what fills that.
+fn with_tracked_folder(sandbox: &Sandbox) -> impl Fn(&[(&str, &str)]) {
+    let command = "command: [sh, -c, 'cp /app/code /loaded; exec sleep 600']";
+    let rest = "stop_grace_period: 0s, volumes: ['./app:/app'], deploy: {update_config: {order: start-first}}";
+    sandbox.stack(&format!("services: {{web: {{image: '@BUSYBOX@', {command}, {rest}}}}}"));
+    |files| {
+        let _ = std::fs::remove_dir_all(sandbox.path("app"));
+        files.iter().for_each(|(name, text)| drop(sandbox.write(&format!("app/{name}"), text)));
+        run(sandbox.program("sh").args(["-c", "git init --quiet && git add --all app"])).ok();
+    }
+}
+
+fn in_web(sandbox: &Sandbox, line: &str) -> String {
+    lab::docker(&["exec", &format!("{}-web-1", sandbox.project()), "sh", "-c", line]).ok().stdout
+}
+
+#[test]
+fn going_back_restores_what_a_cut_update_has_removed_or_half_written() {
+    let mut sandbox = Sandbox::new(Backend::Docker);
+    let relay = over_tcp(&mut sandbox);
+    let write = with_tracked_folder(&sandbox);
+    let (first, second) = ("a".repeat(1 << 20), "b".repeat(1 << 20));
+    write(&[("code", "good"), ("big", &first), ("only", "kept"), ("data.db", "seed")]);
+    sandbox.run("start").ok();
+    for (cut_at, nth, is_half_written) in [("remover/wait", 1, false), ("/archive?path=%2Fwindow&", 2, true)] {
+        write(&[("code", "good"), ("big", &second), ("data.db", "other")]);
+        relay.cut_at(cut_at, nth);
+        let update = sandbox.spawn("start");
+        eventually("it is cut off", || relay.is_cut());
+        update.kill();
+        relay.mend();
+        if is_half_written {
+            // As the engine leaves a file whose upload has ended early.
+            in_web(&sandbox, "rm /app/big; printf b >/app/big");
+        }
+        sandbox.run("rollback").ok();
+        assert_eq!(in_web(&sandbox, "wc -c </app/big; cat /app/only /app/data.db"), "1048576\nkeptseed", "{cut_at}");
+    }
+}
+
+#[test]
+fn a_replica_that_has_started_on_a_failed_updates_files_is_restarted() {
+    let mut sandbox = Sandbox::new(Backend::Docker);
+    let _relay = over_tcp(&mut sandbox);
+    let write = with_tracked_folder(&sandbox);
+    write(&[("code", "good")]);
+    sandbox.run("start").ok();
+    let old = inspect(&sandbox, "web-1")["Id"].as_str().unwrap().to_owned();
+    // The old version goes on with it, and the new one's check refuses it.
+    write(&[("code", "good, but rejected")]);
+    sandbox.edit(
+        "octo.yaml",
+        "stop_grace",
+        "healthcheck: {test: [CMD, 'false'], interval: 1s, retries: 8}, stop_grace",
+    );
+    let update = sandbox.spawn("start");
+    eventually("the files are laid", || lab::docker(&["exec", &old, "cat", "/app/code"]).stdout.contains("rejected"));
+    lab::docker(&["restart", &old]).ok();
+    update.wait().exits(1).stderr_has("rolled back");
+    assert_eq!(in_web(&sandbox, "cat /loaded"), "good");
+}
+
 /// A script stands in for `ssh`, and runs the command on this host.
 #[tokio::test]
 async fn one_ssh_login_serves_many_requests_and_a_refusal_is_passed_on() {

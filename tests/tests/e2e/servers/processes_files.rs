@@ -117,16 +117,19 @@ fn a_file_that_a_process_has_open_and_writes_to_only_after_it_is_replaced_is_kep
     let there = fake_server(&mut sandbox, &[]);
     sandbox.stack("octoctl: {host: 'ssh://far'}\nservices: {web: {command: [sh, serve.sh], volumes: ['./app:/app']}}");
     let serve = "exec 3>>app/orders 4>>app/old; trap 'echo last >&3; echo last >&4; exit' TERM; sleep 600 & wait";
-    for (path, text) in [("serve.sh", serve), ("app/orders", "one\n"), ("app/old", "old\n")] {
+    for (path, text) in [("serve.sh", serve), ("app/data.db", "seed"), ("app/orders", "one\n"), ("app/old", "old\n")] {
         sandbox.write(path, text);
     }
     super::commit(&sandbox, "app");
     sandbox.run_bare("start").ok();
 
     sandbox.write("app/orders", "two\n");
+    sandbox.write("app/data.db", "other");
     std::fs::remove_file(sandbox.path("app/old")).unwrap();
     super::commit(&sandbox, "app");
     let update = sandbox.run_bare("start").ok();
+    assert!(update.stderr.contains("your ./app/data.db is not sent"), "{}", update.stderr);
+    assert_eq!(std::fs::read_to_string(there.join("app/data.db")).unwrap(), "seed");
     let kept = |name: &str| {
         let warning = update.stderr.lines().find(|line| line.contains(&format!("has {name} open"))).unwrap();
         PathBuf::from(super::kept_in(warning))

@@ -33,6 +33,8 @@ pub(super) struct Laying<'a> {
     pub left: Left,
     /// The parcels that are a service's once it has written to them.
     own: BTreeSet<&'a Path>,
+    /// The folders that are bound writable.
+    written: Vec<&'a Path>,
 }
 
 impl<'a> Laying<'a> {
@@ -48,12 +50,23 @@ impl<'a> Laying<'a> {
             after: old.into_iter().chain(new).flat_map(placed).collect(),
             left,
             own: brought.iter().filter(|it| it.access == Access::Own).map(|it| Path::new(&it.name)).collect(),
+            written: brought.iter().filter(|it| it.access != Access::Read).map(|it| Path::new(&it.name)).collect(),
         }
+    }
+
+    /// Whether it only seeds a writable folder. A database may have rows in a journal, which fits no other version.
+    fn is_seed(&self, path: &Path) -> bool {
+        code::is_data(path) && self.written.iter().any(|folder| path != *folder && path.starts_with(folder))
+    }
+
+    /// The seeds that have another version than before, and stay as they are.
+    pub fn unsent(&self, root: &Path) -> impl Iterator<Item = &PathBuf> {
+        self.after.keys().filter(move |path| self.is_seed(path) && self.fate(root, path) == Fate::Prevails)
     }
 
     /// What is no longer wanted, with what is in a folder before that.
     pub fn gone(&self) -> impl Iterator<Item = (&PathBuf, &Item)> {
-        let gone = self.before.iter().rev().filter(|(path, _)| !self.after.contains_key(*path));
+        let gone = self.before.iter().rev().filter(|(path, _)| !self.after.contains_key(*path) && !self.is_seed(path));
         gone.map(|(path, item)| (path, *item))
     }
 
@@ -70,7 +83,8 @@ impl<'a> Laying<'a> {
     /// with whether it has the earlier one's content again.
     pub fn overwritten(&self, root: &Path) -> Vec<(&PathBuf, &Item, bool)> {
         let replaced = self.after.iter().filter_map(|(path, item)| Some((path, *item, *self.before.get(path)?)));
-        let replaced = replaced.filter(|(_, item, earlier)| item.hash().is_some() && item.kind != earlier.kind);
+        let replaced = replaced
+            .filter(|(path, item, earlier)| item.hash().is_some() && item.kind != earlier.kind && !self.is_seed(path));
         let differing =
             replaced.filter(|(path, item, _)| root.join(path).is_file() && !has_content_of(&root.join(path), item));
         differing.map(|(path, item, earlier)| (path, item, has_content_of(&root.join(path), earlier))).collect()
@@ -100,6 +114,7 @@ impl<'a> Laying<'a> {
             // The caller has no such path, and only asks that there is one.
             true if item.kind == ItemKind::Folder => Fate::Prevails,
             true if code::is_data(path) && place.is_file() => Fate::Prevails,
+            false if self.is_seed(path) && place.is_file() => Fate::Prevails,
             _ if is_as_laid || has_content_of(&place, item) => Fate::Replaced,
             true if place.is_file() => Fate::Prevails,
             _ => Fate::Displaced,

@@ -39,6 +39,9 @@ impl Mirror {
     /// Takes those files out of `after` whose place a service's data has, so that the record says what was really laid.
     fn leave_data(&self, before: &Laid, after: &mut Laid, reporter: &Reporter) -> Result<()> {
         let laying = self.laying(before, after)?;
+        for path in laying.unsent(&self.live()) {
+            reporter.warn(code::seed_warning(as_written(path, Path::new(STACK))));
+        }
         let own = self.manifest.content.iter().filter(|parcel| parcel.access == Access::Own);
         let left = Vec::from_iter(own.filter(|it| laying.fate(&self.live(), Path::new(&it.name)) == Fate::Prevails));
         for parcel in left {
