@@ -14,7 +14,7 @@ const SEARCHED_DAYS: usize = 366 * 9;
 
 /// When something runs. Each field has a bit for each value that matches.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(crate) struct Rule {
+pub struct Rule {
     minutes: u64,
     hours: u64,
     days: u64,

@@ -4,7 +4,8 @@ mod backoff;
 pub mod checks;
 pub mod code;
 pub mod config;
-mod cron;
+#[doc(hidden)]
+pub mod cron;
 pub mod deferred;
 mod drive;
 pub mod engine;

@@ -147,7 +147,7 @@ impl Client {
                 is_rootless: options.any(|option| option == "name=rootless"),
                 id: word("ID").to_owned(),
                 root: word("DockerRootDir").to_owned(),
-                architecture: crate::image::architecture(word("Architecture")).to_owned(),
+                architecture: octo_core::model::architecture(word("Architecture")).to_owned(),
                 clock_lead: time.map(|time| time.duration_since(asked)).unwrap_or_default(),
                 has_containerd_store: facts.any(|fact| fact[1] == "io.containerd.snapshotter.v1"),
             })

@@ -39,7 +39,7 @@ use std::sync::Arc;
 use async_trait::async_trait;
 use octo_core::Result;
 use octo_core::operator::front::Program;
-use octo_core::operator::{Context, Operator, OperatorFactory};
+use octo_core::operator::{Context, ImageEngine, Operator, OperatorFactory};
 
 /// Makes the operator `docker-compose`, also called `docker`, and `podman`, which looks for Podman's socket.
 ///
@@ -83,6 +83,10 @@ impl OperatorFactory for Docker {
 
     fn keys(&self) -> Option<&[&str]> {
         Some(&["host", "network", "volume_path", "front_image"])
+    }
+
+    fn image_engine(&self, context: &Context) -> Option<Arc<dyn ImageEngine>> {
+        Some(Arc::new(image::Lender::new(context)))
     }
 
     async fn open(&self, context: &Context) -> Result<Arc<dyn Operator>> {

@@ -66,6 +66,8 @@ pub(crate) struct Project {
     /// Set in an agent's container: the id of its stack's engine.
     pub meant_engine: Option<String>,
     has_agent: bool,
+    /// It only builds images for another operator.
+    pub is_lent: bool,
     pub inspections: Arc<Inspections>,
     pub survivors: kill::Survivors,
     /// Set if it runs fronts.
@@ -76,6 +78,15 @@ pub(crate) struct Project {
 
 impl Project {
     pub fn open(context: &Context, front: Option<Program>, has_agent: bool) -> Result<Arc<Self>> {
+        Self::new(context, front, has_agent, false)
+    }
+
+    /// The project as far as it builds images for another operator.
+    pub fn lent(context: &Context) -> Result<Arc<Self>> {
+        Self::new(context, None, false, true)
+    }
+
+    fn new(context: &Context, front: Option<Program>, has_agent: bool, is_lent: bool) -> Result<Arc<Self>> {
         let settings: Settings = context.settings()?;
         let config = CliConfig::load(&context.environment, context.operator == "podman")?;
         let meant_engine = context.environment.get(agent::ENGINE_VARIABLE).map(str::to_owned);
@@ -101,6 +112,7 @@ impl Project {
             told: Mutex::default(),
             meant_engine,
             has_agent,
+            is_lent,
             inspections: Arc::default(),
             survivors: kill::Survivors::default(),
             front: front.map(FrontState::new),
@@ -171,7 +183,7 @@ impl Operator for Project {
                 let message = format!("the replicas of `{name}` can't share one container name");
                 refuse("container_name", message, "remove `container_name`");
             }
-            if let Err(error) = image::Policy::of(service) {
+            if let Err(error) = octo_core::operator::PullPolicy::of(service) {
                 refuse("pull_policy", error.message().to_owned(), error.hint().unwrap_or_default());
             }
             for mount in &service.volumes {

@@ -5,20 +5,22 @@ use std::time::Duration;
 
 use futures::future::try_join_all;
 use jiff::Timestamp;
+use k8s_openapi::api::core::v1::Pod;
 use octo_core::model::Condition;
 use octo_core::operator::UnitSpec;
 use octo_core::{Error, Result};
-use serde_json::{Value, json};
+use serde_json::json;
 
-use crate::api::{Kind, MANAGER, until};
-use crate::begin::{holds_data, keeps_data, size};
+use crate::api::{Kind, Listed, MANAGER, Marks, Object, until};
 use crate::drift;
-use crate::json::Json;
-use crate::manifest::{self, External, Inputs, Manifests, bound, files_name, reference, storage};
-use crate::names::{HOSTS, STACK, UNITS};
+use crate::inputs::same_version;
+use crate::manifest::{self, Inputs, Manifest, Manifests, claims, files_name, network};
+use crate::names::{PARTS, STACK, UNITS};
 use crate::operator::Cluster;
-use crate::snapshot::{Snapshot, identities_on};
-use crate::status::{Evidence, Workload, is_live, never_started};
+use crate::snapshot::Snapshot;
+use crate::status::{Evidence, Observed, is_looping, never_started};
+use crate::volumes::{is_spoilt, keeps_data};
+use crate::workload::{PodState, Workload};
 
 impl Cluster {
     pub async fn apply_unit(&self, unit: &UnitSpec) -> Result<()> {
@@ -28,21 +30,65 @@ impl Cluster {
             // It may have been a workload of its own until now.
             return self.remove_unit(name, snapshot).await;
         }
-        self.api.ensure_namespace().await?;
-        let inputs = self.inputs(unit, snapshot).await?;
-        let Manifests { claims, parts, mut workload } = manifest::translate(&self.scope, unit, &inputs)?;
-        let all = || claims.iter().chain(&parts).chain([&workload]);
-        all().try_for_each(|object| snapshot.require(Kind::of(object)))?;
-        claims.iter().try_for_each(|claim| keeps_data(unit, claim, snapshot))?;
-        try_join_all(all().map(|object| self.refuse_foreign(object, snapshot))).await?;
+        let (unit, kind) = &self.as_it_runs(unit, snapshot);
+        let mut inputs = self.inputs(unit, *kind, snapshot).await?;
+        let draft = manifest::translate(&self.scope, unit, &inputs)?;
+        self.admit(unit, &draft, snapshot).await?;
 
         let evidence = Evidence::none(&self.api);
-        let spoilt: Vec<_> =
-            claims.iter().filter(|claim| snapshot.live(claim).is_some_and(|live| is_spoilt(live, claim))).collect();
+        let kept = self.make_way(unit, &draft, snapshot, &evidence).await?;
+        inputs.in_subfolder.extend(self.put_claims(unit, &draft.claims, snapshot).await?);
+        // They can't change, and the claims are ours to make anyway.
+        inputs.claim_templates = kept.as_ref().map(|old| old.workload.claim_templates().to_vec());
+        let made = manifest::translate(&self.scope, unit, &inputs)?;
+        try_join_all(Vec::from_iter(made.parts.iter().map(|part| self.put(part, snapshot)))).await?;
+        tokio::time::sleep(until_routed(unit, snapshot, self.api.now())).await;
+
+        let mut listed = made.workload.annotation(PARTS).to_owned();
+        match &kept {
+            None => drift::overwrite(&self.api, &made.workload, None).await?,
+            Some(old) if old.workload.kind() == Kind::Job => {}
+            Some(old) if is_as_applied(old, unit, snapshot) => {
+                listed = format!("{listed} {}", old.workload.annotation(PARTS));
+                self.set_count(old.workload, &made.workload).await?;
+                self.replace_broken_pods(old, &made.workload).await?;
+            }
+            Some(old) if old.is_weakened_set() => {
+                let by_hand = manifest::translate(&self.scope, unit, &Inputs { rolls_by_hand: true, ..inputs })?;
+                self.roll_by_hand(old, &by_hand.workload, &made.workload).await?;
+            }
+            Some(old) => {
+                drift::overwrite(&self.api, &made.workload, Some(old.workload.listed())).await?;
+                self.replace_broken_pods(old, &made.workload).await?;
+            }
+        }
+        self.prune(name, &listed, snapshot).await
+    }
+
+    /// Refuses objects that the account can't see, that would cost data, or whose names are taken.
+    async fn admit(&self, unit: &UnitSpec, made: &Manifests, snapshot: &Snapshot) -> Result<()> {
+        let others = made.parts.iter().chain([&made.workload]).map(Manifest::listed);
+        let all = Vec::from_iter(made.claims.iter().map(Object::listed).chain(others));
+        all.iter().try_for_each(|object| snapshot.require(object.kind))?;
+        made.claims.iter().try_for_each(|claim| keeps_data(unit, claim, snapshot))?;
+        try_join_all(Vec::from_iter(all.into_iter().map(|object| self.refuse_foreign(object, snapshot))))
+            .await
+            .map(drop)
+    }
+
+    /// Removes the workloads that can't become `new` in place, and gives the one that can.
+    async fn make_way<'a>(
+        &self,
+        unit: &UnitSpec,
+        new: &Manifests,
+        snapshot: &'a Snapshot,
+        evidence: &'a Evidence,
+    ) -> Result<Option<Observed<'a>>> {
+        let has_spoilt =
+            new.claims.iter().any(|claim| snapshot.claim(claim.name()).is_some_and(|it| is_spoilt(it, claim)));
         let mut kept = None;
-        for old in snapshot.of_unit(name, &Kind::WORKLOADS) {
-            match Workload::new(old, snapshot, &evidence).filter(|old| spoilt.is_empty() && can_update(old, &workload))
-            {
+        for old in snapshot.workloads_of(&unit.identity.name) {
+            match Observed::new(old, snapshot, evidence).filter(|old| !has_spoilt && can_update(old, new)) {
                 Some(old) => kept = Some(old),
                 None => self.remove_workload(old, snapshot).await?,
             }
@@ -50,113 +96,52 @@ impl Cluster {
         for sidecar in &unit.sidecars {
             self.remove_unit(&sidecar.identity.name, snapshot).await?;
         }
-        if kept.is_none() && storage::has_single_writer(unit) {
+        if kept.is_none() && claims::has_single_writer(unit) {
             // The pods of a workload that someone deleted may still be writing.
-            self.await_pods_ended(name, snapshot).await?;
+            self.await_pods_ended(&unit.identity.name, snapshot).await?;
         }
-        futures::try_join!(
-            try_join_all(claims.iter().map(|claim| self.put_claim(unit, claim, snapshot))),
-            try_join_all(parts.iter().map(|part| self.put(part, snapshot))),
-        )?;
-        tokio::time::sleep(until_routed(unit, snapshot, self.api.now())).await;
-        match &kept {
-            Some(old) if old.kind == Kind::Job => {}
-            Some(old) => {
-                if let Some(templates) = old.object["spec"].get("volumeClaimTemplates") {
-                    // They can't change, and the claims are ours to make anyway.
-                    workload["spec"]["volumeClaimTemplates"] = templates.clone();
-                }
-                drift::overwrite(&self.api, &workload, Some(old.object)).await?;
-                self.replace_broken_pods(old, &workload).await?;
-            }
-            None => drop(drift::overwrite(&self.api, &workload, None).await?),
-        }
-        self.prune(name, &parts, snapshot).await
+        Ok(kept)
     }
 
-    /// Writes an object that a workload needs.
-    pub async fn put(&self, wanted: &Value, snapshot: &Snapshot) -> Result<()> {
-        let mut live = snapshot.live(wanted);
-        let is_headless = |service: &Value| service["spec"]["clusterIP"] == "None";
-        if let Some(old) = live.take_if(|old| is_headless(old) != is_headless(wanted)) {
-            self.delete_and_wait(old).await?;
-        }
-        drift::overwrite(&self.api, wanted, live).await.map(drop)
-    }
-
-    /// Refuses to write over an object that isn't this deployment's.
-    pub async fn refuse_foreign(&self, wanted: &Value, snapshot: &Snapshot) -> Result<()> {
-        let kind = Kind::of(wanted);
-        let found = if snapshot.live(wanted).is_some() { None } else { self.api.metadata(kind, wanted.name()).await? };
-        if found.is_none_or(|found| found.label(STACK) == self.scope.id) {
-            return Ok(());
-        }
-        let hint = match kind {
-            Kind::PersistentVolumeClaim => "mark the volume `external` to use that claim, or set `octoctl.name`",
-            _ => "set `octoctl.name` or `octoctl.namespace` to keep the two apart, or delete it",
-        };
-        let namespace = &self.scope.namespace;
-        Err(Error::failed(format!(
-            "{} exists in the namespace {namespace}, and is not this stack's",
-            reference(wanted)
-        ))
-        .with_hint(hint))
-    }
-
-    async fn inputs(&self, unit: &UnitSpec, snapshot: &Snapshot) -> Result<Inputs> {
-        let mut inputs = Inputs { bound: self.bound_files(unit, snapshot).await?, ..Inputs::default() };
-        let missing = |kind: Kind, name: &str| {
-            let (kind, namespace) = (kind.as_str(), &self.scope.namespace);
-            Error::failed(format!("the external {kind} {name} is not in the namespace {namespace}"))
-                .with_hint("create it, or remove `external`")
-        };
-        for external in External::all(unit) {
-            let found = self.api.metadata(external.kind, &external.name).await?;
-            if let [only] = drift::data_keys(&found.ok_or_else(|| missing(external.kind, &external.name))?).as_slice() {
-                inputs.only_keys.insert(external.name, only.clone());
-            }
-        }
-        for name in storage::external_claims(&self.scope, unit) {
-            let kind = Kind::PersistentVolumeClaim;
-            self.api.metadata(kind, &name).await?.ok_or_else(|| missing(kind, &name))?;
-        }
-        inputs.hosts = hosts(unit, snapshot);
-        Ok(inputs)
-    }
-
-    /// The copies that this version already has in the cluster, which a rollback needs, else this host's files.
-    async fn bound_files(&self, unit: &UnitSpec, snapshot: &Snapshot) -> Result<bound::Bound> {
-        let (name, mut copies) = (files_name(&self.scope, &manifest::identities(unit)), vec![]);
-        for kind in [Kind::ConfigMap, Kind::Secret] {
-            let is_sound = |live: &Value| !live.annotation(bound::INDEX).is_empty() && drift::of_object(live).is_none();
-            if snapshot.named(kind, &name).is_some_and(is_sound) {
-                copies.extend(self.api.get(kind, &name).await?);
-            }
-        }
-        let is_whole = |copies: &bound::Bound| bound::sources(unit).all(|source| copies.contains_key(source));
-        bound::recover(&copies).filter(is_whole).map_or_else(|| bound::read_all(&self.scope, unit), Ok)
-    }
-
-    async fn put_claim(&self, unit: &UnitSpec, wanted: &Value, snapshot: &Snapshot) -> Result<()> {
-        let mut live = snapshot.live(wanted);
-        if let Some(old) = live.take_if(|old| is_spoilt(old, wanted)) {
-            self.delete_and_wait(old).await?;
-        }
-        match live {
-            None => drop(self.api.apply(wanted).await?),
-            Some(live) if storage::has_size(unit, wanted) && size(wanted) > size(live) => {
-                let growth = json!({"spec": {"resources": wanted["spec"]["resources"]}});
-                self.api.patch(Kind::PersistentVolumeClaim, wanted.name(), MANAGER, &growth).await?;
-            }
-            Some(_) => {}
+    /// Changes nothing else, so no pod is replaced, however another release would have written its template.
+    async fn set_count(&self, old: &Workload, new: &Manifest) -> Result<()> {
+        if let Some(count) = new.json["spec"]["replicas"].as_u64().filter(|count| *count != old.desired() as u64) {
+            self.api.patch(old.listed(), MANAGER, &json!({"spec": {"replicas": count}})).await?;
         }
         Ok(())
     }
 
-    pub async fn delete_and_wait(&self, object: &Value) -> Result<()> {
+    /// Writes an object that a workload needs.
+    pub async fn put(&self, wanted: &Manifest, snapshot: &Snapshot) -> Result<()> {
+        let mut live = snapshot.find(wanted.kind, wanted.name());
+        let old = snapshot.services().find(|service| wanted.kind == Kind::Service && service.name() == wanted.name());
+        let address = old.and_then(|service| service.spec.as_ref()?.cluster_ip.as_deref());
+        if let Some(old) = live.take_if(|_| (address == Some(network::HEADLESS)) != wanted.is_headless()) {
+            self.delete_and_wait(old).await?;
+        }
+        drift::overwrite(&self.api, wanted, live).await
+    }
+
+    /// Refuses to write over an object that isn't this deployment's.
+    pub async fn refuse_foreign(&self, wanted: Listed<'_>, snapshot: &Snapshot) -> Result<()> {
+        let is_ours = snapshot.find(wanted.kind, wanted.name()).is_some();
+        let found = if is_ours { None } else { self.api.metadata(wanted.kind, wanted.name()).await? };
+        if found.is_none_or(|found| found.label(STACK) == self.scope.id) {
+            return Ok(());
+        }
+        let hint = match wanted.kind {
+            Kind::PersistentVolumeClaim => "mark the volume `external` to use that claim, or set `octoctl.name`",
+            _ => "set `octoctl.name` or `octoctl.namespace` to keep the two apart, or delete it",
+        };
+        let namespace = &self.scope.namespace;
+        Err(Error::failed(format!("{wanted} exists in the namespace {namespace}, and is not this stack's"))
+            .with_hint(hint))
+    }
+
+    pub async fn delete_and_wait(&self, object: Listed<'_>) -> Result<()> {
         self.api.delete(object).await?;
-        until(Duration::from_secs(120), &format!("{} to go", reference(object)), || async {
-            let found = self.api.metadata(Kind::of(object), object.name()).await?;
+        until(Duration::from_secs(120), &format!("{object} to go"), || async {
+            let found = self.api.metadata(object.kind, object.name()).await?;
             Ok(found.is_none_or(|found| found.uid() != object.uid()))
         })
         .await
@@ -164,30 +149,34 @@ impl Cluster {
 
     /// Replaces pods that serve nobody and would hold the new attempt up: those of this version that are backing
     /// off, and a StatefulSet's broken ones of another version, which its controller may wait for without end.
-    async fn replace_broken_pods(&self, old: &Workload<'_>, new: &Value) -> Result<()> {
-        let is_broken = |pod: &&&Value| {
-            let mut statuses = pod["status"]["containerStatuses"].items().iter();
-            let is_looping = statuses.any(|status| status["state"]["waiting"]["reason"] == "CrashLoopBackOff");
+    async fn replace_broken_pods(&self, old: &Observed<'_>, new: &Manifest) -> Result<()> {
+        let is_broken = |pod: &&Pod| {
             if pod.annotation(UNITS) == new.annotation(UNITS) {
-                is_looping || never_started(pod)
+                is_looping(pod) || never_started(pod)
             } else {
-                old.kind == Kind::StatefulSet && pod.condition("Ready")["status"] != "True"
+                old.workload.kind() == Kind::StatefulSet && !pod.holds("Ready")
             }
         };
-        let broken = old.pods.iter().filter(|pod| is_live(pod) && !pod.is_deleted()).filter(is_broken);
-        self.renew_pods(new, &broken.copied().collect::<Vec<_>>()).await
+        let broken = old.pods.iter().copied().filter(|pod| pod.is_live() && !pod.is_deleted()).filter(is_broken);
+        self.renew_pods(old.workload, &Vec::from_iter(broken)).await
     }
 
-    /// Deletes the unit's other objects, except the files of versions that still run or were the last to.
-    async fn prune(&self, name: &str, parts: &[Value], snapshot: &Snapshot) -> Result<()> {
-        let users = snapshot.of_unit(name, &[&Kind::WORKLOADS[..], &[Kind::Pod]].concat());
-        let in_use: BTreeSet<_> = users.iter().map(|user| files_name(&self.scope, &identities_on(user))).collect();
-        let wanted: BTreeSet<String> = parts.iter().map(reference).collect();
-        let mut old = snapshot.of_unit(name, &Kind::PARTS);
-        old.retain(|object| !wanted.contains(&reference(object)) && !in_use.contains(object.name()));
-        try_join_all(old.into_iter().map(|object| self.api.delete(object))).await?;
-        Ok(())
+    /// Deletes the unit's objects that aren't `listed`, except the files of versions that still run or were the last to.
+    async fn prune(&self, name: &str, listed: &str, snapshot: &Snapshot) -> Result<()> {
+        let of_workloads = snapshot.workloads_of(name).into_iter().map(Marks::identities);
+        let versions = of_workloads.chain(snapshot.pods_of(name).iter().map(Marks::identities));
+        let in_use = BTreeSet::from_iter(versions.map(|identities| files_name(&self.scope, &identities)));
+        let wanted = BTreeSet::from_iter(listed.split(' '));
+        let mut old = snapshot.parts_of(name);
+        old.retain(|object| !wanted.contains(object.to_string().as_str()) && !in_use.contains(object.name()));
+        Ok(self.api.delete_all(old).await?)
     }
+}
+
+/// Whether `old` runs this version of `unit`, and nobody has changed it.
+fn is_as_applied(old: &Observed, unit: &UnitSpec, snapshot: &Snapshot) -> bool {
+    let is_same = same_version(unit, snapshot).is_some() && old.workload.kind() != Kind::CronJob;
+    is_same && !old.is_stopped() && drift::of_itself(old.workload, snapshot).is_none()
 }
 
 /// How long until the dependencies that must be healthy are also reached through their Services.
@@ -199,58 +188,24 @@ fn until_routed(unit: &UnitSpec, snapshot: &Snapshot, now: Timestamp) -> Duratio
     let needed = manifest::members(unit).flat_map(|member| &member.service.depends_on);
     let needed = needed.filter(|(_, dependency)| dependency.condition == Some(Condition::Healthy));
     let waits = needed.filter_map(|(name, _)| {
-        let pods = snapshot.of_unit(name, &[Kind::Pod]).into_iter().map(|pod| pod.condition("Ready"));
-        let ready =
-            pods.filter(|ready| ready["status"] == "True").filter_map(|ready| ready["lastTransitionTime"].time());
-        Some(ROUTING.saturating_sub(now.duration_since(ready.min()?).try_into().unwrap_or_default()))
+        let first = snapshot.pods_of(name).iter().filter_map(PodState::ready_since).min()?;
+        Some(ROUTING.saturating_sub(now.duration_since(first).try_into().unwrap_or_default()))
     });
     waits.max().unwrap_or_default()
 }
 
 /// Whether `old` can become `new` in place. A Job never changes, so only the same one, still at work, is kept.
-fn can_update(old: &Workload, new: &Value) -> bool {
-    let templates = |workload: &Value| -> Vec<String> {
-        workload["spec"]["volumeClaimTemplates"].items().iter().map(|claim| claim.name().to_owned()).collect()
-    };
+fn can_update(old: &Observed, new: &Manifests) -> bool {
     let is_same_job = || {
         let is_at_work = old.units().first().is_some_and(|unit| !unit.has_ended());
-        let count = |job: &Value| job["spec"]["parallelism"].as_i64().unwrap_or(1);
-        let is_stuck = old.pods.iter().any(|pod| never_started(pod));
+        let count = new.workload.json["spec"]["parallelism"].as_u64().unwrap_or(1);
         is_at_work
-            && !is_stuck
-            && old.object.annotation(UNITS) == new.annotation(UNITS)
-            && count(old.object) == count(new)
+            && !old.pods.iter().any(|pod| never_started(pod))
+            && old.workload.annotation(UNITS) == new.workload.annotation(UNITS)
+            && old.workload.desired() as u64 == count
     };
-    reference(old.object) == reference(new)
-        && !old.object.is_deleted()
-        && templates(old.object) == templates(new)
-        && (old.kind != Kind::Job || is_same_job())
-}
-
-/// Whether a claim must make way: it is being deleted, or it never got a volume and another kind is wanted now.
-fn is_spoilt(live: &Value, wanted: &Value) -> bool {
-    let differs = |field: &str| !wanted["spec"][field].is_null() && live["spec"][field] != wanted["spec"][field];
-    live.is_deleted()
-        || (!holds_data(live) && (differs("storageClassName") || differs("accessModes") || size(live) != size(wanted)))
-}
-
-/// The addresses of a named instance's other Services. A running version keeps the list it has while that is
-/// right, since a new one would replace its pods.
-fn hosts(unit: &UnitSpec, snapshot: &Snapshot) -> Vec<Value> {
-    let own = snapshot.of_unit(&unit.identity.name, &Kind::WORKLOADS);
-    let same = own.iter().find(|old| identities_on(old) == manifest::identities(unit) && Kind::of(old) != Kind::Job);
-    let services = snapshot.all(Kind::Service).iter().filter(|service| !service.annotation(HOSTS).is_empty());
-    let mut hosts = vec![];
-    for service in services.filter(|service| service["spec"]["clusterIP"] != "None") {
-        let names: Vec<&str> = service.annotation(HOSTS).split(' ').collect();
-        let host = json!({"ip": service["spec"]["clusterIP"], "hostnames": names});
-        let is_known = |old: &&Value| {
-            let known = old["spec"]["template"]["spec"]["hostAliases"].items();
-            known.iter().any(|alias| alias["hostnames"][0] == host["hostnames"][0])
-        };
-        if same.is_none_or(is_known) {
-            hosts.push(host);
-        }
-    }
-    hosts
+    (old.workload.kind(), old.workload.name()) == (new.workload.kind, new.workload.name())
+        && !old.workload.is_deleted()
+        && old.workload.claim_templates().iter().map(Marks::name).eq(&new.claim_templates)
+        && (old.workload.kind() != Kind::Job || is_same_job())
 }

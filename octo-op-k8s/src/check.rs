@@ -3,16 +3,16 @@
 use std::collections::BTreeMap;
 
 use octo_core::Error;
-use octo_core::model::{MountKind, OnUnhealthy, Restart, Service, ServiceType, Stack};
+use octo_core::model::{MountKind, OnUnhealthy, Service, ServiceType, Stack};
 use octo_core::operator::{Finding, KeyLimit};
 use octo_core::text::dns_label;
 
 use crate::api::Kind;
-use crate::manifest::{bound, kind_for, network, security, storage};
-use crate::names::{SHORT_NAME, Scope, is_label_key, is_service_name};
+use crate::manifest::hosts::after_mentions;
+use crate::manifest::security::{self, SecurityOption};
+use crate::manifest::{claims, kind_for, network};
+use crate::names::{SHORT_NAME, Scope, is_label_key};
 
-pub(crate) const BUILD_HINT: &str =
-    "name it in `image`, and put it in a registry with `octoctl --operator docker build --push`";
 const PATCH_HINT: &str = "remove it, or set the pod's own field in `octocompose.kubernetes.patch`";
 
 pub(crate) fn limits() -> Vec<KeyLimit> {
@@ -113,7 +113,7 @@ impl Review<'_> {
         let sets = services.iter().filter(|(name, service)| self.kind(name, service) == Kind::StatefulSet);
         let sets: Vec<_> = sets.map(|(name, _)| (*name, "", network::pods_service(&dns_label(name)))).collect();
         for (name, key, host) in own.chain(sets).chain(aliases) {
-            if !key.is_empty() && !is_service_name(&host) {
+            if !network::fits_hosts_file(&host) {
                 let message = format!("`{host}` can't be a host name on Kubernetes, so it won't resolve");
                 self.warn(name, key, message, format!("reach the service as `{}`", dns_label(name)));
             } else if let Some(other) = taken.insert(host.clone(), name).filter(|other| *other != name) {
@@ -127,19 +127,10 @@ impl Review<'_> {
             .flat_map(|(_, service)| service.variables().map(|(_, value)| value.to_owned()).chain(service.argv()));
         let names_replicas = texts.any(|text| text.contains(&network::pods_service("")));
         for (name, service) in services {
-            let (host, object, kind) = (dns_label(name), self.scope.name(name), self.kind(name, service));
-            if kind != Kind::Job && !is_service_name(&object) {
-                self.refuse(name, "", format!("a Service can't be called `{object}`"), "begin the name with a letter");
-            }
+            let (object, kind) = (self.scope.name(name), self.kind(name, service));
             if kind == Kind::StatefulSet && object.len() > SHORT_NAME {
                 let message = format!("`{object}` is longer than the {SHORT_NAME} characters of a StatefulSet's name");
                 self.refuse(name, "", message, "shorten the name");
-            }
-            if !host.eq_ignore_ascii_case(name) {
-                for (user, key) in mentions(services, name) {
-                    let message = format!("this holds the host name `{name}`, which is `{host}` on Kubernetes");
-                    self.warn(user, &key, message, format!("write `{host}`, or rename the service"));
-                }
             }
             if kind != Kind::StatefulSet && names_replicas {
                 for (user, key) in mentions(services, &format!("{object}-0.{}", network::pods_service(&object))) {
@@ -161,7 +152,7 @@ impl Review<'_> {
         let mounted: BTreeMap<_, _> = mounted.filter_map(|key| self.stack.volumes.get_key_value(key)).collect();
         let mut taken = BTreeMap::new();
         for (key, volume) in mounted {
-            let claim = storage::claim_name(self.scope, key, volume);
+            let claim = claims::claim_name(self.scope, key, volume);
             let clash = [taken.insert((true, claim.clone()), key), taken.insert((false, dns_label(key)), key)];
             if let Some(other) = clash.into_iter().flatten().next() {
                 let message = format!("the volumes `{other}` and `{key}` would both be called `{claim}` on Kubernetes");
@@ -183,26 +174,21 @@ impl Review<'_> {
 
     fn workload(&mut self, name: &str, service: &Service) {
         let (kind, options) = (self.kind(name, service), &service.octocompose.kubernetes);
-        match (&service.image, &service.build) {
-            (None, Some(_)) => {
-                self.refuse(name, "build", format!("Kubernetes can't build the image of `{name}`"), BUILD_HINT)
-            }
-            (None, None) => {
-                self.refuse(name, "", format!("`{name}` has no `image`"), "name one, or run it on another target")
-            }
-            (Some(image), Some(_)) => {
-                self.warn(name, "build", format!("Kubernetes builds nothing, and pulls {image}"), BUILD_HINT)
-            }
-            (Some(_), None) => {}
+        let is_job = service.octocompose.job.is_some();
+        if self.scope.owner.is_some() && service.build.is_some() && service.image.is_none() {
+            let hint = "hand it what `octoctl render --as stack` prints, which has the image";
+            self.refuse(name, "build", format!("the controller can't build the image of `{name}`"), hint);
+        } else if service.image.is_none() && service.build.is_none() {
+            self.refuse(name, "", format!("`{name}` has no `image`"), "name one, or run it on another target");
         }
         let policy_key = if service.deploy.restart_policy.is_some() { "deploy.restart_policy" } else { "restart" };
-        let is_set = service.restart.is_some() || service.deploy.restart_policy.is_some();
-        if kind != Kind::Job && is_set && matches!(service.restart_policy(), Restart::No | Restart::OnFailure(_)) {
-            let hint = "if it is meant to end, set `octocompose.job`";
-            self.warn(name, policy_key, format!("Kubernetes restarts `{name}` whenever it ends"), hint);
+        if kind != Kind::Job && service.may_end() {
+            let message = format!("`{name}` runs as a {kind}, which restarts it whenever it ends");
+            self.warn(name, policy_key, message, "if it is meant to end, set `octocompose.job`");
         }
+        self.autoscale(name, service);
         if let Some(owner) = service.network_owner() {
-            if kind == Kind::Job {
+            if is_job {
                 let message = format!("a job can't run in the pod of `{owner}`, where it would be restarted for ever");
                 self.refuse(name, "network_mode", message, format!("remove it, and reach `{owner}` by its name"));
             }
@@ -232,14 +218,6 @@ impl Review<'_> {
             );
         }
         let own_check = service.healthcheck.as_ref().filter(|check| !check.disable);
-        if own_check.is_some_and(|check| check.test.is_empty()) {
-            self.warn(
-                name,
-                "healthcheck",
-                "Kubernetes doesn't run an image's own health check",
-                "write its command in `test`",
-            );
-        }
         let checks = service.octocompose.health.len() + usize::from(own_check.is_some());
         if service.octocompose.on_unhealthy == OnUnhealthy::Restart && checks > 1 {
             let message =
@@ -263,20 +241,34 @@ impl Review<'_> {
         }
     }
 
+    fn autoscale(&mut self, name: &str, service: &Service) {
+        const KEY: &str = "octocompose.kubernetes.autoscale";
+        let Some(bounds) = &service.octocompose.kubernetes.autoscale else { return };
+        let resources = &service.deploy.resources;
+        let cpus =
+            [&resources.reservations, &resources.limits].into_iter().flatten().filter_map(|amounts| amounts.cpus);
+        let least = bounds.min.unwrap_or(1);
+        if !matches!(self.kind(name, service), Kind::Deployment | Kind::StatefulSet) {
+            self.refuse(name, KEY, "a job or a global service has no count to scale", "remove it");
+        } else if least == 0 || bounds.max.is_none_or(|most| most < least) {
+            self.refuse(name, KEY, "it needs a `max`, and a `min` from 1 to that", "write `{min: 2, max: 10}`");
+        } else if cpus.chain(service.cpus).next().is_none() && service.cpu_quota.is_none() {
+            let message = "it goes by the share of the CPU that the service reserves, and this reserves none";
+            self.refuse(name, KEY, message, "set `deploy.resources.reservations.cpus`");
+        }
+    }
+
     fn mounts(&mut self, name: &str, service: &Service) {
         let kind = self.kind(name, service);
         for (position, mount) in service.volumes.iter().enumerate() {
             let (key, target) = (format!("volumes.{position}"), &mount.target);
             let volume = mount.named_volume().and_then(|key| self.stack.volumes.get(key));
             match (mount.kind.unwrap_or_default(), mount.bound_path(), volume) {
-                (_, Some(source), _) => match bound::read(self.scope, source) {
-                    Err(error) => self.failed(name, &key, &error),
-                    Ok(_) if !mount.read_only => {
-                        let hint = "add `:ro`; if the service writes there, use a named volume";
-                        self.warn(name, &key, format!("{target} is a read-only copy on Kubernetes"), hint);
-                    }
-                    Ok(_) => {}
-                },
+                (_, Some(source), _) if self.scope.owner.is_some() => {
+                    let message = format!("`volumes` binds {source}, but this stack can't read the controller's files");
+                    self.refuse(name, &key, message, "use `configs` with `content`, or `octoctl render --as stack`");
+                }
+                (_, Some(_), _) => {}
                 (_, _, Some(volume)) if volume.octocompose.per_replica => {
                     if matches!(kind, Kind::Deployment | Kind::DaemonSet) {
                         let message = format!("a `per_replica` volume needs a StatefulSet, not a {}", kind.as_str());
@@ -294,11 +286,11 @@ impl Review<'_> {
                         );
                     }
                 }
-                (MountKind::Volume, ..) => {
-                    let message = format!("the anonymous volume at {target} lasts only as long as its pod");
-                    self.warn(name, &key, message, "name the volume to keep its data");
+                (MountKind::Volume, ..) if kind == Kind::DaemonSet => {
+                    let message = format!("a DaemonSet's anonymous volume at {target} lasts only as long as its pod");
+                    self.warn(name, &key, message, "bind a path of the node to keep its data");
                 }
-                (MountKind::Tmpfs | MountKind::Image, ..) => {}
+                (MountKind::Volume | MountKind::Tmpfs | MountKind::Image, ..) => {}
                 (other, ..) => {
                     self.refuse(name, &key, format!("Kubernetes has no mounts of type {other}"), "use a named volume")
                 }
@@ -392,16 +384,10 @@ impl Review<'_> {
     }
 
     fn confinement(&mut self, name: &str, service: &Service) {
-        if let Err(error) = security::user(service) {
-            self.failed(name, "user", &error);
-        }
-        if let Some(error) = service.group_add.iter().find_map(|group| security::id(group).err()) {
-            self.failed(name, "group_add", &error);
-        }
         for entry in &service.security_opt {
-            match security::option(entry) {
+            match SecurityOption::parse(entry) {
                 Err(error) => self.failed(name, "security_opt", &error),
-                Ok(part) if part.is_null() => {
+                Ok(SecurityOption::Ignored) => {
                     self.warn(name, "security_opt", format!("`{entry}` is ignored"), PATCH_HINT)
                 }
                 Ok(_) => {}
@@ -446,11 +432,7 @@ impl Review<'_> {
 
 /// The services and keys whose values hold `host` as a word of its own.
 fn mentions<'a>(services: &[(&'a str, &Service)], host: &str) -> Vec<(&'a str, String)> {
-    let is_in_name = |c: char| c.is_alphanumeric() || "_-".contains(c);
-    let holds = |text: &str| {
-        let mut places = text.match_indices(host);
-        places.any(|(at, _)| !text[..at].ends_with(is_in_name) && !text[at + host.len()..].starts_with(is_in_name))
-    };
+    let holds = |text: &str| after_mentions(text, host).next().is_some();
     let mut found = vec![];
     for (name, service) in services {
         let variables = service.variables().filter(|(_, value)| holds(value));

@@ -3,16 +3,20 @@
 use std::collections::HashMap;
 use std::net::IpAddr;
 use std::path::{Path, PathBuf};
-use std::time::Duration;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicI64, Ordering};
+use std::time::{Duration, Instant};
 
 use base64::Engine as _;
 use base64::engine::general_purpose::STANDARD;
-use kube::config::Kubeconfig;
+use jiff::{SignedDuration, Timestamp};
+use kube::client::ClientBuilder;
+use kube::config::{AuthInfo, Cluster, Kubeconfig, NamedAuthInfo, NamedCluster, NamedContext};
 use kube::{Client, Config};
 use octo_core::operator::Context;
 use octo_core::{Environment, Error, Result};
-use serde_json::{Value, json};
 use tokio::sync::Mutex;
+use tower::util::MapResponseLayer;
 
 use crate::settings::Settings;
 
@@ -25,19 +29,13 @@ pub(crate) struct Access {
     /// The namespace that the credentials name.
     pub namespace: Option<String>,
     config: Result<Config>,
-    client: Mutex<Option<Client>>,
+    /// With the time at which it was made.
+    client: Mutex<Option<(Client, Instant)>>,
+    /// How many milliseconds the server's clock is ahead of ours.
+    skew: Arc<AtomicI64>,
 }
 
 impl Access {
-    pub fn through(client: Client, namespace: &str) -> Self {
-        Self {
-            server: "this cluster".into(),
-            namespace: Some(namespace.to_owned()),
-            config: Err(Error::unavailable("the credentials for the cluster have expired")),
-            client: Mutex::new(Some(client)),
-        }
-    }
-
     pub fn find(settings: &Settings, context: &Context) -> Self {
         let found = kubeconfig(settings, context).and_then(|file| configure(file, settings, context));
         let (config, namespace) = match found {
@@ -45,24 +43,51 @@ impl Access {
             Err(error) => (Err(error), None),
         };
         let server = config.as_ref().map(|config| config.cluster_url.to_string()).unwrap_or_default();
-        Self { server: server.trim_end_matches('/').to_owned(), namespace, config, client: Mutex::default() }
+        let server = server.trim_end_matches('/').to_owned();
+        Self { server, namespace, config, client: Mutex::default(), skew: Arc::default() }
+    }
+
+    /// The time by the server's clock, to about a second.
+    pub fn now(&self) -> Timestamp {
+        Timestamp::now() + SignedDuration::from_millis(self.skew.load(Ordering::Relaxed))
     }
 
     /// The client, made anew when a certificate from a credential plugin has expired.
     pub async fn client(&self) -> Result<Client> {
         let mut slot = self.client.lock().await;
-        let is_valid = |client: &&Client| client.valid_until().is_none_or(|end| end > jiff::Timestamp::now());
-        if let Some(client) = slot.as_ref().filter(is_valid) {
+        let is_valid = |client: &Client| client.valid_until().is_none_or(|end| end > Timestamp::now());
+        if let Some((client, _)) = slot.as_ref().filter(|(client, _)| is_valid(client)) {
             return Ok(client.clone());
         }
         let config = self.config.clone()?;
+        let skew = self.skew.clone();
+        let clock = MapResponseLayer::new(move |answer: http::Response<_>| {
+            set_clock(&skew, answer.headers());
+            answer
+        });
         // A credential plugin is run and waited for.
-        let made = tokio::task::spawn_blocking(|| Client::try_from(config)).await.map_err(Error::failed)?;
-        let client = made.map_err(|cause| {
+        let make = move || ClientBuilder::try_from(config).map(|builder| builder.with_layer(&clock).build());
+        let client = tokio::task::spawn_blocking(make).await.map_err(Error::failed)?.map_err(|cause| {
             Error::unavailable(format!("can't use the credentials for {}: {}", self.server, first_line(&cause)))
         })?;
-        Ok(slot.insert(client).clone())
+        Ok(slot.insert((client, Instant::now())).0.clone())
     }
+
+    /// After a refusal: has the credential plugin run again, as kubectl does. It gives false if there is none.
+    pub async fn renew(&self) -> bool {
+        let has_plugin = self.config.as_ref().is_ok_and(|config| config.auth_info.exec.is_some());
+        // The requests that were refused together share one run.
+        self.client.lock().await.take_if(|(_, made)| has_plugin && made.elapsed() > Duration::from_secs(1));
+        has_plugin
+    }
+}
+
+fn set_clock(skew: &AtomicI64, headers: &http::HeaderMap) {
+    let date = headers.get(http::header::DATE).and_then(|date| jiff::fmt::rfc2822::parse(date.to_str().ok()?).ok());
+    let Some(date) = date else { return };
+    // The header is cut to whole seconds, so a clock that is about right is better left alone.
+    let ahead = date.timestamp().duration_since(Timestamp::now()).as_millis() as i64;
+    skew.store(if (-2000..=0).contains(&ahead) { 0 } else { ahead }, Ordering::Relaxed);
 }
 
 /// Later lines of the library's errors may quote a file or a plugin's output, and so a credential.
@@ -74,7 +99,8 @@ fn kubeconfig(settings: &Settings, context: &Context) -> Result<Kubeconfig> {
     let environment = &context.environment;
     // A kubeconfig's credentials go to another address only when the stack asks for both.
     if let (Some(api), None, None) = (&settings.api, &settings.kubeconfig, &settings.context) {
-        return made_up(json!({"server": api}), json!({}), None);
+        let cluster = Cluster { server: Some(api.clone()), ..Cluster::default() };
+        return Ok(made_up(cluster, AuthInfo::default(), None));
     }
     let home = environment.non_empty("HOME").map(Path::new);
     let paths: Vec<PathBuf> = match (&settings.kubeconfig, environment.non_empty("KUBECONFIG")) {
@@ -103,18 +129,26 @@ fn in_cluster(environment: &Environment) -> Result<Kubeconfig> {
     let host = if host.contains(':') { format!("[{host}]") } else { host.to_owned() };
     let port = environment.non_empty("KUBERNETES_SERVICE_PORT").unwrap_or("443");
     let namespace = std::fs::read_to_string(format!("{SERVICE_ACCOUNT}/namespace")).ok();
-    let cluster = json!({"server": format!("https://{host}:{port}"), "certificate-authority": format!("{SERVICE_ACCOUNT}/ca.crt")});
-    made_up(cluster, json!({"tokenFile": format!("{SERVICE_ACCOUNT}/token")}), namespace.as_deref().map(str::trim))
+    let cluster = Cluster {
+        server: Some(format!("https://{host}:{port}")),
+        certificate_authority: Some(format!("{SERVICE_ACCOUNT}/ca.crt")),
+        ..Cluster::default()
+    };
+    let user = AuthInfo { token_file: Some(format!("{SERVICE_ACCOUNT}/token")), ..AuthInfo::default() };
+    Ok(made_up(cluster, user, namespace.as_deref().map(str::trim)))
 }
 
-fn made_up(cluster: Value, user: Value, namespace: Option<&str>) -> Result<Kubeconfig> {
-    let file = json!({
-        "current-context": "own",
-        "contexts": [{"name": "own", "context": {"cluster": "own", "user": "own", "namespace": namespace}}],
-        "clusters": [{"name": "own", "cluster": cluster}],
-        "users": [{"name": "own", "user": user}],
-    });
-    serde_json::from_value(file).map_err(Error::config)
+fn made_up(cluster: Cluster, user: AuthInfo, namespace: Option<&str>) -> Kubeconfig {
+    let own = || "own".to_owned();
+    let namespace = namespace.map(str::to_owned);
+    let context = kube::config::Context { cluster: own(), user: Some(own()), namespace, ..Default::default() };
+    Kubeconfig {
+        current_context: Some(own()),
+        contexts: vec![NamedContext { name: own(), context: Some(context), ..Default::default() }],
+        clusters: vec![NamedCluster { name: own(), cluster: Some(cluster), ..Default::default() }],
+        auth_infos: vec![NamedAuthInfo { name: own(), auth_info: Some(user), ..Default::default() }],
+        ..Kubeconfig::default()
+    }
 }
 
 fn configure(mut file: Kubeconfig, settings: &Settings, context: &Context) -> Result<(Config, Option<String>)> {
@@ -154,6 +188,7 @@ fn configure(mut file: Kubeconfig, settings: &Settings, context: &Context) -> Re
     }
     config.connect_timeout = Some(Duration::from_secs(10));
     config.default_retry = false;
+    config.headers.push((http::header::USER_AGENT, http::HeaderValue::from_static(crate::api::MANAGER)));
     Ok((config, chosen.namespace))
 }
 

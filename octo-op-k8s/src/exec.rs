@@ -1,4 +1,4 @@
-//! Commands in a running container, and one-off units with their input and output.
+//! Commands in a running container.
 
 use std::path::Path;
 use std::pin::Pin;
@@ -8,20 +8,19 @@ use futures::SinkExt;
 use k8s_openapi::api::core::v1::Pod;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::Status;
 use kube::api::{AttachParams, AttachedProcess, TerminalSize};
-use octo_core::model::Restart;
-use octo_core::operator::{Command, Instance, InstanceRef, Io, Operator, State, UnitSpec};
+use octo_core::operator::{Command, InstanceRef, Io};
 use octo_core::text::{dns_label, random_id};
 use octo_core::{Error, Result};
 use tokio::io::{AsyncRead, AsyncReadExt, AsyncWrite, AsyncWriteExt};
-use tokio_util::compat::FuturesAsyncReadCompatExt;
 use tokio_util::io::StreamReader;
 
-use crate::api::{Api, Reply, unless};
+use crate::api::{Api, Reply};
 use crate::operator::Cluster;
 use crate::status::pod_name;
 
 /// Kills every process whose environment holds `$0`. Closing the connection ends none.
-const KILL_MARKED: &str = r#"for p in /proc/[0-9]*; do grep -qs "$0" "$p/environ" && kill -9 "${p#/proc/}"; done"#;
+pub(crate) const KILL_MARKED: &str =
+    r#"for p in /proc/[0-9]*; do grep -qs "$0" "$p/environ" && kill -9 "${p#/proc/}"; done"#;
 
 /// Each reads one line, which [`script`] gives. `read` takes no byte beyond it from the command's own input.
 const RUN_SCRIPT: &str = "octo_nl='\n'; IFS= read -r octo_line && eval \"$octo_line\"";
@@ -30,7 +29,7 @@ const RUN_SAVED_SCRIPT: &str =
     "octo_nl='\n'; IFS= read -r octo_line <\"$0\" && : >\"$0\" && { rm -f \"$0\" 2>/dev/null; eval \"$octo_line\"; }";
 
 /// One line of shell that sets the command's variables and becomes it.
-fn script(command: &Command, has_input: bool) -> String {
+pub(crate) fn script(command: &Command, has_input: bool) -> String {
     let quote = |text: &str| format!("'{}'", text.replace('\'', r"'\''").replace('\n', r#"'"$octo_nl"'"#));
     let exports = command.env.iter().map(|(name, value)| format!("export {}; ", quote(&format!("{name}={value}"))));
     let words: Vec<String> = command.argv.iter().map(|word| quote(word)).collect();
@@ -38,14 +37,14 @@ fn script(command: &Command, has_input: bool) -> String {
 }
 
 /// Puts `line` before the input. Where there is none, the input stays open: an older server ends the command with it.
-fn send_first(line: String, io: &mut Io) {
+pub(crate) fn send_first(line: String, io: &mut Io) {
     let silence = || Box::pin(StreamReader::new(futures::stream::pending::<std::io::Result<&[u8]>>())) as _;
     let rest = io.stdin.take().unwrap_or_else(silence);
     io.stdin = Some(Box::pin(AsyncReadExt::chain(std::io::Cursor::new(line), rest)));
 }
 
 pub(crate) async fn pods(api: &Api) -> Reply<kube::Api<Pod>> {
-    Ok(kube::Api::namespaced(api.client().await?, &api.namespace))
+    Ok(api.typed(api.client().await?))
 }
 
 /// `argv` with further variables and in another folder, for neither of which Kubernetes has a field.
@@ -71,7 +70,7 @@ pub(crate) fn wrapped<'a>(
     words
 }
 
-fn streams(container: &str, io: &Io) -> AttachParams {
+pub(crate) fn streams(container: &str, io: &Io) -> AttachParams {
     let has_terminal = io.terminal.is_some();
     let streams = AttachParams::default().container(container).stdin(io.stdin.is_some());
     let streams = streams.tty(has_terminal).stderr(!has_terminal);
@@ -134,86 +133,12 @@ impl Cluster {
             None => Err(Error::failed(message)),
         }
     }
-
-    /// Nothing can attach to a container before it has started, so output comes from its log, where none is
-    /// missed. Only a terminal's is taken live, since the log holds a line back until it is whole.
-    pub async fn run_attached(&self, unit: &UnitSpec, mut io: Io) -> Result<i32> {
-        let mut unit = unit.clone();
-        (unit.service.stdin_open, unit.service.tty) = (io.stdin.is_some(), io.terminal.is_some());
-        (unit.service.restart, unit.service.deploy.restart_policy) = (Some(Restart::No), None);
-        self.apply_unit(&unit).await?;
-        let instance = self.await_instance(&unit, |state| state >= State::Running).await?;
-        let (pod, container) = (pod_name(&instance.id), dns_label(&unit.identity.service));
-        let (pods, streams) = (pods(&self.api).await?, streams(&container, &io));
-        // Attaching fails if the process has ended since.
-        let attach = async || match self.api.within_deadline(pods.attach(pod, &streams)).await {
-            Err(refusal) if refusal.code == 403 => Err(refusal.error),
-            attached => Ok(attached.ok()),
-        };
-
-        if io.terminal.is_some() {
-            let shown = self.copy_log(pod, &container, "", 0, &mut io.stdout).await?;
-            let live = match attach().await? {
-                Some(process) => converse(process, &mut io).await.1,
-                None => 0,
-            };
-            if live == 0 {
-                self.copy_log(pod, &container, "&follow=true", shown, &mut io.stdout).await?;
-            }
-        } else {
-            let mut input = Io::new(tokio::io::sink(), tokio::io::sink());
-            input.stdin = io.stdin.take();
-            let feed = async {
-                if input.stdin.is_some()
-                    && let Some(process) = attach().await?
-                {
-                    converse(process, &mut input).await;
-                }
-                std::future::pending().await
-            };
-            tokio::select! {
-                failed = feed => failed,
-                copied = self.copy_log(pod, &container, "&follow=true", 0, &mut io.stdout) => copied,
-            }?;
-        }
-        let ended = self.await_instance(&unit, State::has_ended).await?;
-        if let Some(reason) = ended.reason.filter(|_| ended.state == State::Failed) {
-            let _ = io.stderr.write_all(format!("{reason}\n").as_bytes()).await;
-            let _ = io.stderr.flush().await;
-        }
-        Ok(ended.exit_code.unwrap_or(1))
-    }
-
-    async fn await_instance(&self, unit: &UnitSpec, is_awaited: fn(State) -> bool) -> Result<Instance> {
-        let (name, mut pause) = (&unit.identity.name, Duration::from_millis(100));
-        loop {
-            let found = self.observe().await?.into_iter().find(|found| found.identity.name == *name);
-            let found = found.ok_or_else(|| Error::failed(format!("{name} was removed while it ran")))?;
-            let stuck = found.instances.iter().find(|instance| instance.stuck).and_then(|stuck| stuck.reason.as_ref());
-            if let Some(reason) = found.problem.as_ref().or(stuck) {
-                return Err(Error::failed(reason));
-            }
-            if let Some(instance) = found.instances.into_iter().find(|instance| is_awaited(instance.state)) {
-                return Ok(instance);
-            }
-            tokio::time::sleep(pause).await;
-            pause = (pause * 5 / 4).min(Duration::from_secs(1));
-        }
-    }
-
-    /// Copies a container's log, after its first `skip` bytes, and gives the number of bytes copied.
-    async fn copy_log(&self, pod: &str, container: &str, query: &str, skip: u64, to: &mut Output) -> Result<u64> {
-        let Some(log) = unless(&[400, 404], self.api.log(pod, container, query).await)? else { return Ok(0) };
-        let mut log = Box::pin(log.compat());
-        let skipped = tokio::io::copy(&mut (&mut log).take(skip), &mut tokio::io::sink()).await;
-        skipped.and(pour(Some(log), to).await).map_err(|cause| self.api.lost(&cause).error)
-    }
 }
 
-type Output = Pin<Box<dyn AsyncWrite + Send>>;
+pub(crate) type Output = Pin<Box<dyn AsyncWrite + Send>>;
 
 /// Copies to the end of `from`. A reader that has gone away doesn't end the command.
-async fn pour(from: Option<impl AsyncRead + Unpin>, to: &mut Output) -> std::io::Result<u64> {
+pub(crate) async fn pour(from: Option<impl AsyncRead + Unpin>, to: &mut Output) -> std::io::Result<u64> {
     let Some(mut from) = from else { return Ok(0) };
     let (mut buffer, mut total) = (vec![0; 32 << 10], 0);
     loop {
@@ -229,7 +154,7 @@ async fn pour(from: Option<impl AsyncRead + Unpin>, to: &mut Output) -> std::io:
 }
 
 /// Connects `io` to `process` until that ends. Gives its status, and how many bytes it wrote to stdout.
-async fn converse(mut process: AttachedProcess, io: &mut Io) -> (Option<Status>, u64) {
+pub(crate) async fn converse(mut process: AttachedProcess, io: &mut Io) -> (Option<Status>, u64) {
     let (stdin, sizes, status) = (process.stdin(), process.terminal_size(), process.take_status());
     let Io { stdin: input, stdout, stderr, terminal, .. } = io;
     let feed = async {

@@ -5,6 +5,7 @@
 //!
 //! The program that links this crate chooses a version feature of `k8s-openapi`, such as `latest`.
 
+mod admission;
 mod api;
 mod apply;
 mod begin;
@@ -13,22 +14,33 @@ mod connect;
 pub mod controller;
 mod drift;
 mod exec;
+mod fields;
 mod forward;
+mod image;
+mod inputs;
+mod inventory;
 mod json;
 mod logs;
 mod manifest;
 mod names;
 mod operator;
 mod remove;
+mod render;
+mod roll;
+mod run;
 mod settings;
+mod shelf;
 mod snapshot;
 mod status;
 mod store;
+mod volumes;
 mod watch;
+mod workload;
 
 use std::sync::Arc;
 
 use async_trait::async_trait;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
 use octo_core::Result;
 use octo_core::operator::{Context, Operator, OperatorFactory};
 
@@ -41,8 +53,8 @@ use crate::settings::Settings;
 
 /// The factory of the `kubernetes` operator.
 ///
-/// Its keys of `octoctl` are `name`, `namespace`, `api`, `token`, `ca`, `kubeconfig`, `context`, `quota` and
-/// `storage_class`. Credentials are looked for through [`Context::environment`].
+/// Its keys of `octoctl` are `name`, `namespace`, `api`, `token`, `ca`, `kubeconfig`, `context`, `quota`,
+/// `storage_class`, `registry`, `kubectl_image` and `manifests`. Credentials are looked for through [`Context::environment`].
 #[derive(Clone, Default)]
 #[non_exhaustive]
 pub struct Kubernetes {
@@ -52,22 +64,19 @@ pub struct Kubernetes {
 /// What a controller fixes for a stack that someone else wrote.
 #[derive(Clone)]
 struct Confined {
-    client: kube::Client,
+    access: Arc<Access>,
     namespace: String,
-    owner: serde_json::Value,
+    /// It goes on everything but volume claims and the store's Secrets.
+    owner: OwnerReference,
     policy: Arc<Policy>,
+    /// Told when one of the stack's objects has changed.
+    told: Option<tokio::sync::watch::Receiver<()>>,
 }
 
 impl Kubernetes {
     /// The factory.
     pub fn new() -> Self {
         Self::default()
-    }
-
-    /// A factory whose operators use `client`, stay in `namespace` and read no file of this host. The owner
-    /// reference `owner` goes on everything but volume claims and the store's Secrets.
-    pub(crate) fn confined(client: kube::Client, namespace: &str, owner: serde_json::Value, policy: Policy) -> Self {
-        Self { confined: Some(Confined { client, namespace: namespace.to_owned(), owner, policy: Arc::new(policy) }) }
     }
 }
 
@@ -84,7 +93,20 @@ impl OperatorFactory for Kubernetes {
     }
 
     fn keys(&self) -> Option<&[&str]> {
-        Some(&["name", "namespace", "api", "token", "ca", "kubeconfig", "context", "quota", "storage_class"])
+        Some(&[
+            "name",
+            "namespace",
+            "api",
+            "token",
+            "ca",
+            "kubeconfig",
+            "context",
+            "quota",
+            "storage_class",
+            "registry",
+            "kubectl_image",
+            "manifests",
+        ])
     }
 
     fn secret_keys(&self) -> &[&str] {
@@ -94,17 +116,22 @@ impl OperatorFactory for Kubernetes {
     async fn open(&self, context: &Context) -> Result<Arc<dyn Operator>> {
         let settings: Settings = context.settings()?;
         settings.validate()?;
-        let access = match &self.confined {
-            Some(confined) => {
-                settings.refuse_leaving(&confined.namespace)?;
-                Access::through(confined.client.clone(), &confined.namespace)
-            }
-            None => Access::find(&settings, context),
+        let Some(confined) = &self.confined else {
+            let access = Access::find(&settings, context);
+            let scope = Scope::new(&context.project, &settings, access.namespace.as_deref())?;
+            let api = Api::new(Arc::new(access), &scope.namespace);
+            return Ok(Arc::new(Cluster::new(api, scope, &settings, context, None)));
         };
-        let mut scope = Scope::new(&context.project, &settings, access.namespace.as_deref())?;
-        scope.owner = self.confined.as_ref().map(|confined| confined.owner.clone());
-        scope.policy = self.confined.as_ref().map(|confined| confined.policy.clone());
-        let api = Api::new(access, &scope.namespace);
-        Ok(Arc::new(Cluster::new(api, scope)))
+        settings.refuse_leaving(&confined.namespace)?;
+        let mut scope = Scope::new(&context.project, &settings, Some(&confined.namespace))?;
+        scope.owner = Some(confined.owner.clone());
+        scope.policy = Some(confined.policy.clone());
+        let api = Api::new(confined.access.clone(), &scope.namespace);
+        Ok(Arc::new(Cluster::new(api, scope, &settings, context, confined.told.clone())))
     }
+}
+
+/// Locks a mutex whose data stays valid even if a holder panicked.
+fn locked<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
+    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
 }

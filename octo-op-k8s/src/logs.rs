@@ -6,6 +6,7 @@ use std::time::Duration;
 use futures::stream::{self, StreamExt, TryStreamExt};
 use futures::{AsyncBufReadExt, AsyncReadExt};
 use jiff::Timestamp;
+use kube::api::LogParams;
 use octo_core::Result;
 use octo_core::operator::{InstanceRef, LogLine, LogOptions, LogStream};
 use octo_core::text::dns_label;
@@ -15,6 +16,15 @@ use crate::status::pod_name;
 
 /// A longer line is cut.
 const MAX_LINE: u64 = 16 << 20;
+
+/// Which run of a container is read.
+#[derive(Clone, Copy, PartialEq)]
+enum Run {
+    Previous,
+    Current,
+    /// The current one, to its end.
+    Followed,
+}
 
 #[derive(Clone)]
 struct Container {
@@ -30,15 +40,15 @@ pub(crate) async fn read(api: &Arc<Api>, instance: &InstanceRef, options: &LogOp
     let (tail, since) = (options.tail, options.since);
 
     // The current run is opened first. If it ends in between, the previous one repeats it, and none is missed.
-    let current = match container.open(if options.follow { "&follow=true" } else { "" }, tail).await? {
+    let current = match container.open(if options.follow { Run::Followed } else { Run::Current }, tail).await? {
         None if options.follow => stream::once(container.clone().await_start()).try_flatten().boxed(),
         opened => opened.unwrap_or_else(|| stream::empty().boxed()),
     };
-    let mut previous = if tail == Some(0) { None } else { container.open("&previous=true", tail).await? };
+    let mut previous = if tail == Some(0) { None } else { container.open(Run::Previous, tail).await? };
     if let (Some(tail), Some(lines)) = (tail, previous.take_if(|_| tail.is_some())) {
         let mut lines: Vec<LogLine> = lines.try_collect().await?;
         let last = lines.last().map(|line| line.time);
-        let newer = match container.open("", Some(tail)).await? {
+        let newer = match container.open(Run::Current, Some(tail)).await? {
             Some(newer) => {
                 newer.try_fold(0, async |count, line| Ok(count + usize::from(Some(line.time) > last))).await?
             }
@@ -63,11 +73,19 @@ pub(crate) async fn read(api: &Arc<Api>, instance: &InstanceRef, options: &LogOp
 
 impl Container {
     /// `None` if that run hasn't begun. A pod that has gone has an empty log.
-    async fn open(&self, query: &str, tail: Option<usize>) -> Result<Option<LogStream>> {
-        let tail = tail.map(|count| format!("&tailLines={}", count.min(i32::MAX as usize))).unwrap_or_default();
+    async fn open(&self, run: Run, tail: Option<usize>) -> Result<Option<LogStream>> {
         let since = self.since.filter(|since| since.as_second() > 0);
-        let since = since.map(|since| format!("&sinceTime={since:.0}")).unwrap_or_default();
-        let opened = self.api.log(&self.pod, &self.name, &format!("&timestamps=true{query}{tail}{since}")).await;
+        let options = LogParams {
+            container: Some(self.name.clone()),
+            follow: run == Run::Followed,
+            previous: run == Run::Previous,
+            // The server takes whole seconds.
+            since_time: since.and_then(|since| Timestamp::from_second(since.as_second()).ok()),
+            tail_lines: tail.map(|count| count.min(i32::MAX as usize) as i64),
+            timestamps: true,
+            ..LogParams::default()
+        };
+        let opened = self.api.log(&self.pod, &options).await;
         let body = match unless(&[400], unless(&[404], opened))? {
             None => return Ok(None),
             Some(None) => return Ok(Some(stream::empty().boxed())),
@@ -91,7 +109,7 @@ impl Container {
     async fn await_start(self) -> Result<LogStream> {
         loop {
             tokio::time::sleep(Duration::from_millis(250)).await;
-            if let Some(lines) = self.open("&follow=true", None).await? {
+            if let Some(lines) = self.open(Run::Followed, None).await? {
                 return Ok(lines);
             }
         }

@@ -1,11 +1,12 @@
 //! What a deployment's objects are called, and how they are marked as its own.
 
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
+use kube::api::ObjectMeta;
 use octo_core::Result;
+use octo_core::model::Map;
 use octo_core::operator::Identity;
 use octo_core::text::{dns_label, sha256};
-use serde_json::{Value, json};
 
-use crate::api::Kind;
 use crate::manifest::Quota;
 use crate::settings::Settings;
 
@@ -31,8 +32,23 @@ pub(crate) const PATIENCE: &str = "octocompose.dev/patience";
 pub(crate) const VOLUME: &str = "octocompose.dev/volume";
 /// Annotation of a replica's own claim: the replica's number.
 pub(crate) const REPLICA: &str = "octocompose.dev/replica";
-/// Annotation of a named instance's Service: the host names that lead to it.
+/// Annotation of a claim: the folder in it that holds its data, if that isn't the top one.
+pub(crate) const FOLDER: &str = "octocompose.dev/folder";
+/// Annotation of a claim: the parcel whose files the last unit to start was to lay over it.
+pub(crate) const LAID: &str = "octocompose.dev/laid";
+/// Annotation of an anonymous volume's claim: its service.
+pub(crate) const ANONYMOUS: &str = "octocompose.dev/anonymous";
+/// Annotation of a workload: for each of its services, the path of each anonymous volume, by its key.
+pub(crate) const ANONYMOUS_PATHS: &str = "octocompose.dev/anonymous-paths";
+/// Annotation of a pod: the parcels that it lays over its volumes.
+pub(crate) const LAYS: &str = "octocompose.dev/lays";
+/// Annotation of a Service that pods can't find by all its host names: those names, its own first.
 pub(crate) const HOSTS: &str = "octocompose.dev/hosts";
+/// Annotation of the store's objects: the project's name, which a label may not hold as it is.
+pub(crate) const PROJECT: &str = "octocompose.dev/project";
+pub(crate) const PART_OF: &str = "app.kubernetes.io/part-of";
+
+const KUBECTL: &str = "registry.k8s.io/kubectl:v1.34.0";
 
 /// The longest name of a StatefulSet or CronJob, whose controllers add to it.
 pub(crate) const SHORT_NAME: usize = 52;
@@ -44,8 +60,10 @@ pub(crate) struct Scope {
     pub namespace: String,
     pub storage_class: Option<String>,
     pub quota: Quota,
+    /// The image that runs a scheduled command in another pod.
+    pub kubectl_image: String,
     /// The owner reference of a controller's stack. Such a stack may not read this host's files.
-    pub owner: Option<Value>,
+    pub owner: Option<OwnerReference>,
     /// What the workloads of a controller's stack are held to.
     pub policy: Option<std::sync::Arc<crate::controller::Policy>>,
     /// The value of the [`STACK`] label.
@@ -65,6 +83,7 @@ impl Scope {
             namespace: namespace.map_or_else(|| dns_label(project), str::to_owned),
             storage_class: settings.storage_class.clone(),
             quota: Quota::parse(&settings.quota)?,
+            kubectl_image: settings.kubectl_image.as_deref().unwrap_or(KUBECTL).to_owned(),
             owner: None,
             policy: None,
             id,
@@ -79,6 +98,12 @@ impl Scope {
     /// The name of the object for a service, unit or volume.
     pub fn name(&self, key: &str) -> String {
         fit(&format!("{}{}", self.prefix(), dns_label(key)), 63)
+    }
+
+    /// The name of the Service of `service`, which must begin with a letter.
+    pub fn service_name(&self, service: &str) -> String {
+        let name = self.name(service);
+        if is_service_name(&name) { name } else { fit(&format!("s-{name}"), 63) }
     }
 
     /// The name of one of a kind in the deployment, such as its lock.
@@ -97,33 +122,47 @@ impl Scope {
     }
 
     /// The labels that select a unit's pods. A workload's selector can't change, so neither may these.
-    pub fn pod_selector(&self, unit: &Identity) -> Value {
-        json!({STACK: self.id, UNIT: tag(&unit.name)})
+    pub fn pod_selector(&self, unit: &Identity) -> Map<String> {
+        [(STACK.to_owned(), self.id.clone()), (UNIT.to_owned(), tag(&unit.name))].into()
     }
 
-    pub fn labels(&self, unit: Option<&Identity>) -> Value {
-        let mut labels = json!({
-            "app.kubernetes.io/instance": self.instance.clone().unwrap_or_else(|| tag(&self.project)),
-            "app.kubernetes.io/managed-by": "octocompose",
-            "app.kubernetes.io/part-of": tag(&self.project),
-            STACK: self.id,
-        });
+    pub fn labels(&self, unit: Option<&Identity>) -> Map<String> {
+        let mut labels = vec![
+            ("app.kubernetes.io/instance", self.instance.clone().unwrap_or_else(|| tag(&self.project))),
+            ("app.kubernetes.io/managed-by", "octocompose".to_owned()),
+            (PART_OF, tag(&self.project)),
+            (STACK, self.id.clone()),
+        ];
         if let Some(unit) = unit {
-            labels["app.kubernetes.io/name"] = dns_label(&unit.service).into();
-            labels[UNIT] = tag(&unit.name).into();
+            labels.extend([("app.kubernetes.io/name", dns_label(&unit.service)), (UNIT, tag(&unit.name))]);
         }
-        labels
+        labels.into_iter().map(|(key, value)| (key.to_owned(), value)).collect()
     }
 
-    /// An object with its kind, name and our marks, and with `body` laid under them.
-    pub fn object(&self, kind: Kind, name: &str, unit: Option<&Identity>, mut body: Value) -> Value {
-        let metadata = json!({"name": name, "namespace": self.namespace, "labels": self.labels(unit)});
-        let mut head = json!({"apiVersion": kind.version(), "kind": kind.as_str(), "metadata": metadata});
-        if let Some(owner) = self.owner.as_ref().filter(|_| kind != Kind::PersistentVolumeClaim) {
-            head["metadata"]["ownerReferences"] = json!([owner]);
+    /// The metadata of an object of the deployment, with our marks.
+    pub fn meta(&self, name: &str, unit: Option<&Identity>) -> ObjectMeta {
+        ObjectMeta {
+            name: Some(name.to_owned()),
+            namespace: Some(self.namespace.clone()),
+            labels: Some(self.labels(unit)),
+            owner_references: self.owner.clone().map(|owner| vec![owner]),
+            ..ObjectMeta::default()
         }
-        crate::json::merge(&mut body, &head);
-        body
+    }
+}
+
+pub(crate) fn annotate(meta: &mut ObjectMeta, key: &str, value: impl Into<String>) {
+    meta.annotations.get_or_insert_default().insert(key.to_owned(), value.into());
+}
+
+/// Adds a user's labels and annotations, none of which takes the place of one of ours.
+pub(crate) fn add_users_marks(meta: &mut ObjectMeta, labels: &Map<String>, annotations: &Map<String>) {
+    let usable = |marks: &Map<String>| marks.clone().into_iter().filter(|(key, _)| is_label_key(key));
+    // A value that Kubernetes wouldn't take as a label's is kept as an annotation.
+    let (labels, mut notes): (Map<String>, Map<String>) = usable(labels).partition(|(_, value)| is_label_value(value));
+    notes.extend(usable(annotations));
+    for (ours, users) in [(&mut meta.labels, labels), (&mut meta.annotations, notes)] {
+        users.into_iter().for_each(|(key, value)| _ = ours.get_or_insert_default().entry(key).or_insert(value));
     }
 }
 
@@ -153,7 +192,12 @@ pub(crate) fn is_service_name(name: &str) -> bool {
     name.starts_with(|c: char| c.is_ascii_lowercase()) && dns_label(name) == name
 }
 
-pub(crate) fn is_label_value(text: &str) -> bool {
+/// Whether a pod's `hostAliases` may hold `name`.
+pub(crate) fn is_host_name(name: &str) -> bool {
+    name.len() <= 253 && existing(name) == name
+}
+
+fn is_label_value(text: &str) -> bool {
     let edge = |c: char| c.is_ascii_alphanumeric();
     let inside = text.len() <= 63 && text.chars().all(|c| edge(c) || "-_.".contains(c));
     text.is_empty() || (inside && text.starts_with(edge) && text.ends_with(edge))

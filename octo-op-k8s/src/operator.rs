@@ -1,87 +1,93 @@
 //! The operator: one deployment in one namespace.
 
-use std::collections::BTreeSet;
-use std::sync::Arc;
+use std::sync::{Arc, Mutex};
 
 use async_trait::async_trait;
-use base64::Engine as _;
-use base64::engine::general_purpose::STANDARD;
 use futures::stream::BoxStream;
 use jiff::Timestamp;
-use octo_core::deferred::MASK;
+use k8s_openapi::api::core::v1::PersistentVolumeClaim;
+use octo_core::Result;
 use octo_core::event::Reporter;
 use octo_core::model::{Stack, Volume};
 use octo_core::operator::{
-    Capabilities, Command, Destination, Finding, Granularity, Identity, InstanceRef, Io, Layout, LogOptions, LogStream,
-    Operator, Prepare, PrepareMode, Prepared, Removal, Route, Unit, UnitSpec,
+    AnonymousVolume, Capabilities, Command, Context, Destination, Finding, Granularity, Identity, InstanceRef, Io,
+    Layout, LogOptions, LogStream, Objects, Operator, Parcels, Prepare, Prepared, Removal, Retained, Route, Unit,
+    UnitSpec,
 };
 use octo_core::store::Store;
-use octo_core::{Error, Result};
-use serde_json::Value;
+use serde_json::{Value, json};
+use tokio::sync::watch;
 
-use crate::api::{self, Api, Kind};
-use crate::json::Json;
-use crate::manifest::{self, Inputs, bound, network};
-use crate::names::{Scope, VOLUME};
+use crate::admission::Level;
+use crate::api::{self, Api, Marks};
+use crate::image::Images;
+use crate::inventory::Inventory;
+use crate::manifest::{claims, network};
+use crate::names::Scope;
+use crate::render::{describe_secret, is_withheld};
+use crate::settings::Settings;
+use crate::shelf::Shelf;
 use crate::snapshot::{Snapshot, Snapshots};
 use crate::status::{self, Evidence};
 use crate::store::NamespaceStore;
 use crate::watch::Alarm;
-use crate::{check, forward, logs};
+use crate::{check, forward, locked, logs};
 
 pub(crate) struct Cluster {
     pub api: Arc<Api>,
     pub scope: Arc<Scope>,
     pub snapshots: Snapshots,
+    pub shelf: Arc<Shelf>,
+    /// What the namespace enforces, once that has been read.
+    pub level: Mutex<Option<Level>>,
+    store: NamespaceStore,
+    images: Images,
+    inventory: Arc<Inventory>,
     /// When the latest change began.
-    began: tokio::sync::Mutex<Option<Timestamp>>,
+    began: Mutex<Option<Timestamp>>,
     alarm: Alarm,
+    /// Told of changes to the deployment's objects, if someone else watches those.
+    told: Option<watch::Receiver<()>>,
 }
 
 impl Cluster {
-    pub fn new(api: Api, scope: Scope) -> Self {
-        let (api, scope) = (Arc::new(api), Arc::new(scope));
-        Self { api, scope, snapshots: Snapshots::default(), began: Default::default(), alarm: Alarm::default() }
+    pub fn new(
+        api: Api,
+        scope: Scope,
+        settings: &Settings,
+        context: &Context,
+        told: Option<watch::Receiver<()>>,
+    ) -> Self {
+        let store = NamespaceStore { api: Arc::new(api), scope: Arc::new(scope) };
+        let manifests = settings.manifests.iter().map(|path| context.dir.join(path)).collect();
+        Self {
+            api: store.api.clone(),
+            scope: store.scope.clone(),
+            snapshots: Snapshots::default(),
+            shelf: Arc::new(Shelf::new(store.clone())),
+            level: Mutex::default(),
+            images: Images::new(store.clone(), settings, context),
+            inventory: Arc::new(Inventory::new(store.clone(), manifests)),
+            store,
+            began: Mutex::default(),
+            alarm: Alarm::default(),
+            told,
+        }
     }
 
     pub async fn snapshot(&self) -> Result<Arc<Snapshot>> {
         self.snapshots.fresh(&self.api, &self.scope).await
     }
 
-    /// All that these units become, each object once.
-    fn objects(&self, units: &[UnitSpec]) -> Result<Vec<Value>> {
-        let mut objects = vec![api::namespace(&self.scope.namespace)];
-        objects.extend(manifest::shared(&self.scope));
-        for unit in units.iter().filter(|unit| !manifest::is_sidecar(unit)) {
-            let inputs = Inputs { bound: bound::read_all(&self.scope, unit)?, ..Inputs::default() };
-            let made = manifest::translate(&self.scope, unit, &inputs)?;
-            objects.extend(made.claims.into_iter().chain(made.parts).chain([made.workload]));
-        }
-        let mut seen = BTreeSet::new();
-        objects.retain(|object| seen.insert(manifest::reference(object)));
-        Ok(objects)
+    pub async fn evidence(&self) -> Result<Evidence> {
+        let began = *locked(&self.began);
+        Evidence::gather(&self.api, &self.scope, began).await
     }
-}
 
-/// A Secret with masks in it would apply, and its pods would run with those as their passwords.
-fn is_withheld(object: &Value, units: &[UnitSpec]) -> bool {
-    Kind::of(object) == Kind::Secret && units.iter().any(|unit| unit.masked)
-}
-
-/// A Secret's name and keys, each with the secrets that it is made from.
-fn describe_secret(secret: &Value) -> String {
-    let describe = |(key, content): (&String, &Value)| {
-        let text = STANDARD.decode(content.text()).ok().and_then(|bytes| String::from_utf8(bytes).ok());
-        let masks = text.iter().flat_map(|text| text.split(MASK).skip(1));
-        let names: Vec<&str> = masks.filter_map(|rest| Some(rest.strip_prefix('[')?.split_once(']')?.0)).collect();
-        match names.as_slice() {
-            [] if key.starts_with(bound::KEY_PREFIX) => format!("{key} (a bound file)"),
-            [] => key.clone(),
-            names => format!("{key} (made from {})", names.join(", ")),
-        }
-    };
-    let keys: Vec<String> = secret["data"].as_object().into_iter().flatten().map(describe).collect();
-    format!("{} with the keys {}", manifest::reference(secret), keys.join(", "))
+    /// A controller's stack has no files, and no objects but those of its services.
+    fn is_confined(&self) -> bool {
+        self.scope.owner.is_some()
+    }
 }
 
 #[async_trait]
@@ -91,6 +97,9 @@ impl Operator for Cluster {
         can.granularity = Granularity::Workload;
         (can.images, can.restarts, can.health, can.exec, can.watch) = (true, true, true, true, true);
         (can.sidecars, can.external_secrets, can.schedules) = (true, true, true);
+        can.registry = true;
+        // Those need an account that may run commands in every pod of the namespace.
+        can.schedules_in_instances = !self.is_confined();
         can.limits = check::limits();
         can
     }
@@ -98,8 +107,7 @@ impl Operator for Cluster {
     async fn observe(&self) -> Result<Vec<Unit>> {
         let (snapshot, mut evidence) = (self.snapshot().await?, Evidence::none(&self.api));
         if status::workloads(&snapshot, &evidence).any(|workload| workload.is_unsettled()) {
-            let began = *self.began.lock().await;
-            evidence = Evidence::gather(&self.api, &self.scope, began).await?;
+            evidence = self.evidence().await?;
             self.alarm.set();
         }
         let mut units: Vec<Unit> =
@@ -147,35 +155,52 @@ impl Operator for Cluster {
         check::findings(&self.scope, stack, services)
     }
 
-    async fn prepare(&self, request: &Prepare, _: &Reporter) -> Result<Prepared> {
-        if request.service.build.is_some() && matches!(request.mode, PrepareMode::Build | PrepareMode::BuildAndPush) {
-            return Err(Error::unsupported(format!("Kubernetes can't build the image of `{}`", request.name))
-                .with_hint(check::BUILD_HINT));
+    async fn prepare(&self, request: &Prepare, reporter: &Reporter) -> Result<Prepared> {
+        if request.unpinned && !self.is_confined() {
+            let last = self.snapshots.last().await;
+            let snapshot = if let Some(last) = last { last } else { self.snapshot().await? };
+            return self.images.review_unpinned(request, &snapshot).await;
         }
-        Ok(Prepared::default())
+        let mut prepared = self.images.prepare(request, reporter).await?;
+        self.shelf.stow(request, &mut prepared, &self.images).await?;
+        Ok(prepared)
+    }
+
+    async fn build_bases(&self, stack: &Stack, service: &str) -> Result<Vec<String>> {
+        self.images.bases(stack, service)
+    }
+
+    async fn retain(&self, kept: &[Retained]) -> Result<()> {
+        if self.is_confined() { Ok(()) } else { self.shelf.retain(kept).await }
     }
 
     async fn begin(&self, units: &[UnitSpec]) -> Result<()> {
         self.begin_change(units).await?;
-        *self.began.lock().await = Some(self.api.now());
+        *locked(&self.began) = Some(self.api.now());
         Ok(())
     }
 
     async fn volumes(&self) -> Result<Vec<String>> {
-        let claims = Snapshot::take(&self.api, &self.scope.selector(), &[Kind::PersistentVolumeClaim]).await?;
-        let claims = claims.all(Kind::PersistentVolumeClaim).iter().filter(|claim| !claim.is_deleted());
-        Ok(claims.map(|claim| claim.annotation(VOLUME).to_owned()).collect::<BTreeSet<_>>().into_iter().collect())
+        Ok(self.volume_keys().await?.into_iter().collect())
     }
 
     async fn lacks_volume(&self, key: &str, volume: &Volume) -> Result<bool> {
         // Replicas' claims have other names, and one that was made by hand has no label.
-        let is_listed = self.volumes().await?.iter().any(|listed| listed == key);
-        let name = manifest::storage::claim_name(&self.scope, key, volume);
-        Ok(!is_listed && self.api.get(Kind::PersistentVolumeClaim, &name).await?.is_none_or(|claim| claim.is_deleted()))
+        let is_listed = self.volume_keys().await?.contains(key);
+        let name = claims::claim_name(&self.scope, key, volume);
+        Ok(!is_listed && self.api.get::<PersistentVolumeClaim>(&name).await?.is_none_or(|claim| claim.is_deleted()))
+    }
+
+    async fn anonymous_volumes(&self) -> Result<Vec<AnonymousVolume>> {
+        self.unused_anonymous().await
+    }
+
+    async fn remove_anonymous_volume(&self, name: &str) -> Result<bool> {
+        self.remove_anonymous(name).await
     }
 
     fn volume_name(&self, key: &str, volume: &Volume) -> String {
-        let name = manifest::storage::claim_name(&self.scope, key, volume);
+        let name = claims::claim_name(&self.scope, key, volume);
         if volume.octocompose.per_replica { format!("{name}-*") } else { name }
     }
 
@@ -184,7 +209,12 @@ impl Operator for Cluster {
     }
 
     async fn teardown(&self, _volumes: bool) -> Result<()> {
-        self.remove_rest().await
+        self.remove_rest().await?;
+        if self.is_confined() {
+            return Ok(());
+        }
+        self.images.forget_tags().await?;
+        self.inventory.prune(&[]).await.map(drop)
     }
 
     async fn exec(&self, instance: &InstanceRef, command: &Command, io: Io) -> Result<i32> {
@@ -200,22 +230,33 @@ impl Operator for Cluster {
     }
 
     fn render(&self, units: &[UnitSpec]) -> Result<Vec<Value>> {
-        let mut objects = self.objects(units)?;
-        objects.retain(|object| !is_withheld(object, units));
-        Ok(objects)
+        let shown = self.rendered(units)?.into_iter().filter(|object| !is_withheld(object, units));
+        Ok([json!(api::namespace(&self.scope.namespace))].into_iter().chain(shown.map(|object| object.json)).collect())
     }
 
     fn withheld(&self, units: &[UnitSpec]) -> Result<Vec<String>> {
         // The controller renders a Stack only to check it.
-        let objects = if self.scope.owner.is_some() { vec![] } else { self.objects(units)? };
+        let objects = if self.is_confined() { vec![] } else { self.rendered(units)? };
         Ok(objects.iter().filter(|object| is_withheld(object, units)).map(describe_secret).collect())
     }
 
     async fn watch(&self) -> Result<BoxStream<'static, ()>> {
-        crate::watch::changes(&self.api, &self.scope, &self.alarm).await
+        crate::watch::changes(&self.api, &self.scope, &self.alarm, self.told.clone()).await
+    }
+
+    fn parcels(&self) -> Option<Arc<dyn Parcels>> {
+        (!self.is_confined()).then(|| self.shelf.clone() as _)
+    }
+
+    fn objects(&self) -> Option<Arc<dyn Objects>> {
+        (!self.is_confined()).then(|| self.inventory.clone() as _)
+    }
+
+    async fn projects(&self) -> Result<Vec<String>> {
+        self.store.neighbours().await
     }
 
     fn store(&self) -> Option<Arc<dyn Store>> {
-        Some(Arc::new(NamespaceStore { api: self.api.clone(), scope: self.scope.clone() }))
+        Some(Arc::new(self.store.clone()))
     }
 }

@@ -23,6 +23,10 @@ pub(crate) struct Settings {
     pub context: Option<String>,
     pub quota: Map<serde_json::Value>,
     pub storage_class: Option<String>,
+    /// Where images are pushed, as `HOST[/PATH]`.
+    pub registry: Option<String>,
+    pub kubectl_image: Option<String>,
+    pub manifests: Vec<PathBuf>,
 }
 
 impl Settings {
@@ -46,6 +50,12 @@ impl Settings {
                 .about_key("api")
                 .with_hint("write it as https://HOST[:PORT][/PATH]"));
         }
+        if let Some(registry) = self.registry.as_ref().filter(|place| !crate::image::names_place(&format!("{place}/a")))
+        {
+            return Err(Error::config(format!("`octoctl.registry` can't be `{registry}`"))
+                .about_key("registry")
+                .with_hint("write it as HOST[:PORT][/PATH], such as ghcr.io/team or docker.io/user"));
+        }
         Ok(())
     }
 
@@ -58,6 +68,8 @@ impl Settings {
             ("ca", self.ca.is_some()),
             ("kubeconfig", self.kubeconfig.is_some()),
             ("context", self.context.is_some()),
+            ("registry", self.registry.is_some()),
+            ("manifests", !self.manifests.is_empty()),
         ];
         Error::all(keys.into_iter().filter(|(_, is_set)| *is_set).map(|(key, _)| {
             Error::config(format!("`octoctl.{key}` can't be set here"))

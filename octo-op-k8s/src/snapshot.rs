@@ -1,50 +1,140 @@
 //! A deployment's objects, as they were listed at one moment.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use futures::future::join_all;
-use octo_core::operator::Identity;
+use k8s_openapi::api::autoscaling::v2::{HorizontalPodAutoscaler, HorizontalPodAutoscalerSpec};
+use k8s_openapi::api::batch::v1::Job;
+use k8s_openapi::api::core::v1::{PersistentVolumeClaim, Pod, Service};
+use kube::api::ObjectMeta;
+use octo_core::model::Map;
 use octo_core::{Error, Result};
-use serde_json::Value;
 use tokio::sync::Mutex;
 use tokio::time::Instant;
 
-use crate::api::{Api, Kind};
-use crate::json::Json;
-use crate::names::{Scope, UNIT, UNITS, tag};
+use crate::api::{Api, Kind, Listed, Marks, Reply};
+use crate::fields::Required;
+use crate::names::{PARTS, STACK, Scope, UNIT, tag};
+use crate::workload::Workload;
 
 /// Without these nothing can be told. An account that may not list another kind can't have made any.
 pub(crate) const ESSENTIAL: [Kind; 3] = [Kind::Pod, Kind::Deployment, Kind::Service];
 
+/// Objects by the label of their unit.
+struct ByUnit<T>(Map<Vec<T>>);
+
+impl<T> Default for ByUnit<T> {
+    fn default() -> Self {
+        Self(Map::new())
+    }
+}
+
+impl<T: Marks> ByUnit<T> {
+    fn extend(&mut self, objects: Vec<T>) {
+        for object in objects {
+            self.0.entry(object.label(UNIT).to_owned()).or_default().push(object);
+        }
+    }
+
+    fn of(&self, unit: &str) -> &[T] {
+        self.0.get(&tag(unit)).map_or(&[], Vec::as_slice)
+    }
+
+    fn all(&self) -> impl Iterator<Item = &T> {
+        self.0.values().flatten()
+    }
+}
+
 #[derive(Default)]
 pub(crate) struct Snapshot {
-    objects: BTreeMap<Kind, Vec<Value>>,
-    /// The positions of each unit's objects, by its label.
-    by_unit: BTreeMap<String, Vec<(Kind, usize)>>,
+    workloads: ByUnit<Workload>,
+    pods: ByUnit<Pod>,
+    services: ByUnit<Service>,
+    claims: Map<PersistentVolumeClaim>,
+    /// Those of the whole namespace, since anyone's may have one of our workloads.
+    autoscalers: Vec<HorizontalPodAutoscaler>,
+    /// The metadata of all that isn't a workload, a pod or a claim, by name.
+    parts: BTreeMap<Kind, Map<ObjectMeta>>,
+    /// The kinds of which it has any object.
+    present: BTreeSet<Kind>,
     forbidden: BTreeMap<Kind, Error>,
 }
 
+/// The answer to one listing.
+enum Listing {
+    Workloads(Vec<Workload>),
+    Pods(Vec<Pod>),
+    Services(Vec<Service>),
+    Claims(Vec<PersistentVolumeClaim>),
+    Autoscalers(Vec<HorizontalPodAutoscaler>),
+    Parts(Vec<ObjectMeta>),
+}
+
+async fn list(api: &Api, selector: &str, kind: Kind) -> Reply<Listing> {
+    Ok(match kind {
+        Kind::Pod => Listing::Pods(api.list(selector).await?),
+        Kind::Service => Listing::Services(api.list(selector).await?),
+        Kind::PersistentVolumeClaim => Listing::Claims(api.list(selector).await?),
+        Kind::HorizontalPodAutoscaler => Listing::Autoscalers(api.list("").await?),
+        _ if Kind::WORKLOADS.contains(&kind) => Listing::Workloads(Workload::list(api, kind, selector).await?),
+        _ => Listing::Parts(api.list_metadata(kind, selector).await?),
+    })
+}
+
 impl Snapshot {
-    pub async fn take(api: &Api, selector: &str, kinds: &[Kind]) -> Result<Self> {
+    pub async fn take(api: &Api, scope: &Scope, kinds: &[Kind]) -> Result<Self> {
         let mut snapshot = Self::default();
-        for (&kind, listed) in kinds.iter().zip(join_all(kinds.iter().map(|kind| api.list(*kind, selector))).await) {
-            match listed {
-                Ok(objects) => snapshot.add(kind, objects),
+        snapshot.add(api, scope, kinds).await?;
+        Ok(snapshot)
+    }
+
+    async fn add(&mut self, api: &Api, scope: &Scope, kinds: &[Kind]) -> Result<()> {
+        let selector = scope.selector();
+        let listings = join_all(kinds.iter().map(|kind| list(api, &selector, *kind)).collect::<Vec<_>>()).await;
+        for (&kind, listing) in kinds.iter().zip(listings) {
+            match listing {
+                Ok(listing) => self.keep(scope, kind, listing),
                 Err(refusal) if refusal.code == 403 && !ESSENTIAL.contains(&kind) => {
-                    snapshot.forbidden.insert(kind, refusal.error);
+                    self.forbidden.insert(kind, refusal.error);
                 }
                 Err(refusal) => return Err(refusal.error),
             }
         }
-        Ok(snapshot)
+        Ok(())
     }
 
-    pub fn add(&mut self, kind: Kind, objects: Vec<Value>) {
-        for (at, object) in objects.iter().enumerate() {
-            self.by_unit.entry(object.label(UNIT).to_owned()).or_default().push((kind, at));
-        }
-        self.objects.insert(kind, objects);
+    fn keep(&mut self, scope: &Scope, kind: Kind, listing: Listing) {
+        let (count, parts) = match listing {
+            Listing::Workloads(workloads) => {
+                let count = workloads.len();
+                self.workloads.extend(workloads);
+                (count, vec![])
+            }
+            Listing::Pods(pods) => {
+                let count = pods.len();
+                self.pods.extend(pods);
+                (count, vec![])
+            }
+            Listing::Services(services) => {
+                let parts = Vec::from_iter(services.iter().map(|service| service.metadata.clone()));
+                self.services.extend(services);
+                (parts.len(), parts)
+            }
+            Listing::Claims(claims) => {
+                self.claims = claims.into_iter().map(|claim| (claim.name().to_owned(), claim)).collect();
+                (self.claims.len(), vec![])
+            }
+            Listing::Autoscalers(autoscalers) => {
+                let ours = autoscalers.iter().filter(|autoscaler| autoscaler.label(STACK) == scope.id);
+                let parts = ours.map(|autoscaler| autoscaler.metadata.clone()).collect();
+                self.autoscalers = autoscalers;
+                (self.autoscalers.len(), parts)
+            }
+            Listing::Parts(parts) => (parts.len(), parts),
+        };
+        self.present.extend((count > 0).then_some(kind));
+        self.parts.insert(kind, parts.into_iter().map(|meta| (meta.name().to_owned(), meta)).collect());
     }
 
     /// Fails if the account may not list `kind`.
@@ -52,72 +142,130 @@ impl Snapshot {
         self.forbidden.get(&kind).cloned().map_or(Ok(()), Err)
     }
 
-    pub fn all(&self, kind: Kind) -> &[Value] {
-        self.objects.get(&kind).map_or(&[], Vec::as_slice)
+    pub fn workloads(&self) -> impl Iterator<Item = &Workload> {
+        self.workloads.all().filter(|workload| !workload.is_scheduled_run())
     }
 
-    pub fn named(&self, kind: Kind, name: &str) -> Option<&Value> {
-        self.all(kind).iter().find(|object| object.name() == name)
-    }
-
-    /// The object that exists under the kind and name of `wanted`.
-    pub fn live(&self, wanted: &Value) -> Option<&Value> {
-        self.named(Kind::of(wanted), wanted.name())
-    }
-
-    /// The objects of these kinds that belong to the unit called `unit`.
-    pub fn of_unit(&self, unit: &str, kinds: &[Kind]) -> Vec<&Value> {
-        let positions = self.by_unit.get(&tag(unit)).into_iter().flatten().filter(|(kind, _)| kinds.contains(kind));
-        let objects = positions.map(|(kind, at)| &self.all(*kind)[*at]);
-        objects.filter(|object| !is_scheduled_run(object)).collect()
+    pub fn workloads_of(&self, unit: &str) -> Vec<&Workload> {
+        self.workloads.of(unit).iter().filter(|workload| !workload.is_scheduled_run()).collect()
     }
 
     /// The Jobs that `cron_job` has made, and that the cluster still keeps.
-    pub fn runs_of(&self, cron_job: &Value) -> impl Iterator<Item = &Value> {
-        self.all(Kind::Job).iter().filter(|job| job.is_owned_by(cron_job.uid()))
+    pub fn runs_of<'a>(&'a self, cron_job: &'a Workload) -> impl Iterator<Item = &'a Job> {
+        self.workloads.all().filter_map(Workload::as_job).filter(|job| job.is_owned_by(cron_job.uid()))
     }
 
-    pub fn workloads(&self) -> impl Iterator<Item = &Value> {
-        Kind::WORKLOADS.iter().flat_map(|kind| self.all(*kind)).filter(|object| !is_scheduled_run(object))
+    pub fn pods(&self) -> impl Iterator<Item = &Pod> {
+        self.pods.all()
     }
-}
 
-/// A CronJob's Jobs carry its labels, but are no units.
-fn is_scheduled_run(object: &Value) -> bool {
-    object["kind"] == "Job"
-        && object["metadata"]["ownerReferences"].items().iter().any(|owner| owner["kind"] == "CronJob")
-}
+    pub fn pods_of(&self, unit: &str) -> &[Pod] {
+        self.pods.of(unit)
+    }
 
-/// The identities on a workload or a pod: its unit's, then the sidecars'.
-pub(crate) fn identities_on(object: &Value) -> Vec<Identity> {
-    serde_json::from_str(object.annotation(UNITS)).unwrap_or_default()
+    pub fn services(&self) -> impl Iterator<Item = &Service> {
+        self.services.all()
+    }
+
+    pub fn services_of(&self, unit: &str) -> &[Service] {
+        self.services.of(unit)
+    }
+
+    /// Those that aren't being deleted.
+    pub fn claims(&self) -> impl Iterator<Item = &PersistentVolumeClaim> {
+        self.claims.values().filter(|claim| !claim.is_deleted())
+    }
+
+    pub fn claim(&self, name: &str) -> Option<&PersistentVolumeClaim> {
+        self.claims.get(name)
+    }
+
+    /// The autoscalers that set the count of `workload`, whoever has made them.
+    pub fn autoscalers_of<'a>(&'a self, workload: Listed<'a>) -> impl Iterator<Item = &'a HorizontalPodAutoscaler> {
+        self.autoscalers.iter().filter(move |autoscaler| {
+            let target =
+                Required::<HorizontalPodAutoscalerSpec>::given(&autoscaler.spec).map(|spec| &spec.scale_target_ref);
+            target.is_some_and(|target| target.kind == workload.kind.as_str() && target.name == workload.name())
+        })
+    }
+
+    pub fn is_autoscaled(&self, workload: &Workload) -> bool {
+        match self.require(Kind::HorizontalPodAutoscaler) {
+            Ok(()) => self.autoscalers_of(workload.listed()).next().is_some(),
+            Err(_) => crate::drift::was_autoscaled(workload.marks()),
+        }
+    }
+
+    /// All that isn't a workload, a pod or a claim.
+    pub fn parts(&self) -> impl Iterator<Item = Listed<'_>> {
+        self.parts.iter().flat_map(|(&kind, named)| named.values().map(move |meta| Listed { kind, meta }))
+    }
+
+    pub fn parts_of(&self, unit: &str) -> Vec<Listed<'_>> {
+        let label = tag(unit);
+        self.parts().filter(|part| part.label(UNIT) == label).collect()
+    }
+
+    /// The object of this kind and name, unless it is a pod.
+    pub fn find(&self, kind: Kind, name: &str) -> Option<Listed<'_>> {
+        let meta = match kind {
+            Kind::PersistentVolumeClaim => self.claims.get(name)?.marks(),
+            _ if Kind::WORKLOADS.contains(&kind) => {
+                self.workloads().find(|workload| workload.kind() == kind && workload.name() == name)?.marks()
+            }
+            _ => self.parts.get(&kind)?.get(name)?,
+        };
+        Some(Listed { kind, meta })
+    }
 }
 
 /// Lets callers that ask at about the same time share one round of requests.
 #[derive(Default)]
-pub(crate) struct Snapshots(Mutex<Option<(Instant, Arc<Snapshot>)>>);
+pub(crate) struct Snapshots(Mutex<Option<Taken>>);
+
+struct Taken {
+    begun: Instant,
+    snapshot: Arc<Snapshot>,
+    /// This process held the deployment's lock then.
+    lock: Option<u64>,
+}
 
 impl Snapshots {
     /// The last snapshot that anyone took.
     pub async fn last(&self) -> Option<Arc<Snapshot>> {
-        self.0.lock().await.as_ref().map(|(_, snapshot)| snapshot.clone())
+        self.0.lock().await.as_ref().map(|taken| taken.snapshot.clone())
     }
 
     /// A snapshot that was begun after this call.
     pub async fn fresh(&self, api: &Api, scope: &Scope) -> Result<Arc<Snapshot>> {
         let asked = Instant::now();
         let mut last = self.0.lock().await;
-        if let Some((_, snapshot)) = last.as_ref().filter(|(begun, _)| *begun > asked) {
-            return Ok(snapshot.clone());
+        if let Some(taken) = last.as_ref().filter(|taken| taken.begun > asked) {
+            return Ok(taken.snapshot.clone());
         }
         let begun = Instant::now();
-        let kinds = [&Kind::WORKLOADS[..], &Kind::PARTS, &[Kind::Pod, Kind::PersistentVolumeClaim]].concat();
-        let snapshot = Arc::new(Snapshot::take(api, &scope.selector(), &kinds).await?);
-        if let Some((_, earlier)) = last.as_ref() {
-            // A server that is starting forbids everything for a moment. That must not make units look deleted.
-            kinds.iter().filter(|kind| !earlier.all(**kind).is_empty()).try_for_each(|kind| snapshot.require(*kind))?;
+        let lock = api.lock_number();
+        let mut kinds = [&Kind::WORKLOADS[..], &Kind::PARTS, &[Kind::Pod, Kind::PersistentVolumeClaim]].concat();
+        let mut snapshot = Snapshot::default();
+        // Under the lock, a kind of which there was nothing stays so until this process writes one.
+        if let Some(earlier) = last.as_ref().filter(|taken| lock.is_some() && taken.lock == lock) {
+            let earlier = &earlier.snapshot;
+            let is_made_by_others = |kind| kind == Kind::Job && earlier.present.contains(&Kind::CronJob);
+            kinds.retain(|&kind| {
+                let may_have_any = earlier.present.contains(&kind) || earlier.forbidden.contains_key(&kind);
+                may_have_any || !api.is_untouched(kind) || ESSENTIAL.contains(&kind) || is_made_by_others(kind)
+            });
         }
-        *last = Some((begun, snapshot.clone()));
+        snapshot.add(api, scope, &kinds).await?;
+        if snapshot.workloads().any(|workload| workload.annotation(PARTS).contains("RoleBinding/")) {
+            snapshot.add(api, scope, &Kind::RIGHTS).await?;
+        }
+        if let Some(earlier) = last.as_ref() {
+            // A server that is starting forbids everything for a moment. That must not make units look deleted.
+            earlier.snapshot.present.iter().try_for_each(|kind| snapshot.require(*kind))?;
+        }
+        let snapshot = Arc::new(snapshot);
+        *last = Some(Taken { begun, snapshot: snapshot.clone(), lock });
         Ok(snapshot)
     }
 }

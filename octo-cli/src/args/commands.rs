@@ -165,8 +165,14 @@ pub enum Command {
         #[command(subcommand)]
         command: Option<Config>,
     },
-    /// Print what the operator would create, without contacting it
-    Render(Document),
+    /// Print what the operator would create, without changing it
+    Render {
+        #[command(flatten)]
+        document: Document,
+        /// Print one resource for the Kubernetes controller instead
+        #[arg(long = "as", value_name = "SHAPE")]
+        shape: Option<Shape>,
+    },
     /// List the revisions and the runs of actions
     History(Json),
     /// Go back to an earlier revision
@@ -420,6 +426,11 @@ pub enum Format {
     Yaml,
     Json,
     Toml,
+}
+
+#[derive(Clone, Copy, ValueEnum)]
+pub enum Shape {
+    Stack,
 }
 
 #[derive(Clone, Copy, ValueEnum)]

@@ -156,13 +156,13 @@ impl Session {
             return self.console.json(applied);
         }
         let (project, revision) = (deployment.project(), applied.revision);
-        self.summary(&match applied.changed.as_slice() {
+        let objects = Vec::from_iter(applied.objects.iter().map(|object| object.name.clone()));
+        let changed = [(&applied.changed, "service"), (&objects, "object")].into_iter();
+        let changed = changed.filter(|(names, _)| !names.is_empty());
+        let told = changed.map(|(names, what)| format!("{} changed ({})", plural(names.len(), what), few(names)));
+        self.summary(&match Vec::from_iter(told).as_slice() {
             [] => format!("{project} is up to date at revision {revision}."),
-            changed => format!(
-                "{project} is at revision {revision}: {} changed ({}).",
-                plural(changed.len(), "service"),
-                few(changed)
-            ),
+            told => format!("{project} is at revision {revision}: {}.", told.join(", ")),
         })?;
         self.notes(applied)
     }

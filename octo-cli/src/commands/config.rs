@@ -7,7 +7,7 @@ use serde_json::{Value, json};
 
 use super::Session;
 use super::plan::differences;
-use crate::args::{Config, Document, Drawing, Format};
+use crate::args::{Config, Document, Drawing, Format, Shape};
 use crate::console::Console;
 use crate::console::style::plural;
 
@@ -46,9 +46,13 @@ impl Session {
         }
     }
 
-    pub(super) async fn render(&self, document: &Document) -> Result<()> {
+    pub(super) async fn render(&self, document: &Document, shape: Option<Shape>) -> Result<()> {
         let project = self.load(&[]).await?;
-        let documents = self.interruptible(project.render(document.reveal)).await?;
+        let documents = match shape {
+            Some(Shape::Stack) => self.interruptible(project.render_stack(document.reveal)).await?,
+            None => self.interruptible(project.render(document.reveal)).await?,
+        };
+        self.console.finish();
         match document.format {
             Format::Yaml => {
                 documents.iter().try_for_each(|one| self.console.document(&format!("---\n{}", to_yaml(one))))

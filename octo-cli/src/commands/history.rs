@@ -95,14 +95,25 @@ impl Session {
             let line = one_line(&format!("{number}. {}: {from} -> {to}", step.to.include));
             if dry_run { self.console.line(line)? } else { self.console.note(&line) }
         }
-        let applied =
-            if dry_run || steps.is_empty() { vec![] } else { project.upgrade(&steps, &self.options(wait)?).await? };
+        let options = self.options(wait)?;
+        let mut plan = None;
+        let mut applied = vec![];
+        match (steps.is_empty(), dry_run) {
+            (true, _) => {}
+            (false, true) => plan = Some(self.interruptible(project.plan_upgrade(&steps, &options)).await?),
+            (false, false) => applied = project.upgrade(&steps, &options).await?,
+        }
         self.console.finish();
         if json.on {
-            return self.console.json(&json!({"steps": steps, "applied": applied}));
+            return self.console.json(&json!({"steps": steps, "plan": plan, "applied": applied}));
         }
         if steps.is_empty() {
             return self.summary("There is no newer release to upgrade to.");
+        }
+        if let Some(plan) = &plan {
+            let caveat = "\nFrom what runs to the last of these. Each earlier one runs its own steps too.\n\n";
+            self.console.write(if steps.len() > 1 { caveat } else { "\n" }.to_owned())?;
+            self.print_plan(plan, json)?;
         }
         applied.iter().try_for_each(|applied| self.applied(project.deployment(), applied, json))
     }

@@ -107,7 +107,7 @@ impl Session {
             Command::Events { follow, since, json } => self.events(follow, since, json).await,
             Command::Graph { format } => self.graph(format).await,
             Command::Config { command } => self.config(command).await,
-            Command::Render(document) => self.render(&document).await,
+            Command::Render { document, shape } => self.render(&document, shape).await,
             Command::History(json) => self.history(json).await,
             Command::Rollback { revision, force, dry_run, reveal, wait, json } => {
                 self.rollback(revision, force, dry_run, reveal, &wait, json).await

@@ -2,11 +2,12 @@
 
 use octo_core::Result;
 use octo_core::engine::{Action, ApplyOptions, FieldChange, OperationKind, Plan};
+use octo_core::operator::ObjectAction;
 use octo_core::text::printable;
 
 use super::Session;
 use crate::args::{Json, Reveal, Scope};
-use crate::console::style::{Palette, Tone, one_line};
+use crate::console::style::{Palette, Tone, one_line, plural};
 
 const CHANGES_FOUND: u8 = 3;
 
@@ -17,7 +18,7 @@ impl Session {
         options.reveal = reveal.on;
         let plan = self.interruptible(project.plan(&options)).await?;
         self.print_plan(&plan, json)?;
-        Ok(if exit_code && plan.changes().next().is_some() { CHANGES_FOUND } else { 0 })
+        Ok(if exit_code && plan.has_changes() { CHANGES_FOUND } else { 0 })
     }
 
     pub(super) fn print_plan(&self, plan: &Plan, json: Json) -> Result<()> {
@@ -50,9 +51,18 @@ fn describe(plan: &Plan, palette: Palette) -> String {
             service.gap.iter().map(|gap| format!("    {} {}\n", palette.paint(Tone::Busy, "gap:"), one_line(gap))),
         );
     }
+    for object in &plan.objects {
+        let (sign, tone) = match object.action {
+            ObjectAction::Create => ('+', Tone::Good),
+            ObjectAction::Remove => ('-', Tone::Bad),
+            _ => ('~', Tone::Busy),
+        };
+        text += &format!("{} {}\n", palette.paint(tone, &format!("{sign} {}", object.action)), one_line(&object.name));
+    }
     let count = |action: Action| plan.services.iter().filter(|service| service.action == action).count();
     let counts = Action::ALL.iter().filter(|action| **action != Action::Keep && count(**action) > 0);
     let mut counts: Vec<String> = counts.map(|action| format!("{} to {action}", count(*action))).collect();
+    counts.extend((!plan.objects.is_empty()).then(|| format!("{} to change", plural(plan.objects.len(), "object"))));
     if counts.is_empty() {
         return text + "No changes.\n";
     }

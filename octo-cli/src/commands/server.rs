@@ -150,7 +150,9 @@ impl Trip {
             | Command::Version { .. }
             | Command::Upgrade { .. } => trip.way = Way::Offline,
             Command::Forward { words, address } => trip.way = Way::Forward(words.clone(), *address),
-            Command::Config { .. } | Command::Render(_) | Command::Secrets(Secrets::Get { .. }) => trip.examine(&[]),
+            Command::Config { .. } | Command::Render { .. } | Command::Secrets(Secrets::Get { .. }) => {
+                trip.examine(&[])
+            }
             _ => {}
         }
         trip

@@ -6,12 +6,13 @@ use std::path::{Path, PathBuf};
 use serde::{Deserialize, Serialize};
 
 use super::tree::{Bounds, Index, Kind, Scan};
+use crate::model::InlineFile;
 use crate::{Error, Result, Timestamp, files, text};
 
 const BOUNDS: Bounds = Bounds { entries: 200_000, bytes: 1 << 30 };
 
 /// A file or folder, by its content.
-#[derive(Clone, Debug, Serialize, Deserialize)]
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Parcel {
     /// Equal for equal content under one name, in any checkout. 32 hex digits.
@@ -95,6 +96,11 @@ impl Item {
 }
 
 impl Parcel {
+    /// The file or folder at `root`, which services only read.
+    pub fn at(root: &Path) -> Result<Self> {
+        Self::of(&root.to_string_lossy(), root, Access::Read, &|_| true)
+    }
+
     /// Lists what is at `root`, without git's own folder, sockets and the like, and what isn't `wanted`.
     pub(crate) fn of(name: &str, root: &Path, access: Access, wanted: &dyn Fn(&Path) -> bool) -> Result<Self> {
         let is_plain = |found: &Metadata| found.is_file() || found.is_dir() || found.is_symlink();
@@ -142,6 +148,21 @@ impl Parcel {
             root: PathBuf::new(),
             items: vec![folder],
         }
+    }
+
+    /// Its items with their content.
+    pub fn inline(&self) -> Result<Vec<InlineFile>> {
+        let inline = |item: &Item| {
+            let mut file = match &item.kind {
+                ItemKind::File(_) => InlineFile::holding(self.read(item)?),
+                ItemKind::Link(to) => InlineFile { link: Some(to.to_string_lossy().into()), ..InlineFile::default() },
+                ItemKind::Folder => InlineFile::default(),
+            };
+            file.path = item.path.to_string_lossy().into();
+            file.mode = item.hash().map(|_| format!("0{:o}", item.mode & 0o777));
+            Ok(file)
+        };
+        self.items.iter().map(inline).collect()
     }
 
     /// The content of one of its files, as it was listed. Other items have none.

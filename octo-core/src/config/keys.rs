@@ -359,7 +359,17 @@ const KUBERNETES: Kind = Record(&[
         ("host", Text), ("path", Text), ("port", PORT_NUMBER), ("class", Text), ("tls_secret", Text),
         ("annotations", Pairs),
     ]))),
-    ("service_account", Text), ("pull_secrets", TEXTS), ("patch", Any),
+    ("service_account", Text), ("pull_secrets", TEXTS), ("patch", Any), ("service_annotations", Pairs),
+    ("autoscale", Record(&[("min", Int(1, REPLICAS)), ("max", Int(1, REPLICAS)), ("cpu", Int(1, 10_000))])),
+    ("image_config", Record(&[
+        ("entrypoint", Args), ("command", Args), ("user", Text), ("expose", List(&Shaped(Shape::Expose, &Text))),
+        ("volumes", TEXTS), ("healthcheck", HEALTHCHECK), ("shell", Bool), ("users", Table(&Text)),
+        ("groups", Table(&COUNT)), ("has_files", Table(&Bool)),
+    ])),
+    ("files", Table(&List(&Record(&[
+        ("path", Text), ("mode", Shaped(Shape::Mode, &Text)), ("text", Text), ("base64", Text), ("link", Text),
+        ("writable", Bool),
+    ])))),
 ]);
 
 #[rustfmt::skip]

@@ -4,6 +4,7 @@
 //! and merges it. Resolving renders templates, gives values their types and checks what spans several keys.
 
 mod confine;
+pub(crate) mod export;
 mod files;
 mod keys;
 mod limits;

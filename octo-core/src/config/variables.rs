@@ -6,7 +6,7 @@ use super::limits::Budget;
 use crate::{Environment, Error, Result, deferred};
 
 /// Stands for a `{` that was substituted into a template, so that it can't open an action.
-const BRACE: char = '\u{FDD3}';
+pub(super) const BRACE: char = '\u{FDD3}';
 
 /// Whether input must not hold `c`.
 pub(super) fn is_reserved(c: char) -> bool {

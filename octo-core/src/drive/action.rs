@@ -98,10 +98,16 @@ pub(crate) async fn run_for_user(
 pub(crate) fn schedule_unit(runner: &Runner, entry: &Entry, name: &str, identity: &Identity) -> Result<UnitSpec> {
     let action = &entry.service.octocompose.actions[name];
     let params = parameters(name, action, &Map::new())?;
-    Ok(UnitSpec {
-        schedule: action.schedule.clone(),
-        ..action_unit(runner, entry, action, identity, &params, &Map::new())?
-    })
+    let mut unit = action_unit(runner, entry, action, identity, &params, &Map::new())?;
+    unit.schedule = action.schedule.clone();
+    unit.timeout = action.timeout;
+    if action.needs_instance() {
+        let filling = Filling { params: &params, ..runner.filling(entry, identity) };
+        let command = filling.command(&action.command, &variables(action, &params, &Map::new()))?;
+        let sensitive = entry.secret_schedules(&runner.target(entry)?.placement).contains(&identity.name);
+        unit.command = Some(Command { sensitive, timeout: action.timeout, ..command });
+    }
+    Ok(unit)
 }
 
 /// Runs an action as part of a change. One that exits non-zero is an error.

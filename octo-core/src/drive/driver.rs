@@ -206,7 +206,13 @@ impl Driver {
         Error::all(errors)?;
         let mut changed = Vec::from_iter(changed);
         changed.sort_by_key(|name| (self.world.entry(name).is_none(), self.agenda.position(name)));
-        Ok(Applied { revision: self.world.state.goal.revision.unwrap_or_default(), changed, operations, notes: vec![] })
+        Ok(Applied {
+            revision: self.world.state.goal.revision.unwrap_or_default(),
+            changed,
+            operations,
+            notes: vec![],
+            objects: vec![],
+        })
     }
 
     fn is_done(&self) -> bool {

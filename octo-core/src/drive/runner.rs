@@ -194,6 +194,7 @@ impl Filling<'_> {
             let fronted = placement.front_ports(&entry.service).into_iter().map(|port| port.target);
             spec.fronted = fronted.filter(|_| !spec.behind_front).collect();
             spec.probes = self.probes(&spec.service);
+            spec.secret_schedules = entry.secret_schedules(&target.placement);
         }
         if !target.placement.capabilities.images {
             super::code::complete_process(&self.runner.site, entry, &mut spec);

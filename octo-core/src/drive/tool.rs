@@ -137,11 +137,7 @@ pub(crate) async fn call(runner: &Runner, step: &Step, invocation: &Invocation<'
     let timeout = step.timeout.map_or(invocation.timeout, |span| span.0);
     let mut env = invocation.env.clone();
     env.extend(step.env.clone());
-    let found = runner.revision.tools.get(&step.tool);
-    let image = found
-        .and_then(|tool| tool.image.as_ref())
-        .filter(|_| runner.target(entry).is_ok_and(|target| target.placement.capabilities.images));
-    let output = match (step.tool.as_str(), instance, image) {
+    let output = match (step.tool.as_str(), instance, unit_of(runner, step, invocation)?) {
         (RUN, Some(instance), _) => {
             let mut command = Command { timeout: Some(Span(timeout)), ..filling.command(&step.args, &env)? };
             let spec = filling.spec(entry.service.clone())?;
@@ -150,18 +146,33 @@ pub(crate) async fn call(runner: &Runner, step: &Step, invocation: &Invocation<'
             command.argv.splice(..0, program);
             capture_exec(runner, entry, instance, &command).await?
         }
-        (RUN, None, _) => {
-            let mut service = Service { command: Some(step.args.clone()), ..entry.service.clone() };
-            service.environment.extend(env.into_iter().map(|(name, value)| (name, Some(value))));
-            capture_unit(runner, entry, &filling.spec(service)?, None, timeout).await?
-        }
-        (_, _, Some(image)) => {
-            let spec = tool_unit(runner, image, step, env, invocation)?;
-            capture_unit(runner, entry, &spec, Some(runner.revision.tool_input()), timeout).await?
+        (tool, _, Some(unit)) => {
+            let input = (tool != RUN).then(|| runner.revision.tool_input());
+            capture_unit(runner, entry, &unit, input, timeout).await?
         }
         _ => on_this_host(runner, step, &env, invocation, timeout).await?,
     };
     Ok(Answer::read(&output))
+}
+
+/// The one-off in which a step runs, unless it runs in an instance or on this host.
+pub(crate) fn unit_of(runner: &Runner, step: &Step, invocation: &Invocation<'_>) -> Result<Option<UnitSpec>> {
+    let Invocation { filling, instance, .. } = invocation;
+    let entry = filling.entry;
+    let mut env = invocation.env.clone();
+    env.extend(step.env.clone());
+    let image = runner.revision.tools.get(&step.tool).and_then(|tool| tool.image.as_ref());
+    let image = image.filter(|_| runner.target(entry).is_ok_and(|target| target.placement.capabilities.images));
+    match (step.tool.as_str(), instance, image) {
+        (RUN, Some(_), _) => Ok(None),
+        (RUN, None, _) => {
+            let mut service = Service { command: Some(step.args.clone()), ..entry.service.clone() };
+            service.environment.extend(env.into_iter().map(|(name, value)| (name, Some(value))));
+            filling.spec(service).map(Some)
+        }
+        (_, _, Some(image)) => tool_unit(runner, image, step, env, invocation).map(Some),
+        (_, _, None) => Ok(None),
+    }
 }
 
 /// A one-off of the tool's image, in the service's network and with none of its files.

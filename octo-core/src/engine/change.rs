@@ -4,8 +4,9 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use super::agent::station::Station;
-use super::{ApplyOptions, Deployment, agent, open, origin, pin, volume_names};
+use super::{ApplyOptions, Deployment, agent, objects, open, origin, pin, volume_names};
 use crate::drive::driver::Driver;
+use crate::drive::site::Site;
 use crate::drive::{overlays, preflight};
 use crate::model::Map;
 use crate::operator::Role;
@@ -178,7 +179,9 @@ pub(super) async fn explain(
     let basis =
         serde_json::to_vec(&(&stored.goal, stored.revisions.last(), fingerprint, steps)).map_err(Error::failed)?;
     let base = text::sha256(basis)[..32].to_owned();
-    Ok(Plan { project: driver.site.project.clone(), destination: driver.site.destination.clone(), services, base })
+    let objects = objects::plan(world).await?;
+    let project = driver.site.project.clone();
+    Ok(Plan { project, destination: driver.site.destination.clone(), services, objects, base })
 }
 
 /// Until secrets are first stored, each command has a key of its own for their fingerprints, so those are left out.
@@ -230,6 +233,8 @@ pub(super) async fn carry_out(
     if outsiders.is_some() {
         open::remember(deployment, |_| true)?;
     }
+    let changed_objects = objects::apply(&driver.world).await?;
+    let attempted = driver.world.state.goal.revision;
     if let Err(error) = driver.begin(&preview).await {
         return Err(with_running_files(driver, error).await);
     }
@@ -238,8 +243,16 @@ pub(super) async fn carry_out(
     }
     warnings.into_iter().for_each(|warning| site.reporter.warn(warning));
     let applied = match driver.run().await {
-        Err(error) => Err(with_running_files(driver, error).await),
-        applied => applied,
+        Err(error) => {
+            if driver.world.state.goal.revision != attempted {
+                restore_objects(site, &driver.world).await;
+            }
+            Err(with_running_files(driver, error).await)
+        }
+        Ok(applied) => {
+            let removed = objects::prune(&driver.world).await;
+            removed.map(|removed| Applied { objects: [changed_objects, removed].concat(), ..applied })
+        }
     };
     let settled = agent::settle(deployment, &driver.world).await;
     applied.and_then(|applied| settled.map(|()| applied))
@@ -258,4 +271,12 @@ async fn with_running_files(driver: &Driver, error: Error) -> Error {
         driver.site.reporter.warn(second.and_hint("it may have another version's files; `octoctl restart` mends that"));
     }
     error
+}
+
+/// Gives the stack's other objects back to the revision that a failed change has gone back to.
+async fn restore_objects(site: &Site, world: &World) {
+    let restored = async { objects::apply(world).await.and(objects::prune(world).await) };
+    if let Err(error) = restored.await {
+        site.reporter.warn(error.context("the objects of `octoctl.manifests` were not rolled back"));
+    }
 }

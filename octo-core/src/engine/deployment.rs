@@ -59,7 +59,8 @@ impl Deployment {
 
     /// Whether its backend is on another machine, and can run its agent there.
     pub fn is_remote(&self) -> bool {
-        let is_remote = |top: &Target| top.operator.parcels().is_some() && !top.placement.binds_this_host();
+        let is_remote =
+            |top: &Target| top.operator.parcels().is_some() && !top.placement.binds_this_host() && !top.has_workloads();
         self.site().target("").is_ok_and(is_remote)
     }
 

@@ -17,6 +17,7 @@ mod graph;
 mod history;
 mod isolation;
 mod logs;
+mod objects;
 mod open;
 mod options;
 mod origin;
@@ -33,6 +34,7 @@ mod retain;
 mod rotation;
 mod secrets;
 mod server;
+mod stack_resource;
 mod status;
 mod stop;
 #[cfg(test)]
@@ -43,6 +45,7 @@ mod validate;
 mod visit;
 mod volume_names;
 mod volumes;
+mod waves;
 
 use std::path::Path;
 use std::sync::Arc;

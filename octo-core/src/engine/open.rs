@@ -328,14 +328,18 @@ async fn open_target(engine: &Engine, project: &str, dir: &Path, name: &str, cho
     };
     let state_dir = engine.surroundings.state_dir.join("projects").join(project).join(text::dns_label(factory.name()));
     let mut context = Context::new(project, dir, &state_dir);
-    (context.operator, context.keys) = (choice.operator.clone(), choice.keys.clone());
+    context.environment = (*engine.surroundings.environment).clone();
+    context.cache_dir = Some(cache_dir(engine));
+    context.reporter = engine.surroundings.reporter.clone();
+    let mut others = engine.factories.iter().filter(|other| other.name() != factory.name());
+    context.images = others.find_map(|other| other.image_engine(&context));
+    context.operator = choice.operator.clone();
+    context.keys = choice.keys.clone();
     // This is the server that the key names.
     if name.is_empty() && engine.surroundings.errand.is_some() {
         choice.keys.remove("host");
         context.keys.remove("host");
     }
-    (context.environment, context.cache_dir) = ((*engine.surroundings.environment).clone(), Some(cache_dir(engine)));
-    context.reporter = engine.surroundings.reporter.clone();
     let secret = factory.secret_keys().iter().filter_map(|key| Some(choice.keys.get(*key)?.as_str()?.to_owned()));
     choice.secret.extend(secret);
     choice.secret.sort();

@@ -1,6 +1,7 @@
 //! A stack's files, and what can be done with them short of a change.
 
 use std::collections::BTreeSet;
+use std::path::Path;
 use std::sync::Arc;
 
 use serde_json::Value as Json;
@@ -9,7 +10,7 @@ use super::pin::{self, Depth, Pinning, images};
 use super::secrets::{Reading, with_repeated_secrets_hidden};
 use super::{
     ApplyOptions, ChartUpdates, Deployment, Engine, ExecOptions, GraphFormat, ReconcileOptions, SecretInfo,
-    UpgradeStep, Verdict, apply, graph, open, reconcile, render, retain, upgrade, validate,
+    UpgradeStep, Verdict, apply, graph, open, reconcile, render, retain, stack_resource, upgrade, validate,
 };
 use crate::config::{self, Loaded, Resolved, Source};
 use crate::drive::runner::Runner;
@@ -366,6 +367,12 @@ impl Project {
         Ok((secrets, pinned))
     }
 
+    /// Whether a bound `path` is the project's or its user's, as opposed to one that any machine may have.
+    pub(super) fn is_own_path(&self, path: &Path) -> bool {
+        let is_written_so = self.resolved.relative.contains(path) || self.resolved.in_home.contains(path);
+        is_written_so || (path.starts_with(&self.stack().dir) && self.stack().dir.parent().is_some())
+    }
+
     /// The services with these names, or all.
     fn named(&self, names: &[String]) -> Result<Vec<(&String, &Service)>> {
         names.iter().try_for_each(|name| self.stack().service(name).map(drop))?;
@@ -418,9 +425,15 @@ impl Project {
     /// What the operators would create, one document each.
     ///
     /// Without `reveal` it needs no backend or secret, and gives nothing that would run with a mask in a secret's
-    /// place. A warning says what is left out.
+    /// place. A warning says what is left out. For a cluster it reads the images, and builds and pushes the stack's own.
     pub async fn render(&self, reveal: bool) -> Result<Vec<Json>> {
         render::render(self, reveal).await
+    }
+
+    /// The files as one `Stack` resource for the Kubernetes controller, which needs none of them, and no registry's
+    /// word on its images. With `reveal` the Secrets that it refers to come before it.
+    pub async fn render_stack(&self, reveal: bool) -> Result<Vec<Json>> {
+        self.deployment.site().masked(stack_resource::render(self, reveal)).await
     }
 
     /// For each chart whose versions are listed, its newer releases.
@@ -431,6 +444,11 @@ impl Project {
     /// The steps to `version`, or to the newest release of every chart. It changes nothing.
     pub async fn upgrade_path(&self, version: Option<&str>) -> Result<Vec<UpgradeStep>> {
         upgrade::upgrade_path(self, version).await
+    }
+
+    /// What it would change to go from what runs to where `steps` lead. It writes nothing.
+    pub async fn plan_upgrade(&self, steps: &[UpgradeStep], options: &ApplyOptions) -> Result<Plan> {
+        upgrade::plan(self, steps, options).await
     }
 
     /// Applies the steps in order, each as a revision with its own `init`, and stops at the first that fails.

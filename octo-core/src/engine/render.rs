@@ -9,7 +9,7 @@ use serde_json::{Value as Json, json};
 use super::pin::Depth;
 use super::project::not_yet;
 use super::secrets::with_repeated_secrets_hidden;
-use super::{ApplyOptions, Project, apply};
+use super::{ApplyOptions, Project, apply, objects, waves};
 use crate::deferred::MASK;
 use crate::drive::action;
 use crate::drive::runner::Runner;
@@ -20,7 +20,7 @@ pub(crate) async fn render(project: &Project, reveal: bool) -> Result<Vec<Json>>
     project.deployment.site().masked(async { documents(project, &rendering_runner(project, reveal).await?) }).await
 }
 
-async fn rendering_runner(project: &Project, reveal: bool) -> Result<Runner> {
+pub(super) async fn rendering_runner(project: &Project, reveal: bool) -> Result<Runner> {
     project.validate()?;
     let options = ApplyOptions::default();
     let mut desired = apply::desired_stack(project, &Default::default(), &options)?;
@@ -28,7 +28,7 @@ async fn rendering_runner(project: &Project, reveal: bool) -> Result<Runner> {
         desired.stack = Cow::Owned(with_repeated_secrets_hidden(project, desired.stack.into_owned()));
     }
     let mut revision =
-        apply::pin(project, &desired, &Secrets::offline(&project.deployment.site().masker), None, Depth::Offline)
+        apply::pin(project, &desired, &Secrets::offline(&project.deployment.site().masker), None, Depth::Render)
             .await?;
     let used = revision.entries.values().flat_map(|entry| entry.secrets.keys().cloned());
     let (secrets, pinned) = project.read_secrets(&used.filter(|_| reveal).collect()).await?;
@@ -42,6 +42,7 @@ async fn rendering_runner(project: &Project, reveal: bool) -> Result<Runner> {
 
 fn documents(project: &Project, runner: &Runner) -> Result<Vec<Json>> {
     let mut documents = vec![];
+    let mut own_objects = objects::read(project)?;
     for (name, target) in project.deployment.site().targets.iter() {
         let entries = || runner.revision.entries.values().filter(|entry| entry.target() == name);
         let mut units = vec![];
@@ -49,13 +50,12 @@ fn documents(project: &Project, runner: &Runner) -> Result<Vec<Json>> {
             for replica in 0..entry.replicas().min(if target.has_workloads() { 1 } else { u32::MAX }) {
                 units.push(runner.spec(entry, &runner.member(entry, replica)?)?);
             }
-            units.extend(
-                entry
-                    .backend_schedules(target)
-                    .iter()
-                    .map(|(name, unit)| action::schedule_unit(runner, entry, name, unit))
-                    .collect::<Result<Vec<_>>>()?,
-            );
+            for (action, unit) in entry.backend_schedules(target) {
+                units.push(action::schedule_unit(runner, entry, action, &unit)?);
+            }
+        }
+        if target.placement.capabilities.registry {
+            units = waves::with_steps(runner, name, units)?;
         }
         if units.is_empty() {
             continue;
@@ -69,12 +69,25 @@ fn documents(project: &Project, runner: &Runner) -> Result<Vec<Json>> {
             }
             warn_of_withheld(project, withheld);
         }
+        // The namespace is first, and what the user has written may be needed by any unit.
+        let after_namespace = rendered.len().min(1);
+        let (secrets, others): (Vec<_>, Vec<_>) = (own_objects.remove(name).into_iter().flatten())
+            .partition(|object| runner.masks && object["kind"] == "Secret");
+        warn_of_withheld(
+            project,
+            secrets.iter().map(|it| format!("Secret/{}", text_of(&it["metadata"]["name"]))).collect(),
+        );
+        rendered.splice(after_namespace..after_namespace, others);
         documents.extend(rendered);
     }
     Ok(documents)
 }
 
-fn warn_of_withheld(project: &Project, withheld: Vec<String>) {
+fn text_of(json: &Json) -> &str {
+    json.as_str().unwrap_or_default()
+}
+
+pub(super) fn warn_of_withheld(project: &Project, withheld: Vec<String>) {
     if !withheld.is_empty() {
         let warning = Error::config("the output refers to secrets that it leaves out, and doesn't run without them");
         project.deployment.site().reporter.warn(warning.with_details(withheld).with_hint("--reveal prints them too"));

@@ -251,10 +251,10 @@ fn service_status(
             .for_each(|port| port.host = server.host().to_owned());
     }
     let running = || instances.iter().filter(|instance| instance.state == State::Running);
-    let on_every_node = members
+    let backends_count = members
         .first()
-        .and_then(|seen| seen.unit.desired)
-        .filter(|_| target.is_some_and(|target| entry.is_on_every_node(target)));
+        .filter(|seen| target.is_some_and(|target| entry.is_counted_by_backend(target, &seen.unit)))
+        .and_then(|seen| seen.unit.desired);
     let uses_image = target.is_some_and(|target| target.placement.capabilities.images);
     let program = || {
         entry.program.as_ref().map(|program| program.path.display().to_string()).or(entry
@@ -272,7 +272,7 @@ fn service_status(
             .into_iter()
             .find(|health| running().any(|instance| instance.health == *health))
             .unwrap_or_default(),
-        desired: on_every_node.unwrap_or(entry.replicas()),
+        desired: backends_count.unwrap_or(entry.replicas()),
         ready,
         runs: if entry.service.octocompose.external {
             Some("external".to_owned())

@@ -6,7 +6,7 @@ use super::{ApplyOptions, ChartUpdates, Project, UpgradeStep, apply, project};
 use crate::drive::runner::Runner;
 use crate::drive::{action, prompts};
 use crate::model::{Chart, Map, Moment};
-use crate::plan::report::{Action, Applied};
+use crate::plan::report::{Action, Applied, Plan};
 use crate::plugin::Release;
 use crate::state::lock::Holder;
 use crate::{Error, Result, config};
@@ -132,6 +132,12 @@ pub(crate) async fn upgrade_path(project: &Project, version: Option<&str>) -> Re
             .with_hint("bound each with its include's `version`, and upgrade with no version")),
         _ => Ok(paths.concat()),
     }
+}
+
+pub(crate) async fn plan(project: &Project, steps: &[UpgradeStep], options: &ApplyOptions) -> Result<Plan> {
+    let last: Map<&Chart> = steps.iter().map(|step| (step.to.include.clone(), &step.to)).collect();
+    let pins = Vec::from_iter(last.into_values().cloned());
+    project::load_pinned(project.deployment.engine(), &project.source, &pins).await?.plan(options).await
 }
 
 pub(crate) async fn upgrade(project: &Project, steps: &[UpgradeStep], options: &ApplyOptions) -> Result<Vec<Applied>> {

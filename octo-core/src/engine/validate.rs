@@ -6,7 +6,7 @@ use std::path::Path;
 use super::volume_names::confused_volumes;
 use super::{Project, isolation};
 use crate::deferred::{self, MASK, Value};
-use crate::model::{Port, Service, Stack};
+use crate::model::{DeployMode, Mount, Port, Service, Stack, WorkloadKind};
 use crate::operator::front::Front;
 use crate::operator::target::Target;
 use crate::operator::{Finding, Layout, Severity};
@@ -43,6 +43,9 @@ pub(crate) fn validate_services(
         for name in &names {
             Review { stack, name, service: &stack.services[*name], target, findings: &mut findings }.run();
         }
+        if target.placement.capabilities.registry {
+            findings.extend(names.iter().flat_map(|name| paths_of_nodes(project, name, &stack.services[*name])));
+        }
         findings.extend(confused_volumes(stack, &names, target));
         findings.extend(target.operator.check(stack, &names));
     }
@@ -67,6 +70,30 @@ pub(crate) fn validate_services(
         }
     }
     Error::all(errors)
+}
+
+/// An instance may run on any node of a cluster, and each has files of its own.
+fn paths_of_nodes(project: &Project, name: &str, service: &Service) -> Vec<Finding> {
+    let is_on_every_node = service.deploy.mode == Some(DeployMode::Global)
+        || service.octocompose.kubernetes.kind == Some(WorkloadKind::DaemonSet);
+    let finding = |(index, mount): (usize, &Mount)| {
+        let source = mount.bound_path().filter(|source| !project.is_own_path(Path::new(source)))?;
+        let path = ["services", name, "volumes", &index.to_string()];
+        let message = format!("{name}: {source} is a path of whichever node it runs on");
+        if source.ends_with(".sock") && !is_on_every_node {
+            let hint = "remove it under `octocompose.operators.kubernetes`; a node has no socket of this machine";
+            return Some(Finding::error(&path, message, hint));
+        }
+        match (mount.read_only, is_on_every_node) {
+            (_, true) => None,
+            (true, false) => Some(Finding::warning(&path, message, "to send a file of yours, write a relative path")),
+            (false, false) => {
+                let hint = "keep data in a named volume; to read a node's file, add `:ro`";
+                Some(Finding::error(&path, format!("{message}, so what it writes there can be lost"), hint))
+            }
+        }
+    };
+    service.volumes.iter().enumerate().filter_map(finding).collect()
 }
 
 /// A check that this process would run could probe its network on the author's behalf.

@@ -1,6 +1,6 @@
 use std::path::PathBuf;
 
-use super::{Map, Span};
+use super::{ImageConfig, InlineFile, Map, Span};
 
 record! {
     /// A service's `octocompose` keys. `operators` is already merged in, and steps that are switched off or
@@ -108,8 +108,24 @@ record! {
         ingress: Option<Ingress>,
         service_account: Option<String>,
         pull_secrets: Vec<String>,
+        autoscale: Option<Autoscale>,
+        /// For the Service through which it is reached from outside.
+        service_annotations: Map<String>,
+        /// Stands for what would be read from its image.
+        image_config: Option<ImageConfig>,
+        /// What is mounted at each path, or laid over the volume that is mounted there.
+        files: Map<Vec<InlineFile>>,
         /// Merged over the workload's manifest.
         patch: Option<serde_json::Value>,
+    }
+
+    /// The bounds of a count of replicas that follows their load.
+    pub struct Autoscale {
+        /// Unset means 1.
+        min: Option<u32>,
+        max: Option<u32>,
+        /// The percentage of its reserved CPU that a replica should use. Unset means 80.
+        cpu: Option<u32>,
     }
 
     /// A route into the cluster.

@@ -199,6 +199,23 @@ impl Dependency {
 }
 
 impl Healthcheck {
+    /// This check, with what it leaves unset taken from its image's.
+    #[must_use]
+    pub fn over(&self, image: &Self) -> Self {
+        let span = |own: Option<Span>, other| own.filter(|span| !span.0.is_zero()).or(other);
+        let has_test = self.disable || !self.test.is_empty();
+        let chosen = if has_test { self } else { image };
+        Self {
+            test: chosen.test.clone(),
+            disable: chosen.disable,
+            interval: span(self.interval, image.interval),
+            timeout: span(self.timeout, image.timeout),
+            start_period: span(self.start_period, image.start_period),
+            start_interval: span(self.start_interval, image.start_interval),
+            retries: self.retries.filter(|retries| *retries > 0).or(image.retries),
+        }
+    }
+
     /// The command to run in the instance, unless the check is switched off or has none.
     pub fn command(&self) -> Option<Vec<String>> {
         match self.test.split_first().filter(|_| !self.disable)? {
@@ -207,6 +224,17 @@ impl Healthcheck {
             _ => None,
         }
     }
+}
+
+/// The ports that entries of `expose` stand for.
+pub fn exposed_ports(entries: &[String]) -> impl Iterator<Item = (u16, Protocol)> {
+    let ranges = entries.iter().filter_map(|entry| {
+        let (range, protocol) = entry.split_once('/').unwrap_or((entry, "tcp"));
+        let protocol = *Protocol::ALL.iter().find(|known| known.as_str() == protocol)?;
+        let (first, last) = range.split_once('-').unwrap_or((range, range));
+        Some((first.parse::<u16>().ok()?..=last.parse().ok()?).map(move |port| (port, protocol)))
+    });
+    ranges.flatten()
 }
 
 impl Service {
@@ -262,6 +290,18 @@ impl Service {
         }
     }
 
+    /// Whether its file says that it may end for good: it is never restarted, or only after a failure and serves nothing.
+    pub fn may_end(&self) -> bool {
+        let is_told = self.restart.is_some() || self.deploy.restart_policy.is_some();
+        let serves =
+            !self.container_ports().is_empty() || self.healthcheck.is_some() || !self.octocompose.health.is_empty();
+        match self.restart_policy() {
+            Restart::No => is_told,
+            Restart::OnFailure(_) => !serves,
+            Restart::Always | Restart::UnlessStopped => false,
+        }
+    }
+
     /// The service whose network this one shares through `network_mode: service:NAME`.
     pub fn network_owner(&self) -> Option<&str> {
         self.network_mode.as_deref()?.strip_prefix("service:")
@@ -269,15 +309,9 @@ impl Service {
 
     /// Every container port once: those of `ports`, then those of `expose`.
     pub fn container_ports(&self) -> Vec<(u16, Protocol)> {
-        let exposed = self.expose.iter().filter_map(|entry| {
-            let (range, protocol) = entry.split_once('/').unwrap_or((entry, "tcp"));
-            let protocol = *Protocol::ALL.iter().find(|known| known.as_str() == protocol)?;
-            let (first, last) = range.split_once('-').unwrap_or((range, range));
-            Some((first.parse::<u16>().ok()?..=last.parse().ok()?).map(move |port| (port, protocol)))
-        });
         let mapped = self.ports.iter().map(|port| (port.target, port.protocol.unwrap_or_default()));
         let mut seen = std::collections::BTreeSet::new();
-        mapped.chain(exposed.flatten()).filter(|port| seen.insert(*port)).collect()
+        mapped.chain(exposed_ports(&self.expose)).filter(|port| seen.insert(*port)).collect()
     }
 
     /// Whether its file asks for a new version to start before the old one stops.

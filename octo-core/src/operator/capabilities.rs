@@ -26,6 +26,11 @@ record! {
         external_secrets: bool,
         /// The backend runs units of [`Role::Schedule`](super::Role::Schedule).
         schedules: bool,
+        /// It also runs those that have a [command for an instance](super::UnitSpec::command).
+        schedules_in_instances: bool,
+        /// The backend pulls images by itself, and has no path of the caller's. What a unit needs of its image is
+        /// [prepared](super::Prepared::config) for it, also to be rendered.
+        registry: bool,
         /// Without `images`: each start of a process honours [`UnitSpec::code`](super::UnitSpec::code). Otherwise the
         /// engine refuses to go back to a program or input that has changed since.
         code: bool,

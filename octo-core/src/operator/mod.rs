@@ -5,8 +5,10 @@
 
 mod capabilities;
 pub mod front;
+mod images;
 mod io;
 mod layout;
+mod objects;
 mod observed;
 mod origin;
 mod prepare;
@@ -26,8 +28,10 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 pub use capabilities::*;
+pub use images::*;
 pub use io::*;
 pub use layout::*;
+pub use objects::*;
 pub use observed::*;
 pub use origin::*;
 pub use prepare::*;
@@ -239,6 +243,11 @@ pub trait Operator: Send + Sync {
         None
     }
 
+    /// What keeps the objects that the stack brings beside its services.
+    fn objects(&self) -> Option<Arc<dyn Objects>> {
+        None
+    }
+
     /// The names of all projects that have units at its destination, if several callers share that.
     async fn projects(&self) -> Result<Vec<String>> {
         Ok(vec![])
@@ -272,6 +281,11 @@ pub trait OperatorFactory: Send + Sync {
         &[]
     }
 
+    /// What it lends to other operators of the project in `context`, which has no keys. It contacts nothing yet.
+    fn image_engine(&self, _context: &Context) -> Option<Arc<dyn ImageEngine>> {
+        None
+    }
+
     /// Makes an operator, without contacting its backend.
     async fn open(&self, context: &Context) -> Result<Arc<dyn Operator>>;
 }
@@ -297,6 +311,8 @@ pub struct Context {
     pub keys: Map<serde_json::Value>,
     /// For warnings that come up outside [`Operator::prepare`]. Those of an executable operator go nowhere.
     pub reporter: Reporter,
+    /// What another of the engine's operators lends for images. An executable operator gets none.
+    pub images: Option<Arc<dyn ImageEngine>>,
 }
 
 impl Context {

@@ -14,6 +14,8 @@ record! {
         instances: Vec<Instance>,
         /// How many instances a workload is set to have.
         desired: Option<u32>,
+        /// An autoscaler sets that count, and applying the unit leaves it alone.
+        autoscaled: bool,
         /// A workload was stopped through [`Operator::stop`](super::Operator::stop).
         stopped: bool,
         /// The backend has not finished bringing a workload to its spec, or its report is stale.

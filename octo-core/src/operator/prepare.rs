@@ -1,8 +1,9 @@
 //! What a service runs from: asking for it, and keeping it.
 
+use std::collections::BTreeSet;
 use std::path::PathBuf;
 
-use crate::model::{Healthcheck, Map, Service, record, words};
+use crate::model::{Healthcheck, ImageConfig, Map, Service, record, words};
 
 record! {
     /// A request to [`Operator::prepare`](super::Operator::prepare).
@@ -19,6 +20,10 @@ record! {
         secrets: Map<PathBuf>,
         /// Its [bases](super::Operator::build_bases), by service. They have been prepared.
         bases: Map<Base>,
+        /// The ids of its [parcels](super::Parcels), which have been received.
+        parcels: BTreeSet<String>,
+        /// It runs as it is, from an image that an earlier release didn't pin. An empty answer leaves it so.
+        unpinned: bool,
     }
 
     /// A service whose image another needs.
@@ -26,6 +31,7 @@ record! {
         image: Option<String>,
         /// With [`PrepareMode::Look`]: that image would be pulled or built first.
         pending: bool,
+        prepared: Prepared,
     }
 
     /// What a service will run from. It is kept with the revision, so that a rollback runs the same.
@@ -38,6 +44,17 @@ record! {
         platform: Option<String>,
         /// The image's own health check.
         healthcheck: Option<Healthcheck>,
+        /// For a backend with a [registry](super::Capabilities::registry): the name by which it pulls this very image.
+        reference: Option<String>,
+        /// For such a backend: what was read from the image.
+        config: Option<ImageConfig>,
+        /// For such a backend: the id that the image has on the engine which pushed it.
+        pushed: Option<String>,
+        /// For such a backend: the TCP ports at which the stack's own text reaches or opens it, beyond those that the
+        /// service or its image lists. The engine sets them, and they are part of the unit's hash.
+        ports: BTreeSet<u16>,
+        /// For such a backend: each parcel that it has stored, with the image that holds it if it is large.
+        parcels: Map<Option<String>>,
         /// With [`PrepareMode::Look`]: what would be done first, such as `pull` or `build`.
         /// With [`PrepareMode::Pull`]: what is needed instead, if nothing was pulled.
         pending: Option<String>,
@@ -55,12 +72,20 @@ record! {
 
 words! {
     /// How far [`Operator::prepare`](super::Operator::prepare) goes: `look` writes nothing, `ensure` follows
-    /// `pull_policy`, and the others do that one thing whatever is there.
+    /// `pull_policy`, `render` does so without writing to the backend, and the others do that one thing whatever is there.
     pub enum PrepareMode {
         Look = "look",
         Ensure = "ensure",
         Pull = "pull",
         Build = "build",
         BuildAndPush = "build-and-push",
+        Render = "render",
+    }
+}
+
+impl Prepared {
+    /// The `healthcheck` of `service` over its image's.
+    pub fn healthcheck_of(&self, service: &Service) -> Healthcheck {
+        service.healthcheck.clone().unwrap_or_default().over(&self.healthcheck.clone().unwrap_or_default())
     }
 }

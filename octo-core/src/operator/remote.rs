@@ -15,6 +15,9 @@ pub const VISIT_COMMAND: &str = "visit-agent";
 /// The variable in which both find the agent's assignment.
 pub const AGENT_VARIABLE: &str = "OCTO_AGENT";
 
+/// The label of a volume that stands for a bound path, at a backend with a [registry](super::Capabilities::registry).
+pub const STANDS_FOR_PATH: &str = "octocompose.dev/bound";
+
 /// Runs a deployment's agent at the backend, where it needs no caller.
 #[async_trait]
 pub trait Agents: Send + Sync {

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use serde::{Deserialize, Serialize};
 
 use super::Prepared;
-use crate::model::{Map, Network, Service, Step, Volume, record, words};
+use crate::model::{Map, Network, Service, Span, Step, Volume, record, words};
 
 record! {
     /// Who a unit is. An operator stores all of it with the unit, as JSON for example, and gives it back in
@@ -65,6 +65,16 @@ record! {
         beside: Option<super::InstanceRef>,
         /// For [`Role::Schedule`]: the cron rule, in UTC. Runs must not overlap.
         schedule: Option<String>,
+        /// For a schedule: what it runs in an instance of its service, instead of starting a one-off.
+        command: Option<super::Command>,
+        /// For a schedule, or a step that is rendered: how long a run may take.
+        timeout: Option<Span>,
+        /// The names of the schedules whose `command` holds a secret, and must reach its instances as a file.
+        secret_schedules: Vec<String>,
+        /// When it is rendered: it must wait for the units of all lower waves.
+        wave: u32,
+        /// When it is rendered: it runs at each deploy, and not only when it has changed.
+        reruns: bool,
         /// Every string of `service` and `probes` that was made from a secret.
         sensitive: BTreeSet<String>,
         /// It holds the answer to a prompt, which an operator must not write to this host's disk.

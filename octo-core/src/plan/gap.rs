@@ -8,7 +8,7 @@ use crate::revision::entry::Entry;
 
 /// Why replacing the service's running units loses requests, if it does.
 pub(super) fn gap(world: &World, entry: &Entry, target: &Target) -> Option<String> {
-    let is_all_at_once = batch_size(entry) >= entry.replicas();
+    let is_all_at_once = batch_size(entry) >= entry.replicas() || (target.has_workloads() && entry.service.may_end());
     let order = entry.service.update_config().order;
     let starts_first = order.map_or(target.has_workloads(), |order| order == UpdateOrder::StartFirst);
     let lacks_front = !target.has_workloads() && entry.front(target).is_none();

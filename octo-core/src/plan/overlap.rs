@@ -27,7 +27,8 @@ pub(crate) fn obstacle<'a>(entry: &Entry, target: &Target, olds: impl IntoIterat
         return Some(format!("only one version at a time may write to the volumes from {lender}"));
     }
     if target.has_workloads() {
-        return None;
+        let is_job = service.may_end() && service.octocompose.kubernetes.kind.is_none();
+        return is_job.then(|| "its restart policy lets it end, so the old version stops first".to_owned());
     }
     let has_address = service.has_fixed_address();
     port_obstacle(entry, target).or(has_address.then(|| "only one version at a time can have its address".to_owned()))

@@ -236,7 +236,7 @@ fn look(
         planner.wake_at(limit);
     }
 
-    let wanted = unit.desired.filter(|_| entry.is_counted_by_backend(units.target)).unwrap_or(trial.instances);
+    let wanted = unit.desired.filter(|_| entry.is_counted_by_backend(units.target, unit)).unwrap_or(trial.instances);
     let up = instances.iter().filter(|instance| instance.state == State::Running && passes(instance));
     let up: Vec<Instance> = up.map(|instance| (*instance).clone()).collect();
     if unit.rolling || unit.identity.hash != entry.hash(unit.identity.replica) || (up.len() as u32) < wanted {

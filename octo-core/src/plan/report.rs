@@ -2,6 +2,7 @@
 
 use super::reason::Reason;
 use crate::model::{Map, report, words};
+use crate::operator::ObjectChange;
 use crate::revision::diff::FieldChange;
 
 report! {
@@ -13,6 +14,8 @@ report! {
         destination: String,
         /// Every service that it covers, in the order of starting. Those to remove are last.
         services: Vec<PlannedService>,
+        /// What would be done to the objects that the stack brings beside its services.
+        objects: Vec<ObjectChange>,
         /// Stands for all that it was made from. See [`ApplyOptions::base`](crate::engine::ApplyOptions::base).
         base: String,
     }
@@ -55,6 +58,8 @@ report! {
         changed: Vec<String>,
         /// All that was done, by service.
         operations: Map<Vec<Operation>>,
+        /// What was done to the objects that the stack brings beside its services.
+        objects: Vec<ObjectChange>,
         /// What else the user should know, such as which migrations stay applied after a rollback.
         notes: Vec<String>,
     }
@@ -96,6 +101,11 @@ words! {
 }
 
 impl Plan {
+    /// Whether anything would be touched.
+    pub fn has_changes(&self) -> bool {
+        self.changes().next().is_some() || !self.objects.is_empty()
+    }
+
     /// The services that would be touched.
     pub fn changes(&self) -> impl Iterator<Item = &PlannedService> {
         self.services.iter().filter(|service| service.action != Action::Keep)

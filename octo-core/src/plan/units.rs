@@ -229,7 +229,7 @@ fn need(planner: &mut Planner<'_>, entry: &Entry, target: &Target, slot: &Slot<'
         // A workload's instances are the backend's to start. A replica's `apply` was cut short.
         return seen.has_instance(State::Pending).then_some(Reason::NeverStarted);
     }
-    let is_counted_elsewhere = entry.is_counted_by_backend(target) || entry.is_job();
+    let is_counted_elsewhere = entry.is_counted_by_backend(target, &seen.unit) || entry.is_job();
     let from = seen.unit.desired.filter(|desired| *desired != entry.replicas() && !is_counted_elsewhere)?;
     Some(Reason::Count { from, to: entry.replicas() })
 }

@@ -1,6 +1,7 @@
 //! One service of a revision.
 
 use std::borrow::Cow;
+use std::sync::Arc;
 use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
@@ -9,11 +10,10 @@ use super::code::PinnedCode;
 use super::content::PinnedFile;
 use super::hash::{digest, keys_in};
 use super::health::{COMPOSES, HealthCheck};
-use crate::code::Kept;
+use crate::code::{Kept, Parcel};
 use crate::model::Attachment;
 use crate::model::{
-    Action, DeployMode, Healthcheck, Map, Moment, Network, Protocol, Service, Span, Step, Volume, WorkloadKind,
-    is_default,
+    Action, DeployMode, Map, Moment, Network, Protocol, Service, Span, Step, Volume, WorkloadKind, is_default,
 };
 use crate::operator::front::{Front, Home};
 use crate::operator::target::Target;
@@ -72,6 +72,9 @@ pub(crate) struct Entry {
     /// What can't be pinned without changing something. Only a plan has any.
     #[serde(skip)]
     pub pending: Vec<String>,
+    /// Where its `parcels` are on this host. Only what is rendered has any.
+    #[serde(skip)]
+    pub rendered_parcels: Vec<Arc<Parcel>>,
 }
 
 impl Entry {
@@ -136,15 +139,15 @@ impl Entry {
     }
 
     /// Whether the backend decides how many instances there are.
-    pub fn is_on_every_node(&self, target: &Target) -> bool {
+    fn is_on_every_node(&self, target: &Target) -> bool {
         target.has_workloads()
             && (self.service.deploy.mode == Some(DeployMode::Global)
                 || self.service.octocompose.kubernetes.kind == Some(WorkloadKind::DaemonSet))
     }
 
-    /// As [`Self::is_on_every_node`], or it runs in another service's pods.
-    pub fn is_counted_by_backend(&self, target: &Target) -> bool {
-        target.sidecar_owner(&self.service).is_some() || self.is_on_every_node(target)
+    /// As [`Self::is_on_every_node`], or an autoscaler has its `unit`, or it runs in another service's pods.
+    pub fn is_counted_by_backend(&self, target: &Target, unit: &Unit) -> bool {
+        unit.autoscaled || target.sidecar_owner(&self.service).is_some() || self.is_on_every_node(target)
     }
 
     pub fn join_hash(&self, provider: &str, steps: &[Step]) -> String {
@@ -180,21 +183,17 @@ impl Entry {
 
     /// The service's `healthcheck` over its image's.
     pub fn composes_check(&self) -> Option<HealthCheck> {
-        let own = self.service.healthcheck.as_ref();
-        let image = self.prepared.healthcheck.as_ref();
-        let layers = || own.into_iter().chain(image);
-        let args = layers().find(|check| check.disable || !check.test.is_empty())?.command()?;
-        let span = |field: fn(&Healthcheck) -> Option<Span>, default| {
-            Span::or_seconds(layers().filter_map(field).find(|span| !span.0.is_zero()), default)
-        };
+        let check = self.prepared.healthcheck_of(&self.service);
+        let span = |span: Option<Span>, default| Span::or_seconds(span.filter(|span| !span.0.is_zero()), default);
+        let args = check.command()?;
         Some(HealthCheck {
-            interval: span(|check| check.interval, 30),
-            start_period: span(|check| check.start_period, 0),
+            interval: span(check.interval, 30),
+            start_period: span(check.start_period, 0),
             passes: 1,
-            failures: layers().filter_map(|check| check.retries).find(|retries| *retries > 0).unwrap_or(3),
+            failures: check.retries.filter(|retries| *retries > 0).unwrap_or(3),
             is_composes: true,
             by_backend: self.backend_checks.contains(&COMPOSES),
-            timeout: span(|check| check.timeout, 30),
+            timeout: span(check.timeout, 30),
             step: Step { tool: "healthcheck".into(), args, ..Step::default() },
         })
     }
@@ -272,17 +271,37 @@ impl Entry {
 
     /// The actions whose schedule its backend keeps, so that the agent must not, each with the unit that does it.
     pub fn backend_schedules(&self, target: &Target) -> Vec<(&String, Identity)> {
-        let is_kept = |action: &Action| {
-            action.runs_as_unit() && action.schedule.is_some() && target.placement.capabilities.schedules
+        let can = &target.placement.capabilities;
+        let is_kept = |action: &Action| match action.schedule {
+            None => false,
+            Some(_) if action.needs_instance() => {
+                let can_be_told = !holds_secret(action) || self.prepared.config.is_some();
+                can.schedules_in_instances && !self.is_job() && can_be_told
+            }
+            Some(_) => can.schedules && action.runs_as_unit(),
         };
         let unit = |name: &String, action: &Action| Identity {
-            name: format!("{}-{name}", self.name),
+            name: self.schedule_unit(name),
             role: Role::Schedule,
             hash: digest(&(self.hash(0), action, &self.secrets)),
             ..self.member(target, 0)
         };
         let kept = self.service.octocompose.actions.iter().filter(|(_, action)| is_kept(action));
         kept.map(|(name, action)| (name, unit(name, action))).collect()
+    }
+
+    fn schedule_unit(&self, action: &str) -> String {
+        format!("{}-{action}", self.name)
+    }
+
+    /// The units of the schedules whose commands hold a secret, and which its instances are therefore given as files.
+    pub fn secret_schedules(&self, placement: &Placement) -> Vec<String> {
+        let is_given =
+            placement.capabilities.schedules_in_instances && self.prepared.config.is_some() && !self.is_job();
+        let actions =
+            self.service.octocompose.actions.iter().filter(|(_, action)| is_given && action.schedule.is_some());
+        let secret = actions.filter(|(_, action)| action.needs_instance() && holds_secret(action));
+        secret.map(|(name, _)| self.schedule_unit(name)).collect()
     }
 
     /// Its requirements that have `joined` steps, each with its provider and those steps.
@@ -304,4 +323,8 @@ impl Entry {
         let can = &target.placement.capabilities;
         self.service.network_owner().filter(|_| can.images && !can.sidecars && !self.is_job())
     }
+}
+
+fn holds_secret(action: &Action) -> bool {
+    !keys_in(action).is_empty()
 }

@@ -113,6 +113,8 @@ fn hashes(entry: &Entry, placement: &Placement) -> Result<Vec<String>> {
         "networks": entry.networks,
         "joined": entry.joined,
         "image": entry.prepared.image_id,
+        "ports": entry.prepared.ports,
+        "schedules": entry.secret_schedules(placement),
         "program": entry.program.as_ref().map(|program| &program.sha256),
         "inputs": entry.inputs.values().collect::<Vec<_>>(),
         "parcels": entry.parcels,

@@ -35,6 +35,9 @@ pub(crate) struct Revision {
     pub secrets: Map<String>,
     /// The counts of replicas that `scale` had set.
     pub scale: Map<crate::config::Scale>,
+    /// What it brings to each target beside its services.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub objects: Map<Vec<serde_json::Value>>,
     /// Where its files came from. It is no part of the fingerprint.
     #[serde(default, skip_serializing_if = "is_default")]
     pub origin: Option<Origin>,

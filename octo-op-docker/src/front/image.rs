@@ -8,9 +8,10 @@ use octo_core::operator::front::Program;
 use octo_core::{Error, Result, text};
 
 use super::Source;
-use crate::image::{Layered, architecture};
+use crate::image::Layered;
 use crate::project::Project;
 use crate::tarball::{add_file, add_folder};
+use octo_core::model::architecture;
 
 /// The program's name on the image's PATH.
 pub(crate) const PROGRAM: &str = "octoctl";

@@ -8,9 +8,9 @@ mod context;
 mod dockerfile;
 mod freshness;
 mod ignore;
+mod lend;
 mod load;
 mod output;
-mod policy;
 mod prepare;
 mod registry;
 mod retain;
@@ -20,13 +20,13 @@ mod sources;
 use std::time::Duration;
 
 use bollard::models::ImageInspect;
-use octo_core::model::{Healthcheck, MountKind, Service, Span};
-use octo_core::operator::{Prepared, UnitSpec};
+use octo_core::model::{Healthcheck, MountKind, Service, Span, architecture};
+use octo_core::operator::{Prepared, PullPolicy, UnitSpec};
 use octo_core::{Error, ErrorKind, Result};
 
 pub(crate) use cache::CACHED_BUILDS;
+pub(crate) use lend::Lender;
 pub(crate) use load::Layered;
-pub(crate) use policy::Policy;
 use registry::Reference;
 
 use crate::client::found;
@@ -138,7 +138,9 @@ impl Project {
         let reference = match (digest, image_id) {
             _ if unit.service.image.is_none() => return Err(gone()),
             (Some(digest), _) => format!("{}@{digest}", Reference::parse(&name)?.repository),
-            (None, None) if unit.service.build.is_none() && Policy::of(&unit.service)? != Policy::Never => name.clone(),
+            (None, None) if unit.service.build.is_none() && PullPolicy::of(&unit.service)? != PullPolicy::Never => {
+                name.clone()
+            }
             (None, _) => return Err(gone()),
         };
         match self.pull(&reference, platform_to_run(unit), &self.reporter).await {
@@ -155,15 +157,6 @@ impl Project {
 /// The platform that the unit's image was prepared for, whatever this caller's default is.
 pub(crate) fn platform_to_run(unit: &UnitSpec) -> Option<&str> {
     unit.service.platform.as_deref().or(unit.prepared.platform.as_deref())
-}
-
-/// An architecture as images name it.
-pub(crate) fn architecture(name: &str) -> &str {
-    match name {
-        "x86_64" => "amd64",
-        "aarch64" => "arm64",
-        other => other,
-    }
 }
 
 fn has_name(image: &ImageInspect, name: &str) -> bool {

@@ -3,12 +3,12 @@
 use bollard::models::ImageInspect;
 use octo_core::event::Reporter;
 use octo_core::model::{Build, Service};
-use octo_core::operator::{Prepare, PrepareMode, Prepared};
+use octo_core::operator::{Prepare, PrepareMode, Prepared, PullPolicy};
 use octo_core::{Error, ErrorKind, Result, Timestamp};
 
 use super::freshness::Verdict;
 use super::load::LocalImage;
-use super::{Policy, describe, sources};
+use super::{describe, sources};
 use crate::notes::Topic;
 use crate::project::Project;
 
@@ -18,7 +18,7 @@ struct Preparation<'a> {
     request: &'a Prepare,
     reporter: &'a Reporter,
     name: &'a str,
-    policy: Policy,
+    policy: PullPolicy,
     image: Option<ImageInspect>,
     /// Another service has pulled the image while this one waited.
     is_just_pulled: bool,
@@ -33,7 +33,7 @@ impl Project {
         let image = self.current_image(name, request).await?;
         let is_just_pulled =
             image.is_some() && self.pulled_at(name).is_some_and(|time| (asked..=Timestamp::now()).contains(&time));
-        let policy = Policy::of(&request.service)?;
+        let policy = PullPolicy::of(&request.service)?;
         let preparation = Preparation { project: self, request, reporter, name, policy, image, is_just_pulled };
         let mut prepared = match (request.mode, &request.service.build) {
             (PrepareMode::Look, _) => preparation.look().await?,
@@ -92,10 +92,10 @@ impl Preparation<'_> {
 
     fn is_pull_due(&self) -> bool {
         let is_due = match self.policy {
-            Policy::Always => true,
-            Policy::Never | Policy::Build => false,
-            Policy::Missing => self.image.is_none(),
-            Policy::Every(span) => {
+            PullPolicy::Always => true,
+            PullPolicy::Never | PullPolicy::Build => false,
+            PullPolicy::Missing => self.image.is_none(),
+            PullPolicy::Every(span) => {
                 let age = self.project.pulled_at(self.name).map(|time| Timestamp::now().duration_since(time));
                 self.image.is_none() || age.is_none_or(|age| age.unsigned_abs() >= span)
             }
@@ -134,7 +134,7 @@ impl Preparation<'_> {
             if !is_newest {
                 return Ok(self.pending("pull"));
             }
-            if self.policy == Policy::Always {
+            if self.policy == PullPolicy::Always {
                 return Ok(prepared);
             }
         }
@@ -144,7 +144,7 @@ impl Preparation<'_> {
             };
             let sources = project.read_sources(self.name, self.request, build).await?;
             let verdict = project.judge(self.name, self.service(), build, image, &sources).await?;
-            if verdict == Verdict::Stale || (self.policy == Policy::Build && verdict != Verdict::Fresh) {
+            if verdict == Verdict::Stale || (self.policy == PullPolicy::Build && verdict != Verdict::Fresh) {
                 return Ok(self.pending("build"));
             }
         }
@@ -153,10 +153,10 @@ impl Preparation<'_> {
 
     /// This machine's image of the name, if that is the one to run and no registry is to be asked first.
     async fn image_to_send(&self) -> Option<LocalImage> {
-        let may_send = self.service().build.is_none() && matches!(self.policy, Policy::Missing | Policy::Never);
+        let may_send = self.service().build.is_none() && matches!(self.policy, PullPolicy::Missing | PullPolicy::Never);
         let local = if may_send { self.project.local_image(self.name).await? } else { return None };
         let is_due = match &self.image {
-            None => local.is_unpublished() || self.policy == Policy::Never,
+            None => local.is_unpublished() || self.policy == PullPolicy::Never,
             // What a registry gave stays, as it would without an engine here. So does a colleague's later build.
             Some(there) => match self.project.notes.get(Topic::Sent, &self.project.sent_key(self.name)) {
                 Some(sent) => local.image.id != Some(sent),
@@ -190,7 +190,9 @@ impl Preparation<'_> {
         }
         match self.pull_or_build().await {
             // The containerd store gives every image a digest, so only the registry can tell that it lacks one.
-            Err(error) if self.image.is_none() && self.service().build.is_none() && self.policy == Policy::Missing => {
+            Err(error)
+                if self.image.is_none() && self.service().build.is_none() && self.policy == PullPolicy::Missing =>
+            {
                 let Some(local) = self.project.local_image(self.name).await else { return Err(error) };
                 self.reporter.note(error.message().to_owned());
                 self.send(&local).await
@@ -204,13 +206,13 @@ impl Preparation<'_> {
         // After a pull that brings nothing new, an edit is still to be built.
         if self.is_pull_due()
             && let Some(image) = self.pull().await?
-            && (self.policy == Policy::Always || self.is_new(&image))
+            && (self.policy == PullPolicy::Always || self.is_new(&image))
         {
             return Ok(image);
         }
         let Some(build) = self.build_to_judge() else { return self.as_it_is().cloned() };
         let sources = project.read_sources(self.name, self.request, build).await?;
-        if let Some(image) = self.image.as_ref().filter(|_| self.policy != Policy::Build) {
+        if let Some(image) = self.image.as_ref().filter(|_| self.policy != PullPolicy::Build) {
             let verdict = project.judge(self.name, self.service(), build, image, &sources).await?;
             if verdict != Verdict::Stale {
                 self.accept(image, verdict, &sources).await?;
@@ -249,7 +251,7 @@ impl Preparation<'_> {
 
     async fn pull_on_request(&self) -> Result<Prepared> {
         let instead = if self.service().build.is_some() { "build" } else { "load" };
-        if self.service().image.is_none() || matches!(self.policy, Policy::Never | Policy::Build) {
+        if self.service().image.is_none() || matches!(self.policy, PullPolicy::Never | PullPolicy::Build) {
             return Ok(self.pending(instead));
         }
         Ok(self.pull().await?.map_or_else(|| self.pending(instead), |image| self.describe(Some(&image))))

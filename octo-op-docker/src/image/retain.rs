@@ -31,7 +31,9 @@ pub(super) fn is_built_by_octoctl(image: &ImageInspect) -> bool {
 impl Project {
     fn own_repository(&self) -> String {
         // Two names may give one label.
-        self.repository(&text::sha256(&self.name)[..8])
+        let id = &text::sha256(&self.name)[..8];
+        // What is built for another operator must not touch the tags of the project's deployment on this engine.
+        self.repository(&if self.is_lent { format!("{id}-lent") } else { id.to_owned() })
     }
 
     fn repository(&self, id: &str) -> String {
@@ -162,7 +164,7 @@ impl Project {
     }
 
     /// Takes our tags off an image. The engine deletes it with its last tag.
-    async fn release(&self, id: &str) -> Result<()> {
+    pub(super) async fn release(&self, id: &str) -> Result<()> {
         let Some(image) = self.find_image(id).await? else { return Ok(()) };
         let tags = image.repo_tags.as_deref().unwrap_or_default();
         let ours = self.own_tags(tags);

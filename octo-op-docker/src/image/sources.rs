@@ -11,9 +11,10 @@ use octo_core::{Error, Result, text};
 use serde_json::json;
 
 use super::context::{self, Context, is_remote};
+use super::dockerfile;
 use super::registry::Reference;
-use super::{architecture, dockerfile};
 use crate::project::Project;
+use octo_core::model::architecture;
 
 pub(super) struct Sources {
     /// `None` if the engine fetches it.

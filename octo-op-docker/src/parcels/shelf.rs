@@ -7,6 +7,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::path::Path;
 
 use bollard::models::{ContainerSummary, ContainerSummaryStateEnum as Listed};
+use futures::TryFutureExt;
 use octo_core::code::Item;
 use octo_core::{Result, Timestamp, text};
 use serde::{Deserialize, Serialize};
@@ -130,8 +131,10 @@ impl Project {
         laid.shelves.retain(|shelf| !shelf.is_over(&writers));
         self.save_laid(volume, &laid).await?;
         if laid.shelves.is_empty() {
-            annex.clear().await?;
-            self.forget_shelves(volume).await?;
+            // The record is saved, so the caller must go on with it. What is left here is cleared the next time.
+            if let Err(error) = annex.clear().and_then(|()| self.forget_shelves(volume)).await {
+                self.reporter.warn(error);
+            }
         }
         Ok(laid)
     }

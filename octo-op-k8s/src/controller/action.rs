@@ -2,74 +2,71 @@
 
 use std::time::Duration;
 
+use kube::api::ObjectMeta;
 use octo_core::engine::ActionRun;
-use octo_core::model::Map;
 use octo_core::operator::Io;
-use octo_core::{Deployment, Error, ErrorKind, Result};
-use serde::Deserialize;
-use serde_json::{Value, json};
+use octo_core::{Deployment, ErrorKind, Result};
 use tokio::time::sleep;
 
+use super::definitions::{ActionSpec, ActionStatus, Phase, Stack, StackAction};
 use super::dispatch::Shared;
-use super::resources::{ACTIONS, Meta, Resource, STACKS};
+use super::resources::Meta;
 use super::spec::Spec;
 use super::status::{self, MESSAGE_LIMIT, condition, now, shorten};
 use super::tenant::Tenant;
 use super::{LONGEST_RETRY, backoff};
-use crate::api::unless;
-use crate::json::Json;
+use crate::api::{Marks, unless};
 
 const POLL: Duration = Duration::from_secs(1);
 const LONGEST_POLL: Duration = Duration::from_secs(5);
 
-#[derive(Deserialize)]
-struct Request {
-    stack: String,
-    service: String,
-    action: String,
-    #[serde(default)]
-    params: Map<String>,
-}
-
-pub(super) async fn serve(shared: &Shared, meta: &Meta) -> Result<()> {
+pub(super) async fn serve(shared: &Shared, meta: &ObjectMeta) -> Result<()> {
     let mut waits = backoff(1, LONGEST_POLL);
-    let (request, deployment) = loop {
-        let Some(resource) = shared.resources.refresh(ACTIONS, meta).await? else { return Ok(()) };
-        let version = Some(resource.metadata.resource_version.as_str());
-        let ready = match resource.status["phase"].text() {
-            "" | "Pending" => prepare(shared, &resource).await?,
-            "Running" => {
+    let (request, deployment, start_time) = loop {
+        let Some(resource) = shared.resources.refresh::<StackAction>(meta).await? else { return Ok(()) };
+        let version = resource.metadata.resource_version.as_deref();
+        let last = resource.status.clone().unwrap_or_default();
+        let ready = match last.phase {
+            None | Some(Phase::Pending) => prepare(shared, &resource).await?,
+            Some(Phase::Running) => {
                 let message = "the controller stopped while it ran; it may have had its effect, and is not run again";
                 Readiness::Never("Interrupted", message.to_owned())
             }
-            _ => return Ok(()),
+            Some(Phase::Succeeded | Phase::Failed) => return Ok(()),
         };
         let status = match &ready {
-            Readiness::Now(..) => json!({"phase": "Running", "message": null, "startTime": now()}),
-            Readiness::Later => json!({"phase": "Pending", "message": "the Stack is being changed"}),
-            Readiness::Never(reason, message) => ending(meta, false, reason, message),
+            Readiness::Now(_) => {
+                ActionStatus { phase: Some(Phase::Running), start_time: Some(now()), ..Default::default() }
+            }
+            Readiness::Later => {
+                let message = Some("the Stack is being changed".to_owned());
+                ActionStatus { phase: Some(Phase::Pending), message, ..Default::default() }
+            }
+            Readiness::Never(reason, message) => {
+                ActionStatus { start_time: last.start_time.clone(), ..ending(meta, false, reason, message) }
+            }
         };
         // Of two leaders that overlap, only one gets past this.
-        let is_written = status == resource.status
-            || unless(&[409], shared.resources.set_status(ACTIONS, meta, version, &status).await)?.is_some();
+        let is_written = status == last
+            || unless(&[409], shared.resources.set_status::<StackAction>(meta, version, &status).await)?.is_some();
         match ready {
-            Readiness::Now(request, deployment) if is_written => break (request, deployment),
+            Readiness::Now(deployment) if is_written => break (resource.spec, deployment, status.start_time),
             Readiness::Never(..) if is_written => return Ok(()),
             _ => waits.wait().await,
         }
     };
-    let status = match run(&deployment, &request).await {
+    let mut status = match run(&deployment, &request).await {
         Ok(ActionRun { exit_code, output, .. }) => {
-            let mut status = ending(meta, exit_code == 0, "Exited", &format!("it ended with status {exit_code}"));
-            (status["exitCode"], status["output"]) = (exit_code.into(), output.into());
-            status
+            let status = ending(meta, exit_code == 0, "Exited", &format!("it ended with status {exit_code}"));
+            ActionStatus { exit_code: Some(exit_code.into()), output: Some(output), ..status }
         }
         Err(error) => ending(meta, false, "Error", &Spec::default().describe(&error)),
     };
+    status.start_time = start_time;
     // Only this task knows the result, so it must not give up.
     let mut waits = backoff(1, LONGEST_RETRY);
-    while let Err(refusal) = unless(&[404], shared.resources.set_status(ACTIONS, meta, None, &status).await) {
-        shared.reporter.warn(refusal.error.context(format!("{}/{}", meta.namespace, meta.name)));
+    while let Err(refusal) = unless(&[404], shared.resources.set_status::<StackAction>(meta, None, &status).await) {
+        shared.reporter.warn(refusal.error.context(meta.path()));
         waits.wait().await;
     }
     Ok(())
@@ -77,34 +74,36 @@ pub(super) async fn serve(shared: &Shared, meta: &Meta) -> Result<()> {
 
 /// When an action can run.
 enum Readiness {
-    Now(Request, Deployment),
+    Now(Deployment),
     Later,
     /// With a reason and a message.
     Never(&'static str, String),
 }
 
-async fn prepare(shared: &Shared, resource: &Resource) -> Result<Readiness> {
-    let request: Request = serde_json::from_str(resource.spec.get()).map_err(Error::config)?;
-    let stack = shared.resources.get(STACKS, &resource.metadata.namespace, &request.stack).await?;
+async fn prepare(shared: &Shared, resource: &StackAction) -> Result<Readiness> {
+    let name = &resource.spec.stack;
+    let stack = shared.resources.get::<Stack>(&resource.metadata, name).await?;
     let Some(stack) = stack.filter(|stack| !stack.metadata.is_deleted()) else {
-        return Ok(Readiness::Never("Error", format!("there is no Stack `{}` in this namespace", request.stack)));
+        return Ok(Readiness::Never("Error", format!("there is no Stack `{name}` in this namespace")));
     };
-    let is_applying = status::find(&stack.status, "Ready").is_some_and(|ready| ready["reason"] == "Applying");
-    if is_applying || stack.status["observedGeneration"] != stack.metadata.generation {
+    let standing = stack.status.clone().unwrap_or_default();
+    let is_applying = status::find(&standing, "Ready").is_some_and(|ready| ready.reason == "Applying");
+    if is_applying || standing.observed_generation != stack.metadata.generation {
         return Ok(Readiness::Later);
     }
     // Without the finalizer it never ran, and what runs under its name is someone else's.
     if !stack.metadata.has_finalizer() {
-        return Ok(Readiness::Never("Error", format!("the Stack `{}` has not been started", request.stack)));
+        return Ok(Readiness::Never("Error", format!("the Stack `{name}` has not been started")));
     }
-    Ok(Readiness::Now(request, Tenant::attach(shared, &stack, None).await?))
+    Ok(Readiness::Now(Tenant::attach(shared, &stack, None).await?))
 }
 
 /// Runs the action, after any run of it that is under way.
-async fn run(deployment: &Deployment, request: &Request) -> Result<ActionRun> {
+async fn run(deployment: &Deployment, request: &ActionSpec) -> Result<ActionRun> {
+    let params = request.params.clone().unwrap_or_default();
     loop {
         let io = Io::new(tokio::io::sink(), tokio::io::sink());
-        match deployment.run_action(&request.service, &request.action, &request.params, io).await {
+        match deployment.run_action(&request.service, &request.action, &params, io).await {
             Err(error) if error.kind() == ErrorKind::Locked => sleep(POLL).await,
             result => return result,
         }
@@ -112,10 +111,16 @@ async fn run(deployment: &Deployment, request: &Request) -> Result<ActionRun> {
 }
 
 /// The status of an action that has ended, with a Job's conditions.
-fn ending(meta: &Meta, succeeded: bool, reason: &str, message: &str) -> Value {
+fn ending(meta: &ObjectMeta, succeeded: bool, reason: &str, message: &str) -> ActionStatus {
     let message = shorten(message, MESSAGE_LIMIT);
-    let conditions = [("Complete", succeeded), ("Failed", !succeeded)]
-        .map(|(kind, holds)| condition(&Value::Null, meta.generation, kind, holds, (reason, message.clone())));
-    let phase = if succeeded { "Succeeded" } else { "Failed" };
-    json!({"phase": phase, "message": message, "completionTime": now(), "conditions": conditions})
+    let conditions = [("Complete", succeeded), ("Failed", !succeeded)].map(|(kind, holds)| {
+        condition(None, meta.generation.unwrap_or_default(), kind, holds, (reason, message.clone()))
+    });
+    ActionStatus {
+        phase: Some(if succeeded { Phase::Succeeded } else { Phase::Failed }),
+        message: Some(message),
+        completion_time: Some(now()),
+        conditions: Some(conditions.into()),
+        ..ActionStatus::default()
+    }
 }

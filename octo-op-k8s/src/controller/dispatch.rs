@@ -1,25 +1,31 @@
 //! The leader's work: one set of watches for all stacks, and a task for each Stack and StackAction.
+//!
+//! kube-runtime's `Controller` lets a pass run to its end, and an edit must not wait for an update that is stuck.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::panic::AssertUnwindSafe;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use futures::FutureExt;
+use futures::stream::{self, BoxStream};
+use futures::{FutureExt, StreamExt};
+use kube::Client;
+use kube::api::{ApiResource, DynamicObject, ObjectMeta, PartialObjectMeta};
+use kube::runtime::WatchStreamExt;
+use kube::runtime::watcher::{self, Event};
 use octo_core::event::Reporter;
 use octo_core::{Error, Timestamp};
-use tokio::sync::{Semaphore, mpsc};
-use tokio::task::JoinSet;
+use tokio::sync::Semaphore;
 use tokio::time::sleep;
 use tokio_util::task::AbortOnDropHandle;
 
-use super::follow::{Change, follow};
+use super::definitions::{Stack, StackAction};
 use super::news::News;
-use super::resources::{ACTIONS, Collection, Meta, Resources, STACKS};
+use super::resources::{Meta, Resources};
 use super::tenant::Home;
 use super::{Controller, LONGEST_RETRY, action, worker};
-use crate::api::{Api, Kind};
-use crate::names::STACK;
+use crate::api::{Api, Marks};
+use crate::names::{PART_OF, STACK, STORE};
 
 /// How many stacks may begin a change at once, and how many may be looked at. Each makes a dozen requests at a time.
 const CHANGES: usize = 8;
@@ -29,7 +35,6 @@ const LOOKS: usize = 4;
 pub(super) struct Shared {
     pub controller: Controller,
     pub resources: Resources,
-    pub client: kube::Client,
     pub state_dir: PathBuf,
     pub reporter: Reporter,
     pub news: News,
@@ -54,51 +59,96 @@ pub(super) async fn lead(controller: Controller, api: Api, state_dir: PathBuf, r
     let validity = client.valid_until().map(|end| end.duration_since(Timestamp::now()).try_into().unwrap_or_default());
     let (news, outbox) = News::new(&reporter);
     let (changes, looks) = (Semaphore::new(CHANGES), Semaphore::new(LOOKS));
-    let shared = Shared { controller, resources: Resources(api), client, state_dir, reporter, news, changes, looks };
+    let shared = Shared { controller, resources: Resources(api), state_dir, reporter, news, changes, looks };
     let shared = Arc::new(shared);
 
-    let (mut background, (sender, mut changes)) = (JoinSet::new(), mpsc::unbounded_channel());
-    background.spawn(outbox.deliver(shared.clone()));
-    for (subject, collection) in collections(&shared.controller) {
-        let sender = sender.clone();
-        background.spawn(follow(shared.clone(), collection, move |change| drop(sender.send((subject, change)))));
-    }
-    let mut dispatcher = Dispatcher { shared, stacks: BTreeMap::new(), actions: BTreeMap::new() };
+    let mut changes = stream::select_all(watches(&shared, &client));
+    let mut dispatcher = Dispatcher { shared: shared.clone(), stacks: BTreeMap::new(), actions: BTreeMap::new() };
     let dispatch = async {
-        while let Some((subject, change)) = changes.recv().await {
+        while let Some((subject, change)) = changes.next().await {
             dispatcher.take(subject, change);
         }
     };
     tokio::select! {
         () = dispatch => {}
-        _ = background.join_next() => {}
+        () = outbox.deliver(&shared) => {}
         () = sleep(validity.unwrap_or_default()), if validity.is_some() => {}
     }
 }
 
-fn collections(controller: &Controller) -> Vec<(Subject, Collection)> {
-    let named: BTreeSet<_> = controller.watched.iter().map(|namespace| Some(namespace.as_str())).collect();
-    let mut collections = vec![];
+enum Change {
+    /// All that exist, in this namespace or in all.
+    Listed(Option<String>, Vec<ObjectMeta>),
+    Written(ObjectMeta),
+    Deleted(ObjectMeta),
+}
+
+fn watches(shared: &Shared, client: &Client) -> Vec<BoxStream<'static, (Subject, Change)>> {
+    let controller = &shared.controller;
+    let parts = format!("{STACK},!{STORE}");
+    let mut watched = vec![
+        (Subject::Stack, ApiResource::erase::<Stack>(&()), &controller.selector),
+        (Subject::Action, ApiResource::erase::<StackAction>(&()), &controller.selector),
+    ];
+    watched.extend(crate::watch::kinds().into_iter().map(|kind| (Subject::Part, kind.resource(), &parts)));
+    let named: BTreeSet<_> = controller.watched.iter().cloned().map(Some).collect();
+    let mut streams = vec![];
     for namespace in if named.is_empty() { BTreeSet::from([None]) } else { named } {
-        for (subject, custom) in [(Subject::Stack, STACKS), (Subject::Action, ACTIONS)] {
-            collections.push((subject, Collection::custom(custom, namespace, &controller.selector)));
+        for &(subject, ref resource, selector) in &watched {
+            let changes = follow(client.clone(), resource, namespace.clone(), selector, shared.reporter.clone());
+            streams.push(changes.map(move |change| (subject, change)).boxed());
         }
-        let parts = Kind::WORKLOADS.into_iter().chain(Kind::PARTS).chain([Kind::Pod]);
-        collections.extend(parts.map(|kind| (Subject::Part, Collection::built_in(kind, namespace, STACK))));
     }
-    collections
+    streams
+}
+
+/// The changes of a collection's metadata. A failure is reported once, and the watcher tries again.
+fn follow(
+    client: Client,
+    resource: &ApiResource,
+    namespace: Option<String>,
+    selector: &str,
+    reporter: Reporter,
+) -> BoxStream<'static, Change> {
+    let objects: kube::Api<PartialObjectMeta<DynamicObject>> = match &namespace {
+        Some(namespace) => kube::Api::namespaced_with(client, namespace, resource),
+        None => kube::Api::all_with(client, resource),
+    };
+    let path = objects.resource_url().to_owned();
+    let mut listed = vec![];
+    let mut has_failed = false;
+    let change = move |event: watcher::Result<Event<PartialObjectMeta<DynamicObject>>>| {
+        let was_failing = std::mem::replace(&mut has_failed, event.is_err());
+        match event {
+            Ok(Event::Apply(object)) => return Some(Change::Written(object.metadata)),
+            Ok(Event::Delete(object)) => return Some(Change::Deleted(object.metadata)),
+            Ok(Event::InitDone) => return Some(Change::Listed(namespace.clone(), std::mem::take(&mut listed))),
+            Ok(Event::InitApply(object)) => listed.push(object.metadata),
+            Ok(Event::Init) => {
+                listed.clear();
+                has_failed = was_failing;
+            }
+            // The server no longer has the changes since the last listing.
+            Err(watcher::Error::WatchError(_)) => {}
+            Err(_) if was_failing => {}
+            Err(cause) => reporter.warn(Error::unavailable(cause).context(format!("can't watch {path}"))),
+        }
+        None
+    };
+    let events = watcher::watcher(objects, watcher::Config::default().labels(selector)).default_backoff();
+    events.map(change).filter_map(std::future::ready).boxed()
 }
 
 /// A namespace, and a name in it.
 type Key = (String, String);
 
-fn key(meta: &Meta) -> Key {
-    (meta.namespace.clone(), meta.name.clone())
+fn key(meta: &ObjectMeta) -> Key {
+    (meta.home().to_owned(), meta.name().to_owned())
 }
 
 struct Served {
     /// As it was when the task began.
-    meta: Meta,
+    meta: ObjectMeta,
     home: Arc<Home>,
     task: AbortOnDropHandle<()>,
 }
@@ -107,7 +157,7 @@ struct Dispatcher {
     shared: Arc<Shared>,
     stacks: BTreeMap<Key, Served>,
     /// With each resource's uid.
-    actions: BTreeMap<Key, (String, AbortOnDropHandle<()>)>,
+    actions: BTreeMap<Key, (Option<String>, AbortOnDropHandle<()>)>,
 }
 
 impl Dispatcher {
@@ -126,21 +176,22 @@ impl Dispatcher {
                 all.into_iter().for_each(|meta| self.serve_action(meta));
             }
             (Subject::Part, Change::Written(meta) | Change::Deleted(meta)) => {
-                if let Some(served) = meta.labels.stack.and_then(|name| self.stacks.get(&(meta.namespace, name))) {
-                    served.home.wake.notify_one();
+                if let Some(served) = self.stacks.get(&(meta.home().to_owned(), meta.label(PART_OF).to_owned())) {
+                    served.home.wake.send_replace(());
                 }
             }
             (Subject::Part, Change::Listed(namespace, _)) => {
-                let covered = |served: &&Served| namespace.as_ref().is_none_or(|own| *own == served.meta.namespace);
-                self.stacks.values().filter(covered).for_each(|served| served.home.wake.notify_one());
+                let covered = |served: &&Served| namespace.as_ref().is_none_or(|own| own == served.meta.home());
+                self.stacks.values().filter(covered).for_each(|served| served.home.wake.send_replace(()));
             }
         }
     }
 
     /// Gives the Stack a new task if something else is now wanted of it. The engine may be dropped at any point, so
     /// an edit or a deletion doesn't wait for a change that is stuck.
-    fn serve_stack(&mut self, meta: Meta) {
-        let wish = |meta: &Meta| (meta.uid.clone(), meta.generation, meta.is_deleted(), meta.annotations.retry.clone());
+    fn serve_stack(&mut self, meta: ObjectMeta) {
+        let wish =
+            |meta: &ObjectMeta| (meta.uid.clone(), meta.generation, meta.is_deleted(), meta.retry().map(str::to_owned));
         if self.stacks.get(&key(&meta)).is_some_and(|served| wish(&served.meta) == wish(&meta)) {
             return;
         }
@@ -160,7 +211,7 @@ impl Dispatcher {
         self.stacks.insert(key(&meta), Served { meta, home, task });
     }
 
-    fn serve_action(&mut self, meta: Meta) {
+    fn serve_action(&mut self, meta: ObjectMeta) {
         if self.actions.get(&key(&meta)).is_none_or(|(uid, _)| *uid != meta.uid) {
             let (shared, key, uid) = (self.shared.clone(), key(&meta), meta.uid.clone());
             let task = tokio::spawn(async move { persist(&shared, &meta, || action::serve(&shared, &meta)).await });
@@ -171,13 +222,13 @@ impl Dispatcher {
 }
 
 /// Drops the tasks of the resources that a listing of `namespace` lacks.
-fn keep_listed<T>(tasks: &mut BTreeMap<Key, T>, namespace: Option<&str>, listed: &[Meta]) {
+fn keep_listed<T>(tasks: &mut BTreeMap<Key, T>, namespace: Option<&str>, listed: &[ObjectMeta]) {
     let listed: BTreeSet<Key> = listed.iter().map(key).collect();
     tasks.retain(|key, _| listed.contains(key) || namespace.is_some_and(|own| own != key.0));
 }
 
 /// Does one resource's work until it succeeds. Not even a panic in it concerns another.
-async fn persist<F>(shared: &Shared, meta: &Meta, work: impl Fn() -> F)
+async fn persist<F>(shared: &Shared, meta: &ObjectMeta, work: impl Fn() -> F)
 where
     F: Future<Output = octo_core::Result<()>>,
 {
@@ -188,7 +239,7 @@ where
             Ok(Err(error)) => error,
             Err(_) => Error::failed("its task panicked"),
         };
-        shared.reporter.warn(error.context(format!("{}/{}", meta.namespace, meta.name)));
+        shared.reporter.warn(error.context(meta.path()));
         backoff.wait().await;
     }
 }

@@ -6,7 +6,6 @@
 mod action;
 mod definitions;
 mod dispatch;
-mod follow;
 mod manifests;
 mod news;
 mod policy;
@@ -31,8 +30,8 @@ use tokio::time::sleep;
 
 pub(crate) use policy::Policy;
 
-use self::resources::{Collection, Resources, STACKS};
-use crate::api::Api;
+use self::definitions::Stack;
+use crate::api::{Api, FOREIGN};
 use crate::connect::Access;
 use crate::names::Scope;
 use crate::settings::Settings;
@@ -126,14 +125,24 @@ impl Controller {
     fn connect(&self, environment: &Environment) -> Api {
         let mut context = Context::default();
         context.environment = environment.clone();
-        Api::new(Access::find(&Settings::default(), &context), &self.namespace)
+        Api::new(Arc::new(Access::find(&Settings::default(), &context)), &self.namespace)
     }
 
     async fn check_cluster(&self, environment: &Environment) -> Result<()> {
-        let stacks = Collection::custom(STACKS, self.watched.first().map(String::as_str), &self.selector);
-        match Resources(self.connect(environment)).list(&stacks).await {
-            Err(refusal) if refusal.code == 404 => Err(Error::not_found("the cluster doesn't know Stack resources")
-                .with_hint("apply what `octoctl controller manifests` prints")),
+        let namespace = self.watched.first().map(String::as_str);
+        let one = &kube::api::ListParams::default().labels(&self.selector).limit(1);
+        let list = |client| async move {
+            let stacks = namespace.map_or_else(
+                || kube::Api::<Stack>::all(Clone::clone(&client)),
+                |it| kube::Api::namespaced(Clone::clone(&client), it),
+            );
+            stacks.list_metadata(one).await
+        };
+        match self.connect(environment).call_once(list).await {
+            Err(refusal) if [404, FOREIGN].contains(&refusal.code) => {
+                Err(Error::not_found("the cluster doesn't know Stack resources")
+                    .with_hint("apply what `octoctl controller manifests` prints"))
+            }
             // One namespace that has gone must not keep the others waiting.
             Err(refusal) if refusal.code != 403 => Err(refusal.error),
             _ => Ok(()),
@@ -200,9 +209,4 @@ impl Drop for Term {
 /// Waits for one of many tasks that retry at one API server.
 const fn backoff(first_seconds: u64, longest: Duration) -> Backoff {
     Backoff::new(Duration::from_secs(first_seconds), longest).with_jitter()
-}
-
-/// Locks a mutex whose data stays valid even if a holder panicked.
-fn locked<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {
-    mutex.lock().unwrap_or_else(std::sync::PoisonError::into_inner)
 }

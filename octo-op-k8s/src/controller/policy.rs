@@ -6,7 +6,7 @@
 use octo_core::{Error, Result};
 use serde_json::Value;
 
-use crate::json::Json;
+use crate::json::{items, text};
 use crate::manifest::security::SAFE_SYSCTLS;
 
 /// What container runtimes grant anyway.
@@ -52,7 +52,7 @@ impl Policy {
         let mut found = Found::default();
         found.workload(workload, spec);
         found.pod(&spec["template"]);
-        let containers = ["containers", "initContainers", "ephemeralContainers"].map(|list| pod[list].items());
+        let containers = ["containers", "initContainers", "ephemeralContainers"].map(|list| items(&pod[list]));
         containers.into_iter().flatten().for_each(|container| found.container(container));
         let refusal = |what: String| {
             Error::config(format!("{service}: a Stack can't set {what}"))
@@ -69,9 +69,9 @@ impl Policy {
 
     /// The account that the pod names or gets credentials of, unless it is allowed.
     fn forbidden_account<'a>(&self, pod: &'a Value) -> Option<&'a str> {
-        let named = ["serviceAccountName", "serviceAccount"].map(|key| pod[key].text());
+        let named = ["serviceAccountName", "serviceAccount"].map(|key| text(&pod[key]));
         let named = named.into_iter().find(|name| !name.is_empty());
-        let mut projections = pod["volumes"].items().iter().flat_map(|volume| volume["projected"]["sources"].items());
+        let mut projections = items(&pod["volumes"]).iter().flat_map(|volume| items(&volume["projected"]["sources"]));
         let has_credentials = pod["automountServiceAccountToken"] != false
             || projections.any(|source| keys(source).any(|key| !PROJECTIONS.contains(&key)));
         let account = named.or(has_credentials.then_some("default"))?;
@@ -96,8 +96,8 @@ impl Found {
         for metadata in [&workload["metadata"], &spec["template"]["metadata"]] {
             self.fields(metadata, &["finalizers"]);
         }
-        self.note(workload["metadata"]["ownerReferences"].items().len() > 1, "`ownerReferences`");
-        for claim in spec["volumeClaimTemplates"].items() {
+        self.note(items(&workload["metadata"]["ownerReferences"]).len() > 1, "`ownerReferences`");
+        for claim in items(&spec["volumeClaimTemplates"]) {
             self.fields(&claim["spec"], &["volumeName", "selector", "dataSourceRef"]);
         }
     }
@@ -105,10 +105,10 @@ impl Found {
     fn pod(&mut self, template: &Value) {
         let pod = &template["spec"];
         self.fields(pod, &["hostNetwork", "hostPID", "hostIPC", "nodeName"]);
-        self.note(pod["priorityClassName"].text().starts_with("system-"), "a `priorityClassName` of the system");
-        let sources = pod["volumes"].items().iter().flat_map(keys).filter(|key| !VOLUME_KEYS.contains(key));
+        self.note(text(&pod["priorityClassName"]).starts_with("system-"), "a `priorityClassName` of the system");
+        let sources = items(&pod["volumes"]).iter().flat_map(keys).filter(|key| !VOLUME_KEYS.contains(key));
         self.0.extend(sources.map(|key| format!("a `{key}` volume")));
-        let sysctls = pod["securityContext"]["sysctls"].items().iter().map(|sysctl| sysctl["name"].text());
+        let sysctls = items(&pod["securityContext"]["sysctls"]).iter().map(|sysctl| text(&sysctl["name"]));
         self.0.extend(sysctls.filter(|name| !SAFE_SYSCTLS.contains(name)).map(|name| format!("the sysctl `{name}`")));
         let is_profile = |key: &str| key.starts_with("container.apparmor.security.beta.kubernetes.io/");
         self.note(keys(&template["metadata"]["annotations"]).any(is_profile), "an AppArmor annotation");
@@ -117,7 +117,7 @@ impl Found {
 
     fn container(&mut self, container: &Value) {
         self.security(&container["securityContext"]);
-        container["ports"].items().iter().for_each(|port| self.fields(port, &["hostPort"]));
+        items(&container["ports"]).iter().for_each(|port| self.fields(port, &["hostPort"]));
         // The kubelet would make these requests, from the node's network.
         let mut handlers = HANDLERS.iter().filter_map(|path| container.pointer(path));
         let is_aimed = |handler: &Value| is_set(&handler["httpGet"]["host"]) || is_set(&handler["tcpSocket"]["host"]);
@@ -131,7 +131,7 @@ impl Found {
         for profile in ["seccompProfile", "appArmorProfile"] {
             self.note(context[profile]["type"] == "Unconfined", &format!("an unconfined `{profile}`"));
         }
-        let added = context["capabilities"]["add"].items().iter().map(Json::text);
+        let added = items(&context["capabilities"]["add"]).iter().map(text);
         self.0.extend(added.filter(|name| !CAPABILITIES.contains(name)).map(|name| format!("the capability {name}")));
     }
 }

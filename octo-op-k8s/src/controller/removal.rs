@@ -1,16 +1,19 @@
 //! The finalizer: takes a deleted Stack's services down in order, and keeps its volumes.
 
+use kube::api::ObjectMeta;
 use octo_core::engine::DownOptions;
 use octo_core::{ErrorKind, Result};
 
+use super::definitions::Stack;
 use super::dispatch::Shared;
-use super::resources::{Collection, Meta, Resource};
+use super::resources::Meta;
 use super::status::Verdict;
 use super::tenant::Tenant;
 use super::worker::{Board, in_turn};
-use crate::api::Kind;
+use crate::api::{Api, Kind, Marks};
+use crate::names::PART_OF;
 
-pub(super) async fn remove(board: &mut Board<'_>, stack: &Resource) -> Result<()> {
+pub(super) async fn remove(board: &mut Board<'_>, stack: &Stack) -> Result<()> {
     let (shared, meta) = (board.shared, &stack.metadata);
     if !meta.has_finalizer() {
         return Ok(());
@@ -38,13 +41,11 @@ fn is_doomed(error: &octo_core::Error) -> bool {
 
 /// Whether it was deleted with `--cascade=orphan`. The mark of that goes once the cluster has taken the owner
 /// reference off its objects, and so off its lock.
-async fn is_orphaning(shared: &Shared, stack: &Meta) -> Result<bool> {
-    if stack.finalizers.iter().any(|finalizer| finalizer == "orphan") {
+async fn is_orphaning(shared: &Shared, stack: &ObjectMeta) -> Result<bool> {
+    if stack.finalizers.iter().flatten().any(|finalizer| finalizer == "orphan") {
         return Ok(true);
     }
-    let selector = format!("app.kubernetes.io/part-of={}", stack.name);
-    let locks = shared.resources.list(&Collection::built_in(Kind::Lease, Some(&stack.namespace), &selector)).await?;
-    let locks = locks.items.unwrap_or_default();
-    let mut owners = locks.iter().flat_map(|lock| &lock.metadata.owner_references);
-    Ok(!locks.is_empty() && !owners.any(|owner| owner.uid == stack.uid))
+    let api = Api::new(shared.resources.0.access.clone(), stack.home());
+    let locks = api.list_metadata(Kind::Lease, &format!("{PART_OF}={}", stack.name())).await?;
+    Ok(!locks.is_empty() && !locks.iter().any(|lock| lock.is_owned_by(stack.uid())))
 }

@@ -107,7 +107,7 @@ impl Spec {
 
 /// JSON that is also YAML, which refuses or folds some characters unless they are escaped.
 fn scalar_text(scalar: &Value) -> String {
-    String::from_utf8_lossy(&crate::api::encode_body(scalar)).into_owned()
+    crate::api::as_yaml_too(scalar).get().to_owned()
 }
 
 #[cfg(test)]

@@ -3,9 +3,8 @@
 use octo_core::Timestamp;
 use octo_core::engine::{ServiceStatus, Status};
 use octo_core::operator::State;
-use serde_json::{Value, json};
 
-use crate::json::Json;
+use super::definitions::{Condition, ServiceSummary, StackStatus, Truth};
 
 pub(super) const MESSAGE_LIMIT: usize = 4000;
 const LISTED_SERVICES: usize = 200;
@@ -39,7 +38,7 @@ pub(super) struct Standing<'a> {
 
 impl Standing<'_> {
     /// The status that follows `last`.
-    pub fn after(&self, last: &Value) -> Value {
+    pub fn after(&self, last: &StackStatus) -> StackStatus {
         let trouble = self.drift.map(|drift| ("Drifted", drift.to_owned()));
         let trouble = trouble.or_else(|| Some(("NotReady", unready(self.seen?)?)));
         let (reason, message) = match self.verdict {
@@ -54,7 +53,7 @@ impl Standing<'_> {
         let is_stalled = matches!(self.verdict, Verdict::Invalid(_) | Verdict::RolledBack(_) | Verdict::Failed(_));
         let is_reconciling = !is_stalled && !matches!(reason, "Ready" | "NotReady");
         let condition = |kind, holds, reason, message: &str| {
-            condition(last, self.generation, kind, holds, (reason, shorten(message, MESSAGE_LIMIT)))
+            condition(find(last, kind), self.generation, kind, holds, (reason, shorten(message, MESSAGE_LIMIT)))
         };
         let mut conditions = vec![condition("Ready", reason == "Ready", reason, &message)];
         // By convention these two are there only while they hold.
@@ -66,43 +65,54 @@ impl Standing<'_> {
             (Some(_), None) => Some(condition("Available", true, "Ready", "every service is ready")),
         });
 
-        let mut status = if last.is_object() { last.clone() } else { json!({}) };
-        (status["observedGeneration"], status["conditions"]) = (self.generation.into(), conditions.into());
+        let mut status =
+            StackStatus { observed_generation: Some(self.generation), conditions: Some(conditions), ..last.clone() };
         if let Some(seen) = self.seen {
             let ready = seen.services.iter().filter(|service| is_ready(service)).count();
-            status["revision"] = seen.revision.unwrap_or_default().into();
-            status["ready"] = format!("{ready}/{}", seen.services.len()).into();
-            status["services"] = seen.services.iter().take(LISTED_SERVICES).map(service).collect();
+            status.revision = Some(seen.revision.unwrap_or_default().into());
+            status.ready = Some(format!("{ready}/{}", seen.services.len()));
+            status.services = Some(seen.services.iter().take(LISTED_SERVICES).map(service).collect());
         }
         status
     }
 }
 
-/// A condition, which keeps the time that it has in `last` unless it has turned.
-pub(super) fn condition(last: &Value, generation: i64, kind: &str, holds: bool, why: (&str, String)) -> Value {
-    let status = if holds { "True" } else { "False" };
-    let since = find(last, kind).filter(|old| old["status"] == status).map(|old| old["lastTransitionTime"].clone());
-    json!({
-        "type": kind,
-        "status": status,
-        "reason": why.0,
-        "message": why.1,
-        "observedGeneration": generation,
-        "lastTransitionTime": since.unwrap_or_else(now),
-    })
+/// A condition, which keeps the time of the `last` unless it has turned.
+pub(super) fn condition(
+    last: Option<&Condition>,
+    generation: i64,
+    kind: &str,
+    holds: bool,
+    why: (&str, String),
+) -> Condition {
+    let status = if holds { Truth::True } else { Truth::False };
+    let since = last.filter(|old| old.status == status).map(|old| old.last_transition_time.clone());
+    Condition {
+        kind: kind.to_owned(),
+        status,
+        reason: why.0.to_owned(),
+        message: why.1,
+        observed_generation: generation,
+        last_transition_time: since.unwrap_or_else(now),
+    }
 }
 
-pub(super) fn find<'a>(status: &'a Value, kind: &str) -> Option<&'a Value> {
-    status["conditions"].items().iter().find(|condition| condition["type"] == kind)
+pub(super) fn find<'a>(status: &'a StackStatus, kind: &str) -> Option<&'a Condition> {
+    status.conditions.iter().flatten().find(|condition| condition.kind == kind)
 }
 
-pub(super) fn now() -> Value {
-    format!("{:.0}", Timestamp::now()).into()
+pub(super) fn now() -> String {
+    format!("{:.0}", Timestamp::now())
 }
 
-fn service(service: &ServiceStatus) -> Value {
-    let ServiceStatus { name, state, health, desired, ready, .. } = service;
-    json!({"name": name, "state": state, "health": health, "desired": desired, "ready": ready})
+fn service(service: &ServiceStatus) -> ServiceSummary {
+    ServiceSummary {
+        name: service.name.clone(),
+        state: service.state.to_string(),
+        health: service.health.to_string(),
+        desired: service.desired.into(),
+        ready: service.ready.into(),
+    }
 }
 
 fn is_ready(service: &ServiceStatus) -> bool {

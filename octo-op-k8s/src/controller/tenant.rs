@@ -8,6 +8,9 @@ use std::path::PathBuf;
 use std::sync::{Arc, Mutex, Weak};
 
 use async_trait::async_trait;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
+use kube::Resource;
+use kube::api::{ObjectMeta, PartialObjectMetaExt};
 use octo_core::engine::AgentHost;
 use octo_core::event::{Progress, Reporter};
 use octo_core::model::Map;
@@ -15,15 +18,17 @@ use octo_core::operator::{Context, Operator, OperatorFactory};
 use octo_core::{Deployment, Engine, Environment, Error, Project, Result};
 use serde_json::Value;
 use tokio::runtime::Handle;
-use tokio::sync::Notify;
+use tokio::sync::watch;
 use tokio_util::task::AbortOnDropHandle;
 
+use super::Policy;
+use super::definitions::Stack;
 use super::dispatch::Shared;
-use super::resources::{Meta, Resource, STACKS};
+use super::resources::Meta;
 use super::spec::Spec;
 use super::status::shorten;
-use super::{Policy, locked};
-use crate::Kubernetes;
+use crate::api::Marks;
+use crate::{Confined, Kubernetes, locked};
 
 const KEPT_WARNINGS: usize = 20;
 const WARNING_LIMIT: usize = 500;
@@ -31,14 +36,14 @@ const WARNING_LIMIT: usize = 500;
 /// What a Stack has in the leader for as long as it exists, through all its edits.
 pub(super) struct Home {
     /// Told when one of its objects has changed.
-    pub wake: Notify,
+    pub wake: watch::Sender<()>,
     agent: Mutex<Option<AbortOnDropHandle<()>>>,
     state_dir: PathBuf,
 }
 
 impl Home {
-    pub fn new(shared: &Shared, stack: &Meta) -> Self {
-        Self { wake: Notify::new(), agent: Mutex::default(), state_dir: state_dir(shared, stack) }
+    pub fn new(shared: &Shared, stack: &ObjectMeta) -> Self {
+        Self { wake: watch::Sender::default(), agent: Mutex::default(), state_dir: state_dir(shared, stack) }
     }
 }
 
@@ -48,8 +53,8 @@ impl Drop for Home {
     }
 }
 
-fn state_dir(shared: &Shared, stack: &Meta) -> PathBuf {
-    shared.state_dir.join(&stack.uid)
+fn state_dir(shared: &Shared, stack: &ObjectMeta) -> PathBuf {
+    shared.state_dir.join(stack.uid())
 }
 
 pub(super) struct Tenant {
@@ -61,19 +66,22 @@ pub(super) struct Tenant {
 
 impl Tenant {
     /// With `home`, the stack's agent is run there when a change finds that it needs one.
-    pub fn new(shared: &Shared, stack: &Meta, spec: Spec, home: Option<&Arc<Home>>) -> Result<Self> {
-        if stack.namespace == shared.controller.namespace {
+    pub fn new(shared: &Shared, stack: &ObjectMeta, spec: Spec, home: Option<&Arc<Home>>) -> Result<Self> {
+        if stack.home() == shared.controller.namespace {
             return Err(
                 Error::config("no Stack runs in the controller's own namespace").with_hint("create it in another one")
             );
         }
-        let mut owner = STACKS.reference(stack);
-        owner["controller"] = true.into();
-        let policy = Policy::new(&stack.namespace, &shared.controller.service_accounts);
-        let operator = WithKeys {
-            factory: Kubernetes::confined(shared.client.clone(), &stack.namespace, owner, policy),
-            keys: spec.operator_keys.clone(),
+        let owner = stack.clone().into_response_partial::<Stack>().controller_owner_ref(&());
+        let confined = Confined {
+            access: shared.resources.0.access.clone(),
+            namespace: stack.home().to_owned(),
+            // Blocking its owner's deletion takes a further permission.
+            owner: owner.map(|it| OwnerReference { block_owner_deletion: None, ..it }).unwrap_or_default(),
+            policy: Arc::new(Policy::new(stack.home(), &shared.controller.service_accounts)),
+            told: home.map(|home| home.wake.subscribe()),
         };
+        let operator = WithKeys { factory: Kubernetes { confined: Some(confined) }, keys: spec.operator_keys.clone() };
         let (spec, warnings) = (Arc::new(spec), Arc::<Mutex<BTreeSet<String>>>::default());
         let (news, meta, source, noted) = (shared.news.clone(), stack.clone(), spec.clone(), warnings.clone());
         let reporter = Reporter::new(move |progress| match progress {
@@ -88,12 +96,12 @@ impl Tenant {
         if let Some(home) = home {
             engine = engine.with_agent_host(InHome(Arc::downgrade(home)));
         }
-        Ok(Self { engine, name: stack.name.clone(), spec, warnings })
+        Ok(Self { engine, name: stack.name().to_owned(), spec, warnings })
     }
 
     /// What runs for a Stack, whatever is wrong with its spec.
-    pub async fn attach(shared: &Shared, stack: &Resource, home: Option<&Arc<Home>>) -> Result<Deployment> {
-        let tenant = Self::new(shared, &stack.metadata, Spec::bare(&stack.spec), home)?;
+    pub async fn attach(shared: &Shared, stack: &Stack, home: Option<&Arc<Home>>) -> Result<Deployment> {
+        let tenant = Self::new(shared, &stack.metadata, Spec::bare(&stack.spec.raw), home)?;
         tenant.engine.attach(&tenant.spec.source(&tenant.name)).await
     }
 

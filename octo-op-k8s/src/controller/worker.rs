@@ -3,19 +3,21 @@
 use std::sync::Arc;
 use std::time::Duration;
 
+use kube::api::ObjectMeta;
 use octo_core::engine::{ApplyOptions, History, Outcome, Reason, Repairer, Repairs, RevisionSummary, Status};
 use octo_core::model::Map;
 use octo_core::{Backoff, Deployment, Error, Project, Result};
-use serde_json::Value;
 use tokio::sync::Semaphore;
 use tokio::time::{Instant, sleep, timeout_at};
 
+use super::definitions::{Stack, StackStatus};
 use super::dispatch::Shared;
-use super::resources::{Meta, Resource, STACKS};
+use super::resources::Meta;
 use super::spec::Spec;
 use super::status::{self, Standing, Verdict};
 use super::tenant::{Home, Tenant};
 use super::{LONGEST_RETRY, backoff, removal};
+use crate::api::Marks;
 
 /// Changes come in bursts, and each pass costs a round of requests.
 const QUIET: Duration = Duration::from_millis(200);
@@ -27,18 +29,18 @@ const TURN: Duration = Duration::from_secs(15);
 const RETRY_HINT: &str = "edit the Stack, or give its annotation octocompose.dev/retry a new value";
 
 /// Returns when there is nothing left to do for this generation.
-pub(super) async fn serve(shared: &Shared, meta: &Meta, home: &Arc<Home>) -> Result<()> {
-    let Some(stack) = shared.resources.refresh(STACKS, meta).await? else { return Ok(()) };
-    let mut board = Board { shared, meta: stack.metadata.clone(), written: stack.status.clone() };
+pub(super) async fn serve(shared: &Shared, meta: &ObjectMeta, home: &Arc<Home>) -> Result<()> {
+    let Some(stack) = shared.resources.refresh::<Stack>(meta).await? else { return Ok(()) };
+    let mut board = Board { shared, meta: stack.metadata.clone(), written: stack.status.clone().unwrap_or_default() };
     if stack.metadata.is_deleted() {
         return removal::remove(&mut board, &stack).await;
     }
-    let tenant = Spec::read(&stack.spec).and_then(|spec| Tenant::new(shared, meta, spec, Some(home)));
+    let tenant = Spec::read(&stack.spec.raw).and_then(|spec| Tenant::new(shared, meta, spec, Some(home)));
     let project = match &tenant {
         Ok(tenant) => tenant.load().map_err(|error| tenant.spec.describe(&error)),
         Err(error) => Err(Spec::default().describe(error)),
     };
-    let is_new = stack.status["observedGeneration"] != stack.metadata.generation;
+    let is_new = board.written.observed_generation != stack.metadata.generation;
     let (deployment, verdict) = match &project {
         Ok(project) => (project.deployment().clone(), Verdict::Applying),
         Err(message) => {
@@ -53,10 +55,9 @@ pub(super) async fn serve(shared: &Shared, meta: &Meta, home: &Arc<Home>) -> Res
             (Tenant::attach(shared, &stack, Some(home)).await?, verdict)
         }
     };
-    let Resource { metadata, status, .. } = stack;
-    let retry = metadata.annotations.retry.clone().filter(|retry| status["observedRetry"] != retry.as_str());
+    let retry = stack.metadata.retry().filter(|retry| board.written.observed_retry.as_deref() != Some(retry));
     if project.is_ok() {
-        shared.resources.set_finalizer(meta, true).await?;
+        shared.resources.set_finalizer(&stack.metadata, true).await?;
         if is_new || retry.is_some() {
             board.show(&verdict, None, None, |_| {}).await?;
         }
@@ -77,8 +78,8 @@ pub(super) async fn serve(shared: &Shared, meta: &Meta, home: &Arc<Home>) -> Res
 /// Where a Stack's status is shown.
 pub(super) struct Board<'a> {
     pub shared: &'a Shared,
-    meta: Meta,
-    written: Value,
+    meta: ObjectMeta,
+    written: StackStatus,
 }
 
 impl Board<'_> {
@@ -88,12 +89,13 @@ impl Board<'_> {
         verdict: &Verdict,
         seen: Option<&Status>,
         drift: Option<&str>,
-        complete: impl FnOnce(&mut Value),
+        complete: impl FnOnce(&mut StackStatus),
     ) -> Result<()> {
-        let mut status = Standing { generation: self.meta.generation, verdict, seen, drift }.after(&self.written);
+        let mut status = Standing { generation: self.meta.generation.unwrap_or_default(), verdict, seen, drift }
+            .after(&self.written);
         complete(&mut status);
         if status != self.written {
-            self.shared.resources.set_status(STACKS, &self.meta, None, &status).await?;
+            self.shared.resources.set_status::<Stack>(&self.meta, None, &status).await?;
             self.written = status;
         }
         Ok(())
@@ -116,7 +118,9 @@ struct Worker<'a> {
 impl Worker<'_> {
     async fn run(mut self, home: &Home) -> ! {
         let mut troubles = backoff(1, RECHECK);
+        let mut woken = home.wake.subscribe();
         loop {
+            woken.mark_unchanged();
             let next = match self.pass().await {
                 Ok(next) => {
                     troubles.reset();
@@ -129,7 +133,7 @@ impl Worker<'_> {
                     Instant::now() + troubles.next_wait()
                 }
             };
-            let _ = timeout_at(self.apply_at.map_or(next, |at| at.min(next)), home.wake.notified()).await;
+            let _ = timeout_at(self.apply_at.map_or(next, |at| at.min(next)), woken.changed()).await;
             sleep(QUIET).await;
         }
     }
@@ -184,12 +188,10 @@ impl Worker<'_> {
 
     async fn show(&mut self, seen: &Status, drift: Option<&str>) -> Result<()> {
         let warnings = self.input.as_ref().map(|(tenant, _)| tenant.warnings()).unwrap_or_default();
-        let retry = self.board.meta.annotations.retry.clone().filter(|_| !self.is_retry);
-        let complete = |status: &mut Value| {
-            status["warnings"] = warnings.into();
-            if let Some(retry) = retry {
-                status["observedRetry"] = retry.into();
-            }
+        let retry = self.board.meta.retry().map(str::to_owned).filter(|_| !self.is_retry);
+        let complete = |status: &mut StackStatus| {
+            status.warnings = Some(warnings);
+            status.observed_retry = retry.or(status.observed_retry.take());
         };
         self.board.show(&self.verdict, Some(seen), drift, complete).await
     }

@@ -1,30 +1,39 @@
-//! Files and folders of this host that a service binds. The cluster gets copies.
+//! The project's files and folders that a service binds. The cluster gets copies.
 
-use std::os::unix::fs::PermissionsExt;
-use std::path::{Path, PathBuf};
+use std::path::{Component, Path, PathBuf};
 
-use base64::Engine as _;
-use base64::engine::general_purpose::STANDARD;
-use octo_core::model::{Map, Mount};
+use octo_core::model::{InlineFile, Map, Mount};
 use octo_core::operator::UnitSpec;
 use octo_core::{Error, Result};
 use serde::{Deserialize, Serialize};
-use serde_json::Value;
 
 use super::members;
-use crate::json::Json;
-use crate::names::Scope;
 
-/// Annotation of a unit's ConfigMap and Secret: which of their keys are copies of what.
+/// Annotation of the ConfigMap and Secret of a version of the first release: which of their keys are copies of what.
 pub(crate) const INDEX: &str = "octocompose.dev/bound";
 /// How those keys begin.
 pub(crate) const KEY_PREFIX: &str = "bound-";
 /// What fits into a ConfigMap or a Secret, with room to spare.
 pub(crate) const MAX_BYTES: usize = 1_000_000;
-const MAX_ENTRIES: usize = 500;
+pub(crate) const MAX_ENTRIES: usize = 500;
 
-/// The copies of each bound path.
-pub(crate) type Bound = Map<Vec<BoundFile>>;
+/// What is at one bound source.
+#[derive(Clone)]
+pub(crate) enum Content {
+    /// It travels in the unit's Secret.
+    Copied(Files),
+    /// It is too large for that, and lies at `path` in an image that is the service's own with a further layer.
+    Carried { image: String, path: String },
+}
+
+#[derive(Clone, Default)]
+pub(crate) struct Files {
+    pub files: Vec<BoundFile>,
+    /// The folders that hold no file.
+    pub folders: Vec<String>,
+    /// Each symbolic link, and where it leads.
+    pub links: Map<String>,
+}
 
 #[derive(Clone, Serialize, Deserialize)]
 pub(crate) struct BoundFile {
@@ -43,87 +52,87 @@ pub(crate) struct BoundFile {
 impl BoundFile {
     /// Whether it lies in the Secret. The first release put only what not everyone may read there.
     pub fn is_private(&self) -> bool {
-        self.secret || self.mode & 0o004 == 0
+        self.secret || !self.is_for_all()
+    }
+
+    pub fn is_for_all(&self) -> bool {
+        self.mode & 0o004 != 0
     }
 }
 
-pub(crate) fn sources(unit: &UnitSpec) -> impl Iterator<Item = &str> {
-    members(unit).flat_map(|member| &member.service.volumes).filter_map(Mount::bound_path)
-}
-
-pub(crate) fn read_all(scope: &Scope, unit: &UnitSpec) -> Result<Bound> {
-    let read = |source: &str| Ok((source.to_owned(), read(scope, source)?));
-    sources(unit).map(read).collect::<Result<_>>().map_err(|error| error.context(&unit.identity.service))
-}
-
-/// The copies that are in a unit's ConfigMap and Secret, if those are whole.
-pub(crate) fn recover(objects: &[Value]) -> Option<Bound> {
-    let mut bound: Bound = objects.iter().find_map(|object| serde_json::from_str(object.annotation(INDEX)).ok())?;
-    for file in bound.values_mut().flatten() {
-        file.content = objects.iter().find_map(|object| {
-            let (text, binary) = (object["data"][&file.key].as_str(), object["binaryData"][&file.key].as_str());
-            match text {
-                Some(text) if object["kind"] == "ConfigMap" => Some(text.into()),
-                _ => STANDARD.decode(text.or(binary)?).ok(),
+impl Files {
+    /// The `items` that are at `source`.
+    pub fn of(source: &str, items: &[InlineFile]) -> Result<Self> {
+        let mut found = Self::default();
+        for item in items {
+            if !Path::new(&item.path).components().all(|part| matches!(part, Component::Normal(_))) {
+                return Err(Error::config(format!("the file `{}` is not inside {source}", item.path))
+                    .with_hint("write its path from there, without `..`"));
             }
-        })?;
-    }
-    Some(bound)
-}
-
-/// The files at `source`, or why they can't be copied.
-pub(crate) fn read(scope: &Scope, source: &str) -> Result<Vec<BoundFile>> {
-    const ON_NODE: &str = "to mount a path of the node, remove it under `octocompose.operators.kubernetes` and add a \
-                           hostPath volume in `octocompose.kubernetes.patch`";
-    const AS_VOLUME: &str = "use a named volume for data, and put anything large into the image";
-    let refuse = |why: &str, hint: &str| Error::config(format!("`volumes` binds {source}, {why}")).with_hint(hint);
-    if scope.owner.is_some() {
-        return Err(refuse("but this stack can't read the controller's files", "use `configs` with `content`"));
-    }
-    let root = Path::new(source);
-    let system = ["/proc", "/sys", "/dev", "/run", "/var/run", "/var/lib/docker", "/var/log", "/lib/modules"];
-    if root.parent().is_none() || (system.iter().any(|path| root.starts_with(path)) && !root.is_file()) {
-        return Err(refuse("which belongs to the machine that a container runs on", ON_NODE));
-    }
-
-    let (mut files, mut waiting, mut size, mut entries) = (vec![], vec![PathBuf::new()], 0, 0);
-    while let Some(relative) = waiting.pop() {
-        let path = if relative.as_os_str().is_empty() { root.to_owned() } else { root.join(&relative) };
-        let unreadable = |cause: std::io::Error| match cause.kind() {
-            std::io::ErrorKind::NotFound if path == root => {
-                refuse("which doesn't exist", "create it; if the service keeps data there, use a named volume")
+            let is_holder =
+                |other: &InlineFile| other.path != item.path && Path::new(&other.path).starts_with(&item.path);
+            match (item.content()?, &item.link) {
+                (Some(content), _) => {
+                    let mode = item
+                        .mode
+                        .as_deref()
+                        .and_then(|mode| u32::from_str_radix(mode.trim_start_matches("0o"), 8).ok());
+                    let (path, key) = (item.path.clone(), key_for(source, &item.path));
+                    found.files.push(BoundFile {
+                        path,
+                        mode: mode.unwrap_or(0o644) & 0o777,
+                        key,
+                        secret: true,
+                        content,
+                    });
+                }
+                (None, Some(link)) => drop(found.links.insert(item.path.clone(), link.clone())),
+                (None, None) if item.path.is_empty() || items.iter().any(is_holder) => {}
+                (None, None) => found.folders.push(item.path.clone()),
             }
-            _ => refuse(&format!("but {} can't be read: {cause}", path.display()), AS_VOLUME),
-        };
-        let found = path.metadata().map_err(unreadable)?;
-        // In a container such a link leads nowhere. Here it would send the cluster a file that nobody named.
-        if path.is_symlink()
-            && !path.canonicalize().map_err(unreadable)?.starts_with(root.canonicalize().map_err(unreadable)?)
-        {
-            let hint = "remove the link; to copy what it leads to, bind that too";
-            return Err(refuse(&format!("but {} is a link that leads out of it", path.display()), hint));
         }
-        size += if found.is_file() { found.len() } else { 0 };
-        entries += 1;
-        if size > MAX_BYTES as u64 || entries + waiting.len() > MAX_ENTRIES {
-            return Err(refuse("which is more than the 1 MB or 500 files that are copied to a cluster", AS_VOLUME));
-        } else if found.is_dir() {
-            for entry in path.read_dir().map_err(unreadable)?.take(MAX_ENTRIES) {
-                let name = entry.map_err(unreadable)?.file_name();
-                waiting.extend((name != ".git").then(|| relative.join(name)));
-            }
-        } else if found.is_file() {
-            let content = std::fs::read(&path).map_err(unreadable)?;
-            let key = format!("{KEY_PREFIX}{}", &octo_core::text::sha256(path.as_os_str().as_encoded_bytes())[..12]);
-            let (path, mode) = (relative.to_string_lossy().into_owned(), found.permissions().mode() & 0o777);
-            files.push(BoundFile { path, mode, key, secret: true, content });
-        } else {
-            return Err(refuse(&format!("but {} is no regular file", path.display()), ON_NODE));
+        found.files.sort_by(|a, b| a.path.cmp(&b.path));
+        Ok(found)
+    }
+
+    /// The file, if it is one and no folder.
+    pub fn single(&self) -> Option<&BoundFile> {
+        self.files.first().filter(|file| file.path.is_empty())
+    }
+
+    /// Its files, with a copy of what each link leads to in the link's place. One that leads out of it is left out.
+    pub fn with_links_followed(&self) -> Vec<BoundFile> {
+        let mut files = self.files.clone();
+        for (link, to) in &self.links {
+            let Some(target) = resolve(&Path::new(link).with_file_name(to)) else { continue };
+            let copy = |file: &BoundFile| {
+                let inside = Path::new(&file.path).strip_prefix(&target).ok()?;
+                let path = PathBuf::from_iter(Path::new(link).iter().chain(inside)).to_string_lossy().into_owned();
+                Some(BoundFile { path, ..file.clone() })
+            };
+            files.extend(self.files.iter().filter_map(copy));
         }
+        files
     }
-    if files.is_empty() {
-        return Err(refuse("a folder without files, so what is written there would be lost", AS_VOLUME));
-    }
-    files.sort_by(|a, b| a.path.cmp(&b.path));
-    Ok(files)
+}
+
+/// `path` without `..`, unless it leaves the folder that it begins in.
+fn resolve(path: &Path) -> Option<PathBuf> {
+    path.components().try_fold(PathBuf::new(), |mut inside, part| match part {
+        Component::Normal(name) => Some(inside.join(name)),
+        Component::CurDir => Some(inside),
+        Component::ParentDir => inside.pop().then_some(inside),
+        Component::RootDir | Component::Prefix(_) => None,
+    })
+}
+
+fn key_for(source: &str, path: &str) -> String {
+    let whole = if path.is_empty() { source.to_owned() } else { format!("{source}/{path}") };
+    format!("{KEY_PREFIX}{}", &octo_core::text::sha256(whole)[..12])
+}
+
+/// The bound paths of the first release's versions, which were all copied. Now one is a parcel or the node's.
+pub(crate) fn copied_paths(unit: &UnitSpec) -> impl Iterator<Item = &str> {
+    let earlier = members(unit).filter(|member| member.prepared.config.is_none() && member.parcels.is_empty());
+    earlier.flat_map(|member| &member.service.volumes).filter_map(Mount::bound_path)
 }

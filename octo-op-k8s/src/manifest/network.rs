@@ -2,15 +2,25 @@
 
 use std::collections::BTreeSet;
 
-use octo_core::model::{Port, Protocol, Service, ServiceType};
+use k8s_openapi::api::core::v1::{Service, ServicePort, ServiceSpec};
+use k8s_openapi::api::networking::v1::{
+    HTTPIngressPath, HTTPIngressRuleValue, Ingress, IngressBackend, IngressRule, IngressServiceBackend, IngressSpec,
+    IngressTLS, NetworkPolicy, NetworkPolicyEgressRule, NetworkPolicyIngressRule, NetworkPolicyPeer, NetworkPolicyPort,
+    NetworkPolicySpec, ServiceBackendPort,
+};
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::LabelSelector;
+use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
+use octo_core::model::{self, Map, Port, Protocol, ServiceType, exposed_ports};
 use octo_core::operator::{Role, UnitSpec};
 use octo_core::text::dns_label;
-use serde_json::{Value, json};
 
-use super::{kind_of, members};
+use super::{Manifest, members};
 use crate::api::Kind;
-use crate::names::{HOSTS, ROLE, STACK, Scope, fit, is_service_name, tag};
+use crate::fields::{any_of, strings};
+use crate::names::{HOSTS, ROLE, STACK, Scope, add_users_marks, annotate, fit, is_service_name, tag};
 
+/// The address of a Service whose name leads to its pods themselves.
+pub(crate) const HEADLESS: &str = "None";
 const NODE_PORTS: std::ops::RangeInclusive<u16> = 30000..=32767;
 
 /// The headless Service under which each pod of the StatefulSet `name` has a name.
@@ -19,7 +29,7 @@ pub(crate) fn pods_service(name: &str) -> String {
 }
 
 /// The further names by which Compose lets others reach the service `name`, each with the key that gives it.
-pub(crate) fn aliases<'a>(name: &str, service: &'a Service) -> Vec<(&'static str, &'a str)> {
+pub(crate) fn aliases<'a>(name: &str, service: &'a model::Service) -> Vec<(&'static str, &'a str)> {
     let on_networks = service.networks.values().flatten().flat_map(|attachment| &attachment.aliases);
     let all = (on_networks.map(|alias| ("networks", alias)))
         .chain(service.container_name.iter().map(|alias| ("container_name", alias)))
@@ -29,33 +39,72 @@ pub(crate) fn aliases<'a>(name: &str, service: &'a Service) -> Vec<(&'static str
         .collect()
 }
 
-pub(super) fn subdomain(scope: &Scope) -> Option<Value> {
-    let selector = json!({STACK: scope.id, ROLE: Role::Service.as_str()});
-    let spec = json!({"clusterIP": "None", "selector": selector});
-    Some(scope.object(Kind::Service, &scope.subdomain()?, None, json!({"spec": spec})))
+/// Whether a line of `/etc/hosts` can hold `name`.
+pub(crate) fn fits_hosts_file(name: &str) -> bool {
+    !name.is_empty() && name.chars().all(|c| c.is_ascii_alphanumeric() || "-_.".contains(c))
+}
+
+/// Every name by which the unit's pods are reached.
+pub(super) fn host_names(unit: &UnitSpec) -> BTreeSet<String> {
+    let own = members(unit).flat_map(|member| [member.identity.service.clone(), dns_label(&member.identity.service)]);
+    let further = aliases(&unit.identity.service, &unit.service).into_iter().map(|(_, alias)| alias.to_owned());
+    own.chain(further).filter(|name| fits_hosts_file(name)).map(|name| name.to_lowercase()).collect()
+}
+
+pub(crate) fn selecting(labels: Map<String>) -> LabelSelector {
+    LabelSelector { match_labels: Some(labels), match_expressions: None }
+}
+
+/// The headless Service under which a named instance's pods have their services' names.
+pub(crate) fn subdomain(scope: &Scope) -> Option<Service> {
+    let selector = [(STACK.to_owned(), scope.id.clone()), (ROLE.to_owned(), Role::Service.to_string())].into();
+    let spec =
+        ServiceSpec { cluster_ip: Some(HEADLESS.to_owned()), selector: Some(selector), ..ServiceSpec::default() };
+    Some(Service { metadata: scope.meta(&scope.subdomain()?, None), spec: Some(spec), status: None })
 }
 
 /// A pod's labels that say which networks it is on.
-pub(super) fn labels(unit: &UnitSpec) -> Value {
-    Value::Object(unit.service.networks.keys().map(|key| (network_label(key), "true".into())).collect())
+pub(super) fn labels(unit: &UnitSpec) -> Map<String> {
+    unit.service.networks.keys().map(|key| network_label(key)).collect()
 }
 
-fn network_label(key: &str) -> String {
-    format!("network.octocompose.dev/{}", tag(key))
+fn network_label(key: &str) -> (String, String) {
+    (format!("network.octocompose.dev/{}", tag(key)), "true".to_owned())
 }
 
-pub(crate) fn objects(scope: &Scope, unit: &UnitSpec) -> Vec<Value> {
-    let mut objects: Vec<Value> = policy(scope, unit).into_iter().collect();
-    if unit.identity.role == Role::Service {
-        objects.extend(services(scope, unit));
-        objects.extend(members(unit).filter_map(|member| ingress(scope, unit, member)));
-    }
+pub(super) fn objects(scope: &Scope, unit: &UnitSpec, kind: Kind) -> Vec<Manifest> {
+    let mut objects = Vec::from_iter(policy(scope, unit).as_ref().map(Manifest::of));
+    objects.extend(services(scope, unit, kind).iter().map(Manifest::of));
+    let routed = members(unit).filter(|_| unit.identity.role == Role::Service);
+    objects.extend(routed.filter_map(|member| ingress(scope, unit, member)).map(|ingress| Manifest::of(&ingress)));
     objects
 }
 
-fn port(port: u16, target: u16, protocol: Protocol) -> Value {
-    let name = format!("{protocol}-{port}");
-    json!({"name": name, "port": port, "targetPort": target, "protocol": protocol.as_str().to_uppercase()})
+/// The ports that the unit's own keys list.
+fn listed_ports(unit: &UnitSpec) -> BTreeSet<(u16, Protocol)> {
+    members(unit).flat_map(|member| member.service.container_ports()).collect()
+}
+
+/// Those, the ports of its images, and those that the stack's text names.
+pub(super) fn all_ports(unit: &UnitSpec) -> BTreeSet<(u16, Protocol)> {
+    let prepared = || members(unit).map(|member| &member.prepared);
+    let of_images = prepared().flat_map(|it| &it.config).flat_map(|image| exposed_ports(&image.expose));
+    let named = prepared().flat_map(|it| &it.ports).map(|port| (*port, Protocol::Tcp));
+    listed_ports(unit).into_iter().chain(of_images).chain(named).collect()
+}
+
+pub(super) fn spelled(protocol: Protocol) -> Option<String> {
+    Some(protocol.as_str().to_uppercase())
+}
+
+fn port(port: u16, target: u16, protocol: Protocol) -> ServicePort {
+    ServicePort {
+        name: Some(format!("{protocol}-{port}")),
+        port: port.into(),
+        target_port: Some(IntOrString::Int(target.into())),
+        protocol: spelled(protocol),
+        ..ServicePort::default()
+    }
 }
 
 /// Whether a port may be reached from outside the cluster. One address of some host means none of a cluster's.
@@ -63,99 +112,122 @@ pub(crate) fn is_public(port: &Port) -> bool {
     port.host().is_unspecified()
 }
 
-fn services(scope: &Scope, unit: &UnitSpec) -> Vec<Value> {
-    let name = scope.name(&unit.identity.name);
-    let object = |name: &str, mut spec: Value| {
-        spec["selector"] = scope.pod_selector(&unit.identity);
-        scope.object(Kind::Service, name, Some(&unit.identity), json!({"spec": spec}))
-    };
-    let all: BTreeSet<_> = members(unit).flat_map(|member| member.service.container_ports()).collect();
-    let published: Vec<&Port> = members(unit).flat_map(|member| &member.service.ports).collect();
-    let entry = |target, protocol| {
-        published.iter().find(|port| port.target == target && port.protocol.unwrap_or_default() == protocol)
-    };
-    let inner = all.iter().map(|&(target, protocol)| {
-        let mut port = port(target, target, protocol);
-        port["appProtocol"] = json!(entry(target, protocol).and_then(|entry| entry.app_protocol.as_ref()));
-        port
-    });
-    let inner: Vec<Value> = inner.collect();
-    let headless = json!({"clusterIP": "None", "publishNotReadyAddresses": true});
-    let inside = if inner.is_empty() { headless.clone() } else { json!({"type": "ClusterIP", "ports": inner}) };
+fn published(unit: &UnitSpec, wanted: (u16, Protocol)) -> impl Iterator<Item = &Port> {
+    let ports = members(unit).flat_map(|member| &member.service.ports);
+    ports.filter(move |port| (port.target, port.protocol.unwrap_or_default()) == wanted)
+}
 
-    let mut objects = vec![object(&name, inside.clone())];
-    let kind = unit.service.octocompose.kubernetes.service_type.unwrap_or_default();
-    let public = |target, protocol| {
-        published
-            .iter()
-            .find(|port| port.target == target && port.protocol.unwrap_or_default() == protocol && is_public(port))
-    };
-    let chosen: Vec<_> =
-        all.iter().filter(|(target, protocol)| published.is_empty() || public(*target, *protocol).is_some()).collect();
-    if kind != ServiceType::ClusterIp && !chosen.is_empty() {
-        let outer = chosen.into_iter().map(|&(target, protocol)| {
-            match public(target, protocol).and_then(|entry| entry.fixed()) {
-                Some(fixed) if kind == ServiceType::LoadBalancer => port(fixed, target, protocol),
-                fixed => {
-                    let mut port = port(target, target, protocol);
-                    port["nodePort"] = json!(fixed.filter(|fixed| NODE_PORTS.contains(fixed)));
-                    port
-                }
+fn headless() -> ServiceSpec {
+    ServiceSpec { cluster_ip: Some(HEADLESS.to_owned()), publish_not_ready_addresses: Some(true), ..Default::default() }
+}
+
+/// The Service by which other services reach the unit. Only one with ports has an address that outlasts its pods.
+fn inside(unit: &UnitSpec) -> ServiceSpec {
+    let inner = all_ports(unit).into_iter().map(|(target, protocol)| ServicePort {
+        app_protocol: published(unit, (target, protocol)).next().and_then(|entry| entry.app_protocol.clone()),
+        ..port(target, target, protocol)
+    });
+    let with_address =
+        |ports| ServiceSpec { type_: Some("ClusterIP".to_owned()), ports: Some(ports), ..Default::default() };
+    any_of(inner).map_or_else(headless, with_address)
+}
+
+/// The ports at which it is reached from outside the cluster.
+fn outer_ports(unit: &UnitSpec, kind: ServiceType) -> Vec<ServicePort> {
+    let publishes = members(unit).any(|member| !member.service.ports.is_empty());
+    let outer = |(target, protocol)| {
+        let entry = published(unit, (target, protocol)).find(|port| is_public(port));
+        let made = match entry.and_then(Port::fixed) {
+            Some(fixed) if kind == ServiceType::LoadBalancer => port(fixed, target, protocol),
+            fixed => {
+                let node_port = fixed.filter(|fixed| NODE_PORTS.contains(fixed)).map(i32::from);
+                ServicePort { node_port, ..port(target, target, protocol) }
             }
-        });
-        let outer: Vec<Value> = outer.collect();
-        // Ports that are only exposed stay inside, and inside every port keeps its number.
-        let is_same = outer.len() == all.len() && outer.iter().all(|port| port["port"] == port["targetPort"]);
-        let outside = json!({"type": kind.as_str(), "ports": outer});
-        if is_same {
-            objects[0] = object(&name, outside);
-        } else {
-            objects.push(object(&fit(&format!("{name}-public"), 63), outside));
-        }
+        };
+        (kind != ServiceType::ClusterIp && (!publishes || entry.is_some())).then_some(made)
+    };
+    listed_ports(unit).into_iter().filter_map(outer).collect()
+}
+
+pub(crate) fn services(scope: &Scope, unit: &UnitSpec, kind: Kind) -> Vec<Service> {
+    if unit.identity.role != Role::Service {
+        return vec![];
     }
-    if kind_of(unit) == Kind::StatefulSet {
-        objects.push(object(&pods_service(&name), headless));
+    let name = scope.service_name(&unit.identity.name);
+    let object = |name: &str, spec: ServiceSpec| Service {
+        metadata: scope.meta(name, Some(&unit.identity)),
+        spec: Some(ServiceSpec { selector: Some(scope.pod_selector(&unit.identity)), ..spec }),
+        status: None,
+    };
+    let options = &unit.service.octocompose.kubernetes;
+    let service_type = options.service_type.unwrap_or_default();
+    let outer = outer_ports(unit, service_type);
+    // Ports that are only exposed stay inside, and inside every port keeps its number.
+    let is_same = outer.len() == listed_ports(unit).len()
+        && outer.iter().all(|port| port.target_port == Some(IntOrString::Int(port.port)));
+    let outside = any_of(outer).map(|ports| ServiceSpec {
+        type_: Some(service_type.to_string()),
+        ports: Some(ports),
+        ..ServiceSpec::default()
+    });
+    let mut objects = match outside {
+        Some(outside) if is_same => vec![object(&name, outside)],
+        Some(outside) => vec![object(&name, inside(unit)), object(&fit(&format!("{name}-public"), 63), outside)],
+        None => vec![object(&name, inside(unit))],
+    };
+    objects
+        .last_mut()
+        .into_iter()
+        .for_each(|outer| add_users_marks(&mut outer.metadata, &Map::new(), &options.service_annotations));
+    if kind == Kind::StatefulSet {
+        objects.push(object(&pods_service(&name), headless()));
     }
 
     let own = dns_label(&unit.identity.service);
-    let mut others: BTreeSet<String> =
-        unit.sidecars.iter().map(|sidecar| dns_label(&sidecar.identity.service)).collect();
-    others.extend(aliases(&unit.identity.service, &unit.service).into_iter().map(|(_, alias)| alias.to_lowercase()));
-    others.retain(|alias| is_service_name(alias) && *alias != own);
-    if scope.instance.is_some() {
-        objects[0]["metadata"]["annotations"][HOSTS] =
-            [own].into_iter().chain(others).collect::<Vec<_>>().join(" ").into();
-    } else {
-        objects.extend(others.iter().map(|alias| object(alias, inside.clone())));
+    let (in_dns, mut in_files): (BTreeSet<String>, BTreeSet<String>) =
+        host_names(unit).into_iter().partition(|name| scope.instance.is_none() && is_service_name(name));
+    objects.extend(in_dns.iter().filter(|alias| **alias != own).map(|alias| object(alias, inside(unit))));
+    if !in_files.is_empty() {
+        in_files.remove(&own);
+        annotate(&mut objects[0].metadata, HOSTS, Vec::from_iter([own].into_iter().chain(in_files)).join(" "));
     }
     objects
 }
 
-fn ingress_port(service: &Service) -> Option<u16> {
+fn ingress_port(service: &model::Service) -> Option<u16> {
     let tcp = service.container_ports().into_iter().filter(|(_, protocol)| *protocol == Protocol::Tcp);
     let is_private = |target: u16| service.ports.iter().any(|port| port.target == target && !is_public(port));
     let first = tcp.min_by_key(|(target, _)| is_private(*target));
     service.octocompose.kubernetes.ingress.as_ref()?.port.or(first.map(|(port, _)| port))
 }
 
-fn ingress(scope: &Scope, unit: &UnitSpec, member: &UnitSpec) -> Option<Value> {
-    let ingress = member.service.octocompose.kubernetes.ingress.as_ref()?;
-    let service = json!({"name": scope.name(&unit.identity.name), "port": {"number": ingress_port(&member.service)?}});
-    let path =
-        json!({"path": ingress.path.as_deref().unwrap_or("/"), "pathType": "Prefix", "backend": {"service": service}});
-    let body = json!({
-        "metadata": {"annotations": ingress.annotations},
-        "spec": {
-            "ingressClassName": ingress.class,
-            "rules": [{"host": ingress.host, "http": {"paths": [path]}}],
-            "tls": ingress.tls_secret.as_ref().map(|secret| json!([{"hosts": [ingress.host], "secretName": secret}])),
-        },
-    });
-    Some(scope.object(Kind::Ingress, &scope.name(&member.identity.name), Some(&unit.identity), body))
+fn ingress(scope: &Scope, unit: &UnitSpec, member: &UnitSpec) -> Option<Ingress> {
+    let route = member.service.octocompose.kubernetes.ingress.as_ref()?;
+    let port = ServiceBackendPort { number: Some(ingress_port(&member.service)?.into()), name: None };
+    let service = IngressServiceBackend { name: scope.service_name(&unit.identity.name), port: Some(port) };
+    let path = HTTPIngressPath {
+        path: Some(route.path.as_deref().unwrap_or("/").to_owned()),
+        path_type: "Prefix".to_owned(),
+        backend: IngressBackend { service: Some(service), resource: None },
+    };
+    let tls =
+        |secret: &String| vec![IngressTLS { hosts: any_of(route.host.clone()), secret_name: Some(secret.clone()) }];
+    let spec = IngressSpec {
+        ingress_class_name: route.class.clone(),
+        rules: Some(vec![IngressRule {
+            host: route.host.clone(),
+            http: Some(HTTPIngressRuleValue { paths: vec![path] }),
+        }]),
+        tls: route.tls_secret.as_ref().map(tls),
+        default_backend: None,
+    };
+    let mut metadata = scope.meta(&scope.name(&member.identity.name), Some(&unit.identity));
+    metadata.annotations = any_of(route.annotations.clone());
+    Some(Ingress { metadata, spec: Some(spec), status: None })
 }
 
 /// Keeps a service on networks of its own from those on others, as Docker does.
-fn policy(scope: &Scope, unit: &UnitSpec) -> Option<Value> {
+fn policy(scope: &Scope, unit: &UnitSpec) -> Option<NetworkPolicy> {
     let service = &unit.service;
     let networks = || service.networks.keys().map(|key| unit.networks.get(key));
     let is_cut_off = service.network_mode.as_deref() == Some("none");
@@ -164,29 +236,36 @@ fn policy(scope: &Scope, unit: &UnitSpec) -> Option<Value> {
     if is_open && !is_internal && !is_cut_off {
         return None;
     }
-    let peer = |key: &String| json!({"podSelector": {"matchLabels": {STACK: scope.id, network_label(key): "true"}}});
-    let peers: Vec<Value> = service.networks.keys().map(peer).collect();
-    let ports = members(unit).flat_map(|member| {
-        let published = member
-            .service
-            .ports
-            .iter()
-            .filter(|port| is_public(port))
-            .map(|port| (port.target, port.protocol.unwrap_or_default()));
+    let peer = |key: &String| NetworkPolicyPeer {
+        pod_selector: Some(selecting([(STACK.to_owned(), scope.id.clone()), network_label(key)].into())),
+        ..NetworkPolicyPeer::default()
+    };
+    let peers: Option<Vec<_>> = any_of(service.networks.keys().map(peer));
+    let rule = |(port, protocol): (u16, Protocol)| NetworkPolicyPort {
+        port: Some(IntOrString::Int(port.into())),
+        protocol: spelled(protocol),
+        end_port: None,
+    };
+    let open_ports = members(unit).flat_map(|member| {
+        let published = member.service.ports.iter().filter(|port| is_public(port));
+        let published = published.map(|port| (port.target, port.protocol.unwrap_or_default()));
         published.chain(ingress_port(&member.service).map(|port| (port, Protocol::Tcp)))
     });
-    let rule = |(port, protocol): (u16, Protocol)| json!({"port": port, "protocol": protocol.as_str().to_uppercase()});
-    let dns = [(53, Protocol::Udp), (53, Protocol::Tcp)].map(rule);
-    let spec = json!({
-        "podSelector": {"matchLabels": scope.pod_selector(&unit.identity)},
-        "policyTypes": ["Ingress", (is_internal || is_cut_off).then_some("Egress")],
-        "ingress": [{"from": peers}, {"ports": ports.map(rule).collect::<Vec<_>>()}],
-        "egress": is_internal.then(|| json!([{"to": peers}, {"ports": dns}])),
-    });
-    Some(scope.object(
-        Kind::NetworkPolicy,
-        &scope.name(&unit.identity.name),
-        Some(&unit.identity),
-        json!({"spec": spec}),
-    ))
+    // A rule without peers or ports would allow everything.
+    let from_peers = peers.clone().map(|peers| NetworkPolicyIngressRule { from: Some(peers), ports: None });
+    let from_outside =
+        any_of(open_ports.map(rule)).map(|ports| NetworkPolicyIngressRule { from: None, ports: Some(ports) });
+    let to_peers = NetworkPolicyEgressRule { to: peers, ports: None };
+    let to_dns =
+        NetworkPolicyEgressRule { to: None, ports: any_of([(53, Protocol::Udp), (53, Protocol::Tcp)].map(rule)) };
+    let spec = NetworkPolicySpec {
+        pod_selector: Some(selecting(scope.pod_selector(&unit.identity))),
+        policy_types: Some(strings(["Ingress"].into_iter().chain((is_internal || is_cut_off).then_some("Egress")))),
+        ingress: any_of(from_peers.into_iter().chain(from_outside)),
+        egress: is_internal.then(|| vec![to_peers, to_dns]),
+    };
+    Some(NetworkPolicy {
+        metadata: scope.meta(&scope.name(&unit.identity.name), Some(&unit.identity)),
+        spec: Some(spec),
+    })
 }

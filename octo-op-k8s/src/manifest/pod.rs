@@ -1,93 +1,112 @@
 //! The pod template of a unit.
 
-use std::net::IpAddr;
+use std::collections::BTreeSet;
 
+use k8s_openapi::api::core::v1::{
+    Container, LocalObjectReference, PodDNSConfig, PodDNSConfigOption, PodSpec, PodTemplateSpec,
+};
+use kube::api::ObjectMeta;
 use octo_core::Result;
-use octo_core::model::{Map, Service};
-use octo_core::operator::Role;
-use octo_core::text::dns_label;
-use serde_json::{Value, json};
+use octo_core::model::{Service, architecture};
+use octo_core::operator::{Role, UnitSpec};
+use serde_json::json;
 
-use super::{Translation, members, network, seconds, security, storage};
+use super::{Translation, claims, identities, members, network, seconds, security};
 use crate::api::Kind;
-use crate::json::merge;
-use crate::names::{PATIENCE, ROLE, is_label_key, is_label_value};
+use crate::fields::{any_of, unless_empty};
+use crate::names::{LAYS, PATIENCE, ROLE, Scope, UNITS, add_users_marks, annotate};
 
 /// For how many seconds a pod that is being replaced goes on serving, while the nodes learn to avoid it.
-pub(super) const DRAIN: u64 = 5;
+pub(super) const DRAIN: i64 = 5;
 
-/// A user's labels: as labels where Kubernetes takes their values, otherwise as annotations.
-pub(super) fn labels_and_annotations(labels: &Map<String>) -> (Map<String>, Map<String>) {
-    labels.clone().into_iter().filter(|(key, _)| is_label_key(key)).partition(|(_, value)| is_label_value(value))
+/// The marks that every pod of `unit` has.
+pub(super) fn marks(scope: &Scope, unit: &UnitSpec) -> ObjectMeta {
+    let mut labels = scope.labels(Some(&unit.identity));
+    labels.insert(ROLE.to_owned(), unit.identity.role.to_string());
+    let mut metadata = ObjectMeta { labels: Some(labels), ..ObjectMeta::default() };
+    annotate(&mut metadata, UNITS, json!(identities(unit)).to_string());
+    metadata
+}
+
+pub(super) fn pull_secrets(unit: &UnitSpec) -> Option<Vec<LocalObjectReference>> {
+    let names =
+        BTreeSet::from_iter(members(unit).flat_map(|member| &member.service.octocompose.kubernetes.pull_secrets));
+    any_of(names.into_iter().map(|name| LocalObjectReference { name: name.clone() }))
+}
+
+/// Only this kind of sidecar lets a job end. A startup probe would hold the job's own container back.
+fn as_helper(container: Container) -> Container {
+    Container { restart_policy: Some("Always".to_owned()), startup_probe: None, ..container }
 }
 
 impl Translation<'_> {
-    pub(super) fn pod(&mut self) -> Result<Value> {
-        let (scope, unit) = (self.scope, self.unit);
-        let (service, options) = (&unit.service, &unit.service.octocompose.kubernetes);
+    pub(super) fn pod(&mut self) -> Result<PodTemplateSpec> {
+        let scope = self.scope;
+        let unit = self.unit;
+        let service = &unit.service;
+        let options = &service.octocompose.kubernetes;
         let ends = matches!(self.kind, Kind::Job | Kind::CronJob);
-        let (mut containers, mut helpers) = (vec![], vec![]);
+        let mut setups = vec![];
+        let mut containers = vec![];
+        let mut lays = vec![];
         for member in members(unit) {
-            let mut own = self.containers(member)?;
-            if ends && !containers.is_empty() {
-                // Only this kind of sidecar lets a job end.
-                own.iter_mut().for_each(|container| container["restartPolicy"] = "Always".into());
-                helpers.extend(own);
-            } else {
-                containers.extend(own);
-            }
+            let own = self.containers(member)?;
+            setups.extend(own.setup);
+            containers.extend([own.main].into_iter().chain(own.holders));
+            lays.extend(own.lays);
         }
+        let helpers = if ends { containers.split_off(1) } else { vec![] };
 
-        let (labels, mut annotations) = labels_and_annotations(&service.labels);
-        annotations.extend(service.annotations.clone().into_iter().filter(|(key, _)| is_label_key(key)));
+        let mut metadata = marks(scope, unit);
+        let (volume_labels, affinity) = claims::affinity(scope, unit, self.kind);
+        metadata.labels.get_or_insert_default().extend(network::labels(unit).into_iter().chain(volume_labels));
         if !self.patience.is_empty() {
-            annotations.insert(PATIENCE.into(), json!(self.patience).to_string());
+            annotate(&mut metadata, PATIENCE, json!(self.patience).to_string());
         }
-        let mut labels = json!(labels);
-        let (volume_labels, affinity) = storage::affinity(scope, unit);
-        for ours in [scope.labels(Some(&unit.identity)), network::labels(unit), volume_labels] {
-            merge(&mut labels, &ours);
+        if !lays.is_empty() {
+            annotate(&mut metadata, LAYS, lays.join(" "));
         }
-        labels[ROLE] = unit.identity.role.as_str().into();
+        add_users_marks(&mut metadata, &service.labels, &service.annotations);
 
         let on_host = |mode: &Option<String>| (mode.as_deref() == Some("host")).then_some(true);
         let host_network = on_host(&service.network_mode);
         let grace = members(unit).map(|member| seconds(member.service.grace_period())).max().unwrap_or_default();
-        let pull_secrets = members(unit).flat_map(|member| &member.service.octocompose.kubernetes.pull_secrets);
-        let pull_secrets: std::collections::BTreeSet<_> = pull_secrets.collect();
+        let platform = members(unit).find_map(|it| it.service.platform.as_ref().or(it.prepared.platform.as_ref()));
+        let arch = platform.and_then(|both| both.split('/').nth(1)).map(architecture);
         let (hostname, subdomain) = self.host_name();
-        let spec = json!({
-            "containers": containers,
-            "initContainers": helpers,
-            "volumes": self.volumes.values().collect::<Vec<_>>(),
-            "restartPolicy": ends.then_some("Never"),
-            "terminationGracePeriodSeconds": grace + if self.drains() { DRAIN } else { 0 },
+        let spec = PodSpec {
+            containers,
+            init_containers: any_of(setups.into_iter().chain(helpers.into_iter().map(as_helper))),
+            volumes: any_of(self.volumes.values().cloned()),
+            restart_policy: ends.then(|| "Never".to_owned()),
+            termination_grace_period_seconds: Some(i64::from(grace) + if self.drains() { DRAIN } else { 0 }),
             // Otherwise a service called `redis` gives every pod a REDIS_PORT.
-            "enableServiceLinks": false,
-            "serviceAccountName": options.service_account,
-            "automountServiceAccountToken": options.service_account.is_none().then_some(false),
-            "imagePullSecrets": pull_secrets.iter().map(|name| json!({"name": name})).collect::<Vec<_>>(),
-            "securityContext": security::of_pod(unit)?,
-            "runtimeClassName": service.runtime.as_ref().filter(|runtime| *runtime != "runc"),
-            "nodeSelector": {"kubernetes.io/arch": service.platform.as_ref().and_then(|both| both.split('/').nth(1))},
-            "affinity": affinity,
-            "hostname": hostname,
-            "subdomain": subdomain,
-            "hostAliases": self.host_aliases(),
-            "dnsConfig": self.dns(),
-            "dnsPolicy": host_network.map(|_| "ClusterFirstWithHostNet"),
-            "hostNetwork": host_network,
-            "hostIPC": on_host(&service.ipc),
-            "hostPID": on_host(&service.pid),
-            "shareProcessNamespace": self.shares_processes().then_some(true),
-        });
-        Ok(json!({"metadata": {"labels": labels, "annotations": annotations}, "spec": spec}))
+            enable_service_links: Some(false),
+            service_account_name: options.service_account.clone(),
+            automount_service_account_token: options.service_account.is_none().then_some(false),
+            image_pull_secrets: pull_secrets(unit),
+            security_context: Some(security::of_pod(unit, self.needs_group)?),
+            runtime_class_name: service.runtime.clone().filter(|runtime| runtime != "runc"),
+            node_selector: any_of(arch.map(|arch| ("kubernetes.io/arch".to_owned(), arch.to_owned()))),
+            affinity,
+            hostname,
+            subdomain,
+            host_aliases: any_of(self.host_aliases()),
+            dns_config: unless_empty(self.dns()),
+            dns_policy: host_network.map(|_| "ClusterFirstWithHostNet".to_owned()),
+            host_network,
+            host_ipc: on_host(&service.ipc),
+            host_pid: on_host(&service.pid),
+            share_process_namespace: self.shares_processes().then_some(true),
+            ..PodSpec::default()
+        };
+        Ok(PodTemplateSpec { metadata: Some(metadata), spec: Some(spec) })
     }
 
     /// Whether a pod is sent requests through a Service while others take over from it.
     pub(super) fn drains(&self) -> bool {
-        let has_ports = members(self.unit).any(|member| !member.service.container_ports().is_empty());
-        self.unit.identity.role == Role::Service && has_ports && !self.is_exclusive()
+        let has_ports = !network::all_ports(self.unit).is_empty();
+        self.unit.identity.role == Role::Service && self.kind != Kind::Job && has_ports && !self.is_exclusive()
     }
 
     /// The pod's first process then does what `init: true` asks for. A stop signal needs the service to be that one.
@@ -98,35 +117,15 @@ impl Translation<'_> {
         (joins || wants_init) && self.unit.service.pid.as_deref() != Some("host")
     }
 
-    fn host_name(&self) -> (Option<String>, Option<String>) {
-        match self.scope.subdomain() {
-            _ if self.kind == Kind::StatefulSet => (None, None),
-            Some(subdomain) if self.unit.identity.role == Role::Service => {
-                (Some(dns_label(&self.unit.identity.service)), Some(subdomain))
-            }
-            _ => (self.unit.service.hostname.as_deref().map(dns_label), None),
-        }
-    }
-
-    fn host_aliases(&self) -> Vec<Value> {
-        let mut hosts = Map::<Vec<String>>::new();
-        for (host, address) in self.unit.service.extra_hosts.iter().filter_map(|entry| entry.split_once('=')) {
-            if let Ok(address) = address.trim_matches(['[', ']']).parse::<IpAddr>() {
-                hosts.entry(address.to_string()).or_default().push(host.to_lowercase());
-            }
-        }
-        let own = hosts.into_iter().map(|(ip, names)| json!({"ip": ip, "hostnames": names}));
-        own.chain(self.inputs.hosts.iter().cloned()).collect()
-    }
-
-    fn dns(&self) -> Value {
+    fn dns(&self) -> PodDNSConfig {
         let service = &self.unit.service;
         let own = self.scope.subdomain().map(|name| format!("{name}.{}.svc.cluster.local", self.scope.namespace));
         let searches = own.iter().chain(&service.dns_search).filter(|domain| *domain != ".");
-        let options = service.dns_opt.iter().map(|option| match option.split_once(':') {
-            Some((name, value)) => json!({"name": name, "value": value}),
-            None => json!({"name": option}),
+        let options = service.dns_opt.iter().map(|option| {
+            let (name, value) =
+                option.split_once(':').map_or((option.as_str(), None), |(name, value)| (name, Some(value)));
+            PodDNSConfigOption { name: Some(name.to_owned()), value: value.map(str::to_owned) }
         });
-        json!({"searches": searches.collect::<Vec<_>>(), "options": options.collect::<Vec<_>>()})
+        PodDNSConfig { searches: any_of(searches.cloned()), options: any_of(options), nameservers: None }
     }
 }

@@ -3,15 +3,16 @@
 //! A container has one probe of each kind. Commands are joined into one, and any further check gets an idle
 //! container to hold it, so the pod is ready only when all of them pass.
 
+use k8s_openapi::api::core::v1::{Container, ExecAction, GRPCAction, HTTPGetAction, Probe, TCPSocketAction};
+use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
 use octo_core::model::{OnUnhealthy, Span};
 use octo_core::operator::{Check, Role, UnitSpec};
 use octo_core::{Error, Result, deferred};
-use serde_json::{Value, json};
 
 use super::text::{Variables, escape};
 use super::{Translation, seconds};
 use crate::exec::wrapped;
-use crate::json::Json;
+use crate::fields::strings;
 use crate::names::fit;
 
 const IDLE: [&str; 3] = ["/bin/sh", "-c", "trap exit TERM; while :; do sleep 3600 & wait; done"];
@@ -42,34 +43,33 @@ impl Timing {
         }
     }
 
-    fn probes(self, action: &Value, restarts: bool) -> Value {
-        let probe = |period: u64, successes: u32, failures: u64| {
-            let mut probe = action.clone();
-            probe["periodSeconds"] = period.into();
-            probe["timeoutSeconds"] = self.timeout.into();
-            probe["successThreshold"] = successes.into();
-            probe["failureThreshold"] = failures.min(i32::MAX as u64).into();
-            probe
+    /// Gives `container` the probes that do `action` with this timing.
+    fn set_probes(self, container: &mut Container, action: &Probe, restarts: bool) {
+        let bounded = |count: u64| Some(count.min(i32::MAX as u64) as i32);
+        let probe = |period: u64, successes: u32, failures: u64| Probe {
+            period_seconds: bounded(period),
+            timeout_seconds: bounded(self.timeout),
+            success_threshold: bounded(successes.into()),
+            failure_threshold: bounded(failures),
+            ..action.clone()
         };
         // A startup probe that gives up restarts the container, which `onUnhealthy: report` must not do.
         let tries = if restarts { self.patience / self.start_period + 2 } else { 1_000_000 };
-        json!({
-            "startupProbe": probe(self.start_period, 1, tries),
-            "readinessProbe": probe(self.period, self.successes, self.failures.into()),
-            "livenessProbe": restarts.then(|| probe(self.period, 1, self.failures.into())),
-        })
+        container.startup_probe = Some(probe(self.start_period, 1, tries));
+        container.readiness_probe = Some(probe(self.period, self.successes, self.failures.into()));
+        container.liveness_probe = restarts.then(|| probe(self.period, 1, self.failures.into()));
     }
 }
 
 /// In a check, zero stands for the default too.
 fn or_seconds(span: Option<Span>, default: u64) -> u64 {
-    seconds(Span::or_seconds(span.filter(|span| !span.0.is_zero()), default))
+    seconds(Span::or_seconds(span.filter(|span| !span.0.is_zero()), default)) as u64
 }
 
 type Environment<'a> = Vec<(&'a str, &'a str)>;
 
 fn checks(member: &UnitSpec) -> Vec<(Check, Timing, Environment<'_>)> {
-    let own = member.service.healthcheck.iter().filter_map(|check| {
+    let own = [member.prepared.healthcheck_of(&member.service)].into_iter().filter_map(|check| {
         let (period, failures) =
             (or_seconds(check.interval, 30), check.retries.filter(|count| *count > 0).unwrap_or(3));
         let grace = check.start_period.map_or(0, |span| span.0.as_secs());
@@ -100,8 +100,8 @@ fn checks(member: &UnitSpec) -> Vec<(Check, Timing, Environment<'_>)> {
 }
 
 impl Translation<'_> {
-    /// The probes of the container `main`, and the containers that hold the checks it has no room for.
-    pub(super) fn probes(&mut self, variables: &mut Variables, main: &Value) -> Result<(Value, Vec<Value>)> {
+    /// Gives the container `main` its probes. The result holds the checks that it has no room for.
+    pub(super) fn add_probes(&mut self, variables: &mut Variables, main: &mut Container) -> Result<Vec<Container>> {
         let member = variables.member;
         let (mut commands, mut others) = (vec![], vec![]);
         for (check, timing, env) in checks(member) {
@@ -126,28 +126,33 @@ impl Translation<'_> {
             for (name, value) in env {
                 self.set_variable(&mut variables, name, value)?;
             }
-            let name = holder_name(main["name"].text(), number);
-            let mut holder = timing.probes(&self.action(&mut variables, &check)?, false);
-            self.patience.insert(name.clone(), timing.patience);
-            holder["name"] = name.into();
-            holder["command"] = json!(IDLE);
-            holder["env"] = variables.into_list().into();
-            holder["image"] = if let Check::Image { image, .. } = check { image.into() } else { main["image"].clone() };
-            holder["imagePullPolicy"] = main["imagePullPolicy"].clone();
-            holder["securityContext"] = main["securityContext"].clone();
+            let action = self.action(&mut variables, &check)?;
+            let mut holder = Container {
+                name: holder_name(&main.name, number),
+                command: Some(strings(IDLE)),
+                env: variables.into_list(),
+                image: if let Check::Image { image, .. } = check { Some(image) } else { main.image.clone() },
+                image_pull_policy: main.image_pull_policy.clone(),
+                security_context: main.security_context.clone(),
+                ..Container::default()
+            };
+            timing.set_probes(&mut holder, &action, false);
+            self.patience.insert(holder.name.clone(), timing.patience);
             holders.push(holder);
         }
-        let Some((action, timing)) = own else { return Ok((json!({}), holders)) };
-        self.patience.insert(main["name"].text().to_owned(), timing.patience);
-        Ok((timing.probes(&action, member.service.octocompose.on_unhealthy == OnUnhealthy::Restart), holders))
+        if let Some((action, timing)) = own {
+            self.patience.insert(main.name.clone(), timing.patience);
+            timing.set_probes(main, &action, member.service.octocompose.on_unhealthy == OnUnhealthy::Restart);
+        }
+        Ok(holders)
     }
 
-    fn exec_action(&mut self, variables: &mut Variables, commands: &[Vec<String>]) -> Result<Value> {
-        let words = self.all_of(variables, commands)?;
-        Ok(json!({"exec": {"command": words.iter().map(|word| escape(word)).collect::<Vec<_>>()}}))
+    fn exec_action(&mut self, variables: &mut Variables, commands: &[Vec<String>]) -> Result<Probe> {
+        let command = Some(self.all_of(variables, commands)?.iter().map(|word| escape(word)).collect());
+        Ok(Probe { exec: Some(ExecAction { command }), ..Probe::default() })
     }
 
-    fn action(&mut self, variables: &mut Variables, check: &Check) -> Result<Value> {
+    fn action(&mut self, variables: &mut Variables, check: &Check) -> Result<Probe> {
         let member = variables.member;
         let public = |text: &str| {
             let step = member.probes.iter().filter(|probe| probe.check == *check).flat_map(|probe| &probe.step.args);
@@ -158,12 +163,20 @@ impl Translation<'_> {
             }
             Ok(text.to_owned())
         };
+        let number = |port: &u16| IntOrString::Int((*port).into());
         Ok(match check {
-            Check::Tcp(port) => json!({"tcpSocket": {"port": port}}),
-            Check::Http { port, path, tls, .. } => {
-                json!({"httpGet": {"port": port, "path": public(path)?, "scheme": if *tls { "HTTPS" } else { "HTTP" }}})
+            Check::Tcp(port) => {
+                Probe { tcp_socket: Some(TCPSocketAction { port: number(port), host: None }), ..Probe::default() }
             }
-            Check::Grpc { port, service, .. } => json!({"grpc": {"port": port, "service": public(service)?}}),
+            Check::Http { port, path, tls, .. } => {
+                let scheme = Some(if *tls { "HTTPS" } else { "HTTP" }.to_owned());
+                let get = HTTPGetAction { port: number(port), path: Some(public(path)?), scheme, ..Default::default() };
+                Probe { http_get: Some(get), ..Probe::default() }
+            }
+            Check::Grpc { port, service, .. } => {
+                let call = GRPCAction { port: (*port).into(), service: Some(public(service)?), ..Default::default() };
+                Probe { grpc: Some(call), ..Probe::default() }
+            }
             Check::Exec(argv) | Check::Image { argv, .. } => self.exec_action(variables, std::slice::from_ref(argv))?,
             _ => return Err(Error::unsupported("Kubernetes can't run one of its health checks")),
         })

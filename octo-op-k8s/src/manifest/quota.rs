@@ -1,14 +1,20 @@
 //! `octoctl.quota`, and the amounts that Kubernetes writes.
 
+use k8s_openapi::api::core::v1::{LimitRange, LimitRangeItem, LimitRangeSpec, ResourceQuota, ResourceQuotaSpec};
+use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
 use octo_core::model::{ByteSize, Map};
 use octo_core::{Error, Result};
-use serde_json::{Value, json};
+use serde_json::Value;
 
-use crate::api::Kind;
+use super::Manifest;
+use crate::fields::any_of;
 use crate::names::Scope;
 
 /// A container without limits gets this part of the quota.
 const DEFAULT_SHARE: f64 = 0.1;
+/// What is set aside for a container that reserves nothing, in cores and bytes.
+pub(super) const LEAST_CPU: f64 = 0.01;
+pub(super) const LEAST_MEMORY: f64 = (16 << 20) as f64;
 
 /// Limits on the namespace, by Kubernetes' names, in cores, bytes or pieces.
 #[derive(Default)]
@@ -57,7 +63,7 @@ impl Quota {
     }
 
     fn default_limit(&self, resource: &str) -> Option<f64> {
-        let least = if resource == "cpu" { 0.01 } else { f64::from(16 << 20) };
+        let least = if resource == "cpu" { LEAST_CPU } else { LEAST_MEMORY };
         self.0.get(&format!("limits.{resource}")).map(|all| (all * DEFAULT_SHARE).max(least))
     }
 
@@ -66,33 +72,37 @@ impl Quota {
         reserved.filter(|reserved| self.default_limit(resource).is_some_and(|limit| *reserved > limit))
     }
 
-    pub(super) fn objects(&self, scope: &Scope) -> Vec<Value> {
+    pub fn objects(&self, scope: &Scope) -> Vec<Manifest> {
         if self.0.is_empty() {
             return vec![];
         }
-        let spell = |name: &str, amount: f64| if is_size(name) { bytes(amount) } else { cores(amount) };
-        let hard: Map<String> = self.0.iter().map(|(name, amount)| (name.clone(), spell(name, *amount))).collect();
-        let defaults = json!({
-            "type": "Container",
-            "default": {
-                "cpu": self.default_limit("cpu").map(cores),
-                "memory": self.default_limit("memory").map(|limit| bytes((limit / 1048576.0).floor() * 1048576.0)),
-            },
-            "defaultRequest": {"cpu": "10m", "memory": "16Mi"},
-        });
-        let name = scope.own_name("quota");
-        vec![
-            scope.object(Kind::LimitRange, &name, None, json!({"spec": {"limits": [defaults]}})),
-            scope.object(Kind::ResourceQuota, &name, None, json!({"spec": {"hard": hard}})),
-        ]
+        let spell = |name: &str, amount: f64| Quantity(if is_size(name) { bytes(amount) } else { cores(amount) });
+        let hard = any_of(self.0.iter().map(|(name, amount)| (name.clone(), spell(name, *amount))));
+        let memory = self.default_limit("memory").map(|limit| (limit / 1048576.0).floor() * 1048576.0);
+        let defaults = LimitRangeItem {
+            type_: "Container".to_owned(),
+            default: any_of(amounts(self.default_limit("cpu"), memory)),
+            default_request: Some(amounts(Some(LEAST_CPU), Some(LEAST_MEMORY))),
+            ..LimitRangeItem::default()
+        };
+        let metadata = scope.meta(&scope.own_name("quota"), None);
+        let range = LimitRange { metadata: metadata.clone(), spec: Some(LimitRangeSpec { limits: vec![defaults] }) };
+        let quota =
+            ResourceQuota { metadata, spec: Some(ResourceQuotaSpec { hard, ..Default::default() }), status: None };
+        vec![Manifest::of(&range), Manifest::of(&quota)]
     }
+}
+
+pub(super) fn amounts(cpu: Option<f64>, memory: Option<f64>) -> Map<Quantity> {
+    let both = [("cpu", cpu.map(cores)), ("memory", memory.map(bytes))];
+    both.into_iter().filter_map(|(name, amount)| Some((name.to_owned(), Quantity(amount?)))).collect()
 }
 
 fn is_size(name: &str) -> bool {
     name.ends_with("memory") || name.ends_with("storage")
 }
 
-pub(super) fn cores(amount: f64) -> String {
+fn cores(amount: f64) -> String {
     match (amount * 1000.0).round() as i64 {
         0 if amount > 0.0 => "1m".to_owned(),
         milli if milli % 1000 == 0 => (milli / 1000).to_string(),

@@ -30,18 +30,19 @@ fn secret_text_is_only_in_the_secret() {
             "pre_stop": [{"command": ["leave", "hush"], "environment": {"KEY": "hush"}}],
         },
     }));
-    assert!(!made.workload.to_string().contains("hush"), "{}", made.workload);
-    let container = &made.workload["spec"]["template"]["spec"]["containers"][0];
+    assert!(!made.workload.json.to_string().contains("hush"), "{}", made.workload.json);
+    let container = &made.workload.json["spec"]["template"]["spec"]["containers"][0];
     assert_eq!(container["args"], json!(["--key", "$(OCTO_SECRET_2)", "$$(HOME)"]));
-    assert_eq!(container["env"].items().last().unwrap()["value"], "$(OCTO_SECRET_0)$(OCTO_REPLICA)");
-    assert_eq!(made.workload["kind"], "StatefulSet");
+    assert_eq!(crate::json::items(&container["env"]).last().unwrap()["value"], "$(OCTO_SECRET_0)$(OCTO_REPLICA)");
+    assert_eq!(made.workload.json["kind"], "StatefulSet");
 }
 
 #[test]
 fn the_update_follows_its_config_unless_a_volume_has_one_writer() {
     let strategy = |update: Value, volume: Value| {
         let service = json!({"deploy": {"update_config": update}, "volumes": [{"source": "data", "target": "/data"}]});
-        let spec = &made(json!({"service": service, "volumes": {"data": {"octocompose": volume}}})).workload["spec"];
+        let spec =
+            &made(json!({"service": service, "volumes": {"data": {"octocompose": volume}}})).workload.json["spec"];
         json!([spec["strategy"]["type"], spec["strategy"]["rollingUpdate"]])
     };
     let shared = || json!({"access_mode": "ReadWriteMany"});
@@ -55,23 +56,23 @@ fn the_update_follows_its_config_unless_a_volume_has_one_writer() {
 fn a_patch_can_not_move_a_workload_or_take_its_marks() {
     let patch = json!({"kind": "Pod", "metadata": {"name": "x", "namespace": "other", "labels": null}, "spec": {"template": {"metadata": 3}}});
     let workload = made(json!({"service": {"octocompose": {"kubernetes": {"patch": patch}}}})).workload;
-    assert_eq!((reference(&workload).as_str(), workload["metadata"]["namespace"].text()), ("Deployment/web", "shop"));
+    let workload = workload.json;
+    let place = json!([workload["kind"], workload["metadata"]["name"], workload["metadata"]["namespace"]]);
+    assert_eq!(place, json!(["Deployment", "web", "shop"]));
     assert_eq!(workload["spec"]["template"]["metadata"]["labels"], workload["spec"]["selector"]["matchLabels"]);
 }
 
 #[test]
-fn an_owned_stack_keeps_its_claims_and_reads_no_host_file() {
+fn an_owned_stack_keeps_its_claims() {
     let mut scope = scope();
-    scope.owner = Some(json!({"uid": "stack"}));
-    let mut keys = json!({"service": {"volumes": [{"source": "data", "target": "/data"}]}, "volumes": {"data": {}}});
-    let made = translate(&scope, &unit(keys.clone()), &Inputs::default()).unwrap();
+    scope.owner = Some(k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference {
+        uid: "stack".into(),
+        ..Default::default()
+    });
+    let keys = json!({"service": {"volumes": [{"source": "data", "target": "/data"}]}, "volumes": {"data": {}}});
+    let made = translate(&scope, &unit(keys), &Inputs::default()).unwrap();
     assert!(made.parts.iter().chain([&made.workload]).all(|object| object.is_owned_by("stack")));
     assert!(!made.claims[0].is_owned_by("stack"));
-
-    keys["service"]["volumes"] =
-        json!([{"type": "bind", "source": concat!(env!("CARGO_MANIFEST_DIR"), "/Cargo.toml")}]);
-    assert!(bound::read_all(&self::scope(), &unit(keys.clone())).is_ok());
-    assert!(bound::read_all(&scope, &unit(keys)).is_err());
 }
 
 #[test]
@@ -79,9 +80,9 @@ fn a_quota_reads_sizes_as_the_rest_of_the_file_does() {
     let parse = |keys: Value| Quota::parse(&serde_json::from_value(keys).unwrap());
     let objects =
         parse(json!({"cpu": "1.5", "memory": "512m", "requests": {"cpu": "500m"}})).unwrap().objects(&scope());
-    assert_eq!(objects[0]["spec"]["limits"][0]["default"], json!({"cpu": "150m", "memory": "51Mi"}));
+    assert_eq!(objects[0].json["spec"]["limits"][0]["default"], json!({"cpu": "150m", "memory": "51Mi"}));
     assert_eq!(
-        objects[1]["spec"]["hard"],
+        objects[1].json["spec"]["hard"],
         json!({"limits.cpu": "1500m", "limits.memory": "512Mi", "requests.cpu": "500m"})
     );
     assert_eq!(parse(json!({"memroy": "1g"})).err().unwrap().hint(), Some("did you mean `memory`?"));

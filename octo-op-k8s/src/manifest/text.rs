@@ -1,12 +1,13 @@
 //! Users' text in a container's variables and commands: kept literal, with secrets kept in Secrets.
 
+use k8s_openapi::api::core::v1::{EnvVar, EnvVarSource, ObjectFieldSelector, SecretKeySelector};
 use octo_core::deferred::{self, Part, Value as Late};
-use octo_core::operator::{Role, UnitSpec};
+use octo_core::operator::UnitSpec;
 use octo_core::{Error, Result};
-use serde_json::{Value, json};
 
-use super::{External, Translation, files_name, identities};
+use super::{External, Translation, quote};
 use crate::api::Kind;
+use crate::fields::any_of;
 
 /// The variable that holds a replica's number.
 pub(super) const REPLICA: &str = "OCTO_REPLICA";
@@ -14,8 +15,8 @@ pub(super) const REPLICA: &str = "OCTO_REPLICA";
 /// The variables of one container. Those that others refer to come first, as Kubernetes requires.
 pub(super) struct Variables<'a> {
     pub member: &'a UnitSpec,
-    helpers: Vec<Value>,
-    own: Vec<Value>,
+    helpers: Vec<EnvVar>,
+    own: Vec<EnvVar>,
 }
 
 impl<'a> Variables<'a> {
@@ -23,26 +24,30 @@ impl<'a> Variables<'a> {
         Self { member, helpers: vec![], own: vec![] }
     }
 
-    pub fn into_list(self) -> Vec<Value> {
-        [self.helpers, self.own].concat()
+    pub fn into_list(self) -> Option<Vec<EnvVar>> {
+        any_of(self.helpers.into_iter().chain(self.own))
     }
 
     /// The name of a variable that is read from `source`.
-    fn helper(&mut self, source: Value) -> String {
-        if let Some(known) = self.helpers.iter().find(|known| known["valueFrom"] == source) {
-            return known["name"].as_str().unwrap_or_default().to_owned();
+    fn helper(&mut self, source: EnvVarSource) -> String {
+        if let Some(known) = self.helpers.iter().find(|known| known.value_from.as_ref() == Some(&source)) {
+            return known.name.clone();
         }
-        let is_replica = source.get("fieldRef").is_some();
+        let is_replica = source.field_ref.is_some();
         let name = if is_replica { REPLICA.to_owned() } else { format!("OCTO_SECRET_{}", self.helpers.len()) };
-        self.helpers.push(json!({"name": name, "valueFrom": source}));
+        self.helpers.push(EnvVar { name: name.clone(), value_from: Some(source), value: None });
         name
     }
 }
 
 enum Piece {
     Text(String),
-    /// A variable's `valueFrom`.
-    From(Value),
+    From(Box<EnvVarSource>),
+}
+
+fn from_secret(name: String, key: String) -> Piece {
+    let secret_key_ref = Some(SecretKeySelector { name, key, optional: None });
+    Piece::From(Box::new(EnvVarSource { secret_key_ref, ..EnvVarSource::default() }))
 }
 
 /// Keeps Kubernetes from expanding `$(NAME)` and `$$`.
@@ -50,18 +55,14 @@ pub(super) fn escape(text: &str) -> String {
     text.replace('$', "$$")
 }
 
-fn quote(text: &str) -> String {
-    format!("'{}'", text.replace('\'', r"'\''"))
-}
-
 impl Translation<'_> {
     pub(super) fn set_variable(&mut self, variables: &mut Variables, name: &str, value: &str) -> Result<()> {
         let pieces = self.pieces(variables.member, value).map_err(|error| error.context(format!("`{name}`")))?;
         let variable = match pieces.as_slice() {
-            [Piece::From(source)] => json!({"name": name, "valueFrom": source}),
-            _ => json!({"name": name, "value": join(variables, pieces)}),
+            [Piece::From(source)] => EnvVar { name: name.to_owned(), value_from: Some(*source.clone()), value: None },
+            _ => EnvVar { name: name.to_owned(), value: Some(join(variables, pieces)), value_from: None },
         };
-        variables.own.retain(|known| known["name"] != name);
+        variables.own.retain(|known| known.name != name);
         variables.own.push(variable);
         Ok(())
     }
@@ -77,7 +78,7 @@ impl Translation<'_> {
         for word in words {
             let pieces = self.pieces(variables.member, word)?.into_iter().map(|piece| match piece {
                 Piece::Text(text) => quote(&text),
-                Piece::From(source) => format!("\"${}\"", variables.helper(source)),
+                Piece::From(source) => format!("\"${}\"", variables.helper(*source)),
             });
             line.push(if word.is_empty() { quote("") } else { pieces.collect() });
         }
@@ -98,7 +99,7 @@ impl Translation<'_> {
 
     /// The number of the unit's only replica, unless each pod has its own.
     pub(super) fn fixed_replica(&self) -> Option<u32> {
-        let is_indexed = self.unit.identity.role == Role::Job && self.unit.replicas > 1;
+        let is_indexed = self.unit.identity.role.is_member() && self.unit.replicas > 1;
         (matches!(self.kind, Kind::Job | Kind::CronJob) && !is_indexed).then_some(self.unit.identity.replica)
     }
 
@@ -107,7 +108,7 @@ impl Translation<'_> {
         self.replica_source().map(|source| drop(variables.helper(source)))
     }
 
-    fn replica_source(&self) -> Result<Value> {
+    fn replica_source(&self) -> Result<EnvVarSource> {
         let label = match self.kind {
             Kind::StatefulSet => "apps.kubernetes.io/pod-index",
             Kind::Job => "batch.kubernetes.io/job-completion-index",
@@ -116,7 +117,9 @@ impl Translation<'_> {
                     .with_hint("set `octocompose.kubernetes.kind: StatefulSet`"));
             }
         };
-        Ok(json!({"fieldRef": {"apiVersion": "v1", "fieldPath": format!("metadata.labels['{label}']")}}))
+        let field =
+            ObjectFieldSelector { api_version: Some("v1".into()), field_path: format!("metadata.labels['{label}']") };
+        Ok(EnvVarSource { field_ref: Some(field), ..EnvVarSource::default() })
     }
 
     fn pieces(&mut self, member: &UnitSpec, text: &str) -> Result<Vec<Piece>> {
@@ -125,12 +128,12 @@ impl Translation<'_> {
         let mut pieces = vec![];
         for part in deferred::parts(&text) {
             pieces.push(match part {
-                Part::Text(text) if sensitive => Piece::From(self.hide(text)),
+                Part::Text(text) if sensitive => self.hide(text),
                 Part::Text(text) => Piece::Text(text.to_owned()),
-                Part::Value(Late::Replica) => Piece::From(self.replica_source()?),
+                Part::Value(Late::Replica) => Piece::From(self.replica_source()?.into()),
                 Part::Value(Late::Secret(key)) if member.external_secrets.contains_key(&key) => {
                     let external = External::named(Kind::Secret, &member.external_secrets[&key]);
-                    Piece::From(json!({"secretKeyRef": {"name": external.name, "key": external.key(self.inputs)}}))
+                    from_secret(external.name.clone(), external.key(self.inputs))
                 }
                 // `render` shows a stack whose secrets and parameters aren't known.
                 Part::Value(value) => Piece::Text(deferred::masked(&value.placeholder())),
@@ -146,11 +149,11 @@ impl Translation<'_> {
     }
 
     /// Puts `text` into the unit's Secret.
-    fn hide(&mut self, text: &str) -> Value {
+    fn hide(&mut self, text: &str) -> Piece {
         let known = self.secret.iter().find(|(key, content)| key.starts_with("text-") && *content == text.as_bytes());
         let key = known.map_or_else(|| format!("text-{}", self.secret.len()), |(key, _)| key.clone());
         self.secret.insert(key.clone(), text.into());
-        json!({"secretKeyRef": {"name": files_name(self.scope, &identities(self.unit)), "key": key}})
+        from_secret(self.files_name(), key)
     }
 }
 
@@ -168,7 +171,7 @@ pub(super) fn with_replica(text: &str, replica: Option<u32>) -> Result<String> {
 fn join(variables: &mut Variables, pieces: Vec<Piece>) -> String {
     let spell = |piece| match piece {
         Piece::Text(text) => escape(&text),
-        Piece::From(source) => format!("$({})", variables.helper(source)),
+        Piece::From(source) => format!("$({})", variables.helper(*source)),
     };
     pieces.into_iter().map(spell).collect()
 }

@@ -3,152 +3,144 @@
 mod instance;
 mod trouble;
 
-use jiff::{SignedDuration, Timestamp};
+use k8s_openapi::api::core::v1::{Pod, Service, ServicePort};
+use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
 use octo_core::model::Protocol;
-use octo_core::operator::{Identity, Instance, Published, State, Unit};
-use serde_json::Value;
+use octo_core::operator::{Identity, Instance, Published, Role, State, Unit};
 
-pub(crate) use instance::{is_live, never_started, pod_name};
+pub(crate) use instance::{is_looping, never_started, pod_name};
 pub(crate) use trouble::Evidence;
 
-use crate::api::Kind;
+use crate::api::{Kind, Marks};
 use crate::drift;
-use crate::json::Json;
-use crate::names::{RETRIED, STOPPED, UNITS};
-use crate::snapshot::{Snapshot, identities_on};
-
-/// A pod that should have gone this long ago is on a lost node, and nothing waits for it.
-const OVERDUE: SignedDuration = SignedDuration::from_secs(60);
+use crate::manifest::anonymous::Paths;
+use crate::names::{ANONYMOUS_PATHS, RETRIED, STOPPED, UNITS};
+use crate::snapshot::Snapshot;
+use crate::workload::{PodState, Workload, verdict_of};
 
 /// A workload with its pods.
-pub(crate) struct Workload<'a> {
-    pub object: &'a Value,
-    pub kind: Kind,
-    pub pods: Vec<&'a Value>,
+pub(crate) struct Observed<'a> {
+    pub workload: &'a Workload,
+    pub pods: Vec<&'a Pod>,
     identities: Vec<Identity>,
     snapshot: &'a Snapshot,
     evidence: &'a Evidence,
 }
 
-pub(crate) fn workloads<'a>(snapshot: &'a Snapshot, evidence: &'a Evidence) -> impl Iterator<Item = Workload<'a>> {
-    snapshot.workloads().filter_map(|object| Workload::new(object, snapshot, evidence))
+pub(crate) fn workloads<'a>(snapshot: &'a Snapshot, evidence: &'a Evidence) -> impl Iterator<Item = Observed<'a>> {
+    snapshot.workloads().filter_map(|workload| Observed::new(workload, snapshot, evidence))
 }
 
-fn verdict_of(job: &Value) -> Option<&Value> {
-    ["Complete", "Failed"].map(|kind| job.condition(kind)).into_iter().find(|found| found["status"] == "True")
-}
-
-impl<'a> Workload<'a> {
-    pub fn new(object: &'a Value, snapshot: &'a Snapshot, evidence: &'a Evidence) -> Option<Self> {
-        let (kind, identities) = (Kind::of(object), identities_on(object));
-        let mut pods = snapshot.of_unit(&identities.first()?.name, &[Kind::Pod]);
-        pods.retain(|pod| match kind {
-            Kind::Job => pod.is_owned_by(object.uid()),
+impl<'a> Observed<'a> {
+    pub fn new(workload: &'a Workload, snapshot: &'a Snapshot, evidence: &'a Evidence) -> Option<Self> {
+        let identities = workload.identities();
+        let mut pods = Vec::from_iter(snapshot.pods_of(&identities.first()?.name));
+        pods.retain(|pod| match workload.kind() {
+            // The cluster replaces a pod that it has ended itself.
+            Kind::Job => pod.is_owned_by(workload.uid()) && !(pod.was_disrupted() && identities[0].role != Role::Run),
             Kind::CronJob => false,
-            _ => !is_overdue(pod, evidence.now),
+            _ => !pod.is_overdue(evidence.now),
         });
         pods.sort_by_key(|pod| (pod.name().len(), pod.name()));
-        Some(Self { object, kind, pods, identities, snapshot, evidence })
+        Some(Self { workload, pods, identities, snapshot, evidence })
+    }
+
+    fn kind(&self) -> Kind {
+        self.workload.kind()
     }
 
     pub fn is_stopped(&self) -> bool {
-        !self.object.annotation(STOPPED).is_empty()
-    }
-
-    fn desired(&self) -> usize {
-        let (spec, status) = (&self.object["spec"], &self.object["status"]);
-        let count = match self.kind {
-            Kind::DaemonSet => &status["desiredNumberScheduled"],
-            Kind::Job => &spec["parallelism"],
-            _ => &spec["replicas"],
-        };
-        count.count().max(0) as usize
-    }
-
-    /// Whether its controller has yet to see the latest spec.
-    pub fn is_stale(&self) -> bool {
-        let seen = self.object["status"]["observedGeneration"].count();
-        !matches!(self.kind, Kind::Job | Kind::CronJob) && seen < self.object["metadata"]["generation"].count()
+        !self.workload.annotation(STOPPED).is_empty()
     }
 
     /// Whether `pod` was made from another spec, also one that someone else wrote.
-    pub fn is_outdated(&self, pod: &Value) -> bool {
-        let is_of_other_revision = match self.kind {
-            _ if self.is_stale() => false,
-            Kind::StatefulSet => pod.label("controller-revision-hash") != self.object["status"]["updateRevision"],
-            Kind::Deployment => self.evidence.newest_set(self.object).is_some_and(|set| !pod.is_owned_by(set.uid())),
+    pub fn is_outdated(&self, pod: &Pod) -> bool {
+        let is_of_other_revision = match self.workload {
+            workload if workload.is_stale() => false,
+            Workload::StatefulSet(set) => {
+                let revision = set.status.as_ref().and_then(|status| status.update_revision.as_deref());
+                revision != Some(pod.label("controller-revision-hash"))
+            }
+            Workload::Deployment(_) => {
+                self.evidence.newest_set(self.workload).is_some_and(|set| !pod.is_owned_by(set.uid()))
+            }
             _ => false,
         };
         // A Deployment that recreates has no ReplicaSet for a retry until the old pods have gone.
-        let is_of_other_attempt = pod.annotation(RETRIED) != self.object["spec"]["template"].annotation(RETRIED);
-        is_of_other_revision || is_of_other_attempt || pod.annotation(UNITS) != self.object.annotation(UNITS)
+        let attempt = self.workload.template().map_or("", |template| template.annotation(RETRIED));
+        is_of_other_revision
+            || pod.annotation(RETRIED) != attempt
+            || pod.annotation(UNITS) != self.workload.annotation(UNITS)
     }
 
     /// The pods of the latest spec that are meant to stay.
-    fn current(&self) -> impl Iterator<Item = &'a Value> {
-        self.pods.iter().copied().filter(|pod| is_live(pod) && !pod.is_deleted() && !self.is_outdated(pod))
+    fn current(&self) -> impl Iterator<Item = &'a Pod> {
+        self.pods.iter().copied().filter(|pod| pod.is_live() && !pod.is_deleted() && !self.is_outdated(pod))
     }
 
     /// Whether it has fewer pods than it should.
     pub fn is_short(&self) -> bool {
-        match self.kind {
+        let desired = self.workload.desired();
+        match self.workload.as_job() {
             _ if self.is_stopped() => false,
-            Kind::Job => self.pods.is_empty() && self.desired() > 0 && self.verdict().is_none(),
-            _ => self.current().count() < self.desired(),
+            Some(job) => self.pods.is_empty() && desired > 0 && verdict_of(job).is_none(),
+            None => self.current().count() < desired,
         }
     }
 
     /// Whether there is something to explain, which takes [`Evidence`].
     pub fn is_unsettled(&self) -> bool {
-        let is_waiting = |pod: &&Value| is_live(pod) && !pod.is_deleted() && pod.condition("Ready")["status"] != "True";
-        self.is_short() || self.pods.iter().any(is_waiting)
+        self.is_short() || self.pods.iter().any(|pod| pod.is_live() && !pod.is_deleted() && !pod.holds("Ready"))
     }
 
     fn is_rolling(&self) -> bool {
-        let (status, desired) = (&self.object["status"], self.desired());
-        let updated = match self.kind {
-            Kind::Job | Kind::CronJob => return false,
-            Kind::DaemonSet => &status["updatedNumberScheduled"],
-            _ => &status["updatedReplicas"],
-        };
-        let live = self.pods.iter().filter(|pod| is_live(pod)).count();
+        if matches!(self.kind(), Kind::Job | Kind::CronJob) {
+            return false;
+        }
+        let (desired, updated) = (self.workload.desired(), self.workload.updated());
+        let live = self.pods.iter().filter(|pod| pod.is_live()).count();
         // The pods were listed apart from the workload, so each must say that no other is left.
-        let has_others = self.kind == Kind::Deployment && status["replicas"].count() > updated.count();
-        let is_counted = updated.count() >= desired as i64 && !has_others;
-        self.is_stale() || !is_counted || self.current().count() != desired || live != desired
+        let is_counted = updated >= desired && self.workload.counted() <= updated;
+        self.workload.is_stale() || !is_counted || self.current().count() != desired || live != desired
     }
 
-    /// How a Job ended, by its controller's word.
-    pub fn verdict(&self) -> Option<&'a Value> {
-        verdict_of(self.object)
-    }
-
-    /// Set if the last run of a CronJob that has ended is a failure.
+    /// Set if a CronJob's last run that has ended is a failure, or one can't start, which holds all later ones up.
     fn failed_run(&self) -> Option<String> {
-        let ended = self.snapshot.runs_of(self.object).filter_map(|job| Some((job, verdict_of(job)?)));
-        let (job, verdict) = ended.max_by_key(|(job, _)| job["metadata"]["creationTimestamp"].time())?;
-        (verdict["type"] == "Failed").then(|| format!("see the Job {}", job.name()))
+        let runs = || self.snapshot.runs_of(self.workload);
+        let pods = self.snapshot.pods_of(&self.identities[0].name);
+        let stuck = runs().find(|job| pods.iter().any(|pod| pod.is_owned_by(job.uid()) && never_started(pod)));
+        let last = runs().filter_map(|job| Some((job, verdict_of(job)?))).max_by_key(|(job, _)| job.created());
+        let failed = last.filter(|(_, verdict)| verdict.type_ == "Failed").map(|(job, _)| job);
+        stuck.or(failed).map(|job| format!("see the Job {}", job.name()))
     }
 
     /// The unit, then its sidecars.
     pub fn units(&self) -> Vec<Unit> {
         let rolling = self.is_rolling();
-        let problem = if self.kind == Kind::CronJob { self.failed_run() } else { self.problem() };
+        let problem = if self.kind() == Kind::CronJob { self.failed_run() } else { self.problem() };
+        let anonymous: Paths = serde_json::from_str(self.workload.annotation(ANONYMOUS_PATHS)).unwrap_or_default();
         let units = self.identities.iter().enumerate().map(|(position, identity)| {
-            let instances = match self.kind {
+            let instances = match self.kind() {
                 Kind::Job => self.attempts(identity),
-                _ => {
-                    self.pods.iter().filter(|pod| is_live(pod)).filter_map(|pod| self.instance(pod, identity)).collect()
-                }
+                _ => self
+                    .pods
+                    .iter()
+                    .filter(|pod| pod.is_live())
+                    .filter_map(|pod| self.instance(pod, identity))
+                    .collect(),
             };
             let mut unit = Unit::new(identity.clone(), instances);
-            unit.desired = (self.kind != Kind::CronJob).then(|| self.desired() as u32);
+            unit.desired = (self.kind() != Kind::CronJob).then(|| self.workload.desired() as u32);
             unit.stopped = self.is_stopped();
+            unit.autoscaled = self.workload.desired() > 0 && self.snapshot.is_autoscaled(self.workload);
             unit.rolling = rolling && !unit.stopped;
             unit.problem.clone_from(&problem);
-            // Applying a Job again would run it again.
-            if position == 0 && self.kind != Kind::Job {
-                unit.drift = drift::of_workload(self.object, self.snapshot);
+            unit.anonymous_volumes =
+                anonymous.get(&identity.service).into_iter().flat_map(|it| it.values().cloned()).collect();
+            // Applying a Job again after its end would run it again.
+            let may_be_mended = self.kind() != Kind::Job || (identity.role == Role::Service && !unit.has_ended());
+            if position == 0 && may_be_mended {
+                unit.drift = drift::of_workload(self.workload, self.snapshot);
             }
             unit
         });
@@ -157,60 +149,62 @@ impl<'a> Workload<'a> {
 
     /// A Job's instances. Each attempt is a pod, and only the last ones count.
     fn attempts(&self, identity: &Identity) -> Vec<Instance> {
-        let mut pods = self.pods.clone();
-        pods.sort_by_key(|pod| std::cmp::Reverse(pod["metadata"]["creationTimestamp"].text()));
-        let mut instances: Vec<Instance> = pods.iter().filter_map(|pod| self.instance(pod, identity)).collect();
-        let failures = instances.iter().filter(|instance| instance.state == State::Failed).count() as i64;
-        let goes_on = failures <= self.object["spec"]["backoffLimit"].count() && self.verdict().is_none();
-        instances.sort_by_key(|instance| instance.state == State::Failed);
-        instances.truncate(self.desired());
-        for instance in &mut instances {
-            let has_failed = instance.state == State::Failed;
-            instance.restarts = (failures - i64::from(has_failed)) as u32;
-            if has_failed && goes_on {
-                instance.state = if self.is_stopped() { State::Stopped } else { State::Backoff };
-            }
+        let Some(job) = self.workload.as_job() else { return vec![] };
+        let verdict = verdict_of(job);
+        let retries = job.spec.as_ref().and_then(|spec| spec.backoff_limit_per_index.or(spec.backoff_limit));
+        let mut replicas = std::collections::BTreeMap::<_, Vec<&Pod>>::new();
+        for pod in &self.pods {
+            replicas.entry(pod.annotation("batch.kubernetes.io/job-completion-index")).or_default().push(pod);
         }
-        if instances.is_empty() && self.desired() > 0 {
-            let state = match self.verdict() {
-                Some(verdict) => State::after(i32::from(verdict["type"] == "Failed")),
+        let last_attempt = |mut pods: Vec<&Pod>| {
+            pods.sort_by_key(|pod| std::cmp::Reverse(pod.created()));
+            let attempts = Vec::from_iter(pods.iter().filter_map(|pod| self.instance(pod, identity)));
+            let failures = attempts.iter().filter(|attempt| attempt.state == State::Failed).count() as u32;
+            let mut last = attempts.into_iter().min_by_key(|attempt| attempt.state == State::Failed)?;
+            let has_failed = last.state == State::Failed;
+            last.restarts = failures - u32::from(has_failed);
+            if has_failed && verdict.is_none() && failures <= retries.unwrap_or_default().unsigned_abs() {
+                last.state = if self.is_stopped() { State::Stopped } else { State::Backoff };
+            }
+            Some(last)
+        };
+        let mut instances = Vec::from_iter(replicas.into_values().filter_map(last_attempt));
+        if instances.is_empty() && self.workload.desired() > 0 {
+            let state = match verdict {
+                Some(verdict) => State::after(i32::from(verdict.type_ == "Failed")),
                 None if self.is_stopped() => State::Stopped,
                 None => return instances,
             };
             // Its pods have been cleared away.
-            let mut instance = Instance::new(self.object.name(), state);
+            let mut instance = Instance::new(job.name(), state);
             instance.exit_code = (state == State::Completed).then_some(0);
-            instance.reason = self.verdict().filter(|_| state == State::Failed).map(|why| why["message"].text().into());
+            instance.reason = verdict.filter(|_| state == State::Failed).and_then(|why| why.message.clone());
             instances.push(instance);
         }
         instances
     }
 
     /// Where the pod's ports are reached from outside the cluster.
-    fn published(&self, pod: &Value) -> Vec<Published> {
-        let mut all = vec![];
-        for service in self.snapshot.of_unit(&self.identities[0].name, &[Kind::Service]) {
-            let balancer = &service["status"]["loadBalancer"]["ingress"][0];
-            let (host, field) = match balancer["ip"].as_str().or(balancer["hostname"].as_str()) {
-                Some(host) => (host, "port"),
-                None => (pod["status"]["hostIP"].text(), "nodePort"),
-            };
-            for port in
-                service["spec"]["ports"].items().iter().filter(|port| port[field].is_number() && !host.is_empty())
-            {
-                let protocol =
-                    Protocol::ALL.iter().find(|known| port["protocol"].text().eq_ignore_ascii_case(known.as_str()));
-                let mut published = Published::default();
-                (published.target, published.protocol) =
-                    (port["targetPort"].count() as u16, protocol.copied().unwrap_or_default());
-                (published.host, published.port) = (host.to_owned(), port[field].count() as u16);
-                all.push(published);
-            }
-        }
-        all
+    fn published(&self, pod: &Pod) -> Vec<Published> {
+        let node = pod.status.as_ref().and_then(|status| status.host_ip.as_ref());
+        let outer = |service: &Service, port: &ServicePort| {
+            let balancers = service.status.as_ref().and_then(|status| status.load_balancer.as_ref()?.ingress.as_ref());
+            let balancer = balancers.and_then(|all| all.first()).and_then(|it| it.ip.as_ref().or(it.hostname.as_ref()));
+            let (host, number) = balancer.map(|host| (host, port.port)).or(node.zip(port.node_port))?;
+            let Some(IntOrString::Int(target)) = port.target_port else { return None };
+            let is_own =
+                |known: &&Protocol| port.protocol.as_ref().is_some_and(|it| it.eq_ignore_ascii_case(known.as_str()));
+            let mut published = Published::default();
+            published.target = target as u16;
+            published.protocol = Protocol::ALL.iter().find(is_own).copied().unwrap_or_default();
+            published.host.clone_from(host);
+            published.port = number as u16;
+            Some(published)
+        };
+        let of_service = |service: &Service| {
+            let ports = service.spec.iter().flat_map(|spec| spec.ports.iter().flatten());
+            Vec::from_iter(ports.filter_map(|port| outer(service, port)))
+        };
+        self.snapshot.services_of(&self.identities[0].name).iter().flat_map(of_service).collect()
     }
-}
-
-pub(crate) fn is_overdue(pod: &Value, now: Timestamp) -> bool {
-    pod["metadata"]["deletionTimestamp"].time().is_some_and(|due| now.duration_since(due) > OVERDUE)
 }

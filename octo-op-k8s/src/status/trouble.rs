@@ -1,21 +1,51 @@
 //! Why a workload has no pods, or a pod doesn't start. Much of that is told only in events, which outlive their cause.
 
 use jiff::Timestamp;
+use k8s_openapi::api::core::v1::{Event, Pod, ResourceQuota};
+use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
+use kube::api::{ListParams, ObjectMeta};
 use octo_core::Result;
-use serde_json::Value;
+use octo_core::model::Map;
 
-use super::Workload;
+use super::Observed;
 use super::instance::words;
-use crate::api::{Api, Kind, unless};
+use crate::api::{Api, Kind, Marks, unless};
 use crate::drift::applied_at;
-use crate::json::Json;
 use crate::names::Scope;
+use crate::volumes;
+use crate::workload::{PodState, Workload};
 
 /// The seconds that an autoscaler or a provisioner gets to show that it is at work.
 const BENEFIT_OF_DOUBT: i64 = 15;
 /// The seconds that a refusal must last. Quotas, accounts and defaults reach admission a little after they change.
 const LASTING: i64 = 3;
 const REVISION: &str = "deployment.kubernetes.io/revision";
+/// Words of the scheduler which show that a node or a volume is on its way.
+const COMING: [&str; 4] = ["unbound immediate", "node.kubernetes.io/not-ready", "uninitialized", "agent-not-ready"];
+
+/// What the cluster has said of an object.
+pub(super) struct Said {
+    pub at: Timestamp,
+    pub message: String,
+    /// The part of the object that it is about.
+    pub field: String,
+    reason: String,
+    uid: String,
+}
+
+impl Said {
+    fn of(event: Event) -> Option<Self> {
+        let repeated = event.series.and_then(|series| series.last_observed_time).map(|time| time.0);
+        let at = repeated.or(event.last_timestamp.map(|time| time.0)).or(event.event_time.map(|time| time.0))?;
+        Some(Self {
+            at,
+            message: event.message.unwrap_or_default(),
+            field: event.involved_object.field_path.unwrap_or_default(),
+            reason: event.reason?,
+            uid: event.involved_object.uid?,
+        })
+    }
+}
 
 /// What explains a workload's state, beyond the deployment's own objects.
 pub(crate) struct Evidence {
@@ -23,10 +53,10 @@ pub(crate) struct Evidence {
     /// When the change under way began. What was said earlier belongs to another attempt.
     began: Option<Timestamp>,
     /// Newest first.
-    events: Vec<(Timestamp, Value)>,
-    replica_sets: Vec<Value>,
+    events: Vec<Said>,
+    replica_sets: Vec<ObjectMeta>,
     /// `None` if they aren't known.
-    quotas: Option<Vec<Value>>,
+    quotas: Option<Vec<ResourceQuota>>,
 }
 
 impl Evidence {
@@ -36,30 +66,37 @@ impl Evidence {
 
     /// An account that may not list these gets fewer explanations.
     pub async fn gather(api: &Api, scope: &Scope, began: Option<Timestamp>) -> Result<Self> {
-        let list = async |kind, selector: String| unless(&[403], api.list(kind, &selector).await);
-        let (events, replica_sets, quotas) = futures::try_join!(
-            list(Kind::Event, String::new()),
-            list(Kind::ReplicaSet, scope.selector()),
-            list(Kind::ResourceQuota, String::new()),
-        )?;
-        let timed = |event: Value| {
-            let times = [&event["series"]["lastObservedTime"], &event["lastTimestamp"], &event["eventTime"]];
-            let at = times.into_iter().find_map(Json::time)?;
-            Some((at, event))
-        };
-        let mut events: Vec<_> = events.into_iter().flatten().filter_map(timed).collect();
-        events.sort_by_key(|(at, _)| std::cmp::Reverse(*at));
-        Ok(Self { now: api.now(), began, events, replica_sets: replica_sets.unwrap_or_default(), quotas })
+        // Most events tell of what has gone well.
+        let routine = [
+            "Scheduled",
+            "Pulling",
+            "Pulled",
+            "Created",
+            "Started",
+            "Killing",
+            "SuccessfulCreate",
+            "ScalingReplicaSet",
+        ];
+        let telling = ListParams::default().fields(&routine.map(|reason| format!("reason!={reason}")).join(","));
+        let selector = scope.selector();
+        let (events, replica_sets, quotas) = futures::join!(
+            api.pages(|client| api.typed::<Event>(client), telling),
+            api.list_metadata(Kind::ReplicaSet, &selector),
+            api.list::<ResourceQuota>(""),
+        );
+        let mut events = Vec::from_iter(unless(&[403], events)?.into_iter().flatten().filter_map(Said::of));
+        events.sort_by_key(|said| std::cmp::Reverse(said.at));
+        let replica_sets = unless(&[403], replica_sets)?.unwrap_or_default();
+        Ok(Self { now: api.now(), began, events, replica_sets, quotas: unless(&[403], quotas)? })
     }
 
     /// The events with this reason about the object `uid`, newest first.
-    pub(super) fn events<'a>(&'a self, uid: &'a str, reason: &'a str) -> impl Iterator<Item = (Timestamp, &'a Value)> {
-        let is_wanted = move |event: &Value| event["reason"] == reason && event["involvedObject"]["uid"] == uid;
-        self.events.iter().filter(move |(_, event)| is_wanted(event)).map(|(at, event)| (*at, event))
+    pub(super) fn events<'a>(&'a self, uid: &'a str, reason: &'a str) -> impl Iterator<Item = &'a Said> {
+        self.events.iter().filter(move |said| said.reason == reason && said.uid == uid)
     }
 
     /// The ReplicaSet of a Deployment's latest spec.
-    pub(super) fn newest_set(&self, deployment: &Value) -> Option<&Value> {
+    pub(super) fn newest_set(&self, deployment: &Workload) -> Option<&ObjectMeta> {
         let own = self.replica_sets.iter().filter(|set| set.is_owned_by(deployment.uid()));
         own.max_by_key(|set| set.annotation(REVISION).parse::<u64>().ok())
     }
@@ -68,48 +105,55 @@ impl Evidence {
     fn is_still_exceeded(&self, complaint: &str) -> Option<bool> {
         let (name, rest) = complaint.split_once("exceeded quota: ")?.1.split_once(", requested: ")?;
         let (used, limited) = rest.split_once(", used: ")?.1.split_once(", limited: ")?;
-        let Some(quota) = self.quotas.as_ref()?.iter().find(|quota| quota.name() == name) else { return Some(false) };
-        let holds = |figures: &str, now: &Value| {
-            let mut pairs = figures.split(',').filter_map(|pair| pair.trim().split_once('='));
-            pairs.all(|(resource, then)| now[resource] == then)
+        let Some(quota) = self.quotas.as_ref()?.iter().find(|quota| Marks::name(*quota) == name) else {
+            return Some(false);
         };
-        Some(holds(used, &quota["status"]["used"]) && holds(limited, &quota["spec"]["hard"]))
+        let holds = |figures: &str, now: Option<&Map<Quantity>>| {
+            let mut pairs = figures.split(',').filter_map(|pair| pair.trim().split_once('='));
+            pairs.all(|(resource, then)| now.and_then(|now| now.get(resource)).is_some_and(|now| now.0 == then))
+        };
+        let now_used = quota.status.as_ref().and_then(|status| status.used.as_ref());
+        Some(holds(used, now_used) && holds(limited, quota.spec.as_ref().and_then(|spec| spec.hard.as_ref())))
     }
 }
 
-impl Workload<'_> {
+impl Observed<'_> {
     /// Pods that are on their way out will free quota, room and volumes.
     fn is_room_coming(&self) -> bool {
-        let pods = self.snapshot.all(Kind::Pod).iter();
-        pods.filter(|pod| !super::is_overdue(pod, self.evidence.now)).any(|pod| pod.is_deleted())
+        self.snapshot.pods().any(|pod| pod.is_deleted() && !pod.is_overdue(self.evidence.now))
+    }
+
+    /// What a Deployment says of the pods that it couldn't create, and when.
+    fn replica_failure(&self) -> Option<(Timestamp, &str)> {
+        let Workload::Deployment(deployment) = self.workload else { return None };
+        let failure = deployment.status.as_ref()?.conditions.iter().flatten().find(|it| {
+            crate::fields::Required::<String>::given(&it.type_).is_some_and(|kind| kind == "ReplicaFailure")
+        })?;
+        Some((failure.last_update_time.as_ref()?.0, failure.message.as_deref()?))
     }
 
     /// Why its controller can't create a pod.
     pub(super) fn problem(&self) -> Option<String> {
-        if !self.is_short() || self.is_stale() {
+        if !self.is_short() || self.workload.is_stale() {
             return None;
         }
-        let creator = match self.kind {
-            Kind::Deployment => self.evidence.newest_set(self.object).unwrap_or(self.object),
-            _ => self.object,
-        };
-        let newest_pod = self.current().filter_map(|pod| pod["metadata"]["creationTimestamp"].time()).max();
-        let since = [applied_at(self.object), self.evidence.began, newest_pod].into_iter().max()?;
+        let creator = self.evidence.newest_set(self.workload).unwrap_or(self.workload.marks());
+        let newest_pod = self.current().filter_map(Marks::created).max();
+        let since = [applied_at(self.workload.marks()), self.evidence.began, newest_pod].into_iter().max()?;
 
-        let events = || self.evidence.events(creator.uid(), "FailedCreate");
-        let condition = self.object.condition("ReplicaFailure");
-        let condition = condition["lastUpdateTime"].time().map(|at| (at, condition));
-        let rejected = self.pods.iter().filter(|pod| pod["status"]["phase"] == "Failed" && !self.is_outdated(pod));
-        let rejected = rejected.filter(|pod| pod["status"]["message"].text().starts_with("Pod was rejected"));
-        let rejected = rejected.filter_map(|pod| Some((pod["metadata"]["creationTimestamp"].time()?, &pod["status"])));
+        let events =
+            || self.evidence.events(creator.uid(), "FailedCreate").map(|said| (said.at, said.message.as_str()));
+        let condition = self.replica_failure();
+        let failed = self.pods.iter().filter(|pod| pod.phase() == "Failed" && !self.is_outdated(pod));
+        let failed = failed.filter_map(|pod| Some((pod.created()?, pod.status.as_ref()?.message.as_deref()?)));
+        let rejected = failed.filter(|(_, message)| message.starts_with("Pod was rejected"));
 
         let times = events().chain(condition).chain(rejected.clone()).map(|(at, _)| at);
         let first = times.filter(|at| Some(*at) >= since).min().or(since)?;
         if self.evidence.now.duration_since(first).as_secs() < LASTING {
             return None;
         }
-        events().take(1).chain(condition).chain(rejected).find_map(|(at, said)| {
-            let message = said["message"].text();
+        events().take(1).chain(condition).chain(rejected).find_map(|(at, message)| {
             let message = message.split_once("is forbidden: ").map_or(message, |(_, cause)| cause);
             // Times are whole seconds, and the controller tries again, so one of the same second isn't counted.
             // The cluster stops repeating itself, though, and a quota's figures tell by themselves.
@@ -120,17 +164,16 @@ impl Workload<'_> {
     }
 
     /// What keeps `pod` from starting, and whether waiting is in vain.
-    pub(super) fn obstacle(&self, pod: &Value) -> Option<(String, bool)> {
+    pub(super) fn obstacle(&self, pod: &Pod) -> Option<(String, bool)> {
         let evidence = self.evidence;
-        let since = [pod["metadata"]["creationTimestamp"].time(), evidence.began].into_iter().max()??;
+        let since = pod.created().max(evidence.began)?;
         let has_waited = evidence.now.duration_since(since).as_secs() >= BENEFIT_OF_DOUBT;
-        let latest = |uid, reason| evidence.events(uid, reason).next().map(|(at, event)| (at, event["message"].text()));
+        let latest = |uid, reason| evidence.events(uid, reason).next();
 
-        let claims =
-            pod["spec"]["volumes"].items().iter().map(|volume| volume["persistentVolumeClaim"]["claimName"].text());
-        let claims = claims.filter_map(|name| self.snapshot.named(Kind::PersistentVolumeClaim, name));
-        for claim in claims.filter(|claim| claim["status"]["phase"] != "Bound") {
-            if let Some((_, message)) =
+        let sources = pod.spec.as_ref()?.volumes.iter().flatten().flat_map(|volume| &volume.persistent_volume_claim);
+        let claims = sources.filter_map(|source| self.snapshot.claim(&source.claim_name));
+        for claim in claims.filter(|claim| volumes::phase(claim) != "Bound") {
+            if let Some(Said { message, .. }) =
                 latest(claim.uid(), "ProvisioningFailed").or(latest(claim.uid(), "FailedBinding"))
             {
                 let lacks_class = message.contains("storageclass") && message.contains("not found");
@@ -138,18 +181,20 @@ impl Workload<'_> {
                 return Some((format!("the claim {} has no volume: {message}", claim.name()), is_final));
             }
         }
-        let scheduled = pod.condition("PodScheduled");
-        if scheduled["reason"] == "Unschedulable" {
-            let is_helped = ["TriggeredScaleUp", "Nominated"].iter().any(|reason| latest(pod.uid(), reason).is_some());
-            let is_helped = is_helped || !pod["status"]["nominatedNodeName"].is_null() || self.is_room_coming();
-            let awaits_volume = scheduled["message"].text().contains("unbound immediate");
-            return Some((words(scheduled)?, has_waited && !is_helped && !awaits_volume));
+        if let Some(scheduled) =
+            pod.condition("PodScheduled").filter(|it| it.reason.as_deref() == Some("Unschedulable"))
+        {
+            let said = words(&scheduled.reason, &scheduled.message)?;
+            let is_helped = ["TriggeredScaleUp", "Nominated"].iter().any(|reason| latest(pod.uid(), reason).is_some())
+                || pod.status.as_ref().is_some_and(|status| status.nominated_node_name.is_some())
+                || self.is_room_coming()
+                || COMING.iter().any(|words| said.contains(words));
+            return Some((said, has_waited && !is_helped));
         }
-        let (at, message) = ["FailedMount", "FailedAttachVolume", "FailedCreatePodSandBox"]
-            .iter()
-            .find_map(|reason| latest(pod.uid(), reason))?;
+        let reasons = ["FailedMount", "FailedAttachVolume", "FailedCreatePodSandBox"];
+        let Said { at, message, .. } = reasons.iter().find_map(|reason| latest(pod.uid(), reason))?;
         let is_lasting = at.duration_since(since).as_secs() >= BENEFIT_OF_DOUBT;
-        Some((message.to_owned(), is_lasting && (message.contains("not found") || message.contains("non-existent"))))
+        Some((message.clone(), is_lasting && (message.contains("not found") || message.contains("non-existent"))))
     }
 }
 

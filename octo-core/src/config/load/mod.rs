@@ -5,6 +5,7 @@ mod discover;
 mod include;
 mod layers;
 mod settings;
+mod stack_resource;
 
 use std::collections::{BTreeSet, HashMap, HashSet};
 use std::path::PathBuf;

@@ -14,6 +14,7 @@ use std::collections::BTreeSet;
 use super::keys::ROOT;
 use super::limits::Reports;
 use super::template::{Context, Scope, Slot};
+use super::tree::Node;
 use super::typed::Reader;
 use super::{Loaded, Resolved, Scale, confine};
 use crate::Result;
@@ -75,6 +76,12 @@ pub(super) fn enabled_services(loaded: &Loaded, placements: &Map<Placement>) -> 
     let selection = select::select(&context, &mut ignored);
     let active = selection.active.keys().map(|index| context.services[*index].name.to_owned());
     active.chain(selection.inactive).collect()
+}
+
+/// Each service's keys, with those for its operator merged in.
+pub(super) fn placed<'a>(loaded: &'a Loaded, placements: &'a Map<Placement>) -> impl Iterator<Item = (&'a str, Node)> {
+    let (slots, _) = select::place_services(loaded, placements, &Map::new(), &mut Reports::default());
+    slots.into_iter().map(|slot| (slot.name, slot.node))
 }
 
 fn context<'a>(loaded: &'a Loaded, slots: Vec<Slot<'a>>, placements: &'a Map<Placement>) -> Context<'a> {

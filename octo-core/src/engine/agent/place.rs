@@ -1,11 +1,15 @@
 //! Which of the callers that share a deployment has its one agent, or whether the backend does.
 
+use std::sync::Arc;
+
 use super::station::Station;
 use crate::drive::control;
 use crate::drive::site::Site;
 use crate::engine::{AgentStatus, Deployment};
+use crate::operator::target::Target;
 use crate::plan::world::World;
 use crate::revision::Revision;
+use crate::revision::entry::Entry;
 use crate::state::history::Author;
 use crate::state::{AgentPlace, DeploymentState};
 use crate::{Error, Result, files, text};
@@ -35,6 +39,8 @@ pub(in crate::engine) async fn assign(deployment: &Deployment, world: &mut World
         return Ok(());
     }
     let is_stationed = world.state.agent == Some(AgentPlace::Backend);
+    // A controller's agent is in the cluster already.
+    let is_callers_own = site.surroundings.plugins.is_some();
     let station = Station::of(site).filter(|_| is_stationed || deployment.is_remote());
     match (station, tie_to_caller(site, &revision)) {
         (Some(station), None) => {
@@ -51,6 +57,11 @@ pub(in crate::engine) async fn assign(deployment: &Deployment, world: &mut World
         }
         // A program that can't run an agent there must not take away the one that does.
         (None, _) if is_stationed => return Ok(()),
+        (None, _) if site.targets.values().all(Target::has_workloads) && is_callers_own => {
+            let message = format!("{} on this machine, and only while it is up", work_of_caller(site, &revision));
+            let hint = "the cluster runs an action's `command`, and checks of a service's own port or with an image";
+            site.reporter.warn(Error::config(message).with_hint(hint));
+        }
         (None, _) => {}
     }
     if is_stationed && world.state.autostart {
@@ -68,6 +79,15 @@ pub(in crate::engine) async fn assign(deployment: &Deployment, world: &mut World
     world.state.agent =
         Some(AgentPlace::Caller { id, host: Author::here(site.surroundings.environment.as_ref()).host });
     Ok(())
+}
+
+/// What the agent of `revision` does that its backend can't.
+fn work_of_caller(site: &Site, revision: &Revision) -> String {
+    let schedules = |entry: &'_ Arc<Entry>| {
+        let (action, _) = super::schedules::own(site, entry).next()?;
+        Some(format!("the scheduled action {action} of {} runs", entry.name))
+    };
+    revision.entries.values().find_map(schedules).unwrap_or_else(|| "checks and notifications run".to_owned())
 }
 
 /// What an agent of `revision` needs that only its caller has.

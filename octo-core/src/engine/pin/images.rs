@@ -23,7 +23,11 @@ const LENT: &str = "build-";
 
 pub(super) async fn fetch_all(pinning: &Pinning<'_>, entries: &mut [Entry]) -> Result<()> {
     let Pinning { project, stack, .. } = *pinning;
-    let mode = if pinning.depth == Depth::Look { PrepareMode::Look } else { PrepareMode::Ensure };
+    let mode = match pinning.depth {
+        Depth::Look => PrepareMode::Look,
+        Depth::Render => PrepareMode::Render,
+        Depth::Ensure => PrepareMode::Ensure,
+    };
     let own: Map<&Entry> = entries.iter().map(|entry| (entry.name.clone(), entry)).collect();
     let wanted = own.values().filter(|entry| !entry.service.octocompose.external).map(|entry| entry.name.clone());
     let order = Order::of(project, stack, wanted.collect()).await?;
@@ -36,8 +40,10 @@ pub(super) async fn fetch_all(pinning: &Pinning<'_>, entries: &mut [Entry]) -> R
         };
         request.previous = pinning.before(&request.name).filter(is_same).map(|before| before.prepared.clone());
         request.mode = mode;
+        request.parcels = entry.into_iter().flat_map(|entry| entry.parcels.values().cloned()).collect();
         async move {
-            match entry {
+            // What is only rendered has no secrets at hand.
+            match entry.filter(|_| mode != PrepareMode::Render) {
                 Some(entry) => prepare(project.deployment.site(), request, pinning.secrets, &entry.secrets).await,
                 None => prepare_unpinned(project, request).await,
             }
@@ -140,7 +146,8 @@ impl Order {
             for name in wave {
                 let base = |base: &String| {
                     let image = stack.services[base].image.clone();
-                    (base.clone(), Base { image, pending: done[base].pending.is_some() })
+                    let prepared = done[base].clone();
+                    (base.clone(), Base { image, pending: prepared.pending.is_some(), prepared })
                 };
                 let bases = self.bases.get(name).into_iter().flatten().map(base).collect();
                 let service = stack.service(name)?.clone();

@@ -4,8 +4,10 @@ pub(super) mod code;
 mod content;
 pub(super) mod images;
 pub(super) mod parcels;
+mod ports;
 mod programs;
 mod tools;
+mod unpinned;
 
 pub(super) use tools::tools;
 
@@ -37,8 +39,8 @@ const AT_ONCE: usize = 8;
 /// How far pinning goes.
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub(super) enum Depth {
-    /// Only the stack's own files are read.
-    Offline,
+    /// Only the stack's own files are read, and the images of a backend with a registry.
+    Render,
     /// Nothing is written.
     Look,
     Ensure,
@@ -71,10 +73,18 @@ impl Pinning<'_> {
 
         let mut revision = Revision { tools: tools(self, &entries).await?, ..Revision::default() };
         revision.secrets = self.read_secrets(&mut entries, &revision).await?;
-        if self.depth != Depth::Offline {
-            parcels::pin(self, &mut entries).await?;
+        let is_left_out = |entry: &Entry| self.depth == Depth::Render && !self.has_registry(&entry.service);
+        let mut as_they_are = Vec::from_iter(entries.extract_if(.., |entry| is_left_out(entry)));
+        as_they_are.extend(unpinned::take_unchanged(self, &mut entries).await?);
+        parcels::pin(self, &mut entries).await?;
+        if self.depth != Depth::Render {
             code::pin(self, &mut entries).await?;
-            images::fetch_all(self, &mut entries).await?;
+        }
+        images::fetch_all(self, &mut entries).await?;
+        ports::pin(self, &mut entries);
+        entries.extend(as_they_are);
+        if self.depth != Depth::Render {
+            revision.objects = self.objects()?;
             let installs: Vec<_> = entries.iter_mut().map(|entry| self.install(entry)).collect();
             futures::stream::iter(installs).buffer_unordered(AT_ONCE).try_collect::<()>().await?;
         }
@@ -111,6 +121,19 @@ impl Pinning<'_> {
         Ok(revision)
     }
 
+    fn has_registry(&self, service: &Service) -> bool {
+        let target = self.project.deployment.site().target(service.target_name());
+        target.is_ok_and(|target| target.placement.capabilities.registry)
+    }
+
+    /// A change of some services leaves the stack's other objects as they are.
+    fn objects(&self) -> Result<Map<Vec<serde_json::Value>>> {
+        match self.previous.filter(|_| self.selected.is_some()) {
+            Some(previous) => Ok(previous.objects.clone()),
+            None => super::objects::read(self.project),
+        }
+    }
+
     fn before(&self, name: &str) -> Option<&Entry> {
         self.previous?.entries.get(name).map(Arc::as_ref)
     }
@@ -142,10 +165,10 @@ impl Pinning<'_> {
         entry.parcels =
             names.into_iter().filter_map(|name| Some((name.clone(), errand?.laid.get(&name)?.clone()))).collect();
         entry.joined.retain(|_, steps| !steps.is_empty());
-        if self.depth != Depth::Offline {
+        if self.depth != Depth::Render {
             let may_be_made = || !target.placement.capabilities.images && programs::may_be_made(self, &entry.name);
-            let inputs =
-                content::inputs(&entry.service, target.has_workloads(), self.project.deployment.site(), may_be_made);
+            let copies = target.has_workloads() && !target.placement.capabilities.registry;
+            let inputs = content::inputs(&entry.service, copies, self.project.deployment.site(), may_be_made);
             entry.inputs = inputs.map_err(|error| error.at(place("octocompose")))?;
         }
         Ok(entry)
@@ -216,7 +239,7 @@ impl Pinning<'_> {
             may_create: self.depth == Depth::Ensure,
             rotate: self.rotate,
         };
-        let pinned = if self.depth == Depth::Offline { Map::new() } else { reading.read(&all).await? };
+        let pinned = if self.depth == Depth::Render { Map::new() } else { reading.read(&all).await? };
         for (entry, keys) in entries.iter_mut().zip(wanted) {
             for key in keys {
                 // One that is yet to be made will differ. What a tool or a prompt gives may well be the same again.

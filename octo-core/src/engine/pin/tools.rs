@@ -36,7 +36,9 @@ pub(crate) async fn tools(pinning: &Pinning<'_>, entries: &[Entry]) -> Result<Ma
                 command: image.command.clone(),
                 ..Service::default()
             };
-            if pinning.depth == Depth::Ensure && prepared.insert((tool, target)) {
+            // A backend with a registry pulls it when it is needed.
+            let is_due = pinning.depth == Depth::Ensure && !operator.placement.capabilities.registry;
+            if is_due && prepared.insert((tool, target)) {
                 let request = Prepare {
                     name: text::dns_label(tool),
                     service: service.clone(),
@@ -50,7 +52,7 @@ pub(crate) async fn tools(pinning: &Pinning<'_>, entries: &[Entry]) -> Result<Ma
                     .map_err(|error| error.context(tool).at(place()))?;
             }
             slot.image = Some(service);
-        } else if slot.executable.is_none() && pinning.depth != Depth::Offline {
+        } else if slot.executable.is_none() && pinning.depth != Depth::Render {
             slot.executable = executable(pinning, tool, &place).await?;
         }
     }

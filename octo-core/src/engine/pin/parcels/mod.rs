@@ -19,7 +19,7 @@ pub(in crate::engine) use self::sources::{
 use super::{Depth, Pinning};
 use crate::code::{self, Access, Parcel};
 use crate::model::{AccessMode, Map, Mount, MountKind, Volume, VolumeOptions};
-use crate::operator::{Bound, Parcels, SentFile};
+use crate::operator::{Bound, Parcels, STANDS_FOR_PATH, SentFile};
 use crate::revision::Revision;
 use crate::revision::binds::is_configuration;
 use crate::revision::entry::Entry;
@@ -28,6 +28,9 @@ use crate::{Error, Result, git, text};
 
 /// Begins the key of a volume that stands for a folder.
 pub(in crate::engine) const STANDIN_PREFIX: &str = "bound-";
+
+/// What a file is called in the volume that stands for it.
+const SEEDED_FILE: &str = "file";
 
 /// What stands for a bound source.
 #[derive(Clone)]
@@ -39,12 +42,22 @@ enum Standin {
     Data(String),
     /// A volume that lasts, with the files to lay over it.
     Volume(Option<Arc<Parcel>>),
+    /// A file in a volume that lasts, with its first content. Once that has been sent, no other takes its place.
+    Seeded(Seed),
+}
+
+#[derive(Clone)]
+enum Seed {
+    New(Arc<Parcel>),
+    Sent(String),
 }
 
 pub(super) async fn pin(pinning: &Pinning<'_>, entries: &mut [Entry]) -> Result<()> {
     let site = pinning.project.deployment.site();
-    let is_projects =
-        |mount: &Mount| pinning.relative_source(mount).is_some() || pinning.callers_source(mount).is_some();
+    let is_projects = |mount: &Mount| {
+        let is_in_folder = mount.bound_path().is_some_and(|source| pinning.project.is_own_path(Path::new(source)));
+        is_in_folder || pinning.callers_source(mount).is_some()
+    };
     let mut last = None;
     for (name, target) in site.targets.iter() {
         let Some(backend) = target.operator.parcels() else { continue };
@@ -54,7 +67,7 @@ pub(super) async fn pin(pinning: &Pinning<'_>, entries: &mut [Entry]) -> Result<
             continue;
         }
         // After `down` the data is still where the last revision had it.
-        if pinning.previous.is_none() && last.is_none() {
+        if pinning.previous.is_none() && last.is_none() && pinning.depth != Depth::Render {
             let number = site.repository.state().await?.last_revision();
             last = unless_damaged(site.repository.revision(number).await)?;
         }
@@ -66,6 +79,7 @@ pub(super) async fn pin(pinning: &Pinning<'_>, entries: &mut [Entry]) -> Result<
             places: backend.places().await?,
             backend,
             is_here,
+            is_cluster: target.placement.capabilities.registry,
             last: pinning.previous.or(last.as_deref()),
             chosen: BTreeMap::new(),
         };
@@ -101,7 +115,7 @@ fn tell_left_volumes(pinning: &Pinning<'_>, entry: &Entry) {
 
 impl Pinning<'_> {
     /// The path that `mount` binds, if the files give it as a relative one.
-    fn relative_source<'a>(&self, mount: &'a Mount) -> Option<&'a Path> {
+    pub(super) fn relative_source<'a>(&self, mount: &'a Mount) -> Option<&'a Path> {
         mount.bound_path().map(Path::new).filter(|source| self.project.resolved.relative.contains(*source))
     }
 }
@@ -115,6 +129,8 @@ struct Chooser<'a> {
     places: Map<PathBuf>,
     /// The backend has the caller's paths. Then one gives way only to data that other callers' services have.
     is_here: bool,
+    /// The backend has no one host, on which data could have been left or a file be written to.
+    is_cluster: bool,
     last: Option<&'a Revision>,
     chosen: BTreeMap<PathBuf, Option<Standin>>,
 }
@@ -141,23 +157,42 @@ impl Chooser<'_> {
                     (name, None)
                 }
                 Some(Standin::Volume(parcel)) => {
-                    let key = volume_key(&name);
+                    let key = self.mount_volume(&name, mount, None);
                     entry.volumes.insert(key.clone(), self.volume(&key));
-                    // A bound folder hides what the image has there.
-                    let options = VolumeOptions { nocopy: true, ..VolumeOptions::default() };
-                    (mount.kind, mount.bind, mount.volume) = (Some(MountKind::Volume), None, Some(options));
                     (key, parcel)
+                }
+                Some(Standin::Seeded(seed)) => {
+                    let key = self.mount_volume(&name, mount, Some(SEEDED_FILE));
+                    entry.volumes.insert(key.clone(), self.volume(&key));
+                    match seed {
+                        Seed::New(parcel) => (key, Some(parcel)),
+                        Seed::Sent(id) => {
+                            entry.parcels.insert(key.clone(), id);
+                            (key, None)
+                        }
+                    }
                 }
             };
             if let Some(parcel) = parcel {
-                if self.pinning.depth == Depth::Ensure {
+                if self.pinning.depth != Depth::Look {
                     self.backend.receive(&parcel).await?;
                 }
                 entry.parcels.insert(key.clone(), parcel.id.clone());
+                entry.rendered_parcels.extend((self.pinning.depth == Depth::Render).then_some(parcel));
             }
             mount.source = Some(key);
         }
         Ok(())
+    }
+
+    /// Makes `mount` one of the volume that stands for `name`, and gives that volume's key.
+    fn mount_volume(&self, name: &str, mount: &mut Mount, subpath: Option<&str>) -> String {
+        mount.kind = Some(MountKind::Volume);
+        mount.bind = None;
+        // A bound folder hides what the image has there.
+        let subpath = subpath.map(str::to_owned);
+        mount.volume = Some(VolumeOptions { nocopy: true, subpath, ..VolumeOptions::default() });
+        volume_key(name)
     }
 
     /// A path made of the caller's home or folder stays as the first caller had it, since its data is there.
@@ -176,8 +211,9 @@ impl Chooser<'_> {
 
     fn volume(&self, key: &str) -> Volume {
         let mut volume = Volume { name: format!("{}_{key}", self.pinning.stack.name), ..Volume::default() };
-        // As with the folder that it stands for, an old and a new replica may both have it.
-        volume.octocompose.access_mode = Some(AccessMode::ReadWriteMany);
+        // As with the folder that it stands for, an old and a new replica may both have it. Few clusters offer that.
+        volume.octocompose.access_mode = (!self.is_cluster).then_some(AccessMode::ReadWriteMany);
+        volume.labels.extend(self.is_cluster.then(|| (STANDS_FOR_PATH.to_owned(), "true".to_owned())));
         volume
     }
 
@@ -234,6 +270,11 @@ impl Chooser<'_> {
         }
         let environment = self.pinning.project.deployment.engine().environment();
         let access = access_to(environment, source, is_written).await;
+        if self.is_cluster
+            && let Some(seed) = self.seed(source, name, access)?
+        {
+            return Ok(Some(Standin::Seeded(seed)));
+        }
         if may_hold_data
             && access == Access::Own
             && let Some(id) = self.data_so_far(source, name).await?
@@ -249,11 +290,9 @@ impl Chooser<'_> {
         }
         if !source.exists() && !was_volume && (!is_written || was_content) {
             let error = Error::config(format!("{name} doesn't exist, so it can't be sent"));
-            return Err(self
-                .refuse_nested(source, name)
-                .await
-                .err()
-                .unwrap_or(error.with_hint("create it; for a path of the engine's own host, write an absolute one")));
+            return Err(self.refuse_nested(source, name).await.err().unwrap_or(
+                error.with_hint("create it; for a path of the machine that runs it, write an absolute one"),
+            ));
         }
         self.refuse_nested(source, name).await?;
         if is_file || !(is_written || was_volume) {
@@ -269,6 +308,29 @@ impl Chooser<'_> {
             false => error,
         });
         Ok(Some(Standin::Volume(parcel?.map(Arc::new))))
+    }
+
+    /// On a cluster: the first content of the file `source`, if that is a service's data.
+    fn seed(&self, source: &Path, name: &str, access: Access) -> Result<Option<Seed>> {
+        let key = volume_key(name);
+        let is_seeded = |mount: &Mount| {
+            mount.source.as_ref() == Some(&key)
+                && mount.volume.as_ref().is_some_and(|options| options.subpath.is_some())
+        };
+        let mut holders = self.last_entries().filter(|entry| entry.service.volumes.iter().any(is_seeded));
+        let sent = holders.find_map(|entry| entry.parcels.get(&key));
+        let is_data = source.is_file() && access == Access::Own;
+        let own = || Parcel::of(name, source, Access::Own, &|_| true);
+        match sent {
+            Some(id) if is_data || !source.exists() => {
+                if is_data && !code::is_data(source) && own()?.id != *id {
+                    self.pinning.project.deployment.site().reporter.warn(not_sent(name));
+                }
+                Ok(Some(Seed::Sent(id.clone())))
+            }
+            _ if is_data => Ok(Some(Seed::New(Arc::new(own()?)))),
+            _ => Ok(None),
+        }
     }
 
     /// The folders in the read-only `source` that a service writes to. A reader sees one only if it binds that too.

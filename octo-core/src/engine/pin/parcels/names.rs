@@ -33,6 +33,9 @@ impl Pinning<'_> {
 impl Chooser<'_> {
     /// The path that `mount` binds, if that is the project's: a relative one, or one that was until it was spelled anew.
     pub(super) fn projects_source<'a>(&self, mount: &'a Mount) -> Option<&'a Path> {
+        if self.is_cluster {
+            return mount.bound_path().map(Path::new).filter(|source| self.pinning.project.is_own_path(source));
+        }
         let respelled = || {
             let source = Path::new(mount.bound_path()?);
             self.pinning.callers_source(mount).filter(|_| self.has_standin(&self.name_of(source))).map(|_| source)

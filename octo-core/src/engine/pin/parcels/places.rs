@@ -13,7 +13,7 @@ impl Chooser<'_> {
     pub(super) async fn place_so_far(&self, source: &Path, name: &str) -> Result<Option<PathBuf>> {
         let places = &self.places;
         let recorded = places.get(name).filter(|place| place.is_absolute()).cloned();
-        if self.is_here {
+        if self.is_here || self.is_cluster {
             return Ok(recorded);
         }
         let tail: PathBuf = Path::new(name).iter().skip(1).filter(|part| *part != "..").collect();
@@ -63,7 +63,7 @@ impl Chooser<'_> {
 
     /// The data that Compose has left for `source`, if it was run from this folder and is down.
     pub(super) async fn left_by_compose(&self, source: &Path, name: &str) -> Result<Option<PathBuf>> {
-        if self.has_volume(name).await? {
+        if self.is_cluster || self.has_volume(name).await? {
             return Ok(None);
         }
         let found = self.backend.look_at(source).await?;

@@ -1,0 +1,57 @@
+//! The objects that a stack brings beside its services. They come before a change's units, and go after them.
+
+use std::sync::Arc;
+
+use serde_json::Value as Json;
+
+use super::Project;
+use crate::Result;
+use crate::model::Map;
+use crate::operator::{ObjectChange, Objects};
+use crate::plan::world::World;
+
+/// Those that the files name, by target.
+pub(super) fn read(project: &Project) -> Result<Map<Vec<Json>>> {
+    let mut found = Map::new();
+    for (name, target) in project.deployment.site().targets.iter() {
+        let Some(keeper) = target.operator.objects() else { continue };
+        let objects = keeper.read().map_err(|error| error.at(project.loaded.place(&["octoctl", "manifests"])))?;
+        found.extend((!objects.is_empty()).then(|| (name.clone(), objects)));
+    }
+    Ok(found)
+}
+
+/// Each target that has or had objects, with those that it should have.
+fn wanted(world: &World) -> Vec<(Arc<dyn Objects>, Vec<Json>)> {
+    let is_concerned = |name: &String| {
+        world.revisions.values().any(|revision| revision.objects.contains_key(name))
+            && !world.snapshot.lost.contains_key(name)
+    };
+    let own = |name: &String| world.wanted().and_then(|revision| revision.objects.get(name).cloned());
+    let targets = world.targets.iter().filter(|(name, _)| is_concerned(name));
+    targets.filter_map(|(name, target)| Some((target.operator.objects()?, own(name).unwrap_or_default()))).collect()
+}
+
+pub(super) async fn plan(world: &World) -> Result<Vec<ObjectChange>> {
+    let mut changes = vec![];
+    for (keeper, objects) in wanted(world) {
+        changes.extend(keeper.plan(&objects).await?);
+    }
+    Ok(changes)
+}
+
+pub(super) async fn apply(world: &World) -> Result<Vec<ObjectChange>> {
+    let mut changes = vec![];
+    for (keeper, objects) in wanted(world) {
+        changes.extend(keeper.apply(&objects).await?);
+    }
+    Ok(changes)
+}
+
+pub(super) async fn prune(world: &World) -> Result<Vec<ObjectChange>> {
+    let mut changes = vec![];
+    for (keeper, objects) in wanted(world) {
+        changes.extend(keeper.prune(&objects).await?);
+    }
+    Ok(changes)
+}

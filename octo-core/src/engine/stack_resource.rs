@@ -1,0 +1,280 @@
+//! The files as one `Stack` resource, which needs nothing of the machine that rendered it.
+
+use std::collections::BTreeSet;
+
+use base64::Engine as _;
+use base64::engine::general_purpose::STANDARD;
+use serde_json::{Value as Json, json};
+
+use super::render::{rendering_runner, warn_of_withheld};
+use super::{Project, open};
+use crate::code::Parcel;
+use crate::config::export::{literal, literally};
+use crate::config::{Source, StackFile};
+use crate::event::Reporter;
+use crate::model::{InlineFile, Map, Mount};
+use crate::revision::content::{Content, Section};
+use crate::revision::entry::Entry;
+use crate::state::mask::SHORTEST;
+use crate::{Error, Result, deferred, files, text};
+
+/// What the API server takes, with room for a status.
+const LARGEST: usize = 1_000_000;
+/// The keys of `octoctl` that a Stack keeps, and those that only say how its renderer reaches things.
+const KEPT_SETTINGS: [&str; 3] = ["name", "storage_class", "engine"];
+const LOST_SETTINGS: [&str; 3] = ["notify", "quota", "manifests"];
+/// What has done its work once the files are loaded, and the images built.
+const USED_UP: [&str; 6] = ["build", "develop", "env_file", "label_file", "profiles", "pull_policy"];
+
+pub(super) async fn render(project: &Project, reveal: bool) -> Result<Vec<Json>> {
+    let site = project.deployment.site();
+    if site.targets.len() > 1 || !site.target("")?.placement.capabilities.registry {
+        return Err(Error::usage("a Stack runs on one Kubernetes cluster")
+            .with_hint("add `--operator kubernetes`, and leave out `octoctl.targets`"));
+    }
+    let name = &project.stack().name;
+    if text::dns_label(name) != *name {
+        return Err(Error::usage(format!("a Stack can't be called `{name}`"))
+            .with_hint(format!("name the project with `-p {}`", text::dns_label(name))));
+    }
+    let runner = rendering_runner(project, false).await?;
+    let mut export = Export { project, reveal, spec: project.loaded.export(&site.placements()) };
+    let mut written = export.spec["services"].take();
+    for (name, entry) in &runner.revision.entries {
+        let service = export.service(entry, written[name].take()).map_err(|error| error.context(name))?;
+        export.spec["services"][name] = service;
+    }
+    let secret = export.secrets().await?;
+    export.repos();
+    let mut metadata = json!({"name": name});
+    if let Some(namespace) = export.settings() {
+        metadata["namespace"] = namespace;
+    }
+    export.check().await?;
+
+    let secret = secret.map(|data| {
+        let mut metadata = metadata.clone();
+        metadata["name"] = export.secret_name().into();
+        json!({"apiVersion": "v1", "kind": "Secret", "metadata": metadata, "data": data})
+    });
+    let stack =
+        json!({"apiVersion": "octocompose.dev/v1alpha1", "kind": "Stack", "metadata": metadata, "spec": export.spec});
+    Ok(secret.into_iter().chain([stack]).collect())
+}
+
+struct Export<'a> {
+    project: &'a Project,
+    reveal: bool,
+    spec: Json,
+}
+
+fn remove(object: &mut Json, keys: &[&str]) {
+    if let Some(fields) = object.as_object_mut() {
+        fields.retain(|key, _| !keys.contains(&key.as_str()));
+    }
+}
+
+impl Export<'_> {
+    /// The service as it is `written`, with all that it takes from files, variables and registries written into it.
+    fn service(&mut self, entry: &Entry, mut written: Json) -> Result<Json> {
+        let service = &entry.service;
+        remove(&mut written, &USED_UP);
+        remove(&mut written, &["volumes", "labels"]);
+        if let Some(own) = written.get_mut("octocompose") {
+            remove(own, &["operators", "inputs"]);
+        }
+        add_variables(&mut written, entry);
+        let image = entry.prepared.reference.as_ref().or(service.image.as_ref());
+        let platform = service.platform.as_ref().or(entry.prepared.platform.as_ref());
+        let (volumes, files) = self.mounts(entry)?;
+        let known = json!({"image": image, "platform": platform, "labels": service.labels, "volumes": volumes});
+        let from_repos = json!({"entrypoint": service.entrypoint, "command": service.command});
+        let lacking = from_repos.as_object().into_iter().flatten().filter(|(key, _)| written.get(key).is_none());
+        for (key, value) in Vec::from_iter(known.as_object().into_iter().flatten().chain(lacking)) {
+            if ![Json::Null, json!({}), json!([])].contains(value) {
+                written[key] = literally(value.clone());
+            }
+        }
+        if let Some(config) = &entry.prepared.config {
+            written["octocompose"]["kubernetes"]["image_config"] = literally(json!(config));
+        }
+        for (target, files) in files {
+            written["octocompose"]["kubernetes"]["files"][target] = literally(json!(files));
+        }
+        self.configs(entry)?;
+        Ok(written)
+    }
+
+    /// Its mounts without binds of the project's files, and those files by their targets.
+    fn mounts(&mut self, entry: &Entry) -> Result<(Vec<Mount>, Map<Vec<InlineFile>>)> {
+        let mut mounts = vec![];
+        let mut files = Map::new();
+        for mount in &entry.service.volumes {
+            let id = mount.source.as_ref().and_then(|source| entry.parcels.get(source));
+            let parcel = entry.rendered_parcels.iter().find(|parcel| Some(&parcel.id) == id);
+            if let Some(parcel) = parcel {
+                let mut inline = self.inline(parcel)?;
+                inline.iter_mut().take(1).for_each(|root| root.writable = mount.is_writable_bind());
+                files.insert(mount.target.clone(), inline);
+            }
+            if parcel.is_none() || mount.named_volume().is_some() {
+                mounts.push(mount.clone());
+            }
+        }
+        for (key, volume) in entry.volumes.iter().filter(|(key, _)| !self.project.stack().volumes.contains_key(*key)) {
+            self.spec["volumes"][key] = json!({"labels": volume.labels});
+        }
+        Ok((mounts, files))
+    }
+
+    /// A Stack is read by more people than a Secret is, and often kept in git.
+    fn inline(&self, parcel: &Parcel) -> Result<Vec<InlineFile>> {
+        let inline = parcel.inline()?;
+        let of_secrets = BTreeSet::from_iter(self.project.stack().secrets.values().filter_map(|it| it.file.as_ref()));
+        for file in inline.iter().filter(|_| !self.reveal) {
+            let path = files::join(&parcel.root, file.path.as_ref());
+            let is_env =
+                path.file_name().is_some_and(|name| name == ".env" || name.as_encoded_bytes().starts_with(b".env."));
+            let is_key = file.text.as_ref().is_some_and(|text| text.contains("PRIVATE KEY-----"));
+            if is_env || is_key || of_secrets.contains(&path) {
+                return Err(Error::config(format!("the Stack would hold {}, which is secret", path.display()))
+                    .with_hint(
+                        "move it out of what is bound, and give it under `secrets`; --reveal prints it all the same",
+                    ));
+            }
+        }
+        Ok(inline)
+    }
+
+    fn configs(&mut self, entry: &Entry) -> Result<()> {
+        for file in entry.files.iter().filter(|file| file.section == Section::Configs) {
+            let key = &file.reference.source;
+            let Some(config) = self.project.stack().configs.get(key) else { continue };
+            let content = match (&config.file, &file.content) {
+                (Some(path), _) if config.template => self.project.loaded.template_at(path),
+                (Some(_), Content::Bytes(bytes)) => Some(literal(std::str::from_utf8(bytes).map_err(|_| {
+                    Error::config(format!("the config `{key}` is no text"))
+                        .with_hint("bind its file with `:ro` instead")
+                })?)),
+                (_, Content::Text(text)) if config.environment.is_some() => Some(literal(text)),
+                _ => None,
+            };
+            if let Some(content) = content {
+                self.spec["configs"][key] = json!({"content": content});
+            }
+        }
+        Ok(())
+    }
+
+    fn secret_name(&self) -> String {
+        format!("{}-secrets", self.project.stack().name)
+    }
+
+    /// Makes the secrets that come from this machine keys of one Secret. With `reveal` it gives that Secret's data.
+    async fn secrets(&mut self) -> Result<Option<Map<String>>> {
+        let secrets = self.project.stack().secrets.iter();
+        let local =
+            BTreeSet::from_iter(secrets.filter(|(_, it)| it.generate.is_none() && !it.external).map(|it| it.0.clone()));
+        if let Some(written) = self.spec.get_mut("secrets").and_then(Json::as_object_mut) {
+            written.retain(|key, _| self.project.stack().secrets.contains_key(key));
+        }
+        for key in &local {
+            self.spec["secrets"][key] = json!({"external": true, "name": format!("{}/{key}", self.secret_name())});
+        }
+        if local.is_empty() {
+            return Ok(None);
+        }
+        if !self.reveal {
+            let keys = Vec::from_iter(local).join(", ");
+            warn_of_withheld(self.project, vec![format!("Secret/{} with the keys {keys}", self.secret_name())]);
+            return Ok(None);
+        }
+        let mut data = Map::new();
+        for key in local {
+            data.insert(key.clone(), STANDARD.encode(self.project.secret(&key).await?));
+        }
+        Ok(Some(data))
+    }
+
+    /// Only the images of tools are still needed.
+    fn repos(&mut self) {
+        let tools = self.project.stack().repos.tools.iter();
+        let images = tools.filter_map(|(name, tool)| Some((name.clone(), json!({"docker": tool.docker.as_ref()?}))));
+        let images: Json = images.collect();
+        remove(&mut self.spec, &["repos", "name", "projectID", "version"]);
+        if images != json!({}) {
+            self.spec["repos"] = json!({"tools": literally(images)});
+        }
+    }
+
+    /// Leaves the keys of `octoctl` that a Stack has, and gives the namespace.
+    fn settings(&mut self) -> Option<Json> {
+        let Some(Json::Object(mut settings)) = self.spec.as_object_mut()?.remove("octoctl") else { return None };
+        for key in LOST_SETTINGS.into_iter().filter(|key| settings.contains_key(*key)) {
+            let warning = Error::config(format!("a Stack has no `octoctl.{key}`, so that is left out"));
+            let warning = warning.at(self.project.loaded.place(&["octoctl", key]));
+            self.project
+                .deployment
+                .site()
+                .reporter
+                .warn(warning.with_hint("apply what it stands for beside the Stack"));
+        }
+        settings.retain(|key, _| KEPT_SETTINGS.contains(&key.as_str()));
+        if !settings.is_empty() {
+            self.spec["octoctl"] = settings.into();
+        }
+        self.project.stack().octoctl.keys.get("namespace").cloned()
+    }
+
+    /// Refuses a spec that shows a secret, or that the controller wouldn't load.
+    async fn check(&self) -> Result<()> {
+        let project = self.project;
+        let mut spec = self.spec.clone();
+        remove(&mut spec, &["octoctl"]);
+        let text = spec.to_string();
+        if deferred::has_reserved(&text) {
+            return Err(Error::config("a Stack can't ask for a value, or take a late one from a file of variables")
+                .with_hint(
+                    "write it as a template in the stack's own file, and give what is asked for under `secrets`",
+                ));
+        }
+        if text.len() > LARGEST {
+            return Err(Error::config(format!("the Stack would have {} bytes, and a cluster takes 1 MB", text.len()))
+                .with_hint("build the large bound files into an image"));
+        }
+        for (key, secret) in project.stack().secrets.iter().filter(|_| !self.reveal) {
+            let value = secret.environment.as_ref().and_then(|variable| project.loaded.environment.get(variable));
+            let is_shown = |value: &str| text.contains(json!(literal(value)).to_string().trim_matches('"'));
+            if value.is_some_and(|value| value.len() >= SHORTEST && is_shown(value)) {
+                return Err(Error::config(format!("the Stack would hold the value of the secret `{key}`"))
+                    .with_hint(format!("write `{{{{.secrets.{key}}}}}` instead of its variable")));
+            }
+        }
+        let mut source = Source::in_dir("/").with_file(StackFile::Text("stack.json".into(), text));
+        source.project = Some(project.stack().name.clone());
+        source.operator = Some(project.loaded.settings.operator.clone());
+        source.confined = true;
+        let loaded = open::load_files(project.deployment.engine(), &source, &[], &Reporter::default()).await;
+        let resolved = loaded.and_then(|loaded| loaded.resolve(&project.deployment.site().placements(), &Map::new()));
+        resolved.map(drop).map_err(|error| {
+            let refusal = Error::config(format!("the controller would refuse this Stack: {}", error.message()));
+            error.hint().into_iter().fold(refusal, Error::with_hint)
+        })
+    }
+}
+
+/// Gives the variables that come from env files, or from the caller, their values.
+fn add_variables(written: &mut Json, entry: &Entry) {
+    for (name, value) in &entry.service.environment {
+        match (&mut written["environment"], value) {
+            (Json::Array(items), Some(value)) if !deferred::is_deferred(value) => {
+                items.retain(|item| item != name);
+                items.push(format!("{name}={}", literal(value)).into());
+            }
+            (Json::Array(items), _) => items.retain(|item| item != name),
+            (variables, Some(value)) if variables[name].is_null() => variables[name] = literal(value).into(),
+            (variables, None) => remove(variables, &[name]),
+            (_, Some(_)) => {}
+        }
+    }
+}

@@ -1,0 +1,119 @@
+//! What is refused before a change has touched anything: by the namespace's Pod Security level, or to keep data.
+
+use k8s_openapi::api::core::v1::Pod;
+use octo_core::model::Mount;
+use octo_core::operator::UnitSpec;
+use octo_core::text::dns_label;
+use octo_core::{Error, Result};
+
+use crate::api::{Marks, unless};
+use crate::inputs::same_version;
+use crate::locked;
+use crate::manifest::{self, Inputs, anonymous, claims, members};
+use crate::names::{ANONYMOUS_PATHS, VOLUME};
+use crate::operator::Cluster;
+use crate::snapshot::Snapshot;
+use crate::volumes::keeps_data;
+use crate::workload::PodState;
+
+/// A Pod Security Standard.
+#[derive(Clone, Copy, PartialEq)]
+pub(crate) enum Level {
+    Privileged,
+    Baseline,
+    Restricted,
+}
+
+impl Cluster {
+    /// The level that the namespace enforces now. The namespace is created if it is missing.
+    pub async fn read_level(&self) -> Result<Level> {
+        let namespace = self.api.open_namespace().await?.unwrap_or_default();
+        let level = match namespace.metadata.label("pod-security.kubernetes.io/enforce") {
+            "restricted" => Level::Restricted,
+            "baseline" => Level::Baseline,
+            _ => Level::Privileged,
+        };
+        Ok(*locked(&self.level).insert(level))
+    }
+
+    pub async fn is_restricted(&self) -> Result<bool> {
+        let known = *locked(&self.level);
+        Ok(Level::Restricted == if let Some(level) = known { level } else { self.read_level().await? })
+    }
+
+    pub async fn review(&self, unit: &UnitSpec, level: Level, snapshot: &Snapshot) -> Result<()> {
+        let (unit, kind) = &self.as_it_runs(unit, snapshot);
+        let wanted = claims::of(&self.scope, unit, kind.unwrap_or_else(|| manifest::kind_of(unit)));
+        for claim in &wanted {
+            keeps_data(unit, claim, snapshot)?;
+            if snapshot.claim(claim.name()).is_none() {
+                can_fill(unit, claim.annotation(VOLUME))?;
+            }
+        }
+        if same_version(unit, snapshot).is_some() {
+            return Ok(());
+        }
+        // A Stack's author can't stop one service.
+        if self.scope.owner.is_none() {
+            leaves_no_data_in_pod(unit, snapshot)?;
+        }
+        let standard = match level {
+            Level::Privileged => return Ok(()),
+            Level::Baseline => "\"baseline:",
+            Level::Restricted => "\"restricted:",
+        };
+        let content = self.content(unit, snapshot).await?;
+        let inputs = Inputs { content, is_restricted: level == Level::Restricted, ..Inputs::default() };
+        let workload = manifest::translate(&self.scope, unit, &inputs)?.workload;
+        let warnings = unless(&[403], self.api.warnings_about(&workload).await)?.unwrap_or_default();
+        let Some(violation) = warnings.iter().find(|warning| warning.contains(standard)) else { return Ok(()) };
+        let message =
+            format!("{}: the namespace {} would refuse its pods", unit.identity.service, self.scope.namespace);
+        Err(Error::config(format!("{message}: {}", violation.trim_start_matches("would ")))
+            .with_hint("run it as a `user` other than root, without `privileged`, `cap_add` and paths of the node"))
+    }
+}
+
+/// Refuses a new volume that would hide files of an image which has no shell to copy them.
+fn can_fill(unit: &UnitSpec, key: &str) -> Result<()> {
+    for member in members(unit) {
+        let Some(image) = member.prepared.config.as_ref().filter(|image| !image.shell) else { continue };
+        let is_filled = |mount: &&Mount| {
+            let is_bare = mount.volume.as_ref().is_some_and(|options| options.nocopy || options.subpath.is_some());
+            mount.named_volume() == Some(key) && !is_bare && image.has_files.get(&mount.target) == Some(&true)
+        };
+        if let Some(mount) = member.service.volumes.iter().find(is_filled) {
+            let (service, target) = (&member.identity.service, &mount.target);
+            return Err(Error::config(format!(
+                "{service}: its image has files in {target}, and no `/bin/sh` to fill a volume"
+            ))
+            .with_hint(format!("use an image with a shell, or mount a volume at {target} with `nocopy: true`")));
+        }
+    }
+    Ok(())
+}
+
+/// Refuses to replace a pod of the first release, which has in itself what a claim is to hold from now on.
+fn leaves_no_data_in_pod(unit: &UnitSpec, snapshot: &Snapshot) -> Result<()> {
+    let name = &unit.identity.name;
+    if snapshot.workloads_of(name).iter().any(|old| !old.annotation(ANONYMOUS_PATHS).is_empty()) {
+        return Ok(());
+    }
+    for (service, paths) in anonymous::paths(unit) {
+        let is_unpinned = |pod: &Pod| {
+            let own = pod.containers().find(|container| container.name == dns_label(&service));
+            own.is_some_and(|container| container.image.as_ref().is_some_and(|image| !image.contains('@')))
+        };
+        let has_image = |pod: &Pod| unit.prepared.digest.is_some() && is_unpinned(pod);
+        if snapshot.pods_of(name).iter().any(|pod| pod.phase() == "Running" && !pod.is_deleted() && has_image(pod)) {
+            let paths = Vec::from_iter(paths.into_values()).join(", ");
+            return Err(Error::config(format!(
+                "{service} has {paths} in its pod alone, and an update would empty that"
+            ))
+            .with_hint(format!(
+                "copy out what you need and run `octoctl stop {service}`; from its next start it lasts"
+            )));
+        }
+    }
+    Ok(())
+}

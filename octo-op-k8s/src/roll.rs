@@ -1,0 +1,75 @@
+//! Replacing the pods of a StatefulSet of which one is down.
+//!
+//! Its controller goes by their numbers, and would end a sound replica first. Three that need a majority lose it then.
+
+use std::time::Duration;
+
+use k8s_openapi::api::core::v1::Pod;
+use octo_core::Result;
+use octo_core::operator::{Health, Instance, State};
+
+use crate::api::{Kind, Marks, Object};
+use crate::drift;
+use crate::manifest::Manifest;
+use crate::operator::Cluster;
+use crate::status::{Evidence, Observed};
+use crate::workload::{PodState, Workload, set_spec};
+
+const PAUSE: Duration = Duration::from_millis(300);
+
+impl Observed<'_> {
+    /// Whether it is a StatefulSet with both sound replicas and others.
+    pub fn is_weakened_set(&self) -> bool {
+        let sound = self.pods.iter().filter(|pod| is_sound(pod)).count();
+        self.workload.kind() == Kind::StatefulSet && (1..self.workload.desired()).contains(&sound)
+    }
+
+    fn has_failed_replica(&self) -> bool {
+        let has_failed = |it: &Instance| it.stuck || it.state == State::Backoff || it.health == Health::Unhealthy;
+        let fails = |instance: &Instance| !instance.outdated && has_failed(instance);
+        self.units().iter().any(|unit| unit.problem.is_some() || unit.instances.iter().any(fails))
+    }
+}
+
+fn is_sound(pod: &Pod) -> bool {
+    pod.holds("Ready") && !pod.is_deleted()
+}
+
+impl Cluster {
+    /// Replaces the replicas that are down, and hands the rest to the controller once all are up.
+    ///
+    /// If a new one fails, the others are left as they are, and the engine finds that failure.
+    pub async fn roll_by_hand(&self, old: &Observed<'_>, by_hand: &Manifest, usual: &Manifest) -> Result<()> {
+        drift::overwrite(&self.api, by_hand, Some(old.workload.listed())).await?;
+        loop {
+            let snapshot = self.snapshot().await?;
+            let evidence = self.evidence().await?;
+            let Some(now) = find(&snapshot, old.workload, &evidence).filter(|now| !now.is_stopped()) else {
+                return Ok(());
+            };
+            if !now.workload.is_stale() {
+                let is_down = |pod: &&&Pod| now.is_outdated(pod) && !is_sound(pod) && !pod.is_deleted();
+                self.api.delete_all(Vec::from_iter(now.pods.iter().filter(is_down).map(|pod| pod.listed()))).await?;
+                if now.has_failed_replica() {
+                    return Ok(());
+                }
+                if is_whole(&now) {
+                    return drift::overwrite(&self.api, usual, Some(now.workload.listed())).await;
+                }
+            }
+            tokio::time::sleep(PAUSE).await;
+        }
+    }
+}
+
+fn find<'a>(snapshot: &'a crate::snapshot::Snapshot, old: &Workload, evidence: &'a Evidence) -> Option<Observed<'a>> {
+    Observed::new(snapshot.workloads().find(|workload| workload.uid() == old.uid())?, snapshot, evidence)
+}
+
+/// Whether every replica is up, and has been for as long as an update waits.
+fn is_whole(set: &Observed) -> bool {
+    let Workload::StatefulSet(object) = set.workload else { return true };
+    let wanted = set_spec(object).and_then(|spec| spec.replicas).unwrap_or_default();
+    let available = object.status.as_ref().and_then(|status| status.available_replicas).unwrap_or_default();
+    available >= wanted && set.pods.iter().all(|pod| is_sound(pod))
+}
