@@ -1,9 +1,7 @@
 //! What is refused before a change has touched anything: by the namespace's Pod Security level, or to keep data.
 
-use k8s_openapi::api::core::v1::Pod;
 use octo_core::model::Mount;
 use octo_core::operator::UnitSpec;
-use octo_core::text::dns_label;
 use octo_core::{Error, Result};
 
 use crate::api::{Marks, unless};
@@ -41,6 +39,30 @@ impl Cluster {
         Ok(Level::Restricted == if let Some(level) = known { level } else { self.read_level().await? })
     }
 
+    /// Refuses a count or kind with which a service would leave its anonymous volumes, or share one.
+    fn keeps_anonymous(&self, unit: &UnitSpec, snapshot: &Snapshot) -> Result<()> {
+        let old = snapshot.workloads_of(&unit.identity.name).into_iter();
+        let old = old.filter_map(|old| serde_json::from_str::<anonymous::Paths>(old.annotation(ANONYMOUS_PATHS)).ok());
+        let paths = Vec::from_iter(old.flat_map(|paths| paths.into_values()).flat_map(|paths| paths.into_values()));
+        if paths.is_empty() || !anonymous::paths(unit).is_empty() {
+            return Ok(());
+        }
+        let (service, paths) = (&unit.identity.service, paths.join(", "));
+        if !anonymous::can_last(unit, None) {
+            return Err(Error::config(format!(
+                "{service} has an anonymous volume at {paths}, and can't have one for each replica"
+            ))
+            .with_hint("set `octocompose.kubernetes.kind: StatefulSet`, or name the volume"));
+        }
+        if unit.prepared.config.is_none() {
+            let warning = Error::failed(format!(
+                "{service}: this version starts with {paths} empty; its claim keeps what is there"
+            ));
+            self.reporter.warn(warning.with_hint("a version whose image was read gets that again"));
+        }
+        Ok(())
+    }
+
     pub async fn review(&self, unit: &UnitSpec, level: Level, snapshot: &Snapshot) -> Result<()> {
         let (unit, kind) = &self.as_it_runs(unit, snapshot);
         let wanted = claims::of(&self.scope, unit, kind.unwrap_or_else(|| manifest::kind_of(unit)));
@@ -50,6 +72,7 @@ impl Cluster {
                 can_fill(unit, claim.annotation(VOLUME))?;
             }
         }
+        self.keeps_anonymous(unit, snapshot)?;
         if same_version(unit, snapshot).is_some() {
             return Ok(());
         }
@@ -99,21 +122,13 @@ fn leaves_no_data_in_pod(unit: &UnitSpec, snapshot: &Snapshot) -> Result<()> {
     if snapshot.workloads_of(name).iter().any(|old| !old.annotation(ANONYMOUS_PATHS).is_empty()) {
         return Ok(());
     }
-    for (service, paths) in anonymous::paths(unit) {
-        let is_unpinned = |pod: &Pod| {
-            let own = pod.containers().find(|container| container.name == dns_label(&service));
-            own.is_some_and(|container| container.image.as_ref().is_some_and(|image| !image.contains('@')))
-        };
-        let has_image = |pod: &Pod| unit.prepared.digest.is_some() && is_unpinned(pod);
-        if snapshot.pods_of(name).iter().any(|pod| pod.phase() == "Running" && !pod.is_deleted() && has_image(pod)) {
-            let paths = Vec::from_iter(paths.into_values()).join(", ");
-            return Err(Error::config(format!(
-                "{service} has {paths} in its pod alone, and an update would empty that"
-            ))
+    let is_running = snapshot.pods_of(name).iter().any(|pod| pod.phase() == "Running" && !pod.is_deleted());
+    if let Some((service, paths)) = anonymous::paths(unit).pop_first().filter(|_| is_running) {
+        let paths = Vec::from_iter(paths.into_values()).join(", ");
+        return Err(Error::config(format!("{service} has {paths} in its pod alone, and an update would empty that"))
             .with_hint(format!(
                 "copy out what you need and run `octoctl stop {service}`; from its next start it lasts"
             )));
-        }
     }
     Ok(())
 }

@@ -11,6 +11,7 @@ use octo_core::{Error, Result};
 use serde_json::json;
 
 use crate::api::{Kind, MANAGER, Marks, unless, until};
+use crate::manifest::hosts::after_mentions;
 use crate::manifest::{self, Manifest, network};
 use crate::names::{HOSTS, RETRIED};
 use crate::operator::Cluster;
@@ -42,6 +43,7 @@ impl Cluster {
         let services = units.iter().flat_map(|unit| network::services(&self.scope, unit, manifest::kind_of(unit)));
         let hosts = services.filter(|service| !service.annotation(HOSTS).is_empty());
         let mut wanted = Vec::from_iter(hosts.map(|service| Manifest::of(&service)));
+        wanted.iter().filter(|service| service.is_headless()).for_each(|service| self.tell_unresolved(service, units));
         wanted.extend(network::subdomain(&self.scope).as_ref().map(Manifest::of));
         wanted.retain(|service| {
             let live = snapshot.services().find(|live| live.name() == service.name());
@@ -52,6 +54,21 @@ impl Cluster {
         try_join_all(Vec::from_iter(wanted.iter().map(|service| self.refuse_foreign(service.listed(), snapshot))))
             .await?;
         try_join_all(Vec::from_iter(wanted.iter().map(|service| self.put(service, snapshot)))).await.map(drop)
+    }
+
+    /// Warns if a unit names a Service without an address by a name that only an address could be given.
+    fn tell_unresolved(&self, service: &Manifest, units: &[&UnitSpec]) {
+        for name in service.annotation(HOSTS).split(' ').skip(1) {
+            let names_it = |unit: &&&UnitSpec| {
+                let mut texts = unit.service.variables().map(|(_, value)| value.to_owned()).chain(unit.service.argv());
+                unit.identity.service != name && texts.any(|text| after_mentions(&text, name).next().is_some())
+            };
+            if let Some(user) = units.iter().find(names_it) {
+                let message =
+                    format!("{} names `{name}`, which resolves only if its service has a port", user.identity.service);
+                self.reporter.warn(Error::config(message).with_hint("add one to `expose`"));
+            }
+        }
     }
 
     async fn set_quota(&self, live: &Snapshot) -> Result<()> {

@@ -186,6 +186,15 @@ impl Review<'_> {
             let message = format!("`{name}` runs as a {kind}, which restarts it whenever it ends");
             self.warn(name, policy_key, message, "if it is meant to end, set `octocompose.job`");
         }
+        if self.scope.owner.is_some() && options.image_config.is_none() {
+            let message = "the controller reads no image, so this one's volumes, ports and health check are ignored";
+            self.warn(
+                name,
+                "image",
+                message,
+                "hand it what `octoctl render --as stack` prints, or write them in the Stack",
+            );
+        }
         self.autoscale(name, service);
         if let Some(owner) = service.network_owner() {
             if is_job {
@@ -260,6 +269,8 @@ impl Review<'_> {
 
     fn mounts(&mut self, name: &str, service: &Service) {
         let kind = self.kind(name, service);
+        let is_chosen = service.octocompose.kubernetes.kind.is_some();
+        let is_unnumbered = kind == Kind::Job || (kind == Kind::Deployment && is_chosen);
         for (position, mount) in service.volumes.iter().enumerate() {
             let (key, target) = (format!("volumes.{position}"), &mount.target);
             let volume = mount.named_volume().and_then(|key| self.stack.volumes.get(key));
@@ -286,9 +297,10 @@ impl Review<'_> {
                         );
                     }
                 }
-                (MountKind::Volume, ..) if kind == Kind::DaemonSet => {
-                    let message = format!("a DaemonSet's anonymous volume at {target} lasts only as long as its pod");
-                    self.warn(name, &key, message, "bind a path of the node to keep its data");
+                (MountKind::Volume, ..) if kind == Kind::DaemonSet || (is_unnumbered && service.replicas() > 1) => {
+                    let message =
+                        format!("in a {kind}, the anonymous volume at {target} lasts only as long as its pod");
+                    self.warn(name, &key, message, "name the volume to keep its data");
                 }
                 (MountKind::Volume | MountKind::Tmpfs | MountKind::Image, ..) => {}
                 (other, ..) => {

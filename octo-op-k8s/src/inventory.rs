@@ -7,6 +7,7 @@ use std::time::Duration;
 use async_trait::async_trait;
 use kube::api::{DeleteParams, DynamicObject, GroupVersionKind, ObjectMeta, Patch, TypeMeta};
 use kube::discovery::{self, ApiResource, Scope as Reach};
+use octo_core::event::Reporter;
 use octo_core::operator::{ObjectAction, ObjectChange, Objects};
 use octo_core::store::Store;
 use octo_core::{Error, Result};
@@ -43,6 +44,12 @@ impl Name {
 
     fn change(&self, action: ObjectAction) -> ObjectChange {
         ObjectChange::new(self.to_string(), action)
+    }
+
+    /// Whether data may go with it, as with a database's custom resource, or be locked without it.
+    fn may_hold_data(&self) -> bool {
+        let group = self.api_version.split_once('/').map_or("", |(group, _)| group);
+        (group.contains('.') && !group.ends_with(".k8s.io")) || ["Secret", "StatefulSet"].contains(&self.kind.as_str())
     }
 
     /// What is the same for one object, whichever version of its kind is written and whether its namespace is.
@@ -146,6 +153,44 @@ impl Inventory {
         Ok(self.store.read(KEY).await?.unwrap_or_default())
     }
 
+    /// Removes what is surplus. With `spares_data`, what may hold data stays, and stays listed.
+    async fn remove(&self, wanted: &[Value], spares_data: bool) -> Result<Vec<ObjectChange>> {
+        let listed = self.listed().await?;
+        let mut left = BTreeSet::from_iter(wanted.iter().map(Name::of));
+        let mut changes = vec![];
+        for name in &self.surplus(&listed, wanted) {
+            if spares_data && name.may_hold_data() {
+                left.insert(name.clone());
+                continue;
+            }
+            let Some(collection) = &self.collection(name).await? else { continue };
+            if self.live(collection, name).await?.is_some_and(|live| live.metadata.annotation(KEEPER) == self.keeper())
+            {
+                let delete = |client| async move {
+                    collection.api(client).delete(&name.name, &DeleteParams::background()).await
+                };
+                unless(&[404], self.store.api.call(delete).await)?;
+                changes.push(name.change(ObjectAction::Remove));
+            }
+        }
+        match left {
+            left if left == listed => {}
+            left if left.is_empty() => self.store.delete(KEY).await?,
+            left => self.store.write(KEY, &left).await?,
+        }
+        Ok(changes)
+    }
+
+    /// For a stack that has been taken down.
+    pub async fn clear(&self, with_data: bool, reporter: &Reporter) -> Result<()> {
+        self.remove(&[], !with_data).await?;
+        let left = Vec::from_iter(self.listed().await?.iter().map(Name::to_string));
+        if !left.is_empty() {
+            reporter.note(format!("kept like volumes, since data may depend on them: {}", left.join(", ")));
+        }
+        Ok(())
+    }
+
     /// Those that were applied, aren't `wanted`, and hold no data.
     fn surplus(&self, listed: &BTreeSet<Name>, wanted: &[Value]) -> Vec<Name> {
         let home = &self.store.scope.namespace;
@@ -209,8 +254,9 @@ impl Objects for Inventory {
         for object in wanted {
             changes.extend(self.put(object, true).await?);
         }
-        changes
-            .extend(self.surplus(&self.listed().await?, wanted).iter().map(|name| name.change(ObjectAction::Remove)));
+        let mut surplus = self.surplus(&self.listed().await?, wanted);
+        surplus.retain(|name| !wanted.is_empty() || !name.may_hold_data());
+        changes.extend(surplus.iter().map(|name| name.change(ObjectAction::Remove)));
         Ok(changes)
     }
 
@@ -229,24 +275,6 @@ impl Objects for Inventory {
     }
 
     async fn prune(&self, wanted: &[Value]) -> Result<Vec<ObjectChange>> {
-        let listed = self.listed().await?;
-        let mut changes = vec![];
-        for name in &self.surplus(&listed, wanted) {
-            let Some(collection) = &self.collection(name).await? else { continue };
-            if self.live(collection, name).await?.is_some_and(|live| live.metadata.annotation(KEEPER) == self.keeper())
-            {
-                let delete = |client| async move {
-                    collection.api(client).delete(&name.name, &DeleteParams::background()).await
-                };
-                unless(&[404], self.store.api.call(delete).await)?;
-                changes.push(name.change(ObjectAction::Remove));
-            }
-        }
-        match BTreeSet::from_iter(wanted.iter().map(Name::of)) {
-            left if left == listed => {}
-            left if left.is_empty() => self.store.delete(KEY).await?,
-            left => self.store.write(KEY, &left).await?,
-        }
-        Ok(changes)
+        self.remove(wanted, wanted.is_empty()).await
     }
 }

@@ -38,6 +38,7 @@ pub(crate) struct Cluster {
     pub scope: Arc<Scope>,
     pub snapshots: Snapshots,
     pub shelf: Arc<Shelf>,
+    pub reporter: Reporter,
     /// What the namespace enforces, once that has been read.
     pub level: Mutex<Option<Level>>,
     store: NamespaceStore,
@@ -65,6 +66,7 @@ impl Cluster {
             scope: store.scope.clone(),
             snapshots: Snapshots::default(),
             shelf: Arc::new(Shelf::new(store.clone())),
+            reporter: context.reporter.clone(),
             level: Mutex::default(),
             images: Images::new(store.clone(), settings, context),
             inventory: Arc::new(Inventory::new(store.clone(), manifests)),
@@ -208,13 +210,15 @@ impl Operator for Cluster {
         Ok(if self.remove_claims(key, volume).await? { Removal::Deleted } else { Removal::Absent })
     }
 
-    async fn teardown(&self, _volumes: bool) -> Result<()> {
+    async fn teardown(&self, volumes: bool) -> Result<()> {
         self.remove_rest().await?;
         if self.is_confined() {
             return Ok(());
         }
-        self.images.forget_tags().await?;
-        self.inventory.prune(&[]).await.map(drop)
+        if volumes {
+            self.images.forget_tags().await?;
+        }
+        self.inventory.clear(volumes, &self.reporter).await
     }
 
     async fn exec(&self, instance: &InstanceRef, command: &Command, io: Io) -> Result<i32> {

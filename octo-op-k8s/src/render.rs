@@ -5,13 +5,13 @@ use std::collections::BTreeSet;
 use k8s_openapi::api::core::v1::Secret;
 use octo_core::Result;
 use octo_core::deferred::MASK;
-use octo_core::operator::UnitSpec;
+use octo_core::operator::{Role, UnitSpec};
 use octo_core::text::sha256;
 
 use crate::api::{Kind, Marks};
 use crate::manifest::hosts::Host;
 use crate::manifest::{self, Count, Inputs, Manifest, anonymous, bound, network};
-use crate::names::fit;
+use crate::names::{Scope, fit};
 use crate::operator::Cluster;
 
 const WAVE: &str = "argocd.argoproj.io/sync-wave";
@@ -21,7 +21,7 @@ impl Cluster {
     pub fn rendered(&self, units: &[UnitSpec]) -> Result<Vec<Manifest>> {
         let scope = &self.scope;
         let units = units.iter().filter(|unit| !manifest::is_sidecar(unit));
-        let units = Vec::from_iter(units.map(|unit| anonymous::lasting(scope, unit, None)));
+        let units = Vec::from_iter(units.map(|unit| with_claims(scope, unit)));
         let services = units.iter().flat_map(|unit| network::services(scope, unit, manifest::kind_of(unit)));
         let hosts = Vec::from_iter(services.filter_map(|service| Host::of(&service)));
         let mut objects = scope.quota.objects(scope);
@@ -54,8 +54,17 @@ impl Cluster {
     }
 }
 
-/// A Job can't be changed, so each version has a name of its own.
+/// Its kind must not depend on its count: kubectl would leave a Deployment beside the StatefulSet, on the same claim.
+fn with_claims(scope: &Scope, unit: &UnitSpec) -> UnitSpec {
+    let is_free = manifest::kind_of(unit) == Kind::Deployment && unit.service.octocompose.kubernetes.kind.is_none();
+    anonymous::lasting(scope, unit, is_free.then_some(Kind::StatefulSet))
+}
+
+/// A Job can't be changed, so each version has a name of its own, unless two would then run side by side.
 fn as_repeatable(job: &mut Manifest, unit: &UnitSpec) {
+    if unit.identity.role == Role::Service {
+        return job.annotate("argocd.argoproj.io/sync-options", "Force=true,Replace=true");
+    }
     let name = format!("{}-{}", fit(job.name(), 50), &sha256(job.json["spec"].to_string())[..8]);
     job.rename(&name);
     if unit.reruns {

@@ -8,14 +8,15 @@ use k8s_openapi::api::core::v1::Pod;
 use octo_core::Result;
 use octo_core::operator::{Health, Instance, State};
 
-use crate::api::{Kind, Marks, Object};
+use crate::api::{Kind, Marks, Object, until};
 use crate::drift;
 use crate::manifest::Manifest;
 use crate::operator::Cluster;
+use crate::snapshot::Snapshot;
 use crate::status::{Evidence, Observed};
 use crate::workload::{PodState, Workload, set_spec};
 
-const PAUSE: Duration = Duration::from_millis(300);
+const PATIENCE: Duration = Duration::from_secs(300);
 
 impl Observed<'_> {
     /// Whether it is a StatefulSet with both sound replicas and others.
@@ -41,28 +42,28 @@ impl Cluster {
     /// If a new one fails, the others are left as they are, and the engine finds that failure.
     pub async fn roll_by_hand(&self, old: &Observed<'_>, by_hand: &Manifest, usual: &Manifest) -> Result<()> {
         drift::overwrite(&self.api, by_hand, Some(old.workload.listed())).await?;
-        loop {
-            let snapshot = self.snapshot().await?;
-            let evidence = self.evidence().await?;
-            let Some(now) = find(&snapshot, old.workload, &evidence).filter(|now| !now.is_stopped()) else {
-                return Ok(());
-            };
-            if !now.workload.is_stale() {
-                let is_down = |pod: &&&Pod| now.is_outdated(pod) && !is_sound(pod) && !pod.is_deleted();
-                self.api.delete_all(Vec::from_iter(now.pods.iter().filter(is_down).map(|pod| pod.listed()))).await?;
-                if now.has_failed_replica() {
-                    return Ok(());
-                }
-                if is_whole(&now) {
-                    return drift::overwrite(&self.api, usual, Some(now.workload.listed())).await;
-                }
-            }
-            tokio::time::sleep(PAUSE).await;
+        let what = format!("every pod of {} to be up, before a sound one is replaced", old.workload.listed());
+        until(PATIENCE, &what, || self.mend_set(old.workload, usual)).await
+    }
+
+    /// Tells whether there is no more to do.
+    async fn mend_set(&self, set: &Workload, usual: &Manifest) -> Result<bool> {
+        let snapshot = self.snapshot().await?;
+        let evidence = self.evidence().await?;
+        let Some(now) = find(&snapshot, set, &evidence).filter(|now| !now.is_stopped()) else { return Ok(true) };
+        if now.workload.is_stale() {
+            return Ok(false);
         }
+        let is_down = |pod: &&&Pod| now.is_outdated(pod) && !is_sound(pod) && !pod.is_deleted();
+        self.api.delete_all(Vec::from_iter(now.pods.iter().filter(is_down).map(|pod| pod.listed()))).await?;
+        if is_whole(&now) {
+            return drift::overwrite(&self.api, usual, Some(now.workload.listed())).await.map(|()| true);
+        }
+        Ok(now.has_failed_replica())
     }
 }
 
-fn find<'a>(snapshot: &'a crate::snapshot::Snapshot, old: &Workload, evidence: &'a Evidence) -> Option<Observed<'a>> {
+fn find<'a>(snapshot: &'a Snapshot, old: &Workload, evidence: &'a Evidence) -> Option<Observed<'a>> {
     Observed::new(snapshot.workloads().find(|workload| workload.uid() == old.uid())?, snapshot, evidence)
 }
 

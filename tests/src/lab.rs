@@ -53,6 +53,17 @@ pub fn web_image() -> String {
     image("webserver", &[crate::webserver(), crate::NGINX.into()])
 }
 
+/// An image with BusyBox, and PostgreSQL at the same paths as on this host.
+pub fn postgres_image() -> String {
+    let home = std::fs::read_dir("/usr/lib/postgresql").unwrap().map(|entry| entry.unwrap().path()).max().unwrap();
+    let programs = ["postgres", "initdb", "psql", "pg_isready", "pg_dump", "pg_restore"];
+    let mut paths = Vec::from(programs.map(|name| home.join("bin").join(name)));
+    paths.extend(["lib/plpgsql.so", "lib/dict_snowball.so"].map(|name| home.join(name)));
+    paths.push(PathBuf::from("/usr/share/postgresql").join(home.file_name().unwrap()));
+    paths.extend(["/usr/share/zoneinfo/UTC", "/usr/bin/setpriv"].map(PathBuf::from));
+    image("chart-postgres", &paths)
+}
+
 /// An image in the registry with BusyBox, and these programs or folders with their libraries, at the same paths as
 /// on this host. It is built once, and again when one of them changes.
 pub fn image(name: &str, paths: &[impl AsRef<Path>]) -> String {

@@ -24,6 +24,9 @@ pub struct Parcel {
     /// Where it is on this host.
     #[serde(skip)]
     pub root: PathBuf,
+    /// The files of the stack's secrets, some of which it may hold.
+    #[serde(skip)]
+    pub(crate) secrets: Vec<PathBuf>,
     /// A folder comes before what is in it.
     pub items: Vec<Item>,
 }
@@ -129,7 +132,7 @@ impl Parcel {
         let listing = serde_json::to_vec(&(name, access, identities))
             .map_err(|_| Error::config(format!("a name in {} is not UTF-8, so it can't be sent", root.display())))?;
         let id = text::sha256(listing)[..32].to_owned();
-        Ok(Self { id, name: name.to_owned(), access, root: root.to_owned(), items })
+        Ok(Self { id, name: name.to_owned(), access, root: root.to_owned(), secrets: vec![], items })
     }
 
     pub(crate) fn empty_folder(name: &str) -> Self {
@@ -146,8 +149,24 @@ impl Parcel {
             name: name.to_owned(),
             access: Access::Own,
             root: PathBuf::new(),
+            secrets: vec![],
             items: vec![folder],
         }
+    }
+
+    /// One of its files that is a secret's, holds variables, or holds a private key.
+    pub fn first_secret(&self) -> Result<Option<PathBuf>> {
+        for item in self.items.iter().filter(|item| item.hash().is_some()) {
+            let path = files::join(&self.root, &item.path);
+            let name = path.file_name().unwrap_or_default().to_string_lossy();
+            let is_sample = [".example", ".sample", ".template", ".dist"].iter().any(|end| name.ends_with(end));
+            let is_env = name == ".env" || (name.starts_with(".env.") && !is_sample);
+            let has_key = |content: Vec<u8>| memchr::memmem::find(&content, b"PRIVATE KEY-----\n").is_some();
+            if is_env || self.secrets.contains(&path) || has_key(self.read(item)?) {
+                return Ok(Some(path));
+            }
+        }
+        Ok(None)
     }
 
     /// Its items with their content.

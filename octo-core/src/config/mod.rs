@@ -28,7 +28,7 @@ use std::collections::BTreeSet;
 use std::path::PathBuf;
 
 pub(crate) use files::clean;
-pub(crate) use load::{LOCK_FILE, load, locate, publisher_keys, with_tag, write_lock};
+pub(crate) use load::{LOCK_FILE, load, locate, publisher_keys, with_tag};
 pub(crate) use output::show;
 pub use output::to_yaml;
 pub use schema::schema;

@@ -183,7 +183,7 @@ impl Site {
             existing.extend(target.volume_keys().await?);
             let detached = target.operator.anonymous_volumes().await?.into_iter();
             existing.extend(detached.map(|volume| anonymous_data(&volume.service.unwrap_or_default())));
-            if target.placement.capabilities.images && !target.has_workloads() {
+            if target.placement.capabilities.images {
                 let units = target.operator.observe().await?.into_iter();
                 let holders = units.filter(|unit| !unit.anonymous_volumes.is_empty());
                 existing.extend(holders.map(|unit| anonymous_data(&unit.identity.service)));

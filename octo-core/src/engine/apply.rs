@@ -7,7 +7,7 @@ use std::sync::Arc;
 use super::orphans::{self, Claim};
 use super::pin::{self, Depth, Pinning};
 use super::{ApplyOptions, Deployment, Project, change, open, retain, rotation, validate};
-use crate::config::{self, Resolved, Scale};
+use crate::config::{Resolved, Scale};
 use crate::drive::driver::Driver;
 use crate::drive::errand::LayerNews;
 use crate::model::{Map, Stack};
@@ -131,7 +131,7 @@ async fn pin_and_drive(project: &Project, driver: &mut Driver, options: &ApplyOp
     }
     forget_unused_targets(deployment, &driver.world)?;
     if !project.source.confined
-        && let Err(error) = config::write_lock(&project.loaded.dir, &project.stack().charts)
+        && let Err(error) = project.loaded.lock().write(&project.loaded.dir)
     {
         deployment.site().reporter.warn(error);
     }

@@ -16,7 +16,7 @@ use crate::model::{InlineFile, Map, Mount};
 use crate::revision::content::{Content, Section};
 use crate::revision::entry::Entry;
 use crate::state::mask::SHORTEST;
-use crate::{Error, Result, deferred, files, text};
+use crate::{Error, Result, deferred, text};
 
 /// What the API server takes, with room for a status.
 const LARGEST: usize = 1_000_000;
@@ -129,21 +129,13 @@ impl Export<'_> {
 
     /// A Stack is read by more people than a Secret is, and often kept in git.
     fn inline(&self, parcel: &Parcel) -> Result<Vec<InlineFile>> {
-        let inline = parcel.inline()?;
-        let of_secrets = BTreeSet::from_iter(self.project.stack().secrets.values().filter_map(|it| it.file.as_ref()));
-        for file in inline.iter().filter(|_| !self.reveal) {
-            let path = files::join(&parcel.root, file.path.as_ref());
-            let is_env =
-                path.file_name().is_some_and(|name| name == ".env" || name.as_encoded_bytes().starts_with(b".env."));
-            let is_key = file.text.as_ref().is_some_and(|text| text.contains("PRIVATE KEY-----"));
-            if is_env || is_key || of_secrets.contains(&path) {
-                return Err(Error::config(format!("the Stack would hold {}, which is secret", path.display()))
-                    .with_hint(
-                        "move it out of what is bound, and give it under `secrets`; --reveal prints it all the same",
-                    ));
-            }
+        match parcel.first_secret()?.filter(|_| !self.reveal) {
+            Some(path) => Err(Error::config(format!("the Stack would hold {}, which is secret", path.display()))
+                .with_hint(
+                    "move it out of what is bound, and give it under `secrets`; --reveal prints it all the same",
+                )),
+            None => parcel.inline(),
         }
-        Ok(inline)
     }
 
     fn configs(&mut self, entry: &Entry) -> Result<()> {

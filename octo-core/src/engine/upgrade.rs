@@ -143,7 +143,7 @@ pub(crate) async fn plan(project: &Project, steps: &[UpgradeStep], options: &App
 pub(crate) async fn upgrade(project: &Project, steps: &[UpgradeStep], options: &ApplyOptions) -> Result<Vec<Applied>> {
     let engine = project.deployment.engine();
     let dir = &project.loaded.dir;
-    let mut reached = project.stack().charts.clone();
+    let mut reached = project.loaded.lock();
     let mut pins = vec![];
     let mut applied = vec![];
     for step in steps {
@@ -156,7 +156,7 @@ pub(crate) async fn upgrade(project: &Project, steps: &[UpgradeStep], options: &
         prepare_bystanders(&next, options).await.map_err(about)?;
         let before = project.deployment.site().repository.state().await?.goal.revision;
         // Pinned first, so that `start` finishes a step that is interrupted.
-        config::write_lock(dir, &next.stack().charts)?;
+        next.loaded.lock().write(dir)?;
         match apply::apply(
             &next,
             Holder::Command(format!("upgrade to {}", step.to.version.as_deref().unwrap_or_default())),
@@ -167,12 +167,12 @@ pub(crate) async fn upgrade(project: &Project, steps: &[UpgradeStep], options: &
             Ok(step) => applied.extend(step),
             Err(error) => {
                 if project.deployment.site().repository.state().await.is_ok_and(|state| state.goal.revision == before) {
-                    config::write_lock(dir, &reached)?;
+                    reached.write(dir)?;
                 }
                 return Err(about(error));
             }
         }
-        reached.clone_from(&next.stack().charts);
+        reached = next.loaded.lock();
     }
     Ok(applied)
 }

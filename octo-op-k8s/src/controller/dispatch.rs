@@ -10,7 +10,7 @@ use std::sync::Arc;
 use futures::stream::{self, BoxStream};
 use futures::{FutureExt, StreamExt};
 use kube::Client;
-use kube::api::{ApiResource, DynamicObject, ObjectMeta, PartialObjectMeta};
+use kube::api::{ApiResource, ObjectMeta};
 use kube::runtime::WatchStreamExt;
 use kube::runtime::watcher::{self, Event};
 use octo_core::event::Reporter;
@@ -22,6 +22,7 @@ use tokio_util::task::AbortOnDropHandle;
 use super::definitions::{Stack, StackAction};
 use super::news::News;
 use super::resources::{Meta, Resources};
+use super::sparse::Sparse;
 use super::tenant::Home;
 use super::{Controller, LONGEST_RETRY, action, worker};
 use crate::api::{Api, Marks};
@@ -110,14 +111,11 @@ fn follow(
     selector: &str,
     reporter: Reporter,
 ) -> BoxStream<'static, Change> {
-    let objects: kube::Api<PartialObjectMeta<DynamicObject>> = match &namespace {
-        Some(namespace) => kube::Api::namespaced_with(client, namespace, resource),
-        None => kube::Api::all_with(client, resource),
-    };
+    let objects = Sparse::<true>::api(client, resource, namespace.as_deref());
     let path = objects.resource_url().to_owned();
     let mut listed = vec![];
     let mut has_failed = false;
-    let change = move |event: watcher::Result<Event<PartialObjectMeta<DynamicObject>>>| {
+    let change = move |event: watcher::Result<Event<Sparse<true>>>| {
         let was_failing = std::mem::replace(&mut has_failed, event.is_err());
         match event {
             Ok(Event::Apply(object)) => return Some(Change::Written(object.metadata)),

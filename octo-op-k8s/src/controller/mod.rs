@@ -11,6 +11,7 @@ mod news;
 mod policy;
 mod removal;
 mod resources;
+mod sparse;
 mod spec;
 mod status;
 mod tenant;
@@ -31,6 +32,7 @@ use tokio::time::sleep;
 pub(crate) use policy::Policy;
 
 use self::definitions::Stack;
+use self::sparse::Sparse;
 use crate::api::{Api, FOREIGN};
 use crate::connect::Access;
 use crate::names::Scope;
@@ -131,13 +133,8 @@ impl Controller {
     async fn check_cluster(&self, environment: &Environment) -> Result<()> {
         let namespace = self.watched.first().map(String::as_str);
         let one = &kube::api::ListParams::default().labels(&self.selector).limit(1);
-        let list = |client| async move {
-            let stacks = namespace.map_or_else(
-                || kube::Api::<Stack>::all(Clone::clone(&client)),
-                |it| kube::Api::namespaced(Clone::clone(&client), it),
-            );
-            stacks.list_metadata(one).await
-        };
+        let stacks = &kube::api::ApiResource::erase::<Stack>(&());
+        let list = |client| async move { Sparse::<true>::api(client, stacks, namespace).list(one).await };
         match self.connect(environment).call_once(list).await {
             Err(refusal) if [404, FOREIGN].contains(&refusal.code) => {
                 Err(Error::not_found("the cluster doesn't know Stack resources")

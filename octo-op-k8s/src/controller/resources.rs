@@ -3,13 +3,14 @@
 use std::fmt::Debug;
 
 use k8s_openapi::NamespaceResourceScope;
-use kube::api::{ObjectMeta, Patch, PatchParams};
+use kube::api::{ApiResource, ObjectMeta, Patch, PatchParams};
 use kube::{Client, Resource};
 use serde::Serialize;
 use serde::de::DeserializeOwned;
 use serde_json::json;
 
 use super::definitions::Stack;
+use super::sparse::{Sparse, reread};
 use crate::api::{Api, MANAGER, Marks, Reply, unless};
 
 const FINALIZER: &str = "octocompose.dev/down";
@@ -52,8 +53,8 @@ fn patching() -> PatchParams {
     PatchParams { field_manager: Some(MANAGER.to_owned()), ..PatchParams::default() }
 }
 
-fn beside<K: Custom>(meta: &ObjectMeta, client: Client) -> kube::Api<K> {
-    kube::Api::namespaced(client, meta.home())
+fn beside<K: Custom>(meta: &ObjectMeta, client: Client) -> kube::Api<Sparse<false>> {
+    Sparse::api(client, &ApiResource::erase::<K>(&()), Some(meta.home()))
 }
 
 impl Resources {
@@ -63,7 +64,10 @@ impl Resources {
         if !name.chars().all(|c| c.is_ascii_alphanumeric() || "-.".contains(c)) || name.starts_with('.') {
             return Ok(None);
         }
-        unless(&[404], self.0.call_once(|client| async move { beside(neighbour, client).get(name).await }).await)
+        let get = |client| async move {
+            reread(&beside::<K>(neighbour, client).get(name).await?).map_err(kube::Error::SerdeError)
+        };
+        unless(&[404], self.0.call_once(get).await)
     }
 
     /// The resource as it is now, unless it has gone or another has taken its name.

@@ -6,10 +6,10 @@ use octo_core::event::Reporter;
 use octo_core::model::Map;
 use octo_core::operator::{ImageEngine, Prepare, PrepareMode, Prepared, PullPolicy};
 use octo_core::text::dns_label;
-use octo_core::{Error, ErrorKind, Result};
+use octo_core::{Error, ErrorKind, Result, Timestamp};
 use serde::Deserialize;
 
-use super::{Image, Images, names_place, parse, pending};
+use super::{Image, Images, Pulled, names_place, parse, pending, tag_key};
 use crate::api::{Marks, unless};
 
 /// What a cluster says of the registry that comes with it, by KEP-1755.
@@ -98,7 +98,17 @@ impl Images {
         let digest = match request.previous.as_ref().filter(is_same).and_then(|before| before.digest.clone()) {
             Some(digest) if !self.is_missing(&name, &digest).await? => digest,
             _ if request.mode == PrepareMode::Look => return Ok(pending("push")),
-            _ => self.engine()?.push(id, &name, reporter).await?,
+            _ => {
+                let digest = self.engine()?.push(id, &name, reporter).await?;
+                if matches!(place, Place::Named(_)) && request.mode == PrepareMode::Ensure {
+                    // A caller who can't build goes by this record, and must not go back to an earlier image.
+                    let image =
+                        Image { digest: Some(digest.clone()), ..self.read_local(id).await?.unwrap_or_default() };
+                    let key = tag_key(&name, request.service.platform.as_deref());
+                    self.store.write(&key, &Pulled { image, at: Timestamp::now() }).await?;
+                }
+                digest
+            }
         };
         self.as_pushed(request, id, &name, Some(digest)).await
     }

@@ -61,6 +61,7 @@ pub(crate) struct Images {
     store: NamespaceStore,
     engine: Option<Arc<dyn ImageEngine>>,
     registry: Registry,
+    reporter: Reporter,
     /// `octoctl.registry`.
     place: Option<String>,
     cache_dir: Option<PathBuf>,
@@ -79,6 +80,10 @@ fn parse(name: &str) -> Result<Reference> {
         Error::config(format!("`{name}` is not the name of an image: {cause}"))
             .with_hint("write it as [HOST/]NAME[:TAG]")
     })
+}
+
+fn tag_key(name: &str, platform: Option<&str>) -> String {
+    format!("{TAG}{}", &sha256(format!("{name} {}", platform.unwrap_or_default()))[..20])
 }
 
 fn pending(work: &str) -> Prepared {
@@ -119,6 +124,7 @@ impl Images {
             store,
             engine: context.images.clone(),
             registry: Registry::new(context.images.clone()),
+            reporter: context.reporter.clone(),
             place: settings.registry.clone(),
             cache_dir: context.cache_dir.as_ref().map(|dir| dir.join("images")),
             nodes_platform: OnceCell::new(),
@@ -170,7 +176,7 @@ impl Images {
         let reference = parse(name)?;
         let platform = request.service.platform.as_deref();
         let policy = PullPolicy::of(&request.service)?;
-        let key = format!("{TAG}{}", &sha256(format!("{name} {}", platform.unwrap_or_default()))[..20]);
+        let key = tag_key(name, platform);
         let known: Option<Pulled> =
             if request.mode == PrepareMode::Render { None } else { self.store.read(&key).await? };
         let is_due = |known: &Pulled| match policy {
@@ -211,7 +217,13 @@ impl Images {
             {
                 return Err(error.context(format!("can't pull {name}")));
             }
-            (Err(error), _) => self.read_local(name).await?.ok_or_else(|| unreadable(name, error.message()))?,
+            (Err(error), _) => {
+                let local = self.read_local(name).await?.ok_or_else(|| unreadable(name, error.message()))?;
+                // An engine may tell a digest for an image that it has built. Docker Hub refuses a name that it lacks.
+                let is_denied = error.kind() != ErrorKind::Unavailable && !names_place(name);
+                let is_only_here = error.kind() == ErrorKind::NotFound || is_denied;
+                Image { digest: local.digest.clone().filter(|_| !is_only_here), ..local }
+            }
         };
         if !matches!(request.mode, PrepareMode::Look | PrepareMode::Render) {
             self.store.write(&key, &Pulled { image: image.clone(), at: Timestamp::now() }).await?;
@@ -228,7 +240,7 @@ impl Images {
         }
     }
 
-    /// Without the stack nothing holds its tags, and the next start pulls.
+    /// Without the stack's data nothing depends on its tags, and the next start pulls.
     pub async fn forget_tags(&self) -> Result<()> {
         for rest in self.store.keys_after(TAG).await? {
             self.store.delete(&format!("{TAG}{rest}")).await?;

@@ -7,7 +7,7 @@ use std::time::Duration;
 
 use futures::{StreamExt, TryStreamExt};
 use oci_client::client::{ClientConfig, ClientProtocol};
-use oci_client::errors::OciDistributionError as Failure;
+use oci_client::errors::{OciDistributionError as Failure, OciErrorCode};
 use oci_client::manifest::{ImageIndexEntry, OciDescriptor, OciImageManifest, OciManifest};
 use oci_client::secrets::RegistryAuth;
 use oci_client::{Client, Reference};
@@ -195,7 +195,14 @@ pub(super) fn failure(cause: Failure) -> Error {
         }
         Failure::RegistryError { envelope, .. } => {
             let said = Vec::from_iter(envelope.errors.iter().map(|error| error.message.as_str()));
-            Error::failed(format!("its registry says: {}", said.join("; ")))
+            let message = format!("its registry says: {}", said.join("; "));
+            let is_unknown =
+                |code: &OciErrorCode| matches!(code, OciErrorCode::ManifestUnknown | OciErrorCode::NameUnknown);
+            if envelope.errors.iter().any(|it| is_unknown(&it.code)) {
+                Error::not_found(message)
+            } else {
+                Error::failed(message)
+            }
         }
         _ => Error::failed(cause),
     }

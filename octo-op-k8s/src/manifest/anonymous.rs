@@ -17,12 +17,10 @@ pub(crate) type Paths = Map<Map<String>>;
 /// One replica has a plain claim, and several need a StatefulSet. The first one's claim has the same name either way.
 pub(crate) fn lasting(scope: &Scope, unit: &UnitSpec, running_as: Option<Kind>) -> UnitSpec {
     let mut whole = unit.clone();
-    let is_several = unit.replicas > 1 || unit.service.octocompose.kubernetes.autoscale.is_some();
-    let is_set = running_as.unwrap_or_else(|| kind_if_numbered(unit, is_several)) == Kind::StatefulSet;
-    if !unit.identity.role.is_member() || (!is_set && (is_several || kind_if_numbered(unit, false) == Kind::DaemonSet))
-    {
+    if !unit.identity.role.is_member() || !can_last(unit, running_as) {
         return whole;
     }
+    let is_set = kind_with_claims(unit, running_as) == Kind::StatefulSet;
     let owner = scope.name(&unit.identity.service);
     let mut sidecars = std::mem::take(&mut whole.sidecars);
     for member in [&mut whole].into_iter().chain(&mut sidecars) {
@@ -39,6 +37,20 @@ pub(crate) fn lasting(scope: &Scope, unit: &UnitSpec, running_as: Option<Kind>) 
     }
     whole.sidecars = sidecars;
     whole
+}
+
+fn is_several(unit: &UnitSpec) -> bool {
+    unit.replicas > 1 || unit.service.octocompose.kubernetes.autoscale.is_some()
+}
+
+fn kind_with_claims(unit: &UnitSpec, running_as: Option<Kind>) -> Kind {
+    running_as.unwrap_or_else(|| kind_if_numbered(unit, is_several(unit)))
+}
+
+/// Whether each of the unit's pods can have a claim of its own.
+pub(crate) fn can_last(unit: &UnitSpec, running_as: Option<Kind>) -> bool {
+    let kind = kind_with_claims(unit, running_as);
+    kind == Kind::StatefulSet || (kind != Kind::DaemonSet && !is_several(unit))
 }
 
 /// A job's are left to the container runtime, since few write to them, and nothing runs on with what they hold.

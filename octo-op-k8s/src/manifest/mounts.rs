@@ -127,7 +127,8 @@ impl Translation<'_> {
                 match content {
                     Some(content) => self.overlay(member, mount, &whole, &content, setup)?,
                     None if is_ours => self.prepare_volume(mount, &whole, folder, setup),
-                    None => self.needs_group = true,
+                    // The kubelet gives every file to that group, which only the stack's own `user` may ask for.
+                    None => self.needs_group |= member.service.user.is_some(),
                 }
                 let path = Vec::from_iter(folder.map(str::to_owned).into_iter().chain(subpath));
                 VolumeMount { sub_path: (!path.is_empty()).then(|| path.join("/")), ..whole }

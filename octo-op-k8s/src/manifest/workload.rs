@@ -102,7 +102,9 @@ impl Translation<'_> {
         let name = scope.name(&unit.identity.name);
         let mut metadata = scope.meta(&name, Some(&unit.identity));
         annotate(&mut metadata, UNITS, json!(identities(unit)).to_string());
-        if let Some(paths) = any_of::<_, anonymous::Paths>(anonymous::paths(unit)) {
+        let paths = anonymous::paths(unit);
+        // Also an empty one tells that its image was read.
+        if !paths.is_empty() || unit.prepared.config.is_some() {
             annotate(&mut metadata, ANONYMOUS_PATHS, json!(paths).to_string());
         }
         add_users_marks(&mut metadata, &unit.service.deploy.labels, &Map::new());

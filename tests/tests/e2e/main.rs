@@ -12,6 +12,7 @@ mod docker;
 mod everywhere;
 mod https;
 mod kubernetes;
+mod parity;
 mod plugin;
 mod revisions;
 mod safety;

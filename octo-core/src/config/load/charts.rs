@@ -1,54 +1,16 @@
-//! Remote includes: which version of each is fetched, and `octo.lock`, which pins them.
+//! Remote includes: which version of each is fetched.
 
 use std::ops::Range;
-use std::path::Path;
-use std::sync::Arc;
 
 use semver::{Version, VersionReq};
-use serde_json::json;
 
 use super::layers::{Loader, Request};
-use crate::config::files::{self, Base, File, Location};
+use crate::config::files::Location;
 use crate::config::tree::Node;
-use crate::config::{Inputs, brief, read, to_yaml};
+use crate::config::{Inputs, brief};
 use crate::model::{Chart, VersionFormat, VersionList};
 use crate::plugin::{self, Fetch};
 use crate::{Error, Result};
-
-pub(crate) const LOCK_FILE: &str = "octo.lock";
-const LOCK_FORMAT: u32 = 1;
-
-/// The charts in `octo.lock`, with only what it stores of each.
-pub(super) struct Lock(Vec<Chart>);
-
-/// Writes `octo.lock` in `dir` if it would differ. No charts and no file means no file.
-pub(crate) fn write_lock(dir: &Path, charts: &[Chart]) -> Result<()> {
-    let entry = |chart: &Chart| {
-        let mut entry = json!({"include": chart.include, "url": chart.url});
-        if !chart.sha256.is_empty() {
-            entry["sha256"] = chart.sha256.as_str().into();
-        }
-        if let Some(version) = &chart.version {
-            entry["version"] = version.as_str().into();
-        }
-        entry
-    };
-    // An unverified chart is listed only to keep it at the version that it was moved to.
-    let charts: Vec<_> =
-        charts.iter().filter(|chart| !chart.sha256.is_empty() || chart.url != chart.include).map(entry).collect();
-    let charts_text = to_yaml(&json!({"charts": charts}));
-    let text = format!("# Written by octoctl. Keep it under version control.\nversion: {LOCK_FORMAT}\n{charts_text}");
-    let path = dir.join(LOCK_FILE);
-    match crate::files::read(&path)? {
-        None if charts.is_empty() => Ok(()),
-        Some(old) if old == text.as_bytes() => Ok(()),
-        _ => {
-            // It is shared like the stack's other files, unless a URL in it may hold a credential.
-            let mode = if text.contains(['@', '?']) { 0o600 } else { 0o644 };
-            crate::files::replace_with_mode(&path, text.as_bytes(), true, mode)
-        }
-    }
-}
 
 pub(super) fn check_sum(bytes: &[u8], expected: Option<&str>) -> Result<()> {
     match expected.map(|expected| (expected, crate::text::sha256(bytes))) {
@@ -97,31 +59,6 @@ fn range_of(text: &str) -> Result<VersionReq> {
 }
 
 impl Loader<'_> {
-    fn read_lock(&mut self) -> Result<Lock> {
-        let path = self.found.dir.join(LOCK_FILE);
-        self.watched.push(path.clone());
-        let Some(bytes) = files::read(&path)? else { return Ok(Lock(vec![])) };
-        let text = Some(files::decode(LOCK_FILE, &bytes)?);
-        let file = self.files.add(File::new(LOCK_FILE.into(), Base::Dir(self.found.dir.clone()), Arc::default(), text));
-        let hint = "restore octo.lock, or delete it to resolve the includes anew";
-        let document = read::documents(&self.files, file, &self.budget).map_err(|error| error.with_hint(hint))?.pop();
-        let document = document.unwrap_or_default();
-        let text = |node: &Node, key: &str| Some(node.get(key)?.text()?.to_owned());
-        let chart = |entry: &Node| {
-            let (include, url, sha256) =
-                (text(entry, "include")?, text(entry, "url")?, text(entry, "sha256").unwrap_or_default());
-            Some(Chart { include, url, sha256, version: text(entry, "version"), ..Chart::default() })
-        };
-        let charts = document.get("charts").and_then(|charts| charts.items().map(chart).collect());
-        match (text(&document, "version").and_then(|format| format.parse().ok()), charts) {
-            (Some(LOCK_FORMAT), Some(charts)) => Ok(Lock(charts)),
-            (Some(format), _) if format > LOCK_FORMAT => {
-                Err(Error::config("octo.lock was written by a newer OctoCompose").with_hint("upgrade octoctl"))
-            }
-            _ => Err(Error::config("octo.lock is damaged").with_hint(hint)),
-        }
-    }
-
     /// The chart as its entry of `include` describes it.
     fn written(&self, url: String, entry: &Node) -> Result<Chart> {
         let text = |key| entry.get(key).map(|node| self.literal(node).map(str::to_owned)).transpose();
@@ -167,7 +104,7 @@ impl Loader<'_> {
             let same_sum = chart.sha256.is_empty() || locked.url != chart.url || locked.sha256 == chart.sha256;
             locked.include == chart.include && allowed(locked) && same_sum && !request.unlocked
         };
-        let locked = self.lock.iter().flat_map(|lock| &lock.0).find(holds).cloned();
+        let locked = self.lock.iter().flat_map(|lock| &lock.charts).find(holds).cloned();
         let pin = inputs.pins.iter().find(|pin| pin.include == chart.include);
         request.unlocked |= pin.is_some_and(|pin| locked.as_ref().is_none_or(|locked| locked.url != pin.url));
         match (pin.or(locked.as_ref()), &exact) {
@@ -207,7 +144,7 @@ impl Loader<'_> {
         }
         let bytes = fetched.map_err(|error| match error.kind() {
             crate::ErrorKind::Untrusted if pin.is_none() && locked.is_some_and(|locked| !locked.sha256.is_empty()) => {
-                error.with_hint("octo.lock pins its checksum; if the change is expected, delete its entry there")
+                error.with_hint(super::lock::CHANGED)
             }
             _ => error,
         })?;

@@ -5,8 +5,8 @@ use std::collections::{BTreeSet, HashMap, HashSet};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use super::charts::Lock;
 use super::discover::{Discovery, is_plain, project_name};
+use super::lock::Lock;
 use crate::config::files::{self, Base, File, Files, Location};
 use crate::config::keys::{Kind, ROOT};
 use crate::config::limits::{Budget, INCLUDED_FILES, NESTING, Reports};

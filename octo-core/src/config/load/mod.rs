@@ -4,6 +4,7 @@ mod charts;
 mod discover;
 mod include;
 mod layers;
+mod lock;
 mod settings;
 mod stack_resource;
 
@@ -11,9 +12,10 @@ use std::collections::{BTreeSet, HashMap, HashSet};
 use std::path::PathBuf;
 use std::sync::Arc;
 
-pub(crate) use charts::{LOCK_FILE, with_tag, write_lock};
+pub(crate) use charts::with_tag;
 use discover::Discovery;
 use layers::Loader;
+pub(crate) use lock::LOCK_FILE;
 
 use super::files::{self, Files, Location};
 use super::keys::{CONFIG, ROOT, SERVICE};
@@ -36,6 +38,7 @@ pub(super) struct Merged {
     pub variables: Arc<Variables>,
     pub warnings: Vec<Error>,
     pub charts: Vec<Chart>,
+    downloads: lock::Downloads,
     /// The first file is a plain Compose file.
     pub plain: bool,
     /// The services that the user's own files mention.
@@ -142,6 +145,7 @@ pub(crate) async fn load(source: &Source, inputs: &Inputs<'_>) -> Result<Loaded>
         files: loader.files,
         variables,
         warnings: loader.reports.warnings,
+        downloads: lock::Downloads::of(loader.lock, &loader.charts),
         charts: loader.charts,
         mentioned: loader.mentioned,
         chart_values: loader.chart_values,
@@ -160,7 +164,19 @@ pub(crate) async fn load(source: &Source, inputs: &Inputs<'_>) -> Result<Loaded>
     }
     for (name, mut fetch) in repo_files {
         fetch.insecure = source.insecure;
-        let content = fetch_file(&fetch, inputs, &mut watched).await;
+        let is_pinned = fetch.sha256.is_none() && merged.is_from_chart(&["repos", "files", &name, "url"]);
+        let known = merged.pinned(&fetch.url).filter(|_| is_pinned);
+        fetch.sha256 = fetch.sha256.or(known.clone());
+        let content = match fetch_file(&fetch, inputs, &mut watched).await {
+            // A checksum stands in for a signature, so what only `--insecure` may have let through gets none.
+            Ok(bytes) if is_pinned && !source.insecure => {
+                merged.pin(&fetch.url, &crate::text::sha256(&bytes)).map(|()| bytes)
+            }
+            Err(error) if known.is_some() && error.kind() == crate::ErrorKind::Untrusted => {
+                Err(error.with_hint(lock::CHANGED))
+            }
+            content => content,
+        };
         let at = merged.tree.find(&["repos", "files", &name]).map(|file| file.at).unwrap_or_default();
         merged.repo_files.insert(name, content.map_err(|error| merged.files.locate(at, error))?);
     }

@@ -273,6 +273,9 @@ impl Pinning<'_> {
         let site = deployment.site();
         let plugins = site.surroundings.plugins("install a program")?;
         entry.program = plugins.install(&request, &site.reporter).await.map_err(about)?;
+        if let Some(installed) = &entry.program {
+            self.project.loaded.pin_program("services", &name, &request.program, installed).map_err(about)?;
+        }
         entry.pending.extend(entry.program.is_none().then(|| "its program is known after it is installed".to_owned()));
         Ok(())
     }

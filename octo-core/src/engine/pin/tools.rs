@@ -120,7 +120,9 @@ async fn executable(
             .plugins("install a tool")?
             .install(&request, &pinning.project.deployment.site().reporter)
             .await;
-        return Ok(installed.map_err(|error| error.context(tool))?.map(|installed| installed.path));
+        let Some(installed) = installed.map_err(|error| error.context(tool))? else { return Ok(None) };
+        let pinned = pinning.project.loaded.pin_program("tools", tool, &request.program, &installed);
+        return pinned.map(|()| Some(installed.path)).map_err(|error| error.context(tool));
     }
     let program = if tool.contains('/') { tool.to_owned() } else { format!("octo-tool-{tool}") };
     engine.environment().find_program(&program, &pinning.stack.dir).map(Some).ok_or_else(|| {

@@ -18,6 +18,8 @@ fill() { # fill SOURCE VOLUME TARGET: as Docker fills an empty volume. Without S
   rmdir "$2/lost+found" 2>/dev/null || :
   if [ ! -d "$1" ] || { is_empty "$1" && [ "$(stat -Lc %u "$1")" = 0 ]; }; then
     chmod a+rx "$2" 2>/dev/null || :
+    # This pod may write now, so one that was killed while it filled must not begin again.
+    if [ -e "$2/.octocompose-filling" ]; then lock "$2" && rm -f "$2/.octocompose-filling" && unlock; fi
     return
   fi
   lock "$2"

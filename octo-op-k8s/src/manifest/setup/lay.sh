@@ -48,7 +48,11 @@ place() {
   while [ "${rest#*/}" != "$rest" ]; do
     folder=$folder/${rest%%/*}
     rest=${rest#*/}
-    [ -d "$folder" ] || { mkdir "$folder" && { chown "$owner" "$folder" 2>/dev/null || :; }; }
+    if [ ! -d "$folder" ]; then
+      vacate "${folder#"$data/"}"
+      mkdir "$folder"
+      chown "$owner" "$folder" 2>/dev/null || :
+    fi
   done
   copy "$new/$1" "$data/$1"
 }

@@ -58,6 +58,6 @@ pub fn run() {
         });
         [first, again, their_first, their_again]
     });
-    compare("installing 20 services on Kubernetes", first, ("Helm", their_first), Some(1.0));
-    compare("the same with nothing to change", again, ("Helm", their_again), Some(0.25));
+    compare("installing 20 services on Kubernetes", first, ("Helm", their_first), Some(0.5));
+    compare("the same with nothing to change", again, ("Helm", their_again), Some(0.15));
 }

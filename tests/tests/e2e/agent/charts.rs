@@ -1,20 +1,8 @@
 //! The charts under `examples/charts`: relations, actions and targets with real servers.
 
-use std::path::PathBuf;
-
 use octo_tests::{Backend, Sandbox, eventually_ok, free_port, http, lab, on_every_backend};
 
 on_every_backend!(the_debian_charts_back_up_restore_and_give_way_to_an_external_database);
-
-fn postgres_image() -> String {
-    let home = std::fs::read_dir("/usr/lib/postgresql").unwrap().map(|entry| entry.unwrap().path()).max().unwrap();
-    let programs = ["postgres", "initdb", "psql", "pg_isready", "pg_dump", "pg_restore"];
-    let mut paths = Vec::from(programs.map(|name| home.join("bin").join(name)));
-    paths.extend(["lib/plpgsql.so", "lib/dict_snowball.so"].map(|name| home.join(name)));
-    paths.push(PathBuf::from("/usr/share/postgresql").join(home.file_name().unwrap()));
-    paths.extend(["/usr/share/zoneinfo/UTC", "/usr/bin/setpriv"].map(PathBuf::from));
-    lab::image("chart-postgres", &paths)
-}
 
 /// Copies the example with ports of its own, and with the lab's images if `images`. Gives the ports of `db`,
 /// `cache` and `app`.
@@ -23,7 +11,7 @@ fn copy_charts(sandbox: &Sandbox, images: bool) -> [u16; 3] {
     let ports = [(); 3].map(|()| free_port());
     let redis = || lab::image("chart-redis", &["/usr/bin/redis-server", "/usr/bin/redis-cli"]);
     let charts: [(&str, &dyn Fn() -> String); 3] =
-        [("postgres", &postgres_image), ("redis", &redis), ("visits", &postgres_image)];
+        [("postgres", &lab::postgres_image), ("redis", &redis), ("visits", &lab::postgres_image)];
     for ((chart, image), port) in charts.into_iter().zip(ports) {
         let file = format!("{chart}/octo.yaml");
         let text = sandbox.read(&file);

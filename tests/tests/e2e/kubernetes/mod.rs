@@ -2,6 +2,8 @@
 
 mod access;
 mod faults;
+mod gitops;
+mod nodes;
 mod operator;
 mod resources;
 mod restart;

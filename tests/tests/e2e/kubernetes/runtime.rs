@@ -16,10 +16,12 @@ fn names_are_made_valid_and_resolve() {
         volumes: {order_data: }
         "#,
     );
-    sandbox.run("start").ok().stderr_has("holds the host name `order_db`, which is `order-db`");
+    sandbox.run("start").ok().lacks("warning");
     assert_eq!(ours(&sandbox, "pvc"), ["persistentvolumeclaim/order-data"]);
     assert_eq!(inside(&sandbox, "app", "echo $HOST; env | grep ^REDIS_ || echo none"), ["order-db", "none"]);
-    for (host, word) in [("order-db", "orders"), ("redis", "cache"), ("cache", "cache"), ("quiet", "portless")] {
+    for (host, word) in
+        [("order-db", "orders"), ("order_db", "orders"), ("redis", "cache"), ("cache", "cache"), ("quiet", "portless")]
+    {
         await_answer(&sandbox, &[], "app", host, word);
     }
 
@@ -73,10 +75,6 @@ fn files_variables_and_commands_arrive_as_written() {
     assert_eq!(inside(&sandbox, "app", "cat /etc/app.conf"), ["newer"]);
     sandbox.run("rollback").ok();
     assert_eq!(inside(&sandbox, "app", "cat /etc/app.conf"), ["good \u{85}"]);
-
-    sandbox.edit("octo.yaml", "./site:", "./data:");
-    std::fs::create_dir(sandbox.path("data")).unwrap();
-    sandbox.run("start").exits(2).stderr_has("`volumes` binds").stderr_has("use a named volume");
 }
 
 #[test]
@@ -109,10 +107,8 @@ fn immutable_fields_change_and_data_is_never_given_up() {
         ("completed", 0)
     );
     assert_eq!(inside(&sandbox, "db", "cat /data/runs"), ["up", "up"]);
-    assert_eq!(
-        object(&sandbox, "job/migrate")["spec"]["template"]["spec"]["containers"][0]["image"],
-        sandbox.expand("@IMAGE@")
-    );
+    let image = object(&sandbox, "job/migrate")["spec"]["template"]["spec"]["containers"][0]["image"].to_string();
+    assert!(image.contains(&sandbox.expand("@IMAGE@@sha256:")), "{image}");
 
     sandbox.edit("octo.yaml", "tier: two", "tier: three");
     let wanted = sandbox.read("octo.yaml");
@@ -136,7 +132,11 @@ fn failures_give_the_clusters_reason() {
         r#"
         octoctl: {engine: {timeout: 10m}}
         services:
-          app: {<<: *idle, image: "${IMAGE:-@BUSYBOX@}", deploy: {resources: {reservations: {cpus: "${CPUS:-0.01}"}}}}
+          app:
+            <<: *idle
+            image: "${IMAGE:-@BUSYBOX@}"
+            deploy: {resources: {reservations: {cpus: "${CPUS:-0.01}"}}}
+            octocompose: {kubernetes: {image_config: {shell: true}}}
         "#,
     );
     sandbox.run("start").ok();

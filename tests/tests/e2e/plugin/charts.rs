@@ -129,3 +129,33 @@ fn an_upgrade_by_tags_keeps_to_its_range_and_stops_at_the_first_failure() {
     user.run("history").ok().stdout_has("upgrade to v1.10.0");
     assert_ne!(user.run("upgrade v4.0.0").code, 0);
 }
+
+#[test]
+fn the_lock_pins_the_files_and_programs_that_a_chart_fetches() {
+    let (user, acme, server) = (Sandbox::new(Backend::BareMetal), Publisher::new(), Server::empty());
+    let repos = json!({
+        "services": {"shop": {"baremetal": {"binary": {platform(): {"url": "shop"}}}}},
+        "files": {"motto": {"url": "motto"}},
+    });
+    let chart = json!({"repos": repos, "services": {"shop": {"command": ["{{.repos.files.motto.path}}"]}}});
+    let program = |word: &str| format!("#!/bin/sh\necho {word}; exec sleep 300");
+    acme.publish(&server, "/shop", program("first"));
+    acme.publish(&server, "/motto", "first");
+    user.stack(&json!({"include": [{"url": acme.publish(&server, "/chart.yaml", chart.to_string())}]}).to_string());
+    acme.be_trusted(&user);
+    user.run("start").ok();
+
+    for (path, first, second) in
+        [("/motto", "first".to_owned(), "second".to_owned()), ("/shop", program("first"), program("second"))]
+    {
+        let colleague = Sandbox::new(Backend::BareMetal);
+        acme.be_trusted(&colleague);
+        for file in ["octo.yaml", "octo.lock"] {
+            colleague.write_bytes(file, user.read(file).as_bytes());
+        }
+        acme.publish(&server, path, second);
+        colleague.run("start").stderr_has("octo.lock pins its checksum");
+        assert_eq!(colleague.processes(), []);
+        acme.publish(&server, path, first);
+    }
+}

@@ -289,11 +289,24 @@ fn a_bound_folder_puts_nothing_into_a_kubernetes_config_map() {
     let sandbox = Sandbox::new(Backend::Kubernetes);
     sandbox.write(".env", &format!("PASSWORD={CANARY}"));
     sandbox.write(".git/config", KEY[0]);
-    write(&sandbox, "octo.yaml", "services: {app: {<<: *idle, volumes: ['.:/app']}}");
+    write(&sandbox, "octo.yaml", "services: {app: {<<: *idle, volumes: ['.:/app:ro']}}");
     assert_clean("the manifests", &sandbox.run("render").ok().stdout);
     sandbox.run("start").ok();
     assert_eq!(inside(&sandbox, "app", "cat /app/.env; echo; ls /app/.git; true"), [format!("PASSWORD={CANARY}")]);
     assert_clean("a ConfigMap", &sandbox.kubectl(&["get", "configmaps", "-o", "json"]).ok().stdout);
+}
+
+#[test]
+fn a_large_bound_folder_takes_no_secret_to_the_registry_of_kubernetes() {
+    let sandbox = Sandbox::new(Backend::Kubernetes);
+    sandbox.write("site/.env", &format!("PASSWORD={CANARY}"));
+    sandbox.write_bytes("site/film", &vec![0; 2 << 20]);
+    write(&sandbox, "octo.yaml", "services: {app: {<<: *idle, volumes: ['./site:/site:ro']}}");
+    for command in ["render", "start"] {
+        sandbox.run(command).exits(2).stderr_has("site/.env is secret");
+    }
+    let listed = octo_tests::http::get(&octo_tests::lab::registry(), "/v2/_catalog?n=1000").unwrap().text();
+    assert!(!listed.contains(sandbox.project()), "{listed}");
 }
 
 #[test]
@@ -305,7 +318,8 @@ fn a_link_out_of_a_bound_folder_sends_kubernetes_nothing() {
     let link = |target: &str| run(sandbox.program("ln").args(["-sfn", target, "site/link"])).ok();
     for target in ["../private", "../private/key"] {
         link(target);
-        sandbox.run("start").exits(2).stderr_has("site/link is a link that leads out of it");
+        sandbox.run("start").ok();
+        assert_eq!(inside(&sandbox, "app", "readlink /site/link; cat /site/link /site/link/key; true"), [target]);
     }
     link("page");
     sandbox.run("start").ok();

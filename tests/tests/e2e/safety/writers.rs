@@ -151,7 +151,9 @@ fn an_anonymous_docker_volume_has_one_writer_under_start_first() {
 /// Writes a stack whose writer `db` has these further keys, and gives its image, which the registry lacks.
 fn write_with_late_image(sandbox: &Sandbox, keys: &str) -> String {
     let image = format!("{}/{}:late", lab::registry(), sandbox.project());
-    let keys = format!("volumes: ['db:/data'], environment: {{DATA: /data}}, {keys}");
+    // Described, it isn't read, so it is the node that fails to pull it.
+    let described = "octocompose: {kubernetes: {image_config: {shell: false}}}";
+    let keys = format!("volumes: ['db:/data'], environment: {{DATA: /data}}, {described}, {keys}");
     sandbox
         .stack(&format!("volumes: {{db: }}\nservices: {{db: {{{}, {keys}}}}}", writer().replace("@BUSYBOX@", &image)));
     image

@@ -173,7 +173,11 @@ impl Chooser<'_> {
                     }
                 }
             };
-            if let Some(parcel) = parcel {
+            if let Some(mut parcel) = parcel {
+                if self.is_cluster {
+                    let secrets = self.pinning.stack.secrets.values().filter_map(|secret| secret.file.clone());
+                    Arc::make_mut(&mut parcel).secrets = secrets.collect();
+                }
                 if self.pinning.depth != Depth::Look {
                     self.backend.receive(&parcel).await?;
                 }

@@ -1,0 +1,121 @@
+//! What `render` prints for other tools, and the objects that a stack brings beside its services.
+
+use octo_tests::{Running, Sandbox, eventually_eq, lab};
+
+use super::{await_answer, inside, object, sandbox};
+
+fn render_and_apply(sandbox: &Sandbox) {
+    let rendered = sandbox.run("render --reveal").ok().stdout;
+    Running::with_input(lab::kubectl_command().args(["apply", "-f", "-"]), rendered.as_bytes()).wait().ok();
+}
+
+#[test]
+fn what_is_rendered_applies_again_with_its_steps_and_in_waves() {
+    let sandbox = sandbox(
+        r#"
+        volumes: {data: {}}
+        services:
+          my_db: {<<: *web, environment: {WORD: one}}
+          app:
+            <<: *idle
+            volumes: ["data:/data"]
+            depends_on: [my_db]
+            octocompose: {init: [{tool: run, args: ["echo first >>/data/steps"]}]}
+        "#,
+    );
+    render_and_apply(&sandbox);
+    render_and_apply(&sandbox);
+    let steps = || sandbox.kubectl(&["exec", "deployment/app", "-c", "app", "--", "cat", "/data/steps"]).lines();
+    eventually_eq("the step has run once", ["first"], steps);
+    let fetch = ["exec", "deployment/app", "-c", "app", "--", "timeout", "3", "wget", "-qO-", "http://my_db/"];
+    eventually_eq("the name resolves", ["one"], || sandbox.kubectl(&fetch).lines());
+
+    sandbox.edit("octo.yaml", "echo first", "echo second");
+    render_and_apply(&sandbox);
+    eventually_eq("the changed step has run", ["first", "second"], steps);
+    let waves = r#"jsonpath={range .items[*]}{.metadata.annotations.argocd\.argoproj\.io/sync-wave}{"\n"}{end}"#;
+    assert_eq!(sandbox.kubectl(&["get", "deployments,jobs", "-o", waves]).ok().lines(), ["3", "1", "2", "2"]);
+}
+
+#[test]
+fn further_objects_are_planned_applied_rolled_back_and_removed() {
+    let sandbox = sandbox("octoctl: {manifests: [extra]}\nservices: {app: {<<: *idle}}");
+    let map = |name: &str, word: &str| {
+        format!("{{apiVersion: v1, kind: ConfigMap, metadata: {{name: {name}}}, data: {{word: {word}}}}}")
+    };
+    sandbox.write("extra/a.yaml", &format!("{}\n---\n{}", map("kept", "one"), map("dropped", "one")));
+    sandbox.run("plan").ok().says("ConfigMap/kept");
+    sandbox.run("start").ok();
+    sandbox.run("plan --exit-code").ok();
+
+    sandbox.write("extra/a.yaml", &map("kept", "two"));
+    sandbox.run("plan").ok().says("ConfigMap/kept").says("ConfigMap/dropped");
+    sandbox.run("start").ok();
+    assert_eq!(object(&sandbox, "configmap/kept")["data"]["word"], "two");
+    sandbox.kubectl(&["get", "configmap/dropped"]).exits(1);
+    sandbox.run("rollback").ok();
+    assert_eq!(object(&sandbox, "configmap/kept")["data"]["word"], "one");
+    object(&sandbox, "configmap/dropped");
+
+    sandbox.kubectl(&["create", "configmap", "theirs", "--from-literal=word=theirs"]).ok();
+    sandbox.write("extra/b.yaml", &map("theirs", "ours"));
+    sandbox.run("start").exits(1).says("is not this stack's");
+    sandbox.run("down").ok();
+    sandbox.kubectl(&["get", "configmap/kept"]).exits(1);
+    assert_eq!(object(&sandbox, "configmap/theirs")["data"]["word"], "theirs");
+}
+
+#[test]
+fn an_autoscalers_count_outlasts_an_update() {
+    let sandbox = sandbox(
+        "services: {web: {<<: *web, environment: {WORD: one}, cpus: 0.1, octocompose: {kubernetes: {autoscale: {min: 1, max: 4}}}}}",
+    );
+    sandbox.run("start").ok();
+    assert_eq!(object(&sandbox, "hpa/web")["spec"]["maxReplicas"], 4);
+    sandbox.kubectl(&["scale", "deployment/web", "--replicas=2"]).ok();
+    sandbox.edit("octo.yaml", "WORD: one", "WORD: two");
+    sandbox.run("start").ok();
+    assert_eq!(object(&sandbox, "deployment/web")["spec"]["replicas"], 2);
+    await_answer(&sandbox, &[], "web", "web", "two");
+    sandbox.run("plan --exit-code").ok();
+}
+
+#[test]
+fn a_namespace_that_would_refuse_the_new_pods_keeps_the_old_ones() {
+    let sandbox = sandbox("volumes: {data: {}}\nservices: {db: {<<: *idle, user: nobody, volumes: ['data:/data']}}");
+    super::create_namespace(&sandbox);
+    sandbox.kubectl(&["label", "namespace", sandbox.project(), "pod-security.kubernetes.io/enforce=restricted"]).ok();
+    sandbox.run("start").ok();
+    let pod = inside(&sandbox, "db", "hostname");
+    sandbox.edit("octo.yaml", "user: nobody", "user: root");
+    sandbox.run("start").exits(2).says("would refuse its pods").says("runAsNonRoot");
+    assert_eq!(inside(&sandbox, "db", "hostname"), pod);
+}
+
+#[test]
+fn a_replica_that_is_down_is_replaced_before_any_sound_one() {
+    let sandbox = sandbox(
+        r#"
+        services:
+          ring:
+            <<: *idle
+            scale: 3
+            environment: {WORD: one}
+            healthcheck: {test: "test ! -e /tmp/down", interval: 1s, retries: 1}
+            octocompose: {kubernetes: {kind: StatefulSet}}
+        "#,
+    );
+    sandbox.run("start").ok();
+    sandbox.kubectl(&["exec", "ring-0", "--", "touch", "/tmp/down"]).ok();
+    sandbox.kubectl(&["wait", "--for=condition=Ready=false", "pod/ring-0"]).ok();
+    sandbox.edit("octo.yaml", "WORD: one", "WORD: two");
+    sandbox.run("start").ok();
+    let ready = |pod: &serde_json::Value| {
+        pod["status"]["conditions"].as_array().unwrap().iter().find(|it| it["type"] == "Ready").cloned()
+    };
+    let repaired = ready(&object(&sandbox, "pod/ring-0")).unwrap()["lastTransitionTime"].clone();
+    for other in ["pod/ring-1", "pod/ring-2"] {
+        assert!(object(&sandbox, other)["metadata"]["creationTimestamp"].as_str() >= repaired.as_str(), "{other}");
+    }
+    sandbox.run("plan --exit-code").ok();
+}
