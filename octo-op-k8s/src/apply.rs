@@ -14,7 +14,7 @@ use serde_json::json;
 use crate::api::{Kind, Listed, MANAGER, Marks, Object, until};
 use crate::drift;
 use crate::inputs::same_version;
-use crate::manifest::{self, Inputs, Manifest, Manifests, claims, files_name, network};
+use crate::manifest::{self, Manifest, Manifests, claims, files_name, network};
 use crate::names::{PARTS, STACK, UNITS};
 use crate::operator::Cluster;
 use crate::snapshot::Snapshot;
@@ -53,9 +53,8 @@ impl Cluster {
                 self.set_count(old.workload, &made.workload).await?;
                 self.replace_broken_pods(old, &made.workload).await?;
             }
-            Some(old) if old.is_weakened_set() => {
-                let by_hand = manifest::translate(&self.scope, unit, &Inputs { rolls_by_hand: true, ..inputs })?;
-                self.roll_by_hand(old, &by_hand.workload, &made.workload).await?;
+            Some(old) if old.needs_hand() && made.workload.json["spec"]["updateStrategy"].is_null() => {
+                self.roll_by_hand(old.workload, &made.workload).await?;
             }
             Some(old) => {
                 drift::overwrite(&self.api, &made.workload, Some(old.workload.listed())).await?;

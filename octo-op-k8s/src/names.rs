@@ -24,6 +24,8 @@ pub(crate) const UNITS: &str = "octocompose.dev/units";
 pub(crate) const PARTS: &str = "octocompose.dev/parts";
 /// Annotation of a workload that was stopped.
 pub(crate) const STOPPED: &str = "octocompose.dev/stopped";
+/// Annotation of a StatefulSet whose controller has been told to replace no pod.
+pub(crate) const ROLLED_BY_HAND: &str = "octocompose.dev/rolled-by-hand";
 /// Annotation of a workload or its pods: when it was last told to try again.
 pub(crate) const RETRIED: &str = "octocompose.dev/retried";
 /// Annotation of a pod: how many seconds each container with a check has to pass it first.

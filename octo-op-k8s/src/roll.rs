@@ -7,10 +7,12 @@ use std::time::Duration;
 use k8s_openapi::api::core::v1::Pod;
 use octo_core::Result;
 use octo_core::operator::{Health, Instance, State};
+use serde_json::json;
 
-use crate::api::{Kind, Marks, Object, until};
+use crate::api::{Kind, Listed, MANAGER, Marks, Object, until};
 use crate::drift;
 use crate::manifest::Manifest;
+use crate::names::ROLLED_BY_HAND;
 use crate::operator::Cluster;
 use crate::snapshot::Snapshot;
 use crate::status::{Evidence, Observed};
@@ -19,10 +21,11 @@ use crate::workload::{PodState, Workload, set_spec};
 const PATIENCE: Duration = Duration::from_secs(300);
 
 impl Observed<'_> {
-    /// Whether it is a StatefulSet with both sound replicas and others.
-    pub fn is_weakened_set(&self) -> bool {
+    /// Whether it is a StatefulSet with both sound replicas and others, or one that we have begun to roll.
+    pub fn needs_hand(&self) -> bool {
         let sound = self.pods.iter().filter(|pod| is_sound(pod)).count();
-        self.workload.kind() == Kind::StatefulSet && (1..self.workload.desired()).contains(&sound)
+        let is_weakened = self.workload.kind() == Kind::StatefulSet && (1..self.workload.desired()).contains(&sound);
+        is_weakened || self.workload.is_rolled_by_hand()
     }
 
     fn has_failed_replica(&self) -> bool {
@@ -40,14 +43,23 @@ impl Cluster {
     /// Replaces the replicas that are down, and hands the rest to the controller once all are up.
     ///
     /// If a new one fails, the others are left as they are, and the engine finds that failure.
-    pub async fn roll_by_hand(&self, old: &Observed<'_>, by_hand: &Manifest, usual: &Manifest) -> Result<()> {
-        drift::overwrite(&self.api, by_hand, Some(old.workload.listed())).await?;
-        let what = format!("every pod of {} to be up, before a sound one is replaced", old.workload.listed());
-        until(PATIENCE, &what, || self.mend_set(old.workload, usual)).await
+    pub async fn roll_by_hand(&self, set: &Workload, new: &Manifest) -> Result<()> {
+        self.set_strategy(set, Some("true"), "OnDelete").await?;
+        // Its record of managers has just changed.
+        let held = self.api.metadata(Kind::StatefulSet, set.name()).await?;
+        drift::overwrite(&self.api, new, held.as_ref().map(|meta| Listed { kind: Kind::StatefulSet, meta })).await?;
+        let what = format!("every pod of {} to be up, before a sound one is replaced", set.listed());
+        until(PATIENCE, &what, || self.mend_set(set)).await
+    }
+
+    async fn set_strategy(&self, set: &Workload, mark: Option<&str>, strategy: &str) -> Result<()> {
+        let spec = json!({"updateStrategy": {"type": strategy, "rollingUpdate": null}});
+        let patch = json!({"metadata": {"annotations": {ROLLED_BY_HAND: mark}}, "spec": spec});
+        Ok(self.api.patch(set.listed(), MANAGER, &patch).await?)
     }
 
     /// Tells whether there is no more to do.
-    async fn mend_set(&self, set: &Workload, usual: &Manifest) -> Result<bool> {
+    async fn mend_set(&self, set: &Workload) -> Result<bool> {
         let snapshot = self.snapshot().await?;
         let evidence = self.evidence().await?;
         let Some(now) = find(&snapshot, set, &evidence).filter(|now| !now.is_stopped()) else { return Ok(true) };
@@ -57,7 +69,7 @@ impl Cluster {
         let is_down = |pod: &&&Pod| now.is_outdated(pod) && !is_sound(pod) && !pod.is_deleted();
         self.api.delete_all(Vec::from_iter(now.pods.iter().filter(is_down).map(|pod| pod.listed()))).await?;
         if is_whole(&now) {
-            return drift::overwrite(&self.api, usual, Some(now.workload.listed())).await.map(|()| true);
+            return self.set_strategy(set, None, "RollingUpdate").await.map(|()| true);
         }
         Ok(now.has_failed_replica())
     }

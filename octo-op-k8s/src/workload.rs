@@ -10,11 +10,10 @@ use kube::api::ObjectMeta;
 
 use crate::api::{Api, Kind, Listed, Marks, Reply};
 use crate::fields::Required;
+use crate::names::ROLLED_BY_HAND;
 
 /// A pod that should have gone this long ago is on a lost node, and nothing waits for it.
 const OVERDUE: SignedDuration = SignedDuration::from_secs(60);
-/// The strategy of a StatefulSet whose pods are replaced only when they are deleted.
-pub(crate) const ON_DELETE: &str = "OnDelete";
 
 #[derive(Clone, serde::Serialize)]
 #[serde(untagged)]
@@ -145,8 +144,7 @@ impl Workload {
 
     /// Whether it is a StatefulSet that leaves it to us to replace its pods.
     pub fn is_rolled_by_hand(&self) -> bool {
-        let Self::StatefulSet(set) = self else { return false };
-        set_spec(set).and_then(|spec| spec.update_strategy.as_ref()?.type_.as_deref()) == Some(ON_DELETE)
+        !self.annotation(ROLLED_BY_HAND).is_empty()
     }
 
     pub fn claim_templates(&self) -> &[PersistentVolumeClaim] {

@@ -108,3 +108,45 @@ pub fn kubectl_command() -> Command {
 pub fn kubectl(args: &[&str]) -> Outcome {
     run(kubectl_command().args(args))
 }
+
+/// A volume that is as a new block device is: root's, with `lost+found`, and given to a pod's group by the kubelet.
+/// Those of the lab's storage class are plain folders, which only root can give to another user.
+pub struct Disk(String);
+
+impl Disk {
+    /// The claim `claim` of `namespace` will get it.
+    pub fn for_claim(namespace: &str, claim: &str) -> Self {
+        let name = format!("{namespace}-{claim}");
+        std::fs::create_dir_all(Self::folder(&name).join("lost+found")).unwrap();
+        let anywhere =
+            serde_json::json!([{"matchExpressions": [{"key": "kubernetes.io/hostname", "operator": "Exists"}]}]);
+        let volume = serde_json::json!({
+            "apiVersion": "v1",
+            "kind": "PersistentVolume",
+            "metadata": {"name": name},
+            "spec": {
+                "capacity": {"storage": "1Gi"},
+                "accessModes": ["ReadWriteOnce"],
+                "storageClassName": "standard",
+                "claimRef": {"namespace": namespace, "name": claim},
+                "local": {"path": format!("/tmp/hostpath_pv/{name}")},
+                "nodeAffinity": {"required": {"nodeSelectorTerms": anywhere}},
+            },
+        });
+        crate::Running::with_input(kubectl_command().args(["create", "-f", "-"]), volume.to_string().as_bytes())
+            .wait()
+            .ok();
+        Self(name)
+    }
+
+    fn folder(name: &str) -> PathBuf {
+        kubeconfig().with_file_name("volumes").join(name)
+    }
+}
+
+impl Drop for Disk {
+    fn drop(&mut self) {
+        kubectl(&["delete", "--wait=false", "persistentvolume", &self.0]);
+        let _ = std::fs::remove_dir_all(Self::folder(&self.0));
+    }
+}

@@ -291,7 +291,9 @@ pub(super) fn with_repeated_secrets_hidden(project: &Project, mut stack: Stack) 
         let value = secret.environment.as_ref().and_then(|variable| project.loaded.environment.get(variable));
         let Some(value) = value.filter(|value| value.len() >= SHORTEST) else { continue };
         let variables = stack.services.values_mut().flat_map(|service| service.environment.values_mut().flatten());
-        for text in variables.filter(|text| !deferred::has_reserved(text)) {
+        let configs = stack.rendered.values_mut().flat_map(|rendered| rendered.configs.values_mut());
+        let written = stack.configs.values_mut().filter_map(|config| config.content.as_mut());
+        for text in variables.chain(configs).chain(written).filter(|text| !deferred::has_reserved(text)) {
             *text = text.replace(value, &Value::Secret(name.clone()).placeholder());
         }
     }

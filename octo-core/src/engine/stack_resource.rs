@@ -113,9 +113,7 @@ impl Export<'_> {
             let id = mount.source.as_ref().and_then(|source| entry.parcels.get(source));
             let parcel = entry.rendered_parcels.iter().find(|parcel| Some(&parcel.id) == id);
             if let Some(parcel) = parcel {
-                let mut inline = self.inline(parcel)?;
-                inline.iter_mut().take(1).for_each(|root| root.writable = mount.is_writable_bind());
-                files.insert(mount.target.clone(), inline);
+                files.insert(mount.target.clone(), self.inline(parcel)?);
             }
             if parcel.is_none() || mount.named_volume().is_some() {
                 mounts.push(mount.clone());

@@ -34,8 +34,6 @@ record! {
         base64: Option<String>,
         /// Where a symbolic link leads. With neither this nor content it is a folder.
         link: Option<String>,
-        /// For the target itself: the service may write to its copy, which ends with the instance.
-        writable: bool,
     }
 }
 

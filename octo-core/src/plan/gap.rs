@@ -75,7 +75,11 @@ fn remedy(world: &World, entry: &Entry, target: &Target) -> Option<String> {
         edited.service.deploy.update_config.get_or_insert_default().order = Some(UpdateOrder::StartFirst);
         keys.push("set `deploy.update_config.order: start-first`".to_owned());
     }
-    for (key, _) in entry.single_writer_volumes() {
+    for (key, volume) in entry.single_writer_volumes() {
+        // The files have no key for one that stands for a bound path.
+        if volume.labels.contains_key(crate::operator::STANDS_FOR_PATH) {
+            return None;
+        }
         edited.volumes.get_mut(key)?.octocompose.access_mode = Some(AccessMode::ReadWriteMany);
         keys.push(format!(
             "set `volumes.{key}.octocompose.access_mode: ReadWriteMany` if two versions may write to it"

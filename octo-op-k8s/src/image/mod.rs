@@ -254,6 +254,7 @@ impl Images {
         let unit = service.network_owner().unwrap_or(&request.name);
         let is_gone = snapshot.workloads_of(unit).iter().all(|it| !it.annotation(crate::names::STOPPED).is_empty());
         let Some(name) = service.image.as_ref().filter(|_| !is_gone) else { return Ok(pending("pull")) };
+        self.tell_passing_volumes(name, request).await;
         if PullPolicy::of(service)? != PullPolicy::Always {
             return Ok(Prepared::default());
         }
@@ -268,6 +269,23 @@ impl Images {
         } else {
             Prepared::default()
         })
+    }
+
+    /// Warns of the volumes for which a service of the first release has no claims.
+    async fn tell_passing_volumes(&self, name: &str, request: &Prepare) {
+        let mut reading = request.clone();
+        reading.mode = PrepareMode::Render;
+        let image = self.shared_lookup(name, &reading, &Reporter::default()).await.ok().flatten().unwrap_or_default();
+        let mounts = &request.service.volumes;
+        let declared = image.config.volumes.iter().filter(|path| mounts.iter().all(|mount| mount.target != **path));
+        let anonymous = mounts.iter().filter(|mount| mount.is_anonymous_volume()).map(|mount| &mount.target);
+        let paths = Vec::from_iter(declared.chain(anonymous).cloned()).join(", ");
+        if !paths.is_empty() && request.service.octocompose.job.is_none() {
+            let service = &request.name;
+            let warning = Error::failed(format!("{service} has {paths} in its pod alone, so a restart empties that"));
+            self.reporter
+                .warn(warning.with_hint(format!("copy out what you need, then `octoctl stop {service}` and `start`")));
+        }
     }
 
     fn cache_path(&self, id: &str, platform: Option<&str>) -> Option<PathBuf> {

@@ -102,8 +102,6 @@ pub(crate) struct Inputs {
     pub count: Count,
     /// Those of the StatefulSet that exists, which can't change.
     pub claim_templates: Option<Vec<PersistentVolumeClaim>>,
-    /// The operator replaces the StatefulSet's pods itself.
-    pub rolls_by_hand: bool,
     /// It is for another tool, which applies everything at once or in waves.
     pub is_rendered: bool,
 }

@@ -30,11 +30,9 @@ pub(super) fn private_name(what: &str, member: &UnitSpec, path: &str) -> String 
 /// One of a container's mounts, before it has its place.
 enum Planned {
     Ready(VolumeMount),
-    /// Files of the project, which must leave room for what is mounted inside them.
-    Bound {
-        content: Content,
-        is_writable: bool,
-    },
+    /// Files of the project, which must leave room for what is mounted inside them. They are read-only, since
+    /// what a service wrote to its copy would be lost with its pod.
+    Bound(Content),
 }
 
 impl Translation<'_> {
@@ -55,12 +53,11 @@ impl Translation<'_> {
         }
         for (target, items) in &service.octocompose.kubernetes.files {
             let content = Content::Copied(Files::of(&format!("{}:{target}", member.identity.service), items)?);
-            let is_writable = items.iter().any(|item| item.writable);
-            planned.insert(target.clone(), Planned::Bound { content, is_writable });
+            planned.insert(target.clone(), Planned::Bound(content));
         }
         for mount in &service.volumes {
             let inline = match planned.remove(&mount.target) {
-                Some(Planned::Bound { content, .. }) => Some(content),
+                Some(Planned::Bound(content)) => Some(content),
                 _ => None,
             };
             planned.insert(mount.target.clone(), self.mount(member, mount, inline, setup)?);
@@ -73,13 +70,13 @@ impl Translation<'_> {
         for (target, one) in &planned {
             let mount = match one {
                 Planned::Ready(mount) => mount.clone(),
-                Planned::Bound { content, is_writable } => {
+                Planned::Bound(content) => {
                     let inner = planned.iter().filter_map(|(other, planned)| {
                         let path =
                             Path::new(other).strip_prefix(target).ok()?.to_str().filter(|path| !path.is_empty())?;
                         Some((path.to_owned(), is_file(member, other, planned)))
                     });
-                    self.bound(member, target, content, *is_writable, &inner.collect(), setup)?
+                    self.bound(member, target, content, &inner.collect(), setup)?
                 }
             };
             mounts.push(VolumeMount { mount_path: target.clone(), ..mount });
@@ -150,7 +147,7 @@ impl Translation<'_> {
                 VolumeMount { sub_path: subpath, ..self.volume(private_name("image", member, target), volume) }
             }
             (MountKind::Bind, _) if let Some(content) = content => {
-                return Ok(Planned::Bound { content, is_writable: !mount.read_only });
+                return Ok(Planned::Bound(content));
             }
             (MountKind::Bind, Some(path)) => {
                 let host_path = Some(HostPathVolumeSource { path: path.to_owned(), type_: None });
@@ -228,11 +225,10 @@ impl Translation<'_> {
         member: &UnitSpec,
         target: &str,
         content: &Content,
-        is_writable: bool,
         inner: &Map<bool>,
         setup: &mut Setup,
     ) -> Result<VolumeMount> {
-        let is_plain = |file: &&BoundFile| !setup.is_possible || (file.is_for_all() && !is_writable);
+        let is_plain = |file: &&BoundFile| !setup.is_possible || file.is_for_all();
         match content {
             Content::Copied(copied) if let Some(file) = copied.single().filter(is_plain) => {
                 self.needs_group |= !file.is_for_all();
@@ -256,7 +252,7 @@ impl Translation<'_> {
         for (path, is_file) in inner {
             setup.add(Task::MakeRoom, &[&format!("{copy}/{path}"), if *is_file { "file" } else { "folder" }]);
         }
-        Ok(VolumeMount { read_only: (!is_writable).then_some(true), ..mount })
+        Ok(VolumeMount { read_only: Some(true), ..mount })
     }
 
     /// Has the set-up make real files of `content`. Gives their path there, and a mount of them.
@@ -339,8 +335,8 @@ fn is_file(member: &UnitSpec, target: &str, planned: &Planned) -> bool {
         volume.is_some_and(claims::stands_for_path) && mount.volume.as_ref().is_some_and(|it| it.subpath.is_some())
     };
     match planned {
-        Planned::Bound { content: Content::Copied(copied), .. } => copied.single().is_some(),
-        Planned::Bound { content: Content::Carried { path, .. }, .. } => !path.ends_with("/."),
+        Planned::Bound(Content::Copied(copied)) => copied.single().is_some(),
+        Planned::Bound(Content::Carried { path, .. }) => !path.ends_with("/."),
         Planned::Ready(_) => {
             member.files.iter().any(|file| file.path == Path::new(target))
                 || member.service.volumes.iter().any(|mount| mount.target == target && is_seeded(mount))

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use k8s_openapi::api::apps::v1::{
     DaemonSet, DaemonSetSpec, DaemonSetUpdateStrategy, Deployment, DeploymentSpec, DeploymentStrategy,
-    RollingUpdateDaemonSet, RollingUpdateDeployment, StatefulSet, StatefulSetSpec, StatefulSetUpdateStrategy,
+    RollingUpdateDaemonSet, RollingUpdateDeployment, StatefulSet, StatefulSetSpec,
 };
 use k8s_openapi::api::autoscaling::v2::{
     CrossVersionObjectReference, HorizontalPodAutoscaler, HorizontalPodAutoscalerSpec, MetricSpec, MetricTarget,
@@ -28,7 +28,7 @@ use crate::api::{Kind, Marks};
 use crate::fields::{any_of, required};
 use crate::json::{merge, text};
 use crate::names::{ANONYMOUS_PATHS, UNITS, add_users_marks, annotate};
-use crate::workload::{ON_DELETE, Workload};
+use crate::workload::Workload;
 
 /// How long a new pod without a check must stay up before an old one goes.
 const UNCHECKED_MONITOR: Duration = Duration::from_secs(2);
@@ -124,7 +124,6 @@ impl Translation<'_> {
                 Workload::Deployment(Deployment { metadata, spec: required(spec), status: None }.into())
             }
             Kind::StatefulSet => {
-                let by_hand = StatefulSetUpdateStrategy { type_: Some(ON_DELETE.to_owned()), rolling_update: None };
                 let spec = StatefulSetSpec {
                     replicas: self.replicas(),
                     selector,
@@ -132,7 +131,6 @@ impl Translation<'_> {
                     service_name: Some(network::pods_service(&scope.service_name(&unit.identity.name))),
                     // Replicas that need each other to become ready can't start one by one.
                     pod_management_policy: Some("Parallel".to_owned()),
-                    update_strategy: self.inputs.rolls_by_hand.then_some(by_hand),
                     min_ready_seconds,
                     volume_claim_templates: any_of(
                         self.inputs.claim_templates.clone().unwrap_or_else(|| claims::templates(scope, unit)),

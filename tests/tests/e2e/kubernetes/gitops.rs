@@ -20,7 +20,7 @@ fn what_is_rendered_applies_again_with_its_steps_and_in_waves() {
             <<: *idle
             volumes: ["data:/data"]
             depends_on: [my_db]
-            octocompose: {init: [{tool: run, args: ["echo first >>/data/steps"]}]}
+            octocompose: {init: [{tool: run, args: [sh, -c, "echo first >>/data/steps"]}]}
         "#,
     );
     render_and_apply(&sandbox);
@@ -83,6 +83,7 @@ fn an_autoscalers_count_outlasts_an_update() {
 #[test]
 fn a_namespace_that_would_refuse_the_new_pods_keeps_the_old_ones() {
     let sandbox = sandbox("volumes: {data: {}}\nservices: {db: {<<: *idle, user: nobody, volumes: ['data:/data']}}");
+    let _disk = lab::Disk::for_claim(sandbox.project(), "data");
     super::create_namespace(&sandbox);
     sandbox.kubectl(&["label", "namespace", sandbox.project(), "pod-security.kubernetes.io/enforce=restricted"]).ok();
     sandbox.run("start").ok();

@@ -66,7 +66,7 @@ fn a_volume_and_a_migration_outlast_a_drain_and_a_lost_node_is_told() {
     // Its first attempt waits to be evicted.
     let script = "trap 'exit 1' TERM; [ -e /data/began ] || { touch /data/began; sleep 300 & wait; }";
     let job = format!(
-        "      migrate: {{image: '@BUSYBOX@', command: [sh, -c, \"{script}\"], volumes: ['data:/data'], octocompose: {{<<: *drawn, job: once}}}}\n"
+        "      migrate: {{image: '@BUSYBOX@', command: [sh, -c, \"{script}\"], volumes: ['data:/data'], octocompose: {{<<: *drawn, job: changed}}}}\n"
     );
     write(&sandbox, "octo.yaml", &format!("{STACK}{job}"));
     let start = sandbox.spawn("start");

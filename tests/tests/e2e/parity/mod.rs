@@ -97,9 +97,11 @@ fn runs_the_same(group: &str, backend: Backend) {
     let includes = Vec::from_iter(shapes.iter().map(|shape| format!("{}.yaml", shape.service)));
     sandbox.write("compose.yaml", &format!("include: [{}]", includes.join(", ")));
     let mut registry = String::new();
+    let mut disks = vec![];
     if backend == Backend::Kubernetes {
         registry = format!("--set octoctl.registry={}", lab::registry());
         if group == "restricted" {
+            disks.push(lab::Disk::for_claim(sandbox.project(), "careful"));
             sandbox.kubectl(&["create", "namespace", sandbox.project()]).ok();
             sandbox
                 .kubectl(&["label", "namespace", sandbox.project(), "pod-security.kubernetes.io/enforce=restricted"])

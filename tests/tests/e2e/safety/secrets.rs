@@ -297,6 +297,18 @@ fn a_bound_folder_puts_nothing_into_a_kubernetes_config_map() {
 }
 
 #[test]
+fn a_config_that_repeats_a_secrets_variable_is_not_rendered_for_kubernetes() {
+    let mut sandbox = Sandbox::new(Backend::Kubernetes);
+    sandbox.set_env("TOKEN", CANARY);
+    let stack = "secrets: {token: {environment: TOKEN}}\nconfigs: {login: {content: 'x=${TOKEN}'}}\n\
+                 services: {app: {<<: *idle, secrets: [token], configs: [login]}}";
+    write(&sandbox, "octo.yaml", stack);
+    for command in ["render", "config"] {
+        assert_clean(command, &sandbox.run(command).ok().stdout);
+    }
+}
+
+#[test]
 fn a_large_bound_folder_takes_no_secret_to_the_registry_of_kubernetes() {
     let sandbox = Sandbox::new(Backend::Kubernetes);
     sandbox.write("site/.env", &format!("PASSWORD={CANARY}"));

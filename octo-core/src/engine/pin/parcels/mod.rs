@@ -148,6 +148,9 @@ impl Chooser<'_> {
                 let standin = self.choose(&source, &name).await?;
                 self.chosen.insert(source.clone(), standin);
             }
+            if self.is_cluster {
+                self.tell_difference(&entry.name, mount, &source, &name);
+            }
             let (key, parcel) = match self.chosen[&source].clone() {
                 None => continue,
                 Some(Standin::Kept(path)) => (path.display().to_string(), None),
@@ -187,6 +190,23 @@ impl Chooser<'_> {
             mount.source = Some(key);
         }
         Ok(())
+    }
+
+    /// Warns where a writable bind doesn't give a service on a cluster what it has on this machine.
+    fn tell_difference(&self, service: &str, mount: &Mount, source: &Path, name: &str) {
+        let has_entries = || source.read_dir().is_ok_and(|mut entries| entries.next().is_some());
+        let warning = match &self.chosen[source] {
+            Some(Standin::Content(_)) if !mount.read_only => {
+                Error::config(format!("{service}: {} is a read-only copy on Kubernetes", mount.target))
+                    .with_hint("add `:ro`; if the service writes there, bind its folder or use a named volume")
+            }
+            Some(Standin::Volume(None)) if !self.was_volume(name) && has_entries() => {
+                Error::config(format!("{service}: what {name} holds here is not sent, and its volume starts empty"))
+                    .with_hint("copy your data into it with `octoctl exec` or `kubectl cp`")
+            }
+            _ => return,
+        };
+        self.pinning.project.deployment.site().reporter.warn(warning);
     }
 
     /// Makes `mount` one of the volume that stands for `name`, and gives that volume's key.
