@@ -250,6 +250,15 @@ impl Review<'_> {
         }
     }
 
+    /// A volume that the service's replicas share, and that only one of them may write to.
+    fn single_writer_volume<'a>(&self, service: &'a Service) -> Option<&'a str> {
+        let mut written =
+            service.volumes.iter().filter(|mount| !mount.read_only).filter_map(|mount| mount.named_volume());
+        written.find(|key| {
+            self.stack.volumes.get(*key).is_some_and(|it| it.is_single_writer() && !it.octocompose.per_replica)
+        })
+    }
+
     fn autoscale(&mut self, name: &str, service: &Service) {
         const KEY: &str = "octocompose.kubernetes.autoscale";
         let Some(bounds) = &service.octocompose.kubernetes.autoscale else { return };
@@ -261,6 +270,14 @@ impl Review<'_> {
             self.refuse(name, KEY, "a job or a global service has no count to scale", "remove it");
         } else if least == 0 || bounds.max.is_none_or(|most| most < least) {
             self.refuse(name, KEY, "it needs a `max`, and a `min` from 1 to that", "write `{min: 2, max: 10}`");
+        } else if let Some(volume) = self.single_writer_volume(service).filter(|_| bounds.max > Some(1)) {
+            let message = format!("it would start a second writer of the volume `{volume}`");
+            self.refuse(
+                name,
+                KEY,
+                message,
+                "set the volume's `octocompose.per_replica`, or `access_mode: ReadWriteMany`",
+            );
         } else if cpus.chain(service.cpus).next().is_none() && service.cpu_quota.is_none() {
             let message = "it goes by the share of the CPU that the service reserves, and this reserves none";
             self.refuse(name, KEY, message, "set `deploy.resources.reservations.cpus`");

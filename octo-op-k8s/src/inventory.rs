@@ -153,6 +153,13 @@ impl Inventory {
         Ok(self.store.read(KEY).await?.unwrap_or_default())
     }
 
+    /// Where the object is, if it exists and is this stack's.
+    async fn still_ours(&self, name: &Name) -> Result<Option<Collection>> {
+        let Some(collection) = self.collection(name).await? else { return Ok(None) };
+        let live = self.live(&collection, name).await?;
+        Ok(live.filter(|live| live.metadata.annotation(KEEPER) == self.keeper()).map(|_| collection))
+    }
+
     /// Removes what is surplus. With `spares_data`, what may hold data stays, and stays listed.
     async fn remove(&self, wanted: &[Value], spares_data: bool) -> Result<Vec<ObjectChange>> {
         let listed = self.listed().await?;
@@ -163,9 +170,7 @@ impl Inventory {
                 left.insert(name.clone());
                 continue;
             }
-            let Some(collection) = &self.collection(name).await? else { continue };
-            if self.live(collection, name).await?.is_some_and(|live| live.metadata.annotation(KEEPER) == self.keeper())
-            {
+            if let Some(collection) = &self.still_ours(name).await? {
                 let delete = |client| async move {
                     collection.api(client).delete(&name.name, &DeleteParams::background()).await
                 };
@@ -254,9 +259,9 @@ impl Objects for Inventory {
         for object in wanted {
             changes.extend(self.put(object, true).await?);
         }
-        let mut surplus = self.surplus(&self.listed().await?, wanted);
-        surplus.retain(|name| !wanted.is_empty() || !name.may_hold_data());
-        changes.extend(surplus.iter().map(|name| name.change(ObjectAction::Remove)));
+        for name in &self.surplus(&self.listed().await?, wanted) {
+            changes.extend(self.still_ours(name).await?.map(|_| name.change(ObjectAction::Remove)));
+        }
         Ok(changes)
     }
 
@@ -275,6 +280,6 @@ impl Objects for Inventory {
     }
 
     async fn prune(&self, wanted: &[Value]) -> Result<Vec<ObjectChange>> {
-        self.remove(wanted, wanted.is_empty()).await
+        self.remove(wanted, false).await
     }
 }

@@ -19,12 +19,12 @@ use serde_json::{Value, json};
 use tokio::sync::watch;
 
 use crate::admission::Level;
-use crate::api::{self, Api, Marks};
+use crate::api::{Api, Marks};
 use crate::image::Images;
 use crate::inventory::Inventory;
 use crate::manifest::{claims, network};
 use crate::names::Scope;
-use crate::render::{describe_secret, is_withheld};
+use crate::render::{self, describe_secret, is_withheld};
 use crate::settings::Settings;
 use crate::shelf::Shelf;
 use crate::snapshot::{Snapshot, Snapshots};
@@ -235,7 +235,10 @@ impl Operator for Cluster {
 
     fn render(&self, units: &[UnitSpec]) -> Result<Vec<Value>> {
         let shown = self.rendered(units)?.into_iter().filter(|object| !is_withheld(object, units));
-        Ok([json!(api::namespace(&self.scope.namespace))].into_iter().chain(shown.map(|object| object.json)).collect())
+        Ok([json!(render::namespace(&self.scope.namespace))]
+            .into_iter()
+            .chain(shown.map(|object| object.json))
+            .collect())
     }
 
     fn withheld(&self, units: &[UnitSpec]) -> Result<Vec<String>> {

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use k8s_openapi::api::core::v1::Secret;
+use k8s_openapi::api::core::v1::{Namespace, Secret};
 use octo_core::Result;
 use octo_core::deferred::MASK;
 use octo_core::operator::{Role, UnitSpec};
@@ -11,10 +11,19 @@ use octo_core::text::sha256;
 use crate::api::{Kind, Marks};
 use crate::manifest::hosts::Host;
 use crate::manifest::{self, Count, Inputs, Manifest, anonymous, bound, network};
-use crate::names::{Scope, fit};
+use crate::names::{Scope, annotate, fit};
 use crate::operator::Cluster;
 
 const WAVE: &str = "argocd.argoproj.io/sync-wave";
+const SYNC_OPTIONS: &str = "argocd.argoproj.io/sync-options";
+/// For what holds data.
+const LASTING: &str = "Prune=false,Delete=false";
+
+pub(crate) fn namespace(name: &str) -> Namespace {
+    let mut namespace = crate::api::namespace(name);
+    annotate(&mut namespace.metadata, SYNC_OPTIONS, LASTING);
+    namespace
+}
 
 impl Cluster {
     /// All that these units become, each object once. They come in the order of their waves.
@@ -45,6 +54,9 @@ impl Cluster {
             for mut object in made.claims.iter().map(Manifest::of).chain(made.parts).chain([made.workload]) {
                 let is_address = object.kind == Kind::Service && object.json["spec"]["type"] != "LoadBalancer";
                 object.annotate(WAVE, &if is_address { 0 } else { unit.wave }.to_string());
+                if object.kind == Kind::PersistentVolumeClaim {
+                    object.annotate(SYNC_OPTIONS, LASTING);
+                }
                 objects.push(object);
             }
         }
@@ -63,7 +75,7 @@ fn with_claims(scope: &Scope, unit: &UnitSpec) -> UnitSpec {
 /// A Job can't be changed, so each version has a name of its own, unless two would then run side by side.
 fn as_repeatable(job: &mut Manifest, unit: &UnitSpec) {
     if unit.identity.role == Role::Service {
-        return job.annotate("argocd.argoproj.io/sync-options", "Force=true,Replace=true");
+        return job.annotate(SYNC_OPTIONS, "Force=true,Replace=true");
     }
     let name = format!("{}-{}", fit(job.name(), 50), &sha256(job.json["spec"].to_string())[..8]);
     job.rename(&name);

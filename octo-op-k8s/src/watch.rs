@@ -89,7 +89,7 @@ async fn follow(kind: Kind, mut events: BoxStream<'static, watcher::Result<bool>
     while let Some(event) = events.next().await {
         match event {
             Ok(false) => {}
-            Ok(true) => drop(wake.send_replace(())),
+            Ok(true) => wake.send_replace(()),
             // The server no longer has the changes since the last listing, and the watcher makes another.
             Err(watcher::Error::WatchError(_)) => sleep(QUIET).await,
             Err(error) if is_forbidden(&error) && !ESSENTIAL.contains(&kind) => std::future::pending().await,

@@ -112,7 +112,7 @@ impl Session {
         }
         if let Some(plan) = &plan {
             let caveat = "\nFrom what runs to the last of these. Each earlier one runs its own steps too.\n\n";
-            self.console.write(if steps.len() > 1 { caveat } else { "\n" }.to_owned())?;
+            self.console.write(if steps.len() > 1 { caveat } else { "\n" })?;
             self.print_plan(plan, json)?;
         }
         applied.iter().try_for_each(|applied| self.applied(project.deployment(), applied, json))

@@ -160,7 +160,7 @@ impl Parcel {
             let path = files::join(&self.root, &item.path);
             let name = path.file_name().unwrap_or_default().to_string_lossy();
             let is_sample = [".example", ".sample", ".template", ".dist"].iter().any(|end| name.ends_with(end));
-            let is_env = name == ".env" || (name.starts_with(".env.") && !is_sample);
+            let is_env = name.ends_with(".env") || (name.starts_with(".env.") && !is_sample);
             let has_key = |content: Vec<u8>| memchr::memmem::find(&content, b"PRIVATE KEY-----\n").is_some();
             if is_env || self.secrets.contains(&path) || has_key(self.read(item)?) {
                 return Ok(Some(path));

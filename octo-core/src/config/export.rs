@@ -30,7 +30,7 @@ fn written(node: &Node) -> Json {
         // `010` and `1.10` would come back as other text.
         Data::Scalar(text, Style::Plain)
             if let value @ (Json::Bool(_) | Json::Number(_)) = plain_value(text)
-                && value.to_string() == **text =>
+                && value.to_string().as_str() == &**text =>
         {
             value
         }

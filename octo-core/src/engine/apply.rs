@@ -321,6 +321,11 @@ fn check_request(project: &Project, options: &ApplyOptions) -> Result<()> {
 /// Only the files can say that replicas may share a volume.
 fn check_scale(project: &Project, name: &str, count: u32) -> Result<()> {
     let Some(service) = project.stack().services.get(name) else { return Ok(()) };
+    let has_autoscalers = project.deployment.site().target(service.target_name())?.placement.capabilities.registry;
+    if has_autoscalers && service.octocompose.kubernetes.autoscale.is_some() {
+        return Err(Error::usage(format!("an autoscaler sets the count of {name}"))
+            .with_hint("change `min` and `max` of its `octocompose.kubernetes.autoscale`"));
+    }
     let mut volumes = service.single_writer_volumes(&project.stack().volumes);
     let shared = volumes.find(|(_, volume)| !volume.octocompose.per_replica);
     match shared.filter(|_| count > 1 && service.replicas() <= 1) {

@@ -21,10 +21,12 @@ pub(super) fn read(project: &Project) -> Result<Map<Vec<Json>>> {
     Ok(found)
 }
 
-/// Each target that has or had objects, with those that it should have.
+/// Each target that has or had objects, with those that it should have. Those of a stack that is taken down are left
+/// to its operator's teardown, which knows whether data is to go.
 fn wanted(world: &World) -> Vec<(Arc<dyn Objects>, Vec<Json>)> {
     let is_concerned = |name: &String| {
-        world.revisions.values().any(|revision| revision.objects.contains_key(name))
+        world.wanted().is_some()
+            && world.revisions.values().any(|revision| revision.objects.contains_key(name))
             && !world.snapshot.lost.contains_key(name)
     };
     let own = |name: &String| world.wanted().and_then(|revision| revision.objects.get(name).cloned());

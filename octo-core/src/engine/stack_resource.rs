@@ -8,7 +8,7 @@ use serde_json::{Value as Json, json};
 
 use super::render::{rendering_runner, warn_of_withheld};
 use super::{Project, open};
-use crate::code::Parcel;
+use crate::code::{Access, Parcel};
 use crate::config::export::{literal, literally};
 use crate::config::{Source, StackFile};
 use crate::event::Reporter;
@@ -51,6 +51,12 @@ pub(super) async fn render(project: &Project, reveal: bool) -> Result<Vec<Json>>
         metadata["namespace"] = namespace;
     }
     export.check().await?;
+    let parcels = runner.revision.entries.values().flat_map(|entry| &entry.rendered_parcels);
+    let shown = BTreeSet::from_iter(parcels.map(|parcel| parcel.name.clone()));
+    if !shown.is_empty() && !reveal {
+        let warning = Error::config("the Stack holds these bound files in clear, for all who may read it");
+        site.reporter.warn(warning.with_details(shown).with_hint("give what is secret in them under `secrets`"));
+    }
 
     let secret = secret.map(|data| {
         let mut metadata = metadata.clone();
@@ -127,11 +133,14 @@ impl Export<'_> {
 
     /// A Stack is read by more people than a Secret is, and often kept in git.
     fn inline(&self, parcel: &Parcel) -> Result<Vec<InlineFile>> {
-        match parcel.first_secret()?.filter(|_| !self.reveal) {
-            Some(path) => Err(Error::config(format!("the Stack would hold {}, which is secret", path.display()))
-                .with_hint(
-                    "move it out of what is bound, and give it under `secrets`; --reveal prints it all the same",
-                )),
+        let data = (parcel.access == Access::Own).then(|| parcel.root.clone());
+        match data.or(parcel.first_secret()?).filter(|_| !self.reveal) {
+            Some(path) => {
+                Err(Error::config(format!("the Stack would hold {}, which is secret or data", path.display()))
+                    .with_hint(
+                        "move it out of what is bound, and give it under `secrets`; --reveal prints it all the same",
+                    ))
+            }
             None => parcel.inline(),
         }
     }

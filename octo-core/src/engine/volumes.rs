@@ -134,6 +134,8 @@ impl<'a> Deletion<'a> {
             let user = user.or(binder.map(|entry| &entry.name));
             if used.volume.external {
                 report.kept_volumes.insert(used.key.clone(), Kept::External);
+            } else if used.volume.labels.contains_key(crate::operator::STANDS_FOR_PATH) {
+                reasons.insert(&used.key, Kept::Bound);
             } else if let Some(user) = user.or(writer.map(|seen| &seen.unit.identity.service)) {
                 report.kept_volumes.insert(used.key.clone(), Kept::UsedBy(user.clone()));
             } else if let Some(reason) = self.claimed_elsewhere(used, target) {

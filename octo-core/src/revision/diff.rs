@@ -56,6 +56,7 @@ impl Comparison<'_> {
                 |change: FieldChange| FieldChange { path: format!("services.{name}.{}", change.path), ..change };
             changes.extend(self.service(name).into_iter().map(within));
         }
+        changes.extend(self.between(&objects_form(self.old), &objects_form(self.new), &[]));
         changes
     }
 
@@ -170,6 +171,15 @@ pub(crate) fn texts_of(entry: &Entry) -> Vec<String> {
     values.filter_map(Json::as_str).map(str::to_owned).collect()
 }
 
+/// The revision's further objects by their hashes, since any may hold a secret.
+fn objects_form(revision: &Revision) -> Json {
+    let named = revision.objects.values().flatten().map(|object| {
+        let [kind, name] = [&object["kind"], &object["metadata"]["name"]].map(|part| part.as_str().unwrap_or_default());
+        (format!("manifests.{kind}/{name}"), text::sha256(object.to_string())[..12].to_owned())
+    });
+    named.collect()
+}
+
 fn pinned_form(entry: &Entry) -> Json {
     let short = |hash: &str| hash.trim_start_matches("sha256:").chars().take(12).collect::<String>();
     let content = entry.files.iter().filter_map(|file| {
@@ -183,6 +193,11 @@ fn pinned_form(entry: &Entry) -> Json {
     });
     let inputs = entry.inputs.iter().map(|(path, hash)| (path.clone(), short(hash)));
     let mut form = serde_json::to_value(&entry.service).unwrap_or_default();
+    // They are bound files, and may hold secrets as those do.
+    for (target, files) in &entry.service.octocompose.kubernetes.files {
+        form["octocompose"]["kubernetes"]["files"][target] =
+            short(&text::sha256(serde_json::json!(files).to_string())).into();
+    }
     let bound = entry.bound().iter().map(|kept| (kept.path.display().to_string(), short(&kept.id)));
     form["content"] = serde_json::json!(content.chain(inputs).chain(bound).collect::<Map<String>>());
     form["image_id"] = entry.prepared.image_id.as_deref().map(short).into();

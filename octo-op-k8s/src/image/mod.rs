@@ -143,7 +143,7 @@ impl Images {
         if self.store.scope.owner.is_some() || (told.is_some() && service.build.is_none()) {
             let mut prepared = Prepared::default();
             prepared.healthcheck = told.and_then(|config| config.healthcheck.clone());
-            prepared.config = told.map(|config| ImageConfig::clone(config));
+            prepared.config = told.cloned();
             return Ok(prepared);
         }
         if let Some(built) = self.built(request, reporter).await? {

@@ -53,15 +53,21 @@ fn further_objects_are_planned_applied_rolled_back_and_removed() {
     sandbox.run("start").ok();
     assert_eq!(object(&sandbox, "configmap/kept")["data"]["word"], "two");
     sandbox.kubectl(&["get", "configmap/dropped"]).exits(1);
+    sandbox.run("config diff 1 2").ok().says("ConfigMap/kept");
     sandbox.run("rollback").ok();
     assert_eq!(object(&sandbox, "configmap/kept")["data"]["word"], "one");
     object(&sandbox, "configmap/dropped");
 
+    sandbox.write("extra/key.yaml", "{apiVersion: v1, kind: Secret, metadata: {name: key}, stringData: {a: b}}");
+    sandbox.run("start").ok();
     sandbox.kubectl(&["create", "configmap", "theirs", "--from-literal=word=theirs"]).ok();
     sandbox.write("extra/b.yaml", &map("theirs", "ours"));
     sandbox.run("start").exits(1).says("is not this stack's");
     sandbox.run("down").ok();
     sandbox.kubectl(&["get", "configmap/kept"]).exits(1);
+    object(&sandbox, "secret/key");
+    sandbox.run("down --volumes").ok();
+    sandbox.kubectl(&["get", "secret/key"]).exits(1);
     assert_eq!(object(&sandbox, "configmap/theirs")["data"]["word"], "theirs");
 }
 
@@ -78,6 +84,10 @@ fn an_autoscalers_count_outlasts_an_update() {
     assert_eq!(object(&sandbox, "deployment/web")["spec"]["replicas"], 2);
     await_answer(&sandbox, &[], "web", "web", "two");
     sandbox.run("plan --exit-code").ok();
+    sandbox.run("scale web=1").exits(2).says("autoscale");
+
+    sandbox.edit("octo.yaml", "services: {web: {", "volumes: {data: {}}\nservices: {web: {volumes: ['data:/data'], ");
+    sandbox.run("config validate").exits(2).says("a second writer");
 }
 
 #[test]
@@ -119,4 +129,21 @@ fn a_replica_that_is_down_is_replaced_before_any_sound_one() {
         assert!(object(&sandbox, other)["metadata"]["creationTimestamp"].as_str() >= repaired.as_str(), "{other}");
     }
     sandbox.run("plan --exit-code").ok();
+}
+
+#[test]
+fn a_rendered_stack_runs_without_the_files_and_keeps_what_they_would() {
+    let sandbox = sandbox("services: {app: {<<: *idle, volumes: ['./site:/site:ro', './uploads:/uploads']}}");
+    sandbox.write("site/page", "hello");
+    sandbox.run("start").ok();
+    inside(&sandbox, "app", "echo kept >/uploads/picture");
+    let rendered = sandbox.run("render --as stack").ok().stderr_has("in clear");
+    sandbox.write_bytes("stack.yaml", rendered.stdout.as_bytes());
+    std::fs::remove_dir_all(sandbox.path("site")).unwrap();
+
+    sandbox.run("-c stack.yaml plan").ok().lacks("hello");
+    sandbox.run("-c stack.yaml start").ok();
+    assert_eq!(inside(&sandbox, "app", "cat /site/page; echo; cat /uploads/picture"), ["hello", "kept"]);
+    sandbox.run("-c stack.yaml down --volumes").ok().says("stands for a bound folder");
+    assert_eq!(super::ours(&sandbox, "pvc").len(), 1);
 }

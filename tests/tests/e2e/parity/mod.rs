@@ -21,6 +21,9 @@ struct Shape {
     sees: [String; 3],
 }
 
+/// Makes what a word stands for.
+type Value = fn() -> String;
+
 fn groups() -> BTreeMap<String, Vec<Shape>> {
     toml::from_str(include_str!("shapes.toml")).unwrap()
 }
@@ -59,7 +62,7 @@ impl Shape {
             let command = serde_json::json!(["sh", "-c", format!("trap exit TERM; {script}; sleep 3000 & wait")]);
             text = format!("{before}command: {command}, labels: {{v: '{version}'}}{after}");
         }
-        let words: [(&str, fn() -> String); 3] =
+        let words: [(&str, Value); 3] =
             [("@NGINX@", lab::web_image), ("@POSTGRES@", lab::postgres_image), ("@LARGE@", || "x".repeat(3_000_000))];
         words
             .into_iter()
