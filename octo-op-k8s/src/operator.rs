@@ -1,12 +1,12 @@
 //! The operator: one deployment in one namespace.
 
+use std::collections::BTreeSet;
 use std::sync::{Arc, Mutex};
 
 use async_trait::async_trait;
 use futures::stream::BoxStream;
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::PersistentVolumeClaim;
-use octo_core::Result;
 use octo_core::event::Reporter;
 use octo_core::model::{Stack, Volume};
 use octo_core::operator::{
@@ -15,6 +15,7 @@ use octo_core::operator::{
     UnitSpec,
 };
 use octo_core::store::Store;
+use octo_core::{Error, Result};
 use serde_json::{Value, json};
 use tokio::sync::watch;
 
@@ -46,6 +47,8 @@ pub(crate) struct Cluster {
     inventory: Arc<Inventory>,
     /// When the latest change began.
     began: Mutex<Option<Timestamp>>,
+    /// The ids of the pods that were there then, or whose set-up's remarks have been passed on.
+    heard: Mutex<BTreeSet<String>>,
     alarm: Alarm,
     /// Told of changes to the deployment's objects, if someone else watches those.
     told: Option<watch::Receiver<()>>,
@@ -72,6 +75,7 @@ impl Cluster {
             inventory: Arc::new(Inventory::new(store.clone(), manifests)),
             store,
             began: Mutex::default(),
+            heard: Mutex::default(),
             alarm: Alarm::default(),
             told,
         }
@@ -84,6 +88,17 @@ impl Cluster {
     pub async fn evidence(&self) -> Result<Evidence> {
         let began = *locked(&self.began);
         Evidence::gather(&self.api, &self.scope, began).await
+    }
+
+    /// Warns of the files that the new pods of a change have moved aside.
+    fn pass_on_remarks(&self, snapshot: &Snapshot) {
+        for pod in snapshot.pods().filter(|_| locked(&self.began).is_some()) {
+            let remarks = status::setup_remarks(pod);
+            if !remarks.is_empty() && locked(&self.heard).insert(pod.uid().to_owned()) {
+                let hint = "it comes back with its version; keep a service's data in files that git doesn't track";
+                remarks.into_iter().for_each(|remark| self.reporter.warn(Error::failed(remark).with_hint(hint)));
+            }
+        }
     }
 
     /// A controller's stack has no files, and no objects but those of its services.
@@ -108,6 +123,7 @@ impl Operator for Cluster {
 
     async fn observe(&self) -> Result<Vec<Unit>> {
         let (snapshot, mut evidence) = (self.snapshot().await?, Evidence::none(&self.api));
+        self.pass_on_remarks(&snapshot);
         if status::workloads(&snapshot, &evidence).any(|workload| workload.is_unsettled()) {
             evidence = self.evidence().await?;
             self.alarm.set();
@@ -178,6 +194,9 @@ impl Operator for Cluster {
 
     async fn begin(&self, units: &[UnitSpec]) -> Result<()> {
         self.begin_change(units).await?;
+        if let Some(before) = self.snapshots.last().await {
+            *locked(&self.heard) = before.pods().map(|pod| pod.uid().to_owned()).collect();
+        }
         *locked(&self.began) = Some(self.api.now());
         Ok(())
     }
@@ -234,6 +253,8 @@ impl Operator for Cluster {
     }
 
     fn render(&self, units: &[UnitSpec]) -> Result<Vec<Value>> {
+        let warnings = units.iter().filter_map(|unit| render::warning_of_kind(&self.scope, unit));
+        warnings.filter(|_| !self.is_confined()).for_each(|warning| self.reporter.warn(warning));
         let shown = self.rendered(units)?.into_iter().filter(|object| !is_withheld(object, units));
         Ok([json!(render::namespace(&self.scope.namespace))]
             .into_iter()

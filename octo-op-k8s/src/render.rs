@@ -3,10 +3,10 @@
 use std::collections::BTreeSet;
 
 use k8s_openapi::api::core::v1::{Namespace, Secret};
-use octo_core::Result;
 use octo_core::deferred::MASK;
 use octo_core::operator::{Role, UnitSpec};
 use octo_core::text::sha256;
+use octo_core::{Error, Result};
 
 use crate::api::{Kind, Marks};
 use crate::manifest::hosts::Host;
@@ -30,7 +30,7 @@ impl Cluster {
     pub fn rendered(&self, units: &[UnitSpec]) -> Result<Vec<Manifest>> {
         let scope = &self.scope;
         let units = units.iter().filter(|unit| !manifest::is_sidecar(unit));
-        let units = Vec::from_iter(units.map(|unit| with_claims(scope, unit)));
+        let units = Vec::from_iter(units.map(|unit| anonymous::lasting(scope, unit, None)));
         let services = units.iter().flat_map(|unit| network::services(scope, unit, manifest::kind_of(unit)));
         let hosts = Vec::from_iter(services.filter_map(|service| Host::of(&service)));
         let mut objects = scope.quota.objects(scope);
@@ -66,10 +66,16 @@ impl Cluster {
     }
 }
 
-/// Its kind must not depend on its count: kubectl would leave a Deployment beside the StatefulSet, on the same claim.
-fn with_claims(scope: &Scope, unit: &UnitSpec) -> UnitSpec {
-    let is_free = manifest::kind_of(unit) == Kind::Deployment && unit.service.octocompose.kubernetes.kind.is_none();
-    anonymous::lasting(scope, unit, is_free.then_some(Kind::StatefulSet))
+/// For a unit whose kind goes by its count. kubectl leaves a workload of the other kind, on the first replica's claims.
+pub(crate) fn warning_of_kind(scope: &Scope, unit: &UnitSpec) -> Option<Error> {
+    let is_numbered = manifest::kind_of(&anonymous::lasting(scope, unit, None)) == Kind::StatefulSet;
+    (is_numbered && manifest::kind_of(unit) == Kind::Deployment).then(|| {
+        let name = &unit.identity.service;
+        Error::config(format!(
+            "{name} is a StatefulSet with several replicas, and a Deployment on the same claims with one"
+        ))
+        .with_hint("delete the other before you apply this, and set `octocompose.kubernetes.kind: StatefulSet`")
+    })
 }
 
 /// A Job can't be changed, so each version has a name of its own, unless two would then run side by side.

@@ -4,7 +4,8 @@
 
 use std::path::Path;
 
-const DATABASES_AND_LOGS: [&str; 12] =
+/// How the names of databases and logs end.
+pub const DATABASES_AND_LOGS: [&str; 12] =
     [".aof", ".aof.manifest", ".db", ".log", ".pid", ".rdb", ".sqlite", ".sqlite3", ".wal", "-journal", "-shm", "-wal"];
 const RECORDS: [&str; 6] = ["csv", "dat", "json", "jsonl", "ndjson", "txt"];
 

@@ -14,7 +14,7 @@ use std::path::PathBuf;
 
 pub use data::is_cache;
 pub(crate) use data::is_program_file;
-pub use data::{is_data, seed_warning};
+pub use data::{DATABASES_AND_LOGS, is_data, seed_warning};
 pub use folder::Folder;
 pub use parcel::{Access, Item, ItemKind, Parcel, displaced_warning};
 pub use standing::Standing;

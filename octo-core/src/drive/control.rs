@@ -14,7 +14,7 @@ use crate::Result;
 use crate::ipc::{Claim, Socket, read_line, write_line};
 
 /// An agent outlives upgrades. Raise this when one of an earlier release must not go on.
-pub(crate) const GENERATION: u32 = 5;
+pub(crate) const GENERATION: u32 = 6;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(tag = "request", rename_all = "snake_case")]

@@ -314,18 +314,24 @@ fn asks_store(project: &Project, options: &ApplyOptions) -> bool {
 fn check_request(project: &Project, options: &ApplyOptions) -> Result<()> {
     let stack = project.stack();
     options.services.iter().chain(options.scale.keys()).try_for_each(|name| stack.service(name).map(drop))?;
+    options.scale.keys().try_for_each(|name| refuse_autoscaled(project, name))?;
     options.rotate.iter().try_for_each(|name| project.secret_source(name).map(drop))?;
     validate::validate_services(project, stack, select(stack, options).as_ref(), true)
 }
 
-/// Only the files can say that replicas may share a volume.
-fn check_scale(project: &Project, name: &str, count: u32) -> Result<()> {
-    let Some(service) = project.stack().services.get(name) else { return Ok(()) };
+fn refuse_autoscaled(project: &Project, name: &str) -> Result<()> {
+    let service = project.stack().service(name)?;
     let has_autoscalers = project.deployment.site().target(service.target_name())?.placement.capabilities.registry;
     if has_autoscalers && service.octocompose.kubernetes.autoscale.is_some() {
         return Err(Error::usage(format!("an autoscaler sets the count of {name}"))
             .with_hint("change `min` and `max` of its `octocompose.kubernetes.autoscale`"));
     }
+    Ok(())
+}
+
+/// Only the files can say that replicas may share a volume.
+fn check_scale(project: &Project, name: &str, count: u32) -> Result<()> {
+    let Some(service) = project.stack().services.get(name) else { return Ok(()) };
     let mut volumes = service.single_writer_volumes(&project.stack().volumes);
     let shared = volumes.find(|(_, volume)| !volume.octocompose.per_replica);
     match shared.filter(|_| count > 1 && service.replicas() <= 1) {

@@ -211,7 +211,7 @@ impl Translation<'_> {
             Some(file) => setup.add(Task::Seed, &[&copy, &format!("{data}/{file}")]),
             None => {
                 let version = version_of(member, mount);
-                setup.add(Task::Lay, &[&copy, &top, &data, &version]);
+                setup.add(Task::Lay, &[&copy, &top, &data, &version, &octo_core::code::DATABASES_AND_LOGS.join(" ")]);
                 setup.lays.push(version);
             }
         }

@@ -86,6 +86,16 @@ fn failed_setup(pod: &Pod) -> Option<String> {
     Some(format!("its files and volumes could not be set up: {said}"))
 }
 
+/// What the pod's set-ups have said of the files that they moved aside, each line after its container's name.
+pub(crate) fn setup_remarks(pod: &Pod) -> Vec<String> {
+    let remarks = |status: &ContainerStatus| {
+        let name = status.name.strip_suffix(setup::SUFFIX)?;
+        let said = ended(status).filter(|end| end.exit_code == 0)?.message.as_ref()?;
+        Some(Vec::from_iter(said.lines().map(|line| format!("{name}: {line}"))))
+    };
+    pod.statuses().filter_map(remarks).flatten().collect()
+}
+
 /// The `reason` and `message` of a state.
 pub(super) fn words(reason: &Option<String>, message: &Option<String>) -> Option<String> {
     let parts = [reason, message].into_iter().flatten().map(|part| part.trim()).filter(|part| !part.is_empty());

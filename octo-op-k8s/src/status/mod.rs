@@ -8,7 +8,7 @@ use k8s_openapi::apimachinery::pkg::util::intstr::IntOrString;
 use octo_core::model::Protocol;
 use octo_core::operator::{Identity, Instance, Published, Role, State, Unit};
 
-pub(crate) use instance::{is_looping, never_started, pod_name};
+pub(crate) use instance::{is_looping, never_started, pod_name, setup_remarks};
 pub(crate) use trouble::Evidence;
 
 use crate::api::{Kind, Marks};

@@ -59,7 +59,8 @@ pub(in crate::engine) async fn assign(deployment: &Deployment, world: &mut World
         (None, _) if is_stationed => return Ok(()),
         (None, _) if site.targets.values().all(Target::has_workloads) && is_callers_own => {
             let message = format!("{} on this machine, and only while it is up", work_of_caller(site, &revision));
-            let hint = "the cluster runs an action's `command`, and checks of a service's own port or with an image";
+            let hint = "the cluster runs an action's `command` from its service's next change on, \
+                        and checks of a service's own port or with an image";
             site.reporter.warn(Error::config(message).with_hint(hint));
         }
         (None, _) => {}

@@ -1,5 +1,6 @@
 #!/bin/sh
-# Beside the data, a claim holds `laid`, the files as they were laid last, `version`, and `displaced`.
+# Beside the data, a claim holds `laid`, the files as they were laid last, and `last`, their version. `version` is
+# the same, but missing while files are laid. `displaced/V` has what services had written when V gave way.
 is_same() {
   if [ -L "$1" ] || [ -L "$2" ]; then
     [ -L "$1" ] && [ -L "$2" ] && [ "$(readlink "$1")" = "$(readlink "$2")" ]
@@ -23,25 +24,31 @@ vacate() {
   exists "$data/$1" || return 0
   if is_same "$data/$1" "$laid/$1" || is_same "$data/$1" "$new/$1"; then
     rm "$data/$1"
-  else
+  elif ! rmdir "$data/$1" 2>/dev/null; then
     kept=$aside/$1
+    if exists "$kept"; then kept=$spare/$1; fi
     mkdir -p "${kept%/*}"
     mv "$data/$1" "$kept"
-    echo "$1 had been changed; that is kept in ${kept#"$top/"} of its claim"
+    echo "$1 had been changed; that is kept in ${kept#"$top/"} of its claim" | tee -a /dev/termination-log 2>/dev/null || :
   fi
 }
 
+# A database or log that is there is the service's, whatever git has.
+is_services() {
+  for ending in $endings; do
+    case $1 in *"$ending") exists "$data/$1" && return ;; esac
+  done
+  return 1
+}
+
 retire() {
-  if [ ! -f "$new/$1" ] && [ ! -L "$new/$1" ]; then
+  if [ ! -f "$new/$1" ] && [ ! -L "$new/$1" ] && ! is_services "$1"; then
     vacate "$1"
     case $1 in */*) (cd "$data" && rmdir -p "./${1%/*}") 2>/dev/null || : ;; esac
   fi
 }
 
-place() {
-  if $was_whole && is_same "$laid/$1" "$new/$1" && [ "$(stat -c %a "$laid/$1")" = "$(stat -c %a "$new/$1")" ]; then
-    return
-  fi
+make_way() {
   vacate "$1"
   folder=$data
   rest=$1
@@ -54,19 +61,37 @@ place() {
       chown "$owner" "$folder" 2>/dev/null || :
     fi
   done
+}
+
+place() {
+  if is_services "$1"; then return; fi
+  if $was_whole && is_same "$laid/$1" "$new/$1" && [ "$(stat -c %a "$laid/$1")" = "$(stat -c %a "$new/$1")" ]; then
+    return
+  fi
+  make_way "$1"
   copy "$new/$1" "$data/$1"
 }
 
-lay() { # lay FILES CLAIM DATA VERSION
-  new=$1 top=$2 data=$3 laid=$2/laid aside=$2/displaced/$(date -u +%Y%m%dT%H%M%S) owner=$(stat -c %u "$1")
+restore() {
+  make_way "$1"
+  mv "$back/$1" "$data/$1"
+}
+
+lay() { # lay FILES CLAIM DATA VERSION ENDINGS
+  new=$1 top=$2 data=$3 laid=$2/laid back=$2/displaced/$4 endings=$5 owner=$(stat -c %u "$1")
   mkdir -p "$data"
   [ "$(cat "$top/version" 2>/dev/null)" != "$4" ] || return 0
   lock "$top"
   if [ "$(cat "$top/version" 2>/dev/null)" != "$4" ]; then
+    spare=$top/displaced/$(date -u +%Y%m%dT%H%M%S)
+    last=$(cat "$top/last" 2>/dev/null) || last=$4
+    if [ "$last" = "$4" ]; then aside=$spare; else aside=$top/displaced/$last; fi
     if rm "$top/version" 2>/dev/null; then was_whole=true; else was_whole=false; fi
     each_file "$laid" '' retire
     each_file "$new" '' place
     unpack "$new/." "$laid"
+    each_file "$back" '' restore
+    echo "$4" >"$top/last"
     echo "$4" >"$top/version"
   fi
   unlock

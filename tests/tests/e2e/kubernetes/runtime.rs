@@ -155,3 +155,31 @@ fn failures_give_the_clusters_reason() {
     }
     sandbox.run("plan --exit-code").ok();
 }
+
+#[test]
+fn what_a_service_wrote_over_tracked_files_comes_back_with_their_version() {
+    let sandbox = sandbox("services: {app: {<<: *idle, volumes: ['./site:/site']}}");
+    let git = |line: &str| octo_tests::run(sandbox.program("git").args(line.split(' '))).ok();
+    for file in ["shop.db", "gone", "page", "folder/file"] {
+        sandbox.write(&format!("site/{file}"), "first\n");
+    }
+    git("init -q");
+    git("add site");
+    sandbox.run("start").ok();
+    inside(&sandbox, "app", "cd /site; for file in shop.db gone folder/upload; do echo live >$file; done");
+
+    git("rm -qrf site/gone site/folder");
+    for file in ["shop.db", "page", "folder"] {
+        sandbox.write(&format!("site/{file}"), "second\n");
+    }
+    git("add site");
+    sandbox.run("start").ok().says("gone had been changed");
+    assert_eq!(
+        inside(&sandbox, "app", "cd /site; cat shop.db page folder; ls gone 2>/dev/null; true"),
+        ["live", "second", "second"]
+    );
+
+    sandbox.run("rollback").ok();
+    let all = inside(&sandbox, "app", "cd /site; cat shop.db gone folder/upload page folder/file");
+    assert_eq!(all, ["live", "live", "live", "first", "first"]);
+}
