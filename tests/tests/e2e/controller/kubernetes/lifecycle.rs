@@ -25,7 +25,9 @@ fn a_stack_is_applied_edited_rolled_back_and_repaired() {
     wait(&installed, "condition=Ready", object);
     let ready = installed.get(object);
     assert_eq!((&ready["status"]["observedGeneration"], &ready["status"]["revision"]), (&1.into(), &1.into()));
-    assert_has(ready["status"]["warnings"][0].as_str().unwrap(), "spec.services.db.ulimits: ");
+    let warnings = ready["status"]["warnings"].to_string();
+    assert_has(&warnings, "spec.services.db.ulimits: ");
+    assert_has(&warnings, "spec.services.db.image: the controller reads no image");
     let table = kubectl("get stacks").stdout;
     let words: Vec<&str> = table.split_whitespace().take(11).collect();
     assert_eq!(words, ["NAME", "READY", "REASON", "SERVICES", "REVISION", "AGE", name, "True", "Ready", "3/3", "1"]);
