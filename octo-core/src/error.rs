@@ -342,8 +342,9 @@ impl Error {
         self.0.aftermath
     }
 
+    /// Says what has been left behind.
     #[must_use]
-    pub(crate) fn leaving(self, aftermath: Aftermath) -> Self {
+    pub fn leaving(self, aftermath: Aftermath) -> Self {
         self.edit(|parts| parts.aftermath = Some(aftermath))
     }
 

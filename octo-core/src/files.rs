@@ -9,6 +9,11 @@ use crate::{Error, Result};
 
 const OWNER_ONLY: u32 = 0o600;
 
+/// `path` from a root that `..` doesn't leave, as in an archive or an image.
+pub fn within_root(path: &Path) -> PathBuf {
+    crate::config::clean(&Path::new("/").join(path)).components().skip(1).collect()
+}
+
 /// Creates a folder and its parents, for the owner only.
 pub fn create_private_dir(path: &Path) -> Result<()> {
     DirBuilder::new().recursive(true).mode(0o700).create(path).map_err(|cause| Error::io("create", path, &cause))

@@ -48,3 +48,17 @@ pub(crate) async fn ignores_all(environment: &Environment, dir: &Path) -> bool {
     output(environment, above, &["check-ignore", "--quiet", "--", name]).await.is_some()
         || (!is_closed && output(environment, above, &args).await.is_some_and(|listed| listed.is_empty()))
 }
+
+/// Whether git tracks the very bytes of each of `files` in `dir`. It doesn't have those that a filter has decrypted.
+pub(crate) async fn has_verbatim(environment: &Environment, dir: &Path, files: &[PathBuf]) -> Vec<bool> {
+    let staged =
+        output(environment, dir, &["ls-files", "-z", "--stage", "--recurse-submodules"]).await.unwrap_or_default();
+    let staged = String::from_utf8_lossy(&staged);
+    let ids = BTreeSet::from_iter(staged.split('\0').filter_map(|entry| entry.split(' ').nth(1)));
+    let paths = files.iter().map(|file| file.to_str().unwrap_or_default());
+    let args = Vec::from_iter(["hash-object", "--no-filters", "--"].into_iter().chain(paths));
+    let own = output(environment, dir, &args).await.unwrap_or_default();
+    let own = String::from_utf8_lossy(&own);
+    let mut own = own.lines();
+    files.iter().map(|_| own.next().is_some_and(|id| ids.contains(id))).collect()
+}

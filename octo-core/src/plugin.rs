@@ -71,6 +71,8 @@ record! {
         path: PathBuf,
         /// Of the executable.
         sha256: String,
+        /// The commit that it was built from, if its source is a repository.
+        commit: Option<String>,
     }
 
     /// How a tool ended.

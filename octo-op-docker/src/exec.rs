@@ -10,7 +10,7 @@ use bollard::models::ExecConfig;
 use bollard::query_parameters::{AttachContainerOptions, ResizeContainerTTYOptions, ResizeExecOptions};
 use futures::{Stream, StreamExt};
 use octo_core::operator::{Command, Io, UnitSpec};
-use octo_core::{Backoff, Error, Result, text};
+use octo_core::{Aftermath, Backoff, Error, Result, text};
 use tokio::io::{AsyncWrite, AsyncWriteExt};
 
 use crate::kill::{self, Running};
@@ -89,7 +89,8 @@ impl Project {
 
     pub async fn run_attached(&self, unit: &UnitSpec, io: Io) -> Result<i32> {
         let attached = Attached { stdin: io.stdin.is_some(), terminal: io.terminal.is_some() };
-        let (id, name) = (self.make_ready(unit, Some(attached)).await?, self.name_of(unit));
+        let made = self.make_ready(unit, Some(attached)).await;
+        let (id, name) = (made.map_err(|error| error.leaving(Aftermath::Untouched))?, self.name_of(unit));
         let (api, fault) = (self.client.api()?, self.client.fault(format!("run {name}")));
         let options = AttachContainerOptions {
             stream: true,

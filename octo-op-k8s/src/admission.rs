@@ -12,7 +12,6 @@ use crate::names::{ANONYMOUS_PATHS, VOLUME};
 use crate::operator::Cluster;
 use crate::snapshot::Snapshot;
 use crate::volumes::keeps_data;
-use crate::workload::PodState;
 
 /// A Pod Security Standard.
 #[derive(Clone, Copy, PartialEq)]
@@ -48,7 +47,7 @@ impl Cluster {
             return Ok(());
         }
         let (service, paths) = (&unit.identity.service, paths.join(", "));
-        if !anonymous::can_last(unit, None) {
+        if !anonymous::can_last(unit, None) && anonymous::is_wanted(unit) {
             return Err(Error::config(format!(
                 "{service} has an anonymous volume at {paths}, and can't have one for each replica"
             ))
@@ -75,10 +74,6 @@ impl Cluster {
         self.keeps_anonymous(unit, snapshot)?;
         if same_version(unit, snapshot).is_some() {
             return Ok(());
-        }
-        // A Stack's author can't stop one service.
-        if self.scope.owner.is_none() {
-            leaves_no_data_in_pod(unit, snapshot)?;
         }
         let standard = match level {
             Level::Privileged => return Ok(()),
@@ -112,23 +107,6 @@ fn can_fill(unit: &UnitSpec, key: &str) -> Result<()> {
             ))
             .with_hint(format!("use an image with a shell, or mount a volume at {target} with `nocopy: true`")));
         }
-    }
-    Ok(())
-}
-
-/// Refuses to replace a pod of the first release, which has in itself what a claim is to hold from now on.
-fn leaves_no_data_in_pod(unit: &UnitSpec, snapshot: &Snapshot) -> Result<()> {
-    let name = &unit.identity.name;
-    if snapshot.workloads_of(name).iter().any(|old| !old.annotation(ANONYMOUS_PATHS).is_empty()) {
-        return Ok(());
-    }
-    let is_running = snapshot.pods_of(name).iter().any(|pod| pod.phase() == "Running" && !pod.is_deleted());
-    if let Some((service, paths)) = anonymous::paths(unit).pop_first().filter(|_| is_running) {
-        let paths = Vec::from_iter(paths.into_values()).join(", ");
-        return Err(Error::config(format!("{service} has {paths} in its pod alone, and an update would empty that"))
-            .with_hint(format!(
-                "copy out what you need and run `octoctl stop {service}`; from its next start it lasts"
-            )));
     }
     Ok(())
 }

@@ -14,8 +14,8 @@ use serde_json::json;
 use crate::api::{Kind, Listed, MANAGER, Marks, Object, until};
 use crate::drift;
 use crate::inputs::same_version;
-use crate::manifest::{self, Manifest, Manifests, claims, files_name, network};
-use crate::names::{PARTS, STACK, UNITS};
+use crate::manifest::{self, Manifest, Manifests, claims, files_name};
+use crate::names::{PARTS, PRIVATE, STACK, UNITS};
 use crate::operator::Cluster;
 use crate::snapshot::Snapshot;
 use crate::status::{Evidence, Observed, is_looping, never_started};
@@ -48,7 +48,7 @@ impl Cluster {
         match &kept {
             None => drift::overwrite(&self.api, &made.workload, None).await?,
             Some(old) if old.workload.kind() == Kind::Job => {}
-            Some(old) if is_as_applied(old, unit, snapshot) => {
+            Some(old) if is_as_applied(old, unit, &made.workload, snapshot) => {
                 listed = format!("{listed} {}", old.workload.annotation(PARTS));
                 self.set_count(old.workload, &made.workload).await?;
                 self.replace_broken_pods(old, &made.workload).await?;
@@ -113,9 +113,9 @@ impl Cluster {
     /// Writes an object that a workload needs.
     pub async fn put(&self, wanted: &Manifest, snapshot: &Snapshot) -> Result<()> {
         let mut live = snapshot.find(wanted.kind, wanted.name());
-        let old = snapshot.services().find(|service| wanted.kind == Kind::Service && service.name() == wanted.name());
-        let address = old.and_then(|service| service.spec.as_ref()?.cluster_ip.as_deref());
-        if let Some(old) = live.take_if(|_| (address == Some(network::HEADLESS)) != wanted.is_headless()) {
+        let gains_or_loses_address =
+            wanted.kind == Kind::Service && snapshot.is_headless(wanted.name()) != wanted.is_headless();
+        if let Some(old) = live.take_if(|_| gains_or_loses_address) {
             self.delete_and_wait(old).await?;
         }
         drift::overwrite(&self.api, wanted, live).await
@@ -173,9 +173,10 @@ impl Cluster {
 }
 
 /// Whether `old` runs this version of `unit`, and nobody has changed it.
-fn is_as_applied(old: &Observed, unit: &UnitSpec, snapshot: &Snapshot) -> bool {
+fn is_as_applied(old: &Observed, unit: &UnitSpec, new: &Manifest, snapshot: &Snapshot) -> bool {
     let is_same = same_version(unit, snapshot).is_some() && old.workload.kind() != Kind::CronJob;
-    is_same && !old.is_stopped() && drift::of_itself(old.workload, snapshot).is_none()
+    let fits_secret = old.workload.annotation(PRIVATE) == new.annotation(PRIVATE);
+    is_same && fits_secret && !old.is_stopped() && drift::of_itself(old.workload, snapshot).is_none()
 }
 
 /// How long until the dependencies that must be healthy are also reached through their Services.

@@ -46,9 +46,8 @@ impl Cluster {
         wanted.iter().filter(|service| service.is_headless()).for_each(|service| self.tell_unresolved(service, units));
         wanted.extend(network::subdomain(&self.scope).as_ref().map(Manifest::of));
         wanted.retain(|service| {
-            let live = snapshot.services().find(|live| live.name() == service.name());
-            let address = live.and_then(|live| live.spec.as_ref()?.cluster_ip.as_deref());
-            let gains_address = address == Some(network::HEADLESS) && !service.is_headless();
+            let live = snapshot.find(Kind::Service, service.name());
+            let gains_address = snapshot.is_headless(service.name()) && !service.is_headless();
             gains_address || live.is_none_or(|live| live.annotation(HOSTS) != service.annotation(HOSTS))
         });
         try_join_all(Vec::from_iter(wanted.iter().map(|service| self.refuse_foreign(service.listed(), snapshot))))

@@ -1,5 +1,7 @@
 //! What the translation of a unit needs from the cluster.
 
+use std::collections::BTreeSet;
+
 use k8s_openapi::api::core::v1::{ConfigMap, Secret};
 use octo_core::code::Parcel;
 use octo_core::model::Map;
@@ -48,10 +50,10 @@ impl Cluster {
             Error::failed(format!("the external {kind} {name} is not in the namespace {}", self.scope.namespace))
                 .with_hint("create it, or remove `external`")
         };
-        for external in External::all(unit) {
-            let found = self.api.metadata(external.kind, &external.name).await?;
-            if let [only] = drift::data_keys(&found.ok_or_else(|| missing(external.kind, &external.name))?).as_slice() {
-                inputs.only_keys.insert(external.name, only.clone());
+        for (kind, name) in BTreeSet::from_iter(External::all(unit).map(|external| (external.kind, external.name))) {
+            let found = self.api.metadata(kind, &name).await?.ok_or_else(|| missing(kind, &name))?;
+            if let [only] = drift::data_keys(&found).as_slice() {
+                inputs.only_keys.insert(name, only.clone());
             }
         }
         for (key, name) in claims::external(&self.scope, unit) {

@@ -250,6 +250,11 @@ fn read_path(path: &Path) -> Result<Vec<Value>> {
 impl Objects for Inventory {
     fn read(&self) -> Result<Vec<Value>> {
         let mut objects = self.paths.iter().map(|path| read_path(path)).collect::<Result<Vec<_>>>()?.concat();
+        // A file that `-c` reads as this very stack may have other objects beside that.
+        let own = |object: &Value| {
+            object["kind"] == "Stack" && object["metadata"]["name"] == self.store.scope.project.as_str()
+        };
+        objects.retain(|object| !own(object));
         objects.sort_by_key(|object| !["Namespace", "CustomResourceDefinition"].contains(&text(&object["kind"])));
         Ok(objects)
     }

@@ -174,13 +174,13 @@ impl Operator for Cluster {
     }
 
     async fn prepare(&self, request: &Prepare, reporter: &Reporter) -> Result<Prepared> {
-        if request.unpinned && !self.is_confined() {
+        if request.unpinned.is_some() && !self.is_confined() {
             let last = self.snapshots.last().await;
             let snapshot = if let Some(last) = last { last } else { self.snapshot().await? };
-            return self.images.review_unpinned(request, &snapshot).await;
+            return self.images.review_unpinned(request, &snapshot, reporter).await;
         }
         let mut prepared = self.images.prepare(request, reporter).await?;
-        self.shelf.stow(request, &mut prepared, &self.images).await?;
+        self.shelf.stow(request, &mut prepared, &self.images, reporter).await?;
         Ok(prepared)
     }
 
@@ -193,7 +193,7 @@ impl Operator for Cluster {
     }
 
     async fn begin(&self, units: &[UnitSpec]) -> Result<()> {
-        self.begin_change(units).await?;
+        futures::join!(self.begin_change(units), self.images.end_glances()).0?;
         if let Some(before) = self.snapshots.last().await {
             *locked(&self.heard) = before.pods().map(|pod| pod.uid().to_owned()).collect();
         }

@@ -66,7 +66,7 @@ impl Cluster {
     }
 }
 
-/// For a unit whose kind goes by its count. kubectl leaves a workload of the other kind, on the first replica's claims.
+/// For a unit whose kind goes by its count. kubectl leaves a workload of the other kind.
 pub(crate) fn warning_of_kind(scope: &Scope, unit: &UnitSpec) -> Option<Error> {
     let is_numbered = manifest::kind_of(&anonymous::lasting(scope, unit, None)) == Kind::StatefulSet;
     (is_numbered && manifest::kind_of(unit) == Kind::Deployment).then(|| {
@@ -74,7 +74,9 @@ pub(crate) fn warning_of_kind(scope: &Scope, unit: &UnitSpec) -> Option<Error> {
         Error::config(format!(
             "{name} is a StatefulSet with several replicas, and a Deployment on the same claims with one"
         ))
-        .with_hint("delete the other before you apply this, and set `octocompose.kubernetes.kind: StatefulSet`")
+        .with_hint(
+            "the pods of one wait until you delete the other; `octocompose.kubernetes.kind: StatefulSet` keeps it one",
+        )
     })
 }
 

@@ -84,5 +84,5 @@ fn is_whole(set: &Observed) -> bool {
     let Workload::StatefulSet(object) = set.workload else { return true };
     let wanted = set_spec(object).and_then(|spec| spec.replicas).unwrap_or_default();
     let available = object.status.as_ref().and_then(|status| status.available_replicas).unwrap_or_default();
-    available >= wanted && set.pods.iter().all(|pod| is_sound(pod))
+    available >= wanted && set.pods.len() >= set.workload.desired() && set.pods.iter().all(|pod| is_sound(pod))
 }

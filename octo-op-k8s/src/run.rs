@@ -11,7 +11,7 @@ use kube::api::{AttachParams, AttachedProcess, LogParams};
 use octo_core::model::Restart;
 use octo_core::operator::{Instance, Io, Operator, Role, State, UnitSpec};
 use octo_core::text::dns_label;
-use octo_core::{Error, Result};
+use octo_core::{Aftermath, Error, ErrorKind, Result};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio_util::compat::FuturesAsyncReadCompatExt;
 
@@ -39,9 +39,10 @@ impl Cluster {
         unit.service.restart = Some(Restart::No);
         unit.service.deploy.restart_policy = None;
         let is_gated = gate(&mut unit);
-        self.apply_unit(&unit).await?;
+        self.apply_unit(&unit).await.map_err(never_ran)?;
+        let has_begun = |instance: &Instance| instance.state == State::Running || instance.state.has_ended();
+        let mut instance = self.await_instance(&unit, has_begun).await?.map_err(never_ran)?;
         loop {
-            let instance = self.await_instance(&unit, |state| state == State::Running || state.has_ended()).await?;
             let pod = pod_name(&instance.id);
             let running = Running { cluster: self, pod, container: dns_label(&unit.identity.service) };
             match (is_gated, &io.terminal) {
@@ -51,8 +52,9 @@ impl Cluster {
             }
             // The cluster runs a step again on another node, if that one is drained.
             let is_over = |found: &Instance| found.state.has_ended() || found.id != instance.id;
-            let ended = self.await_instance_that(&unit, is_over).await?;
+            let ended = self.await_instance(&unit, is_over).await??;
             if ended.id != instance.id {
+                instance = self.await_instance(&unit, has_begun).await??;
                 continue;
             }
             if let Some(reason) = ended.reason.filter(|_| ended.state == State::Failed) {
@@ -63,11 +65,12 @@ impl Cluster {
         }
     }
 
-    async fn await_instance(&self, unit: &UnitSpec, is_awaited: fn(State) -> bool) -> Result<Instance> {
-        self.await_instance_that(unit, |instance| is_awaited(instance.state)).await
-    }
-
-    async fn await_instance_that(&self, unit: &UnitSpec, is_awaited: impl Fn(&Instance) -> bool) -> Result<Instance> {
+    /// The inner error tells why the cluster can't start it.
+    async fn await_instance(
+        &self,
+        unit: &UnitSpec,
+        is_awaited: impl Fn(&Instance) -> bool,
+    ) -> Result<Result<Instance>> {
         let name = &unit.identity.name;
         let mut pause = Duration::from_millis(100);
         loop {
@@ -75,15 +78,20 @@ impl Cluster {
             let found = found.ok_or_else(|| Error::failed(format!("{name} was removed while it ran")))?;
             let stuck = found.instances.iter().find(|instance| instance.stuck).and_then(|stuck| stuck.reason.as_ref());
             if let Some(reason) = found.problem.as_ref().or(stuck) {
-                return Err(Error::failed(reason));
+                return Ok(Err(Error::failed(reason)));
             }
             if let Some(instance) = found.instances.into_iter().find(&is_awaited) {
-                return Ok(instance);
+                return Ok(Ok(instance));
             }
             tokio::time::sleep(pause).await;
             pause = (pause * 5 / 4).min(Duration::from_secs(1));
         }
     }
+}
+
+/// A request that had no answer may have made the Job all the same.
+fn never_ran(error: Error) -> Error {
+    if error.kind() == ErrorKind::Unavailable { error } else { error.leaving(Aftermath::Untouched) }
 }
 
 /// Puts the shell before the unit's command, if it can be there unnoticed, and tells whether it has.

@@ -9,6 +9,7 @@ use async_trait::async_trait;
 use k8s_openapi::api::batch::v1::{Job, JobSpec};
 use k8s_openapi::api::core::v1::{EmptyDirVolumeSource, PodSpec, PodTemplateSpec, Volume as PodVolume};
 use octo_core::code::Parcel;
+use octo_core::event::Reporter;
 use octo_core::model::{InlineFile, Map, Volume};
 use octo_core::operator::{Bound, HostPath, Parcels, Prepare, PrepareMode, Prepared, Retained, SentFile, UnitSpec};
 use octo_core::store::Store;
@@ -83,7 +84,13 @@ impl Shelf {
     }
 
     /// Stores the service's parcels, and notes in `prepared` how each reaches its pods.
-    pub async fn stow(&self, request: &Prepare, prepared: &mut Prepared, images: &Images) -> Result<()> {
+    pub async fn stow(
+        &self,
+        request: &Prepare,
+        prepared: &mut Prepared,
+        images: &Images,
+        reporter: &Reporter,
+    ) -> Result<()> {
         let is_same =
             |before: &&Prepared| before.image_id == prepared.image_id && before.parcels.keys().eq(&request.parcels);
         if let Some(before) = request.previous.as_ref().filter(is_same).filter(|_| !request.parcels.is_empty()) {
@@ -108,7 +115,7 @@ impl Shelf {
             if used > ROOM || stored.files.is_none() {
                 let parcel = locked(&self.received).get(id).cloned();
                 if let Some(parcel) = parcel.filter(|_| stored.layer.is_none()) {
-                    stored.layer = Some(images.push_layer(request, &parcel).await?);
+                    stored.layer = Some(images.push_layer(request, &parcel, reporter).await?);
                 }
                 carried.insert(id.clone(), stored.layer.clone().ok_or_else(|| lost(id))?);
             }

@@ -15,6 +15,7 @@ use tokio::time::Instant;
 
 use crate::api::{Api, Kind, Listed, Marks, Reply};
 use crate::fields::Required;
+use crate::manifest::network::HEADLESS;
 use crate::names::{PARTS, STACK, Scope, UNIT, tag};
 use crate::workload::Workload;
 
@@ -169,6 +170,12 @@ impl Snapshot {
 
     pub fn services_of(&self, unit: &str) -> &[Service] {
         self.services.of(unit)
+    }
+
+    /// Whether there is a Service of this name without an address.
+    pub fn is_headless(&self, name: &str) -> bool {
+        let found = self.services().find(|service| service.name() == name);
+        found.and_then(|service| service.spec.as_ref()?.cluster_ip.as_deref()) == Some(HEADLESS)
     }
 
     /// Those that aren't being deleted.

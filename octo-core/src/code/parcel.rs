@@ -157,16 +157,20 @@ impl Parcel {
     /// One of its files that is a secret's, holds variables, or holds a private key.
     pub fn first_secret(&self) -> Result<Option<PathBuf>> {
         for item in self.items.iter().filter(|item| item.hash().is_some()) {
-            let path = files::join(&self.root, &item.path);
-            let name = path.file_name().unwrap_or_default().to_string_lossy();
-            let is_sample = [".example", ".sample", ".template", ".dist"].iter().any(|end| name.ends_with(end));
-            let is_env = name.ends_with(".env") || (name.starts_with(".env.") && !is_sample);
-            let has_key = |content: Vec<u8>| memchr::memmem::find(&content, b"PRIVATE KEY-----\n").is_some();
-            if is_env || self.secrets.contains(&path) || has_key(self.read(item)?) {
-                return Ok(Some(path));
+            if self.is_secret(item)? {
+                return Ok(Some(files::join(&self.root, &item.path)));
             }
         }
         Ok(None)
+    }
+
+    pub(crate) fn is_secret(&self, file: &Item) -> Result<bool> {
+        let path = files::join(&self.root, &file.path);
+        let name = path.file_name().unwrap_or_default().to_string_lossy();
+        let is_sample = [".example", ".sample", ".template", ".dist"].iter().any(|end| name.ends_with(end));
+        let is_env = name.ends_with(".env") || (name.starts_with(".env.") && !is_sample);
+        let has_key = |content: Vec<u8>| memchr::memmem::find(&content, b"PRIVATE KEY-----\n").is_some();
+        Ok(is_env || self.secrets.contains(&path) || has_key(self.read(file)?))
     }
 
     /// Its items with their content.

@@ -368,6 +368,7 @@ const KUBERNETES: Kind = Record(&[
     ])),
     ("files", Table(&List(&Record(&[
         ("path", Text), ("mode", Shaped(Shape::Mode, &Text)), ("text", Text), ("base64", Text), ("link", Text),
+        ("secret", Text),
     ])))),
 ]);
 

@@ -219,11 +219,9 @@ async fn find_executable(engine: &Engine, name: &str, loaded: &Loaded, source: &
     if let Some(program) = loaded.operators.get(name) {
         let request =
             Install { name: name.to_owned(), program: program.clone(), insecure: source.insecure, cached_only: false };
-        let installed = engine
-            .surroundings
-            .plugins("install an operator")?
-            .install(&request, &engine.surroundings.reporter)
-            .await?;
+        let plugins = engine.surroundings.plugins("install an operator")?;
+        let path = ["repos", "operators", name];
+        let installed = loaded.install(plugins, &path, request, &engine.surroundings.reporter).await?;
         return Ok(installed.map(|installed| installed.path));
     }
     let on_path = engine.surroundings.environment.find_program(&format!("octo-operator-{name}"), Path::new("/"));

@@ -10,7 +10,7 @@ use crate::config::Loaded;
 use crate::deferred::{self, Value};
 use crate::drive::prompts;
 use crate::drive::tool::Answer;
-use crate::model::{Generate, Map, Secret, Stack};
+use crate::model::{Generate, Map, Secret, Service, Stack};
 use crate::operator::Route;
 use crate::operator::target::anonymous_data;
 use crate::plugin::{Tool, ToolCall};
@@ -285,12 +285,17 @@ pub(super) fn expand_local(text: &str, loaded: &Loaded) -> Result<String> {
     deferred::expand(text, &|value| known.get(value).cloned())
 }
 
-/// `stack`, where a variable that repeats a secret's source, as through `env_file: .env`, refers to that secret.
+/// The name and value of each secret that comes from a variable, and that text could repeat.
+pub(super) fn from_variables(project: &Project) -> impl Iterator<Item = (&String, &str)> {
+    let value = |secret: &Secret| project.loaded.environment.get(secret.environment.as_ref()?);
+    let secrets = project.stack().secrets.iter().filter_map(move |(name, secret)| Some((name, value(secret)?)));
+    secrets.filter(|(_, value)| value.len() >= SHORTEST)
+}
+
+/// `stack`, where text that repeats a secret's source, as through `env_file: .env`, refers to that secret.
 pub(super) fn with_repeated_secrets_hidden(project: &Project, mut stack: Stack) -> Stack {
-    for (name, secret) in &stack.secrets {
-        let value = secret.environment.as_ref().and_then(|variable| project.loaded.environment.get(variable));
-        let Some(value) = value.filter(|value| value.len() >= SHORTEST) else { continue };
-        let variables = stack.services.values_mut().flat_map(|service| service.environment.values_mut().flatten());
+    for (name, value) in from_variables(project) {
+        let variables = stack.services.values_mut().flat_map(Service::commands_and_values_mut);
         let configs = stack.rendered.values_mut().flat_map(|rendered| rendered.configs.values_mut());
         let written = stack.configs.values_mut().filter_map(|config| config.content.as_mut());
         for text in variables.chain(configs).chain(written).filter(|text| !deferred::has_reserved(text)) {

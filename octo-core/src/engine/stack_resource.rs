@@ -7,19 +7,20 @@ use base64::engine::general_purpose::STANDARD;
 use serde_json::{Value as Json, json};
 
 use super::render::{rendering_runner, warn_of_withheld};
+use super::secrets::from_variables;
 use super::{Project, open};
 use crate::code::{Access, Parcel};
 use crate::config::export::{literal, literally};
-use crate::config::{Source, StackFile};
+use crate::config::{Loaded, Source, StackFile};
 use crate::event::Reporter;
 use crate::model::{InlineFile, Map, Mount};
 use crate::revision::content::{Content, Section};
 use crate::revision::entry::Entry;
-use crate::state::mask::SHORTEST;
-use crate::{Error, Result, deferred, text};
+use crate::{Error, Result, deferred, files, git, text};
 
 /// What the API server takes, with room for a status.
 const LARGEST: usize = 1_000_000;
+const LARGE_HINT: &str = "build the large bound files into an image";
 /// The keys of `octoctl` that a Stack keeps, and those that only say how its renderer reaches things.
 const KEPT_SETTINGS: [&str; 3] = ["name", "storage_class", "engine"];
 const LOST_SETTINGS: [&str; 3] = ["notify", "quota", "manifests"];
@@ -38,40 +39,50 @@ pub(super) async fn render(project: &Project, reveal: bool) -> Result<Vec<Json>>
             .with_hint(format!("name the project with `-p {}`", text::dns_label(name))));
     }
     let runner = rendering_runner(project, false).await?;
-    let mut export = Export { project, reveal, spec: project.loaded.export(&site.placements()) };
+    let mut export = Export { project, reveal, spec: project.loaded.export(&site.placements()), beside: Map::new() };
     let mut written = export.spec["services"].take();
     for (name, entry) in &runner.revision.entries {
-        let service = export.service(entry, written[name].take()).map_err(|error| error.context(name))?;
+        let service = export.service(entry, written[name].take()).await.map_err(|error| error.context(name))?;
         export.spec["services"][name] = service;
     }
-    let secret = export.secrets().await?;
+    export.secrets().await?;
     export.repos();
     let mut metadata = json!({"name": name});
     if let Some(namespace) = export.settings() {
         metadata["namespace"] = namespace;
     }
     export.check().await?;
-    let parcels = runner.revision.entries.values().flat_map(|entry| &entry.rendered_parcels);
-    let shown = BTreeSet::from_iter(parcels.map(|parcel| parcel.name.clone()));
-    if !shown.is_empty() && !reveal {
-        let warning = Error::config("the Stack holds these bound files in clear, for all who may read it");
-        site.reporter.warn(warning.with_details(shown).with_hint("give what is secret in them under `secrets`"));
+    if !reveal {
+        let describe = |(name, secret): (&String, &Beside)| format!("Secret/{name} with {}", secret.what);
+        warn_of_withheld(project, export.beside.iter().map(describe).collect());
     }
 
-    let secret = secret.map(|data| {
+    let secrets = export.beside.iter().filter(|_| reveal).map(|(name, secret)| {
         let mut metadata = metadata.clone();
-        metadata["name"] = export.secret_name().into();
-        json!({"apiVersion": "v1", "kind": "Secret", "metadata": metadata, "data": data})
+        metadata["name"] = name.as_str().into();
+        // The controller may go back to the revision that has it.
+        metadata["annotations"] = json!({"argocd.argoproj.io/sync-options": "Prune=false"});
+        json!({"apiVersion": "v1", "kind": "Secret", "metadata": metadata, "data": secret.data})
     });
+    let secrets = Vec::from_iter(secrets);
     let stack =
         json!({"apiVersion": "octocompose.dev/v1alpha1", "kind": "Stack", "metadata": metadata, "spec": export.spec});
-    Ok(secret.into_iter().chain([stack]).collect())
+    Ok(secrets.into_iter().chain([stack]).collect())
 }
 
 struct Export<'a> {
     project: &'a Project,
     reveal: bool,
     spec: Json,
+    /// By name.
+    beside: Map<Beside>,
+}
+
+/// A Secret that the Stack refers to.
+struct Beside {
+    /// What is in it, for a person.
+    what: String,
+    data: Map<String>,
 }
 
 fn remove(object: &mut Json, keys: &[&str]) {
@@ -82,7 +93,7 @@ fn remove(object: &mut Json, keys: &[&str]) {
 
 impl Export<'_> {
     /// The service as it is `written`, with all that it takes from files, variables and registries written into it.
-    fn service(&mut self, entry: &Entry, mut written: Json) -> Result<Json> {
+    async fn service(&mut self, entry: &Entry, mut written: Json) -> Result<Json> {
         let service = &entry.service;
         remove(&mut written, &USED_UP);
         remove(&mut written, &["volumes", "labels"]);
@@ -92,7 +103,7 @@ impl Export<'_> {
         add_variables(&mut written, entry);
         let image = entry.prepared.reference.as_ref().or(service.image.as_ref());
         let platform = service.platform.as_ref().or(entry.prepared.platform.as_ref());
-        let (volumes, files) = self.mounts(entry)?;
+        let (volumes, files) = self.mounts(entry).await?;
         let known = json!({"image": image, "platform": platform, "labels": service.labels, "volumes": volumes});
         let from_repos = json!({"entrypoint": service.entrypoint, "command": service.command});
         let lacking = from_repos.as_object().into_iter().flatten().filter(|(key, _)| written.get(key).is_none());
@@ -101,7 +112,9 @@ impl Export<'_> {
                 written[key] = literally(value.clone());
             }
         }
-        if let Some(config) = &entry.prepared.config {
+        if let Some(mut config) = entry.prepared.config.clone() {
+            // The controller doesn't read the files that are in a Secret, which may name some.
+            config.expose.extend(entry.prepared.ports.iter().flatten().map(u16::to_string));
             written["octocompose"]["kubernetes"]["image_config"] = literally(json!(config));
         }
         for (target, files) in files {
@@ -112,14 +125,14 @@ impl Export<'_> {
     }
 
     /// Its mounts without binds of the project's files, and those files by their targets.
-    fn mounts(&mut self, entry: &Entry) -> Result<(Vec<Mount>, Map<Vec<InlineFile>>)> {
+    async fn mounts(&mut self, entry: &Entry) -> Result<(Vec<Mount>, Map<Vec<InlineFile>>)> {
         let mut mounts = vec![];
         let mut files = Map::new();
         for mount in &entry.service.volumes {
             let id = mount.source.as_ref().and_then(|source| entry.parcels.get(source));
             let parcel = entry.rendered_parcels.iter().find(|parcel| Some(&parcel.id) == id);
             if let Some(parcel) = parcel {
-                files.insert(mount.target.clone(), self.inline(parcel)?);
+                files.insert(mount.target.clone(), self.inline(parcel).await?);
             }
             if parcel.is_none() || mount.named_volume().is_some() {
                 mounts.push(mount.clone());
@@ -131,18 +144,31 @@ impl Export<'_> {
         Ok((mounts, files))
     }
 
-    /// A Stack is read by more people than a Secret is, and often kept in git.
-    fn inline(&self, parcel: &Parcel) -> Result<Vec<InlineFile>> {
-        let data = (parcel.access == Access::Own).then(|| parcel.root.clone());
-        match data.or(parcel.first_secret()?).filter(|_| !self.reveal) {
-            Some(path) => {
-                Err(Error::config(format!("the Stack would hold {}, which is secret or data", path.display()))
-                    .with_hint(
-                        "move it out of what is bound, and give it under `secrets`; --reveal prints it all the same",
-                    ))
+    /// A Stack is read by more people than a Secret is, and often kept in git. So it holds only what git has anyway.
+    async fn inline(&mut self, parcel: &Parcel) -> Result<Vec<InlineFile>> {
+        let Loaded { environment, dir, .. } = &*self.project.loaded;
+        let mut files = parcel.inline()?;
+        let plain = Vec::from_iter(parcel.items.iter().zip(&mut files).filter(|(item, _)| item.hash().is_some()));
+        let paths = Vec::from_iter(plain.iter().map(|(item, _)| files::join(&parcel.root, &item.path)));
+        let in_git = git::has_verbatim(environment, dir, &paths).await;
+        // The name changes with the content, and so does the spec.
+        let name = format!("{}-files-{}", self.project.stack().name, &parcel.id[..10]);
+        let mut data = Map::new();
+        for ((item, file), is_in_git) in plain.into_iter().zip(in_git) {
+            if !is_in_git || parcel.access == Access::Own || parcel.is_secret(item)? {
+                let key = format!("file-{}", data.len());
+                data.insert(key.clone(), STANDARD.encode(parcel.read(item)?));
+                (file.text, file.base64, file.secret) = (None, None, Some(format!("{name}/{key}")));
             }
-            None => parcel.inline(),
         }
+        if data.values().map(String::len).sum::<usize>() > LARGEST {
+            return Err(Error::config(format!("{} is too large for a Secret", parcel.name)).with_hint(LARGE_HINT));
+        }
+        if !data.is_empty() {
+            let what = format!("the files of {} that are secret, data or not in git", parcel.name);
+            self.beside.insert(name, Beside { what, data });
+        }
+        Ok(files)
     }
 
     fn configs(&mut self, entry: &Entry) -> Result<()> {
@@ -165,12 +191,9 @@ impl Export<'_> {
         Ok(())
     }
 
-    fn secret_name(&self) -> String {
-        format!("{}-secrets", self.project.stack().name)
-    }
-
-    /// Makes the secrets that come from this machine keys of one Secret. With `reveal` it gives that Secret's data.
-    async fn secrets(&mut self) -> Result<Option<Map<String>>> {
+    /// Makes the secrets that come from this machine keys of one Secret.
+    async fn secrets(&mut self) -> Result<()> {
+        let name = format!("{}-secrets", self.project.stack().name);
         let secrets = self.project.stack().secrets.iter();
         let local =
             BTreeSet::from_iter(secrets.filter(|(_, it)| it.generate.is_none() && !it.external).map(|it| it.0.clone()));
@@ -178,21 +201,16 @@ impl Export<'_> {
             written.retain(|key, _| self.project.stack().secrets.contains_key(key));
         }
         for key in &local {
-            self.spec["secrets"][key] = json!({"external": true, "name": format!("{}/{key}", self.secret_name())});
-        }
-        if local.is_empty() {
-            return Ok(None);
-        }
-        if !self.reveal {
-            let keys = Vec::from_iter(local).join(", ");
-            warn_of_withheld(self.project, vec![format!("Secret/{} with the keys {keys}", self.secret_name())]);
-            return Ok(None);
+            self.spec["secrets"][key] = json!({"external": true, "name": format!("{name}/{key}")});
         }
         let mut data = Map::new();
-        for key in local {
-            data.insert(key.clone(), STANDARD.encode(self.project.secret(&key).await?));
+        for key in local.iter().filter(|_| self.reveal) {
+            data.insert(key.clone(), STANDARD.encode(self.project.secret(key).await?));
         }
-        Ok(Some(data))
+        if !local.is_empty() {
+            self.beside.insert(name, Beside { what: format!("the keys {}", Vec::from_iter(local).join(", ")), data });
+        }
+        Ok(())
     }
 
     /// Only the images of tools are still needed.
@@ -239,12 +257,10 @@ impl Export<'_> {
         }
         if text.len() > LARGEST {
             return Err(Error::config(format!("the Stack would have {} bytes, and a cluster takes 1 MB", text.len()))
-                .with_hint("build the large bound files into an image"));
+                .with_hint(LARGE_HINT));
         }
-        for (key, secret) in project.stack().secrets.iter().filter(|_| !self.reveal) {
-            let value = secret.environment.as_ref().and_then(|variable| project.loaded.environment.get(variable));
-            let is_shown = |value: &str| text.contains(json!(literal(value)).to_string().trim_matches('"'));
-            if value.is_some_and(|value| value.len() >= SHORTEST && is_shown(value)) {
+        for (key, value) in from_variables(project).filter(|_| !self.reveal) {
+            if text.contains(json!(literal(value)).to_string().trim_matches('"')) {
                 return Err(Error::config(format!("the Stack would hold the value of the secret `{key}`"))
                     .with_hint(format!("write `{{{{.secrets.{key}}}}}` instead of its variable")));
             }

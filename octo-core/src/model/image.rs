@@ -32,6 +32,8 @@ record! {
         mode: Option<String>,
         text: Option<String>,
         base64: Option<String>,
+        /// Instead of content: the `NAME/KEY` of an existing Secret that has it.
+        secret: Option<String>,
         /// Where a symbolic link leads. With neither this nor content it is a folder.
         link: Option<String>,
     }

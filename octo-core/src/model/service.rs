@@ -239,13 +239,25 @@ pub fn exposed_ports(entries: &[String]) -> impl Iterator<Item = (u16, Protocol)
 
 impl Service {
     /// Those of `volumes` that it writes to and that have one writer at a time, by key.
-    pub(crate) fn single_writer_volumes<'a>(
+    pub fn single_writer_volumes<'a>(
         &'a self,
         volumes: &'a Map<super::Volume>,
     ) -> impl Iterator<Item = (&'a String, &'a super::Volume)> {
         let written = self.volumes.iter().filter(|mount| !mount.read_only);
         let named = written.filter_map(|mount| volumes.get_key_value(mount.named_volume()?));
         named.filter(|(_, volume)| volume.is_single_writer())
+    }
+
+    /// The values of its variables, and the words of what its instances run.
+    pub(crate) fn commands_and_values_mut(&mut self) -> impl Iterator<Item = &mut String> {
+        let hooks = self.post_start.iter_mut().chain(&mut self.pre_stop);
+        (self.environment.values_mut().flatten())
+            .chain(self.entrypoint.iter_mut().chain(&mut self.command).flatten())
+            .chain(self.healthcheck.iter_mut().flat_map(|check| check.test.iter_mut().skip(1)))
+            .chain(
+                self.octocompose.health.iter_mut().flat_map(|step| step.args.iter_mut().chain(step.env.values_mut())),
+            )
+            .chain(hooks.flat_map(|hook| &mut hook.command))
     }
 
     /// The widest address on which it publishes the container port `target`.

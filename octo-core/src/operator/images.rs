@@ -7,7 +7,7 @@ use async_trait::async_trait;
 use super::{Prepare, Prepared};
 use crate::event::Reporter;
 use crate::model::{ImageConfig, Service, Span, Stack};
-use crate::{Error, Result};
+use crate::{Error, Result, Timestamp};
 
 /// The container engine that the caller's variables select, and the caller's logins.
 #[async_trait]
@@ -68,6 +68,15 @@ pub enum PullPolicy {
 }
 
 impl PullPolicy {
+    /// Whether an image that is there is pulled again, if it was last `pulled` then.
+    pub fn is_due(self, pulled: impl FnOnce() -> Option<Timestamp>) -> bool {
+        match self {
+            Self::Always => true,
+            Self::Every(span) => pulled().is_none_or(|at| Timestamp::now().duration_since(at).unsigned_abs() >= span),
+            Self::Missing | Self::Never | Self::Build => false,
+        }
+    }
+
     /// The policy of `service`.
     pub fn of(service: &Service) -> Result<Self> {
         let every = |span: &str| span.parse().map(|span: Span| Self::Every(span.0));

@@ -22,8 +22,8 @@ record! {
         bases: Map<Base>,
         /// The ids of its [parcels](super::Parcels), which have been received.
         parcels: BTreeSet<String>,
-        /// It runs as it is, from an image that an earlier release didn't pin. An empty answer leaves it so.
-        unpinned: bool,
+        /// Set if it runs as it is, from an image that an earlier release didn't pin.
+        unpinned: Option<Unpinned>,
     }
 
     /// A service whose image another needs.
@@ -51,8 +51,9 @@ record! {
         /// For such a backend: the id that the image has on the engine which pushed it.
         pushed: Option<String>,
         /// For such a backend: the TCP ports at which the stack's own text reaches or opens it, beyond those that the
-        /// service or its image lists. The engine sets them, and they are part of the unit's hash.
-        ports: BTreeSet<u16>,
+        /// service or its image lists. The engine sets them, and they are part of the unit's hash. The first
+        /// release left them unset.
+        ports: Option<BTreeSet<u16>>,
         /// For such a backend: each parcel that it has stored, with the image that holds it if it is large.
         parcels: Map<Option<String>>,
         /// With [`PrepareMode::Look`]: what would be done first, such as `pull` or `build`.
@@ -80,6 +81,13 @@ words! {
         Build = "build",
         BuildAndPush = "build-and-push",
         Render = "render",
+    }
+
+    /// What is to become of such a service's instances. If they are `kept`, an empty answer leaves them so. If they are
+    /// `replaced`, an error refuses that, and `previous` is what would run in their place.
+    pub enum Unpinned {
+        Kept = "kept",
+        Replaced = "replaced",
     }
 }
 

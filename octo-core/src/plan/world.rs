@@ -31,6 +31,8 @@ pub(crate) struct World {
     /// By service.
     pub routing: Map<Routing>,
     pub orders: Orders,
+    /// By service: the `init` step that this driver has begun last, if that is what put it into the history.
+    first_attempts: Map<Migration>,
 }
 
 /// What the driver is there for. Unlike the goal, this ends with it.
@@ -84,6 +86,7 @@ impl World {
             snapshot: Snapshot::default(),
             routing: Map::new(),
             orders: Orders::default(),
+            first_attempts: Map::new(),
         }
     }
 
@@ -264,9 +267,19 @@ impl World {
         receipts.running = Some(RunningStep { unit: entry.init_unit(index), stops, deadline });
         let migration =
             Migration { service: name.to_owned(), step: revision.describe(step), irreversible: step.irreversible };
+        self.first_attempts.remove(name);
         if let Some(summary) = self.state.summary_mut(revision.number).filter(|it| !it.migrations.contains(&migration))
         {
-            summary.migrations.push(migration);
+            summary.migrations.push(migration.clone());
+            self.first_attempts.insert(name.to_owned(), migration);
+        }
+    }
+
+    /// Takes a step out of the history that has got no process, unless an earlier attempt at it may have.
+    fn forget_init(&mut self, name: &str) {
+        let summary = self.state.goal.revision.and_then(|number| self.state.summary_mut(number));
+        if let Some((migration, summary)) = self.first_attempts.remove(name).zip(summary) {
+            summary.migrations.retain(|other| *other != migration);
         }
     }
 
@@ -324,6 +337,7 @@ impl World {
             Step::Rotate(rotation) if error.aftermath() == Some(Aftermath::Untouched) && !rotation.is_uncertain => {
                 self.know_secret(name, &rotation.secret, &rotation.old);
             }
+            Step::Init { .. } if error.aftermath() == Some(Aftermath::Untouched) => self.forget_init(name),
             // It may have got half way, so the way back has to set the front up again, or clear it away.
             Step::Hold { front, .. } => {
                 let routing = self.routing.entry(name.to_owned()).or_default();

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 use std::io;
-use std::path::{Component, Path, PathBuf};
+use std::path::Path;
 
 use octo_core::operator::front::Program;
 use octo_core::{Error, Result, text};
@@ -33,7 +33,9 @@ impl Packed {
         let resolvers = folders.iter().flat_map(|folder| RESOLVERS.map(|name| folder.join(name)));
         let libraries: BTreeSet<_> = resolvers.filter(|path| path.exists()).chain(program.libraries.clone()).collect();
         let itself = (Path::new("usr/local/bin").join(PROGRAM), program.path.clone());
-        let files = Vec::from_iter(libraries.into_iter().map(|library| (inside(&library), library)).chain([itself]));
+        let files = Vec::from_iter(
+            libraries.into_iter().map(|library| (octo_core::files::within_root(&library), library)).chain([itself]),
+        );
         // Some storage drivers make a folder that the archive doesn't list unreadable.
         let parents = files.iter().flat_map(|(path, _)| path.ancestors().skip(1));
         let parents: BTreeSet<&Path> = parents.filter(|path| !["", "tmp"].map(Path::new).contains(path)).collect();
@@ -44,26 +46,14 @@ impl Packed {
             add_file(&mut layer, path, 0o755, &std::fs::read(source)?)?;
         }
         let layer = layer.into_inner()?;
-        let folders: Vec<String> = folders.iter().map(|folder| format!("/{}", inside(folder).display())).collect();
+        let folders: Vec<String> =
+            folders.iter().map(|folder| format!("/{}", octo_core::files::within_root(folder).display())).collect();
         Ok(Self { digest: text::sha256(&layer), layer, library_path: folders.join(":") })
     }
 
     fn name(&self) -> String {
         format!("{REPOSITORY}:{}", &self.digest[..16])
     }
-}
-
-/// An absolute path as an archive names it. A loader may give one with `..` in it.
-fn inside(path: &Path) -> PathBuf {
-    let mut inside = PathBuf::new();
-    for part in path.components() {
-        match part {
-            Component::Normal(name) => inside.push(name),
-            Component::ParentDir => drop(inside.pop()),
-            _ => {}
-        }
-    }
-    inside
 }
 
 impl Project {

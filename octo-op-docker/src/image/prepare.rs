@@ -92,13 +92,8 @@ impl Preparation<'_> {
 
     fn is_pull_due(&self) -> bool {
         let is_due = match self.policy {
-            PullPolicy::Always => true,
             PullPolicy::Never | PullPolicy::Build => false,
-            PullPolicy::Missing => self.image.is_none(),
-            PullPolicy::Every(span) => {
-                let age = self.project.pulled_at(self.name).map(|time| Timestamp::now().duration_since(time));
-                self.image.is_none() || age.is_none_or(|age| age.unsigned_abs() >= span)
-            }
+            policy => self.image.is_none() || policy.is_due(|| self.project.pulled_at(self.name)),
         };
         is_due && self.service().image.is_some() && !self.is_just_pulled
     }

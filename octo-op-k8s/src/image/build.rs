@@ -6,10 +6,10 @@ use octo_core::event::Reporter;
 use octo_core::model::Map;
 use octo_core::operator::{ImageEngine, Prepare, PrepareMode, Prepared, PullPolicy};
 use octo_core::text::dns_label;
-use octo_core::{Error, ErrorKind, Result, Timestamp};
+use octo_core::{Error, ErrorKind, Result};
 use serde::Deserialize;
 
-use super::{Image, Images, Pulled, names_place, parse, pending, tag_key};
+use super::{Image, Images, names_place, parse, pending};
 use crate::api::{Marks, unless};
 
 /// What a cluster says of the registry that comes with it, by KEP-1755.
@@ -52,7 +52,7 @@ impl Images {
         let Some((id, reference)) = base.prepared.pushed.as_ref().zip(base.prepared.reference.as_ref()) else {
             return Ok(Some(pending("build")));
         };
-        let prepared = self.as_pushed(request, id, reference, base.prepared.digest.clone()).await?;
+        let prepared = as_pushed(&self.pushed(id, base.prepared.digest.clone()).await?, request, id, reference);
         Ok(Some(with_platform(prepared, base.prepared.platform.clone())))
     }
 
@@ -95,22 +95,25 @@ impl Images {
                 before.reference.as_ref().is_some_and(|reference| reference.starts_with(&format!("{name}@")));
             is_there && before.pushed.as_deref() == Some(id) && request.mode != PrepareMode::BuildAndPush
         };
-        let digest = match request.previous.as_ref().filter(is_same).and_then(|before| before.digest.clone()) {
-            Some(digest) if !self.is_missing(&name, &digest).await? => digest,
+        let earlier = request.previous.as_ref().filter(is_same).and_then(|before| before.digest.clone());
+        let (digest, is_new) = match earlier {
+            Some(digest) if !self.is_missing(&name, &digest).await? => (digest, false),
             _ if request.mode == PrepareMode::Look => return Ok(pending("push")),
-            _ => {
-                let digest = self.engine()?.push(id, &name, reporter).await?;
-                if matches!(place, Place::Named(_)) && request.mode == PrepareMode::Ensure {
-                    // A caller who can't build goes by this record, and must not go back to an earlier image.
-                    let image =
-                        Image { digest: Some(digest.clone()), ..self.read_local(id).await?.unwrap_or_default() };
-                    let key = tag_key(&name, request.service.platform.as_deref());
-                    self.store.write(&key, &Pulled { image, at: Timestamp::now() }).await?;
-                }
-                digest
-            }
+            _ => (self.engine()?.push(id, &name, reporter).await?, true),
         };
-        self.as_pushed(request, id, &name, Some(digest)).await
+        let image = self.pushed(id, Some(digest)).await?;
+        // A caller who can't build goes by this record, and must not go back to an earlier image.
+        if is_new && matches!(place, Place::Named(_)) {
+            let is_used = match request.mode {
+                // It may be run where the cluster can't be reached.
+                PrepareMode::BuildAndPush => self.has_record(&name, request).await.unwrap_or(false),
+                _ => true,
+            };
+            if is_used {
+                self.record(&name, &image, request).await?;
+            }
+        }
+        Ok(as_pushed(&image, request, id, &name))
     }
 
     /// Whether the registry says that it lacks this image. Only the engine may be able to reach it.
@@ -119,14 +122,9 @@ impl Images {
         Ok(found.is_err_and(|error| error.kind() != ErrorKind::Unavailable))
     }
 
-    async fn as_pushed(&self, request: &Prepare, id: &str, name: &str, digest: Option<String>) -> Result<Prepared> {
-        let image = self
-            .read_local(id)
-            .await?
-            .ok_or_else(|| Error::not_found(format!("the engine has lost the image {id}")))?;
-        let mut prepared = Image { digest, ..image }.prepared_for(&request.service, name);
-        prepared.pushed = Some(id.to_owned());
-        Ok(prepared)
+    async fn pushed(&self, id: &str, digest: Option<String>) -> Result<Image> {
+        let lost = || Error::not_found(format!("the engine has lost the image {id}"));
+        Ok(Image { digest, ..self.read_local(id).await?.ok_or_else(lost)? })
     }
 
     async fn place_of(&self, request: &Prepare) -> Result<Place> {
@@ -181,6 +179,12 @@ enum Place {
     Named(String),
     /// To this repository of the stack's registry.
     Own(String),
+}
+
+fn as_pushed(image: &Image, request: &Prepare, id: &str, name: &str) -> Prepared {
+    let mut prepared = image.prepared_for(&request.service, name);
+    prepared.pushed = Some(id.to_owned());
+    prepared
 }
 
 fn with_platform(mut prepared: Prepared, platform: Option<String>) -> Prepared {

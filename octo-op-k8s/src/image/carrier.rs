@@ -9,6 +9,7 @@ use flate2::write::GzEncoder;
 use oci_client::manifest::{self, OciDescriptor, OciImageManifest, OciManifest};
 use oci_client::{Reference, RegistryOperation};
 use octo_core::code::{Access, ItemKind, Parcel};
+use octo_core::event::Reporter;
 use octo_core::operator::{Prepare, Prepared};
 use octo_core::text::sha256;
 use octo_core::{Error, Result, files};
@@ -71,7 +72,7 @@ impl Images {
         Ok(session)
     }
 
-    pub async fn push_layer(&self, request: &Prepare, parcel: &Parcel) -> Result<Layer> {
+    pub async fn push_layer(&self, request: &Prepare, parcel: &Parcel, reporter: &Reporter) -> Result<Layer> {
         let repository = self.repository(request, TOO_LARGE).await?;
         // A registry is read by others than the namespace is, and keeps what it is given.
         let data = (parcel.access == Access::Own).then(|| parcel.root.clone());
@@ -79,7 +80,7 @@ impl Images {
             let message = format!("{TOO_LARGE}, which go to {repository}, and {} is secret or data", path.display());
             return Err(Error::config(message).with_hint("move it out of what is bound; give a secret under `secrets`"));
         }
-        self.reporter.note(format!("pushing {} to {repository}", parcel.name));
+        reporter.note(format!("pushing {} to {repository}", parcel.name));
         let plain = archive(parcel)?;
         let mut packer = GzEncoder::new(vec![], Compression::fast());
         let packed = packer.write_all(&plain).and_then(|()| packer.finish()).map_err(Error::failed)?;

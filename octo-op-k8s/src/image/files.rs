@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::io::Read;
-use std::path::{Component, Path, PathBuf};
+use std::path::{Path, PathBuf};
 
 use serde::{Deserialize, Serialize};
 
@@ -13,7 +13,7 @@ const OPAQUE: &str = ".wh..wh..opq";
 const LONGEST_TEXT: u64 = 256 << 10;
 const MOST_LINKS: u32 = 16;
 
-#[derive(Clone, Default, Serialize, Deserialize)]
+#[derive(Clone, Default, PartialEq, Serialize, Deserialize)]
 pub(super) struct Files {
     pub shell: bool,
     /// The lines of `/etc/passwd` and `/etc/group`, without passwords.
@@ -23,7 +23,7 @@ pub(super) struct Files {
     filled: BTreeSet<PathBuf>,
 }
 
-#[derive(Clone, Serialize, Deserialize)]
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
 pub(super) struct Account {
     name: String,
     id: u32,
@@ -97,15 +97,7 @@ impl Tree {
 
 /// `path` from the root, without `.` and `..`.
 fn absolute(path: &Path) -> PathBuf {
-    let mut whole = PathBuf::from("/");
-    for part in path.components() {
-        match part {
-            Component::Normal(name) => whole.push(name),
-            Component::ParentDir => drop(whole.pop()),
-            _ => {}
-        }
-    }
-    whole
+    Path::new("/").join(octo_core::files::within_root(path))
 }
 
 /// The accounts in the text of `/etc/passwd` or `/etc/group`.

@@ -53,6 +53,14 @@ pub(crate) fn can_last(unit: &UnitSpec, running_as: Option<Kind>) -> bool {
     kind == Kind::StatefulSet || (kind != Kind::DaemonSet && !is_several(unit))
 }
 
+/// Whether the unit has such a volume, though it may not last.
+pub(crate) fn is_wanted(unit: &UnitSpec) -> bool {
+    members(unit).cloned().any(|mut member| {
+        add_volumes_of_image(&mut member);
+        member.service.volumes.iter().any(Mount::is_anonymous_volume)
+    })
+}
+
 /// A job's are left to the container runtime, since few write to them, and nothing runs on with what they hold.
 fn add_volumes_of_image(member: &mut UnitSpec) {
     let declared = member.prepared.config.iter().flat_map(|image| &image.volumes);

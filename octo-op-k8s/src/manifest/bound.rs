@@ -7,7 +7,8 @@ use octo_core::operator::UnitSpec;
 use octo_core::{Error, Result};
 use serde::{Deserialize, Serialize};
 
-use super::members;
+use super::{External, Inputs, members};
+use crate::api::Kind;
 
 /// Annotation of the ConfigMap and Secret of a version of the first release: which of their keys are copies of what.
 pub(crate) const INDEX: &str = "octocompose.dev/bound";
@@ -35,7 +36,7 @@ pub(crate) struct Files {
     pub links: Map<String>,
 }
 
-#[derive(Clone, Serialize, Deserialize)]
+#[derive(Clone, Default, Serialize, Deserialize)]
 pub(crate) struct BoundFile {
     /// Its path in the bound folder; empty if it is bound itself.
     pub path: String,
@@ -47,6 +48,9 @@ pub(crate) struct BoundFile {
     pub secret: bool,
     #[serde(skip)]
     pub content: Vec<u8>,
+    /// The existing Secret that has the key, instead of the unit's own.
+    #[serde(skip)]
+    pub external: Option<String>,
 }
 
 impl BoundFile {
@@ -71,19 +75,19 @@ impl Files {
             }
             let is_holder =
                 |other: &InlineFile| other.path != item.path && Path::new(&other.path).starts_with(&item.path);
-            match (item.content()?, &item.link) {
+            let external = item.secret.as_deref().map(|written| External::named(Kind::Secret, written));
+            match (item.content()?.or(external.as_ref().map(|_| vec![])), &item.link) {
                 (Some(content), _) => {
-                    let mode = item
-                        .mode
-                        .as_deref()
-                        .and_then(|mode| u32::from_str_radix(mode.trim_start_matches("0o"), 8).ok());
-                    let (path, key) = (item.path.clone(), key_for(source, &item.path));
+                    let mode = item.mode.as_deref().map(|mode| u32::from_str_radix(mode.trim_start_matches("0o"), 8));
                     found.files.push(BoundFile {
-                        path,
-                        mode: mode.unwrap_or(0o644) & 0o777,
-                        key,
+                        path: item.path.clone(),
+                        mode: mode.and_then(Result::ok).unwrap_or(0o644) & 0o777,
+                        key: external
+                            .as_ref()
+                            .map_or_else(|| key_for(source, &item.path), |it| it.key(&Inputs::default())),
                         secret: true,
                         content,
+                        external: external.map(|it| it.name),
                     });
                 }
                 (None, Some(link)) => drop(found.links.insert(item.path.clone(), link.clone())),

@@ -1,11 +1,11 @@
 //! Named volumes as claims.
 
 use k8s_openapi::api::core::v1::{
-    Affinity, PersistentVolumeClaim, PersistentVolumeClaimSpec, PodAffinity, PodAffinityTerm,
+    Affinity, PersistentVolumeClaim, PersistentVolumeClaimSpec, PodAffinity, PodAffinityTerm, PodAntiAffinity,
     VolumeResourceRequirements, WeightedPodAffinityTerm,
 };
 use k8s_openapi::apimachinery::pkg::api::resource::Quantity;
-use k8s_openapi::apimachinery::pkg::apis::meta::v1::LabelSelector;
+use k8s_openapi::apimachinery::pkg::apis::meta::v1::{LabelSelector, LabelSelectorRequirement};
 use octo_core::model::{AccessMode, ByteSize, Map, Volume};
 use octo_core::operator::{STANDS_FOR_PATH, UnitSpec};
 use octo_core::text::dns_label;
@@ -143,4 +143,22 @@ pub(super) fn affinity(scope: &Scope, unit: &UnitSpec, kind: Kind) -> (Map<Strin
         required_during_scheduling_ignored_during_execution: any_of(terms.clone()).filter(|_| kind != Kind::DaemonSet),
     };
     (labels, (!terms.is_empty()).then(|| Affinity { pod_affinity: Some(near), ..Affinity::default() }))
+}
+
+/// Keeps a StatefulSet's pods from running while its service has any of a Deployment, and those while it has these.
+///
+/// kubectl leaves the workload of the other kind when a service's kind changes, and both have the same claims.
+pub(super) fn without_deployment(scope: &Scope, unit: &UnitSpec) -> PodAntiAffinity {
+    let of_deployment =
+        LabelSelectorRequirement { key: "pod-template-hash".to_owned(), operator: "Exists".to_owned(), values: None };
+    let term = PodAffinityTerm {
+        label_selector: Some(LabelSelector {
+            match_labels: Some(scope.pod_selector(&unit.identity)),
+            match_expressions: Some(vec![of_deployment]),
+        }),
+        // All nodes that could run it have the same.
+        topology_key: "kubernetes.io/os".to_owned(),
+        ..PodAffinityTerm::default()
+    };
+    PodAntiAffinity { required_during_scheduling_ignored_during_execution: Some(vec![term]), ..Default::default() }
 }

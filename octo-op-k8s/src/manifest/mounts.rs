@@ -1,5 +1,6 @@
 //! What a container mounts, and what its set-up must do for that to be as on Docker.
 
+use std::collections::BTreeMap;
 use std::path::Path;
 
 use k8s_openapi::api::core::v1::{
@@ -18,7 +19,6 @@ use super::setup::{Setup, Task};
 use super::text::Variables;
 use super::{Translation, quota};
 use crate::api::Kind;
-use crate::fields::any_of;
 use crate::names::fit;
 
 /// A name for what one container mounts at `path`.
@@ -232,6 +232,11 @@ impl Translation<'_> {
         match content {
             Content::Copied(copied) if let Some(file) = copied.single().filter(is_plain) => {
                 self.needs_group |= !file.is_for_all();
+                if file.external.is_some() {
+                    let folder =
+                        self.projection(member, target, &[BoundFile { path: "file".to_owned(), ..file.clone() }]);
+                    return Ok(VolumeMount { sub_path: Some("file".to_owned()), ..folder });
+                }
                 return Ok(self.own_file(file.is_private(), file.mode, &file.key, file.content.clone()));
             }
             Content::Copied(copied) if !setup.is_possible => {
@@ -241,7 +246,7 @@ impl Translation<'_> {
                     files.retain(|file| !Path::new(&file.path).starts_with(path));
                     let path = if *is_file { path.clone() } else { format!("{path}/.keep") };
                     let key = format!("{KEY_PREFIX}empty");
-                    files.push(BoundFile { path, mode: 0o444, key, secret: true, content: vec![] });
+                    files.push(BoundFile { path, mode: 0o444, key, secret: true, ..BoundFile::default() });
                 }
                 self.needs_group |= files.iter().any(|file| !file.is_for_all());
                 return Ok(self.projection(member, target, &files));
@@ -291,27 +296,26 @@ impl Translation<'_> {
 
     /// A folder of `files`, straight from the unit's ConfigMap and Secret.
     fn projection(&mut self, member: &UnitSpec, target: &str, files: &[BoundFile]) -> VolumeMount {
+        let mut objects = BTreeMap::<(bool, String), Vec<KeyToPath>>::new();
         for file in files {
-            self.content(file.is_private()).insert(file.key.clone(), file.content.clone());
+            if file.external.is_none() {
+                self.content(file.is_private()).insert(file.key.clone(), file.content.clone());
+            }
+            let name = file.external.clone().unwrap_or_else(|| self.files_name());
+            let (key, path) = (file.key.clone(), file.path.clone());
+            let item = KeyToPath { key, path, mode: Some(file.mode as i32), ..KeyToPath::default() };
+            objects.entry((file.is_private(), name)).or_default().push(item);
         }
-        let items = |private: bool| {
-            let own = files.iter().filter(|file| file.is_private() == private);
-            any_of(own.map(|file| KeyToPath {
-                key: file.key.clone(),
-                path: file.path.clone(),
-                mode: Some(file.mode as i32),
-                ..KeyToPath::default()
-            }))
+        let source = |((is_private, name), items): ((bool, String), _)| {
+            let mut source = VolumeProjection::default();
+            if is_private {
+                source.secret = Some(SecretProjection { name, items: Some(items), ..Default::default() });
+            } else {
+                source.config_map = Some(ConfigMapProjection { name, items: Some(items), ..Default::default() });
+            }
+            source
         };
-        let plain = items(false).map(|items| VolumeProjection {
-            config_map: Some(ConfigMapProjection { name: self.files_name(), items: Some(items), ..Default::default() }),
-            ..VolumeProjection::default()
-        });
-        let secret = items(true).map(|items| VolumeProjection {
-            secret: Some(SecretProjection { name: self.files_name(), items: Some(items), ..Default::default() }),
-            ..VolumeProjection::default()
-        });
-        self.projected(private_name("folder", member, target), plain.into_iter().chain(secret).collect())
+        self.projected(private_name("folder", member, target), objects.into_iter().map(source).collect())
     }
 
     pub(super) fn projected(&mut self, name: String, sources: Vec<VolumeProjection>) -> VolumeMount {

@@ -89,7 +89,7 @@ fn listed_ports(unit: &UnitSpec) -> BTreeSet<(u16, Protocol)> {
 pub(super) fn all_ports(unit: &UnitSpec) -> BTreeSet<(u16, Protocol)> {
     let prepared = || members(unit).map(|member| &member.prepared);
     let of_images = prepared().flat_map(|it| &it.config).flat_map(|image| exposed_ports(&image.expose));
-    let named = prepared().flat_map(|it| &it.ports).map(|port| (*port, Protocol::Tcp));
+    let named = prepared().flat_map(|it| &it.ports).flatten().map(|port| (*port, Protocol::Tcp));
     listed_ports(unit).into_iter().chain(of_images).chain(named).collect()
 }
 

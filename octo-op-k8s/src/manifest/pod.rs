@@ -58,7 +58,10 @@ impl Translation<'_> {
         let helpers = if ends { containers.split_off(1) } else { vec![] };
 
         let mut metadata = marks(scope, unit);
-        let (volume_labels, affinity) = claims::affinity(scope, unit, self.kind);
+        let (volume_labels, mut affinity) = claims::affinity(scope, unit, self.kind);
+        if self.inputs.is_rendered && self.kind == Kind::StatefulSet && !claims::volumes(unit).is_empty() {
+            affinity.get_or_insert_default().pod_anti_affinity = Some(claims::without_deployment(scope, unit));
+        }
         metadata.labels.get_or_insert_default().extend(network::labels(unit).into_iter().chain(volume_labels));
         if !self.patience.is_empty() {
             annotate(&mut metadata, PATIENCE, json!(self.patience).to_string());

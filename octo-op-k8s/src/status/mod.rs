@@ -100,8 +100,15 @@ impl<'a> Observed<'a> {
         let (desired, updated) = (self.workload.desired(), self.workload.updated());
         let live = self.pods.iter().filter(|pod| pod.is_live()).count();
         // The pods were listed apart from the workload, so each must say that no other is left.
-        let is_counted = updated >= desired && self.workload.counted() <= updated;
-        self.workload.is_stale() || !is_counted || self.current().count() != desired || live != desired
+        let is_counted = !self.workload.is_stale() && updated >= desired && self.workload.counted() <= updated;
+        !(is_counted || self.is_new()) || self.current().count() != desired || live != desired
+    }
+
+    /// Whether it is a Deployment that has had no other spec and no earlier pods, so that its pods tell all. The
+    /// controller's own count comes seconds later when there are many, as its requests are rationed.
+    fn is_new(&self) -> bool {
+        let is_first = self.kind() == Kind::Deployment && self.workload.marks().generation == Some(1);
+        is_first && self.pods.iter().all(|pod| pod.created() >= self.workload.created())
     }
 
     /// Set if a CronJob's last run that has ended is a failure, or one can't start, which holds all later ones up.

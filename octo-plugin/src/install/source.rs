@@ -42,13 +42,16 @@ impl Installer<'_> {
         let Some(commit) = self.commit(git, source.reference.as_deref().unwrap_or("HEAD")).await? else {
             return Ok(None);
         };
-        let found = self.built(source, &commit).await;
-        if found.is_some() || self.request.cached_only {
-            return Ok(found);
+        let mut found = self.built(source, &commit).await;
+        if found.is_none() && !self.request.cached_only {
+            let checkout = self.draft_folder()?;
+            git.check_out(&commit, checkout.path()).await?;
+            found = self.remember(source, &commit, self.build(source, checkout.path()).await?)?;
         }
-        let checkout = self.draft_folder()?;
-        git.check_out(&commit, checkout.path()).await?;
-        self.remember(source, &commit, self.build(source, checkout.path()).await?)
+        if let Some(installed) = &mut found {
+            installed.commit = Some(commit);
+        }
+        Ok(found)
     }
 
     /// The commit that `reference` stands for now, or last did if the repository can't be asked.

@@ -253,7 +253,11 @@ impl<'a> Loader<'a> {
         (file.plain, file.included) = (request.plain, request.include.is_some());
         let at = At { file: self.files.add(file), ..At::default() };
         self.budget.spend(1, bytes.len() / 2).map_err(|error| self.files.locate(at, error))?;
-        Ok((at, super::stack_resource::unwrapped(read::documents(&self.files, at.file, &self.budget)?)))
+        let path = match &request.location {
+            Location::Local(path) if request.text.is_none() => Some(path.as_path()),
+            _ => None,
+        };
+        Ok((at, super::stack_resource::unwrapped(read::documents(&self.files, at.file, &self.budget)?, path)))
     }
 
     /// `--set a.b=c` as a file of its own.

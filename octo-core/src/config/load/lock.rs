@@ -10,8 +10,9 @@ use super::layers::Loader;
 use crate::config::files::{self, Base, File};
 use crate::config::tree::Node;
 use crate::config::{Loaded, read, to_yaml};
-use crate::model::{Chart, Map, Program, platform};
-use crate::plugin::Installed;
+use crate::event::Reporter;
+use crate::model::{Chart, Map, SourceBuild, platform};
+use crate::plugin::{Install, Installed, Plugins};
 use crate::{Error, Result};
 
 pub(crate) const LOCK_FILE: &str = "octo.lock";
@@ -22,13 +23,20 @@ const LOCK_FORMAT: u32 = 1;
 pub(crate) struct Lock {
     /// With only what it stores of each.
     pub(super) charts: Vec<Chart>,
-    /// The SHA-256 of each file and program that they name, by its URL. A program's is that of its executable.
-    downloads: Map<String>,
+    downloads: Pins,
 }
 
-/// The checksums of what the charts have fetched, in this run or in one that the lock tells of.
+#[derive(Clone, Default)]
+struct Pins {
+    /// The SHA-256 of each file and program that the charts name, by its URL. A program's is that of its executable.
+    files: Map<String>,
+    /// The commit of each branch or tag that they build, by `REPO#REF`.
+    commits: Map<String>,
+}
+
+/// What the charts have fetched, in this run or in one that the lock tells of.
 #[derive(Default)]
-pub(in crate::config) struct Downloads(Mutex<Map<String>>);
+pub(in crate::config) struct Downloads(Mutex<Pins>);
 
 impl Downloads {
     /// What `lock` says of them holds until one of its charts is another.
@@ -37,7 +45,7 @@ impl Downloads {
         Self(Mutex::new(lock.filter(|lock| !lock.charts.iter().any(is_replaced)).unwrap_or_default().downloads))
     }
 
-    fn all(&self) -> std::sync::MutexGuard<'_, Map<String>> {
+    fn all(&self) -> std::sync::MutexGuard<'_, Pins> {
         self.0.lock().unwrap_or_else(PoisonError::into_inner)
     }
 }
@@ -49,12 +57,12 @@ impl Merged {
     }
 
     pub(super) fn pinned(&self, url: &str) -> Option<String> {
-        self.downloads.all().get(url).cloned()
+        self.downloads.all().files.get(url).cloned()
     }
 
     /// Refuses other content than `url` has had so far.
     pub(super) fn pin(&self, url: &str, sha256: &str) -> Result<()> {
-        match self.downloads.all().entry(url.to_owned()).or_insert_with(|| sha256.to_owned()) {
+        match self.downloads.all().files.entry(url.to_owned()).or_insert_with(|| sha256.to_owned()) {
             known if known == sha256 => Ok(()),
             known => Err(Error::untrusted(format!("its SHA-256 is {sha256}, not {known}")).with_hint(CHANGED)),
         }
@@ -64,11 +72,38 @@ impl Merged {
 pub(super) const CHANGED: &str = "octo.lock pins its checksum; if the change is expected, delete its entry there";
 
 impl Loaded {
-    /// Pins what was installed for `repos.SECTION.NAME`, if that is a chart's download.
-    pub fn pin_program(&self, section: &str, name: &str, program: &Program, installed: &Installed) -> Result<()> {
+    /// Installs the program that is written at `path`. A chart's is the one that it has been so far.
+    pub async fn install(
+        &self,
+        plugins: &dyn Plugins,
+        path: &[&str],
+        mut request: Install,
+        reporter: &Reporter,
+    ) -> Result<Option<Installed>> {
+        let is_charts = self.merged.is_from_chart(&[path, &["source", "repo"]].concat());
+        let mut branch = None;
+        if let Some(SourceBuild { repo: Some(repo), reference, .. }) =
+            request.program.source.as_mut().filter(|_| is_charts)
+        {
+            let key = format!("{repo}#{}", reference.as_deref().unwrap_or("HEAD"));
+            *reference = self.merged.downloads.all().commits.get(&key).cloned().or(reference.take());
+            branch = Some(key);
+        }
+        let Some(installed) = plugins.install(&request, reporter).await? else { return Ok(None) };
+        self.merged.downloads.all().commits.extend(branch.zip(installed.commit.clone()));
+        self.pin_download(path, &request, &installed)?;
+        Ok(Some(installed))
+    }
+
+    fn pin_download(
+        &self,
+        path: &[&str],
+        Install { name, program, .. }: &Install,
+        installed: &Installed,
+    ) -> Result<()> {
         let (os, arch) = platform();
         let host = format!("{os}_{arch}");
-        let is_charts = self.merged.is_from_chart(&["repos", section, name, "baremetal", "binary", &host, "url"]);
+        let is_charts = self.merged.is_from_chart(&[path, &["binary", &host, "url"]].concat());
         let binary = program.binary.get(&host).filter(|it| is_charts && it.sha256.is_none() && it.path.is_none());
         let Some((url, inside)) = binary.and_then(|it| Some((it.url.as_ref()?, it.binary.as_deref().unwrap_or(name))))
         else {
@@ -100,9 +135,12 @@ impl Lock {
             entry
         };
         let mut content = json!({"charts": Vec::from_iter(self.charts.iter().map(entry))});
-        if !self.downloads.is_empty() {
-            content["files"] =
-                self.downloads.iter().map(|(url, sha256)| json!({"url": url, "sha256": sha256})).collect();
+        for (section, field, pins) in
+            [("files", "sha256", &self.downloads.files), ("commits", "commit", &self.downloads.commits)]
+        {
+            if !pins.is_empty() {
+                content[section] = pins.iter().map(|(url, pin)| json!({"url": url, field: pin})).collect();
+            }
         }
         let text = format!(
             "# Written by octoctl. Keep it under version control.\nversion: {LOCK_FORMAT}\n{}",
@@ -138,8 +176,12 @@ impl Loader<'_> {
             Some(Chart { include, url, sha256, version: text(entry, "version"), ..Chart::default() })
         };
         let charts = document.get("charts").and_then(|charts| charts.items().map(chart).collect());
-        let listed = document.get("files").into_iter().flat_map(Node::items);
-        let downloads = listed.map(|entry| text(entry, "url").zip(text(entry, "sha256"))).collect();
+        let pins = |section: &str, field: &str| {
+            let listed = document.get(section).into_iter().flat_map(Node::items);
+            listed.map(|entry| text(entry, "url").zip(text(entry, field))).collect::<Option<Map<String>>>()
+        };
+        let downloads =
+            pins("files", "sha256").zip(pins("commits", "commit")).map(|(files, commits)| Pins { files, commits });
         match (text(&document, "version").and_then(|format| format.parse().ok()), charts, downloads) {
             (Some(LOCK_FORMAT), Some(charts), Some(downloads)) => Ok(Lock { charts, downloads }),
             (Some(format), ..) if format > LOCK_FORMAT => {

@@ -1,13 +1,17 @@
 //! A `Stack` resource of the Kubernetes controller, read as a stack file.
 
+use std::path::Path;
+
+use crate::config::export::literal;
 use crate::config::tree::{Node, Style};
 
-/// The stack file that a document stands for. Where there is a Stack, other objects beside it are left out.
-pub(super) fn unwrapped(documents: Vec<Node>) -> Vec<Node> {
+/// The stack file that a document stands for. The objects beside a Stack in the file `path` are its `manifests`.
+pub(super) fn unwrapped(documents: Vec<Node>, path: Option<&Path>) -> Vec<Node> {
     if !documents.iter().any(is_stack) {
         return documents;
     }
-    documents.iter().filter(|document| is_stack(document)).map(spec_of).collect()
+    let beside = path.filter(|_| documents.iter().any(|document| document.is_map() && !is_stack(document)));
+    documents.iter().filter(|document| is_stack(document)).map(|stack| spec_of(stack, beside)).collect()
 }
 
 fn is_stack(document: &Node) -> bool {
@@ -15,7 +19,7 @@ fn is_stack(document: &Node) -> bool {
     text("kind") == "Stack" && text("apiVersion").starts_with("octocompose.dev/")
 }
 
-fn spec_of(stack: &Node) -> Node {
+fn spec_of(stack: &Node, beside: Option<&Path>) -> Node {
     let mut spec = stack.get("spec").cloned().unwrap_or_else(|| Node::map([], stack.at));
     let mut settings = spec.get("octoctl").cloned().unwrap_or_else(|| Node::map([], stack.at));
     if !spec.is_map() || !settings.is_map() {
@@ -26,6 +30,10 @@ fn spec_of(stack: &Node) -> Node {
     }
     if let Some(namespace) = stack.find(&["metadata", "namespace"]) {
         settings.insert("namespace", namespace.clone());
+    }
+    if let Some(path) = beside {
+        let path = Node::scalar(&literal(&path.to_string_lossy()), Style::Text, stack.at);
+        settings.insert("manifests", Node::list(vec![path], stack.at));
     }
     settings.insert("operator", Node::scalar("kubernetes", Style::Text, stack.at));
     spec.insert("octoctl", settings);

@@ -7,7 +7,7 @@ pub(super) mod parcels;
 mod ports;
 mod programs;
 mod tools;
-mod unpinned;
+pub(super) mod unpinned;
 
 pub(super) use tools::tools;
 
@@ -18,7 +18,7 @@ use futures::{StreamExt, TryStreamExt};
 
 use self::content::SharedContent;
 use super::Project;
-use super::secrets::Reading;
+use super::secrets::{Reading, from_variables};
 use crate::code::Folder;
 use crate::model::{FileReference, Map, Program, Service, Stack};
 use crate::plugin::Install;
@@ -215,6 +215,9 @@ impl Pinning<'_> {
 
     /// Fills in the entries' fingerprints, and gives those that notifications use.
     async fn read_secrets(&self, entries: &mut [Entry], revision: &Revision) -> Result<Map<String>> {
+        // Text may repeat one that no service names.
+        from_variables(self.project)
+            .for_each(|(_, value)| self.project.deployment.site().masker.hide(value.as_bytes()));
         let mut wanted: Vec<BTreeSet<String>> =
             entries.iter().map(|entry| secret_keys(self.project, &entry.name)).collect();
         for (entry, keys) in entries.iter_mut().zip(&mut wanted) {
@@ -272,10 +275,8 @@ impl Pinning<'_> {
             Install { name: name.clone(), program, insecure: self.project.source.insecure, cached_only: looks };
         let site = deployment.site();
         let plugins = site.surroundings.plugins("install a program")?;
-        entry.program = plugins.install(&request, &site.reporter).await.map_err(about)?;
-        if let Some(installed) = &entry.program {
-            self.project.loaded.pin_program("services", &name, &request.program, installed).map_err(about)?;
-        }
+        let path = ["repos", "services", &name, "baremetal"];
+        entry.program = self.project.loaded.install(plugins, &path, request, &site.reporter).await.map_err(about)?;
         entry.pending.extend(entry.program.is_none().then(|| "its program is known after it is installed".to_owned()));
         Ok(())
     }

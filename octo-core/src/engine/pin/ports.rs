@@ -43,13 +43,13 @@ pub(super) fn pin(pinning: &Pinning<'_>, entries: &mut [Entry]) {
         let named = host_names(entry).into_iter().filter_map(|host| addressed.get(&host)).flatten();
         let mut ports = BTreeSet::from_iter(named.copied());
         // The service that named one may be in a profile that isn't active now.
-        ports.extend(pinning.before(&entry.name).into_iter().flat_map(|before| &before.prepared.ports));
+        ports.extend(pinning.before(&entry.name).into_iter().flat_map(|before| &before.prepared.ports).flatten());
         // Without any port the name leads to the pod itself, and a guess would close the others.
         if !listed.is_empty() || !ports.is_empty() {
             ports.extend(texts[&entry.name].iter().flat_map(|text| opened(text)).take(MOST_PORTS));
         }
         ports.retain(|port| *port != 0 && !listed.contains(&(*port, Protocol::Tcp)));
-        entry.prepared.ports = ports;
+        entry.prepared.ports = Some(ports);
     }
 }
 

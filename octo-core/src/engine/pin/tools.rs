@@ -115,14 +115,11 @@ async fn executable(
             insecure: source.insecure,
             cached_only: pinning.depth == Depth::Look,
         };
-        let installed = engine
-            .surroundings
-            .plugins("install a tool")?
-            .install(&request, &pinning.project.deployment.site().reporter)
-            .await;
-        let Some(installed) = installed.map_err(|error| error.context(tool))? else { return Ok(None) };
-        let pinned = pinning.project.loaded.pin_program("tools", tool, &request.program, &installed);
-        return pinned.map(|()| Some(installed.path)).map_err(|error| error.context(tool));
+        let plugins = engine.surroundings.plugins("install a tool")?;
+        let reporter = &pinning.project.deployment.site().reporter;
+        let path = ["repos", "tools", tool, "baremetal"];
+        let installed = pinning.project.loaded.install(plugins, &path, request, reporter).await;
+        return Ok(installed.map_err(|error| error.context(tool))?.map(|installed| installed.path));
     }
     let program = if tool.contains('/') { tool.to_owned() } else { format!("octo-tool-{tool}") };
     engine.environment().find_program(&program, &pinning.stack.dir).map(Some).ok_or_else(|| {

@@ -2,7 +2,9 @@
 
 use std::collections::BTreeSet;
 use std::ffi::OsStr;
-use std::path::{Component, Path, PathBuf};
+use std::path::{Path, PathBuf};
+
+use octo_core::files::within_root;
 
 use globset::{Glob, GlobMatcher};
 
@@ -31,19 +33,6 @@ pub(super) fn select<'a>(context: &'a Context, paths: &[String]) -> Vec<&'a Entr
         }
     }
     everything()
-}
-
-/// `path` from the context's root, which `..` doesn't leave.
-fn within_root(path: &Path) -> PathBuf {
-    let mut inside = PathBuf::new();
-    for component in path.components() {
-        match component {
-            Component::Normal(name) => inside.push(name),
-            Component::ParentDir => drop(inside.pop()),
-            _ => {}
-        }
-    }
-    inside
 }
 
 struct Pattern(Vec<Part>);

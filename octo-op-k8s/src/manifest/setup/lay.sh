@@ -1,6 +1,7 @@
 #!/bin/sh
 # Beside the data, a claim holds `laid`, the files as they were laid last, and `last`, their version. `version` is
-# the same, but missing while files are laid. `displaced/V` has what services had written when V gave way.
+# the same, but missing while files are laid; `laying` has those.
+# `displaced/V` has what services had written when V gave way.
 is_same() {
   if [ -L "$1" ] || [ -L "$2" ]; then
     [ -L "$1" ] && [ -L "$2" ] && [ "$(readlink "$1")" = "$(readlink "$2")" ]
@@ -41,6 +42,11 @@ is_services() {
   return 1
 }
 
+# For what a pod that was killed had laid.
+take_back() {
+  if ! is_services "$1" && is_same "$data/$1" "$laying/$1" && ! is_same "$data/$1" "$new/$1"; then rm "$data/$1"; fi
+}
+
 retire() {
   if [ ! -f "$new/$1" ] && [ ! -L "$new/$1" ] && ! is_services "$1"; then
     vacate "$1"
@@ -69,7 +75,10 @@ place() {
     return
   fi
   make_way "$1"
-  copy "$new/$1" "$data/$1"
+  # Half a file would pass for one that a service has written.
+  rm -f "$top/next"
+  copy "$new/$1" "$top/next"
+  mv "$top/next" "$data/$1"
 }
 
 restore() {
@@ -78,7 +87,7 @@ restore() {
 }
 
 lay() { # lay FILES CLAIM DATA VERSION ENDINGS
-  new=$1 top=$2 data=$3 laid=$2/laid back=$2/displaced/$4 endings=$5 owner=$(stat -c %u "$1")
+  new=$1 top=$2 data=$3 laid=$2/laid laying=$2/laying back=$2/displaced/$4 endings=$5 owner=$(stat -c %u "$1")
   mkdir -p "$data"
   [ "$(cat "$top/version" 2>/dev/null)" != "$4" ] || return 0
   lock "$top"
@@ -87,9 +96,12 @@ lay() { # lay FILES CLAIM DATA VERSION ENDINGS
     last=$(cat "$top/last" 2>/dev/null) || last=$4
     if [ "$last" = "$4" ]; then aside=$spare; else aside=$top/displaced/$last; fi
     if rm "$top/version" 2>/dev/null; then was_whole=true; else was_whole=false; fi
+    each_file "$laying" '' take_back
+    unpack "$new/." "$laying"
     each_file "$laid" '' retire
     each_file "$new" '' place
     unpack "$new/." "$laid"
+    rm -rf "$laying"
     each_file "$back" '' restore
     echo "$4" >"$top/last"
     echo "$4" >"$top/version"

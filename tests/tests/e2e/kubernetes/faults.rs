@@ -150,3 +150,13 @@ fn what_the_cluster_lacked_is_named_and_tried_again_once_it_is_there() {
     sandbox.edit("octo.yaml", "pull_secrets: [registry]", "patch: {spec: {replica: 2}}");
     sandbox.run("start").exits(1).stderr_has("spec.replica").stderr_has("`octocompose.kubernetes.patch`");
 }
+
+#[test]
+fn a_step_that_never_got_a_pod_bars_no_way_back() {
+    let sandbox = sandbox("services: {db: {<<: *idle}}");
+    sandbox.run("start").ok();
+    let own = "{kubernetes: {service_account: missing}, init: [{tool: run, args: ['true'], irreversible: true}]}";
+    sandbox.edit("octo.yaml", "<<: *idle}", &format!("<<: *idle, octocompose: {own}}}"));
+    sandbox.run("start").says("\"missing\" not found").says("rolled back to revision 1").lacks("is not undone");
+    sandbox.run("history").ok().lacks("irreversible");
+}

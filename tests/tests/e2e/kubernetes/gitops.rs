@@ -1,6 +1,6 @@
 //! What `render` prints for other tools, and the objects that a stack brings beside its services.
 
-use octo_tests::{Running, Sandbox, eventually_eq, lab};
+use octo_tests::{Running, Sandbox, eventually, eventually_eq, lab};
 
 use super::{await_answer, inside, object, sandbox};
 
@@ -132,18 +132,44 @@ fn a_replica_that_is_down_is_replaced_before_any_sound_one() {
 }
 
 #[test]
-fn a_rendered_stack_runs_without_the_files_and_keeps_what_they_would() {
-    let sandbox = sandbox("services: {app: {<<: *idle, volumes: ['./site:/site:ro', './uploads:/uploads']}}");
+fn a_rendered_stack_runs_without_the_files_and_shows_only_those_that_git_has() {
+    let mounts = "['./site:/site:ro', './local.conf:/local.conf:ro', './uploads:/uploads']";
+    let sandbox = sandbox(&format!("services: {{app: {{<<: *idle, volumes: {mounts}}}}}"));
     sandbox.write("site/page", "hello");
+    sandbox.write("site/edited", "a sample");
+    sandbox.write("site/.env", "hush-variables");
+    octo_tests::run(sandbox.program("sh").args(["-c", "git init -q && git add site"])).ok();
+    sandbox.write("site/edited", "hush-edited");
+    sandbox.write("local.conf", "hush-untracked");
     sandbox.run("start").ok();
     inside(&sandbox, "app", "echo kept >/uploads/picture");
-    let rendered = sandbox.run("render --as stack").ok().stderr_has("in clear");
+    sandbox.run("render --as stack").ok().says("hello").lacks("hush").stderr_has("local.conf that are secret");
+    let rendered = sandbox.run("render --as stack --reveal").ok().lacks("hush");
     sandbox.write_bytes("stack.yaml", rendered.stdout.as_bytes());
     std::fs::remove_dir_all(sandbox.path("site")).unwrap();
+    std::fs::remove_file(sandbox.path("local.conf")).unwrap();
 
     sandbox.run("-c stack.yaml plan").ok().lacks("hello");
     sandbox.run("-c stack.yaml start").ok();
-    assert_eq!(inside(&sandbox, "app", "cat /site/page; echo; cat /uploads/picture"), ["hello", "kept"]);
+    let read =
+        "for file in /site/page /site/edited /site/.env /local.conf /uploads/picture; do echo $(cat $file); done";
+    assert_eq!(inside(&sandbox, "app", read), ["hello", "hush-edited", "hush-variables", "hush-untracked", "kept"]);
     sandbox.run("-c stack.yaml down --volumes").ok().says("stands for a bound folder");
     assert_eq!(super::ours(&sandbox, "pvc").len(), 1);
+}
+
+#[test]
+fn a_rendered_service_that_changes_its_kind_never_has_two_writers() {
+    let sandbox = sandbox("services: {db: {<<: *idle, volumes: [/data], scale: 1}}");
+    render_and_apply(&sandbox);
+    let write = ["exec", "deployment/db", "-c", "db", "--", "sh", "-c", "echo kept | tee /data/word"];
+    eventually_eq("it has written", ["kept"], || sandbox.kubectl(&write).lines());
+    sandbox.edit("octo.yaml", "scale: 1", "scale: 2");
+    render_and_apply(&sandbox);
+    let refusal = ["get", "pod/db-0", "-o", "jsonpath={.status.conditions[0].message}"];
+    eventually("the new pod waits", || sandbox.kubectl(&refusal).stdout.contains("anti-affinity"));
+
+    sandbox.kubectl(&["delete", "deployment/db"]).ok();
+    let read = ["exec", "db-0", "-c", "db", "--", "cat", "/data/word"];
+    eventually_eq("it has the data", ["kept"], || sandbox.kubectl(&read).lines());
 }

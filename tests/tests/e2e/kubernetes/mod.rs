@@ -8,6 +8,7 @@ mod operator;
 mod resources;
 mod restart;
 mod runtime;
+mod secrets;
 
 use octo_tests::{Backend, Sandbox, eventually_ok};
 use serde_json::Value;

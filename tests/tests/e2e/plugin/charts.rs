@@ -159,3 +159,28 @@ fn the_lock_pins_the_files_and_programs_that_a_chart_fetches() {
         acme.publish(&server, path, first);
     }
 }
+
+#[test]
+fn the_lock_pins_the_commit_of_a_branch_that_a_chart_builds() {
+    let (user, acme, server) = (Sandbox::new(Backend::BareMetal), Publisher::new(), Server::empty());
+    let commit = |word: &str| {
+        user.script("source/shop", &format!("echo {word}; exec sleep 300"));
+        shell(&user, "cd source; git init -q -b main; git add .; git commit -qm next");
+    };
+    let source = json!({"repo": user.expand("file://@DIR@/source"), "ref": "main"});
+    let chart = json!({"repos": {"services": {"shop": {"baremetal": {"source": source}}}}, "services": {"shop": {}}});
+    user.stack(&json!({"include": [{"url": acme.publish(&server, "/chart.yaml", chart.to_string())}]}).to_string());
+    acme.be_trusted(&user);
+    commit("first");
+    user.run("start").ok();
+
+    commit("second");
+    let colleague = Sandbox::new(Backend::BareMetal);
+    acme.be_trusted(&colleague);
+    for file in ["octo.yaml", "octo.lock"] {
+        colleague.write_bytes(file, user.read(file).as_bytes());
+    }
+    colleague.run("start").ok();
+    colleague.await_log("shop", "first");
+    assert_eq!(colleague.read("octo.lock"), user.read("octo.lock"));
+}

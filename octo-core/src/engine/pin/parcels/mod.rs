@@ -96,19 +96,21 @@ pub(super) async fn pin(pinning: &Pinning<'_>, entries: &mut [Entry]) -> Result<
 /// Warns of the data that a service had in a volume which stood for a folder, if it gets something else there.
 fn tell_left_volumes(pinning: &Pinning<'_>, entry: &Entry) {
     let Some((previous, before)) = pinning.previous.zip(pinning.before(&entry.name)) else { return };
+    let site = pinning.project.deployment.site();
+    let Ok(target) = site.target(before.target()) else { return };
     for mount in &before.service.volumes {
         let key = mount.named_volume().filter(|key| !previous.stack.volumes.contains_key(*key));
         // Binding only a part of the folder gives that part a new volume too.
         let is_within = |now: &&Mount| Path::new(&now.target).starts_with(&mount.target);
         let outermost = entry.service.volumes.iter().filter(is_within).min_by_key(|now| now.target.len());
         let is_replaced = outermost.is_some_and(|now| now.source != mount.source);
-        if let Some(volume) = key.and_then(|key| before.volumes.get(key)).filter(|_| is_replaced) {
+        if let Some((key, volume)) = key.and_then(|key| before.volumes.get_key_value(key)).filter(|_| is_replaced) {
+            let name = target.operator.volume_name(key, volume);
             let message = format!(
-                "{} gets other content at {}; what it has there stays in the volume {}",
-                entry.name, mount.target, volume.name
+                "{} gets other content at {}; what it has there stays in the volume {name}",
+                entry.name, mount.target
             );
-            let warning = Error::failed(message).with_hint("to go on with that data, bind the folder as before");
-            pinning.project.deployment.site().reporter.warn(warning);
+            site.reporter.warn(Error::failed(message).with_hint("to go on with that data, bind the folder as before"));
         }
     }
 }

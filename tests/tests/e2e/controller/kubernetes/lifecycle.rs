@@ -175,3 +175,18 @@ fn outside_the_cluster_it_starts_a_stack_once_what_it_lacked_is_there() {
     assert_eq!(installed.at_home(&["get", "leases", "-o", "jsonpath={..holderIdentity}"]).ok().stdout, "");
     assert_eq!(installed.get("deployment/one-web")["spec"]["replicas"], 1);
 }
+
+#[test]
+fn a_service_gets_the_port_that_another_names_later() {
+    let installed = Installed::new(1, "");
+    let apply = |url: &str| {
+        let spec =
+            format!("services: {{db: {{<<: *idle, expose: [80]}}, web: {{<<: *idle, environment: {{URL: '{url}'}}}}}}");
+        installed.apply(&stack("shop", &spec)).ok();
+        await_reason(&installed, "shop", "Ready");
+    };
+    apply("db:80");
+    apply("db:81");
+    let ports = installed.sandbox.kubectl(&["get", "service/db", "-o", "jsonpath={.spec.ports[*].port}"]).ok();
+    assert_eq!(ports.stdout, "80 81");
+}

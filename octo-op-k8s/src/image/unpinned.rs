@@ -1,0 +1,64 @@
+//! Services that the first release deployed: by their tags, and with their anonymous volumes in their pods.
+
+use octo_core::event::Reporter;
+use octo_core::operator::{Prepare, PrepareMode, Prepared, PullPolicy, Unpinned};
+use octo_core::text::dns_label;
+use octo_core::{Error, ErrorKind, Result};
+
+use super::{Images, parse, pending};
+use crate::api::Marks;
+use crate::names::STOPPED;
+use crate::snapshot::Snapshot;
+use crate::workload::PodState;
+
+impl Images {
+    /// An empty answer, unless the service's pods are due to be replaced anyway.
+    pub async fn review_unpinned(
+        &self,
+        request: &Prepare,
+        snapshot: &Snapshot,
+        reporter: &Reporter,
+    ) -> Result<Prepared> {
+        let service = &request.service;
+        let unit = service.network_owner().unwrap_or(&request.name);
+        let is_gone = snapshot.workloads_of(unit).iter().all(|it| !it.annotation(STOPPED).is_empty());
+        let Some(name) = service.image.as_ref().filter(|_| !is_gone) else { return Ok(pending("pull")) };
+        if let Some(paths) = self.paths_in_pod(name, request).await {
+            let service = &request.name;
+            let hint =
+                format!("copy out what you need, then `octoctl stop {service}` and `start`; from then on it lasts");
+            let told =
+                |what: &str| Error::config(format!("{service} has {paths} in its pod alone, {what}")).with_hint(hint);
+            if request.unpinned == Some(Unpinned::Replaced) {
+                return Err(told("and a new pod would start without that"));
+            }
+            reporter.warn(told("so that goes with the pod"));
+        }
+        if request.unpinned == Some(Unpinned::Replaced) || PullPolicy::of(service)? != PullPolicy::Always {
+            return Ok(Prepared::default());
+        }
+        let digest = match self.registry.digest(&parse(name)?).await {
+            Err(error) if error.kind() == ErrorKind::Unavailable => return Ok(Prepared::default()),
+            digest => digest?,
+        };
+        let statuses = snapshot.pods_of(unit).iter().flat_map(PodState::statuses);
+        let mut running = statuses.filter(|it| it.name == dns_label(&request.name) && it.image_id.contains('@'));
+        let has_moved = running.any(|status| !status.image_id.ends_with(&digest));
+        Ok(if has_moved { pending("pull") } else { Prepared::default() })
+    }
+
+    /// The volumes for which the service has no claims, if any.
+    async fn paths_in_pod(&self, name: &str, request: &Prepare) -> Option<String> {
+        let mut reading = request.clone();
+        reading.mode = PrepareMode::Render;
+        let image = self.shared_lookup(name, &reading, &Reporter::default()).await.ok().flatten();
+        // Of a tag that is gone, its successor tells best.
+        let config = image.map(|image| image.config).or_else(|| request.previous.as_ref()?.config.clone());
+        let mounts = &request.service.volumes;
+        let declared = config.iter().flat_map(|config| &config.volumes);
+        let declared = declared.filter(|path| mounts.iter().all(|mount| mount.target != path.trim_end_matches('/')));
+        let anonymous = mounts.iter().filter(|mount| mount.is_anonymous_volume()).map(|mount| &mount.target);
+        let paths = Vec::from_iter(declared.chain(anonymous).cloned()).join(", ");
+        (!paths.is_empty() && request.service.octocompose.job.is_none()).then_some(paths)
+    }
+}

@@ -1,0 +1,38 @@
+//! What is secret stands in no object but a Secret.
+
+use octo_tests::eventually;
+
+use super::{inside, sandbox};
+
+#[test]
+fn text_that_repeats_a_secret_and_a_runs_variables_are_only_in_secrets() {
+    let sandbox = sandbox(
+        r#"
+        secrets: {password: {environment: PASSWORD}}
+        configs: {login: {content: "password=${PASSWORD}"}}
+        services:
+          db:
+            image: "@BUSYBOX@"
+            command: [sh, -c, 'echo "$$0" >/tmp/word; trap exit TERM; sleep 3000 & wait', "${PASSWORD}"]
+            environment: {URL: "db://me:${PASSWORD}@db"}
+            configs: [login]
+            healthcheck: {test: "grep -q ${PASSWORD} /tmp/word", interval: 1s}
+        "#,
+    );
+    sandbox.write(".env", "PASSWORD=hush-hush");
+    sandbox.run("render").ok().lacks("hush");
+    sandbox.run("config show").ok().lacks("hush");
+    sandbox.run("start").ok();
+    let seen = ["hush-hush", "db://me:hush-hush@db", "password=hush-hush"];
+    assert_eq!(inside(&sandbox, "db", "cat /tmp/word; echo $URL; cat /login"), seen);
+
+    let _run = sandbox.spawn("run -T -e TOKEN=hush-typed db sleep 3000");
+    eventually("the run has its Job", || !super::ours(&sandbox, "jobs").is_empty());
+    sandbox.kubectl(&["get", "deployments,jobs,pods,configmaps", "-o", "yaml"]).ok().says("TOKEN").lacks("hush");
+    sandbox.run("run -T -e TOKEN=hush-typed db printenv TOKEN").ok().says("hush-typed");
+
+    // The version is the same, and its Secret no longer has those keys.
+    sandbox.edit("octo.yaml", "secrets: {password: {environment: PASSWORD}}", "");
+    sandbox.run("scale db=2").ok();
+    assert_eq!(inside(&sandbox, "db", "cat /tmp/word; echo $URL; cat /login"), seen);
+}
