@@ -9,14 +9,18 @@ use std::time::{Duration, Instant};
 
 use base64::Engine as _;
 use base64::engine::general_purpose::STANDARD;
+use hyper_timeout::TimeoutConnector;
+use hyper_util::client::legacy::{self, connect::HttpConnector};
+use hyper_util::rt::{TokioExecutor, TokioTimer};
 use jiff::{SignedDuration, Timestamp};
-use kube::client::ClientBuilder;
+use kube::client::{ClientBuilder, ConfigExt};
 use kube::config::{AuthInfo, Cluster, Kubeconfig, NamedAuthInfo, NamedCluster, NamedContext};
 use kube::{Client, Config};
 use octo_core::operator::Context;
 use octo_core::{Environment, Error, Result};
 use tokio::sync::Mutex;
 use tower::util::MapResponseLayer;
+use tower::{BoxError, ServiceBuilder};
 
 use crate::settings::Settings;
 
@@ -61,12 +65,8 @@ impl Access {
         }
         let config = self.config.clone()?;
         let skew = self.skew.clone();
-        let clock = MapResponseLayer::new(move |answer: http::Response<_>| {
-            set_clock(&skew, answer.headers());
-            answer
-        });
         // A credential plugin is run and waited for.
-        let make = move || ClientBuilder::try_from(config).map(|builder| builder.with_layer(&clock).build());
+        let make = move || client(config, skew);
         let client = tokio::task::spawn_blocking(make).await.map_err(Error::failed)?.map_err(|cause| {
             Error::unavailable(format!("can't use the credentials for {}: {}", self.server, first_line(&cause)))
         })?;
@@ -80,6 +80,39 @@ impl Access {
         self.client.lock().await.take_if(|(_, made)| has_plugin && made.elapsed() > Duration::from_secs(1));
         has_plugin
     }
+}
+
+/// kube's own connections hold a first request back until the handshake is acknowledged, which takes 40 ms each. Only
+/// they go through a proxy, though, and tell when a plugin's certificate expires.
+fn client(config: Config, skew: Arc<AtomicI64>) -> kube::Result<Client> {
+    if config.proxy_url.is_some() || config.auth_info.exec.is_some() {
+        return Ok(ClientBuilder::try_from(config)?.with_layer(&clock(skew)).build());
+    }
+    // It fails only if the program has chosen one.
+    let _ = rustls::crypto::aws_lc_rs::default_provider().install_default();
+    let mut tcp = HttpConnector::new();
+    tcp.enforce_http(false);
+    tcp.set_nodelay(true);
+    let mut connector = TimeoutConnector::new(config.rustls_https_connector_with_connector(tcp)?);
+    connector.set_connect_timeout(config.connect_timeout);
+    connector.set_read_timeout(config.read_timeout);
+    connector.set_write_timeout(config.write_timeout);
+    let pool = legacy::Builder::new(TokioExecutor::new()).pool_timer(TokioTimer::new()).build(connector);
+    let service = ServiceBuilder::new()
+        .layer(clock(skew))
+        .layer(config.base_uri_layer())
+        .option_layer(config.auth_layer()?)
+        .layer(config.extra_headers_layer()?)
+        .map_err(BoxError::from)
+        .service(pool);
+    Ok(Client::new(service, config.default_namespace))
+}
+
+fn clock<B>(skew: Arc<AtomicI64>) -> MapResponseLayer<impl Fn(http::Response<B>) -> http::Response<B> + Clone> {
+    MapResponseLayer::new(move |answer: http::Response<B>| {
+        set_clock(&skew, answer.headers());
+        answer
+    })
 }
 
 fn set_clock(skew: &AtomicI64, headers: &http::HeaderMap) {

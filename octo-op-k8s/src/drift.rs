@@ -47,6 +47,10 @@ fn of_parts(workload: &Workload, snapshot: &Snapshot) -> Option<String> {
 }
 
 pub(crate) fn of_object(object: Listed<'_>) -> Option<String> {
+    let is_rendered = object.annotation(SHAPE).is_empty() && !managers(object.meta).any(is_ours);
+    if let Some(tool) = managers(object.meta).find(|entry| is_rendered && foreign_fields(entry).is_some()) {
+        return Some(format!("{object} was applied by {}", manager(tool)));
+    }
     let told = |entry: &ManagedFieldsEntry| {
         let path = first_path(&foreign_fields(entry)?);
         Some(format!("{path} of {object} was changed by {}", manager(entry)))

@@ -31,6 +31,7 @@ mod run;
 mod settings;
 mod shelf;
 mod snapshot;
+mod snapshots;
 mod status;
 mod store;
 mod volumes;
@@ -69,8 +70,7 @@ struct Confined {
     /// It goes on everything but volume claims and the store's Secrets.
     owner: OwnerReference,
     policy: Arc<Policy>,
-    /// Told when one of the stack's objects has changed.
-    told: Option<tokio::sync::watch::Receiver<()>>,
+    told: Option<snapshots::Told>,
 }
 
 impl Kubernetes {

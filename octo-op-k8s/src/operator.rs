@@ -17,7 +17,6 @@ use octo_core::operator::{
 use octo_core::store::Store;
 use octo_core::{Error, Result};
 use serde_json::{Value, json};
-use tokio::sync::watch;
 
 use crate::admission::Level;
 use crate::api::{Api, Marks};
@@ -28,8 +27,9 @@ use crate::names::Scope;
 use crate::render::{self, describe_secret, is_withheld};
 use crate::settings::Settings;
 use crate::shelf::Shelf;
-use crate::snapshot::{Snapshot, Snapshots};
-use crate::status::{self, Evidence};
+use crate::snapshot::Snapshot;
+use crate::snapshots::{Snapshots, Told};
+use crate::status::{self, Evidence, Observed};
 use crate::store::NamespaceStore;
 use crate::watch::Alarm;
 use crate::{check, forward, locked, logs};
@@ -51,23 +51,17 @@ pub(crate) struct Cluster {
     heard: Mutex<BTreeSet<String>>,
     alarm: Alarm,
     /// Told of changes to the deployment's objects, if someone else watches those.
-    told: Option<watch::Receiver<()>>,
+    told: Option<Told>,
 }
 
 impl Cluster {
-    pub fn new(
-        api: Api,
-        scope: Scope,
-        settings: &Settings,
-        context: &Context,
-        told: Option<watch::Receiver<()>>,
-    ) -> Self {
+    pub fn new(api: Api, scope: Scope, settings: &Settings, context: &Context, told: Option<Told>) -> Self {
         let store = NamespaceStore { api: Arc::new(api), scope: Arc::new(scope) };
         let manifests = settings.manifests.iter().map(|path| context.dir.join(path)).collect();
         Self {
             api: store.api.clone(),
             scope: store.scope.clone(),
-            snapshots: Snapshots::default(),
+            snapshots: Snapshots::new(told.clone()),
             shelf: Arc::new(Shelf::new(store.clone())),
             reporter: context.reporter.clone(),
             level: Mutex::default(),
@@ -124,9 +118,13 @@ impl Operator for Cluster {
     async fn observe(&self) -> Result<Vec<Unit>> {
         let (snapshot, mut evidence) = (self.snapshot().await?, Evidence::none(&self.api));
         self.pass_on_remarks(&snapshot);
-        if status::workloads(&snapshot, &evidence).any(|workload| workload.is_unsettled()) {
-            evidence = self.evidence().await?;
+        let unsettled = Vec::from_iter(status::workloads(&snapshot, &evidence).filter(Observed::is_unsettled));
+        if !unsettled.is_empty() {
             self.alarm.set();
+        }
+        // Events are the dearest thing to list.
+        if !unsettled.iter().all(Observed::is_on_its_way) {
+            evidence = self.evidence().await?;
         }
         let mut units: Vec<Unit> =
             status::workloads(&snapshot, &evidence).flat_map(|workload| workload.units()).collect();

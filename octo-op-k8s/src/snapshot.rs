@@ -1,7 +1,6 @@
 //! A deployment's objects, as they were listed at one moment.
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::sync::Arc;
 
 use futures::future::join_all;
 use k8s_openapi::api::autoscaling::v2::{HorizontalPodAutoscaler, HorizontalPodAutoscalerSpec};
@@ -10,13 +9,11 @@ use k8s_openapi::api::core::v1::{PersistentVolumeClaim, Pod, Service};
 use kube::api::ObjectMeta;
 use octo_core::model::Map;
 use octo_core::{Error, Result};
-use tokio::sync::Mutex;
-use tokio::time::Instant;
 
 use crate::api::{Api, Kind, Listed, Marks, Reply};
 use crate::fields::Required;
 use crate::manifest::network::HEADLESS;
-use crate::names::{PARTS, STACK, Scope, UNIT, tag};
+use crate::names::{STACK, Scope, UNIT, tag};
 use crate::workload::Workload;
 
 /// Without these nothing can be told. An account that may not list another kind can't have made any.
@@ -57,7 +54,6 @@ pub(crate) struct Snapshot {
     autoscalers: Vec<HorizontalPodAutoscaler>,
     /// The metadata of all that isn't a workload, a pod or a claim, by name.
     parts: BTreeMap<Kind, Map<ObjectMeta>>,
-    /// The kinds of which it has any object.
     present: BTreeSet<Kind>,
     forbidden: BTreeMap<Kind, Error>,
 }
@@ -90,7 +86,7 @@ impl Snapshot {
         Ok(snapshot)
     }
 
-    async fn add(&mut self, api: &Api, scope: &Scope, kinds: &[Kind]) -> Result<()> {
+    pub async fn add(&mut self, api: &Api, scope: &Scope, kinds: &[Kind]) -> Result<()> {
         let selector = scope.selector();
         let listings = join_all(kinds.iter().map(|kind| list(api, &selector, *kind)).collect::<Vec<_>>()).await;
         for (&kind, listing) in kinds.iter().zip(listings) {
@@ -136,6 +132,26 @@ impl Snapshot {
         };
         self.present.extend((count > 0).then_some(kind));
         self.parts.insert(kind, parts.into_iter().map(|meta| (meta.name().to_owned(), meta)).collect());
+    }
+
+    /// Takes the objects of `kind` from an `earlier` snapshot.
+    pub fn carry(&mut self, scope: &Scope, kind: Kind, earlier: &Self) {
+        let listing = match kind {
+            Kind::Pod => Listing::Pods(earlier.pods.all().cloned().collect()),
+            Kind::Service => Listing::Services(earlier.services.all().cloned().collect()),
+            Kind::PersistentVolumeClaim => Listing::Claims(earlier.claims.values().cloned().collect()),
+            Kind::HorizontalPodAutoscaler => Listing::Autoscalers(earlier.autoscalers.clone()),
+            _ if Kind::WORKLOADS.contains(&kind) => {
+                Listing::Workloads(earlier.workloads.all().filter(|it| it.kind() == kind).cloned().collect())
+            }
+            _ => Listing::Parts(earlier.parts.get(&kind).into_iter().flat_map(Map::values).cloned().collect()),
+        };
+        self.keep(scope, kind, listing);
+    }
+
+    /// The kinds of which it has any object.
+    pub fn kinds(&self) -> &BTreeSet<Kind> {
+        &self.present
     }
 
     /// Fails if the account may not list `kind`.
@@ -223,56 +239,5 @@ impl Snapshot {
             _ => self.parts.get(&kind)?.get(name)?,
         };
         Some(Listed { kind, meta })
-    }
-}
-
-/// Lets callers that ask at about the same time share one round of requests.
-#[derive(Default)]
-pub(crate) struct Snapshots(Mutex<Option<Taken>>);
-
-struct Taken {
-    begun: Instant,
-    snapshot: Arc<Snapshot>,
-    /// This process held the deployment's lock then.
-    lock: Option<u64>,
-}
-
-impl Snapshots {
-    /// The last snapshot that anyone took.
-    pub async fn last(&self) -> Option<Arc<Snapshot>> {
-        self.0.lock().await.as_ref().map(|taken| taken.snapshot.clone())
-    }
-
-    /// A snapshot that was begun after this call.
-    pub async fn fresh(&self, api: &Api, scope: &Scope) -> Result<Arc<Snapshot>> {
-        let asked = Instant::now();
-        let mut last = self.0.lock().await;
-        if let Some(taken) = last.as_ref().filter(|taken| taken.begun > asked) {
-            return Ok(taken.snapshot.clone());
-        }
-        let begun = Instant::now();
-        let lock = api.lock_number();
-        let mut kinds = [&Kind::WORKLOADS[..], &Kind::PARTS, &[Kind::Pod, Kind::PersistentVolumeClaim]].concat();
-        let mut snapshot = Snapshot::default();
-        // Under the lock, a kind of which there was nothing stays so until this process writes one.
-        if let Some(earlier) = last.as_ref().filter(|taken| lock.is_some() && taken.lock == lock) {
-            let earlier = &earlier.snapshot;
-            let is_made_by_others = |kind| kind == Kind::Job && earlier.present.contains(&Kind::CronJob);
-            kinds.retain(|&kind| {
-                let may_have_any = earlier.present.contains(&kind) || earlier.forbidden.contains_key(&kind);
-                may_have_any || !api.is_untouched(kind) || ESSENTIAL.contains(&kind) || is_made_by_others(kind)
-            });
-        }
-        snapshot.add(api, scope, &kinds).await?;
-        if snapshot.workloads().any(|workload| workload.annotation(PARTS).contains("RoleBinding/")) {
-            snapshot.add(api, scope, &Kind::RIGHTS).await?;
-        }
-        if let Some(earlier) = last.as_ref() {
-            // A server that is starting forbids everything for a moment. That must not make units look deleted.
-            earlier.snapshot.present.iter().try_for_each(|kind| snapshot.require(*kind))?;
-        }
-        let snapshot = Arc::new(snapshot);
-        *last = Some(Taken { begun, snapshot: snapshot.clone(), lock });
-        Ok(snapshot)
     }
 }

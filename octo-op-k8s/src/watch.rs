@@ -14,6 +14,7 @@ use tokio::time::{Instant, sleep};
 use crate::api::{Api, Kind};
 use crate::names::Scope;
 use crate::snapshot::ESSENTIAL;
+use crate::snapshots::Told;
 
 /// Changes come in bursts, and each wake-up costs a round of requests.
 const QUIET: Duration = Duration::from_millis(150);
@@ -41,7 +42,7 @@ pub(crate) async fn changes(
     api: &Arc<Api>,
     scope: &Scope,
     alarm: &Alarm,
-    told: Option<watch::Receiver<()>>,
+    told: Option<Told>,
 ) -> Result<BoxStream<'static, ()>> {
     let (wake, woken) = watch::channel(());
     let mut tasks = JoinSet::new();
@@ -75,7 +76,7 @@ fn is_news<K>(event: Event<K>) -> bool {
     matches!(event, Event::Apply(_) | Event::Delete(_) | Event::InitDone)
 }
 
-async fn pass_on(mut from: watch::Receiver<()>, delay: Duration, wake: watch::Sender<()>) {
+async fn pass_on<T>(mut from: watch::Receiver<T>, delay: Duration, wake: watch::Sender<()>) {
     from.mark_changed();
     while from.changed().await.is_ok() {
         sleep(delay).await;

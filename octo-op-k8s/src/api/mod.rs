@@ -3,7 +3,7 @@
 mod kind;
 mod refusal;
 
-use std::collections::BTreeSet;
+use std::collections::BTreeMap;
 use std::fmt::Debug;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::sync::{Arc, Mutex};
@@ -11,7 +11,7 @@ use std::time::Duration;
 
 use futures::AsyncBufRead;
 use jiff::Timestamp;
-use k8s_openapi::api::core::v1::{Namespace, Pod};
+use k8s_openapi::api::core::v1::{Namespace, Pod, Secret};
 use kube::Client;
 use kube::api::{
     DeleteParams, DynamicObject, ListParams, LogParams, ObjectList, ObjectMeta, PartialObjectMeta, Patch, PatchParams,
@@ -45,17 +45,21 @@ pub(crate) struct Api {
     pub namespace: String,
     slots: Semaphore,
     has_namespace: AtomicBool,
-    holding: Mutex<Holding>,
+    deeds: Mutex<Deeds>,
 }
 
-/// What this process has done with the deployment's lock.
-#[derive(Default)]
-struct Holding {
+/// What this process has done to the deployment.
+#[derive(Clone, Default)]
+pub(crate) struct Deeds {
     /// How often it has taken the lock.
-    times: u64,
-    /// Set while it holds the lock: the kinds that it has written since it took that.
-    written: Option<BTreeSet<Kind>>,
+    pub locks: u64,
+    pub is_locked: bool,
+    /// How often it has begun or ended a write since it last did.
+    pub writes: Counts,
 }
+
+/// A number for each kind. It is 0 unless it is there.
+pub(crate) type Counts = BTreeMap<Kind, u64>;
 
 impl Api {
     pub fn new(access: Arc<Access>, namespace: &str) -> Self {
@@ -64,7 +68,7 @@ impl Api {
             namespace: namespace.to_owned(),
             slots: Semaphore::new(CONCURRENCY),
             has_namespace: AtomicBool::new(false),
-            holding: Mutex::default(),
+            deeds: Mutex::default(),
         }
     }
 
@@ -137,6 +141,14 @@ impl Api {
         self.send_patch(object.kind, object.name(), &applying(), &patch).await
     }
 
+    /// The same for a Secret of the store, which is in no listing of the deployment's objects.
+    pub async fn apply_stored(&self, secret: &Secret) -> Reply<()> {
+        let (patch, options) = (&Patch::Apply(as_yaml_too(&serde_json::json!(secret))), &applying());
+        let send =
+            |client| async move { self.briefly(client, Kind::Secret).patch(secret.name(), options, patch).await };
+        self.call(send).await.map(drop)
+    }
+
     /// A merge patch.
     pub async fn patch(&self, object: Listed<'_>, manager: &str, patch: &serde_json::Value) -> Reply<()> {
         let options = PatchParams { field_manager: Some(manager.to_owned()), ..PatchParams::default() };
@@ -147,13 +159,13 @@ impl Api {
     where
         P: Serialize + Debug + Sync,
     {
-        self.note_written(kind);
-        self.call(|client| async move { self.briefly(client, kind).patch(name, options, patch).await }).await.map(drop)
+        self.write(kind, |client| async move { self.briefly(client, kind).patch(name, options, patch).await })
+            .await
+            .map(drop)
     }
 
     pub async fn create<K: Object>(&self, object: &K) -> Reply<K> {
-        self.note_written(K::KIND);
-        self.call(|client| async move { self.typed(client).create(&creating(), object).await }).await
+        self.write(K::KIND, |client| async move { self.typed(client).create(&creating(), object).await }).await
     }
 
     /// What admission would say of `object`, were it created. It is no matter here whether it would be refused.
@@ -177,7 +189,7 @@ impl Api {
         let same = Preconditions { uid: object.meta.uid.clone(), resource_version: None };
         let options = &DeleteParams::background().preconditions(same);
         let delete = |client| async move { self.untyped(client, object.kind).delete(object.name(), options).await };
-        unless(&[404, 409], self.call(delete).await).map(drop)
+        unless(&[404, 409], self.write(object.kind, delete).await).map(drop)
     }
 
     pub async fn delete_all(&self, objects: impl IntoIterator<Item = Listed<'_>>) -> Reply<()> {
@@ -221,24 +233,28 @@ impl Api {
 
     /// Tells that this process has taken the deployment's lock, or has let go of it.
     pub fn set_locked(&self, is_locked: bool) {
-        let mut holding = locked(&self.holding);
-        holding.times += 1;
-        holding.written = is_locked.then(BTreeSet::new);
+        let mut deeds = locked(&self.deeds);
+        deeds.is_locked = is_locked;
+        if is_locked {
+            deeds.locks += 1;
+            deeds.writes.clear();
+        }
     }
 
-    /// Set while this process holds the lock, and another number each time.
-    pub fn lock_number(&self) -> Option<u64> {
-        let holding = locked(&self.holding);
-        holding.written.as_ref().map(|_| holding.times)
+    pub fn deeds(&self) -> Deeds {
+        locked(&self.deeds).clone()
     }
 
-    fn note_written(&self, kind: Kind) {
-        locked(&self.holding).written.iter_mut().for_each(|kinds| _ = kinds.insert(kind));
-    }
-
-    /// Whether no change can have made an object of this kind since this process took the lock.
-    pub fn is_untouched(&self, kind: Kind) -> bool {
-        locked(&self.holding).written.as_ref().is_some_and(|kinds| !kinds.contains(&kind))
+    /// A write counts twice, since a listing that is made meanwhile may lack it, and it may be cut short.
+    async fn write<T, F>(&self, kind: Kind, request: impl Fn(Client) -> F) -> Reply<T>
+    where
+        F: Future<Output = kube::Result<T>>,
+    {
+        let count = || *locked(&self.deeds).writes.entry(kind).or_default() += 1;
+        count();
+        let reply = self.call(request).await;
+        count();
+        reply
     }
 
     /// Every call of ours may be repeated, so a dropped connection or a busy server is tried again for a while.

@@ -25,7 +25,7 @@ use super::resources::{Meta, Resources};
 use super::sparse::Sparse;
 use super::tenant::Home;
 use super::{Controller, LONGEST_RETRY, action, worker};
-use crate::api::{Api, Marks};
+use crate::api::{Api, Kind, Marks};
 use crate::names::{PART_OF, STACK, STORE};
 
 /// How many stacks may begin a change at once, and how many may be looked at. Each makes a dozen requests at a time.
@@ -48,7 +48,7 @@ enum Subject {
     Stack,
     Action,
     /// An object that a stack consists of.
-    Part,
+    Part(Kind),
 }
 
 /// Returns only when the credentials fail or expire. The next term makes new ones.
@@ -91,7 +91,7 @@ fn watches(shared: &Shared, client: &Client) -> Vec<BoxStream<'static, (Subject,
         (Subject::Stack, ApiResource::erase::<Stack>(&()), &controller.selector),
         (Subject::Action, ApiResource::erase::<StackAction>(&()), &controller.selector),
     ];
-    watched.extend(crate::watch::kinds().into_iter().map(|kind| (Subject::Part, kind.resource(), &parts)));
+    watched.extend(crate::watch::kinds().into_iter().map(|kind| (Subject::Part(kind), kind.resource(), &parts)));
     let named: BTreeSet<_> = controller.watched.iter().cloned().map(Some).collect();
     let mut streams = vec![];
     for namespace in if named.is_empty() { BTreeSet::from([None]) } else { named } {
@@ -173,14 +173,14 @@ impl Dispatcher {
                 keep_listed(&mut self.actions, namespace.as_deref(), &all);
                 all.into_iter().for_each(|meta| self.serve_action(meta));
             }
-            (Subject::Part, Change::Written(meta) | Change::Deleted(meta)) => {
+            (Subject::Part(kind), Change::Written(meta) | Change::Deleted(meta)) => {
                 if let Some(served) = self.stacks.get(&(meta.home().to_owned(), meta.label(PART_OF).to_owned())) {
-                    served.home.wake.send_replace(());
+                    served.home.tell(kind);
                 }
             }
-            (Subject::Part, Change::Listed(namespace, _)) => {
+            (Subject::Part(kind), Change::Listed(namespace, _)) => {
                 let covered = |served: &&Served| namespace.as_ref().is_none_or(|own| own == served.meta.home());
-                self.stacks.values().filter(covered).for_each(|served| served.home.wake.send_replace(()));
+                self.stacks.values().filter(covered).for_each(|served| served.home.tell(kind));
             }
         }
     }

@@ -18,7 +18,7 @@ use octo_core::operator::{Context, Operator, OperatorFactory};
 use octo_core::{Deployment, Engine, Environment, Error, Project, Result};
 use serde_json::Value;
 use tokio::runtime::Handle;
-use tokio::sync::watch;
+use tokio::sync::{Notify, watch};
 use tokio_util::task::AbortOnDropHandle;
 
 use super::Policy;
@@ -27,7 +27,7 @@ use super::dispatch::Shared;
 use super::resources::Meta;
 use super::spec::Spec;
 use super::status::shorten;
-use crate::api::Marks;
+use crate::api::{Counts, Kind, Marks};
 use crate::{Confined, Kubernetes, locked};
 
 const KEPT_WARNINGS: usize = 20;
@@ -35,8 +35,8 @@ const WARNING_LIMIT: usize = 500;
 
 /// What a Stack has in the leader for as long as it exists, through all its edits.
 pub(super) struct Home {
-    /// Told when one of its objects has changed.
-    pub wake: watch::Sender<()>,
+    /// Counts the changes to its objects.
+    pub wake: watch::Sender<Counts>,
     agent: Mutex<Option<AbortOnDropHandle<()>>>,
     state_dir: PathBuf,
 }
@@ -44,6 +44,11 @@ pub(super) struct Home {
 impl Home {
     pub fn new(shared: &Shared, stack: &ObjectMeta) -> Self {
         Self { wake: watch::Sender::default(), agent: Mutex::default(), state_dir: state_dir(shared, stack) }
+    }
+
+    /// Tells that an object of this kind may have changed.
+    pub fn tell(&self, kind: Kind) {
+        self.wake.send_modify(|counts| *counts.entry(kind).or_default() += 1);
     }
 }
 
@@ -61,6 +66,8 @@ pub(super) struct Tenant {
     engine: Engine,
     name: String,
     pub spec: Arc<Spec>,
+    /// Told when a change gets to a service. From then on it mostly waits.
+    pub under_way: Arc<Notify>,
     warnings: Arc<Mutex<BTreeSet<String>>>,
 }
 
@@ -84,7 +91,10 @@ impl Tenant {
         let operator = WithKeys { factory: Kubernetes { confined: Some(confined) }, keys: spec.operator_keys.clone() };
         let (spec, warnings) = (Arc::new(spec), Arc::<Mutex<BTreeSet<String>>>::default());
         let (news, meta, source, noted) = (shared.news.clone(), stack.clone(), spec.clone(), warnings.clone());
+        let under_way = Arc::new(Notify::new());
+        let waiting = under_way.clone();
         let reporter = Reporter::new(move |progress| match progress {
+            Progress::Service { .. } => waiting.notify_waiters(),
             Progress::Event(event) => news.relay(&meta, &event),
             Progress::Warning(warning) if locked(&noted).len() < KEPT_WARNINGS => {
                 locked(&noted).insert(shorten(&source.describe(&warning), WARNING_LIMIT));
@@ -96,7 +106,7 @@ impl Tenant {
         if let Some(home) = home {
             engine = engine.with_agent_host(InHome(Arc::downgrade(home)));
         }
-        Ok(Self { engine, name: stack.name().to_owned(), spec, warnings })
+        Ok(Self { engine, name: stack.name().to_owned(), spec, under_way, warnings })
     }
 
     /// What runs for a Stack, whatever is wrong with its spec.

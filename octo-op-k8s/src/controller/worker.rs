@@ -1,5 +1,6 @@
 //! The task of one generation of a Stack: applies it, then makes one pass for each wake-up.
 
+use std::future::pending;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -151,7 +152,7 @@ impl Worker<'_> {
         }
         let mut repairs = Repairs::default();
         if self.verdict != Verdict::Applying && seen.revision.is_some() {
-            repairs = in_turn_of(&self.board.shared.looks, self.repairer.pass()).await?;
+            repairs = in_turn_of(&self.board.shared.looks, self.repairer.pass(), pending()).await?;
             self.tell(&repairs);
         }
         if repairs.is_locked_out {
@@ -198,7 +199,9 @@ impl Worker<'_> {
 
     async fn apply(&mut self) {
         let Some((tenant, project)) = &self.input else { return };
-        let (verdict, tries_again) = match in_turn(self.board.shared, attempt(project, self.is_retry)).await {
+        let change =
+            in_turn_of(&self.board.shared.changes, attempt(project, self.is_retry), tenant.under_way.notified());
+        let (verdict, tries_again) = match change.await {
             Ok(Attempt::Applied(number)) => (Verdict::Applied(number), false),
             Ok(Attempt::Failed { history, error }) => {
                 self.is_retry = false;
@@ -287,17 +290,18 @@ fn is_harmless_to_repeat(history: &History) -> bool {
     ended_badly && history.revisions.iter().all(is_harmless)
 }
 
-/// Does a change once fewer than the most are under way. One that takes long goes on, but no longer counts.
+/// Does a change once fewer than the most are under way.
 pub(super) async fn in_turn<T>(shared: &Shared, change: impl Future<Output = T>) -> T {
-    in_turn_of(&shared.changes, change).await
+    in_turn_of(&shared.changes, change, pending()).await
 }
 
-async fn in_turn_of<T>(turns: &Semaphore, change: impl Future<Output = T>) -> T {
+/// One that takes long, or has come to `waiting`, goes on but no longer counts.
+async fn in_turn_of<T>(turns: &Semaphore, change: impl Future<Output = T>, waiting: impl Future<Output = ()>) -> T {
     let turn = turns.acquire().await;
     let mut change = Box::pin(change);
-    if let Ok(done) = tokio::time::timeout(TURN, &mut change).await {
-        return done;
+    tokio::select! {
+        done = &mut change => return done,
+        _ = tokio::time::timeout(TURN, waiting) => drop(turn),
     }
-    drop(turn);
     change.await
 }

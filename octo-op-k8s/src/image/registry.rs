@@ -97,7 +97,10 @@ impl Registry {
             use_monolithic_push: true,
             ..ClientConfig::default()
         };
-        let client = Client::try_from(config).map_err(failure)?;
+        // It reads the system's certificates.
+        let client = tokio::task::spawn_blocking(|| Client::try_from(config).map_err(failure))
+            .await
+            .map_err(Error::failed)??;
         Ok(sessions.entry(image.registry().to_owned()).or_insert(Session { client, login }).clone())
     }
 

@@ -8,7 +8,7 @@ use octo_core::Result;
 use octo_core::model::Map;
 
 use super::Observed;
-use super::instance::words;
+use super::instance::{never_started, words};
 use crate::api::{Api, Kind, Marks, unless};
 use crate::drift::applied_at;
 use crate::names::Scope;
@@ -130,6 +130,19 @@ impl Observed<'_> {
             crate::fields::Required::<String>::given(&it.type_).is_some_and(|kind| kind == "ReplicaFailure")
         })?;
         Some((failure.last_update_time.as_ref()?.0, failure.message.as_deref()?))
+    }
+
+    /// Whether it is new, and nothing has had the time to go wrong that only [`Evidence`] would tell of.
+    pub fn is_on_its_way(&self) -> bool {
+        let is_young = |created: Option<Timestamp>, limit| {
+            created.is_some_and(|at| self.evidence.now.duration_since(at).as_secs() < limit)
+        };
+        let is_coming = |pod: &&Pod| {
+            pod.holds("Ready") || (pod.is_live() && !never_started(pod) && is_young(pod.created(), LASTING))
+        };
+        // Its controller tells of a pod that can't be created, though not always.
+        let is_believed = self.replica_failure().is_none() && is_young(self.workload.created(), BENEFIT_OF_DOUBT);
+        self.is_new() && is_believed && self.pods.iter().all(is_coming)
     }
 
     /// Why its controller can't create a pod.

@@ -20,6 +20,8 @@ use crate::names::annotate;
 /// How long a lease holds without being renewed.
 const TERM: Duration = Duration::from_secs(10);
 const RENEWAL: Duration = Duration::from_millis(500);
+/// The controller may hold a lease for each of hundreds of Stacks.
+const STACKS_RENEWAL: Duration = Duration::from_secs(2);
 /// How long one renewal is waited for, so that a slow one leaves time for others.
 const ATTEMPT: Duration = Duration::from_millis(2500);
 /// A holder gives up this long before others may take over.
@@ -30,6 +32,7 @@ const KEY: &str = "lock";
 pub(super) async fn acquire(store: &NamespaceStore, holder: &str) -> Result<Box<dyn Lock>> {
     let api = &store.api;
     let claim = Claim { api: api.clone(), name: store.scope.own_name(KEY), id: octo_core::text::random_id() };
+    let period = if store.scope.owner.is_some() { STACKS_RENEWAL } else { RENEWAL };
     let mut first_seen: Option<(LeaseSpec, Instant)> = None;
     loop {
         let asked = Instant::now();
@@ -51,7 +54,7 @@ pub(super) async fn acquire(store: &NamespaceStore, holder: &str) -> Result<Box<
         }
         let asked = Instant::now();
         if unless(&[409], take(store, &claim, holder, found.as_ref()).await?)?.is_some() {
-            return Ok(Box::new(HeldLease::renew(claim, asked)));
+            return Ok(Box::new(HeldLease::renew(claim, asked, period)));
         }
     }
 }
@@ -100,9 +103,9 @@ impl Claim {
     }
 
     /// Returns when the lease has been taken, or is about to run out.
-    async fn keep(&self, mut renewed: Instant) {
+    async fn keep(&self, mut renewed: Instant, period: Duration) {
         loop {
-            sleep(RENEWAL).await;
+            sleep(period.saturating_sub(renewed.elapsed()).max(RENEWAL)).await;
             let asked = Instant::now();
             let end = renewed + TERM - MARGIN;
             match timeout_at(end.min(asked + ATTEMPT), self.set("renewTime", json!(MicroTime(self.api.now())))).await {
@@ -134,12 +137,12 @@ struct HeldLease {
 }
 
 impl HeldLease {
-    fn renew(claim: Claim, since: Instant) -> Self {
+    fn renew(claim: Claim, since: Instant, period: Duration) -> Self {
         let (alive, held) = watch::channel(());
         let kept = claim.clone();
         claim.api.set_locked(true);
         let renewer = tokio::spawn(async move {
-            kept.keep(since).await;
+            kept.keep(since, period).await;
             kept.api.set_locked(false);
             drop(alive);
         });

@@ -18,7 +18,6 @@ use serde::Serialize;
 use serde::de::DeserializeOwned;
 
 use crate::api::{Api, Kind, Listed, Marks};
-use crate::manifest::Manifest;
 use crate::names::{PART_OF, PROJECT, STACK, STORE, Scope, UNIT, annotate};
 use crate::settings::Settings;
 
@@ -57,7 +56,7 @@ impl Store for NamespaceStore {
             ..Secret::default()
         };
         self.api.ensure_namespace().await?;
-        Ok(self.api.apply(&Manifest::of(&secret)).await?)
+        Ok(self.api.apply_stored(&secret).await?)
     }
 
     async fn delete(&self, key: &str) -> Result<()> {

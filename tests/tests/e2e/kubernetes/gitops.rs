@@ -30,6 +30,8 @@ fn what_is_rendered_applies_again_with_its_steps_and_in_waves() {
     let fetch = ["exec", "deployment/app", "-c", "app", "--", "timeout", "3", "wget", "-qO-", "http://my_db/"];
     eventually_eq("the name resolves", ["one"], || sandbox.kubectl(&fetch).lines());
 
+    sandbox.run("status").says("Deployment/app was applied by kubectl").lacks("was changed");
+
     sandbox.edit("octo.yaml", "echo first", "echo second");
     render_and_apply(&sandbox);
     eventually_eq("the changed step has run", ["first", "second"], steps);

@@ -9,6 +9,7 @@ mod resources;
 mod restart;
 mod runtime;
 mod secrets;
+mod stored;
 
 use octo_tests::{Backend, Sandbox, eventually_ok};
 use serde_json::Value;

@@ -29,7 +29,7 @@ fn text_that_repeats_a_secret_and_a_runs_variables_are_only_in_secrets() {
     let _run = sandbox.spawn("run -T -e TOKEN=hush-typed db sleep 3000");
     eventually("the run has its Job", || !super::ours(&sandbox, "jobs").is_empty());
     sandbox.kubectl(&["get", "deployments,jobs,pods,configmaps", "-o", "yaml"]).ok().says("TOKEN").lacks("hush");
-    sandbox.run("run -T -e TOKEN=hush-typed db printenv TOKEN").ok().says("hush-typed");
+    sandbox.run("run -T -e TOKEN=hush-typed db env").ok().says("hush-typed");
 
     // The version is the same, and its Secret no longer has those keys.
     sandbox.edit("octo.yaml", "secrets: {password: {environment: PASSWORD}}", "");

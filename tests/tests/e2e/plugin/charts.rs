@@ -167,7 +167,12 @@ fn the_lock_pins_the_commit_of_a_branch_that_a_chart_builds() {
         user.script("source/shop", &format!("echo {word}; exec sleep 300"));
         shell(&user, "cd source; git init -q -b main; git add .; git commit -qm next");
     };
-    let source = json!({"repo": user.expand("file://@DIR@/source"), "ref": "main"});
+    // A chart can't name a folder of this host, but its user's git may lead to one.
+    let (repo, rule) = (server.url("/source"), user.expand("[url \"file://@DIR@/source\"]\ninsteadOf = "));
+    let lead_to_folder =
+        |sandbox: &Sandbox| std::fs::write(sandbox.home().join(".gitconfig"), format!("{rule}{repo}")).unwrap();
+    lead_to_folder(&user);
+    let source = json!({"repo": repo, "ref": "main"});
     let chart = json!({"repos": {"services": {"shop": {"baremetal": {"source": source}}}}, "services": {"shop": {}}});
     user.stack(&json!({"include": [{"url": acme.publish(&server, "/chart.yaml", chart.to_string())}]}).to_string());
     acme.be_trusted(&user);
@@ -176,6 +181,7 @@ fn the_lock_pins_the_commit_of_a_branch_that_a_chart_builds() {
 
     commit("second");
     let colleague = Sandbox::new(Backend::BareMetal);
+    lead_to_folder(&colleague);
     acme.be_trusted(&colleague);
     for file in ["octo.yaml", "octo.lock"] {
         colleague.write_bytes(file, user.read(file).as_bytes());
