@@ -41,7 +41,10 @@ impl Cluster {
         // They can't change, and the claims are ours to make anyway.
         inputs.claim_templates = kept.as_ref().map(|old| old.workload.claim_templates().to_vec());
         let made = manifest::translate(&self.scope, unit, &inputs)?;
-        try_join_all(Vec::from_iter(made.parts.iter().map(|part| self.put(part, snapshot)))).await?;
+        // A Service takes long to get its address, and a new workload's pods take longer to start.
+        let is_new = snapshot.workloads_of(name).is_empty();
+        let (later, first) = made.parts.iter().partition(|part| is_new && part.kind == Kind::Service);
+        self.put_all(first, snapshot).await?;
         tokio::time::sleep(until_routed(unit, snapshot, self.api.now())).await;
 
         let mut listed = made.workload.annotation(PARTS).to_owned();
@@ -61,6 +64,7 @@ impl Cluster {
                 self.replace_broken_pods(old, &made.workload).await?;
             }
         }
+        self.put_all(later, snapshot).await?;
         self.prune(name, &listed, snapshot).await
     }
 
@@ -110,8 +114,12 @@ impl Cluster {
         Ok(())
     }
 
+    pub async fn put_all(&self, wanted: Vec<&Manifest>, snapshot: &Snapshot) -> Result<()> {
+        try_join_all(Vec::from_iter(wanted.into_iter().map(|part| self.put(part, snapshot)))).await.map(drop)
+    }
+
     /// Writes an object that a workload needs.
-    pub async fn put(&self, wanted: &Manifest, snapshot: &Snapshot) -> Result<()> {
+    async fn put(&self, wanted: &Manifest, snapshot: &Snapshot) -> Result<()> {
         let mut live = snapshot.find(wanted.kind, wanted.name());
         let gains_or_loses_address =
             wanted.kind == Kind::Service && snapshot.is_headless(wanted.name()) != wanted.is_headless();

@@ -52,7 +52,7 @@ impl Cluster {
         });
         try_join_all(Vec::from_iter(wanted.iter().map(|service| self.refuse_foreign(service.listed(), snapshot))))
             .await?;
-        try_join_all(Vec::from_iter(wanted.iter().map(|service| self.put(service, snapshot)))).await.map(drop)
+        self.put_all(wanted.iter().collect(), snapshot).await
     }
 
     /// Warns if a unit names a Service without an address by a name that only an address could be given.

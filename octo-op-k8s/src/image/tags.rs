@@ -30,6 +30,8 @@ const SHARED_FOR: Duration = Duration::from_secs(1);
 struct Pulled {
     image: Image,
     at: Timestamp,
+    /// Its registry, repository and tag. Parsing the first name takes longer than the rest of a start with no change.
+    parts: Option<[String; 3]>,
 }
 
 type Lookup = Arc<tokio::sync::Mutex<Option<(Instant, Result<Option<Image>>)>>>;
@@ -67,7 +69,6 @@ impl Images {
     }
 
     async fn look_up(&self, name: &str, request: &Prepare, reporter: &Reporter) -> Result<Option<Image>> {
-        let reference = parse(name)?;
         let policy = PullPolicy::of(&request.service)?;
         let known: Option<Pulled> =
             if request.mode == PrepareMode::Render { None } else { self.store.read(&tag_key(name, request)).await? };
@@ -77,7 +78,13 @@ impl Images {
         let known = known.filter(|known| known.image.digest.is_some());
         let is_due = |known: &&Pulled| request.mode == PrepareMode::Pull || policy.is_due(|| Some(known.at));
         if let Some(known) = known.as_ref().filter(|known| !is_due(known)) {
-            self.glance(name, reference, known.image.digest.clone(), reporter);
+            let reference = match known.parts.clone() {
+                Some([registry, repository, tag]) => Reference::with_tag(registry, repository, tag),
+                None => parse(name)?,
+            };
+            if reference.digest().is_none() {
+                self.glance(name, reference, known.image.digest.clone(), reporter);
+            }
             if request.mode != PrepareMode::Ensure {
                 self.end_glances().await;
             }
@@ -141,7 +148,10 @@ impl Images {
         if matches!(request.mode, PrepareMode::Look | PrepareMode::Render) {
             return Ok(());
         }
-        self.store.write(&tag_key(name, request), &Pulled { image: image.clone(), at: Timestamp::now() }).await
+        let reference = parse(name)?;
+        let tag = reference.tag().filter(|_| reference.digest().is_none());
+        let parts = tag.map(|tag| [reference.registry(), reference.repository(), tag].map(str::to_owned));
+        self.store.write(&tag_key(name, request), &Pulled { image: image.clone(), at: Timestamp::now(), parts }).await
     }
 
     /// Whether the store has a record of `name`.
