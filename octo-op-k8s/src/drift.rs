@@ -235,6 +235,12 @@ mod tests {
     }
 
     #[test]
+    fn a_secret_that_was_applied_as_text_has_its_keys() {
+        let meta = json!({"managedFields": [{"fieldsV1": {"f:stringData": {".": {}, "f:password": {}}}}]});
+        assert_eq!(data_keys(&serde_json::from_value(meta).unwrap()), ["password"]);
+    }
+
+    #[test]
     fn a_controller_may_add_fields_but_not_take_ours() {
         let shape = json!({"spec": {"ports": [{"port": 0, "name": 0}, {"port": 0, "name": 0}]}});
         let port = json!({".": {}, "f:port": {}, "f:name": {}});

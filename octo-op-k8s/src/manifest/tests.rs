@@ -88,3 +88,19 @@ fn a_quota_reads_sizes_as_the_rest_of_the_file_does() {
     assert_eq!(parse(json!({"memroy": "1g"})).err().unwrap().hint(), Some("did you mean `memory`?"));
     assert!(parse(json!({"cpu": "lots"})).is_err());
 }
+
+#[test]
+fn a_cap_and_a_platform_ask_no_more_of_a_node_than_they_must() {
+    let made = made(json!({"service": {"cpus": 4.0, "platform": "linux/x86_64"}}));
+    let pod = &made.workload.json["spec"]["template"]["spec"];
+    assert_eq!(pod["nodeSelector"], json!({"kubernetes.io/arch": "amd64"}));
+    let resources = &pod["containers"][0]["resources"];
+    let cores = |section: &str| quantity(resources[section]["cpu"].as_str().unwrap());
+    assert_eq!((cores("requests"), cores("limits")), (Some(quota::LEAST_CPU), Some(4.0)));
+}
+
+#[test]
+fn a_scheduled_run_ends_at_its_timeout() {
+    let made = made(json!({"identity": {"role": "schedule"}, "schedule": "0 3 * * *", "timeout": "90s"}));
+    assert_eq!(made.workload.json["spec"]["jobTemplate"]["spec"]["activeDeadlineSeconds"], 90);
+}

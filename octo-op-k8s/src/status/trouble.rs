@@ -218,3 +218,50 @@ fn will_pass(complaint: &str) -> bool {
         || complaint.contains("serviceaccount \"default\" not found")
         || complaint.contains("status unknown for quota")
 }
+
+#[cfg(test)]
+mod tests {
+    use serde_json::{Value, json};
+
+    use super::*;
+    use crate::names::UNITS;
+    use crate::snapshot::Snapshot;
+
+    /// A pod that has waited for a minute.
+    fn pod(status: Value) -> Pod {
+        let created = Timestamp::now() - jiff::SignedDuration::from_mins(1);
+        serde_json::from_value(json!({"metadata": {"creationTimestamp": created}, "spec": {}, "status": status}))
+            .unwrap()
+    }
+
+    #[test]
+    fn a_node_that_is_booting_is_waited_for() {
+        let deployment = json!({"metadata": {"annotations": {UNITS: r#"[{"name": "web"}]"#}}});
+        let workload = Workload::Deployment(serde_json::from_value(deployment).unwrap());
+        let snapshot = Snapshot::default();
+        let evidence =
+            Evidence { now: Timestamp::now(), began: None, events: vec![], replica_sets: vec![], quotas: None };
+        let is_in_vain = |message: &str| {
+            let refusal =
+                json!({"type": "PodScheduled", "status": "False", "reason": "Unschedulable", "message": message});
+            let seen = Observed::new(&workload, &snapshot, &evidence).unwrap();
+            seen.obstacle(&pod(json!({"conditions": [refusal]}))).unwrap().1
+        };
+        assert!(is_in_vain("0/1 nodes are available: 1 Insufficient cpu."));
+        assert!(!is_in_vain(
+            "0/2 nodes are available: 1 node(s) had untolerated taint {node.kubernetes.io/not-ready: }"
+        ));
+    }
+
+    #[test]
+    fn a_registry_that_is_busy_is_waited_for() {
+        let is_in_vain = |message: &str| {
+            let container =
+                json!({"name": "web", "state": {"waiting": {"reason": "ErrImagePull", "message": message}}});
+            never_started(&pod(json!({"phase": "Pending", "containerStatuses": [container]})))
+        };
+        assert!(is_in_vain("failed to resolve reference: not found"));
+        assert!(!is_in_vain("unexpected status from HEAD request: 429 Too Many Requests"));
+        assert!(!is_in_vain("unexpected status from HEAD request: 503 Service Unavailable"));
+    }
+}
