@@ -120,6 +120,9 @@ struct Parts {
     /// The address of an [`Error::elsewhere`].
     #[serde(default, skip_serializing_if = "Option::is_none")]
     server: Option<String>,
+    /// It is about a one-off that never had a process.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    never_ran: bool,
     /// A budget is spent, so all that follows gives this error again.
     #[serde(skip)]
     is_overdraft: bool,
@@ -149,6 +152,7 @@ impl Error {
             key: None,
             holder: None,
             server: None,
+            never_ran: false,
             is_overdraft: false,
         }))
     }
@@ -342,10 +346,19 @@ impl Error {
         self.0.aftermath
     }
 
-    /// Says what has been left behind.
     #[must_use]
-    pub fn leaving(self, aftermath: Aftermath) -> Self {
+    pub(crate) fn leaving(self, aftermath: Aftermath) -> Self {
         self.edit(|parts| parts.aftermath = Some(aftermath))
+    }
+
+    /// For [`Operator::run`](crate::operator::Operator::run): says that the unit has certainly had no process.
+    #[must_use]
+    pub fn without_process(self) -> Self {
+        self.edit(|parts| parts.never_ran = true)
+    }
+
+    pub(crate) fn never_ran(&self) -> bool {
+        self.0.never_ran
     }
 
     /// Adds `hint` after the one that it has.

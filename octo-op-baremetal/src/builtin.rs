@@ -183,7 +183,7 @@ impl Operator for Builtin {
     }
 
     async fn run(&self, unit: &UnitSpec, io: Io) -> Result<i32> {
-        let recipe = Recipe { restart: Restart::No, ..self.recipe(unit)? };
+        let recipe = Recipe { restart: Restart::No, ..self.recipe(unit).map_err(Error::without_process)? };
         attach::run(&self.keeper, &Request::Run(Box::new(recipe)), io).await
     }
 

@@ -10,7 +10,7 @@ use bollard::models::ExecConfig;
 use bollard::query_parameters::{AttachContainerOptions, ResizeContainerTTYOptions, ResizeExecOptions};
 use futures::{Stream, StreamExt};
 use octo_core::operator::{Command, Io, UnitSpec};
-use octo_core::{Aftermath, Backoff, Error, Result, text};
+use octo_core::{Backoff, Error, ErrorKind, Result, text};
 use tokio::io::{AsyncWrite, AsyncWriteExt};
 
 use crate::kill::{self, Running};
@@ -90,7 +90,7 @@ impl Project {
     pub async fn run_attached(&self, unit: &UnitSpec, io: Io) -> Result<i32> {
         let attached = Attached { stdin: io.stdin.is_some(), terminal: io.terminal.is_some() };
         let made = self.make_ready(unit, Some(attached)).await;
-        let (id, name) = (made.map_err(|error| error.leaving(Aftermath::Untouched))?, self.name_of(unit));
+        let (id, name) = (made.map_err(Error::without_process)?, self.name_of(unit));
         let (api, fault) = (self.client.api()?, self.client.fault(format!("run {name}")));
         let options = AttachContainerOptions {
             stream: true,
@@ -100,7 +100,11 @@ impl Project {
             ..Default::default()
         };
         let streams = api.attach_container(&id, Some(options)).await.map_err(&fault)?;
-        self.start(&id, &name).await?;
+        match self.start(&id, &name).await {
+            // Without an answer it may have started.
+            Err(error) if error.kind() != ErrorKind::Unavailable => return Err(error.without_process()),
+            started => started?,
+        }
         self.relay(Process::Container(&id), streams.output, streams.input, io).await?;
         let _changing = self.inspections.changing(&id);
         let patient = api.clone().with_timeout(Duration::from_secs(u32::MAX.into()));

@@ -15,7 +15,7 @@ use crate::api::{Kind, Listed, MANAGER, Marks, Object, until};
 use crate::drift;
 use crate::inputs::same_version;
 use crate::manifest::{self, Manifest, Manifests, claims, files_name};
-use crate::names::{PARTS, PRIVATE, STACK, UNITS};
+use crate::names::{PARTS, STACK, UNITS};
 use crate::operator::Cluster;
 use crate::snapshot::Snapshot;
 use crate::status::{Evidence, Observed, is_looping, never_started};
@@ -51,7 +51,7 @@ impl Cluster {
         match &kept {
             None => drift::overwrite(&self.api, &made.workload, None).await?,
             Some(old) if old.workload.kind() == Kind::Job => {}
-            Some(old) if is_as_applied(old, unit, &made.workload, snapshot) => {
+            Some(old) if is_as_applied(old, unit, snapshot) => {
                 listed = format!("{listed} {}", old.workload.annotation(PARTS));
                 self.set_count(old.workload, &made.workload).await?;
                 self.replace_broken_pods(old, &made.workload).await?;
@@ -181,10 +181,9 @@ impl Cluster {
 }
 
 /// Whether `old` runs this version of `unit`, and nobody has changed it.
-fn is_as_applied(old: &Observed, unit: &UnitSpec, new: &Manifest, snapshot: &Snapshot) -> bool {
+fn is_as_applied(old: &Observed, unit: &UnitSpec, snapshot: &Snapshot) -> bool {
     let is_same = same_version(unit, snapshot).is_some() && old.workload.kind() != Kind::CronJob;
-    let fits_secret = old.workload.annotation(PRIVATE) == new.annotation(PRIVATE);
-    is_same && fits_secret && !old.is_stopped() && drift::of_itself(old.workload, snapshot).is_none()
+    is_same && !old.is_stopped() && drift::of_itself(old.workload, snapshot).is_none()
 }
 
 /// How long until the dependencies that must be healthy are also reached through their Services.

@@ -14,8 +14,10 @@ use octo_core::{Error, Result};
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use crate::api::{FOREIGN, Marks, Reply, applying, as_yaml_too, unless, until};
+use crate::api::{FOREIGN, Kind, Marks, Reply, applying, as_yaml_too, unless, until};
 use crate::json::{items, text};
+use crate::manifest::External;
+use crate::settings::Settings;
 use crate::store::NamespaceStore;
 
 const KEY: &str = "objects";
@@ -52,6 +54,10 @@ impl Name {
         (group.contains('.') && !group.ends_with(".k8s.io")) || ["Secret", "StatefulSet"].contains(&self.kind.as_str())
     }
 
+    fn is_among(&self, secrets: &BTreeSet<String>) -> bool {
+        self.kind == "Secret" && secrets.iter().any(|written| External::named(Kind::Secret, written).name == self.name)
+    }
+
     /// What is the same for one object, whichever version of its kind is written and whether its namespace is.
     fn identity<'a>(&'a self, home: &'a str) -> [&'a str; 4] {
         let group = self.api_version.split_once('/').map_or("", |(group, _)| group);
@@ -83,11 +89,13 @@ impl Collection {
 pub(crate) struct Inventory {
     store: NamespaceStore,
     paths: Vec<PathBuf>,
+    stack_file: Option<PathBuf>,
 }
 
 impl Inventory {
-    pub fn new(store: NamespaceStore, paths: Vec<PathBuf>) -> Self {
-        Self { store, paths }
+    pub fn new(store: NamespaceStore, settings: &Settings, dir: &Path) -> Self {
+        let paths = settings.manifests.iter().map(|path| dir.join(path)).collect();
+        Self { store, paths, stack_file: settings.stack_file.as_ref().map(|path| dir.join(path)) }
     }
 
     fn keeper(&self) -> String {
@@ -160,13 +168,13 @@ impl Inventory {
         Ok(live.filter(|live| live.metadata.annotation(KEEPER) == self.keeper()).map(|_| collection))
     }
 
-    /// Removes what is surplus. With `spares_data`, what may hold data stays, and stays listed.
-    async fn remove(&self, wanted: &[Value], spares_data: bool) -> Result<Vec<ObjectChange>> {
+    /// Removes what is surplus. What it `spares` stays, and stays listed.
+    async fn remove(&self, wanted: &[Value], spares: impl Fn(&Name) -> bool) -> Result<Vec<ObjectChange>> {
         let listed = self.listed().await?;
         let mut left = BTreeSet::from_iter(wanted.iter().map(Name::of));
         let mut changes = vec![];
         for name in &self.surplus(&listed, wanted) {
-            if spares_data && name.may_hold_data() {
+            if spares(name) {
                 left.insert(name.clone());
                 continue;
             }
@@ -188,7 +196,7 @@ impl Inventory {
 
     /// For a stack that has been taken down.
     pub async fn clear(&self, with_data: bool, reporter: &Reporter) -> Result<()> {
-        self.remove(&[], !with_data).await?;
+        self.remove(&[], |name| !with_data && name.may_hold_data()).await?;
         let left = Vec::from_iter(self.listed().await?.iter().map(Name::to_string));
         if !left.is_empty() {
             reporter.note(format!("kept like volumes, since data may depend on them: {}", left.join(", ")));
@@ -250,21 +258,20 @@ fn read_path(path: &Path) -> Result<Vec<Value>> {
 impl Objects for Inventory {
     fn read(&self) -> Result<Vec<Value>> {
         let mut objects = self.paths.iter().map(|path| read_path(path)).collect::<Result<Vec<_>>>()?.concat();
-        // A file that `-c` reads as this very stack may have other objects beside that.
-        let own = |object: &Value| {
-            object["kind"] == "Stack" && object["metadata"]["name"] == self.store.scope.project.as_str()
-        };
-        objects.retain(|object| !own(object));
+        let beside = self.stack_file.as_deref().map(read_path).transpose()?.into_iter().flatten();
+        objects.extend(beside.filter(|object| object["kind"] != "Stack"));
         objects.sort_by_key(|object| !["Namespace", "CustomResourceDefinition"].contains(&text(&object["kind"])));
         Ok(objects)
     }
 
-    async fn plan(&self, wanted: &[Value]) -> Result<Vec<ObjectChange>> {
+    async fn plan(&self, wanted: &[Value], in_use: &BTreeSet<String>) -> Result<Vec<ObjectChange>> {
         let mut changes = vec![];
         for object in wanted {
             changes.extend(self.put(object, true).await?);
         }
-        for name in &self.surplus(&self.listed().await?, wanted) {
+        let mut surplus = self.surplus(&self.listed().await?, wanted);
+        surplus.retain(|name| !name.is_among(in_use));
+        for name in &surplus {
             changes.extend(self.still_ours(name).await?.map(|_| name.change(ObjectAction::Remove)));
         }
         Ok(changes)
@@ -284,7 +291,7 @@ impl Objects for Inventory {
         Ok(changes)
     }
 
-    async fn prune(&self, wanted: &[Value]) -> Result<Vec<ObjectChange>> {
-        self.remove(wanted, false).await
+    async fn prune(&self, wanted: &[Value], in_use: &BTreeSet<String>) -> Result<Vec<ObjectChange>> {
+        self.remove(wanted, |name| name.is_among(in_use)).await
     }
 }

@@ -106,6 +106,7 @@ impl OperatorFactory for Kubernetes {
             "registry",
             "kubectl_image",
             "manifests",
+            "stack_file",
         ])
     }
 

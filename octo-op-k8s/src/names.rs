@@ -22,8 +22,6 @@ pub(crate) const STORE: &str = "octocompose.dev/store";
 pub(crate) const UNITS: &str = "octocompose.dev/units";
 /// Annotation of a workload: the `Kind/name` of each object that it needs.
 pub(crate) const PARTS: &str = "octocompose.dev/parts";
-/// Annotation of a workload: the numbers of its private texts, which tell what its Secret must hold.
-pub(crate) const PRIVATE: &str = "octocompose.dev/private";
 /// Annotation of a workload that was stopped.
 pub(crate) const STOPPED: &str = "octocompose.dev/stopped";
 /// Annotation of a StatefulSet whose controller has been told to replace no pod.

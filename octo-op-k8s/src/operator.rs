@@ -57,7 +57,6 @@ pub(crate) struct Cluster {
 impl Cluster {
     pub fn new(api: Api, scope: Scope, settings: &Settings, context: &Context, told: Option<Told>) -> Self {
         let store = NamespaceStore { api: Arc::new(api), scope: Arc::new(scope) };
-        let manifests = settings.manifests.iter().map(|path| context.dir.join(path)).collect();
         Self {
             api: store.api.clone(),
             scope: store.scope.clone(),
@@ -66,7 +65,7 @@ impl Cluster {
             reporter: context.reporter.clone(),
             level: Mutex::default(),
             images: Images::new(store.clone(), settings, context),
-            inventory: Arc::new(Inventory::new(store.clone(), manifests)),
+            inventory: Arc::new(Inventory::new(store.clone(), settings, &context.dir)),
             store,
             began: Mutex::default(),
             heard: Mutex::default(),

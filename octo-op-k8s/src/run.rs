@@ -4,20 +4,22 @@
 //! So where the image has a shell, that waits for a line before it becomes the command. Otherwise the output comes from
 //! the log, where none is missed. That also holds for a step, which must go on when its caller is gone.
 
+use std::sync::Arc;
 use std::time::Duration;
 
 use k8s_openapi::api::core::v1::Pod;
 use kube::api::{AttachParams, AttachedProcess, LogParams};
 use octo_core::model::Restart;
-use octo_core::operator::{Instance, Io, Operator, Role, State, UnitSpec};
+use octo_core::operator::{Instance, Io, Operator, Role, State, Unit, UnitSpec};
 use octo_core::text::dns_label;
-use octo_core::{Aftermath, Error, ErrorKind, Result};
+use octo_core::{Error, Result};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio_util::compat::FuturesAsyncReadCompatExt;
 
 use crate::api::unless;
 use crate::exec::{Output, converse, pods, pour, send_first, streams};
 use crate::operator::Cluster;
+use crate::snapshot::Snapshot;
 use crate::status::pod_name;
 use crate::workload::PodState;
 
@@ -39,9 +41,16 @@ impl Cluster {
         unit.service.restart = Some(Restart::No);
         unit.service.deploy.restart_policy = None;
         let is_gated = gate(&mut unit);
-        self.apply_unit(&unit).await.map_err(never_ran)?;
         let has_begun = |instance: &Instance| instance.state == State::Running || instance.state.has_ended();
-        let mut instance = self.await_instance(&unit, has_begun).await?.map_err(never_ran)?;
+        let begun = match self.apply_unit(&unit).await {
+            Ok(()) => self.await_instance(&unit, has_begun).await,
+            Err(error) => Err(error),
+        };
+        let mut instance = match begun {
+            Err(error) if self.can_not_start(&unit).await => return Err(error.without_process()),
+            begun => begun?,
+        };
+        let first = instance.id.clone();
         loop {
             let pod = pod_name(&instance.id);
             let running = Running { cluster: self, pod, container: dns_label(&unit.identity.service) };
@@ -52,12 +61,15 @@ impl Cluster {
             }
             // The cluster runs a step again on another node, if that one is drained.
             let is_over = |found: &Instance| found.state.has_ended() || found.id != instance.id;
-            let ended = self.await_instance(&unit, is_over).await??;
+            let ended = self.await_instance(&unit, is_over).await?;
             if ended.id != instance.id {
-                instance = self.await_instance(&unit, has_begun).await??;
+                instance = self.await_instance(&unit, has_begun).await?;
                 continue;
             }
             if let Some(reason) = ended.reason.filter(|_| ended.state == State::Failed) {
+                if unit.identity.role == Role::Step && reason.starts_with("StartError") && ended.id == first {
+                    return Err(Error::failed(reason).without_process());
+                }
                 let _ = io.stderr.write_all(format!("{reason}\n").as_bytes()).await;
                 let _ = io.stderr.flush().await;
             }
@@ -65,23 +77,26 @@ impl Cluster {
         }
     }
 
-    /// The inner error tells why the cluster can't start it.
-    async fn await_instance(
-        &self,
-        unit: &UnitSpec,
-        is_awaited: impl Fn(&Instance) -> bool,
-    ) -> Result<Result<Instance>> {
+    /// Whether the unit has had no process, and is not about to get one.
+    async fn can_not_start(&self, unit: &UnitSpec) -> bool {
+        let name = &unit.identity.name;
+        let Ok(units) = self.observe().await else { return false };
+        let is_stuck = units.iter().filter(|found| found.identity.name == *name).all(|found| obstacle(found).is_some());
+        let has_no_process = |now: Arc<Snapshot>| now.pods_of(name).iter().all(|pod| pod.phase() == "Pending");
+        is_stuck && self.snapshots.last().await.is_some_and(has_no_process)
+    }
+
+    async fn await_instance(&self, unit: &UnitSpec, is_awaited: impl Fn(&Instance) -> bool) -> Result<Instance> {
         let name = &unit.identity.name;
         let mut pause = Duration::from_millis(100);
         loop {
             let found = self.observe().await?.into_iter().find(|found| found.identity.name == *name);
             let found = found.ok_or_else(|| Error::failed(format!("{name} was removed while it ran")))?;
-            let stuck = found.instances.iter().find(|instance| instance.stuck).and_then(|stuck| stuck.reason.as_ref());
-            if let Some(reason) = found.problem.as_ref().or(stuck) {
-                return Ok(Err(Error::failed(reason)));
+            if let Some(reason) = obstacle(&found) {
+                return Err(Error::failed(reason));
             }
             if let Some(instance) = found.instances.into_iter().find(&is_awaited) {
-                return Ok(Ok(instance));
+                return Ok(instance);
             }
             tokio::time::sleep(pause).await;
             pause = (pause * 5 / 4).min(Duration::from_secs(1));
@@ -89,9 +104,10 @@ impl Cluster {
     }
 }
 
-/// A request that had no answer may have made the Job all the same.
-fn never_ran(error: Error) -> Error {
-    if error.kind() == ErrorKind::Unavailable { error } else { error.leaving(Aftermath::Untouched) }
+/// Why the cluster can't start the unit.
+fn obstacle(unit: &Unit) -> Option<&String> {
+    let stuck = unit.instances.iter().find(|instance| instance.stuck);
+    unit.problem.as_ref().or(stuck.and_then(|stuck| stuck.reason.as_ref()))
 }
 
 /// Puts the shell before the unit's command, if it can be there unnoticed, and tells whether it has.

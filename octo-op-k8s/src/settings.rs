@@ -27,6 +27,8 @@ pub(crate) struct Settings {
     pub registry: Option<String>,
     pub kubectl_image: Option<String>,
     pub manifests: Vec<PathBuf>,
+    /// Set for a file with a Stack. The other objects in it are manifests.
+    pub stack_file: Option<PathBuf>,
 }
 
 impl Settings {
@@ -70,6 +72,7 @@ impl Settings {
             ("context", self.context.is_some()),
             ("registry", self.registry.is_some()),
             ("manifests", !self.manifests.is_empty()),
+            ("stack_file", self.stack_file.is_some()),
         ];
         Error::all(keys.into_iter().filter(|(_, is_set)| *is_set).map(|(key, _)| {
             Error::config(format!("`octoctl.{key}` can't be set here"))

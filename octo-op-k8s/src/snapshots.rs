@@ -17,8 +17,18 @@ const TRUSTED_FOR: Duration = Duration::from_secs(10);
 /// The watches miss these: claims aren't watched, and an autoscaler may be anyone's.
 const UNWATCHED: [Kind; 2] = [Kind::PersistentVolumeClaim, Kind::HorizontalPodAutoscaler];
 
-/// How many changes to the deployment's objects someone else's watches have seen.
-pub(crate) type Told = watch::Receiver<Counts>;
+/// A watch that has failed tries again within this time, and fails again or catches up.
+const DOUBTED_FOR: Duration = Duration::from_secs(90);
+
+/// What someone else's watches have seen of the deployment's objects.
+#[derive(Clone, Default)]
+pub(crate) struct Watched {
+    pub changes: Counts,
+    /// When one of them last failed.
+    pub failed: Option<Instant>,
+}
+
+pub(crate) type Told = watch::Receiver<Watched>;
 
 /// Callers that ask at about the same time share one round of requests.
 pub(crate) struct Snapshots {
@@ -51,10 +61,9 @@ impl Taken {
         }
         let has = |kind| self.snapshot.kinds().contains(&kind);
         let is_made_by_others = ESSENTIAL.contains(&kind) || (kind == Kind::Job && has(Kind::CronJob));
-        let is_made_by_sets = kind == Kind::PersistentVolumeClaim && has(Kind::StatefulSet);
         // Under the lock, a kind of which there was nothing stays so until this process writes one.
         let is_ours_alone = now.deeds.is_locked && !now.deeds.writes.contains_key(&kind);
-        if is_ours_alone && !has(kind) && !is_made_by_others && !is_made_by_sets {
+        if is_ours_alone && !has(kind) && !is_made_by_others {
             return true;
         }
         let is_silent =
@@ -81,13 +90,16 @@ impl Snapshots {
         if let Some(taken) = last.as_ref().filter(|taken| taken.moment.at > asked) {
             return Ok(taken.snapshot.clone());
         }
-        let told = self.told.as_ref().map(|told| told.borrow().clone());
+        let watched = self.told.as_ref().map(|told| told.borrow().clone());
+        let told = watched.filter(|it| it.failed.is_none_or(|at| at.elapsed() > DOUBTED_FOR)).map(|it| it.changes);
         let moment = Moment { at: Instant::now(), deeds: api.deeds(), told };
         let mut snapshot = Snapshot::default();
         let mut listed = last.as_ref().map(|taken| taken.listed.clone()).unwrap_or_default();
         let mut due = vec![];
         for kind in crate::watch::kinds().into_iter().chain([Kind::PersistentVolumeClaim]) {
-            match last.as_ref().filter(|taken| taken.holds(kind, &moment)) {
+            // A Job that is newer than its pods would seem to have lost them.
+            let lags = kind == Kind::Pod && due.contains(&Kind::Job);
+            match last.as_ref().filter(|taken| !lags && taken.holds(kind, &moment)) {
                 Some(taken) => snapshot.carry(scope, kind, &taken.snapshot),
                 None => due.push(kind),
             }

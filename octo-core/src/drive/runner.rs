@@ -1,6 +1,5 @@
 //! Builds a revision's units, with its secrets at hand.
 
-use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -201,9 +200,6 @@ impl Filling<'_> {
             super::code::complete_process(&self.runner.site, entry, &mut spec);
         }
         self.complete_environment(&mut spec, target);
-        if target.placement.capabilities.registry {
-            spec.private = self.private_texts(&spec);
-        }
         if let Some(program) = &entry.program {
             let rest = spec.service.entrypoint.iter().flatten().skip(1).cloned();
             spec.service.entrypoint = Some([program.path.display().to_string()].into_iter().chain(rest).collect());
@@ -211,7 +207,7 @@ impl Filling<'_> {
         Ok(spec)
     }
 
-    fn fill(&self, service: Service, sensitive: &mut BTreeSet<String>) -> Result<Service> {
+    fn fill(&self, service: Service, sensitive: &mut std::collections::BTreeSet<String>) -> Result<Service> {
         let unreadable = |cause: serde_json::Error| Error::failed(format!("can't build the unit: {cause}"));
         if !deferred::is_deferred(&serde_json::to_string(&service).map_err(unreadable)?) {
             return Ok(service);
@@ -223,19 +219,6 @@ impl Filling<'_> {
             Ok(filled)
         })?;
         serde_json::from_value(json).map_err(unreadable)
-    }
-
-    fn private_texts(&self, spec: &UnitSpec) -> Map<usize> {
-        let is_typed = |(name, value): &(&String, &Option<String>)| {
-            spec.identity.role == Role::Run && self.entry.service.environment.get(*name) != Some(value)
-        };
-        let typed = BTreeSet::from_iter(spec.service.environment.iter().filter(is_typed).flat_map(|(_, value)| value));
-        let mut service = spec.service.clone();
-        let files = spec.files.iter().filter(|file| !file.secret);
-        let files = files.filter_map(|file| String::from_utf8(file.content.clone()).ok());
-        let texts = service.commands_and_values_mut().map(std::mem::take).chain(files).zip(0..);
-        let is_private = |text: &String| typed.contains(text) || self.runner.site.masker.finds_any_in(text);
-        texts.filter(|(text, _)| is_private(text) && !spec.sensitive.contains(text)).collect()
     }
 
     fn probes(&self, filled: &Service) -> Vec<Probe> {

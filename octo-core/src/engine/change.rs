@@ -132,7 +132,7 @@ pub(super) async fn rehearse(driver: &mut Driver, outsiders: Option<&Outsiders>)
     let mut warnings = preflight::admit(&mut driver.world, before, &starting, outsiders)?;
     warnings.extend(prechecks::missed_backups(&preview, &driver.world)?);
     check_history(driver, &starting).await?;
-    pin::unpinned::review_replaced(&driver.site, &driver.world, &starting).await?;
+    pin::unpinned::review_replaced(&driver.site, &driver.world, &preview).await?;
     if let Some(outsiders) = outsiders {
         rotations::refuse_untold(&driver.world, &starting, outsiders)?;
         volume_names::refuse_inherited_data(&driver.site, &starting, &driver.world, before).await?;

@@ -29,6 +29,7 @@ mod reconcile;
 mod refresh;
 mod render;
 mod repair;
+mod repeats;
 mod reports;
 mod retain;
 mod rotation;

@@ -1,5 +1,6 @@
 //! The objects that a stack brings beside its services. They come before a change's units, and go after them.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use serde_json::Value as Json;
@@ -34,10 +35,20 @@ fn wanted(world: &World) -> Vec<(Arc<dyn Objects>, Vec<Json>)> {
     targets.filter_map(|(name, target)| Some((target.operator.objects()?, own(name).unwrap_or_default()))).collect()
 }
 
+/// The backend's names of the existing secrets that the wanted services need.
+fn secrets_in_use(world: &World) -> BTreeSet<String> {
+    let entries = world.wanted().into_iter().flat_map(|revision| revision.entries.values());
+    let named = entries.flat_map(|entry| {
+        let files = entry.service.octocompose.kubernetes.files.values().flatten();
+        entry.external_secrets.values().chain(files.flat_map(|file| &file.secret))
+    });
+    named.cloned().collect()
+}
+
 pub(super) async fn plan(world: &World) -> Result<Vec<ObjectChange>> {
     let mut changes = vec![];
     for (keeper, objects) in wanted(world) {
-        changes.extend(keeper.plan(&objects).await?);
+        changes.extend(keeper.plan(&objects, &secrets_in_use(world)).await?);
     }
     Ok(changes)
 }
@@ -53,7 +64,7 @@ pub(super) async fn apply(world: &World) -> Result<Vec<ObjectChange>> {
 pub(super) async fn prune(world: &World) -> Result<Vec<ObjectChange>> {
     let mut changes = vec![];
     for (keeper, objects) in wanted(world) {
-        changes.extend(keeper.prune(&objects).await?);
+        changes.extend(keeper.prune(&objects, &secrets_in_use(world)).await?);
     }
     Ok(changes)
 }

@@ -7,7 +7,8 @@ use std::sync::Arc;
 use serde_json::Value as Json;
 
 use super::pin::{self, Depth, Pinning, images};
-use super::secrets::{Reading, with_repeated_secrets_hidden};
+use super::repeats::Repeats;
+use super::secrets::Reading;
 use super::{
     ApplyOptions, ChartUpdates, Deployment, Engine, ExecOptions, GraphFormat, ReconcileOptions, SecretInfo,
     UpgradeStep, Verdict, apply, graph, open, reconcile, render, retain, stack_resource, upgrade, validate,
@@ -76,7 +77,7 @@ impl Project {
                 deferred::masked(&secrets.expand(text, &pinned, &|_| None).unwrap_or_else(|_| text.to_owned()))
             })
         } else {
-            config::show(&with_repeated_secrets_hidden(self, stack.clone()), &deferred::masked)
+            config::show(&Repeats::of(self).hidden_in(stack.clone()), &deferred::masked)
         };
         if let Some((name, services)) = service.zip(shown["services"].as_object_mut()) {
             services.retain(|other, _| other == name);
@@ -241,6 +242,8 @@ impl Project {
             (command.user.clone().or(service.user), command.working_dir.clone().or(service.working_dir));
         let identity = runner.one_off(entry, Role::Run, "run")?;
         let mut spec = runner.filling(entry, &identity).spec(service)?;
+        // It may be a token, and more people read a backend's objects than its secrets.
+        spec.sensitive.extend(command.env.values().cloned());
         if !runner.target(entry)?.placement.capabilities.images {
             (spec.service.tty, spec.service.stdin_open) = (false, false);
         }

@@ -1,6 +1,5 @@
 //! What the operators would create, as documents.
 
-use std::borrow::Cow;
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
@@ -8,7 +7,6 @@ use serde_json::{Value as Json, json};
 
 use super::pin::Depth;
 use super::project::not_yet;
-use super::secrets::with_repeated_secrets_hidden;
 use super::{ApplyOptions, Project, apply, objects, waves};
 use crate::deferred::MASK;
 use crate::drive::action;
@@ -23,10 +21,7 @@ pub(crate) async fn render(project: &Project, reveal: bool) -> Result<Vec<Json>>
 pub(super) async fn rendering_runner(project: &Project, reveal: bool) -> Result<Runner> {
     project.validate()?;
     let options = ApplyOptions::default();
-    let mut desired = apply::desired_stack(project, &Default::default(), &options)?;
-    if !reveal {
-        desired.stack = Cow::Owned(with_repeated_secrets_hidden(project, desired.stack.into_owned()));
-    }
+    let desired = apply::desired_stack(project, &Default::default(), &options)?;
     let mut revision =
         apply::pin(project, &desired, &Secrets::offline(&project.deployment.site().masker), None, Depth::Render)
             .await?;

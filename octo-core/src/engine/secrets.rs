@@ -10,13 +10,12 @@ use crate::config::Loaded;
 use crate::deferred::{self, Value};
 use crate::drive::prompts;
 use crate::drive::tool::Answer;
-use crate::model::{Generate, Map, Secret, Service, Stack};
+use crate::model::{Generate, Map, Secret};
 use crate::operator::Route;
 use crate::operator::target::anonymous_data;
 use crate::plugin::{Tool, ToolCall};
 use crate::revision::hash::keys_in;
 use crate::revision::{FoundTool, VAULT, tool_input};
-use crate::state::mask::SHORTEST;
 use crate::state::secrets::{Secrets, as_text};
 use crate::{Environment, Error, ErrorKind, Result, text};
 
@@ -252,7 +251,7 @@ impl Reading<'_> {
 }
 
 /// The value of a secret that comes from a file or a variable.
-fn local(name: &str, secret: &Secret, environment: &Environment) -> Result<Option<Vec<u8>>> {
+pub(super) fn local(name: &str, secret: &Secret, environment: &Environment) -> Result<Option<Vec<u8>>> {
     match (&secret.file, &secret.environment) {
         (Some(path), _) => read_mounted(path).map(Some).map_err(|error| error.context(format!("the secret `{name}`"))),
         (None, Some(variable)) => match environment.get(variable) {
@@ -283,24 +282,4 @@ pub(super) fn expand_local(text: &str, loaded: &Loaded) -> Result<String> {
         known.insert(value.clone(), as_text(name, bytes.ok_or_else(refusal)?)?);
     }
     deferred::expand(text, &|value| known.get(value).cloned())
-}
-
-/// The name and value of each secret that comes from a variable, and that text could repeat.
-pub(super) fn from_variables(project: &Project) -> impl Iterator<Item = (&String, &str)> {
-    let value = |secret: &Secret| project.loaded.environment.get(secret.environment.as_ref()?);
-    let secrets = project.stack().secrets.iter().filter_map(move |(name, secret)| Some((name, value(secret)?)));
-    secrets.filter(|(_, value)| value.len() >= SHORTEST)
-}
-
-/// `stack`, where text that repeats a secret's source, as through `env_file: .env`, refers to that secret.
-pub(super) fn with_repeated_secrets_hidden(project: &Project, mut stack: Stack) -> Stack {
-    for (name, value) in from_variables(project) {
-        let variables = stack.services.values_mut().flat_map(Service::commands_and_values_mut);
-        let configs = stack.rendered.values_mut().flat_map(|rendered| rendered.configs.values_mut());
-        let written = stack.configs.values_mut().filter_map(|config| config.content.as_mut());
-        for text in variables.chain(configs).chain(written).filter(|text| !deferred::has_reserved(text)) {
-            *text = text.replace(value, &Value::Secret(name.clone()).placeholder());
-        }
-    }
-    stack
 }

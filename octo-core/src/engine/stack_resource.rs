@@ -1,21 +1,25 @@
 //! The files as one `Stack` resource, which needs nothing of the machine that rendered it.
 
 use std::collections::BTreeSet;
+use std::path::Path;
 
 use base64::Engine as _;
 use base64::engine::general_purpose::STANDARD;
 use serde_json::{Value as Json, json};
 
 use super::render::{rendering_runner, warn_of_withheld};
-use super::secrets::from_variables;
+use super::repeats::Repeats;
 use super::{Project, open};
 use crate::code::{Access, Parcel};
 use crate::config::export::{literal, literally};
 use crate::config::{Loaded, Source, StackFile};
+use crate::deferred::Value;
 use crate::event::Reporter;
-use crate::model::{InlineFile, Map, Mount};
+use crate::model::{FileReference, InlineFile, Map, Mount, Service};
 use crate::revision::content::{Content, Section};
 use crate::revision::entry::Entry;
+use crate::revision::hash::keys_in;
+use crate::state::secrets::as_text;
 use crate::{Error, Result, deferred, files, git, text};
 
 /// What the API server takes, with room for a status.
@@ -24,6 +28,8 @@ const LARGE_HINT: &str = "build the large bound files into an image";
 /// The keys of `octoctl` that a Stack keeps, and those that only say how its renderer reaches things.
 const KEPT_SETTINGS: [&str; 3] = ["name", "storage_class", "engine"];
 const LOST_SETTINGS: [&str; 3] = ["notify", "quota", "manifests"];
+/// Where a service's text commonly repeats a secret. Elsewhere that is refused.
+const COMMANDS_AND_VALUES: [&str; 4] = ["/environment", "/entrypoint", "/command", "/healthcheck/test"];
 /// What has done its work once the files are loaded, and the images built.
 const USED_UP: [&str; 6] = ["build", "develop", "env_file", "label_file", "profiles", "pull_policy"];
 
@@ -39,7 +45,10 @@ pub(super) async fn render(project: &Project, reveal: bool) -> Result<Vec<Json>>
             .with_hint(format!("name the project with `-p {}`", text::dns_label(name))));
     }
     let runner = rendering_runner(project, false).await?;
-    let mut export = Export { project, reveal, spec: project.loaded.export(&site.placements()), beside: Map::new() };
+    let spec = project.loaded.export(&site.placements());
+    let in_text =
+        runner.revision.entries.values().flat_map(|entry| keys_in(&(&entry.service, &entry.joined))).collect();
+    let mut export = Export { project, reveal, spec, in_text, repeats: Repeats::of(project), beside: Map::new() };
     let mut written = export.spec["services"].take();
     for (name, entry) in &runner.revision.entries {
         let service = export.service(entry, written[name].take()).await.map_err(|error| error.context(name))?;
@@ -74,6 +83,9 @@ struct Export<'a> {
     project: &'a Project,
     reveal: bool,
     spec: Json,
+    repeats: Repeats,
+    /// The secrets that variables and commands name.
+    in_text: BTreeSet<String>,
     /// By name.
     beside: Map<Beside>,
 }
@@ -85,6 +97,15 @@ struct Beside {
     data: Map<String>,
 }
 
+fn map_strings(json: &mut Json, change: &dyn Fn(&str) -> String) {
+    match json {
+        Json::String(text) => *text = change(text),
+        Json::Array(items) => items.iter_mut().for_each(|item| map_strings(item, change)),
+        Json::Object(fields) => fields.values_mut().for_each(|field| map_strings(field, change)),
+        _ => {}
+    }
+}
+
 fn remove(object: &mut Json, keys: &[&str]) {
     if let Some(fields) = object.as_object_mut() {
         fields.retain(|key, _| !keys.contains(&key.as_str()));
@@ -94,16 +115,18 @@ fn remove(object: &mut Json, keys: &[&str]) {
 impl Export<'_> {
     /// The service as it is `written`, with all that it takes from files, variables and registries written into it.
     async fn service(&mut self, entry: &Entry, mut written: Json) -> Result<Json> {
-        let service = &entry.service;
+        // Unlike the entry's, its text has no placeholders for the secrets that it repeats.
+        let service = self.project.stack().service(&entry.name)?;
         remove(&mut written, &USED_UP);
         remove(&mut written, &["volumes", "labels"]);
         if let Some(own) = written.get_mut("octocompose") {
             remove(own, &["operators", "inputs"]);
         }
-        add_variables(&mut written, entry);
+        add_variables(&mut written, service);
         let image = entry.prepared.reference.as_ref().or(service.image.as_ref());
         let platform = service.platform.as_ref().or(entry.prepared.platform.as_ref());
-        let (volumes, files) = self.mounts(entry).await?;
+        let (volumes, mut files) = self.mounts(entry).await?;
+        files.extend(self.configs(entry, &mut written).await?);
         let known = json!({"image": image, "platform": platform, "labels": service.labels, "volumes": volumes});
         let from_repos = json!({"entrypoint": service.entrypoint, "command": service.command});
         let lacking = from_repos.as_object().into_iter().flatten().filter(|(key, _)| written.get(key).is_none());
@@ -120,8 +143,27 @@ impl Export<'_> {
         for (target, files) in files {
             written["octocompose"]["kubernetes"]["files"][target] = literally(json!(files));
         }
-        self.configs(entry)?;
+        self.name_repeats(&mut written);
+        if service.secrets.iter().any(|mounted| self.file_key(&mounted.source).is_some()) {
+            let as_file = |mounted: &FileReference| FileReference {
+                source: self.file_key(&mounted.source).unwrap_or_else(|| mounted.source.clone()),
+                target: Some(mounted.target.as_ref().unwrap_or(&mounted.source).clone()),
+                ..mounted.clone()
+            };
+            written["secrets"] = literally(json!(Vec::from_iter(service.secrets.iter().map(as_file))));
+        }
         Ok(written)
+    }
+
+    /// Has the service's variables and commands name the secrets whose values they hold.
+    fn name_repeats(&self, written: &mut Json) {
+        for (name, value) in &self.repeats.0 {
+            let template = format!("{{{{index .secrets `{name}`}}}}");
+            for place in COMMANDS_AND_VALUES {
+                let Some(part) = written.pointer_mut(place) else { continue };
+                map_strings(part, &|text| text.replace(&literal(value), &template));
+            }
+        }
     }
 
     /// Its mounts without binds of the project's files, and those files by their targets.
@@ -151,31 +193,56 @@ impl Export<'_> {
         let plain = Vec::from_iter(parcel.items.iter().zip(&mut files).filter(|(item, _)| item.hash().is_some()));
         let paths = Vec::from_iter(plain.iter().map(|(item, _)| files::join(&parcel.root, &item.path)));
         let in_git = git::has_verbatim(environment, dir, &paths).await;
-        // The name changes with the content, and so does the spec.
-        let name = format!("{}-files-{}", self.project.stack().name, &parcel.id[..10]);
-        let mut data = Map::new();
+        let mut hidden = vec![];
         for ((item, file), is_in_git) in plain.into_iter().zip(in_git) {
-            if !is_in_git || parcel.access == Access::Own || parcel.is_secret(item)? {
-                let key = format!("file-{}", data.len());
-                data.insert(key.clone(), STANDARD.encode(parcel.read(item)?));
-                (file.text, file.base64, file.secret) = (None, None, Some(format!("{name}/{key}")));
+            let repeats = file.text.as_ref().is_some_and(|text| self.repeats.0.iter().any(|(_, it)| text.contains(it)));
+            if !is_in_git || repeats || parcel.access == Access::Own || parcel.is_secret(item)? {
+                hidden.push(file);
             }
         }
-        if data.values().map(String::len).sum::<usize>() > LARGEST {
-            return Err(Error::config(format!("{} is too large for a Secret", parcel.name)).with_hint(LARGE_HINT));
-        }
-        if !data.is_empty() {
-            let what = format!("the files of {} that are secret, data or not in git", parcel.name);
-            self.beside.insert(name, Beside { what, data });
-        }
+        let what = format!("the files of {} that are secret, data or not in git", parcel.name);
+        self.put_beside(&parcel.id, what, hidden)?;
         Ok(files)
     }
 
-    fn configs(&mut self, entry: &Entry) -> Result<()> {
+    /// Moves the content of `files` into a Secret. Its name changes with `version`, and so does the spec.
+    fn put_beside(&mut self, version: &str, what: String, files: Vec<&mut InlineFile>) -> Result<()> {
+        let paths = Vec::from_iter(files.iter().map(|file| &file.path));
+        let name =
+            format!("{}-files-{}", self.project.stack().name, &text::sha256(format!("{version} {paths:?}"))[..10]);
+        let mut data = Map::new();
+        for file in files {
+            let key = format!("file-{}", data.len());
+            data.insert(key.clone(), STANDARD.encode(file.content()?.unwrap_or_default()));
+            (file.text, file.base64, file.secret) = (None, None, Some(format!("{name}/{key}")));
+        }
+        if data.values().map(String::len).sum::<usize>() > LARGEST {
+            return Err(Error::config(format!("{what} are too large for a Secret")).with_hint(LARGE_HINT));
+        }
+        if !data.is_empty() {
+            self.beside.insert(name, Beside { what, data });
+        }
+        Ok(())
+    }
+
+    /// Writes the service's configs into the spec. One that holds a secret of this machine becomes a file in a Secret
+    /// instead, since the controller doesn't read those secrets. It gives such files by their targets.
+    async fn configs(&mut self, entry: &Entry, written: &mut Json) -> Result<Map<Vec<InlineFile>>> {
+        let mut moved = Map::new();
+        let mut kept = vec![];
         for file in entry.files.iter().filter(|file| file.section == Section::Configs) {
-            let key = &file.reference.source;
+            let FileReference { source: key, target, mode, .. } = &file.reference;
             let Some(config) = self.project.stack().configs.get(key) else { continue };
             let content = match (&config.file, &file.content) {
+                (_, Content::Text(text)) if keys_in(&&**text).iter().any(|key| self.is_local(key)) => {
+                    let mut inline = InlineFile::holding(self.filled(text).await.map_err(|it| it.context(key))?.into());
+                    inline.mode = Some(mode.clone().unwrap_or_else(|| "0444".to_owned()));
+                    self.put_beside(text, format!("the text of the config `{key}`"), vec![&mut inline])?;
+                    let target = Path::new("/").join(target.as_ref().unwrap_or(key));
+                    moved.insert(target.display().to_string(), vec![inline]);
+                    remove(&mut self.spec["configs"], &[key]);
+                    continue;
+                }
                 (Some(path), _) if config.template => self.project.loaded.template_at(path),
                 (Some(_), Content::Bytes(bytes)) => Some(literal(std::str::from_utf8(bytes).map_err(|_| {
                     Error::config(format!("the config `{key}` is no text"))
@@ -187,28 +254,64 @@ impl Export<'_> {
             if let Some(content) = content {
                 self.spec["configs"][key] = json!({"content": content});
             }
+            kept.push(&file.reference);
         }
-        Ok(())
+        if !moved.is_empty() {
+            written["configs"] = literally(json!(kept));
+        }
+        Ok(moved)
+    }
+
+    /// Whether the secret `key` comes from this machine.
+    fn is_local(&self, key: &str) -> bool {
+        self.project.stack().secrets.get(key).is_some_and(|secret| secret.generate.is_none() && !secret.external)
+    }
+
+    /// The key of a second secret for mounts, if the secret `key` is also text, which lacks a last newline.
+    fn file_key(&self, key: &str) -> Option<String> {
+        let mut mounts = self.project.stack().services.values().flat_map(|service| &service.secrets);
+        let is_both = self.in_text.contains(key) && mounts.any(|mounted| mounted.source == key);
+        (is_both && self.is_local(key)).then(|| format!("{key}.file"))
+    }
+
+    /// `text` with its secrets in it, if those are to be printed.
+    async fn filled(&self, text: &str) -> Result<String> {
+        let is_known = |value: &Value| matches!(value, Value::Secret(key) if self.is_local(key));
+        if !deferred::values(text).iter().all(is_known) {
+            return Err(Error::config(
+                "a Stack's config can't hold both a secret of this machine and what only the cluster knows",
+            )
+            .with_hint("mount that secret as a file of its own, or pass it in a variable"));
+        }
+        if !self.reveal {
+            return Ok(String::new());
+        }
+        let (secrets, pinned) = self.project.read_secrets(&keys_in(&text)).await?;
+        secrets.expand(text, &pinned, &|_| None)
     }
 
     /// Makes the secrets that come from this machine keys of one Secret.
     async fn secrets(&mut self) -> Result<()> {
         let name = format!("{}-secrets", self.project.stack().name);
-        let secrets = self.project.stack().secrets.iter();
-        let local =
-            BTreeSet::from_iter(secrets.filter(|(_, it)| it.generate.is_none() && !it.external).map(|it| it.0.clone()));
+        let local = BTreeSet::from_iter(self.project.stack().secrets.keys().filter(|key| self.is_local(key)).cloned());
         if let Some(written) = self.spec.get_mut("secrets").and_then(Json::as_object_mut) {
             written.retain(|key, _| self.project.stack().secrets.contains_key(key));
         }
+        let mut data = Map::new();
         for key in &local {
+            let mut value = if self.reveal { self.project.secret(key).await? } else { vec![] };
+            data.extend(self.file_key(key).map(|key| (key, STANDARD.encode(&value))));
+            if self.in_text.contains(key) {
+                value = as_text(key, value)?.into();
+            }
+            data.insert(key.clone(), STANDARD.encode(value));
+        }
+        for key in data.keys() {
             self.spec["secrets"][key] = json!({"external": true, "name": format!("{name}/{key}")});
         }
-        let mut data = Map::new();
-        for key in local.iter().filter(|_| self.reveal) {
-            data.insert(key.clone(), STANDARD.encode(self.project.secret(key).await?));
-        }
-        if !local.is_empty() {
-            self.beside.insert(name, Beside { what: format!("the keys {}", Vec::from_iter(local).join(", ")), data });
+        if !data.is_empty() {
+            let what = format!("the keys {}", Vec::from_iter(data.keys().cloned()).join(", "));
+            self.beside.insert(name, Beside { what, data });
         }
         Ok(())
     }
@@ -259,7 +362,7 @@ impl Export<'_> {
             return Err(Error::config(format!("the Stack would have {} bytes, and a cluster takes 1 MB", text.len()))
                 .with_hint(LARGE_HINT));
         }
-        for (key, value) in from_variables(project).filter(|_| !self.reveal) {
+        for (key, value) in self.repeats.0.iter().filter(|_| !self.reveal) {
             if text.contains(json!(literal(value)).to_string().trim_matches('"')) {
                 return Err(Error::config(format!("the Stack would hold the value of the secret `{key}`"))
                     .with_hint(format!("write `{{{{.secrets.{key}}}}}` instead of its variable")));
@@ -279,8 +382,8 @@ impl Export<'_> {
 }
 
 /// Gives the variables that come from env files, or from the caller, their values.
-fn add_variables(written: &mut Json, entry: &Entry) {
-    for (name, value) in &entry.service.environment {
+fn add_variables(written: &mut Json, service: &Service) {
+    for (name, value) in &service.environment {
         match (&mut written["environment"], value) {
             (Json::Array(items), Some(value)) if !deferred::is_deferred(value) => {
                 items.retain(|item| item != name);

@@ -34,7 +34,7 @@ record! {
         base64: Option<String>,
         /// Instead of content: the `NAME/KEY` of an existing Secret that has it.
         secret: Option<String>,
-        /// Where a symbolic link leads. With neither this nor content it is a folder.
+        /// Where a symbolic link leads. With no link, content or mode it is a folder.
         link: Option<String>,
     }
 }
@@ -53,7 +53,9 @@ impl InlineFile {
         let decoded = self.base64.as_ref().map(|text| STANDARD.decode(text)).transpose();
         let decoded =
             decoded.map_err(|_| Error::config(format!("the `base64` of the file `{}` is not that", self.path)))?;
-        Ok(decoded.or_else(|| self.text.clone().map(String::into_bytes)))
+        // A stack file can't tell an empty text from none.
+        let empty = (self.mode.is_some() && self.link.is_none()).then(Vec::new);
+        Ok(decoded.or_else(|| self.text.clone().map(String::into_bytes)).or(empty))
     }
 }
 

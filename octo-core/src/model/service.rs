@@ -248,16 +248,18 @@ impl Service {
         named.filter(|(_, volume)| volume.is_single_writer())
     }
 
-    /// The values of its variables, and the words of what its instances run.
+    /// The values of variables and the words of commands, its steps' and actions' too: all that may name a secret.
     pub(crate) fn commands_and_values_mut(&mut self) -> impl Iterator<Item = &mut String> {
+        let own = &mut *self.octocompose;
         let hooks = self.post_start.iter_mut().chain(&mut self.pre_stop);
+        let steps = own.health.iter_mut().chain(&mut own.init).chain(&mut own.validate);
+        let actions = own.actions.values_mut();
         (self.environment.values_mut().flatten())
             .chain(self.entrypoint.iter_mut().chain(&mut self.command).flatten())
             .chain(self.healthcheck.iter_mut().flat_map(|check| check.test.iter_mut().skip(1)))
-            .chain(
-                self.octocompose.health.iter_mut().flat_map(|step| step.args.iter_mut().chain(step.env.values_mut())),
-            )
-            .chain(hooks.flat_map(|hook| &mut hook.command))
+            .chain(hooks.flat_map(|it| it.command.iter_mut().chain(it.environment.values_mut().flatten())))
+            .chain(steps.flat_map(|it| it.args.iter_mut().chain(it.env.values_mut())))
+            .chain(actions.flat_map(|it| it.command.iter_mut().chain(&mut it.args).chain(it.env.values_mut())))
     }
 
     /// The widest address on which it publishes the container port `target`.

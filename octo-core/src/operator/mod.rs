@@ -194,7 +194,7 @@ pub trait Operator: Send + Sync {
 
     /// Runs a one-off unit to its end with `io` attached, and gives its exit status. The engine removes the unit.
     ///
-    /// An error [leaves](Error::leaving) all [untouched](crate::Aftermath::Untouched) if the unit never had a process.
+    /// If it can't be started, the error [says so](Error::without_process), and no migration counts as begun.
     /// The default applies it and copies its logs, so it has no input or terminal.
     async fn run(&self, unit: &UnitSpec, io: Io) -> Result<i32> {
         run_through_logs(self, unit, io).await

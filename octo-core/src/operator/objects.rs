@@ -1,5 +1,7 @@
 //! Objects of a backend that a stack brings beside its services.
 
+use std::collections::BTreeSet;
+
 use async_trait::async_trait;
 use serde_json::Value as Json;
 
@@ -13,13 +15,13 @@ pub trait Objects: Send + Sync {
     fn read(&self) -> Result<Vec<Json>>;
 
     /// What [`Objects::apply`] and [`Objects::prune`] would do. It writes nothing.
-    async fn plan(&self, wanted: &[Json]) -> Result<Vec<ObjectChange>>;
+    async fn plan(&self, wanted: &[Json], in_use: &BTreeSet<String>) -> Result<Vec<ObjectChange>>;
 
     /// Makes `wanted` exist as they are written.
     async fn apply(&self, wanted: &[Json]) -> Result<Vec<ObjectChange>>;
 
-    /// Removes those that it has applied and that aren't `wanted`.
-    async fn prune(&self, wanted: &[Json]) -> Result<Vec<ObjectChange>>;
+    /// Removes those that it has applied and that aren't `wanted`, but for the `external` secrets that are `in_use`.
+    async fn prune(&self, wanted: &[Json], in_use: &BTreeSet<String>) -> Result<Vec<ObjectChange>>;
 }
 
 report! {

@@ -77,11 +77,6 @@ record! {
         reruns: bool,
         /// Every string of `service` and `probes` that was made from a secret.
         sensitive: BTreeSet<String>,
-        /// For a backend with a [registry](super::Capabilities::registry), whose objects more people read than its
-        /// secrets: further values, words and files' texts to keep as those are. They hold a secret's value
-        /// by another way, such as `${NAME}`, or were typed for a `run`. Each has a number, which is the same whenever
-        /// this version is applied.
-        private: Map<usize>,
         /// It holds the answer to a prompt, which an operator must not write to this host's disk.
         volatile: bool,
         /// It is only shown, and holds a mask wherever a secret would be.

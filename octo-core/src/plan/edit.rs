@@ -16,6 +16,7 @@ use crate::state::goal::{
 };
 use crate::state::history::{Outcome, RevisionSummary};
 use crate::state::receipts::{KnownSecret, Receipts};
+use crate::state::secrets::REPEATED;
 use crate::{Error, Result, Timestamp};
 
 const HISTORY: u32 = 20;
@@ -193,7 +194,8 @@ fn take_stock(world: &mut World, entry: &Entry) {
     let has_rotate_actions = entry.actions_on(Moment::Rotate).next().is_some();
     receipts.secrets.retain(|key, _| has_rotate_actions && entry.secrets.contains_key(key));
     // An answer to a prompt is never stored, so its old value couldn't be given.
-    for (key, own) in entry.secrets.iter().filter(|(key, _)| has_rotate_actions && !key.starts_with('$')) {
+    let may_rotate = |key: &str| has_rotate_actions && !key.starts_with('$') && !key.ends_with(REPEATED);
+    for (key, own) in entry.secrets.iter().filter(|(key, _)| may_rotate(key)) {
         let value = earlier.as_ref().and_then(|earlier| earlier.secrets.get(key)).unwrap_or(own).clone();
         receipts.secrets.entry(key.clone()).or_insert(KnownSecret { value, attempted: None });
     }

@@ -240,7 +240,9 @@ fn look(
     let up = instances.iter().filter(|instance| instance.state == State::Running && passes(instance));
     let up: Vec<Instance> = up.map(|instance| (*instance).clone()).collect();
     if unit.rolling || unit.identity.hash != entry.hash(unit.identity.replica) || (up.len() as u32) < wanted {
-        return waiting(format!("{} of {wanted} instances are up", up.len()));
+        let crashed = instances.iter().find(|it| it.state == State::Backoff).and_then(|it| it.exit_code);
+        let crashed = crashed.map(|status| format!(", and one has exited with status {status}")).unwrap_or_default();
+        return waiting(format!("{} of {wanted} instances are up{crashed}", up.len()));
     }
     Ok(Sight::Up(up))
 }

@@ -337,7 +337,7 @@ impl World {
             Step::Rotate(rotation) if error.aftermath() == Some(Aftermath::Untouched) && !rotation.is_uncertain => {
                 self.know_secret(name, &rotation.secret, &rotation.old);
             }
-            Step::Init { .. } if error.aftermath() == Some(Aftermath::Untouched) => self.forget_init(name),
+            Step::Init { .. } if error.never_ran() => self.forget_init(name),
             // It may have got half way, so the way back has to set the front up again, or clear it away.
             Step::Hold { front, .. } => {
                 let routing = self.routing.entry(name.to_owned()).or_default();

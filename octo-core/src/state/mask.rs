@@ -121,10 +121,6 @@ impl Masker {
         masked.into()
     }
 
-    pub fn finds_any_in(&self, text: &str) -> bool {
-        *self.bytes(text.as_bytes()) != *text.as_bytes()
-    }
-
     pub fn text(&self, text: &str) -> String {
         String::from_utf8_lossy(&self.bytes(deferred::masked(text).as_bytes())).into_owned()
     }

@@ -371,7 +371,8 @@ impl Operator for Systemd {
     }
 
     async fn run(&self, unit: &UnitSpec, io: Io) -> Result<i32> {
-        let status = attach::exec(&self.keeper, self.host.furnish(unit)?, None, None, io).await;
+        let status =
+            attach::exec(&self.keeper, self.host.furnish(unit).map_err(Error::without_process)?, None, None, io).await;
         self.host.clear(&unit.identity.name).and(status)
     }
 

@@ -82,6 +82,8 @@ enum Change {
     Listed(Option<String>, Vec<ObjectMeta>),
     Written(ObjectMeta),
     Deleted(ObjectMeta),
+    /// Changes are missed for now.
+    Failed,
 }
 
 fn watches(shared: &Shared, client: &Client) -> Vec<BoxStream<'static, (Subject, Change)>> {
@@ -117,6 +119,7 @@ fn follow(
     let mut has_failed = false;
     let change = move |event: watcher::Result<Event<Sparse<true>>>| {
         let was_failing = std::mem::replace(&mut has_failed, event.is_err());
+        let failure = event.is_err().then_some(Change::Failed);
         match event {
             Ok(Event::Apply(object)) => return Some(Change::Written(object.metadata)),
             Ok(Event::Delete(object)) => return Some(Change::Deleted(object.metadata)),
@@ -131,7 +134,7 @@ fn follow(
             Err(_) if was_failing => {}
             Err(cause) => reporter.warn(Error::unavailable(cause).context(format!("can't watch {path}"))),
         }
-        None
+        failure
     };
     let events = watcher::watcher(objects, watcher::Config::default().labels(selector)).default_backoff();
     events.map(change).filter_map(std::future::ready).boxed()
@@ -178,6 +181,8 @@ impl Dispatcher {
                     served.home.tell(kind);
                 }
             }
+            (Subject::Part(_), Change::Failed) => self.stacks.values().for_each(|served| served.home.doubt()),
+            (Subject::Stack | Subject::Action, Change::Failed) => {}
             (Subject::Part(kind), Change::Listed(namespace, _)) => {
                 let covered = |served: &&Served| namespace.as_ref().is_none_or(|own| own == served.meta.home());
                 self.stacks.values().filter(covered).for_each(|served| served.home.tell(kind));

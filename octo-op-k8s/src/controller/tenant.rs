@@ -19,6 +19,7 @@ use octo_core::{Deployment, Engine, Environment, Error, Project, Result};
 use serde_json::Value;
 use tokio::runtime::Handle;
 use tokio::sync::{Notify, watch};
+use tokio::time::Instant;
 use tokio_util::task::AbortOnDropHandle;
 
 use super::Policy;
@@ -27,7 +28,8 @@ use super::dispatch::Shared;
 use super::resources::Meta;
 use super::spec::Spec;
 use super::status::shorten;
-use crate::api::{Counts, Kind, Marks};
+use crate::api::{Kind, Marks};
+use crate::snapshots::Watched;
 use crate::{Confined, Kubernetes, locked};
 
 const KEPT_WARNINGS: usize = 20;
@@ -35,8 +37,7 @@ const WARNING_LIMIT: usize = 500;
 
 /// What a Stack has in the leader for as long as it exists, through all its edits.
 pub(super) struct Home {
-    /// Counts the changes to its objects.
-    pub wake: watch::Sender<Counts>,
+    pub wake: watch::Sender<Watched>,
     agent: Mutex<Option<AbortOnDropHandle<()>>>,
     state_dir: PathBuf,
 }
@@ -48,7 +49,15 @@ impl Home {
 
     /// Tells that an object of this kind may have changed.
     pub fn tell(&self, kind: Kind) {
-        self.wake.send_modify(|counts| *counts.entry(kind).or_default() += 1);
+        self.wake.send_modify(|watched| *watched.changes.entry(kind).or_default() += 1);
+    }
+
+    /// Tells that a watch has failed, which wakes nobody.
+    pub fn doubt(&self) {
+        self.wake.send_if_modified(|watched| {
+            watched.failed = Some(Instant::now());
+            false
+        });
     }
 }
 

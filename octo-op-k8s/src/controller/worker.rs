@@ -10,6 +10,7 @@ use octo_core::model::Map;
 use octo_core::{Backoff, Deployment, Error, Project, Result};
 use tokio::sync::Semaphore;
 use tokio::time::{Instant, sleep, timeout_at};
+use tokio_util::sync::CancellationToken;
 
 use super::definitions::{Stack, StackStatus};
 use super::dispatch::Shared;
@@ -22,6 +23,8 @@ use crate::api::Marks;
 
 /// Changes come in bursts, and each pass costs a round of requests.
 const QUIET: Duration = Duration::from_millis(200);
+/// The same during a change.
+const FOLLOWING: Duration = Duration::from_secs(1);
 /// A pass without a wake-up. While a pod is starting, time alone changes the verdict on it.
 const RESYNC: Duration = Duration::from_secs(300);
 const RECHECK: Duration = Duration::from_secs(15);
@@ -101,6 +104,26 @@ impl Board<'_> {
         }
         Ok(())
     }
+
+    /// Keeps what the status says of the services true until a change has `ended`. A write is never cut short,
+    /// since it could arrive after the next one.
+    async fn follow(&mut self, deployment: &Deployment, verdict: &Verdict, home: &Home, ended: &CancellationToken) {
+        let mut woken = home.wake.subscribe();
+        // Before its first change has ended, it says nothing of them.
+        while self.written.services.is_some() {
+            let news = async {
+                let _ = woken.changed().await;
+                sleep(FOLLOWING).await;
+                woken.mark_unchanged();
+                deployment.status(&[]).await
+            };
+            let Some(seen) = ended.run_until_cancelled(news).await else { return };
+            // The next pass tells of any trouble.
+            if let Ok(seen) = seen {
+                let _ = self.show(verdict, Some(&seen), None, |_| {}).await;
+            }
+        }
+    }
 }
 
 struct Worker<'a> {
@@ -122,7 +145,7 @@ impl Worker<'_> {
         let mut woken = home.wake.subscribe();
         loop {
             woken.mark_unchanged();
-            let next = match self.pass().await {
+            let next = match self.pass(home).await {
                 Ok(next) => {
                     troubles.reset();
                     next
@@ -140,9 +163,9 @@ impl Worker<'_> {
     }
 
     /// Gives the time of the next pass, should nothing come before.
-    async fn pass(&mut self) -> Result<Instant> {
+    async fn pass(&mut self, home: &Home) -> Result<Instant> {
         if self.apply_at.take_if(|at| *at <= Instant::now()).is_some() {
-            self.apply().await;
+            self.apply(home).await;
         }
         let mut seen = self.look().await?;
         if matches!(self.verdict, Verdict::Applied(number) if seen.revision != Some(number)) {
@@ -197,11 +220,17 @@ impl Worker<'_> {
         self.board.show(&self.verdict, Some(seen), drift, complete).await
     }
 
-    async fn apply(&mut self) {
+    async fn apply(&mut self, home: &Home) {
         let Some((tenant, project)) = &self.input else { return };
         let change =
             in_turn_of(&self.board.shared.changes, attempt(project, self.is_retry), tenant.under_way.notified());
-        let (verdict, tries_again) = match change.await {
+        let ended = CancellationToken::new();
+        let change = async {
+            let _ending = ended.drop_guard_ref();
+            change.await
+        };
+        let (result, ()) = tokio::join!(change, self.board.follow(&self.deployment, &self.verdict, home, &ended));
+        let (verdict, tries_again) = match result {
             Ok(Attempt::Applied(number)) => (Verdict::Applied(number), false),
             Ok(Attempt::Failed { history, error }) => {
                 self.is_retry = false;

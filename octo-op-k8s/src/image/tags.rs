@@ -25,6 +25,9 @@ const GLANCE: Duration = Duration::from_secs(2);
 /// For how long services that share an image go by one look at it.
 const SHARED_FOR: Duration = Duration::from_secs(1);
 
+pub(super) const UNREADABLE_HINT: &str = "check its name and `docker login`, or have it on this machine's Docker engine; \
+    if only the nodes can reach it, describe it in `octocompose.kubernetes.image_config`";
+
 /// What a tag stood for when it was last pulled.
 #[derive(Clone, Serialize, Deserialize)]
 struct Pulled {
@@ -188,8 +191,5 @@ impl Images {
 }
 
 fn unreadable(name: &str, why: &str) -> Error {
-    Error::failed(format!("can't read the image {name}: {why}")).with_hint(
-        "check its name and `docker login`, or have it on this machine's Docker engine; \
-         if only the nodes can reach it, describe it in `octocompose.kubernetes.image_config`",
-    )
+    Error::failed(format!("can't read the image {name}: {why}")).with_hint(UNREADABLE_HINT)
 }

@@ -5,9 +5,10 @@ use octo_core::operator::{Prepare, PrepareMode, Prepared, PullPolicy, Unpinned};
 use octo_core::text::dns_label;
 use octo_core::{Error, ErrorKind, Result};
 
+use super::tags::UNREADABLE_HINT;
 use super::{Images, parse, pending};
 use crate::api::Marks;
-use crate::names::STOPPED;
+use crate::names::{ANONYMOUS_PATHS, STOPPED};
 use crate::snapshot::Snapshot;
 use crate::workload::PodState;
 
@@ -23,16 +24,10 @@ impl Images {
         let unit = service.network_owner().unwrap_or(&request.name);
         let is_gone = snapshot.workloads_of(unit).iter().all(|it| !it.annotation(STOPPED).is_empty());
         let Some(name) = service.image.as_ref().filter(|_| !is_gone) else { return Ok(pending("pull")) };
-        if let Some(paths) = self.paths_in_pod(name, request).await {
-            let service = &request.name;
-            let hint =
-                format!("copy out what you need, then `octoctl stop {service}` and `start`; from then on it lasts");
-            let told =
-                |what: &str| Error::config(format!("{service} has {paths} in its pod alone, {what}")).with_hint(hint);
-            if request.unpinned == Some(Unpinned::Replaced) {
-                return Err(told("and a new pod would start without that"));
-            }
-            reporter.warn(told("so that goes with the pod"));
+        // Going back to such a version keeps the claims that a later one has got.
+        let has_claims = snapshot.workloads_of(unit).iter().any(|it| !it.annotation(ANONYMOUS_PATHS).is_empty());
+        if !has_claims && service.octocompose.job.is_none() {
+            self.guard_pod(name, request, reporter).await?;
         }
         if request.unpinned == Some(Unpinned::Replaced) || PullPolicy::of(service)? != PullPolicy::Always {
             return Ok(Prepared::default());
@@ -47,8 +42,8 @@ impl Images {
         Ok(if has_moved { pending("pull") } else { Prepared::default() })
     }
 
-    /// The volumes for which the service has no claims, if any.
-    async fn paths_in_pod(&self, name: &str, request: &Prepare) -> Option<String> {
+    /// Tells of the volumes for which the service has no claims, and refuses to replace a pod that may have any.
+    async fn guard_pod(&self, name: &str, request: &Prepare, reporter: &Reporter) -> Result<()> {
         let mut reading = request.clone();
         reading.mode = PrepareMode::Render;
         let image = self.shared_lookup(name, &reading, &Reporter::default()).await.ok().flatten();
@@ -59,6 +54,21 @@ impl Images {
         let declared = declared.filter(|path| mounts.iter().all(|mount| mount.target != path.trim_end_matches('/')));
         let anonymous = mounts.iter().filter(|mount| mount.is_anonymous_volume()).map(|mount| &mount.target);
         let paths = Vec::from_iter(declared.chain(anonymous).cloned()).join(", ");
-        (!paths.is_empty() && request.service.octocompose.job.is_none()).then_some(paths)
+
+        let service = &request.name;
+        let hint = format!("copy out what you need, then `octoctl stop {service}` and `start`; from then on it lasts");
+        let told =
+            |what: &str| Error::config(format!("{service} has {paths} in its pod alone, {what}")).with_hint(hint);
+        match (request.unpinned == Some(Unpinned::Replaced), paths.is_empty()) {
+            (true, false) => return Err(told("and a new pod would start without that")),
+            (true, true) if config.is_none() => {
+                let message =
+                    format!("{service} may have data in its pod alone, and its image {name} can't be read to tell");
+                return Err(Error::config(message).with_hint(UNREADABLE_HINT));
+            }
+            (false, false) => reporter.warn(told("so that goes with the pod")),
+            (_, true) => {}
+        }
+        Ok(())
     }
 }

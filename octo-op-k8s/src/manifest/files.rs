@@ -10,7 +10,7 @@ use octo_core::{Error, Result, deferred};
 
 use super::bound::{self, Content};
 use super::mounts::private_name;
-use super::text::{PRIVATE_PREFIX, REPLICA, Variables, with_replica};
+use super::text::{REPLICA, Variables, with_replica};
 use super::workload::names_replica;
 use super::{Inputs, Manifest, Translation, files_name, identities, members};
 use crate::api::Kind;
@@ -60,11 +60,8 @@ impl Translation<'_> {
             let mount = self.volume(key, file_source(file.secret, &external.name, file.mode, Some(vec![item])));
             return Ok(VolumeMount { sub_path: Some("content".to_owned()), read_only: Some(true), ..mount });
         }
-        let text = std::str::from_utf8(&file.content).ok();
-        let is_private = text.is_some_and(|text| member.private.contains_key(text));
-        let (secret, key) = if is_private { (true, format!("{PRIVATE_PREFIX}{key}")) } else { (file.secret, key) };
-        let Some(text) = text.filter(|text| deferred::is_deferred(text)) else {
-            return Ok(self.own_file(secret, file.mode, &key, file.content.clone()));
+        let Some(text) = std::str::from_utf8(&file.content).ok().filter(|text| deferred::is_deferred(text)) else {
+            return Ok(self.own_file(file.secret, file.mode, &key, file.content.clone()));
         };
         let is_external = |key: &String| deferred::values(text).contains(&deferred::Value::Secret(key.clone()));
         if member.external_secrets.keys().any(is_external) {
@@ -75,15 +72,15 @@ impl Translation<'_> {
         }
         let render = |replica| with_replica(text, replica).map(|text| deferred::masked(&text).into_bytes());
         if self.fixed_replica().is_some() || !names_replica(text) {
-            return Ok(self.own_file(secret, file.mode, &key, render(self.fixed_replica())?));
+            return Ok(self.own_file(file.secret, file.mode, &key, render(self.fixed_replica())?));
         }
         self.need_replica(variables)?;
         let most = self.unit.service.octocompose.kubernetes.autoscale.as_ref().and_then(|bounds| bounds.max);
         for replica in 0..most.unwrap_or(self.unit.replicas).max(1) {
-            self.content(secret).insert(format!("{key}-{replica}"), render(Some(replica))?);
+            self.content(file.secret).insert(format!("{key}-{replica}"), render(Some(replica))?);
         }
         let sub_path_expr = Some(format!("{key}-$({REPLICA})"));
-        Ok(VolumeMount { sub_path_expr, ..self.own_files(secret, file.mode) })
+        Ok(VolumeMount { sub_path_expr, ..self.own_files(file.secret, file.mode) })
     }
 
     pub(super) fn content(&mut self, secret: bool) -> &mut Map<Vec<u8>> {

@@ -3,7 +3,6 @@
 use k8s_openapi::api::core::v1::{EnvVar, EnvVarSource, ObjectFieldSelector, SecretKeySelector};
 use octo_core::deferred::{self, Part, Value as Late};
 use octo_core::operator::UnitSpec;
-use octo_core::text::dns_label;
 use octo_core::{Error, Result};
 
 use super::{External, Translation, quote};
@@ -12,9 +11,6 @@ use crate::fields::any_of;
 
 /// The variable that holds a replica's number.
 pub(super) const REPLICA: &str = "OCTO_REPLICA";
-
-/// Begins the keys of what is [private](UnitSpec::private). They don't count in the numbers of the others.
-pub(super) const PRIVATE_PREFIX: &str = "private-";
 
 /// The variables of one container. Those that others refer to come first, as Kubernetes requires.
 pub(super) struct Variables<'a> {
@@ -91,10 +87,7 @@ impl Translation<'_> {
 
     /// One command that runs `commands` in turn until one fails. It is a shell's only if it has to be.
     pub(super) fn all_of(&mut self, variables: &mut Variables, commands: &[Vec<String>]) -> Result<Vec<String>> {
-        let member = variables.member;
-        let lacks_shell = member.prepared.config.as_ref().is_some_and(|image| !image.shell);
-        let is_private = |word: &String| member.private.contains_key(word) && !lacks_shell;
-        let is_plain = |word: &String| !deferred::is_deferred(word) && !is_sensitive(member, word) && !is_private(word);
+        let is_plain = |word: &String| !deferred::is_deferred(word) && !is_sensitive(variables.member, word);
         if let [only] = commands
             && only.iter().all(is_plain)
         {
@@ -131,18 +124,11 @@ impl Translation<'_> {
 
     fn pieces(&mut self, member: &UnitSpec, text: &str) -> Result<Vec<Piece>> {
         let sensitive = is_sensitive(member, text);
-        let private = member.private.get(text);
         let text = with_replica(text, self.fixed_replica())?;
         let mut pieces = vec![];
         for part in deferred::parts(&text) {
             pieces.push(match part {
                 Part::Text(text) if sensitive => self.hide(text),
-                Part::Text(text) if let Some(number) = private => {
-                    let key =
-                        format!("{PRIVATE_PREFIX}{}-{number}-{}", dns_label(&member.identity.service), pieces.len());
-                    self.secret.insert(key.clone(), text.into());
-                    from_secret(self.files_name(), key)
-                }
                 Part::Text(text) => Piece::Text(text.to_owned()),
                 Part::Value(Late::Replica) => Piece::From(self.replica_source()?.into()),
                 Part::Value(Late::Secret(key)) if member.external_secrets.contains_key(&key) => {
@@ -165,8 +151,7 @@ impl Translation<'_> {
     /// Puts `text` into the unit's Secret.
     fn hide(&mut self, text: &str) -> Piece {
         let known = self.secret.iter().find(|(key, content)| key.starts_with("text-") && *content == text.as_bytes());
-        let number = self.secret.keys().filter(|key| !key.starts_with(PRIVATE_PREFIX)).count();
-        let key = known.map_or_else(|| format!("text-{number}"), |(key, _)| key.clone());
+        let key = known.map_or_else(|| format!("text-{}", self.secret.len()), |(key, _)| key.clone());
         self.secret.insert(key.clone(), text.into());
         from_secret(self.files_name(), key)
     }

@@ -27,7 +27,7 @@ use super::{
 use crate::api::{Kind, Marks};
 use crate::fields::{any_of, required};
 use crate::json::{merge, text};
-use crate::names::{ANONYMOUS_PATHS, PRIVATE, UNITS, add_users_marks, annotate};
+use crate::names::{ANONYMOUS_PATHS, UNITS, add_users_marks, annotate};
 use crate::workload::Workload;
 
 /// How long a new pod without a check must stay up before an old one goes.
@@ -106,10 +106,6 @@ impl Translation<'_> {
         // Also an empty one tells that its image was read.
         if !paths.is_empty() || unit.prepared.config.is_some() {
             annotate(&mut metadata, ANONYMOUS_PATHS, json!(paths).to_string());
-        }
-        let private = Vec::from_iter(members(unit).flat_map(|member| member.private.values()));
-        if !private.is_empty() {
-            annotate(&mut metadata, PRIVATE, json!(private).to_string());
         }
         add_users_marks(&mut metadata, &unit.service.deploy.labels, &Map::new());
         let min_ready_seconds = self.min_ready();

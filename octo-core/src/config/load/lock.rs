@@ -80,7 +80,8 @@ impl Loaded {
         mut request: Install,
         reporter: &Reporter,
     ) -> Result<Option<Installed>> {
-        let is_charts = self.merged.is_from_chart(&[path, &["source", "repo"]].concat());
+        let has_ref = request.program.source.as_ref().is_some_and(|source| source.reference.is_some());
+        let is_charts = self.merged.is_from_chart(&[path, &["source", if has_ref { "ref" } else { "repo" }]].concat());
         let mut branch = None;
         if let Some(SourceBuild { repo: Some(repo), reference, .. }) =
             request.program.source.as_mut().filter(|_| is_charts)

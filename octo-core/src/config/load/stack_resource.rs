@@ -5,7 +5,7 @@ use std::path::Path;
 use crate::config::export::literal;
 use crate::config::tree::{Node, Style};
 
-/// The stack file that a document stands for. The objects beside a Stack in the file `path` are its `manifests`.
+/// The stack file that a document stands for. The objects beside a Stack in the file `path` are applied with it.
 pub(super) fn unwrapped(documents: Vec<Node>, path: Option<&Path>) -> Vec<Node> {
     if !documents.iter().any(is_stack) {
         return documents;
@@ -33,7 +33,7 @@ fn spec_of(stack: &Node, beside: Option<&Path>) -> Node {
     }
     if let Some(path) = beside {
         let path = Node::scalar(&literal(&path.to_string_lossy()), Style::Text, stack.at);
-        settings.insert("manifests", Node::list(vec![path], stack.at));
+        settings.insert("stack_file", path);
     }
     settings.insert("operator", Node::scalar("kubernetes", Style::Text, stack.at));
     spec.insert("octoctl", settings);

@@ -18,7 +18,8 @@ use futures::{StreamExt, TryStreamExt};
 
 use self::content::SharedContent;
 use super::Project;
-use super::secrets::{Reading, from_variables};
+use super::repeats::Repeats;
+use super::secrets::Reading;
 use crate::code::Folder;
 use crate::model::{FileReference, Map, Program, Service, Stack};
 use crate::plugin::Install;
@@ -74,8 +75,9 @@ impl Pinning<'_> {
         let mut revision = Revision { tools: tools(self, &entries).await?, ..Revision::default() };
         revision.secrets = self.read_secrets(&mut entries, &revision).await?;
         let is_left_out = |entry: &Entry| self.depth == Depth::Render && !self.has_registry(&entry.service);
-        let mut as_they_are = Vec::from_iter(entries.extract_if(.., |entry| is_left_out(entry)));
-        as_they_are.extend(unpinned::take_unchanged(self, &mut entries).await?);
+        let mut as_they_are = unpinned::take_unchanged(self, &mut entries).await?;
+        revision.from_variables = Some(self.hide_repeats(&mut entries));
+        as_they_are.extend(entries.extract_if(.., |entry| is_left_out(entry)));
         parcels::pin(self, &mut entries).await?;
         if self.depth != Depth::Render {
             code::pin(self, &mut entries).await?;
@@ -119,6 +121,17 @@ impl Pinning<'_> {
             revision.carry(previous, |name| !chosen(name) || self.stack.inactive.contains(name));
         }
         Ok(revision)
+    }
+
+    /// A cluster's objects, and what is rendered, are read by more people than secrets are.
+    fn hide_repeats(&self, entries: &mut [Entry]) -> BTreeSet<String> {
+        let is_rendered = self.depth == Depth::Render;
+        let shown = Vec::from_iter(entries.iter_mut().filter(|entry| is_rendered || self.has_registry(&entry.service)));
+        if shown.is_empty() {
+            return BTreeSet::new();
+        }
+        let repeats = Repeats::of(self.project);
+        shown.into_iter().flat_map(|entry| repeats.hide(entry, (!is_rendered).then_some(self.secrets))).collect()
     }
 
     fn has_registry(&self, service: &Service) -> bool {
@@ -215,9 +228,6 @@ impl Pinning<'_> {
 
     /// Fills in the entries' fingerprints, and gives those that notifications use.
     async fn read_secrets(&self, entries: &mut [Entry], revision: &Revision) -> Result<Map<String>> {
-        // Text may repeat one that no service names.
-        from_variables(self.project)
-            .for_each(|(_, value)| self.project.deployment.site().masker.hide(value.as_bytes()));
         let mut wanted: Vec<BTreeSet<String>> =
             entries.iter().map(|entry| secret_keys(self.project, &entry.name)).collect();
         for (entry, keys) in entries.iter_mut().zip(&mut wanted) {

@@ -1,11 +1,14 @@
 //! Services that the first release deployed to a cluster by their tags. Pinning one replaces its instances, so that
 //! waits until something else does.
 
+use std::collections::BTreeSet;
+
 use super::{Pinning, content};
 use crate::Result;
 use crate::drive::site::Site;
 use crate::operator::{Prepare, PrepareMode, Prepared, State, Unpinned};
-use crate::plan::snapshot::Seen;
+use crate::plan::preview::Preview;
+use crate::plan::step::Step;
 use crate::plan::world::World;
 use crate::revision::entry::Entry;
 use crate::revision::hash::version_hash;
@@ -40,16 +43,25 @@ async fn as_before(pinning: &Pinning<'_>, entry: &Entry) -> Result<Option<Entry>
 }
 
 /// Lets the operators refuse to replace such instances, which may hold data that no volume has.
-pub(in crate::engine) async fn review_replaced(site: &Site, world: &World, starting: &[&Entry]) -> Result<()> {
-    for entry in starting {
-        let restarts = &world.state.goal.service(&entry.name).restarts;
-        let is_replaced = |seen: &&Seen| !seen.is_of(entry) || restarts.contains_key(seen.name());
-        let running = world.snapshot.members(&entry.name).filter(|seen| seen.has_instance(State::Running));
-        let Some((_, old)) = running.filter(is_replaced).find_map(|seen| world.owner(seen)) else { continue };
-        let target = site.target(old.target())?;
-        if target.placement.capabilities.registry && is_unpinned(old) {
-            let request = Prepare { previous: Some(entry.prepared.clone()), ..request(old, Unpinned::Replaced) };
-            target.operator.prepare(&request, &site.reporter).await?;
+pub(in crate::engine) async fn review_replaced(site: &Site, world: &World, preview: &Preview) -> Result<()> {
+    let replaces = |step: &Step| match step {
+        Step::Start(start) => start.existing.as_ref().is_some_and(|old| old.unit.identity.hash != start.identity.hash),
+        step => matches!(step, Step::Stop(_)),
+    };
+    let replaced = preview.services.iter().filter(|service| service.steps.iter().any(replaces));
+    // One that leaves the stack, or is scaled to none, is meant to go.
+    let stays = |name: &&str| world.entry(name).is_some_and(|entry| entry.replicas() > 0);
+    let replaced = BTreeSet::from_iter(replaced.map(|service| service.name.as_str()).filter(stays));
+    let running = world.snapshot.units().filter(|seen| seen.unit.identity.role.is_member());
+    let running = running.filter(|seen| seen.has_instance(State::Running) && !replaced.is_empty());
+    for (_, old) in Vec::from_iter(running.filter_map(|seen| world.owner(seen))) {
+        let is_replaced = old.service.network_owner().into_iter().chain([&*old.name]).any(|it| replaced.contains(it));
+        let Some(target) = site.targets.get(old.target()).filter(|it| it.placement.capabilities.registry) else {
+            continue;
+        };
+        if is_replaced && is_unpinned(old) {
+            let previous = world.entry(&old.name).map(|next| next.prepared.clone());
+            target.operator.prepare(&Prepare { previous, ..request(old, Unpinned::Replaced) }, &site.reporter).await?;
         }
     }
     Ok(())

@@ -100,8 +100,8 @@ lay() { # lay FILES CLAIM DATA VERSION ENDINGS
     unpack "$new/." "$laying"
     each_file "$laid" '' retire
     each_file "$new" '' place
-    unpack "$new/." "$laid"
-    rm -rf "$laying"
+    rm -rf "$laid"
+    mv "$laying" "$laid"
     each_file "$back" '' restore
     echo "$4" >"$top/last"
     echo "$4" >"$top/version"

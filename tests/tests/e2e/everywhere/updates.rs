@@ -150,6 +150,9 @@ fn migrations_run_once_and_guard_the_way_back(backend: Backend) {
     await_serving("v2");
     assert_eq!(log(), migrated);
 
+    write("v3", "{tool: run, args: [no-such-program], irreversible: true}");
+    sandbox.run("start").stderr_has("no-such-program").stderr_has("rolled back").lacks("irreversible");
+
     write("v3", &step("echo to v3 >> $DATA/log; echo column $((6 * 7)) is lost; exit 1", "irreversible: true"));
     sandbox.run("start").exits(1).stderr_has("column 42 is lost").stderr_has("irreversible");
     let refused = sandbox.run("rollback 1").stderr_has("--force");

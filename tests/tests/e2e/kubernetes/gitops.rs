@@ -136,7 +136,16 @@ fn a_replica_that_is_down_is_replaced_before_any_sound_one() {
 #[test]
 fn a_rendered_stack_runs_without_the_files_and_shows_only_those_that_git_has() {
     let mounts = "['./site:/site:ro', './local.conf:/local.conf:ro', './uploads:/uploads']";
-    let sandbox = sandbox(&format!("services: {{app: {{<<: *idle, volumes: {mounts}}}}}"));
+    let sandbox = sandbox(&format!(
+        "
+        secrets: {{my-pin: {{file: pin}}}}
+        configs: {{login: {{content: 'pin=${{PIN}}'}}}}
+        services: {{app: {{<<: *idle, volumes: {mounts}, configs: [login], secrets: [my-pin], env_file: .env}}}}
+        "
+    ));
+    sandbox.write(".env", "PIN=hush-pin");
+    sandbox.write_bytes("pin", b"hush-pin\n");
+    sandbox.write_bytes("site/empty", b"");
     sandbox.write("site/page", "hello");
     sandbox.write("site/edited", "a sample");
     sandbox.write("site/.env", "hush-variables");
@@ -145,7 +154,8 @@ fn a_rendered_stack_runs_without_the_files_and_shows_only_those_that_git_has() {
     sandbox.write("local.conf", "hush-untracked");
     sandbox.run("start").ok();
     inside(&sandbox, "app", "echo kept >/uploads/picture");
-    sandbox.run("render --as stack").ok().says("hello").lacks("hush").stderr_has("local.conf that are secret");
+    let bare = sandbox.run("render --as stack").ok().says("hello").lacks("hush").stderr_has("local.conf that are");
+    sandbox.write_bytes("bare.yaml", bare.stdout.as_bytes());
     let rendered = sandbox.run("render --as stack --reveal").ok().lacks("hush");
     sandbox.write_bytes("stack.yaml", rendered.stdout.as_bytes());
     std::fs::remove_dir_all(sandbox.path("site")).unwrap();
@@ -153,6 +163,11 @@ fn a_rendered_stack_runs_without_the_files_and_shows_only_those_that_git_has() {
 
     sandbox.run("-c stack.yaml plan").ok().lacks("hello");
     sandbox.run("-c stack.yaml start").ok();
+    // The Secrets stay while they are needed.
+    sandbox.run("-c bare.yaml start").ok();
+    sandbox.run("-c bare.yaml restart").ok();
+    let read = r#"test -f /site/empty && echo "[$PIN]" $(cat /login) $(wc -c </run/secrets/my-pin)"#;
+    assert_eq!(inside(&sandbox, "app", read), ["[hush-pin] pin=hush-pin 9"]);
     let read =
         "for file in /site/page /site/edited /site/.env /local.conf /uploads/picture; do echo $(cat $file); done";
     assert_eq!(inside(&sandbox, "app", read), ["hello", "hush-edited", "hush-variables", "hush-untracked", "kept"]);

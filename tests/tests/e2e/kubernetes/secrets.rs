@@ -8,7 +8,7 @@ use super::{inside, sandbox};
 fn text_that_repeats_a_secret_and_a_runs_variables_are_only_in_secrets() {
     let sandbox = sandbox(
         r#"
-        secrets: {password: {environment: PASSWORD}}
+        secrets: {password: {file: word}}
         configs: {login: {content: "password=${PASSWORD}"}}
         services:
           db:
@@ -17,9 +17,12 @@ fn text_that_repeats_a_secret_and_a_runs_variables_are_only_in_secrets() {
             environment: {URL: "db://me:${PASSWORD}@db"}
             configs: [login]
             healthcheck: {test: "grep -q ${PASSWORD} /tmp/word", interval: 1s}
+            post_start: [{command: ["true"], environment: {WORD: "${PASSWORD}"}}]
+            octocompose: {actions: {dump: {command: [echo, "${PASSWORD}"], schedule: "0 0 1 1 *"}}}
         "#,
     );
     sandbox.write(".env", "PASSWORD=hush-hush");
+    sandbox.write("word", "hush-hush\n");
     sandbox.run("render").ok().lacks("hush");
     sandbox.run("config show").ok().lacks("hush");
     sandbox.run("start").ok();
@@ -28,11 +31,16 @@ fn text_that_repeats_a_secret_and_a_runs_variables_are_only_in_secrets() {
 
     let _run = sandbox.spawn("run -T -e TOKEN=hush-typed db sleep 3000");
     eventually("the run has its Job", || !super::ours(&sandbox, "jobs").is_empty());
-    sandbox.kubectl(&["get", "deployments,jobs,pods,configmaps", "-o", "yaml"]).ok().says("TOKEN").lacks("hush");
+    sandbox
+        .kubectl(&["get", "deployments,jobs,cronjobs,pods,configmaps", "-o", "yaml"])
+        .ok()
+        .says("TOKEN")
+        .lacks("hush");
     sandbox.run("run -T -e TOKEN=hush-typed db env").ok().says("hush-typed");
 
-    // The version is the same, and its Secret no longer has those keys.
-    sandbox.edit("octo.yaml", "secrets: {password: {environment: PASSWORD}}", "");
-    sandbox.run("scale db=2").ok();
+    // It goes by what is stored, and the secret's file is read again.
+    sandbox.write("word", "another");
+    sandbox.run("restart").ok();
     assert_eq!(inside(&sandbox, "db", "cat /tmp/word; echo $URL; cat /login"), seen);
+    sandbox.kubectl(&["get", "deployments,cronjobs,configmaps", "-o", "yaml"]).ok().lacks("hush");
 }

@@ -49,6 +49,9 @@ fn an_upgrade_replaces_no_pod_and_no_command_drops_what_is_only_in_one() {
     octoctl("start").ok().says("up to date").says("/cache in its pod alone");
 
     octoctl("restart").exits(2).says("/cache in its pod alone");
+    let step = "{image: '@BUSYBOX@', octocompose: {init: [{tool: run, args: ['true'], stops: [db]}]}}";
+    sandbox.write("more.yaml", &format!("services: {{other: {step}}}"));
+    octoctl("-c octo.yaml -c more.yaml start").exits(2).says("/cache in its pod alone");
     // A name for the volume would start it empty too.
     sandbox.edit("octo.yaml", ", /cache]", ", 'cache:/cache']");
     sandbox.edit("octo.yaml", "{data: {}}", "{data: {}, cache: {}}");

@@ -190,3 +190,14 @@ fn a_service_gets_the_port_that_another_names_later() {
     let ports = installed.sandbox.kubectl(&["get", "service/db", "-o", "jsonpath={.spec.ports[*].port}"]).ok();
     assert_eq!(ports.stdout, "80 81");
 }
+
+#[test]
+fn the_status_follows_the_services_through_a_change() {
+    let installed = Installed::new(1, "");
+    installed.apply(&stack("shop", "services: {web: {<<: *idle}}")).ok();
+    await_reason(&installed, "shop", "Ready");
+    let step = "{tool: run, args: [sh, -c, 'trap exit TERM; sleep 3000 & wait'], stops: [web]}";
+    installed.apply(&stack("shop", &format!("services: {{web: {{<<: *idle, octocompose: {{init: [{step}]}}}}}}"))).ok();
+    wait(&installed, "condition=Available=False", "stack/shop");
+    assert_eq!(condition(&installed.get("stack/shop"), "Ready")["reason"], "Applying");
+}
