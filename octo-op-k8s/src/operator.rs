@@ -171,7 +171,7 @@ impl Operator for Cluster {
     }
 
     async fn prepare(&self, request: &Prepare, reporter: &Reporter) -> Result<Prepared> {
-        if request.unpinned.is_some() && !self.is_confined() {
+        if request.unpinned.is_some() {
             let last = self.snapshots.last().await;
             let snapshot = if let Some(last) = last { last } else { self.snapshot().await? };
             return self.images.review_unpinned(request, &snapshot, reporter).await;

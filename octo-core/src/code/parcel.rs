@@ -11,6 +11,9 @@ use crate::{Error, Result, Timestamp, files, text};
 
 const BOUNDS: Bounds = Bounds { entries: 200_000, bytes: 1 << 30 };
 
+/// A shorter secret may be a word that a large folder has by chance.
+const TELLING: usize = 12;
+
 /// A file or folder, by its content.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
@@ -27,6 +30,9 @@ pub struct Parcel {
     /// The files of the stack's secrets, some of which it may hold.
     #[serde(skip)]
     pub(crate) secrets: Vec<PathBuf>,
+    /// The same of their values.
+    #[serde(skip)]
+    pub(crate) secret_values: Vec<String>,
     /// A folder comes before what is in it.
     pub items: Vec<Item>,
 }
@@ -132,7 +138,15 @@ impl Parcel {
         let listing = serde_json::to_vec(&(name, access, identities))
             .map_err(|_| Error::config(format!("a name in {} is not UTF-8, so it can't be sent", root.display())))?;
         let id = text::sha256(listing)[..32].to_owned();
-        Ok(Self { id, name: name.to_owned(), access, root: root.to_owned(), secrets: vec![], items })
+        Ok(Self {
+            id,
+            name: name.to_owned(),
+            access,
+            root: root.to_owned(),
+            secrets: vec![],
+            secret_values: vec![],
+            items,
+        })
     }
 
     pub(crate) fn empty_folder(name: &str) -> Self {
@@ -150,11 +164,12 @@ impl Parcel {
             access: Access::Own,
             root: PathBuf::new(),
             secrets: vec![],
+            secret_values: vec![],
             items: vec![folder],
         }
     }
 
-    /// One of its files that is a secret's, holds variables, or holds a private key.
+    /// One of its files that is a secret's or holds one, holds variables, or holds a private key.
     pub fn first_secret(&self) -> Result<Option<PathBuf>> {
         for item in self.items.iter().filter(|item| item.hash().is_some()) {
             if self.is_secret(item)? {
@@ -169,8 +184,12 @@ impl Parcel {
         let name = path.file_name().unwrap_or_default().to_string_lossy();
         let is_sample = [".example", ".sample", ".template", ".dist"].iter().any(|end| name.ends_with(end));
         let is_env = name.ends_with(".env") || (name.starts_with(".env.") && !is_sample);
-        let has_key = |content: Vec<u8>| memchr::memmem::find(&content, b"PRIVATE KEY-----\n").is_some();
-        Ok(is_env || self.secrets.contains(&path) || has_key(self.read(file)?))
+        let content = self.read(file)?;
+        let values = self.secret_values.iter().filter(|value| value.len() >= TELLING).map(String::as_str);
+        let mut signs = values.chain(["PRIVATE KEY-----\n"]);
+        Ok(is_env
+            || self.secrets.contains(&path)
+            || signs.any(|it| memchr::memmem::find(&content, it.as_bytes()).is_some()))
     }
 
     /// Its items with their content.

@@ -52,6 +52,11 @@ impl Deployment {
         &self.site().destination
     }
 
+    /// Masks `value` in all that this handle tells from now on, as it does a secret. It reads no `external` one itself.
+    pub fn mask(&self, value: &[u8]) {
+        self.site().masker.hide(value);
+    }
+
     /// Its private folder on this host, which [`Engine::reopen`] takes.
     pub fn dir(&self) -> &Path {
         &self.site().dir

@@ -33,6 +33,9 @@ pub(super) async fn take_down(
     );
     let removed: Vec<String> = world.snapshot.services.keys().filter(|name| names.contains(*name)).cloned().collect();
     stop::refuse_lone_sidecars(world, &names)?;
+    if !options.volumes {
+        super::pin::unpinned::review_stopped(site, world, &names).await?;
+    }
     site.announce("Taking down");
     edit::stop(world, &names, Run::Removed);
     if world.state.goal.revision.is_some() {

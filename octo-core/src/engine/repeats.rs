@@ -2,8 +2,11 @@
 
 use std::collections::BTreeSet;
 
+use serde_json::json;
+
 use super::Project;
 use super::secrets::local;
+use crate::Error;
 use crate::deferred::{self, Part, Value};
 use crate::model::{Service, Stack};
 use crate::revision::content::Content;
@@ -54,6 +57,15 @@ impl Repeats {
             *text = self.hidden(text, &mut |name, _| name.to_owned());
         }
         stack
+    }
+
+    /// For a value in a place that can't refer to a secret. It may be the same word by chance.
+    pub fn warning(&self, entry: &Entry) -> Option<Error> {
+        let Service { labels, annotations, deploy, octocompose, .. } = &entry.service;
+        let text = json!([labels, annotations, deploy.labels, octocompose.kubernetes.patch]).to_string();
+        let (name, _) = self.0.iter().find(|(_, value)| text.contains(json!(value).to_string().trim_matches('"')))?;
+        let message = format!("a label, annotation or patch of {} shows the value of the secret `{name}`", entry.name);
+        Some(Error::config(message).with_hint("those are in clear at the backend; pass it in a variable or a file"))
     }
 
     /// Has the entry's text refer to secrets, and gives the digests of the texts that this has changed.

@@ -15,7 +15,7 @@ use crate::config::export::{literal, literally};
 use crate::config::{Loaded, Source, StackFile};
 use crate::deferred::Value;
 use crate::event::Reporter;
-use crate::model::{FileReference, InlineFile, Map, Mount, Service};
+use crate::model::{FileReference, InlineFile, Map, Moment, Mount, Service};
 use crate::revision::content::{Content, Section};
 use crate::revision::entry::Entry;
 use crate::revision::hash::keys_in;
@@ -144,6 +144,7 @@ impl Export<'_> {
             written["octocompose"]["kubernetes"]["files"][target] = literally(json!(files));
         }
         self.name_repeats(&mut written);
+        self.warn_of_rotation(entry);
         if service.secrets.iter().any(|mounted| self.file_key(&mounted.source).is_some()) {
             let as_file = |mounted: &FileReference| FileReference {
                 source: self.file_key(&mounted.source).unwrap_or_else(|| mounted.source.clone()),
@@ -153,6 +154,16 @@ impl Export<'_> {
             written["secrets"] = literally(json!(Vec::from_iter(service.secrets.iter().map(as_file))));
         }
         Ok(written)
+    }
+
+    fn warn_of_rotation(&self, entry: &Entry) {
+        let secret = entry.secrets.keys().find(|key| self.is_local(key));
+        if let Some((action, secret)) = entry.actions_on(Moment::Rotate).next().zip(secret) {
+            let message =
+                format!("the controller won't run `{action}` of {} when the secret `{secret}` changes", entry.name);
+            let warning = Error::config(message).with_hint("give the service the new value yourself, or `generate` it");
+            self.project.deployment.site().reporter.warn(warning);
+        }
     }
 
     /// Has the service's variables and commands name the secrets whose values they hold.

@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
+use super::pin::unpinned;
 use super::{ApplyOptions, Deployment, StopOptions, agent, change, origin, refresh};
 use crate::drive::driver::Driver;
 use crate::plan::edit;
@@ -39,6 +40,9 @@ pub(super) async fn stop(deployment: &Deployment, driver: &mut Driver, options: 
     }
     let names = BTreeSet::from_iter(names);
     refuse_lone_sidecars(world, &names)?;
+    if !options.force {
+        unpinned::review_stopped(site, world, &names).await?;
+    }
     site.announce("Stopping");
     world.orders.kill = options.force;
     edit::stop(world, &names, if options.transient { Run::Suspended } else { Run::Stopped });

@@ -84,10 +84,11 @@ words! {
     }
 
     /// What is to become of such a service's instances. If they are `kept`, an empty answer leaves them so. If they are
-    /// `replaced`, an error refuses that, and `previous` is what would run in their place.
+    /// `replaced` or `stopped`, an error refuses that. `previous` is what would run in their place.
     pub enum Unpinned {
         Kept = "kept",
         Replaced = "replaced",
+        Stopped = "stopped",
     }
 }
 

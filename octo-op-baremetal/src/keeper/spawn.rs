@@ -61,7 +61,7 @@ pub fn spawn(program: &Program, setup: &Setup, announce: impl FnOnce()) -> Resul
             let _ = unistd::setsid();
             announce();
             let Err(reason) = enter(program.clone(), setup);
-            let _ = File::from(sink).write_all(&serde_json::to_vec(&reason).unwrap_or_default());
+            let _ = File::from(sink).write_all(&serde_json::to_vec(&reason.without_process()).unwrap_or_default());
             // SAFETY: it ends the child without running any of the keeper's clean-up.
             unsafe { libc::_exit(NOT_EXECUTED) }
         }

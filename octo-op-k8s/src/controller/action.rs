@@ -10,6 +10,7 @@ use tokio::time::sleep;
 
 use super::definitions::{ActionSpec, ActionStatus, Phase, Stack, StackAction};
 use super::dispatch::Shared;
+use super::masking::Externals;
 use super::resources::Meta;
 use super::spec::Spec;
 use super::status::{self, MESSAGE_LIMIT, condition, now, shorten};
@@ -95,7 +96,9 @@ async fn prepare(shared: &Shared, resource: &StackAction) -> Result<Readiness> {
     if !stack.metadata.has_finalizer() {
         return Ok(Readiness::Never("Error", format!("the Stack `{name}` has not been started")));
     }
-    Ok(Readiness::Now(Tenant::attach(shared, &stack, None).await?))
+    let deployment = Tenant::attach(shared, &stack, None).await?;
+    Externals::of(shared, &stack).teach(&deployment).await?;
+    Ok(Readiness::Now(deployment))
 }
 
 /// Runs the action, after any run of it that is under way.

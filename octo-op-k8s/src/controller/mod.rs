@@ -7,6 +7,7 @@ mod action;
 mod definitions;
 mod dispatch;
 mod manifests;
+mod masking;
 mod news;
 mod policy;
 mod removal;

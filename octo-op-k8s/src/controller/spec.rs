@@ -35,7 +35,7 @@ impl Spec {
         Ok(spec)
     }
 
-    /// A spec with no service that leads to the same deployment as `raw`, however wrong that is.
+    /// A spec that leads to the same deployment as `raw`, however wrong that is. One without a service leads nowhere.
     pub fn bare(raw: &RawValue) -> Self {
         #[derive(Default, Deserialize)]
         #[serde(default)]
@@ -50,7 +50,7 @@ impl Spec {
         let Settings { name, storage_class } = serde_json::from_str::<Outline>(raw.get()).unwrap_or_default().octoctl;
         let keys = [("name", name.map(Value::from)), ("storage_class", storage_class.filter(Value::is_string))];
         let operator_keys = keys.into_iter().filter_map(|(key, value)| Some((key.to_owned(), value?))).collect();
-        Self { operator_keys, text: "{\"services\": {}}".to_owned(), lines: vec![] }
+        Self { operator_keys, text: r#"{"services": {"unread": {}}}"#.to_owned(), lines: vec![] }
     }
 
     fn write(&mut self, value: &Value, around: usize, step: String) {

@@ -14,6 +14,7 @@ use tokio_util::sync::CancellationToken;
 
 use super::definitions::{Stack, StackStatus};
 use super::dispatch::Shared;
+use super::masking::Externals;
 use super::resources::Meta;
 use super::spec::Spec;
 use super::status::{self, Standing, Verdict};
@@ -71,6 +72,7 @@ pub(super) async fn serve(shared: &Shared, meta: &ObjectMeta, home: &Arc<Home>) 
         apply_at: project.is_ok().then(Instant::now),
         input: tenant.ok().zip(project.ok()),
         repairer: deployment.repairer(),
+        externals: Externals::of(shared, &stack),
         deployment,
         verdict,
         is_retry: retry.is_some(),
@@ -137,6 +139,7 @@ struct Worker<'a> {
     is_retry: bool,
     attempts: Backoff,
     repairer: Repairer,
+    externals: Externals,
 }
 
 impl Worker<'_> {
@@ -164,6 +167,7 @@ impl Worker<'_> {
 
     /// Gives the time of the next pass, should nothing come before.
     async fn pass(&mut self, home: &Home) -> Result<Instant> {
+        self.externals.teach(&self.deployment).await?;
         if self.apply_at.take_if(|at| *at <= Instant::now()).is_some() {
             self.apply(home).await;
         }

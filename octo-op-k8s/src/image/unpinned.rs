@@ -24,12 +24,13 @@ impl Images {
         let unit = service.network_owner().unwrap_or(&request.name);
         let is_gone = snapshot.workloads_of(unit).iter().all(|it| !it.annotation(STOPPED).is_empty());
         let Some(name) = service.image.as_ref().filter(|_| !is_gone) else { return Ok(pending("pull")) };
+        let is_confined = self.store.scope.owner.is_some();
         // Going back to such a version keeps the claims that a later one has got.
         let has_claims = snapshot.workloads_of(unit).iter().any(|it| !it.annotation(ANONYMOUS_PATHS).is_empty());
         if !has_claims && service.octocompose.job.is_none() {
             self.guard_pod(name, request, reporter).await?;
         }
-        if request.unpinned == Some(Unpinned::Replaced) || PullPolicy::of(service)? != PullPolicy::Always {
+        if request.unpinned != Some(Unpinned::Kept) || is_confined || PullPolicy::of(service)? != PullPolicy::Always {
             return Ok(Prepared::default());
         }
         let digest = match self.registry.digest(&parse(name)?).await {
@@ -44,9 +45,15 @@ impl Images {
 
     /// Tells of the volumes for which the service has no claims, and refuses to replace a pod that may have any.
     async fn guard_pod(&self, name: &str, request: &Prepare, reporter: &Reporter) -> Result<()> {
+        // The controller reads no image, and a Stack's author has only its count and its deletion to end a pod with.
+        let is_confined = self.store.scope.owner.is_some();
         let mut reading = request.clone();
         reading.mode = PrepareMode::Render;
-        let image = self.shared_lookup(name, &reading, &Reporter::default()).await.ok().flatten();
+        let image = if is_confined {
+            None
+        } else {
+            self.shared_lookup(name, &reading, &Reporter::default()).await.ok().flatten()
+        };
         // Of a tag that is gone, its successor tells best.
         let config = image.map(|image| image.config).or_else(|| request.previous.as_ref()?.config.clone());
         let mounts = &request.service.volumes;
@@ -56,18 +63,24 @@ impl Images {
         let paths = Vec::from_iter(declared.chain(anonymous).cloned()).join(", ");
 
         let service = &request.name;
-        let hint = format!("copy out what you need, then `octoctl stop {service}` and `start`; from then on it lasts");
+        let way = if is_confined {
+            "give it `scale: 0` once".to_owned()
+        } else {
+            format!("run `octoctl stop --force {service}`")
+        };
+        let hint = format!("copy out what you need, then {way}; from its next start it lasts");
         let told =
             |what: &str| Error::config(format!("{service} has {paths} in its pod alone, {what}")).with_hint(hint);
-        match (request.unpinned == Some(Unpinned::Replaced), paths.is_empty()) {
-            (true, false) => return Err(told("and a new pod would start without that")),
-            (true, true) if config.is_none() => {
+        match request.unpinned.unwrap_or_default() {
+            Unpinned::Replaced if paths.is_empty() && config.is_none() && !is_confined => {
                 let message =
                     format!("{service} may have data in its pod alone, and its image {name} can't be read to tell");
                 return Err(Error::config(message).with_hint(UNREADABLE_HINT));
             }
-            (false, false) => reporter.warn(told("so that goes with the pod")),
-            (_, true) => {}
+            _ if paths.is_empty() => {}
+            Unpinned::Stopped if is_confined => {}
+            Unpinned::Kept => reporter.warn(told("so that goes with the pod")),
+            _ => return Err(told("and this would end the pod")),
         }
         Ok(())
     }

@@ -131,6 +131,13 @@ impl Pinning<'_> {
             return BTreeSet::new();
         }
         let repeats = Repeats::of(self.project);
+        for entry in &shown {
+            let place = self.project.loaded.place(&["services", &entry.name]);
+            repeats
+                .warning(entry)
+                .into_iter()
+                .for_each(|it| self.project.deployment.site().reporter.warn(it.at(place.clone())));
+        }
         shown.into_iter().flat_map(|entry| repeats.hide(entry, (!is_rendered).then_some(self.secrets))).collect()
     }
 

@@ -6,8 +6,10 @@ use std::collections::BTreeSet;
 use super::{Pinning, content};
 use crate::Result;
 use crate::drive::site::Site;
+use crate::model::Map;
 use crate::operator::{Prepare, PrepareMode, Prepared, State, Unpinned};
 use crate::plan::preview::Preview;
+use crate::plan::snapshot::Seen;
 use crate::plan::step::Step;
 use crate::plan::world::World;
 use crate::revision::entry::Entry;
@@ -49,19 +51,28 @@ pub(in crate::engine) async fn review_replaced(site: &Site, world: &World, previ
         step => matches!(step, Step::Stop(_)),
     };
     let replaced = preview.services.iter().filter(|service| service.steps.iter().any(replaces));
-    // One that leaves the stack, or is scaled to none, is meant to go.
-    let stays = |name: &&str| world.entry(name).is_some_and(|entry| entry.replicas() > 0);
-    let replaced = BTreeSet::from_iter(replaced.map(|service| service.name.as_str()).filter(stays));
-    let running = world.snapshot.units().filter(|seen| seen.unit.identity.role.is_member());
-    let running = running.filter(|seen| seen.has_instance(State::Running) && !replaced.is_empty());
-    for (_, old) in Vec::from_iter(running.filter_map(|seen| world.owner(seen))) {
-        let is_replaced = old.service.network_owner().into_iter().chain([&*old.name]).any(|it| replaced.contains(it));
-        let Some(target) = site.targets.get(old.target()).filter(|it| it.placement.capabilities.registry) else {
-            continue;
-        };
-        if is_replaced && is_unpinned(old) {
+    // One that leaves the stack is meant to go.
+    let entries = replaced.filter_map(|service| world.entry(&service.name));
+    let fate = |entry: &Entry| if entry.replicas() > 0 { Unpinned::Replaced } else { Unpinned::Stopped };
+    review(site, world, entries.map(|entry| (entry.name.clone(), fate(entry))).collect()).await
+}
+
+/// The same for a command that stops `services`, and says that it keeps their data.
+pub(in crate::engine) async fn review_stopped(site: &Site, world: &World, services: &BTreeSet<String>) -> Result<()> {
+    review(site, world, services.iter().map(|name| (name.clone(), Unpinned::Stopped)).collect()).await
+}
+
+async fn review(site: &Site, world: &World, fates: Map<Unpinned>) -> Result<()> {
+    let is_at_risk = |seen: &&Seen| {
+        let has_registry = site.targets.get(&seen.target).is_some_and(|it| it.placement.capabilities.registry);
+        has_registry && seen.unit.identity.role.is_member() && seen.has_instance(State::Running)
+    };
+    for (_, old) in Vec::from_iter(world.snapshot.units().filter(is_at_risk).filter_map(|seen| world.owner(seen))) {
+        let fate = fates.get(&old.name).or_else(|| fates.get(old.service.network_owner()?));
+        if let Some(fate) = fate.filter(|_| is_unpinned(old)) {
             let previous = world.entry(&old.name).map(|next| next.prepared.clone());
-            target.operator.prepare(&Prepare { previous, ..request(old, Unpinned::Replaced) }, &site.reporter).await?;
+            let request = Prepare { previous, ..request(old, *fate) };
+            site.target(old.target())?.operator.prepare(&request, &site.reporter).await?;
         }
     }
     Ok(())

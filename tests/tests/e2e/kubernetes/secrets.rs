@@ -44,3 +44,13 @@ fn text_that_repeats_a_secret_and_a_runs_variables_are_only_in_secrets() {
     assert_eq!(inside(&sandbox, "db", "cat /tmp/word; echo $URL; cat /login"), seen);
     sandbox.kubectl(&["get", "deployments,cronjobs,configmaps", "-o", "yaml"]).ok().lacks("hush");
 }
+
+#[test]
+fn a_large_folder_that_holds_a_secrets_value_is_not_pushed() {
+    let sandbox =
+        sandbox("secrets: {key: {environment: KEY}}\nservices: {web: {<<: *idle, volumes: ['./site:/site:ro']}}");
+    sandbox.write(".env", "KEY=hush-hush-hush");
+    sandbox.write("site/local.conf", "key=hush-hush-hush");
+    sandbox.write_bytes("site/large", &[b'x'; 1 << 20]);
+    sandbox.run("start").exits(2).says("local.conf is secret").lacks("pushing");
+}

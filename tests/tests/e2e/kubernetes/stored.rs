@@ -48,7 +48,9 @@ fn an_upgrade_replaces_no_pod_and_no_command_drops_what_is_only_in_one() {
     octoctl("plan --exit-code").ok();
     octoctl("start").ok().says("up to date").says("/cache in its pod alone");
 
-    octoctl("restart").exits(2).says("/cache in its pod alone");
+    for command in ["restart", "stop", "down", "scale db=0"] {
+        octoctl(command).exits(2).says("/cache in its pod alone");
+    }
     let step = "{image: '@BUSYBOX@', octocompose: {init: [{tool: run, args: ['true'], stops: [db]}]}}";
     sandbox.write("more.yaml", &format!("services: {{other: {step}}}"));
     octoctl("-c octo.yaml -c more.yaml start").exits(2).says("/cache in its pod alone");
@@ -56,10 +58,10 @@ fn an_upgrade_replaces_no_pod_and_no_command_drops_what_is_only_in_one() {
     sandbox.edit("octo.yaml", ", /cache]", ", 'cache:/cache']");
     sandbox.edit("octo.yaml", "{data: {}}", "{data: {}, cache: {}}");
     octoctl("plan").exits(2).says("/cache in its pod alone");
-    octoctl("start").exits(2).says("octoctl stop db");
+    octoctl("start").exits(2).says("octoctl stop --force db");
     assert_eq!(inside("echo $KEY; hostname"), before);
 
-    octoctl("stop db").ok();
+    octoctl("stop --force db").ok();
     octoctl("start").ok();
     assert_eq!(inside("echo $KEY; cat /data/word"), [&before[0], "kept"]);
 }

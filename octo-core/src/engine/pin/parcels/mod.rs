@@ -18,6 +18,7 @@ pub(in crate::engine) use self::sources::{
 };
 use super::{Depth, Pinning};
 use crate::code::{self, Access, Parcel};
+use crate::engine::repeats::Repeats;
 use crate::model::{AccessMode, Map, Mount, MountKind, Volume, VolumeOptions};
 use crate::operator::{Bound, Parcels, STANDS_FOR_PATH, SentFile};
 use crate::revision::Revision;
@@ -181,7 +182,10 @@ impl Chooser<'_> {
             if let Some(mut parcel) = parcel {
                 if self.is_cluster {
                     let secrets = self.pinning.stack.secrets.values().filter_map(|secret| secret.file.clone());
-                    Arc::make_mut(&mut parcel).secrets = secrets.collect();
+                    let own = Arc::make_mut(&mut parcel);
+                    own.secrets = secrets.collect();
+                    own.secret_values =
+                        Repeats::of(self.pinning.project).0.into_iter().map(|(_, value)| value).collect();
                 }
                 if self.pinning.depth != Depth::Look {
                     self.backend.receive(&parcel).await?;

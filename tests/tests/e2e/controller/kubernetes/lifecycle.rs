@@ -201,3 +201,24 @@ fn the_status_follows_the_services_through_a_change() {
     wait(&installed, "condition=Available=False", "stack/shop");
     assert_eq!(condition(&installed.get("stack/shop"), "Ready")["reason"], "Applying");
 }
+
+#[test]
+fn an_external_secret_is_masked_and_a_later_leader_removes_the_stack() {
+    let installed = Installed::new(1, "");
+    installed.sandbox.kubectl(&["create", "secret", "generic", "login", "--from-literal=pin=hush-hush"]).ok();
+    let spec = r#"
+        secrets: {pin: {external: true, name: login/pin}}
+        services:
+          web: {image: "@BUSYBOX@", secrets: [pin], command: [sh, -c, "echo wrong $$(cat /run/secrets/pin); exit 1"]}
+    "#;
+    installed.apply(&stack("shop", spec)).ok();
+    assert_has(&await_reason(&installed, "shop", "Failed"), "wrong <secret>");
+
+    let scale =
+        |count: &str| installed.at_home(&["scale", "deployment/octocompose-controller", "--replicas", count]).ok();
+    scale("0");
+    eventually("the leader has ended", || installed.at_home(&["get", "pods", "-o", "name"]).ok().lines().is_empty());
+    installed.sandbox.kubectl(&["delete", "--wait=false", "stack/shop"]).ok();
+    scale("1");
+    await_event(&installed, "Removed", "volumes");
+}

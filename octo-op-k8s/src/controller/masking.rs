@@ -1,0 +1,47 @@
+//! A Stack's status, events and actions quote its services' output, and more people read those than its Secrets.
+
+use k8s_openapi::api::core::v1::Secret;
+use octo_core::model::Map;
+use octo_core::{Deployment, Result};
+use serde::Deserialize;
+use serde_json::Value;
+
+use super::definitions::Stack;
+use super::dispatch::Shared;
+use super::resources::Meta;
+use crate::api::{Api, Kind};
+use crate::manifest::External;
+
+/// The `external` secrets of a spec, however wrong the rest of that is.
+pub(super) struct Externals {
+    api: Api,
+    /// Each is `NAME` or `NAME/KEY`.
+    written: Vec<String>,
+}
+
+impl Externals {
+    pub fn of(shared: &Shared, stack: &Stack) -> Self {
+        #[derive(Default, Deserialize)]
+        struct Outline {
+            secrets: Map<Value>,
+        }
+        let secrets = serde_json::from_str::<Outline>(stack.spec.raw.get()).unwrap_or_default().secrets;
+        let external = secrets.iter().filter(|(_, secret)| !secret["external"].is_null());
+        let name = |(key, secret): (&String, &Value)| {
+            secret["name"].as_str().or(secret["external"]["name"].as_str()).unwrap_or(key).to_owned()
+        };
+        let api = Api::new(shared.resources.0.access.clone(), stack.metadata.home());
+        Self { api, written: external.map(name).collect() }
+    }
+
+    /// Has `deployment` mask the values that they have now.
+    pub async fn teach(&self, deployment: &Deployment) -> Result<()> {
+        for written in &self.written {
+            let key = written.split_once('/').map(|(_, key)| key);
+            let secret = self.api.get::<Secret>(&External::named(Kind::Secret, written).name).await?;
+            let values = secret.and_then(|secret| secret.data).into_iter().flatten();
+            values.filter(|(own, _)| key.is_none_or(|key| key == own)).for_each(|(_, value)| deployment.mask(&value.0));
+        }
+        Ok(())
+    }
+}
