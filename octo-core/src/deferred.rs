@@ -164,6 +164,19 @@ pub fn parts(text: &str) -> Vec<Part<'_>> {
     parts
 }
 
+/// `text`, with `change` made to all of it that is known, also in the text of each replica.
+pub(crate) fn map_known(text: &str, change: &mut dyn FnMut(&str) -> String) -> String {
+    let changed = |part| match part {
+        Part::Text(text) => change(text),
+        Part::Value(value) => value.placeholder(),
+        Part::Computed(whole) => match split_node(whole) {
+            ("each", variants) => per_replica(&Vec::from_iter(variants.iter().map(|text| map_known(text, change)))),
+            _ => whole.to_owned(),
+        },
+    };
+    parts(text).into_iter().map(changed).collect()
+}
+
 fn split_node(node: &str) -> (&str, Vec<&str>) {
     let body = &node[OPEN.len_utf8()..node.len() - CLOSE.len_utf8()];
     let mut depth = 0_usize;

@@ -12,7 +12,7 @@ use kube::api::{AttachParams, AttachedProcess, LogParams};
 use octo_core::model::Restart;
 use octo_core::operator::{Instance, Io, Operator, Role, State, Unit, UnitSpec};
 use octo_core::text::dns_label;
-use octo_core::{Error, Result};
+use octo_core::{Error, ErrorKind, Result};
 use tokio::io::{AsyncReadExt, AsyncWriteExt};
 use tokio_util::compat::FuturesAsyncReadCompatExt;
 
@@ -47,7 +47,10 @@ impl Cluster {
             Err(error) => Err(error),
         };
         let mut instance = match begun {
-            Err(error) if self.can_not_start(&unit).await => return Err(error.without_process()),
+            // A request that had no answer may yet make the Job.
+            Err(error) if error.kind() != ErrorKind::Unavailable && self.can_not_start(&unit).await => {
+                return Err(error.without_process());
+            }
             begun => begun?,
         };
         let first = instance.id.clone();

@@ -7,12 +7,10 @@ use serde::{Deserialize, Serialize};
 
 use super::tree::{Bounds, Index, Kind, Scan};
 use crate::model::InlineFile;
+use crate::state::mask::TELLING;
 use crate::{Error, Result, Timestamp, files, text};
 
 const BOUNDS: Bounds = Bounds { entries: 200_000, bytes: 1 << 30 };
-
-/// A shorter secret may be a word that a large folder has by chance.
-const TELLING: usize = 12;
 
 /// A file or folder, by its content.
 #[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]

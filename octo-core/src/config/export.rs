@@ -69,12 +69,20 @@ pub(crate) fn literally(json: Json) -> Json {
 }
 
 /// What a file must say to mean the template `text`. Variables aren't substituted in its actions.
-fn template(mut text: &str) -> String {
+fn template(text: &str) -> String {
+    map_outside_actions(text, |plain| plain.replace('$', "$$").replace(BRACE, r#"{{"{"}}"#))
+}
+
+pub(crate) fn replace_outside_actions(template: &str, from: &str, to: &str) -> String {
+    map_outside_actions(template, |plain| plain.replace(from, to))
+}
+
+fn map_outside_actions(mut text: &str, change: impl Fn(&str) -> String) -> String {
     let mut out = String::new();
     while !text.is_empty() {
         let (plain, rest) = text.split_at(text.find("{{").unwrap_or(text.len()));
         let (action, rest) = rest.split_at(if rest.is_empty() { 0 } else { action_length(rest) });
-        out += &plain.replace('$', "$$").replace(BRACE, r#"{{"{"}}"#);
+        out += &change(plain);
         out += action;
         text = rest;
     }

@@ -251,7 +251,7 @@ impl Filling<'_> {
         let reference = &file.reference;
         let (content, secret, external) = match &file.content {
             Content::Text(text) => (self.text(text)?.into_bytes(), deferred::is_secret(text), None),
-            Content::Bytes(bytes) => (bytes.to_vec(), false, None),
+            Content::Bytes(bytes) => (bytes.to_vec(), file.holds_secret, None),
             Content::Stored { .. } => {
                 return Err(Error::state(format!("the content of `{}` is lost", reference.source)));
             }

@@ -80,6 +80,8 @@ fn reread_mounted(site: &Site, revision: &Revision, secrets: &Secrets, entry: &m
         if let (Content::Bytes(content), Some(path)) = (&mut file.content, &file.origin)
             && let Some(present) = read(path)
         {
+            let is_shown = site.target(entry.service.target_name()).is_ok_and(|it| it.placement.capabilities.registry);
+            file.holds_secret |= is_shown && **content != *present && *site.masker.bytes(&present) != *present;
             *content = present.into();
         }
     }

@@ -2,18 +2,20 @@
 
 use std::collections::BTreeSet;
 
-use serde_json::json;
+use memchr::memmem;
+use serde_json::{Value as Json, json};
 
 use super::Project;
 use super::secrets::local;
-use crate::Error;
-use crate::deferred::{self, Part, Value};
-use crate::model::{Service, Stack};
+use crate::config::export::literal;
+use crate::deferred::{self, Value};
+use crate::model::{Service, Stack, Step};
 use crate::revision::content::Content;
 use crate::revision::entry::Entry;
 use crate::revision::text_digest;
 use crate::state::mask::SHORTEST;
 use crate::state::secrets::{REPEATED, Secrets, as_text};
+use crate::{Error, checks};
 
 /// The names and values of the secrets that come from files and variables, the longest value first.
 pub(super) struct Repeats(pub Vec<(String, String)>);
@@ -36,14 +38,11 @@ impl Repeats {
     fn hidden(&self, text: &str, key: &mut dyn FnMut(&str, &str) -> String) -> String {
         let mut text = text.to_owned();
         for (name, value) in &self.0 {
-            let hide = |part| match part {
-                Part::Text(text) if text.contains(value) => {
-                    text.replace(value, &Value::Secret(key(name, value)).placeholder())
-                }
-                Part::Text(text) | Part::Computed(text) => text.to_owned(),
-                Part::Value(other) => other.placeholder(),
+            let mut hide = |known: &str| match known.contains(value) {
+                true => known.replace(value, &Value::Secret(key(name, value)).placeholder()),
+                false => known.to_owned(),
             };
-            text = deferred::parts(&text).into_iter().map(hide).collect();
+            text = deferred::map_known(&text, &mut hide);
         }
         text
     }
@@ -59,12 +58,26 @@ impl Repeats {
         stack
     }
 
+    /// The values as a stack file must spell them.
+    pub fn as_written(&self) -> Self {
+        Self(self.0.iter().map(|(name, value)| (name.clone(), literal(value))).collect())
+    }
+
+    /// Those that are in one of the strings of `json`.
+    pub fn found_in(&self, json: &Json) -> Vec<&(String, String)> {
+        self.0.iter().filter(|(_, value)| holds(json, value)).collect()
+    }
+
     /// For a value in a place that can't refer to a secret. It may be the same word by chance.
     pub fn warning(&self, entry: &Entry) -> Option<Error> {
         let Service { labels, annotations, deploy, octocompose, .. } = &entry.service;
-        let text = json!([labels, annotations, deploy.labels, octocompose.kubernetes.patch]).to_string();
-        let (name, _) = self.0.iter().find(|(_, value)| text.contains(json!(value).to_string().trim_matches('"')))?;
-        let message = format!("a label, annotation or patch of {} shows the value of the secret `{name}`", entry.name);
+        let checks = Vec::from_iter(octocompose.health.iter().filter(|step| is_built_in(step)).map(|step| &step.args));
+        let shown = json!([labels, annotations, deploy.labels, octocompose.kubernetes.patch, checks]);
+        let (name, _) = self.found_in(&shown).pop()?;
+        let message = format!(
+            "a label, annotation, built-in check or patch of {} shows the value of the secret `{name}`",
+            entry.name
+        );
         Some(Error::config(message).with_hint("those are in clear at the backend; pass it in a variable or a file"))
     }
 
@@ -73,29 +86,49 @@ impl Repeats {
     /// With `secrets` each value is stored apart from its secret: it may be the same word by chance, and must not
     /// change with that.
     pub fn hide(&self, entry: &mut Entry, secrets: Option<&Secrets>) -> BTreeSet<String> {
+        if self.0.is_empty() {
+            return BTreeSet::new();
+        }
         let mut pin = |name: &str, value: &str| {
             let key = format!("{name}{}", if secrets.is_some() { REPEATED } else { "" });
             entry.secrets.insert(key.clone(), secrets.map(|it| it.add(value.as_bytes())).unwrap_or_default());
             key
         };
         let mut changed = BTreeSet::new();
+        // With a placeholder, a built-in check could be no probe of the backend.
+        let checks = entry.service.octocompose.health.clone();
         let steps = entry.joined.values_mut().flatten().flat_map(|it| it.args.iter_mut().chain(it.env.values_mut()));
         for text in entry.service.commands_and_values_mut().chain(steps) {
             let hidden = self.hidden(text, &mut pin);
             changed.extend((hidden != *text).then(|| text_digest(&hidden)));
             *text = hidden;
         }
+        for (step, before) in entry.service.octocompose.health.iter_mut().zip(checks).filter(|(it, _)| is_built_in(it))
+        {
+            *step = before;
+        }
         for file in &mut entry.files {
-            let text = match &file.content {
-                Content::Text(text) => Some(&**text),
-                Content::Bytes(bytes) => std::str::from_utf8(bytes).ok().filter(|text| !deferred::has_reserved(text)),
-                _ => None,
-            };
-            if let Some(text) = text.filter(|text| self.0.iter().any(|(_, value)| text.contains(value))) {
-                file.content = Content::Text(self.hidden(text, &mut pin).into());
-                file.origin = None;
+            match &file.content {
+                Content::Text(text) => file.content = Content::Text(self.hidden(text, &mut pin).into()),
+                Content::Bytes(bytes) => {
+                    file.holds_secret = self.0.iter().any(|(_, value)| memmem::find(bytes, value.as_bytes()).is_some());
+                }
+                _ => {}
             }
         }
         changed
     }
+}
+
+fn holds(json: &Json, value: &str) -> bool {
+    match json {
+        Json::String(text) => text.contains(value),
+        Json::Array(items) => items.iter().any(|item| holds(item, value)),
+        Json::Object(fields) => fields.values().any(|field| holds(field, value)),
+        _ => false,
+    }
+}
+
+fn is_built_in(step: &Step) -> bool {
+    checks::NAMES.contains(&step.tool.as_str())
 }

@@ -11,7 +11,7 @@ use super::render::{rendering_runner, warn_of_withheld};
 use super::repeats::Repeats;
 use super::{Project, open};
 use crate::code::{Access, Parcel};
-use crate::config::export::{literal, literally};
+use crate::config::export::{literal, literally, replace_outside_actions};
 use crate::config::{Loaded, Source, StackFile};
 use crate::deferred::Value;
 use crate::event::Reporter;
@@ -19,8 +19,9 @@ use crate::model::{FileReference, InlineFile, Map, Moment, Mount, Service};
 use crate::revision::content::{Content, Section};
 use crate::revision::entry::Entry;
 use crate::revision::hash::keys_in;
+use crate::state::mask::TELLING;
 use crate::state::secrets::as_text;
-use crate::{Error, Result, deferred, files, git, text};
+use crate::{Error, Result, checks, deferred, files, git, text};
 
 /// What the API server takes, with room for a status.
 const LARGEST: usize = 1_000_000;
@@ -28,8 +29,8 @@ const LARGE_HINT: &str = "build the large bound files into an image";
 /// The keys of `octoctl` that a Stack keeps, and those that only say how its renderer reaches things.
 const KEPT_SETTINGS: [&str; 3] = ["name", "storage_class", "engine"];
 const LOST_SETTINGS: [&str; 3] = ["notify", "quota", "manifests"];
-/// Where a service's text commonly repeats a secret. Elsewhere that is refused.
-const COMMANDS_AND_VALUES: [&str; 4] = ["/environment", "/entrypoint", "/command", "/healthcheck/test"];
+/// The keys under which a service's text may name a secret.
+const COMMANDS_AND_VALUES: [&str; 6] = ["environment", "env", "entrypoint", "command", "args", "test"];
 /// What has done its work once the files are loaded, and the images built.
 const USED_UP: [&str; 6] = ["build", "develop", "env_file", "label_file", "profiles", "pull_policy"];
 
@@ -56,6 +57,7 @@ pub(super) async fn render(project: &Project, reveal: bool) -> Result<Vec<Json>>
     }
     export.secrets().await?;
     export.repos();
+    export.drop_anchors();
     let mut metadata = json!({"name": name});
     if let Some(namespace) = export.settings() {
         metadata["namespace"] = namespace;
@@ -97,15 +99,6 @@ struct Beside {
     data: Map<String>,
 }
 
-fn map_strings(json: &mut Json, change: &dyn Fn(&str) -> String) {
-    match json {
-        Json::String(text) => *text = change(text),
-        Json::Array(items) => items.iter_mut().for_each(|item| map_strings(item, change)),
-        Json::Object(fields) => fields.values_mut().for_each(|field| map_strings(field, change)),
-        _ => {}
-    }
-}
-
 fn remove(object: &mut Json, keys: &[&str]) {
     if let Some(fields) = object.as_object_mut() {
         fields.retain(|key, _| !keys.contains(&key.as_str()));
@@ -143,7 +136,7 @@ impl Export<'_> {
         for (target, files) in files {
             written["octocompose"]["kubernetes"]["files"][target] = literally(json!(files));
         }
-        self.name_repeats(&mut written);
+        self.name_repeats(&mut written, false);
         self.warn_of_rotation(entry);
         if service.secrets.iter().any(|mounted| self.file_key(&mounted.source).is_some()) {
             let as_file = |mounted: &FileReference| FileReference {
@@ -166,14 +159,22 @@ impl Export<'_> {
         }
     }
 
-    /// Has the service's variables and commands name the secrets whose values they hold.
-    fn name_repeats(&self, written: &mut Json) {
-        for (name, value) in &self.repeats.0 {
-            let template = format!("{{{{index .secrets `{name}`}}}}");
-            for place in COMMANDS_AND_VALUES {
-                let Some(part) = written.pointer_mut(place) else { continue };
-                map_strings(part, &|text| text.replace(&literal(value), &template));
+    /// Has a service's variables and commands name the secrets whose values they hold.
+    fn name_repeats(&self, written: &mut Json, may_name: bool) {
+        let is_check = written.get("tool").and_then(Json::as_str).is_some_and(|tool| checks::NAMES.contains(&tool));
+        match written {
+            Json::String(text) if may_name => {
+                for (name, value) in &self.repeats.0 {
+                    *text = replace_outside_actions(text, &literal(value), &format!("{{{{index .secrets `{name}`}}}}"));
+                }
             }
+            Json::Array(items) => items.iter_mut().for_each(|item| self.name_repeats(item, may_name)),
+            Json::Object(fields) if !is_check => {
+                for (key, field) in fields.iter_mut().filter(|(key, _)| may_name || *key != "kubernetes") {
+                    self.name_repeats(field, may_name || COMMANDS_AND_VALUES.contains(&key.as_str()));
+                }
+            }
+            _ => {}
         }
     }
 
@@ -244,16 +245,24 @@ impl Export<'_> {
         for file in entry.files.iter().filter(|file| file.section == Section::Configs) {
             let FileReference { source: key, target, mode, .. } = &file.reference;
             let Some(config) = self.project.stack().configs.get(key) else { continue };
-            let content = match (&config.file, &file.content) {
-                (_, Content::Text(text)) if keys_in(&&**text).iter().any(|key| self.is_local(key)) => {
-                    let mut inline = InlineFile::holding(self.filled(text).await.map_err(|it| it.context(key))?.into());
-                    inline.mode = Some(mode.clone().unwrap_or_else(|| "0444".to_owned()));
-                    self.put_beside(text, format!("the text of the config `{key}`"), vec![&mut inline])?;
-                    let target = Path::new("/").join(target.as_ref().unwrap_or(key));
-                    moved.insert(target.display().to_string(), vec![inline]);
-                    remove(&mut self.spec["configs"], &[key]);
-                    continue;
+            let secret = match &file.content {
+                Content::Text(text) if keys_in(&&**text).iter().any(|key| self.is_local(key)) => {
+                    Some((text.to_string(), self.filled(text).await.map_err(|error| error.context(key))?.into()))
                 }
+                Content::Bytes(bytes) if file.holds_secret => Some((text::sha256(bytes), bytes.to_vec())),
+                _ => None,
+            };
+            if let Some((version, content)) = secret {
+                let mut inline = InlineFile::holding(content);
+                inline.mode = Some(mode.clone().unwrap_or_else(|| "0444".to_owned()));
+                self.put_beside(&version, format!("the text of the config `{key}`"), vec![&mut inline])?;
+                moved.insert(Path::new("/").join(target.as_ref().unwrap_or(key)).display().to_string(), vec![inline]);
+                if let Some(configs) = self.spec.get_mut("configs") {
+                    remove(configs, &[key]);
+                }
+                continue;
+            }
+            let content = match (&config.file, &file.content) {
                 (Some(path), _) if config.template => self.project.loaded.template_at(path),
                 (Some(_), Content::Bytes(bytes)) => Some(literal(std::str::from_utf8(bytes).map_err(|_| {
                     Error::config(format!("the config `{key}` is no text"))
@@ -327,6 +336,15 @@ impl Export<'_> {
         Ok(())
     }
 
+    /// An `x-` key that holds a secret's value has done its work where it was merged in.
+    fn drop_anchors(&mut self) {
+        let repeats = self.repeats.as_written();
+        let fields = self.spec.as_object_mut().into_iter();
+        fields.for_each(|fields| {
+            fields.retain(|key, field| !key.starts_with("x-") || repeats.found_in(field).is_empty())
+        });
+    }
+
     /// Only the images of tools are still needed.
     fn repos(&mut self) {
         let tools = self.project.stack().repos.tools.iter();
@@ -373,11 +391,13 @@ impl Export<'_> {
             return Err(Error::config(format!("the Stack would have {} bytes, and a cluster takes 1 MB", text.len()))
                 .with_hint(LARGE_HINT));
         }
-        for (key, value) in self.repeats.0.iter().filter(|_| !self.reveal) {
-            if text.contains(json!(literal(value)).to_string().trim_matches('"')) {
-                return Err(Error::config(format!("the Stack would hold the value of the secret `{key}`"))
-                    .with_hint(format!("write `{{{{.secrets.{key}}}}}` instead of its variable")));
+        for (key, value) in self.repeats.as_written().found_in(&spec) {
+            let shown = Error::config(format!("the Stack holds the value of the secret `{key}`, or the same word"))
+                .with_hint(format!("write `{{{{.secrets.{key}}}}}` instead of its variable"));
+            if value.len() >= TELLING && !self.reveal {
+                return Err(shown);
             }
+            project.deployment.site().reporter.warn(shown);
         }
         let mut source = Source::in_dir("/").with_file(StackFile::Text("stack.json".into(), text));
         source.project = Some(project.stack().name.clone());

@@ -19,6 +19,9 @@ pub(crate) struct PinnedFile {
     pub content: Content,
     #[serde(default, skip_serializing_if = "is_default")]
     pub origin: Option<PathBuf>,
+    /// Its bytes have a secret's value in them, and the backend is to keep it as a secret.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub holds_secret: bool,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

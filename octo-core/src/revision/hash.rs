@@ -108,6 +108,7 @@ fn hashes(entry: &Entry, placement: &Placement) -> Result<Vec<String>> {
         "service": service,
         "files": files,
         "secrets": entry.secrets.iter().filter(|(key, _)| used.contains(*key)).collect::<Vec<_>>(),
+        "secret_files": entry.files.iter().filter(|file| file.holds_secret).map(|file| &file.reference).collect::<Vec<_>>(),
         "external": entry.external_secrets,
         "volumes": volumes,
         "networks": entry.networks,

@@ -25,6 +25,8 @@ use crate::{Error, locked};
 
 /// Masking anything shorter would only garble messages.
 pub(crate) const SHORTEST: usize = 4;
+/// A shorter secret may be a word that other text has by chance.
+pub(crate) const TELLING: usize = 12;
 /// Backends cut their messages short, so this much of a secret's beginning is masked wherever it stands.
 const SHORTEST_PREFIX: usize = 16;
 /// A longer line of a stream is masked in pieces.

@@ -1,8 +1,10 @@
 //! A Stack's status, events and actions quote its services' output, and more people read those than its Secrets.
 
+use std::collections::BTreeSet;
+
 use k8s_openapi::api::core::v1::Secret;
 use octo_core::model::Map;
-use octo_core::{Deployment, Result};
+use octo_core::{Deployment, Project, Result};
 use serde::Deserialize;
 use serde_json::Value;
 
@@ -16,7 +18,7 @@ use crate::manifest::External;
 pub(super) struct Externals {
     api: Api,
     /// Each is `NAME` or `NAME/KEY`.
-    written: Vec<String>,
+    written: BTreeSet<String>,
 }
 
 impl Externals {
@@ -32,6 +34,13 @@ impl Externals {
         };
         let api = Api::new(shared.resources.0.access.clone(), stack.metadata.home());
         Self { api, written: external.map(name).collect() }
+    }
+
+    /// With those of the spec as it was loaded, whose names may have been templates.
+    pub fn and_of(mut self, project: Option<&Project>) -> Self {
+        let secrets = project.into_iter().flat_map(|project| project.stack().secrets.values());
+        self.written.extend(secrets.filter(|secret| secret.external).map(|secret| secret.name.clone()));
+        self
     }
 
     /// Has `deployment` mask the values that they have now.

@@ -70,9 +70,9 @@ pub(super) async fn serve(shared: &Shared, meta: &ObjectMeta, home: &Arc<Home>) 
     let worker = Worker {
         board,
         apply_at: project.is_ok().then(Instant::now),
+        externals: Externals::of(shared, &stack).and_of(project.as_ref().ok()),
         input: tenant.ok().zip(project.ok()),
         repairer: deployment.repairer(),
-        externals: Externals::of(shared, &stack),
         deployment,
         verdict,
         is_retry: retry.is_some(),

@@ -72,10 +72,10 @@ impl Images {
         let told =
             |what: &str| Error::config(format!("{service} has {paths} in its pod alone, {what}")).with_hint(hint);
         match request.unpinned.unwrap_or_default() {
-            Unpinned::Replaced if paths.is_empty() && config.is_none() && !is_confined => {
+            Unpinned::Replaced | Unpinned::Stopped if paths.is_empty() && config.is_none() && !is_confined => {
                 let message =
                     format!("{service} may have data in its pod alone, and its image {name} can't be read to tell");
-                return Err(Error::config(message).with_hint(UNREADABLE_HINT));
+                return Err(Error::config(message).with_hint(format!("{UNREADABLE_HINT}; or {way}")));
             }
             _ if paths.is_empty() => {}
             Unpinned::Stopped if is_confined => {}

@@ -127,10 +127,9 @@ impl Pinning<'_> {
     fn hide_repeats(&self, entries: &mut [Entry]) -> BTreeSet<String> {
         let is_rendered = self.depth == Depth::Render;
         let shown = Vec::from_iter(entries.iter_mut().filter(|entry| is_rendered || self.has_registry(&entry.service)));
-        if shown.is_empty() {
-            return BTreeSet::new();
-        }
         let repeats = Repeats::of(self.project);
+        // A service may print one that none names.
+        repeats.0.iter().for_each(|(_, value)| self.project.deployment.site().masker.hide(value.as_bytes()));
         for entry in &shown {
             let place = self.project.loaded.place(&["services", &entry.name]);
             repeats
@@ -205,6 +204,7 @@ impl Pinning<'_> {
                 reference: reference.clone(),
                 content,
                 origin: secret.file,
+                holds_secret: false,
             });
         }
         for reference in &service.configs {
@@ -219,7 +219,13 @@ impl Pinning<'_> {
                     (None, None) if config.external => (Content::External(config.name), None),
                     (None, None) => (Content::Text(shared.text(config.content.as_deref().unwrap_or_default())), None),
                 };
-            files.push(PinnedFile { section: Section::Configs, reference: reference.clone(), content, origin });
+            files.push(PinnedFile {
+                section: Section::Configs,
+                reference: reference.clone(),
+                content,
+                origin,
+                holds_secret: false,
+            });
         }
         if let Some(values) = rendered.and_then(|rendered| rendered.values.clone()) {
             let reference = FileReference { source: "config.json".into(), ..FileReference::default() };
@@ -228,6 +234,7 @@ impl Pinning<'_> {
                 reference,
                 content: Content::Text(shared.text(&values)),
                 origin: None,
+                holds_secret: false,
             });
         }
         Ok(files)

@@ -138,6 +138,7 @@ fn a_rendered_stack_runs_without_the_files_and_shows_only_those_that_git_has() {
     let mounts = "['./site:/site:ro', './local.conf:/local.conf:ro', './uploads:/uploads']";
     let sandbox = sandbox(&format!(
         "
+        x-shared: {{environment: {{PIN: '${{PIN}}'}}}}
         secrets: {{my-pin: {{file: pin}}}}
         configs: {{login: {{content: 'pin=${{PIN}}'}}}}
         services: {{app: {{<<: *idle, volumes: {mounts}, configs: [login], secrets: [my-pin], env_file: .env}}}}
@@ -189,4 +190,17 @@ fn a_rendered_service_that_changes_its_kind_never_has_two_writers() {
     sandbox.kubectl(&["delete", "deployment/db"]).ok();
     let read = ["exec", "db-0", "-c", "db", "--", "cat", "/data/word"];
     eventually_eq("it has the data", ["kept"], || sandbox.kubectl(&read).lines());
+}
+
+#[test]
+fn a_stack_is_rendered_whose_secret_is_a_common_word() {
+    let own = "{init: [{tool: run, args: [login, '${PIN}']}]}";
+    let sandbox = sandbox(&format!(
+        "
+        secrets: {{busybox_pin: {{environment: PIN}}}}
+        services: {{app: {{<<: *idle, environment: {{PIN: '{{{{.secrets.busybox_pin}}}}'}}, octocompose: {own}}}}}
+        "
+    ));
+    sandbox.write(".env", "PIN=busybox");
+    sandbox.run("render --as stack").ok().stdout_has("{{.secrets.busybox_pin}}").stdout_has("{{index .secrets");
 }

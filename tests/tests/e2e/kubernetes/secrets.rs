@@ -9,13 +9,15 @@ fn text_that_repeats_a_secret_and_a_runs_variables_are_only_in_secrets() {
     let sandbox = sandbox(
         r#"
         secrets: {password: {file: word}}
-        configs: {login: {content: "password=${PASSWORD}"}}
+        configs:
+          login: {content: "{{if eq .service.replica 0}}password{{end}}=${PASSWORD}"}
+          written: {file: written.conf}
         services:
           db:
             image: "@BUSYBOX@"
             command: [sh, -c, 'echo "$$0" >/tmp/word; trap exit TERM; sleep 3000 & wait', "${PASSWORD}"]
             environment: {URL: "db://me:${PASSWORD}@db"}
-            configs: [login]
+            configs: [login, written]
             healthcheck: {test: "grep -q ${PASSWORD} /tmp/word", interval: 1s}
             post_start: [{command: ["true"], environment: {WORD: "${PASSWORD}"}}]
             octocompose: {actions: {dump: {command: [echo, "${PASSWORD}"], schedule: "0 0 1 1 *"}}}
@@ -23,6 +25,7 @@ fn text_that_repeats_a_secret_and_a_runs_variables_are_only_in_secrets() {
     );
     sandbox.write(".env", "PASSWORD=hush-hush");
     sandbox.write("word", "hush-hush\n");
+    sandbox.write("written.conf", "first hush-hush");
     sandbox.run("render").ok().lacks("hush");
     sandbox.run("config show").ok().lacks("hush");
     sandbox.run("start").ok();
@@ -32,7 +35,7 @@ fn text_that_repeats_a_secret_and_a_runs_variables_are_only_in_secrets() {
     let _run = sandbox.spawn("run -T -e TOKEN=hush-typed db sleep 3000");
     eventually("the run has its Job", || !super::ours(&sandbox, "jobs").is_empty());
     sandbox
-        .kubectl(&["get", "deployments,jobs,cronjobs,pods,configmaps", "-o", "yaml"])
+        .kubectl(&["get", "deployments,statefulsets,jobs,cronjobs,pods,configmaps", "-o", "yaml"])
         .ok()
         .says("TOKEN")
         .lacks("hush");
@@ -40,9 +43,11 @@ fn text_that_repeats_a_secret_and_a_runs_variables_are_only_in_secrets() {
 
     // It goes by what is stored, and the secret's file is read again.
     sandbox.write("word", "another");
+    sandbox.write("written.conf", "second hush-hush");
     sandbox.run("restart").ok();
+    assert_eq!(inside(&sandbox, "db", "cat /written"), ["second hush-hush"]);
     assert_eq!(inside(&sandbox, "db", "cat /tmp/word; echo $URL; cat /login"), seen);
-    sandbox.kubectl(&["get", "deployments,cronjobs,configmaps", "-o", "yaml"]).ok().lacks("hush");
+    sandbox.kubectl(&["get", "deployments,statefulsets,cronjobs,configmaps", "-o", "yaml"]).ok().lacks("hush");
 }
 
 #[test]
