@@ -14,7 +14,7 @@ use serde_json::json;
 use crate::api::{Kind, Listed, MANAGER, Marks, Object, until};
 use crate::drift;
 use crate::inputs::same_version;
-use crate::manifest::{self, Manifest, Manifests, claims, files_name};
+use crate::manifest::{self, Manifest, Manifests, claims, files_name, network};
 use crate::names::{PARTS, STACK, UNITS};
 use crate::operator::Cluster;
 use crate::snapshot::Snapshot;
@@ -45,6 +45,7 @@ impl Cluster {
         let is_new = snapshot.workloads_of(name).is_empty();
         let (later, first) = made.parts.iter().partition(|part| is_new && part.kind == Kind::Service);
         self.put_all(first, snapshot).await?;
+        self.repair_subdomain(snapshot).await?;
         tokio::time::sleep(until_routed(unit, snapshot, self.api.now())).await;
 
         let mut listed = made.workload.annotation(PARTS).to_owned();
@@ -66,6 +67,16 @@ impl Cluster {
         }
         self.put_all(later, snapshot).await?;
         self.prune(name, &listed, snapshot).await
+    }
+
+    /// All units share it, so it is a part of none.
+    async fn repair_subdomain(&self, snapshot: &Snapshot) -> Result<()> {
+        let Some(wanted) = network::subdomain(&self.scope).as_ref().map(Manifest::of) else { return Ok(()) };
+        if snapshot.find(Kind::Service, wanted.name()).is_some_and(|live| drift::of_object(live).is_none()) {
+            return Ok(());
+        }
+        self.refuse_foreign(wanted.listed(), snapshot).await?;
+        self.put(&wanted, snapshot).await
     }
 
     /// Refuses objects that the account can't see, that would cost data, or whose names are taken.

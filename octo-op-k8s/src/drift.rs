@@ -14,7 +14,7 @@ use crate::api::{Api, Kind, Listed, MANAGER, Marks, unless};
 use crate::json::merge;
 use crate::manifest::Manifest;
 use crate::manifest::hosts::Host;
-use crate::names::PARTS;
+use crate::names::{PARTS, SUBDOMAIN};
 use crate::snapshot::Snapshot;
 use crate::workload::Workload;
 
@@ -39,7 +39,9 @@ pub(crate) fn of_itself(workload: &Workload, snapshot: &Snapshot) -> Option<Stri
 }
 
 fn of_parts(workload: &Workload, snapshot: &Snapshot) -> Option<String> {
-    workload.annotation(PARTS).split(' ').find_map(|part| {
+    let subdomain = workload.pod_spec().and_then(|pod| pod.subdomain.as_ref()).filter(|name| name.ends_with(SUBDOMAIN));
+    let shared = subdomain.map(|name| format!("{}/{name}", Kind::Service));
+    workload.annotation(PARTS).split(' ').chain(shared.as_deref()).find_map(|part| {
         let (kind, name) = part.split_once('/')?;
         let kind = Kind::named(kind).filter(|kind| snapshot.require(*kind).is_ok())?;
         snapshot.find(kind, name).map_or_else(|| Some(format!("{part} was deleted")), of_object)

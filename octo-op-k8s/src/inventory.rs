@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use async_trait::async_trait;
+use k8s_openapi::api::core::v1::Secret;
 use kube::api::{DeleteParams, DynamicObject, GroupVersionKind, ObjectMeta, Patch, TypeMeta};
 use kube::discovery::{self, ApiResource, Scope as Reach};
 use octo_core::event::Reporter;
@@ -96,6 +97,18 @@ impl Inventory {
     pub fn new(store: NamespaceStore, settings: &Settings, dir: &Path) -> Self {
         let paths = settings.manifests.iter().map(|path| dir.join(path)).collect();
         Self { store, paths, stack_file: settings.stack_file.as_ref().map(|path| dir.join(path)) }
+    }
+
+    /// The Secrets among the objects that are for the stack's namespace.
+    pub fn secrets(&self) -> Result<Vec<Secret>> {
+        let home = &self.store.scope.namespace;
+        let is_own = |name: Name| name.kind == "Secret" && name.namespace.is_none_or(|own| own == *home);
+        let parse = |object: Value| {
+            // The parser's words would quote a value.
+            let wrong = Error::config(format!("{} is not as the cluster takes it", Name::of(&object)));
+            serde_json::from_value(object).map_err(|_| wrong.with_hint("write `data` in base64, or use `stringData`"))
+        };
+        self.read()?.into_iter().filter(|object| is_own(Name::of(object))).map(parse).collect()
     }
 
     fn keeper(&self) -> String {

@@ -28,6 +28,7 @@ mod remove;
 mod render;
 mod roll;
 mod run;
+mod secrets;
 mod settings;
 mod shelf;
 mod snapshot;

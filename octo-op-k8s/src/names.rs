@@ -49,6 +49,8 @@ pub(crate) const HOSTS: &str = "octocompose.dev/hosts";
 /// Annotation of the store's objects: the project's name, which a label may not hold as it is.
 pub(crate) const PROJECT: &str = "octocompose.dev/project";
 pub(crate) const PART_OF: &str = "app.kubernetes.io/part-of";
+/// Ends the name of [`Scope::subdomain`].
+pub(crate) const SUBDOMAIN: &str = "--hosts";
 
 const KUBECTL: &str = "registry.k8s.io/kubectl:v1.34.0";
 
@@ -115,7 +117,7 @@ impl Scope {
 
     /// The headless Service under which a named instance's pods have their services' names.
     pub fn subdomain(&self) -> Option<String> {
-        self.instance.as_ref().map(|instance| format!("{instance}--hosts"))
+        self.instance.as_ref().map(|instance| format!("{instance}{SUBDOMAIN}"))
     }
 
     /// The label selector of the deployment's objects, without the store's.

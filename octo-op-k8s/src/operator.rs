@@ -277,6 +277,10 @@ impl Operator for Cluster {
         (!self.is_confined()).then(|| self.inventory.clone() as _)
     }
 
+    async fn secret(&self, place: &str) -> Result<Vec<u8>> {
+        crate::secrets::read(&self.api, &self.inventory, place).await
+    }
+
     async fn projects(&self) -> Result<Vec<String>> {
         self.store.neighbours().await
     }

@@ -11,8 +11,9 @@ use crate::model::Stack;
 use crate::{Error, Result, checks};
 
 pub(super) fn refused(deed: &str) -> Error {
-    Error::config(format!("a confined stack can't {deed}"))
-        .with_hint("it may use images, its own text, generated and external secrets, and the built-in checks")
+    Error::config(format!("a confined stack can't {deed}")).with_hint(
+        "it may use images, its own text, generated secrets and those of its namespace, and the built-in checks",
+    )
 }
 
 /// Refuses the keys that loading itself would act on.
@@ -39,7 +40,8 @@ pub(super) fn check_stack(stack: &Stack, merged: &Merged, reports: &mut Reports)
         }
     }
     for (name, secret) in &stack.secrets {
-        refuse(secret.generate.is_none() && !secret.external, "read a secret from the host", &["secrets", name]);
+        let is_in_cluster = secret.generate.is_some() || secret.kubernetes.is_some() || secret.external;
+        refuse(!is_in_cluster, "read a secret from the host", &["secrets", name]);
     }
     for (name, config) in &stack.configs {
         refuse(config.environment.is_some(), "take a variable from the host", &["configs", name]);

@@ -394,6 +394,7 @@ const VOLUME: Kind = Shaped(Shape::Resource, &Record(&[
 const SECRET: Kind = Shaped(Shape::Secret, &Record(&[
     ("name", Text), ("file", Path), ("environment", Text), ("prompt", Text), ("tool", TOOL), ("args", ARGS),
     ("generate", Shaped(Shape::Generate, &Record(&[("length", Int(1, 4096)), ("alphabet", Text)]))),
+    ("kubernetes", Text),
     ("external", Bool), ("labels", Pairs), ("driver", Text), ("driver_opts", Pairs), ("template_driver", Text),
 ]));
 

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use super::keys::{Kind, Shape};
 use super::tree::{Data, Node, Tag};
 
-const SECRET_SOURCES: [&str; 6] = ["file", "environment", "generate", "prompt", "tool", "external"];
+const SECRET_SOURCES: [&str; 7] = ["file", "environment", "generate", "prompt", "tool", "kubernetes", "external"];
 
 pub(super) fn merge(base: &mut Node, over: Node, kind: &Kind) {
     if over.tag != Tag::None {

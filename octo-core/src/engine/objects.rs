@@ -42,7 +42,8 @@ fn secrets_in_use(world: &World) -> BTreeSet<String> {
         let files = entry.service.octocompose.kubernetes.files.values().flatten();
         entry.external_secrets.values().chain(files.flat_map(|file| &file.secret))
     });
-    named.cloned().collect()
+    let sources = world.wanted().into_iter().flat_map(|revision| revision.stack.secrets.values());
+    named.chain(sources.flat_map(|secret| &secret.kubernetes)).cloned().collect()
 }
 
 pub(super) async fn plan(world: &World) -> Result<Vec<ObjectChange>> {

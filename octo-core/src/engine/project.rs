@@ -77,7 +77,10 @@ impl Project {
                 deferred::masked(&secrets.expand(text, &pinned, &|_| None).unwrap_or_else(|_| text.to_owned()))
             })
         } else {
-            config::show(&Repeats::of(self).hidden_in(stack.clone()), &deferred::masked)
+            let repeats = Repeats::of(self);
+            let mut shown = config::show(&repeats.hidden_in(stack.clone()), &deferred::masked);
+            repeats.mask_rest(&mut shown);
+            shown
         };
         if let Some((name, services)) = service.zip(shown["services"].as_object_mut()) {
             services.retain(|other, _| other == name);
@@ -306,6 +309,7 @@ impl Project {
                 Secret { file: Some(path), .. } => format!("file {}", path.display()),
                 Secret { environment: Some(variable), .. } => format!("environment {variable}"),
                 Secret { tool: Some(tool), .. } => format!("tool {tool}"),
+                Secret { kubernetes: Some(name), .. } => format!("kubernetes {name}"),
                 Secret { generate: Some(_), .. } => "generate".to_owned(),
                 Secret { prompt: Some(_), .. } => "prompt".to_owned(),
                 _ => "external".to_owned(),

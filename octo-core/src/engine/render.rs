@@ -7,6 +7,7 @@ use serde_json::{Value as Json, json};
 
 use super::pin::Depth;
 use super::project::not_yet;
+use super::repeats::Repeats;
 use super::{ApplyOptions, Project, apply, objects, waves};
 use crate::deferred::MASK;
 use crate::drive::action;
@@ -15,16 +16,16 @@ use crate::state::secrets::Secrets;
 use crate::{Error, Result};
 
 pub(crate) async fn render(project: &Project, reveal: bool) -> Result<Vec<Json>> {
-    project.deployment.site().masked(async { documents(project, &rendering_runner(project, reveal).await?) }).await
+    let rendered = async { documents(project, &rendering_runner(project, reveal, Depth::Render).await?) };
+    project.deployment.site().masked(rendered).await
 }
 
-pub(super) async fn rendering_runner(project: &Project, reveal: bool) -> Result<Runner> {
+pub(super) async fn rendering_runner(project: &Project, reveal: bool, depth: Depth) -> Result<Runner> {
     project.validate()?;
     let options = ApplyOptions::default();
     let desired = apply::desired_stack(project, &Default::default(), &options)?;
     let mut revision =
-        apply::pin(project, &desired, &Secrets::offline(&project.deployment.site().masker), None, Depth::Render)
-            .await?;
+        apply::pin(project, &desired, &Secrets::offline(&project.deployment.site().masker), None, depth).await?;
     let used = revision.entries.values().flat_map(|entry| entry.secrets.keys().cloned());
     let (secrets, pinned) = project.read_secrets(&used.filter(|_| reveal).collect()).await?;
     for entry in revision.entries.values_mut().filter(|_| reveal) {
@@ -58,6 +59,8 @@ fn documents(project: &Project, runner: &Runner) -> Result<Vec<Json>> {
         let mut rendered = target.operator.render(&units)?;
         if runner.masks {
             let mut withheld = target.operator.withheld(&units)?;
+            let repeats = Repeats::of(project);
+            rendered.iter_mut().for_each(|document| repeats.mask_rest(document));
             if rendered.iter_mut().map(disarm).sum::<usize>() > 0 {
                 let secrets: BTreeSet<_> = entries().flat_map(|entry| entry.secrets.keys()).collect();
                 withheld.extend(secrets.into_iter().map(|key| format!("the secret `{}`", key.trim_start_matches('$'))));

@@ -8,12 +8,12 @@ use serde_json::{Value as Json, json};
 use super::Project;
 use super::secrets::local;
 use crate::config::export::literal;
-use crate::deferred::{self, Value};
+use crate::deferred::{self, MASK, Value};
 use crate::model::{Service, Stack, Step};
 use crate::revision::content::Content;
 use crate::revision::entry::Entry;
 use crate::revision::text_digest;
-use crate::state::mask::SHORTEST;
+use crate::state::mask::{SHORTEST, TELLING};
 use crate::state::secrets::{REPEATED, Secrets, as_text};
 use crate::{Error, checks};
 
@@ -56,6 +56,20 @@ impl Repeats {
             *text = self.hidden(text, &mut |name, _| name.to_owned());
         }
         stack
+    }
+
+    /// Masks the values in text that can't name a secret, such as a label. A short one may be there by chance.
+    pub fn mask_rest(&self, json: &mut Json) {
+        match json {
+            Json::String(text) => {
+                for (_, value) in self.0.iter().filter(|(_, value)| value.len() >= TELLING) {
+                    *text = text.replace(value, MASK);
+                }
+            }
+            Json::Array(items) => items.iter_mut().for_each(|item| self.mask_rest(item)),
+            Json::Object(fields) => fields.values_mut().for_each(|field| self.mask_rest(field)),
+            _ => {}
+        }
     }
 
     /// The values as a stack file must spell them.

@@ -68,6 +68,10 @@ impl Reading<'_> {
     }
 
     async fn direct(&self, name: &str, secret: &Secret) -> Result<Option<String>> {
+        if let Some(place) = &secret.kubernetes {
+            let read = self.in_cluster(place).await.map_err(|error| error.context(format!("the secret `{name}`")))?;
+            return Ok(Some(self.secrets.add(&read)));
+        }
         if secret.generate.is_none() && secret.prompt.is_none() {
             return Ok(local(name, secret, &self.project.loaded.environment)?.map(|value| self.secrets.add(&value)));
         }
@@ -90,6 +94,16 @@ impl Reading<'_> {
             }
         };
         Ok(Some(self.secrets.add_original(name, value.as_bytes())))
+    }
+
+    async fn in_cluster(&self, place: &str) -> Result<Vec<u8>> {
+        let targets = &self.project.deployment.site().targets;
+        let mut clusters = targets.iter().filter(|(_, target)| target.placement.capabilities.registry);
+        match (clusters.next(), clusters.next()) {
+            (Some((_, only)), None) => only.operator.secret(place).await,
+            _ => Err(Error::config("the source `kubernetes` needs a stack with one Kubernetes target")
+                .with_hint("give the secret a `file` or another source")),
+        }
     }
 
     /// Refuses to generate a secret for a service whose data was made with one that has been lost.

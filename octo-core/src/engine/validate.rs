@@ -144,17 +144,22 @@ impl Review<'_> {
         }
         let mounted = self.service.secrets.iter().map(|reference| Value::Secret(reference.source.clone()));
         for value in deferred::values(&text).into_iter().chain(mounted).collect::<BTreeSet<_>>() {
-            if let Value::Secret(secret) = value
-                && self.stack.secrets.get(&secret).is_some_and(|secret| secret.external)
-                && !self.target.placement.capabilities.external_secrets
-            {
-                self.refuse(
-                    "secrets",
-                    format!("{} has no external secrets such as `{secret}`", self.operator()),
-                    "give the secret a `file` or another source",
-                );
+            if let Value::Secret(name) = value {
+                self.source_of_secret(&name);
             }
         }
+    }
+
+    fn source_of_secret(&mut self, name: &str) {
+        let Some(secret) = self.stack.secrets.get(name) else { return };
+        let can = &self.target.placement.capabilities;
+        let kind = match secret {
+            _ if secret.external && !can.external_secrets => "external",
+            _ if secret.kubernetes.is_some() && !can.registry => "`kubernetes`",
+            _ => return,
+        };
+        let message = format!("{} has no {kind} secrets such as `{name}`", self.operator());
+        self.refuse("secrets", message, "give the secret a `file` or another source");
     }
 
     fn operator(&self) -> &str {

@@ -96,6 +96,8 @@ record! {
         prompt: Option<String>,
         tool: Option<String>,
         args: Vec<String>,
+        /// `NAME/KEY` of a Secret in the stack's namespace, which is read as a file is.
+        kubernetes: Option<String>,
         /// It exists at the backend, and OctoCompose never reads it.
         external: bool,
         labels: Map<String>,

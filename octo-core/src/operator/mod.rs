@@ -249,6 +249,11 @@ pub trait Operator: Send + Sync {
         None
     }
 
+    /// The value of a secret whose source is `kubernetes: place`. Only one with [`Capabilities::registry`] is asked.
+    async fn secret(&self, _place: &str) -> Result<Vec<u8>> {
+        Err(Error::unsupported("this operator reads no secrets"))
+    }
+
     /// The names of all projects that have units at its destination, if several callers share that.
     async fn projects(&self) -> Result<Vec<String>> {
         Ok(vec![])

@@ -20,7 +20,7 @@ pub trait Objects: Send + Sync {
     /// Makes `wanted` exist as they are written.
     async fn apply(&self, wanted: &[Json]) -> Result<Vec<ObjectChange>>;
 
-    /// Removes those that it has applied and that aren't `wanted`, but for the `external` secrets that are `in_use`.
+    /// Removes those that it has applied and that aren't `wanted`, but for the secrets that are `in_use`.
     async fn prune(&self, wanted: &[Json], in_use: &BTreeSet<String>) -> Result<Vec<ObjectChange>>;
 }
 

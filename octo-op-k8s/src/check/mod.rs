@@ -61,6 +61,7 @@ pub(crate) fn findings(scope: &Scope, stack: &Stack, names: &[&str]) -> Vec<Find
     let mut review = Review { scope, stack, findings: vec![] };
     review.names(&services);
     review.volumes(&services);
+    review.secrets();
     for (name, service) in &services {
         review.workload(name, service);
         review.mounts(name, service);
@@ -82,6 +83,15 @@ fn path<'a>(name: &'a str, key: &'a str) -> Vec<&'a str> {
 }
 
 impl Review<'_> {
+    fn secrets(&mut self) {
+        for (key, secret) in &self.stack.secrets {
+            if let Some(Err(error)) = secret.kubernetes.as_deref().map(crate::secrets::split) {
+                let hint = error.hint().unwrap_or_default();
+                self.findings.push(Finding::error(&["secrets", key, "kubernetes"], error.message(), hint));
+            }
+        }
+    }
+
     fn refuse(&mut self, name: &str, key: &str, message: impl Into<String>, hint: impl Into<String>) {
         self.findings.push(Finding::error(&path(name, key), message, hint));
     }

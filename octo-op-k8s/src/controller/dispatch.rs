@@ -49,6 +49,8 @@ enum Subject {
     Action,
     /// An object that a stack consists of.
     Part(Kind),
+    /// A Secret of no stack, which any of its namespace may read.
+    Source,
 }
 
 /// Returns only when the credentials fail or expire. The next term makes new ones.
@@ -89,9 +91,11 @@ enum Change {
 fn watches(shared: &Shared, client: &Client) -> Vec<BoxStream<'static, (Subject, Change)>> {
     let controller = &shared.controller;
     let parts = format!("{STACK},!{STORE}");
+    let others = format!("!{STACK}");
     let mut watched = vec![
         (Subject::Stack, ApiResource::erase::<Stack>(&()), &controller.selector),
         (Subject::Action, ApiResource::erase::<StackAction>(&()), &controller.selector),
+        (Subject::Source, Kind::Secret.resource(), &others),
     ];
     watched.extend(crate::watch::kinds().into_iter().map(|kind| (Subject::Part(kind), kind.resource(), &parts)));
     let named: BTreeSet<_> = controller.watched.iter().cloned().map(Some).collect();
@@ -182,12 +186,19 @@ impl Dispatcher {
                 }
             }
             (Subject::Part(_), Change::Failed) => self.stacks.values().for_each(|served| served.home.doubt()),
-            (Subject::Stack | Subject::Action, Change::Failed) => {}
-            (Subject::Part(kind), Change::Listed(namespace, _)) => {
-                let covered = |served: &&Served| namespace.as_ref().is_none_or(|own| own == served.meta.home());
-                self.stacks.values().filter(covered).for_each(|served| served.home.tell(kind));
+            (Subject::Stack | Subject::Action | Subject::Source, Change::Failed) => {}
+            (Subject::Part(kind), Change::Listed(namespace, _)) => self.tell_all(namespace.as_deref(), kind),
+            (Subject::Source, Change::Listed(namespace, _)) => self.tell_all(namespace.as_deref(), Kind::Secret),
+            (Subject::Source, Change::Written(meta) | Change::Deleted(meta)) => {
+                self.tell_all(Some(meta.home()), Kind::Secret);
             }
         }
+    }
+
+    /// Wakes the Stacks of `namespace`, or all.
+    fn tell_all(&self, namespace: Option<&str>, kind: Kind) {
+        let covered = |served: &&Served| namespace.is_none_or(|own| own == served.meta.home());
+        self.stacks.values().filter(covered).for_each(|served| served.home.tell(kind));
     }
 
     /// Gives the Stack a new task if something else is now wanted of it. The engine may be dropped at any point, so

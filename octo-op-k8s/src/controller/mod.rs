@@ -12,6 +12,7 @@ mod news;
 mod policy;
 mod removal;
 mod resources;
+mod sources;
 mod sparse;
 mod spec;
 mod status;

@@ -16,6 +16,7 @@ use super::definitions::{Stack, StackStatus};
 use super::dispatch::Shared;
 use super::masking::Externals;
 use super::resources::Meta;
+use super::sources::Sources;
 use super::spec::Spec;
 use super::status::{self, Standing, Verdict};
 use super::tenant::{Home, Tenant};
@@ -71,6 +72,7 @@ pub(super) async fn serve(shared: &Shared, meta: &ObjectMeta, home: &Arc<Home>) 
         board,
         apply_at: project.is_ok().then(Instant::now),
         externals: Externals::of(shared, &stack).and_of(project.as_ref().ok()),
+        sources: Sources::of(shared, &stack, project.as_ref().ok()),
         input: tenant.ok().zip(project.ok()),
         repairer: deployment.repairer(),
         deployment,
@@ -140,6 +142,7 @@ struct Worker<'a> {
     attempts: Backoff,
     repairer: Repairer,
     externals: Externals,
+    sources: Sources,
 }
 
 impl Worker<'_> {
@@ -168,6 +171,11 @@ impl Worker<'_> {
     /// Gives the time of the next pass, should nothing come before.
     async fn pass(&mut self, home: &Home) -> Result<Instant> {
         self.externals.teach(&self.deployment).await?;
+        if self.sources.have_changed().await? {
+            self.verdict = Verdict::Applying;
+            self.apply_at = Some(Instant::now());
+            self.board.show(&self.verdict, None, None, |_| {}).await?;
+        }
         if self.apply_at.take_if(|at| *at <= Instant::now()).is_some() {
             self.apply(home).await;
         }

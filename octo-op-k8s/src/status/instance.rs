@@ -42,6 +42,11 @@ pub(crate) fn never_started(pod: &Pod) -> bool {
     pod.phase() == "Pending" && (pod.statuses().filter_map(waiting).any(is_hopeless) || failed_setup(pod).is_some())
 }
 
+/// Whether one of its containers has run, and failed.
+pub(super) fn has_crashed(pod: &Pod) -> bool {
+    pod.statuses().filter_map(last_end).any(|end| end.exit_code != 0)
+}
+
 pub(crate) fn is_looping(pod: &Pod) -> bool {
     pod.statuses().any(backs_off)
 }
@@ -135,6 +140,7 @@ impl Observed<'_> {
         let telling = last_end.filter(|end| !matches!(end.reason.as_deref(), Some("Completed" | "Error")));
         instance.reason = (telling.and_then(|end| words(&end.reason, &end.message)))
             .or_else(|| failed_setup(pod))
+            .or_else(|| last_end.and_then(|end| self.failed_hook(pod, &name, end)))
             .or_else(|| pod.status.as_ref().and_then(|status| words(&status.reason, &status.message)))
             .or_else(|| backs_off(status).then(|| "CrashLoopBackOff".to_owned()));
         if state == State::Stopping || state.has_ended() {
@@ -162,6 +168,13 @@ impl Observed<'_> {
             instance.reason = Some(reason);
         }
         Some(instance)
+    }
+
+    /// The kubelet kills a container whose hook fails, and says so only in an event.
+    fn failed_hook(&self, pod: &Pod, container: &str, end: &ContainerStateTerminated) -> Option<String> {
+        let path = format!("ontainers{{{container}}}");
+        let said = self.evidence.events(pod.uid(), "FailedPostStartHook").find(|said| said.field.ends_with(&path))?;
+        (said.at >= end.started_at.as_ref()?.0).then(|| "its `post_start` failed".to_owned())
     }
 
     /// Older kubelets say only that they back off, and why in an event. It also tells whether waiting is in vain.

@@ -8,7 +8,7 @@ use octo_core::Result;
 use octo_core::model::Map;
 
 use super::Observed;
-use super::instance::{never_started, words};
+use super::instance::{has_crashed, never_started, words};
 use crate::api::{Api, Kind, Marks, unless};
 use crate::drift::applied_at;
 use crate::names::Scope;
@@ -138,16 +138,23 @@ impl Observed<'_> {
             created.is_some_and(|at| self.evidence.now.duration_since(at).as_secs() < limit)
         };
         let is_coming = |pod: &&Pod| {
-            pod.holds("Ready") || (pod.is_live() && !never_started(pod) && is_young(pod.created(), LASTING))
+            let is_sound = pod.is_live() && !never_started(pod) && !has_crashed(pod);
+            pod.holds("Ready") || (is_sound && is_young(pod.created(), LASTING))
         };
         // Its controller tells of a pod that can't be created, though not always.
         let is_believed = self.replica_failure().is_none() && is_young(self.workload.created(), BENEFIT_OF_DOUBT);
         self.is_new() && is_believed && self.pods.iter().all(is_coming)
     }
 
-    /// Why its controller can't create a pod.
+    /// Why its controller creates no pod.
     pub(super) fn problem(&self) -> Option<String> {
-        if !self.is_short() || self.workload.is_stale() {
+        if self.workload.is_stale() || self.is_stopped() {
+            return None;
+        }
+        if self.kind() == Kind::DaemonSet && self.workload.desired() == 0 {
+            return Some("no node fits it".to_owned());
+        }
+        if !self.is_short() {
             return None;
         }
         let creator = self.evidence.newest_set(self.workload).unwrap_or(self.workload.marks());

@@ -178,13 +178,14 @@ impl Resolver<'_, '_> {
             if secret.prompt.as_deref() == Some("true") {
                 secret.prompt = Some(key.clone());
             }
-            let Secret { file, environment, generate, prompt, tool, external, .. } = &secret;
+            let Secret { file, environment, generate, prompt, tool, kubernetes, external, .. } = &secret;
             let given = [
                 file.is_some(),
                 environment.is_some(),
                 generate.is_some(),
                 prompt.is_some(),
                 tool.is_some(),
+                kubernetes.is_some(),
                 *external,
             ];
             match (given.iter().filter(|given| **given).count(), &store) {
@@ -195,9 +196,9 @@ impl Resolver<'_, '_> {
                 (count, _) if count != 1 && self.reports.faults == errors => {
                     let error =
                         merged.error(&["secrets", &key], format!("the secret `{key}` needs exactly one source"));
-                    self.reports.error(
-                        error.with_hint("give it one of file, environment, generate, prompt, tool and external"),
-                    );
+                    self.reports.error(error.with_hint(
+                        "give it one of file, environment, generate, prompt, tool, kubernetes and external",
+                    ));
                 }
                 _ => {}
             }

@@ -25,7 +25,7 @@ pub(super) async fn fetch_all(pinning: &Pinning<'_>, entries: &mut [Entry]) -> R
     let Pinning { project, stack, .. } = *pinning;
     let mode = match pinning.depth {
         Depth::Look => PrepareMode::Look,
-        Depth::Render => PrepareMode::Render,
+        Depth::Render | Depth::Export => PrepareMode::Render,
         Depth::Ensure => PrepareMode::Ensure,
     };
     let own: Map<&Entry> = entries.iter().map(|entry| (entry.name.clone(), entry)).collect();
@@ -40,7 +40,8 @@ pub(super) async fn fetch_all(pinning: &Pinning<'_>, entries: &mut [Entry]) -> R
         };
         request.previous = pinning.before(&request.name).filter(is_same).map(|before| before.prepared.clone());
         request.mode = mode;
-        request.parcels = entry.into_iter().flat_map(|entry| entry.parcels.values().cloned()).collect();
+        let sender = entry.filter(|_| pinning.depth != Depth::Export);
+        request.parcels = sender.into_iter().flat_map(|entry| entry.parcels.values().cloned()).collect();
         async move {
             // What is only rendered has no secrets at hand.
             match entry.filter(|_| mode != PrepareMode::Render) {

@@ -42,9 +42,17 @@ const AT_ONCE: usize = 8;
 pub(super) enum Depth {
     /// Only the stack's own files are read, and the images of a backend with a registry.
     Render,
+    /// The same, for output that holds the bound files itself, so that none is pushed.
+    Export,
     /// Nothing is written.
     Look,
     Ensure,
+}
+
+impl Depth {
+    fn is_rendering(self) -> bool {
+        matches!(self, Self::Render | Self::Export)
+    }
 }
 
 /// One pinning.
@@ -74,18 +82,18 @@ impl Pinning<'_> {
 
         let mut revision = Revision { tools: tools(self, &entries).await?, ..Revision::default() };
         revision.secrets = self.read_secrets(&mut entries, &revision).await?;
-        let is_left_out = |entry: &Entry| self.depth == Depth::Render && !self.has_registry(&entry.service);
+        let is_left_out = |entry: &Entry| self.depth.is_rendering() && !self.has_registry(&entry.service);
         let mut as_they_are = unpinned::take_unchanged(self, &mut entries).await?;
         revision.from_variables = Some(self.hide_repeats(&mut entries));
         as_they_are.extend(entries.extract_if(.., |entry| is_left_out(entry)));
         parcels::pin(self, &mut entries).await?;
-        if self.depth != Depth::Render {
+        if !self.depth.is_rendering() {
             code::pin(self, &mut entries).await?;
         }
         images::fetch_all(self, &mut entries).await?;
         ports::pin(self, &mut entries);
         entries.extend(as_they_are);
-        if self.depth != Depth::Render {
+        if !self.depth.is_rendering() {
             revision.objects = self.objects()?;
             let installs: Vec<_> = entries.iter_mut().map(|entry| self.install(entry)).collect();
             futures::stream::iter(installs).buffer_unordered(AT_ONCE).try_collect::<()>().await?;
@@ -125,7 +133,7 @@ impl Pinning<'_> {
 
     /// A cluster's objects, and what is rendered, are read by more people than secrets are.
     fn hide_repeats(&self, entries: &mut [Entry]) -> BTreeSet<String> {
-        let is_rendered = self.depth == Depth::Render;
+        let is_rendered = self.depth.is_rendering();
         let shown = Vec::from_iter(entries.iter_mut().filter(|entry| is_rendered || self.has_registry(&entry.service)));
         let repeats = Repeats::of(self.project);
         // A service may print one that none names.
@@ -184,7 +192,7 @@ impl Pinning<'_> {
         entry.parcels =
             names.into_iter().filter_map(|name| Some((name.clone(), errand?.laid.get(&name)?.clone()))).collect();
         entry.joined.retain(|_, steps| !steps.is_empty());
-        if self.depth != Depth::Render {
+        if !self.depth.is_rendering() {
             let may_be_made = || !target.placement.capabilities.images && programs::may_be_made(self, &entry.name);
             let copies = target.has_workloads() && !target.placement.capabilities.registry;
             let inputs = content::inputs(&entry.service, copies, self.project.deployment.site(), may_be_made);
@@ -266,7 +274,7 @@ impl Pinning<'_> {
             may_create: self.depth == Depth::Ensure,
             rotate: self.rotate,
         };
-        let pinned = if self.depth == Depth::Render { Map::new() } else { reading.read(&all).await? };
+        let pinned = if self.depth.is_rendering() { Map::new() } else { reading.read(&all).await? };
         for (entry, keys) in entries.iter_mut().zip(wanted) {
             for key in keys {
                 // One that is yet to be made will differ. What a tool or a prompt gives may well be the same again.

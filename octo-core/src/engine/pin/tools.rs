@@ -52,7 +52,7 @@ pub(crate) async fn tools(pinning: &Pinning<'_>, entries: &[Entry]) -> Result<Ma
                     .map_err(|error| error.context(tool).at(place()))?;
             }
             slot.image = Some(service);
-        } else if slot.executable.is_none() && pinning.depth != Depth::Render {
+        } else if slot.executable.is_none() && !pinning.depth.is_rendering() {
             slot.executable = executable(pinning, tool, &place).await?;
         }
     }

@@ -121,6 +121,12 @@ fn two_instances_share_a_namespace_and_each_reaches_its_own() {
     for (name, host) in [("one", "db"), ("two", "db"), ("one", "quiet"), ("two", "quiet")] {
         await_answer(&sandbox, &["-c", &format!("{name}.yaml")], "app", host, &format!("{name}-{host}"));
     }
+    sandbox.kubectl(&["delete", "service/two--hosts"]).ok();
+    sandbox.run("-c two.yaml plan").ok().says("Service/two--hosts was deleted");
+    sandbox.run("-c two.yaml start").ok();
+    await_answer(&sandbox, &["-c", "two.yaml"], "app", "quiet", "two-quiet");
+    assert_eq!(super::object(&sandbox, "deployment/two-app")["metadata"]["generation"], 1);
+
     sandbox.run("-c one.yaml down --volumes").ok();
     sandbox.run("-c two.yaml plan --exit-code").ok();
     assert_eq!(

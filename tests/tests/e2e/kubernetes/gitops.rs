@@ -140,8 +140,8 @@ fn a_rendered_stack_runs_without_the_files_and_shows_only_those_that_git_has() {
         "
         x-shared: {{environment: {{PIN: '${{PIN}}'}}}}
         secrets: {{my-pin: {{file: pin}}}}
-        configs: {{login: {{content: 'pin=${{PIN}}'}}}}
-        services: {{app: {{<<: *idle, volumes: {mounts}, configs: [login], secrets: [my-pin], env_file: .env}}}}
+        configs: {{login: {{content: 'pin=${{PIN}}'}}, own: {{file: own.conf}}, given: {{environment: PIN}}}}
+        services: {{app: {{<<: *idle, volumes: {mounts}, configs: [login, own, given], secrets: [my-pin], env_file: .env}}}}
         "
     ));
     sandbox.write(".env", "PIN=hush-pin");
@@ -153,6 +153,7 @@ fn a_rendered_stack_runs_without_the_files_and_shows_only_those_that_git_has() {
     octo_tests::run(sandbox.program("sh").args(["-c", "git init -q && git add site"])).ok();
     sandbox.write("site/edited", "hush-edited");
     sandbox.write("local.conf", "hush-untracked");
+    sandbox.write("own.conf", "hush-config");
     sandbox.run("start").ok();
     inside(&sandbox, "app", "echo kept >/uploads/picture");
     let bare = sandbox.run("render --as stack").ok().says("hello").lacks("hush").stderr_has("local.conf that are");
@@ -167,8 +168,9 @@ fn a_rendered_stack_runs_without_the_files_and_shows_only_those_that_git_has() {
     // The Secrets stay while they are needed.
     sandbox.run("-c bare.yaml start").ok();
     sandbox.run("-c bare.yaml restart").ok();
-    let read = r#"test -f /site/empty && echo "[$PIN]" $(cat /login) $(wc -c </run/secrets/my-pin)"#;
-    assert_eq!(inside(&sandbox, "app", read), ["[hush-pin] pin=hush-pin 9"]);
+    let read =
+        r#"test -f /site/empty && echo "[$PIN]" $(cat /login) $(cat /own) $(cat /given) $(wc -c </run/secrets/my-pin)"#;
+    assert_eq!(inside(&sandbox, "app", read), ["[hush-pin] pin=hush-pin hush-config hush-pin 9"]);
     let read =
         "for file in /site/page /site/edited /site/.env /local.conf /uploads/picture; do echo $(cat $file); done";
     assert_eq!(inside(&sandbox, "app", read), ["hello", "hush-edited", "hush-variables", "hush-untracked", "kept"]);
@@ -203,4 +205,13 @@ fn a_stack_is_rendered_whose_secret_is_a_common_word() {
     ));
     sandbox.write(".env", "PIN=busybox");
     sandbox.run("render --as stack").ok().stdout_has("{{.secrets.busybox_pin}}").stdout_has("{{index .secrets");
+}
+
+#[test]
+fn a_stack_that_is_too_large_pushes_nothing() {
+    // Nothing listens there, so a push would be the error.
+    let sandbox =
+        sandbox("octoctl: {registry: '127.0.0.1:1'}\nservices: {app: {<<: *idle, volumes: ['./site:/site:ro']}}");
+    sandbox.write_bytes("site/large", &vec![b'x'; 1_500_000]);
+    sandbox.run("render --as stack").exits(2).stderr_has("too large for a Secret").lacks("pushing");
 }

@@ -180,3 +180,21 @@ fn a_one_off_takes_input_and_no_requests() {
     running.interrupt();
     eventually("no one-off is left", || ours(&sandbox, "jobs").is_empty());
 }
+
+#[test]
+fn an_update_that_leaves_a_global_service_no_node_is_rolled_back() {
+    let sandbox = sandbox("services: {agent: {<<: *idle, deploy: {mode: global}}}");
+    sandbox.run("start").ok();
+    let patch = "{spec: {template: {spec: {nodeSelector: {disk: none}}}}}";
+    sandbox.edit("octo.yaml", "global}", &format!("global}}, octocompose: {{kubernetes: {{patch: {patch}}}}}"));
+    sandbox.run("start").exits(1).stderr_has("no node fits it");
+    assert_eq!(super::object(&sandbox, "daemonset/agent")["status"]["numberReady"], 1);
+    sandbox.run("stop").ok();
+    sandbox.run("status").lacks("no node");
+}
+
+#[test]
+fn a_hook_that_fails_is_named() {
+    let sandbox = sandbox("services: {app: {<<: *idle, post_start: [{command: [sh, -c, 'sleep 1; exit 1']}]}}");
+    sandbox.run("start").exits(1).stderr_has("its `post_start` failed");
+}

@@ -59,3 +59,42 @@ fn a_large_folder_that_holds_a_secrets_value_is_not_pushed() {
     sandbox.write_bytes("site/large", &[b'x'; 1 << 20]);
     sandbox.run("start").exits(2).says("local.conf is secret").lacks("pushing");
 }
+
+#[test]
+fn a_secret_is_read_from_the_namespace_or_from_the_stacks_own_objects() {
+    let sandbox = sandbox(
+        "
+        secrets: {pin: {kubernetes: login}}
+        services: {app: {<<: *idle, environment: {PIN: '{{.secrets.pin}}'}}}
+        ",
+    );
+    sandbox.run("config validate").exits(2).stderr_has("write `kubernetes: NAME/KEY`");
+    sandbox.edit("octo.yaml", "kubernetes: login", "kubernetes: login/pin");
+    sandbox.run_bare("--operator docker config validate").exits(2).stderr_has("has no `kubernetes` secrets");
+    super::create_namespace(&sandbox);
+    sandbox.run("start").exits(1).stderr_has("there is no Secret login");
+    sandbox.kubectl(&["create", "secret", "generic", "login", "--from-literal=pin=hush-one"]).ok();
+    sandbox.run("start").ok().lacks("hush");
+    assert_eq!(inside(&sandbox, "app", "echo $PIN"), ["hush-one"]);
+
+    sandbox.write("own.yaml", "{apiVersion: v1, kind: Secret, metadata: {name: own}, stringData: {pin: hush-two}}");
+    sandbox.edit("octo.yaml", "login/pin}}", "own/pin}}\noctoctl: {manifests: [own.yaml]}");
+    sandbox.run("start").ok().lacks("hush");
+    assert_eq!(inside(&sandbox, "app", "echo $PIN"), ["hush-two"]);
+    sandbox.run("rollback").ok();
+    assert_eq!(inside(&sandbox, "app", "echo $PIN"), ["hush-one"]);
+}
+
+#[test]
+fn a_label_that_holds_a_secret_is_printed_only_when_revealed() {
+    let sandbox = sandbox(
+        "
+        secrets: {token: {environment: TOKEN}}
+        services: {app: {<<: *idle, secrets: [token], annotations: {login: 'me:${TOKEN}'}, labels: {login: '${TOKEN}'}}}
+        ",
+    );
+    sandbox.write(".env", "TOKEN=hush-hush-hush");
+    sandbox.run("config show").ok().lacks("hush").stdout_has("me:<secret>");
+    sandbox.run("render").ok().lacks("hush").stdout_has(r#"masked: "me:<secret>""#);
+    sandbox.run("render --reveal").ok().stdout_has("me:hush-hush-hush").stderr_has("shows the value of the secret");
+}

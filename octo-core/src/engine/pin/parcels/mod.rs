@@ -68,7 +68,7 @@ pub(super) async fn pin(pinning: &Pinning<'_>, entries: &mut [Entry]) -> Result<
             continue;
         }
         // After `down` the data is still where the last revision had it.
-        if pinning.previous.is_none() && last.is_none() && pinning.depth != Depth::Render {
+        if pinning.previous.is_none() && last.is_none() && !pinning.depth.is_rendering() {
             let number = site.repository.state().await?.last_revision();
             last = unless_damaged(site.repository.revision(number).await)?;
         }
@@ -191,7 +191,7 @@ impl Chooser<'_> {
                     self.backend.receive(&parcel).await?;
                 }
                 entry.parcels.insert(key.clone(), parcel.id.clone());
-                entry.rendered_parcels.extend((self.pinning.depth == Depth::Render).then_some(parcel));
+                entry.rendered_parcels.extend((self.pinning.depth.is_rendering()).then_some(parcel));
             }
             mount.source = Some(key);
         }

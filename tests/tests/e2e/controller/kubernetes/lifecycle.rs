@@ -222,3 +222,36 @@ fn an_external_secret_is_masked_and_a_later_leader_removes_the_stack() {
     scale("1");
     await_event(&installed, "Removed", "volumes");
 }
+
+#[test]
+fn a_rendered_stacks_new_secret_is_rolled_out_and_a_bad_one_rolled_back() {
+    let installed = Installed::new(1, "");
+    let sandbox = &installed.sandbox;
+    sandbox.stack(
+        r#"
+        secrets: {pin: {file: pin}}
+        services:
+          db:
+            image: "@BUSYBOX@"
+            command: [sh, -c, 'echo "got $$PIN"; [ $${PIN#*-} != bad ] || exit 1; trap exit TERM; sleep 3000 & wait']
+            environment: {PIN: "{{.secrets.pin}}"}
+            volumes: [/data]
+            octocompose:
+              actions: {tell: {command: [sh, -c, 'echo $$OCTO_SECRET_NEW >>/data/told'], on: [rotate]}}
+        "#,
+    );
+    let apply = |pin: &str| {
+        sandbox.write("pin", pin);
+        installed.apply(&sandbox.run("render --as stack --reveal").ok().stdout).ok();
+    };
+    apply("hush-one\n");
+    await_reason(&installed, sandbox.project(), "Ready");
+    apply("hush-two\n");
+    await_event(&installed, "Updated", "revision 2 is ready");
+    await_inside(&installed, "db", "echo $PIN $(cat /data/told)", "hush-two hush-two");
+
+    apply("hush-bad\n");
+    assert_has(&await_reason(&installed, sandbox.project(), "RolledBack"), "got <secret>");
+    await_inside(&installed, "db", "echo $PIN $(tail -n 1 /data/told)", "hush-two hush-two");
+    assert_eq!(installed.get(&format!("stack/{}", sandbox.project()))["metadata"]["generation"], 1);
+}
