@@ -45,7 +45,7 @@ impl Cluster {
         let is_new = snapshot.workloads_of(name).is_empty();
         let (later, first) = made.parts.iter().partition(|part| is_new && part.kind == Kind::Service);
         self.put_all(first, snapshot).await?;
-        self.repair_subdomain(snapshot).await?;
+        self.put_subdomain(snapshot).await?;
         tokio::time::sleep(until_routed(unit, snapshot, self.api.now())).await;
 
         let mut listed = made.workload.annotation(PARTS).to_owned();
@@ -70,7 +70,7 @@ impl Cluster {
     }
 
     /// All units share it, so it is a part of none.
-    async fn repair_subdomain(&self, snapshot: &Snapshot) -> Result<()> {
+    pub async fn put_subdomain(&self, snapshot: &Snapshot) -> Result<()> {
         let Some(wanted) = network::subdomain(&self.scope).as_ref().map(Manifest::of) else { return Ok(()) };
         if snapshot.find(Kind::Service, wanted.name()).is_some_and(|live| drift::of_object(live).is_none()) {
             return Ok(());

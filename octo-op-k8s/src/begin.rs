@@ -35,6 +35,7 @@ impl Cluster {
 
         self.set_quota(&quotas).await?;
         self.put_hosts(&units, &snapshot).await?;
+        self.put_subdomain(&snapshot).await?;
         self.try_again(&units, &snapshot).await
     }
 
@@ -44,7 +45,6 @@ impl Cluster {
         let hosts = services.filter(|service| !service.annotation(HOSTS).is_empty());
         let mut wanted = Vec::from_iter(hosts.map(|service| Manifest::of(&service)));
         wanted.iter().filter(|service| service.is_headless()).for_each(|service| self.tell_unresolved(service, units));
-        wanted.extend(network::subdomain(&self.scope).as_ref().map(Manifest::of));
         wanted.retain(|service| {
             let live = snapshot.find(Kind::Service, service.name());
             let gains_address = snapshot.is_headless(service.name()) && !service.is_headless();

@@ -16,6 +16,7 @@ pub use data::is_cache;
 pub(crate) use data::is_program_file;
 pub use data::{DATABASES_AND_LOGS, is_data, seed_warning};
 pub use folder::Folder;
+pub(crate) use parcel::looks_secret;
 pub use parcel::{Access, Item, ItemKind, Parcel, displaced_warning};
 pub use standing::Standing;
 pub use store::CodeStore;

@@ -3,6 +3,7 @@
 use std::fs::Metadata;
 use std::path::{Path, PathBuf};
 
+use memchr::memmem;
 use serde::{Deserialize, Serialize};
 
 use super::tree::{Bounds, Index, Kind, Scan};
@@ -28,7 +29,7 @@ pub struct Parcel {
     /// The files of the stack's secrets, some of which it may hold.
     #[serde(skip)]
     pub(crate) secrets: Vec<PathBuf>,
-    /// The same of their values.
+    /// The values of the stack's secrets, which other files may repeat.
     #[serde(skip)]
     pub(crate) secret_values: Vec<String>,
     /// A folder comes before what is in it.
@@ -179,15 +180,10 @@ impl Parcel {
 
     pub(crate) fn is_secret(&self, file: &Item) -> Result<bool> {
         let path = files::join(&self.root, &file.path);
-        let name = path.file_name().unwrap_or_default().to_string_lossy();
-        let is_sample = [".example", ".sample", ".template", ".dist"].iter().any(|end| name.ends_with(end));
-        let is_env = name.ends_with(".env") || (name.starts_with(".env.") && !is_sample);
         let content = self.read(file)?;
-        let values = self.secret_values.iter().filter(|value| value.len() >= TELLING).map(String::as_str);
-        let mut signs = values.chain(["PRIVATE KEY-----\n"]);
-        Ok(is_env
-            || self.secrets.contains(&path)
-            || signs.any(|it| memchr::memmem::find(&content, it.as_bytes()).is_some()))
+        let mut values = self.secret_values.iter().filter(|value| value.len() >= TELLING);
+        let holds_one = values.any(|value| memmem::find(&content, value.as_bytes()).is_some());
+        Ok(holds_one || self.secrets.contains(&path) || looks_secret(&path, &content))
     }
 
     /// Its items with their content.
@@ -214,6 +210,14 @@ impl Parcel {
                 .with_hint("run the command again")
         })
     }
+}
+
+/// Whether a file holds variables or a private key.
+pub(crate) fn looks_secret(path: &Path, content: &[u8]) -> bool {
+    let name = path.file_name().unwrap_or_default().to_string_lossy();
+    let is_sample = [".example", ".sample", ".template", ".dist"].iter().any(|end| name.ends_with(end));
+    let is_env = name.ends_with(".env") || (name.starts_with(".env.") && !is_sample);
+    is_env || memmem::find(content, b"PRIVATE KEY-----\n").is_some()
 }
 
 /// The warning for a file that a service has written to, and that gives way to another version.

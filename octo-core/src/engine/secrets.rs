@@ -12,7 +12,7 @@ use crate::drive::prompts;
 use crate::drive::tool::Answer;
 use crate::model::{Generate, Map, Secret};
 use crate::operator::Route;
-use crate::operator::target::anonymous_data;
+use crate::operator::target::{Target, anonymous_data};
 use crate::plugin::{Tool, ToolCall};
 use crate::revision::hash::keys_in;
 use crate::revision::{FoundTool, VAULT, tool_input};
@@ -69,8 +69,8 @@ impl Reading<'_> {
 
     async fn direct(&self, name: &str, secret: &Secret) -> Result<Option<String>> {
         if let Some(place) = &secret.kubernetes {
-            let read = self.in_cluster(place).await.map_err(|error| error.context(format!("the secret `{name}`")))?;
-            return Ok(Some(self.secrets.add(&read)));
+            let read = cluster_of(self.project, name)?.operator.secret(place).await;
+            return Ok(Some(self.secrets.add(&read.map_err(|error| error.context(format!("the secret `{name}`")))?)));
         }
         if secret.generate.is_none() && secret.prompt.is_none() {
             return Ok(local(name, secret, &self.project.loaded.environment)?.map(|value| self.secrets.add(&value)));
@@ -94,16 +94,6 @@ impl Reading<'_> {
             }
         };
         Ok(Some(self.secrets.add_original(name, value.as_bytes())))
-    }
-
-    async fn in_cluster(&self, place: &str) -> Result<Vec<u8>> {
-        let targets = &self.project.deployment.site().targets;
-        let mut clusters = targets.iter().filter(|(_, target)| target.placement.capabilities.registry);
-        match (clusters.next(), clusters.next()) {
-            (Some((_, only)), None) => only.operator.secret(place).await,
-            _ => Err(Error::config("the source `kubernetes` needs a stack with one Kubernetes target")
-                .with_hint("give the secret a `file` or another source")),
-        }
     }
 
     /// Refuses to generate a secret for a service whose data was made with one that has been lost.
@@ -261,6 +251,19 @@ impl Reading<'_> {
             Some(service) => self.project.deployment.reach(service, Some(port)).await.map(Some),
             None => Ok(None),
         }
+    }
+}
+
+/// Where the secret `name` is read, whose source is `kubernetes`.
+pub(super) fn cluster_of<'a>(project: &'a Project, name: &str) -> Result<&'a Target> {
+    let targets = project.deployment.site().targets.iter();
+    let mut clusters = targets.filter(|(_, target)| target.placement.capabilities.registry);
+    match (clusters.next(), clusters.next()) {
+        (Some((_, only)), None) => Ok(only),
+        _ => Err(Error::config(format!(
+            "the secret `{name}` comes from `kubernetes`, so the stack needs one such target"
+        ))
+        .with_hint("give it a `file` or another source")),
     }
 }
 

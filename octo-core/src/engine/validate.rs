@@ -60,6 +60,11 @@ pub(crate) fn validate_services(
         }
     }
     let mut errors = vec![];
+    for (name, _) in stack.secrets.iter().filter(|(_, secret)| secret.kubernetes.is_some()) {
+        let is_used = stack.services.keys().any(|service| super::pin::secret_keys(project, service).contains(name));
+        let refusal = super::secrets::cluster_of(project, name).err().filter(|_| is_used);
+        errors.extend(refusal.map(|error| error.at(project.loaded.place(&["secrets", name]))));
+    }
     for Finding { severity, path, message, hint } in findings {
         let path: Vec<&str> = path.iter().map(String::as_str).collect();
         let error = Error::config(deferred::masked(&message)).at(project.loaded.place(&path)).with_hint(hint);
@@ -144,22 +149,17 @@ impl Review<'_> {
         }
         let mounted = self.service.secrets.iter().map(|reference| Value::Secret(reference.source.clone()));
         for value in deferred::values(&text).into_iter().chain(mounted).collect::<BTreeSet<_>>() {
-            if let Value::Secret(name) = value {
-                self.source_of_secret(&name);
+            if let Value::Secret(secret) = value
+                && self.stack.secrets.get(&secret).is_some_and(|secret| secret.external)
+                && !self.target.placement.capabilities.external_secrets
+            {
+                self.refuse(
+                    "secrets",
+                    format!("{} has no external secrets such as `{secret}`", self.operator()),
+                    "give the secret a `file` or another source",
+                );
             }
         }
-    }
-
-    fn source_of_secret(&mut self, name: &str) {
-        let Some(secret) = self.stack.secrets.get(name) else { return };
-        let can = &self.target.placement.capabilities;
-        let kind = match secret {
-            _ if secret.external && !can.external_secrets => "external",
-            _ if secret.kubernetes.is_some() && !can.registry => "`kubernetes`",
-            _ => return,
-        };
-        let message = format!("{} has no {kind} secrets such as `{name}`", self.operator());
-        self.refuse("secrets", message, "give the secret a `file` or another source");
     }
 
     fn operator(&self) -> &str {

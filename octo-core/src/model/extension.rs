@@ -113,7 +113,7 @@ record! {
         service_annotations: Map<String>,
         /// Stands for what would be read from its image.
         image_config: Option<ImageConfig>,
-        /// What is mounted at each path, or laid over the volume that is mounted there.
+        /// What is mounted at each path, instead of a config there, or laid over the volume that is mounted there.
         files: Map<Vec<InlineFile>>,
         /// Merged over the workload's manifest.
         patch: Option<serde_json::Value>,

@@ -96,9 +96,9 @@ record! {
         prompt: Option<String>,
         tool: Option<String>,
         args: Vec<String>,
-        /// `NAME/KEY` of a Secret in the stack's namespace, which is read as a file is.
+        /// `NAME/KEY` of a Secret in the stack's namespace, whose value is stored like any other.
         kubernetes: Option<String>,
-        /// It exists at the backend, and OctoCompose never reads it.
+        /// It exists at the backend, and services get it from there.
         external: bool,
         labels: Map<String>,
         /// For Swarm; kept as written.

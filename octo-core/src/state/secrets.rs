@@ -244,7 +244,7 @@ impl Secrets {
 }
 
 /// Ends the key of a value that is a secret's, in text that doesn't name that secret. Nothing rotates it.
-pub(crate) const REPEATED: &str = " (repeated)";
+pub(crate) const REPEATED: &str = ".repeated";
 
 /// A secret as it stands in text: without the newline that ends a file.
 pub(crate) fn as_text(name: &str, value: Vec<u8>) -> Result<String> {

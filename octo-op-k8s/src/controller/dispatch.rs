@@ -26,6 +26,7 @@ use super::sparse::Sparse;
 use super::tenant::Home;
 use super::{Controller, LONGEST_RETRY, action, worker};
 use crate::api::{Api, Kind, Marks};
+use crate::locked;
 use crate::names::{PART_OF, STACK, STORE};
 
 /// How many stacks may begin a change at once, and how many may be looked at. Each makes a dozen requests at a time.
@@ -80,7 +81,7 @@ pub(super) async fn lead(controller: Controller, api: Api, state_dir: PathBuf, r
 }
 
 enum Change {
-    /// All that exist, in this namespace or in all.
+    /// A listing has ended, in this namespace or in all. For Stacks and StackActions it has all that exist.
     Listed(Option<String>, Vec<ObjectMeta>),
     Written(ObjectMeta),
     Deleted(ObjectMeta),
@@ -102,7 +103,8 @@ fn watches(shared: &Shared, client: &Client) -> Vec<BoxStream<'static, (Subject,
     let mut streams = vec![];
     for namespace in if named.is_empty() { BTreeSet::from([None]) } else { named } {
         for &(subject, ref resource, selector) in &watched {
-            let changes = follow(client.clone(), resource, namespace.clone(), selector, shared.reporter.clone());
+            let changes =
+                follow(client.clone(), subject, resource, namespace.clone(), selector, shared.reporter.clone());
             streams.push(changes.map(move |change| (subject, change)).boxed());
         }
     }
@@ -112,6 +114,7 @@ fn watches(shared: &Shared, client: &Client) -> Vec<BoxStream<'static, (Subject,
 /// The changes of a collection's metadata. A failure is reported once, and the watcher tries again.
 fn follow(
     client: Client,
+    subject: Subject,
     resource: &ApiResource,
     namespace: Option<String>,
     selector: &str,
@@ -128,6 +131,7 @@ fn follow(
             Ok(Event::Apply(object)) => return Some(Change::Written(object.metadata)),
             Ok(Event::Delete(object)) => return Some(Change::Deleted(object.metadata)),
             Ok(Event::InitDone) => return Some(Change::Listed(namespace.clone(), std::mem::take(&mut listed))),
+            Ok(Event::InitApply(_)) if matches!(subject, Subject::Part(_) | Subject::Source) => {}
             Ok(Event::InitApply(object)) => listed.push(object.metadata),
             Ok(Event::Init) => {
                 listed.clear();
@@ -190,7 +194,9 @@ impl Dispatcher {
             (Subject::Part(kind), Change::Listed(namespace, _)) => self.tell_all(namespace.as_deref(), kind),
             (Subject::Source, Change::Listed(namespace, _)) => self.tell_all(namespace.as_deref(), Kind::Secret),
             (Subject::Source, Change::Written(meta) | Change::Deleted(meta)) => {
-                self.tell_all(Some(meta.home()), Kind::Secret);
+                let neighbours = self.stacks.values().filter(|served| served.meta.home() == meta.home());
+                let readers = neighbours.filter(|served| locked(&served.home.sources).contains(meta.name()));
+                readers.for_each(|served| served.home.tell(Kind::Secret));
             }
         }
     }

@@ -14,7 +14,7 @@ use super::resources::Meta;
 use crate::api::{Api, Kind};
 use crate::manifest::External;
 
-/// The `external` secrets of a spec, however wrong the rest of that is.
+/// The secrets that a spec takes from its namespace, however wrong the rest of it is. No service need name one to print it.
 pub(super) struct Externals {
     api: Api,
     /// Each is `NAME` or `NAME/KEY`.
@@ -28,18 +28,19 @@ impl Externals {
             secrets: Map<Value>,
         }
         let secrets = serde_json::from_str::<Outline>(stack.spec.raw.get()).unwrap_or_default().secrets;
-        let external = secrets.iter().filter(|(_, secret)| !secret["external"].is_null());
-        let name = |(key, secret): (&String, &Value)| {
-            secret["name"].as_str().or(secret["external"]["name"].as_str()).unwrap_or(key).to_owned()
+        let place = |(key, secret): (&String, &Value)| {
+            let name = secret["name"].as_str().or(secret["external"]["name"].as_str()).unwrap_or(key);
+            let external = (!secret["external"].is_null()).then_some(name);
+            external.or(secret["kubernetes"].as_str()).map(str::to_owned)
         };
         let api = Api::new(shared.resources.0.access.clone(), stack.metadata.home());
-        Self { api, written: external.map(name).collect() }
+        Self { api, written: secrets.iter().filter_map(place).collect() }
     }
 
     /// With those of the spec as it was loaded, whose names may have been templates.
     pub fn and_of(mut self, project: Option<&Project>) -> Self {
         let secrets = project.into_iter().flat_map(|project| project.stack().secrets.values());
-        self.written.extend(secrets.filter(|secret| secret.external).map(|secret| secret.name.clone()));
+        self.written.extend(secrets.filter_map(|it| it.external.then(|| it.name.clone()).or(it.kubernetes.clone())));
         self
     }
 

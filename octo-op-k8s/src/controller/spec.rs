@@ -35,7 +35,7 @@ impl Spec {
         Ok(spec)
     }
 
-    /// A spec that leads to the same deployment as `raw`, however wrong that is. One without a service leads nowhere.
+    /// A spec that leads to the same deployment as `raw`, however wrong that is. Loading needs some service.
     pub fn bare(raw: &RawValue) -> Self {
         #[derive(Default, Deserialize)]
         #[serde(default)]

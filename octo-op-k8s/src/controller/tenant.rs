@@ -38,13 +38,20 @@ const WARNING_LIMIT: usize = 500;
 /// What a Stack has in the leader for as long as it exists, through all its edits.
 pub(super) struct Home {
     pub wake: watch::Sender<Watched>,
+    /// The names of the Secrets that its secrets are read from.
+    pub sources: Mutex<BTreeSet<String>>,
     agent: Mutex<Option<AbortOnDropHandle<()>>>,
     state_dir: PathBuf,
 }
 
 impl Home {
     pub fn new(shared: &Shared, stack: &ObjectMeta) -> Self {
-        Self { wake: watch::Sender::default(), agent: Mutex::default(), state_dir: state_dir(shared, stack) }
+        Self {
+            wake: watch::Sender::default(),
+            sources: Mutex::default(),
+            agent: Mutex::default(),
+            state_dir: state_dir(shared, stack),
+        }
     }
 
     /// Tells that an object of this kind may have changed.

@@ -22,6 +22,7 @@ use super::status::{self, Standing, Verdict};
 use super::tenant::{Home, Tenant};
 use super::{LONGEST_RETRY, backoff, removal};
 use crate::api::Marks;
+use crate::locked;
 
 /// Changes come in bursts, and each pass costs a round of requests.
 const QUIET: Duration = Duration::from_millis(200);
@@ -147,6 +148,7 @@ struct Worker<'a> {
 
 impl Worker<'_> {
     async fn run(mut self, home: &Home) -> ! {
+        *locked(&home.sources) = self.sources.names();
         let mut troubles = backoff(1, RECHECK);
         let mut woken = home.wake.subscribe();
         loop {

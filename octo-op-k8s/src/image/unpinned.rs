@@ -66,7 +66,7 @@ impl Images {
         let way = if is_confined {
             "give it `scale: 0` once".to_owned()
         } else {
-            format!("run `octoctl stop --force {service}`")
+            format!("kill it with `octoctl stop --force {service}`")
         };
         let hint = format!("copy out what you need, then {way}; from its next start it lasts");
         let told =
@@ -75,7 +75,10 @@ impl Images {
             Unpinned::Replaced | Unpinned::Stopped if paths.is_empty() && config.is_none() && !is_confined => {
                 let message =
                     format!("{service} may have data in its pod alone, and its image {name} can't be read to tell");
-                return Err(Error::config(message).with_hint(format!("{UNREADABLE_HINT}; or {way}")));
+                // A stop goes by the revision, and not by what the files say of the image.
+                let is_stop = request.unpinned == Some(Unpinned::Stopped);
+                let remedy = if is_stop { "run `docker login`" } else { UNREADABLE_HINT };
+                return Err(Error::config(message).with_hint(format!("{remedy}; or {way}")));
             }
             _ if paths.is_empty() => {}
             Unpinned::Stopped if is_confined => {}

@@ -65,9 +65,9 @@ impl Translation<'_> {
         };
         let is_external = |key: &String| deferred::values(text).contains(&deferred::Value::Secret(key.clone()));
         if member.external_secrets.keys().any(is_external) {
-            let message = format!("the file {path} holds an external secret, which OctoCompose never reads");
+            let message = format!("the file {path} holds an external secret, which only pods are given");
             return Err(
-                Error::config(message).with_hint("mount the secret as a file of its own, or pass it in a variable")
+                Error::config(message).with_hint("give it the source `kubernetes: NAME/KEY`, or mount it by itself")
             );
         }
         let render = |replica| with_replica(text, replica).map(|text| deferred::masked(&text).into_bytes());

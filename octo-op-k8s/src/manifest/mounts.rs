@@ -62,7 +62,8 @@ impl Translation<'_> {
             };
             planned.insert(mount.target.clone(), self.mount(member, mount, inline, setup)?);
         }
-        for file in &member.files {
+        let is_replaced = |path: &Path| service.octocompose.kubernetes.files.keys().any(|it| path == Path::new(it));
+        for file in member.files.iter().filter(|file| !is_replaced(&file.path)) {
             planned.insert(file.path.to_string_lossy().into_owned(), Planned::Ready(self.file(variables, file)?));
         }
 

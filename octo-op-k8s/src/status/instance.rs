@@ -172,8 +172,7 @@ impl Observed<'_> {
 
     /// The kubelet kills a container whose hook fails, and says so only in an event.
     fn failed_hook(&self, pod: &Pod, container: &str, end: &ContainerStateTerminated) -> Option<String> {
-        let path = format!("ontainers{{{container}}}");
-        let said = self.evidence.events(pod.uid(), "FailedPostStartHook").find(|said| said.field.ends_with(&path))?;
+        let said = self.evidence.events(pod.uid(), "FailedPostStartHook").find(|said| said.is_about(container))?;
         (said.at >= end.started_at.as_ref()?.0).then(|| "its `post_start` failed".to_owned())
     }
 
@@ -209,8 +208,7 @@ impl Observed<'_> {
         if status.ready {
             return (Health::Healthy, None);
         }
-        let path = format!("ontainers{{{container}}}");
-        let failure = self.evidence.events(pod.uid(), "Unhealthy").find(|said| said.field.ends_with(&path));
+        let failure = self.evidence.events(pod.uid(), "Unhealthy").find(|said| said.is_about(container));
         let complaint = failure.map(|said| said.message.trim().trim_end_matches(':').to_owned());
         let Some(started) = running_since(status) else { return (Health::Starting, complaint) };
         let age = |at: Timestamp| at.duration_since(started).as_secs();

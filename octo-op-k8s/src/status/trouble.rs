@@ -28,12 +28,17 @@ pub(super) struct Said {
     pub at: Timestamp,
     pub message: String,
     /// The part of the object that it is about.
-    pub field: String,
+    field: String,
     reason: String,
     uid: String,
 }
 
 impl Said {
+    /// The field is `spec.containers{NAME}` or `spec.initContainers{NAME}`.
+    pub fn is_about(&self, container: &str) -> bool {
+        self.field.ends_with(&format!("{{{container}}}"))
+    }
+
     fn of(event: Event) -> Option<Self> {
         let repeated = event.series.and_then(|series| series.last_observed_time).map(|time| time.0);
         let at = repeated.or(event.last_timestamp.map(|time| time.0)).or(event.event_time.map(|time| time.0))?;

@@ -4,12 +4,12 @@ use std::path::Path;
 
 use base64::Engine as _;
 use base64::engine::general_purpose::STANDARD;
-use serde_json::{Value as Json, json};
+use serde_json::json;
 
-use super::{Beside, Export, LARGE_HINT, LARGEST, remove};
-use crate::code::{Access, Parcel};
+use super::{Beside, Export, LARGE_HINT, LARGEST};
+use crate::code::{self, Access, Parcel};
 use crate::config::Loaded;
-use crate::config::export::{literal, literally};
+use crate::config::export::literal;
 use crate::model::{FileReference, InlineFile, Map, Mount};
 use crate::revision::content::{Content, PinnedFile, Section};
 use crate::revision::entry::Entry;
@@ -75,41 +75,34 @@ impl Export<'_> {
         Ok(())
     }
 
-    /// Writes the service's configs into the spec. One that is a file which the Stack may not show goes into a Secret
-    /// instead. It gives those by their targets.
-    pub(super) async fn configs(&mut self, entry: &Entry, written: &mut Json) -> Result<Map<Vec<InlineFile>>> {
+    /// Writes the service's configs into the spec. One that is a file which the Stack may not show goes into a Secret.
+    /// It gives those by their targets, where they take the configs' places.
+    pub(super) async fn configs(&mut self, entry: &Entry) -> Result<Map<Vec<InlineFile>>> {
         let mut moved = Map::new();
-        let mut kept = vec![];
         for file in entry.files.iter().filter(|file| file.section == Section::Configs) {
             let FileReference { source: key, target, mode, .. } = &file.reference;
             match &file.content {
-                Content::Bytes(bytes) if !self.may_show(file).await || str::from_utf8(bytes).is_err() => {
+                Content::Bytes(bytes) if !self.may_show(file, bytes).await => {
                     let mut inline = InlineFile::holding(bytes.to_vec());
                     inline.mode = Some(mode.clone().unwrap_or_else(|| "0444".to_owned()));
-                    self.put_beside(
-                        &text::sha256(bytes),
-                        format!("the file of the config `{key}`"),
-                        vec![&mut inline],
-                    )?;
+                    let what = format!("the file of the config `{key}`");
+                    self.put_beside(&text::sha256(bytes), what, vec![&mut inline])?;
                     let target = Path::new("/").join(target.as_ref().unwrap_or(key));
                     moved.insert(target.display().to_string(), vec![inline]);
-                    remove(&mut self.spec["configs"], &[key]);
+                    // Templates may still ask where it is mounted.
+                    self.spec["configs"][key] = json!({"content": "in a Secret"});
                 }
-                content => {
-                    self.write_config(entry, key, content);
-                    kept.push(&file.reference);
-                }
+                content => self.write_config(entry, key, content),
             }
-        }
-        if !moved.is_empty() {
-            written["configs"] = literally(json!(kept));
         }
         Ok(moved)
     }
 
-    async fn may_show(&self, config: &PinnedFile) -> bool {
+    async fn may_show(&self, config: &PinnedFile, content: &[u8]) -> bool {
         let Loaded { environment, dir, .. } = &*self.project.loaded;
-        !config.holds_secret && git::has_verbatim(environment, dir, config.origin.as_slice()).await == [true]
+        let is_secret = config.holds_secret || config.origin.as_ref().is_some_and(|it| code::looks_secret(it, content));
+        let is_text = str::from_utf8(content).is_ok();
+        is_text && !is_secret && git::has_verbatim(environment, dir, config.origin.as_slice()).await == [true]
     }
 
     /// Gives the config `key` its text, whatever that came from.

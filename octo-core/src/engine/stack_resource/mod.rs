@@ -45,7 +45,6 @@ pub(super) async fn render(project: &Project, reveal: bool) -> Result<Vec<Json>>
         let service = export.service(entry, written[name].take()).await.map_err(|error| error.context(name))?;
         export.spec["services"][name] = service;
     }
-    export.name_repeats();
     export.secrets().await?;
     export.repos();
     export.drop_anchors();
@@ -108,7 +107,7 @@ impl Export<'_> {
         let image = entry.prepared.reference.as_ref().or(service.image.as_ref());
         let platform = service.platform.as_ref().or(entry.prepared.platform.as_ref());
         let (volumes, mut files) = self.mounts(entry).await?;
-        files.extend(self.configs(entry, &mut written).await?);
+        files.extend(self.configs(entry).await?);
         let known = json!({"image": image, "platform": platform, "labels": service.labels, "volumes": volumes});
         let from_repos = json!({"entrypoint": service.entrypoint, "command": service.command});
         let lacking = from_repos.as_object().into_iter().flatten().filter(|(key, _)| written.get(key).is_none());

@@ -1,5 +1,7 @@
 //! The secrets of this machine: their values are in a Secret beside the Stack, which only names them.
 
+use std::collections::BTreeSet;
+
 use base64::Engine as _;
 use base64::engine::general_purpose::STANDARD;
 use serde_json::{Value as Json, json};
@@ -8,6 +10,7 @@ use super::{Beside, Export};
 use crate::config::export::{literal, replace_outside_actions};
 use crate::engine::repeats::Repeats;
 use crate::model::{Map, Secret};
+use crate::state::secrets::REPEATED;
 use crate::{Result, checks};
 
 /// The keys under which a service's text may name a secret.
@@ -21,11 +24,15 @@ impl Export<'_> {
         if let Some(written) = self.spec.get_mut("secrets").and_then(Json::as_object_mut) {
             written.retain(|key, _| stack.secrets.contains_key(key));
         }
+        let repeated = self.name_repeats();
         let mut data = Map::new();
         for (key, _) in stack.secrets.iter().filter(|(_, secret)| is_local(secret)) {
             let value = if self.reveal { self.project.secret(key).await? } else { vec![] };
-            data.insert(key.clone(), STANDARD.encode(value));
-            self.spec["secrets"][key] = json!({"kubernetes": format!("{name}/{key}")});
+            let copy = repeated.contains(key).then(|| format!("{key}{REPEATED}"));
+            for key in copy.into_iter().chain([key.clone()]) {
+                self.spec["secrets"][&key] = json!({"kubernetes": format!("{name}/{key}")});
+                data.insert(key, STANDARD.encode(&value));
+            }
         }
         if !data.is_empty() {
             let what = format!("the keys {}", Vec::from_iter(data.keys().cloned()).join(", "));
@@ -34,15 +41,17 @@ impl Export<'_> {
         Ok(())
     }
 
-    /// Has variables, commands and configs name the secrets whose values they hold.
-    pub(super) fn name_repeats(&mut self) {
+    /// Has variables, commands and configs name the secrets whose values they hold, and gives those.
+    ///
+    /// They name a copy of each: it may be the same word by chance, and must not change with the secret.
+    fn name_repeats(&mut self) -> BTreeSet<String> {
+        let mut naming = Naming { repeats: &self.repeats, named: BTreeSet::new() };
         for (_, service) in self.spec["services"].as_object_mut().into_iter().flatten() {
-            name_in(&self.repeats, service, false);
+            naming.visit(service, false);
         }
         let configs = self.spec.get_mut("configs").and_then(Json::as_object_mut).into_iter().flatten();
-        for content in configs.filter_map(|(_, config)| config.get_mut("content")) {
-            name_in(&self.repeats, content, true);
-        }
+        configs.filter_map(|(_, config)| config.get_mut("content")).for_each(|content| naming.visit(content, true));
+        naming.named
     }
 
     /// An `x-` key that holds a secret's value has done its work where it was merged in.
@@ -59,20 +68,30 @@ fn is_local(secret: &Secret) -> bool {
     secret.generate.is_none() && secret.kubernetes.is_none() && !secret.external
 }
 
-fn name_in(repeats: &Repeats, written: &mut Json, may_name: bool) {
-    let is_check = written.get("tool").and_then(Json::as_str).is_some_and(|tool| checks::NAMES.contains(&tool));
-    match written {
-        Json::String(text) if may_name => {
-            for (name, value) in &repeats.0 {
-                *text = replace_outside_actions(text, &literal(value), &format!("{{{{index .secrets `{name}`}}}}"));
+struct Naming<'a> {
+    repeats: &'a Repeats,
+    named: BTreeSet<String>,
+}
+
+impl Naming<'_> {
+    fn visit(&mut self, written: &mut Json, may_name: bool) {
+        let is_check = written.get("tool").and_then(Json::as_str).is_some_and(|tool| checks::NAMES.contains(&tool));
+        match written {
+            Json::String(text) if may_name => {
+                for (name, value) in &self.repeats.0 {
+                    let action = format!("{{{{index .secrets `{name}{REPEATED}`}}}}");
+                    let replaced = replace_outside_actions(text, &literal(value), &action);
+                    self.named.extend((replaced != *text).then(|| name.clone()));
+                    *text = replaced;
+                }
             }
-        }
-        Json::Array(items) => items.iter_mut().for_each(|item| name_in(repeats, item, may_name)),
-        Json::Object(fields) if !is_check => {
-            for (key, field) in fields.iter_mut().filter(|(key, _)| may_name || *key != "kubernetes") {
-                name_in(repeats, field, may_name || COMMANDS_AND_VALUES.contains(&key.as_str()));
+            Json::Array(items) => items.iter_mut().for_each(|item| self.visit(item, may_name)),
+            Json::Object(fields) if !is_check => {
+                for (key, field) in fields.iter_mut().filter(|(key, _)| may_name || *key != "kubernetes") {
+                    self.visit(field, may_name || COMMANDS_AND_VALUES.contains(&key.as_str()));
+                }
             }
+            _ => {}
         }
-        _ => {}
     }
 }

@@ -140,8 +140,8 @@ fn a_rendered_stack_runs_without_the_files_and_shows_only_those_that_git_has() {
         "
         x-shared: {{environment: {{PIN: '${{PIN}}'}}}}
         secrets: {{my-pin: {{file: pin}}}}
-        configs: {{login: {{content: 'pin=${{PIN}}'}}, own: {{file: own.conf}}, given: {{environment: PIN}}}}
-        services: {{app: {{<<: *idle, volumes: {mounts}, configs: [login, own, given], secrets: [my-pin], env_file: .env}}}}
+        configs: {{login: {{content: 'pin=${{PIN}}'}}, own: {{file: own.conf}}, given: {{environment: PIN}}, key: {{file: site/key}}}}
+        services: {{app: {{<<: *idle, volumes: {mounts}, configs: [login, own, given, key], secrets: [my-pin], env_file: .env, environment: {{OWN: '{{{{.service.configs.own}}}}'}}}}}}
         "
     ));
     sandbox.write(".env", "PIN=hush-pin");
@@ -150,6 +150,7 @@ fn a_rendered_stack_runs_without_the_files_and_shows_only_those_that_git_has() {
     sandbox.write("site/page", "hello");
     sandbox.write("site/edited", "a sample");
     sandbox.write("site/.env", "hush-variables");
+    sandbox.write("site/key", "-----BEGIN PRIVATE KEY-----\nhush-key");
     octo_tests::run(sandbox.program("sh").args(["-c", "git init -q && git add site"])).ok();
     sandbox.write("site/edited", "hush-edited");
     sandbox.write("local.conf", "hush-untracked");
@@ -169,7 +170,7 @@ fn a_rendered_stack_runs_without_the_files_and_shows_only_those_that_git_has() {
     sandbox.run("-c bare.yaml start").ok();
     sandbox.run("-c bare.yaml restart").ok();
     let read =
-        r#"test -f /site/empty && echo "[$PIN]" $(cat /login) $(cat /own) $(cat /given) $(wc -c </run/secrets/my-pin)"#;
+        r#"test -f /site/empty && echo "[$PIN]" $(cat /login) $(cat $OWN) $(cat /given) $(wc -c </run/secrets/my-pin)"#;
     assert_eq!(inside(&sandbox, "app", read), ["[hush-pin] pin=hush-pin hush-config hush-pin 9"]);
     let read =
         "for file in /site/page /site/edited /site/.env /local.conf /uploads/picture; do echo $(cat $file); done";
@@ -204,7 +205,11 @@ fn a_stack_is_rendered_whose_secret_is_a_common_word() {
         "
     ));
     sandbox.write(".env", "PIN=busybox");
-    sandbox.run("render --as stack").ok().stdout_has("{{.secrets.busybox_pin}}").stdout_has("{{index .secrets");
+    sandbox
+        .run("render --as stack")
+        .ok()
+        .stdout_has("{{.secrets.busybox_pin}}")
+        .stdout_has("{{index .secrets `busybox_pin.repeated`}}");
 }
 
 #[test]

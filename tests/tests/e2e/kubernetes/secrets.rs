@@ -70,7 +70,7 @@ fn a_secret_is_read_from_the_namespace_or_from_the_stacks_own_objects() {
     );
     sandbox.run("config validate").exits(2).stderr_has("write `kubernetes: NAME/KEY`");
     sandbox.edit("octo.yaml", "kubernetes: login", "kubernetes: login/pin");
-    sandbox.run_bare("--operator docker config validate").exits(2).stderr_has("has no `kubernetes` secrets");
+    sandbox.run_bare("--operator docker config validate").exits(2).stderr_has("the stack needs one such target");
     super::create_namespace(&sandbox);
     sandbox.run("start").exits(1).stderr_has("there is no Secret login");
     sandbox.kubectl(&["create", "secret", "generic", "login", "--from-literal=pin=hush-one"]).ok();

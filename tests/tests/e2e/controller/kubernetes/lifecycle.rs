@@ -203,16 +203,26 @@ fn the_status_follows_the_services_through_a_change() {
 }
 
 #[test]
-fn an_external_secret_is_masked_and_a_later_leader_removes_the_stack() {
+fn a_secret_of_the_namespace_is_masked_and_a_later_leader_removes_the_stack() {
     let installed = Installed::new(1, "");
-    installed.sandbox.kubectl(&["create", "secret", "generic", "login", "--from-literal=pin=hush-hush"]).ok();
+    installed
+        .sandbox
+        .kubectl(&[
+            "create",
+            "secret",
+            "generic",
+            "login",
+            "--from-literal=pin=hush-hush",
+            "--from-literal=key=mum-word",
+        ])
+        .ok();
     let spec = r#"
-        secrets: {pin: {external: true, name: login/pin}}
+        secrets: {pin: {external: true, name: login/pin}, unnamed: {kubernetes: login/key}}
         services:
-          web: {image: "@BUSYBOX@", secrets: [pin], command: [sh, -c, "echo wrong $$(cat /run/secrets/pin); exit 1"]}
+          web: {image: "@BUSYBOX@", secrets: [pin], command: [sh, -c, "echo wrong $$(cat /run/secrets/pin) mum-$$0; exit 1", word]}
     "#;
     installed.apply(&stack("shop", spec)).ok();
-    assert_has(&await_reason(&installed, "shop", "Failed"), "wrong <secret>");
+    assert_has(&await_reason(&installed, "shop", "Failed"), "wrong <secret> <secret>");
 
     let scale =
         |count: &str| installed.at_home(&["scale", "deployment/octocompose-controller", "--replicas", count]).ok();
