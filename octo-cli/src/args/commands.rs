@@ -26,7 +26,7 @@ pub enum Command {
     },
     /// Stop services, dependants first; data stays
     Stop(Stop),
-    /// Stop services and start them again, with their present secrets and configs
+    /// Stop services and start them again, with their present secret and config files
     Restart(Stop),
     /// Set counts of replicas, which hold until the files' own counts change
     Scale {

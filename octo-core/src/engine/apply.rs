@@ -314,15 +314,19 @@ fn asks_store(project: &Project, options: &ApplyOptions) -> bool {
 fn check_request(project: &Project, options: &ApplyOptions) -> Result<()> {
     let stack = project.stack();
     options.services.iter().chain(options.scale.keys()).try_for_each(|name| stack.service(name).map(drop))?;
-    options.scale.keys().try_for_each(|name| refuse_autoscaled(project, name))?;
+    options.scale.iter().try_for_each(|(name, count)| refuse_counted_by_cluster(project, name, *count))?;
     options.rotate.iter().try_for_each(|name| project.secret_source(name).map(drop))?;
     validate::validate_services(project, stack, select(stack, options).as_ref(), true)
 }
 
-fn refuse_autoscaled(project: &Project, name: &str) -> Result<()> {
+fn refuse_counted_by_cluster(project: &Project, name: &str, count: u32) -> Result<()> {
     let service = project.stack().service(name)?;
-    let has_autoscalers = project.deployment.site().target(service.target_name())?.placement.capabilities.registry;
-    if has_autoscalers && service.octocompose.kubernetes.autoscale.is_some() {
+    let is_cluster = project.deployment.site().target(service.target_name())?.placement.capabilities.registry;
+    if is_cluster && count > 1 && service.is_on_every_node() {
+        return Err(Error::usage(format!("{name} runs once on every node"))
+            .with_hint("to give it a count, take out `deploy.mode: global` or `kind: DaemonSet`"));
+    }
+    if is_cluster && service.octocompose.kubernetes.autoscale.is_some() {
         return Err(Error::usage(format!("an autoscaler sets the count of {name}"))
             .with_hint("change `min` and `max` of its `octocompose.kubernetes.autoscale`"));
     }

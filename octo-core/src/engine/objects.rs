@@ -7,9 +7,10 @@ use serde_json::Value as Json;
 
 use super::Project;
 use crate::Result;
-use crate::model::Map;
+use crate::model::{Map, Stack};
 use crate::operator::{ObjectChange, Objects};
 use crate::plan::world::World;
+use crate::revision::entry::Entry;
 
 /// Those that the files name, by target.
 pub(super) fn read(project: &Project) -> Result<Map<Vec<Json>>> {
@@ -35,15 +36,41 @@ fn wanted(world: &World) -> Vec<(Arc<dyn Objects>, Vec<Json>)> {
     targets.filter_map(|(name, target)| Some((target.operator.objects()?, own(name).unwrap_or_default()))).collect()
 }
 
-/// The backend's names of the existing secrets that the wanted services need.
+/// `objects`, with the Secrets that `entries` need as the files have them now.
+pub(super) fn with_secrets_of(
+    project: &Project,
+    entries: &[Entry],
+    mut objects: Map<Vec<Json>>,
+) -> Result<Map<Vec<Json>>> {
+    let places = entries.iter().flat_map(|entry| secrets_of(entry, project.stack()));
+    let needed = BTreeSet::from_iter(places.filter_map(|place| place.split('/').next()));
+    if needed.is_empty() {
+        return Ok(objects);
+    }
+    let name = |it: &Json| it["metadata"]["name"].as_str().filter(|_| it["kind"] == "Secret").map(str::to_owned);
+    for (target, present) in read(project)? {
+        for secret in present.into_iter().filter(|it| name(it).is_some_and(|name| needed.contains(name.as_str()))) {
+            let own = objects.entry(target.clone()).or_default();
+            match own.iter_mut().find(|old| name(old) == name(&secret)) {
+                Some(old) => *old = secret,
+                None => own.push(secret),
+            }
+        }
+    }
+    Ok(objects)
+}
+
+/// The backend's secrets that a service needs, each as `NAME` or `NAME/KEY`.
+fn secrets_of<'a>(entry: &'a Entry, stack: &'a Stack) -> impl Iterator<Item = &'a String> {
+    let files = entry.service.octocompose.kubernetes.files.values().flatten().flat_map(|file| &file.secret);
+    let sources = entry.secrets.keys().filter_map(|key| stack.secrets.get(key)?.kubernetes.as_ref());
+    entry.external_secrets.values().chain(files).chain(sources)
+}
+
+/// Those of the wanted services.
 fn secrets_in_use(world: &World) -> BTreeSet<String> {
-    let entries = world.wanted().into_iter().flat_map(|revision| revision.entries.values());
-    let named = entries.flat_map(|entry| {
-        let files = entry.service.octocompose.kubernetes.files.values().flatten();
-        entry.external_secrets.values().chain(files.flat_map(|file| &file.secret))
-    });
-    let sources = world.wanted().into_iter().flat_map(|revision| revision.stack.secrets.values());
-    named.chain(sources.flat_map(|secret| &secret.kubernetes)).cloned().collect()
+    let Some(revision) = world.wanted() else { return BTreeSet::new() };
+    revision.entries.values().flat_map(|entry| secrets_of(entry, &revision.stack)).cloned().collect()
 }
 
 pub(super) async fn plan(world: &World) -> Result<Vec<ObjectChange>> {

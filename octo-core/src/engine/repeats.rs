@@ -77,7 +77,7 @@ impl Repeats {
         Self(self.0.iter().map(|(name, value)| (name.clone(), literal(value))).collect())
     }
 
-    /// Those that are in one of the strings of `json`.
+    /// Those that are in one of the strings or numbers of `json`.
     pub fn found_in(&self, json: &Json) -> Vec<&(String, String)> {
         self.0.iter().filter(|(_, value)| holds(json, value)).collect()
     }
@@ -136,11 +136,15 @@ impl Repeats {
 
 fn holds(json: &Json, value: &str) -> bool {
     match json {
-        Json::String(text) => text.contains(value),
         Json::Array(items) => items.iter().any(|item| holds(item, value)),
         Json::Object(fields) => fields.values().any(|field| holds(field, value)),
-        _ => false,
+        scalar => text_of(scalar).is_some_and(|text| text.contains(value)),
     }
+}
+
+/// A variable that is all digits makes a number.
+pub(super) fn text_of(scalar: &Json) -> Option<String> {
+    scalar.as_str().map(str::to_owned).or_else(|| scalar.as_number().map(ToString::to_string))
 }
 
 fn is_built_in(step: &Step) -> bool {

@@ -6,7 +6,7 @@ use std::path::Path;
 use super::volume_names::confused_volumes;
 use super::{Project, isolation};
 use crate::deferred::{self, MASK, Value};
-use crate::model::{DeployMode, Mount, Port, Service, Stack, WorkloadKind};
+use crate::model::{Mount, Port, Service, Stack};
 use crate::operator::front::Front;
 use crate::operator::target::Target;
 use crate::operator::{Finding, Layout, Severity};
@@ -79,17 +79,15 @@ pub(crate) fn validate_services(
 
 /// An instance may run on any node of a cluster, and each has files of its own.
 fn paths_of_nodes(project: &Project, name: &str, service: &Service) -> Vec<Finding> {
-    let is_on_every_node = service.deploy.mode == Some(DeployMode::Global)
-        || service.octocompose.kubernetes.kind == Some(WorkloadKind::DaemonSet);
     let finding = |(index, mount): (usize, &Mount)| {
         let source = mount.bound_path().filter(|source| !project.is_own_path(Path::new(source)))?;
         let path = ["services", name, "volumes", &index.to_string()];
         let message = format!("{name}: {source} is a path of whichever node it runs on");
-        if source.ends_with(".sock") && !is_on_every_node {
+        if source.ends_with(".sock") && !service.is_on_every_node() {
             let hint = "remove it under `octocompose.operators.kubernetes`; a node has no socket of this machine";
             return Some(Finding::error(&path, message, hint));
         }
-        match (mount.read_only, is_on_every_node) {
+        match (mount.read_only, service.is_on_every_node()) {
             (_, true) => None,
             (true, false) => Some(Finding::warning(&path, message, "to send a file of yours, write a relative path")),
             (false, false) => {

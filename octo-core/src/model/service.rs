@@ -2,8 +2,8 @@ use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use super::{
-    Attachment, BlkioConfig, Build, ByteSize, Deploy, DeviceRequest, Extension, FileReference, Map, Mount, Port,
-    Protocol, Restart, RestartCondition, Span, UpdateConfig,
+    Attachment, BlkioConfig, Build, ByteSize, Deploy, DeployMode, DeviceRequest, Extension, FileReference, Map, Mount,
+    Port, Protocol, Restart, RestartCondition, Span, UpdateConfig, WorkloadKind,
 };
 
 record! {
@@ -314,6 +314,12 @@ impl Service {
             Restart::OnFailure(_) => !serves,
             Restart::Always | Restart::UnlessStopped => false,
         }
+    }
+
+    /// Whether a cluster runs it once on each node.
+    pub(crate) fn is_on_every_node(&self) -> bool {
+        self.deploy.mode == Some(DeployMode::Global)
+            || self.octocompose.kubernetes.kind == Some(WorkloadKind::DaemonSet)
     }
 
     /// The service whose network this one shares through `network_mode: service:NAME`.

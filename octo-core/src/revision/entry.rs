@@ -12,9 +12,7 @@ use super::hash::{digest, keys_in};
 use super::health::{COMPOSES, HealthCheck};
 use crate::code::{Kept, Parcel};
 use crate::model::Attachment;
-use crate::model::{
-    Action, DeployMode, Map, Moment, Network, Protocol, Service, Span, Step, Volume, WorkloadKind, is_default,
-};
+use crate::model::{Action, Map, Moment, Network, Protocol, Service, Span, Step, Volume, is_default};
 use crate::operator::front::{Front, Home};
 use crate::operator::target::Target;
 use crate::operator::{Identity, Prepared, Role, Unit};
@@ -140,9 +138,7 @@ impl Entry {
 
     /// Whether the backend decides how many instances there are.
     fn is_on_every_node(&self, target: &Target) -> bool {
-        target.has_workloads()
-            && (self.service.deploy.mode == Some(DeployMode::Global)
-                || self.service.octocompose.kubernetes.kind == Some(WorkloadKind::DaemonSet))
+        target.has_workloads() && self.service.is_on_every_node()
     }
 
     /// As [`Self::is_on_every_node`], or an autoscaler has its `unit`, or it runs in another service's pods.

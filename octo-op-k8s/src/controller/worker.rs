@@ -63,7 +63,10 @@ pub(super) async fn serve(shared: &Shared, meta: &ObjectMeta, home: &Arc<Home>) 
         }
     };
     let retry = stack.metadata.retry().filter(|retry| board.written.observed_retry.as_deref() != Some(retry));
-    if project.is_ok() {
+    if let (Ok(tenant), Ok(project)) = (&tenant, &project) {
+        if !stack.metadata.has_finalizer() {
+            await_takeover(&mut board, tenant, project).await?;
+        }
         shared.resources.set_finalizer(&stack.metadata, true).await?;
         if is_new || retry.is_some() {
             board.show(&verdict, None, None, |_| {}).await?;
@@ -82,6 +85,25 @@ pub(super) async fn serve(shared: &Shared, meta: &ObjectMeta, home: &Arc<Home>) 
         attempts: backoff(2, LONGEST_RETRY),
     };
     worker.run(home).await
+}
+
+/// Waits while a change of what runs under the Stack's name would be refused. Until then that isn't the Stack's, so
+/// deleting the Stack leaves it alone.
+async fn await_takeover(board: &mut Board<'_>, tenant: &Tenant, project: &Project) -> Result<()> {
+    let mut waits = backoff(2, LONGEST_RETRY);
+    while project.deployment().history().await?.current.is_some() {
+        let Err(refusal) = project.plan(&whole_stack()).await else { break };
+        board.show(&Verdict::Retrying(tenant.spec.describe(&refusal)), None, None, |_| {}).await?;
+        waits.wait().await;
+    }
+    Ok(())
+}
+
+/// A Stack is the whole of its project.
+fn whole_stack() -> ApplyOptions {
+    let mut options = ApplyOptions::default();
+    options.remove_orphans = true;
+    options
 }
 
 /// Where a Stack's status is shown.
@@ -296,9 +318,7 @@ enum Attempt {
 /// An error means that no revision has failed, so there is no reason not to try again.
 async fn attempt(project: &Project, is_retry: bool) -> Result<Attempt> {
     let before = project.deployment().history().await?;
-    let mut options = ApplyOptions::default();
-    // A Stack is the whole of its project.
-    options.remove_orphans = true;
+    let options = whole_stack();
     // With no current revision, what failed was an earlier Stack of this name.
     let outcome = if is_retry || before.current.is_none() || is_harmless_to_repeat(&before) {
         project.apply(&options).await.map(Some)

@@ -94,7 +94,7 @@ impl Pinning<'_> {
         ports::pin(self, &mut entries);
         entries.extend(as_they_are);
         if !self.depth.is_rendering() {
-            revision.objects = self.objects()?;
+            revision.objects = self.objects(&entries)?;
             let installs: Vec<_> = entries.iter_mut().map(|entry| self.install(entry)).collect();
             futures::stream::iter(installs).buffer_unordered(AT_ONCE).try_collect::<()>().await?;
         }
@@ -154,9 +154,9 @@ impl Pinning<'_> {
     }
 
     /// A change of some services leaves the stack's other objects as they are.
-    fn objects(&self) -> Result<Map<Vec<serde_json::Value>>> {
+    fn objects(&self, entries: &[Entry]) -> Result<Map<Vec<serde_json::Value>>> {
         match self.previous.filter(|_| self.selected.is_some()) {
-            Some(previous) => Ok(previous.objects.clone()),
+            Some(previous) => super::objects::with_secrets_of(self.project, entries, previous.objects.clone()),
             None => super::objects::read(self.project),
         }
     }

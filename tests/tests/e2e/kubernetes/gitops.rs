@@ -196,20 +196,53 @@ fn a_rendered_service_that_changes_its_kind_never_has_two_writers() {
 }
 
 #[test]
-fn a_stack_is_rendered_whose_secret_is_a_common_word() {
-    let own = "{init: [{tool: run, args: [login, '${PIN}']}]}";
+fn a_word_that_is_a_secret_by_chance_never_gets_its_next_value() {
+    let variables = "{PIN: '{{.secrets.pin}}', AGAIN: '${PIN}', FOLDER: /data/busybox}";
+    let own = "{init: [{tool: run, args: [echo, '${PIN}']}]}";
     let sandbox = sandbox(&format!(
         "
-        secrets: {{busybox_pin: {{environment: PIN}}}}
-        services: {{app: {{<<: *idle, environment: {{PIN: '{{{{.secrets.busybox_pin}}}}'}}, octocompose: {own}}}}}
+        secrets: {{pin: {{environment: PIN}}}}
+        services: {{app: {{<<: *idle, environment: {variables}, octocompose: {own}}}}}
         "
     ));
-    sandbox.write(".env", "PIN=busybox");
-    sandbox
-        .run("render --as stack")
-        .ok()
-        .stdout_has("{{.secrets.busybox_pin}}")
-        .stdout_has("{{index .secrets `busybox_pin.repeated`}}");
+    let render = |pin: &str, line: &str| {
+        sandbox.write(".env", &format!("PIN={pin}"));
+        sandbox.run(line).ok().stdout
+    };
+    let first = render("busybox", "render --as stack --reveal");
+    let second = render("hush-hush", "render --as stack --reveal");
+    let (_, old_stack) = first.rsplit_once("---\n").unwrap();
+    let (new_secret, _) = second.rsplit_once("---\n").unwrap();
+    sandbox.write_bytes("first.yaml", first.as_bytes());
+    sandbox.write_bytes("mixed.yaml", format!("{new_secret}---\n{old_stack}").as_bytes());
+    sandbox.write_bytes("second.yaml", second.as_bytes());
+    sandbox.write_bytes("bare.yaml", render("hush-hush", "render --as stack").as_bytes());
+    let seen = || inside(&sandbox, "app", "echo $PIN $AGAIN $FOLDER");
+
+    sandbox.run("-c first.yaml start").ok();
+    sandbox.run("-c mixed.yaml start").exits(1).stderr_has("has no key");
+    assert_eq!(seen(), ["busybox busybox /data/busybox"]);
+    // A change of one service brings the Secret that it reads.
+    sandbox.run("-c second.yaml start app").ok();
+    sandbox.run("-c bare.yaml start").ok();
+    assert_eq!(seen(), ["hush-hush hush-hush /data/busybox"]);
+}
+
+#[test]
+fn a_rendered_instance_has_its_own_secret_and_shows_no_secret_number() {
+    let sandbox = sandbox(
+        "
+        octoctl: {name: blue}
+        secrets: {pin: {environment: PIN}}
+        services:
+          app:
+            <<: *idle
+            environment:
+              PIN: ${PIN}
+        ",
+    );
+    sandbox.write(".env", "PIN=987654321");
+    sandbox.run("render --as stack").ok().lacks("987654321").stdout_has(".blue-secrets/pin");
 }
 
 #[test]

@@ -185,6 +185,7 @@ fn a_one_off_takes_input_and_no_requests() {
 fn an_update_that_leaves_a_global_service_no_node_is_rolled_back() {
     let sandbox = sandbox("services: {agent: {<<: *idle, deploy: {mode: global}}}");
     sandbox.run("start").ok();
+    sandbox.run("scale agent=2").exits(2).stderr_has("runs once on every node");
     let patch = "{spec: {template: {spec: {nodeSelector: {disk: none}}}}}";
     sandbox.edit("octo.yaml", "global}", &format!("global}}, octocompose: {{kubernetes: {{patch: {patch}}}}}"));
     sandbox.run("start").exits(1).stderr_has("no node fits it");

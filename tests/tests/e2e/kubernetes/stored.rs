@@ -1,6 +1,7 @@
 //! What the first release left in a cluster. A folder under `stored` is never changed.
 
-use octo_tests::{Backend, Sandbox, run};
+use octo_tests::controller::Installed;
+use octo_tests::{Backend, Sandbox, eventually, run};
 
 use super::create_namespace;
 
@@ -15,11 +16,9 @@ const STACK: &str = r#"
         volumes: ["data:/data", /cache]
 "#;
 
-/// The project `first`, as that release deployed [`STACK`].
-fn deployed() -> Sandbox {
-    let sandbox = Sandbox::new(Backend::Kubernetes);
+/// Makes the project `first` as that release deployed [`STACK`].
+fn deploy(sandbox: &Sandbox) {
     sandbox.stack(STACK);
-    create_namespace(&sandbox);
     let stored = [
         ("revision-1", include_str!("stored/1/revision-1")),
         ("secrets", include_str!("stored/1/secrets")),
@@ -35,12 +34,13 @@ fn deployed() -> Sandbox {
     let objects = sandbox.write("objects.json", include_str!("stored/1/objects"));
     sandbox.kubectl(&["apply", "--server-side", "--field-manager=octocompose", "-f", objects.to_str().unwrap()]).ok();
     sandbox.kubectl(&["rollout", "status", "deployment/db"]).ok();
-    sandbox
 }
 
 #[test]
 fn an_upgrade_replaces_no_pod_and_no_command_drops_what_is_only_in_one() {
-    let sandbox = deployed();
+    let sandbox = Sandbox::new(Backend::Kubernetes);
+    create_namespace(&sandbox);
+    deploy(&sandbox);
     let octoctl = |line: &str| run(sandbox.unnamed_command().args(["-p", "first"]).args(line.split(' ')));
     let inside =
         |script: &str| sandbox.kubectl(&["exec", "deployment/db", "-c", "db", "--", "sh", "-c", script]).ok().lines();
@@ -64,4 +64,19 @@ fn an_upgrade_replaces_no_pod_and_no_command_drops_what_is_only_in_one() {
     octoctl("stop --force db").ok();
     octoctl("start").ok();
     assert_eq!(inside("echo $KEY; cat /data/word"), [&before[0], "kept"]);
+}
+
+#[test]
+fn deleting_a_stack_that_was_refused_leaves_what_ran_before_it() {
+    let installed = Installed::new(1, "");
+    let sandbox = &installed.sandbox;
+    deploy(sandbox);
+    let pods = || sandbox.kubectl(&["get", "pods", "-o", "name"]).ok().lines();
+    let before = pods();
+    let rendered = run(sandbox.unnamed_command().args(["-p", "first", "render", "--as", "stack", "--reveal"])).ok();
+    installed.apply(&rendered.stdout).ok();
+    eventually("it is refused", || installed.get("stack/first")["status"].to_string().contains("in its pod alone"));
+    sandbox.kubectl(&["delete", "stack/first"]).ok();
+    assert_eq!(pods(), before);
+    assert_eq!(installed.get("deployment/db")["spec"]["replicas"], 1);
 }
