@@ -89,7 +89,9 @@ impl Shape {
 
 /// Builds an image, and leaves it only in the registry.
 pub fn push_image(name: &str, dockerfile: &str) {
-    Running::with_input(lab::docker_command().args(["build", "--tag", name, "-"]), dockerfile.as_bytes()).wait().ok();
+    // With the cache, two tests would share an image, and one could remove it before the other has tagged it.
+    let build = ["build", "--no-cache", "--tag", name, "-"];
+    Running::with_input(lab::docker_command().args(build), dockerfile.as_bytes()).wait().ok();
     lab::docker(&["push", name]).ok();
     lab::docker(&["image", "rm", "--force", name]);
 }
