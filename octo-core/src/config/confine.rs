@@ -40,8 +40,7 @@ pub(super) fn check_stack(stack: &Stack, merged: &Merged, reports: &mut Reports)
         }
     }
     for (name, secret) in &stack.secrets {
-        let is_in_cluster = secret.generate.is_some() || secret.kubernetes.is_some() || secret.external;
-        refuse(!is_in_cluster, "read a secret from the host", &["secrets", name]);
+        refuse(secret.is_callers(), "read a secret from the host", &["secrets", name]);
     }
     for (name, config) in &stack.configs {
         refuse(config.environment.is_some(), "take a variable from the host", &["configs", name]);

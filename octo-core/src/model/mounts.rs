@@ -138,6 +138,13 @@ words! {
     }
 }
 
+impl Secret {
+    /// Whether its value comes from the caller: a file, a variable, a prompt or a tool.
+    pub(crate) fn is_callers(&self) -> bool {
+        self.generate.is_none() && self.kubernetes.is_none() && !self.external
+    }
+}
+
 impl Mount {
     /// Whether a service may keep data in a folder of the host through it.
     pub(crate) fn is_writable_bind(&self) -> bool {

@@ -10,8 +10,8 @@ use tokio::time::sleep;
 
 use super::definitions::{ActionSpec, ActionStatus, Phase, Stack, StackAction};
 use super::dispatch::Shared;
-use super::masking::Externals;
 use super::resources::Meta;
+use super::sources::Sources;
 use super::spec::Spec;
 use super::status::{self, MESSAGE_LIMIT, condition, now, shorten};
 use super::tenant::Tenant;
@@ -97,7 +97,8 @@ async fn prepare(shared: &Shared, resource: &StackAction) -> Result<Readiness> {
         return Ok(Readiness::Never("Error", format!("the Stack `{name}` has not been started")));
     }
     let deployment = Tenant::attach(shared, &stack, None).await?;
-    Externals::of(shared, &stack).teach(&deployment).await?;
+    // For the masking of its output.
+    Sources::of(shared, &stack, None).look(&deployment).await?;
     Ok(Readiness::Now(deployment))
 }
 

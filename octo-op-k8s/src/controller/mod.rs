@@ -7,7 +7,6 @@ mod action;
 mod definitions;
 mod dispatch;
 mod manifests;
-mod masking;
 mod news;
 mod policy;
 mod removal;

@@ -14,7 +14,6 @@ use tokio_util::sync::CancellationToken;
 
 use super::definitions::{Stack, StackStatus};
 use super::dispatch::Shared;
-use super::masking::Externals;
 use super::resources::Meta;
 use super::sources::Sources;
 use super::spec::Spec;
@@ -75,7 +74,6 @@ pub(super) async fn serve(shared: &Shared, meta: &ObjectMeta, home: &Arc<Home>) 
     let worker = Worker {
         board,
         apply_at: project.is_ok().then(Instant::now),
-        externals: Externals::of(shared, &stack).and_of(project.as_ref().ok()),
         sources: Sources::of(shared, &stack, project.as_ref().ok()),
         input: tenant.ok().zip(project.ok()),
         repairer: deployment.repairer(),
@@ -164,7 +162,6 @@ struct Worker<'a> {
     is_retry: bool,
     attempts: Backoff,
     repairer: Repairer,
-    externals: Externals,
     sources: Sources,
 }
 
@@ -194,8 +191,8 @@ impl Worker<'_> {
 
     /// Gives the time of the next pass, should nothing come before.
     async fn pass(&mut self, home: &Home) -> Result<Instant> {
-        self.externals.teach(&self.deployment).await?;
-        if self.sources.have_changed().await? {
+        let has_new_value = self.sources.look(&self.deployment).await?;
+        if has_new_value {
             self.verdict = Verdict::Applying;
             self.apply_at = Some(Instant::now());
             self.board.show(&self.verdict, None, None, |_| {}).await?;

@@ -84,9 +84,10 @@ impl Pinning<'_> {
         revision.secrets = self.read_secrets(&mut entries, &revision).await?;
         let is_left_out = |entry: &Entry| self.depth.is_rendering() && !self.has_registry(&entry.service);
         let mut as_they_are = unpinned::take_unchanged(self, &mut entries).await?;
-        revision.from_variables = Some(self.hide_repeats(&mut entries));
+        let repeats = Repeats::of(self.project);
+        revision.from_variables = Some(self.hide_repeats(&repeats, &mut entries));
         as_they_are.extend(entries.extract_if(.., |entry| is_left_out(entry)));
-        parcels::pin(self, &mut entries).await?;
+        parcels::pin(self, &repeats, &mut entries).await?;
         if !self.depth.is_rendering() {
             code::pin(self, &mut entries).await?;
         }
@@ -132,10 +133,9 @@ impl Pinning<'_> {
     }
 
     /// A cluster's objects, and what is rendered, are read by more people than secrets are.
-    fn hide_repeats(&self, entries: &mut [Entry]) -> BTreeSet<String> {
+    fn hide_repeats(&self, repeats: &Repeats, entries: &mut [Entry]) -> BTreeSet<String> {
         let is_rendered = self.depth.is_rendering();
         let shown = Vec::from_iter(entries.iter_mut().filter(|entry| is_rendered || self.has_registry(&entry.service)));
-        let repeats = Repeats::of(self.project);
         // A service may print one that none names.
         repeats.0.iter().for_each(|(_, value)| self.project.deployment.site().masker.hide(value.as_bytes()));
         for entry in &shown {

@@ -7,7 +7,7 @@ use serde_json::{Value as Json, json};
 use super::{Beside, Export};
 use crate::config::export::{literal, replace_outside_actions};
 use crate::engine::repeats::{Repeats, text_of};
-use crate::model::{Map, Secret};
+use crate::model::Map;
 use crate::state::secrets::REPEATED;
 use crate::{Result, checks, text};
 
@@ -27,7 +27,7 @@ impl Export<'_> {
         }
         let copies = self.name_repeats();
         let mut data = Map::new();
-        for (own, _) in stack.secrets.iter().filter(|(_, secret)| is_local(secret)) {
+        for (own, _) in stack.secrets.iter().filter(|(_, secret)| secret.is_callers()) {
             let value = if self.reveal { self.project.secret(own).await? } else { vec![] };
             for key in copies.get(own).into_iter().flatten().chain([own]) {
                 self.spec["secrets"][key] = json!({"kubernetes": format!("{name}/{key}")});
@@ -61,10 +61,6 @@ impl Export<'_> {
             fields.retain(|key, field| !key.starts_with("x-") || repeats.found_in(field).is_empty())
         });
     }
-}
-
-fn is_local(secret: &Secret) -> bool {
-    secret.generate.is_none() && secret.kubernetes.is_none() && !secret.external
 }
 
 struct Naming<'a> {

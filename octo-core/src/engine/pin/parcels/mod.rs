@@ -53,7 +53,7 @@ enum Seed {
     Sent(String),
 }
 
-pub(super) async fn pin(pinning: &Pinning<'_>, entries: &mut [Entry]) -> Result<()> {
+pub(super) async fn pin(pinning: &Pinning<'_>, repeats: &Repeats, entries: &mut [Entry]) -> Result<()> {
     let site = pinning.project.deployment.site();
     let is_projects = |mount: &Mount| {
         let is_in_folder = mount.bound_path().is_some_and(|source| pinning.project.is_own_path(Path::new(source)));
@@ -75,6 +75,7 @@ pub(super) async fn pin(pinning: &Pinning<'_>, entries: &mut [Entry]) -> Result<
         let is_here = target.placement.binds_this_host();
         let mut chooser = Chooser {
             pinning,
+            repeats,
             target: name,
             bound: OnceCell::new(),
             places: backend.places().await?,
@@ -125,6 +126,7 @@ impl Pinning<'_> {
 
 struct Chooser<'a> {
     pinning: &'a Pinning<'a>,
+    repeats: &'a Repeats,
     target: &'a str,
     backend: Arc<dyn Parcels>,
     bound: OnceCell<Vec<Bound>>,
@@ -184,8 +186,7 @@ impl Chooser<'_> {
                     let secrets = self.pinning.stack.secrets.values().filter_map(|secret| secret.file.clone());
                     let own = Arc::make_mut(&mut parcel);
                     own.secrets = secrets.collect();
-                    own.secret_values =
-                        Repeats::of(self.pinning.project).0.into_iter().map(|(_, value)| value).collect();
+                    own.secret_values = self.repeats.0.iter().map(|(_, value)| value.clone()).collect();
                 }
                 if self.pinning.depth != Depth::Look {
                     self.backend.receive(&parcel).await?;
