@@ -11,6 +11,7 @@
 
 mod args;
 mod commands;
+mod compose;
 mod console;
 mod host;
 mod reaper;
@@ -23,7 +24,7 @@ use octo_core::engine::Delivery;
 use octo_core::operator::OperatorFactory;
 use octo_core::{Engine, Environment, Error, ErrorKind, Result};
 
-use crate::args::{Cli, Command};
+use crate::args::{Cli, Command, Global, Level};
 use crate::commands::Session;
 use crate::console::Console;
 use crate::host::Host;
@@ -58,50 +59,98 @@ impl Octoctl {
             Ok(received) => received,
             Err(status) => return status,
         };
-        let cli = Cli::from_process();
-        let console = Console::new(cli.global.level(), &environment);
-        console.show_diagnostics();
-        let status = self.run(cli, host, environment, delivery, &console).unwrap_or_else(|error| {
-            console.error(&error);
-            exit_status(&error)
-        });
-        console.finish();
-        ExitCode::from(status)
+        let (cli, words) = match compose::invocation::words_by_name() {
+            Some(words) => (Cli::of_compose(words.clone()), [vec!["compose".to_owned()], words].concat()),
+            None => (Cli::from_process(), args::words()),
+        };
+        let setting = Setting { additions: self.additions, host, environment, delivery };
+        ExitCode::from(match cli.command {
+            Command::Compose { words: own } => {
+                setting.run_compose(cli.global, &compose::invocation::parse(&own), words)
+            }
+            command => setting.run(cli.global, command),
+        })
+    }
+}
+
+/// What either command line runs in.
+struct Setting {
+    additions: Vec<Box<dyn FnOnce(Engine) -> Engine>>,
+    host: Host,
+    environment: Environment,
+    delivery: Option<Delivery>,
+}
+
+impl Setting {
+    fn run(self, global: Global, command: Command) -> u8 {
+        let console = Console::new(global.level(), None, &self.environment);
+        conclude(&console, exit_status, || {
+            if matches!(&command, Command::Start(start) if start.foreground)
+                && let Some(status) = reaper::stand_above(&self.environment)?
+            {
+                return Ok(status);
+            }
+            if let Some(status) = commands::run_without_engine(&command, &console) {
+                return status;
+            }
+            self.in_session(global, &console, async |session| session.run(command).await)
+        })
     }
 
-    fn run(
+    /// `words` are the whole command line, as octoctl on a server must get it.
+    fn run_compose(mut self, mut global: Global, cli: &compose::args::Cli, words: Vec<String>) -> u8 {
+        global.extend(&cli.global);
+        let effects = cli.apply_to(&mut self.environment).and_then(|()| cli.effects(&self.environment));
+        let level = Some(global.level()).filter(|level| *level != Level::Info).unwrap_or(cli.level());
+        let console = Console::new(level, effects.as_ref().ok().copied(), &self.environment);
+        let status_of = |error: &Error| if error.kind() == ErrorKind::Cancelled { signals::INTERRUPTED } else { 1 };
+        conclude(&console, status_of, || {
+            effects?;
+            if let Some(status) = compose::run_without_engine(cli, &self.environment, &console) {
+                return status;
+            }
+            compose::invocation::follow_docker(&self.environment);
+            self.in_session(global, &console, async |session| {
+                Session { engine: compose::equip(cli, session.engine)?, ..session }.run_compose(cli, words).await
+            })
+        })
+    }
+
+    fn in_session(
         self,
-        cli: Cli,
-        host: Host,
-        environment: Environment,
-        delivery: Option<Delivery>,
+        global: Global,
         console: &Console,
+        work: impl AsyncFnOnce(Session) -> Result<u8>,
     ) -> Result<u8> {
-        if matches!(&cli.command, Command::Start(start) if start.foreground)
-            && let Some(status) = reaper::stand_above(&environment)?
-        {
-            return Ok(status);
-        }
-        if let Some(status) = commands::run_without_engine(&cli.command, console) {
-            return status;
-        }
+        let Self { additions, host, environment, delivery } = self;
         host::raise_descriptor_limit();
         let workers = std::thread::available_parallelism().map_or(2, |cores| cores.get().clamp(2, 4));
         let runtime = tokio::runtime::Builder::new_multi_thread().worker_threads(workers).enable_all().build();
         let runtime = runtime.map_err(|cause| Error::failed(format!("can't start a thread: {cause}")))?;
         let status = runtime.block_on(async {
-            let source =
-                delivery.as_ref().map_or_else(|| cli.global.source(&environment), |it| Ok(it.source.clone()))?;
+            let is_terse = global.quiet;
+            let source = delivery.as_ref().map_or_else(|| global.source(&environment), |it| Ok(it.source.clone()))?;
             let is_sent = delivery.is_some();
             let engine = host.equip(Engine::new(environment)?, delivery).with_all_operators();
             let engine = engine.with_reporter(console.reporter()).with_prompter(console.clone());
-            let engine = self.additions.into_iter().fold(engine, |engine, add| add(engine));
-            Session { engine, source, console: console.clone(), is_sent }.run(cli.command).await
+            let engine = additions.into_iter().fold(engine, |engine, add| add(engine));
+            work(Session { engine, source, console: console.clone(), is_sent, is_terse }).await
         });
         // A thread that waits for input would never end.
         runtime.shutdown_timeout(Duration::from_millis(50));
         status
     }
+}
+
+/// Does `work`, shows its error if it has one, and gives the exit status.
+fn conclude(console: &Console, status_of: fn(&Error) -> u8, work: impl FnOnce() -> Result<u8>) -> u8 {
+    console.show_diagnostics();
+    let status = work().unwrap_or_else(|error| {
+        console.error(&error);
+        status_of(&error)
+    });
+    console.finish();
+    status
 }
 
 fn exit_status(error: &Error) -> u8 {

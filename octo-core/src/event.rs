@@ -10,6 +10,34 @@ use crate::model::words;
 use crate::{Error, Timestamp};
 
 words! {
+    /// What kind of thing an [`Effect`] is about. A process or pod counts as a container.
+    pub enum Resource {
+        Container = "container",
+        Network = "network",
+        Volume = "volume",
+        Image = "image",
+    }
+
+    /// What an [`Effect`] does. `keep` leaves a running container as it is, `await` waits for it to be ready, and
+    /// `complete` for it to end. `download` is a pull that brings another image.
+    pub enum Verb {
+        Keep = "keep",
+        Create = "create",
+        Recreate = "recreate",
+        Start = "start",
+        Await = "await",
+        Complete = "complete",
+        Restart = "restart",
+        Stop = "stop",
+        Kill = "kill",
+        Pause = "pause",
+        Unpause = "unpause",
+        Remove = "remove",
+        Pull = "pull",
+        Download = "download",
+        Build = "build",
+        Push = "push",
+    }
 
     /// What a service is going through during a change.
     pub enum Phase {
@@ -43,6 +71,20 @@ pub struct Event {
     pub revision: Option<u32>,
     /// The same for a person.
     pub message: String,
+}
+
+/// Something that is done to one thing at a backend, or in a [dry run](crate::Engine::with_dry_run) would be.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Effect {
+    /// What kind of thing.
+    pub resource: Resource,
+    /// What the backend calls it.
+    pub name: String,
+    /// What is done.
+    pub verb: Verb,
+    /// It has succeeded. Otherwise it begins.
+    pub is_done: bool,
 }
 
 /// What a service waits for during a change.
@@ -120,6 +162,8 @@ pub enum Progress {
     Warning(Error),
     /// An event was recorded.
     Event(Event),
+    /// Work on a container, network, volume or image has begun or succeeded.
+    Effect(Effect),
 }
 
 /// Where [`Progress`] goes. The default drops it.
@@ -158,6 +202,28 @@ impl Reporter {
     /// Sends [`Progress::Warning`].
     pub fn warn(&self, warning: Error) {
         self.send(Progress::Warning(warning));
+    }
+
+    /// Does `work`, and sends [`Progress::Effect`] before it and after its success.
+    pub async fn effect<T>(
+        &self,
+        resource: Resource,
+        name: &str,
+        verb: Verb,
+        work: impl Future<Output = crate::Result<T>>,
+    ) -> crate::Result<T> {
+        self.tell(resource, name, verb, false);
+        work.await.inspect(|_| self.tell(resource, name, verb, true))
+    }
+
+    /// Sends both ends of an effect that is over already.
+    pub fn done(&self, resource: Resource, name: &str, verb: Verb) {
+        self.tell(resource, name, verb, false);
+        self.tell(resource, name, verb, true);
+    }
+
+    pub(crate) fn tell(&self, resource: Resource, name: &str, verb: Verb, is_done: bool) {
+        self.send(Progress::Effect(Effect { resource, name: name.to_owned(), verb, is_done }));
     }
 
     pub(crate) fn phase(&self, service: &str, phase: Phase, detail: impl fmt::Display) {

@@ -19,7 +19,7 @@ use crate::log::{Reader, Retention};
 use crate::program::{Program, stop_signal};
 use crate::sys::process::marked_like;
 use crate::systemd::Systemd;
-use crate::{attach, check};
+use crate::{attach, check, signal};
 
 pub struct Builtin {
     host: Host,
@@ -180,6 +180,10 @@ impl Operator for Builtin {
         let missing = || Error::not_found(format!("{} is not running", instance.unit.service));
         let program = self.host.command(self.keeper.program(name).await?.ok_or_else(missing)?, command)?;
         attach::exec(&self.keeper, program, Some(name), command.timeout, io).await
+    }
+
+    async fn signal(&self, instance: &InstanceRef, number: i32) -> Result<()> {
+        signal::send(signal::main_process(&self.observe().await?, instance), instance, number)
     }
 
     async fn run(&self, unit: &UnitSpec, io: Io) -> Result<i32> {

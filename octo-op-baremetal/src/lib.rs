@@ -27,6 +27,7 @@ mod log;
 mod program;
 #[doc(hidden)]
 pub mod server;
+mod signal;
 mod strays;
 mod sys;
 mod systemd;

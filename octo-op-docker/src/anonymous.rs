@@ -98,11 +98,15 @@ impl Project {
         Ok(volumes)
     }
 
+    pub async fn abandon_anonymous(&self, name: &str) -> Result<()> {
+        let name = name.to_owned();
+        self.try_edit_ledger(move |ledger| drop(ledger.detached.remove(&name))).await
+    }
+
     pub async fn remove_anonymous(&self, name: &str) -> Result<bool> {
         let removed = self.delete_volume(name).await?;
         if removed {
-            let name = name.to_owned();
-            self.try_edit_ledger(move |ledger| drop(ledger.detached.remove(&name))).await?;
+            self.abandon_anonymous(name).await?;
         }
         Ok(removed)
     }

@@ -3,13 +3,14 @@
 use std::collections::HashMap;
 
 use bollard::models::{ContainerInspectResponse, ContainerSummary, ContainerSummaryStateEnum};
+use octo_core::model::{Dependency, Map};
 use octo_core::operator::{Identity, Origin};
 use octo_core::{Result, text};
 use serde::de::DeserializeOwned;
 use serde_json::{Value, json};
 
 use crate::client::{encoded, filters};
-use crate::labels::{CONFIG_FILES, FRONT, HASH, NUMBER, ONE_OFF, PROJECT, Record, SERVICE, UNIT, WORKING_DIR};
+use crate::labels::{self, CONFIG_FILES, FRONT, NUMBER, ONE_OFF, PROJECT, Record, SERVICE, WORKING_DIR};
 use crate::project::Project;
 
 /// A container of the project, as the engine lists it.
@@ -20,6 +21,9 @@ pub(crate) struct Container {
     /// For one that Compose made it holds only its origin, and an identity that is made up.
     pub record: Record,
     pub foreign: bool,
+    /// Compose has made it, and its record is in the ledger.
+    pub adopted: bool,
+    pub depends_on: Map<Dependency>,
     /// This may lag behind an inspection.
     pub state: ContainerSummaryStateEnum,
     pub created: i64,
@@ -31,20 +35,23 @@ impl Container {
         if labels.contains_key(FRONT) {
             return None;
         }
-        let own = labels.get(UNIT).and_then(|record| serde_json::from_str::<Record>(record).ok());
-        // Labels are inherited from an image, so one committed from our container gives Compose's a stale record.
-        let own = own.filter(|record| labels.get(HASH) == Some(&record.identity.hash));
+        let own = Record::of(&labels);
         let foreign = own.is_none();
         let mut record = own.or_else(|| Some(Record { identity: of_compose(&id, &labels)?, ..Record::default() }))?;
-        // Our own containers name a Compose file of their folder there, whichever files they came from.
-        let files = labels.get(CONFIG_FILES).filter(|_| foreign).into_iter().flat_map(|files| files.split(','));
-        let dir = labels.get(WORKING_DIR).filter(|dir| !dir.is_empty());
-        record.origin = record.origin.or_else(|| Some(Origin::new(dir?, files.filter(|file| !file.is_empty()))));
-        // A legacy link adds a name such as `/web/db`.
-        let name =
-            summary.names?.iter().map(|name| name.trim_start_matches('/')).find(|name| !name.contains('/'))?.into();
+        record.origin = record.origin.or_else(|| origin_in(&labels, foreign));
+        let name = own_name(&summary.names?)?;
         let state = summary.state.unwrap_or(ContainerSummaryStateEnum::EMPTY);
-        Some(Self { id, name, record, foreign, state, created: summary.created.unwrap_or_default() })
+        let depends_on = labels::dependencies(&labels);
+        Some(Self {
+            id,
+            name,
+            record,
+            foreign,
+            adopted: false,
+            depends_on,
+            state,
+            created: summary.created.unwrap_or_default(),
+        })
     }
 
     pub fn identity(&self) -> &Identity {
@@ -56,8 +63,19 @@ impl Container {
     }
 }
 
+/// What Compose's labels tell. Ours may name a Compose file of their folder there, whichever files they came from.
+pub(crate) fn origin_in(labels: &HashMap<String, String>, is_foreign: bool) -> Option<Origin> {
+    let files = labels.get(CONFIG_FILES).filter(|_| is_foreign).into_iter().flat_map(|files| files.split(','));
+    Some(Origin::new(labels.get(WORKING_DIR).filter(|dir| !dir.is_empty())?, files.filter(|file| !file.is_empty())))
+}
+
+/// A legacy link adds a name such as `/web/db`.
+pub(crate) fn own_name(names: &[String]) -> Option<String> {
+    names.iter().map(|name| name.trim_start_matches('/')).find(|name| !name.contains('/')).map(str::to_owned)
+}
+
 /// The identity of a service's container that Compose made. Its one-offs are none of our business.
-fn of_compose(id: &str, labels: &HashMap<String, String>) -> Option<Identity> {
+pub(crate) fn of_compose(id: &str, labels: &HashMap<String, String>) -> Option<Identity> {
     labels.get(ONE_OFF).filter(|one_off| one_off.eq_ignore_ascii_case("false"))?;
     let number: u32 = labels.get(NUMBER)?.parse().ok()?;
     let mut identity = Identity::default();
@@ -116,6 +134,7 @@ impl Project {
         let service = service.map(|service| ("label", format!("{SERVICE}={service}")));
         let listed = self.list([self.labelled(PROJECT)].into_iter().chain(service).collect()).await?;
         let mut containers: Vec<_> = listed.into_iter().filter_map(Container::listed).collect();
+        self.recognise_adopted(&mut containers).await?;
         containers.sort_by_key(|container| (!container.is_running(), -container.created));
         Ok(containers)
     }

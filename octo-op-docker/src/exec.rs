@@ -3,19 +3,24 @@
 use std::pin::Pin;
 use std::time::Duration;
 
+use bollard::Docker;
 use bollard::container::LogOutput;
 use bollard::errors::Error as ApiError;
 use bollard::exec::{StartExecOptions, StartExecResults};
 use bollard::models::ExecConfig;
-use bollard::query_parameters::{AttachContainerOptions, ResizeContainerTTYOptions, ResizeExecOptions};
+use bollard::query_parameters::{AttachContainerOptions, EventsOptions, ResizeContainerTTYOptions, ResizeExecOptions};
 use futures::{Stream, StreamExt};
-use octo_core::operator::{Command, Io, UnitSpec};
+use octo_core::operator::{Command, Io, Streams, UnitSpec};
 use octo_core::{Backoff, Error, ErrorKind, Result, text};
 use tokio::io::{AsyncWrite, AsyncWriteExt};
+use tokio_util::task::AbortOnDropHandle;
 
+use crate::client::filters;
+use crate::instance::ENDLESS;
 use crate::kill::{self, Running};
 use crate::lifecycle::Attached;
 use crate::project::Project;
+use crate::translate;
 
 pub(crate) type Output = Pin<Box<dyn Stream<Item = Result<LogOutput, ApiError>> + Send>>;
 pub(crate) type Input = Pin<Box<dyn AsyncWrite + Send>>;
@@ -30,13 +35,13 @@ enum Process<'a> {
 impl Project {
     pub async fn exec_in(&self, container: &str, command: &Command, mut io: Io) -> Result<i32> {
         let Some(timeout) = command.timeout else {
-            let exec = self.create_exec(container, command, &mut io).await?;
+            let exec = self.create_exec(container, command, Some(&mut io)).await?;
             return self.attend(&exec, io).await;
         };
         self.refuse_pile_up(container, command).await?;
         let (mut marked, mark) = (command.clone(), text::random(24, "0123456789abcdef"));
         marked.env.insert(kill::MARK.into(), mark.clone());
-        let exec = self.create_exec(container, &marked, &mut io).await?;
+        let exec = self.create_exec(container, &marked, Some(&mut io)).await?;
         if let Ok(ended) = tokio::time::timeout(timeout.0, self.attend(&exec, io)).await {
             return ended;
         }
@@ -44,22 +49,20 @@ impl Project {
         Err(Error::failed(format!("the command timed out after {timeout}")))
     }
 
-    pub async fn create_exec(&self, container: &str, command: &Command, io: &mut Io) -> Result<String> {
+    /// Without `io` nothing is attached to it.
+    pub async fn create_exec(&self, container: &str, command: &Command, io: Option<&mut Io>) -> Result<String> {
+        let size = io.as_ref().and_then(|io| Some(*io.terminal.as_ref()?.borrow()));
         let config = ExecConfig {
             cmd: Some(command.argv.clone()),
             env: Some(command.env.iter().map(|(name, value)| format!("{name}={value}")).collect()),
             user: command.user.clone(),
             working_dir: command.working_dir.as_ref().map(|dir| dir.display().to_string()),
             privileged: Some(command.privileged),
-            attach_stdin: Some(io.stdin.is_some()),
-            attach_stdout: Some(true),
-            attach_stderr: Some(true),
-            tty: Some(io.terminal.is_some()),
-            console_size: io
-                .terminal
-                .as_ref()
-                .map(|size| *size.borrow())
-                .map(|size| vec![size.1.into(), size.0.into()]),
+            attach_stdin: Some(io.as_ref().is_some_and(|io| io.stdin.is_some())),
+            attach_stdout: Some(io.is_some()),
+            attach_stderr: Some(io.is_some()),
+            tty: Some(size.is_some()),
+            console_size: size.map(|size| vec![size.1.into(), size.0.into()]),
             detach_keys: None,
         };
         let created = self.client.api()?.create_exec(container, config).await;
@@ -88,6 +91,8 @@ impl Project {
     }
 
     pub async fn run_attached(&self, unit: &UnitSpec, io: Io) -> Result<i32> {
+        let removes_itself =
+            translate::removes_itself(unit, self.client.version().await.map_err(Error::without_process)?);
         let attached = Attached { stdin: io.stdin.is_some(), terminal: io.terminal.is_some() };
         let made = self.make_ready(unit, Some(attached)).await;
         let (id, name) = (made.map_err(Error::without_process)?, self.name_of(unit));
@@ -100,6 +105,7 @@ impl Project {
             ..Default::default()
         };
         let streams = api.attach_container(&id, Some(options)).await.map_err(&fault)?;
+        let death = removes_itself.then(|| AbortOnDropHandle::new(tokio::spawn(death_of(api.clone(), id.clone()))));
         match self.start(&id, &name).await {
             // Without an answer it may have started.
             Err(error) if error.kind() != ErrorKind::Unavailable => return Err(error.without_process()),
@@ -107,13 +113,39 @@ impl Project {
         }
         self.relay(Process::Container(&id), streams.output, streams.input, io).await?;
         let _changing = self.inspections.changing(&id);
-        let patient = api.clone().with_timeout(Duration::from_secs(u32::MAX.into()));
-        match patient.wait_container(&id, None).next().await {
-            Some(Ok(ended)) => Ok(ended.status_code as i32),
-            Some(Err(ApiError::DockerContainerWaitError { code, .. })) => Ok(code as i32),
-            Some(Err(error)) => Err(fault(error)),
-            None => Err(Error::unavailable(format!("the engine did not say how {name} ended"))),
+        let status = match death {
+            Some(death) => death.await.map_err(Error::failed)?,
+            None => end_of(api, &id).await,
+        };
+        status.map_err(fault)?.ok_or_else(|| Error::unavailable(format!("the engine did not say how {name} ended")))
+    }
+
+    pub async fn streams_of(&self, id: &str) -> Result<Streams> {
+        let seen = self.inspect(id).await?.ok_or_else(|| Error::not_found(format!("the container {id} is gone")))?;
+        let config = seen.config.unwrap_or_default();
+        let mut streams = Streams::default();
+        streams.has_terminal = config.tty == Some(true);
+        streams.has_input = config.open_stdin == Some(true);
+        Ok(streams)
+    }
+
+    pub async fn attach_to(&self, id: &str, io: Io, detach_keys: Option<&str>) -> Result<Option<i32>> {
+        let options = AttachContainerOptions {
+            stream: true,
+            stdin: io.stdin.is_some(),
+            stdout: true,
+            stderr: true,
+            detach_keys: detach_keys.map(str::to_owned),
+            ..Default::default()
+        };
+        let streams =
+            self.client.api()?.attach_container(id, Some(options)).await.map_err(self.client.fault("attach"))?;
+        let started = self.start_time(id).await?;
+        self.relay(Process::Container(id), streams.output, streams.input, io).await?;
+        if started.is_some() && self.start_time(id).await? == started {
+            return Ok(None);
         }
+        Ok(self.inspect(id).await?.and_then(|seen| seen.state?.exit_code).map(|code| code as i32))
     }
 
     /// Copies input, output and the terminal's size until the output ends.
@@ -165,4 +197,18 @@ impl Project {
             Process::Container(id) => api.resize_container_tty(id, ResizeContainerTTYOptions { h, w }).await,
         };
     }
+}
+
+async fn end_of(api: &Docker, id: &str) -> Result<Option<i32>, ApiError> {
+    match api.clone().with_timeout(ENDLESS).wait_container(id, None).next().await.transpose() {
+        Err(ApiError::DockerContainerWaitError { code, .. }) => Ok(Some(code as i32)),
+        ended => Ok(ended?.map(|ended| ended.status_code as i32)),
+    }
+}
+
+/// The status of a container that is gone as soon as it ends. The engine's recent events still have an early end.
+async fn death_of(api: Docker, id: String) -> Result<Option<i32>, ApiError> {
+    let wanted = filters([("container", id), ("event", "die".to_owned())]);
+    let mut events = api.events(Some(EventsOptions { since: Some("1".into()), until: None, filters: wanted }));
+    Ok(events.next().await.transpose()?.and_then(|event| event.actor?.attributes?.get("exitCode")?.parse().ok()))
 }

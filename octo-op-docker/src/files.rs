@@ -156,16 +156,21 @@ impl Project {
 
     /// The fields of the line of a container's `/etc/passwd` or `/etc/group` that has this name or number.
     async fn account(&self, id: &str, table: &str, who: &str) -> Result<Vec<String>> {
-        let options = DownloadFromContainerOptions { path: table.into() };
-        let chunks = self.client.api()?.download_from_container(id, Some(options)).try_collect::<Vec<_>>().await;
-        let archive = found(chunks).map_err(self.client.fault(format!("read {table}")))?.unwrap_or_default().concat();
-        let mut text = String::new();
-        if let Some(mut entry) = tar::Archive::new(archive.as_slice()).entries().into_iter().flatten().flatten().next()
-        {
-            let _ = entry.read_to_string(&mut text);
-        }
+        let content = self.read_file(id, table).await?.unwrap_or_default();
+        let text = String::from_utf8_lossy(&content);
         let mut lines = text.lines().map(|line| line.split(':').map(str::to_owned).collect::<Vec<_>>());
         Ok(lines.find(|fields| fields.len() > 2 && (fields[0] == who || fields[2] == who)).unwrap_or_default())
+    }
+
+    /// The content of a container's file, if there is one.
+    pub async fn read_file(&self, id: &str, path: &str) -> Result<Option<Vec<u8>>> {
+        let options = DownloadFromContainerOptions { path: path.into() };
+        let chunks = self.client.api()?.download_from_container(id, Some(options)).try_collect::<Vec<_>>().await;
+        let archive = found(chunks).map_err(self.client.fault(format!("read {path}")))?.unwrap_or_default().concat();
+        let mut archive = tar::Archive::new(archive.as_slice());
+        let Some(mut entry) = archive.entries().into_iter().flatten().flatten().next() else { return Ok(None) };
+        let mut content = vec![];
+        Ok(entry.read_to_end(&mut content).ok().map(|_| content))
     }
 
     /// Removes the volume of a unit whose container is gone.

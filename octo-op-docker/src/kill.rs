@@ -44,7 +44,7 @@ impl Project {
             let mut sweep = Command::new(["/bin/sh", "-c", SWEEP, "sh", running.mark]);
             sweep.user = running.command.user.clone();
             let mut io = Io::captured().0;
-            let exec = self.create_exec(running.container, &sweep, &mut io).await?;
+            let exec = self.create_exec(running.container, &sweep, Some(&mut io)).await?;
             let _ = tokio::time::timeout(Duration::from_secs(30), self.attend(&exec, io)).await;
         }
         for pause in (0..10).map(|round| Duration::from_millis(2 << round)) {

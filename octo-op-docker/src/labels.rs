@@ -1,8 +1,9 @@
 //! Compose's labels and ours.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeSet, HashMap};
 
 use bollard::models::ContainerInspectResponse;
+use octo_core::model::{Condition, Dependency, Map};
 use octo_core::operator::{Identity, Origin};
 use serde::{Deserialize, Serialize};
 
@@ -11,10 +12,14 @@ pub(crate) const SERVICE: &str = "com.docker.compose.service";
 pub(crate) const NUMBER: &str = "com.docker.compose.container-number";
 pub(crate) const ONE_OFF: &str = "com.docker.compose.oneoff";
 pub(crate) const HASH: &str = "com.docker.compose.config-hash";
+pub(crate) const IMAGE: &str = "com.docker.compose.image";
+pub(crate) const DEPENDS_ON: &str = "com.docker.compose.depends_on";
 pub(crate) const WORKING_DIR: &str = "com.docker.compose.project.working_dir";
 pub(crate) const CONFIG_FILES: &str = "com.docker.compose.project.config_files";
 pub(crate) const NETWORK: &str = "com.docker.compose.network";
 pub(crate) const VOLUME: &str = "com.docker.compose.volume";
+/// How the names of our own labels begin.
+pub(crate) const OWN_PREFIX: &str = "dev.octocompose.";
 /// On a container: its [`Record`], as JSON.
 pub(crate) const UNIT: &str = "dev.octocompose.unit";
 /// On the container of a front: what it was created for, as JSON.
@@ -36,7 +41,7 @@ pub(crate) const FOLDER: &str = "dev.octocompose.folder";
 pub(crate) const ADOPTED: &str = "dev.octocompose.adopted";
 
 /// What we store with a container. Fields are only ever added.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[serde(default)]
 pub(crate) struct Record {
     pub identity: Identity,
@@ -54,6 +59,38 @@ pub(crate) struct Record {
     pub fronted: BTreeSet<u16>,
     #[serde(skip_serializing_if = "std::ops::Not::not")]
     pub behind_front: bool,
+    #[serde(skip_serializing_if = "std::ops::Not::not")]
+    pub kept: bool,
+    /// Set if [`HASH`] is Compose's own, so that Compose leaves the container alone: that label, then [`IMAGE`].
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub as_composes: Option<(String, String)>,
+}
+
+impl Record {
+    /// That of a container with these labels, unless Compose has made it.
+    pub fn of(labels: &HashMap<String, String>) -> Option<Self> {
+        let record: Self = serde_json::from_str(labels.get(UNIT)?).ok()?;
+        // Labels are inherited from an image, so one committed from our container gives Compose's a stale record.
+        let is_own = match &record.as_composes {
+            Some((hash, image)) => labels.get(HASH) == Some(hash) && labels.get(IMAGE) == Some(image),
+            None => labels.get(HASH) == Some(&record.identity.hash),
+        };
+        is_own.then_some(record)
+    }
+}
+
+/// What [`DEPENDS_ON`] says. Each entry is `SERVICE:CONDITION:RESTART`.
+pub(crate) fn dependencies(labels: &HashMap<String, String>) -> Map<Dependency> {
+    let entry = |text: &str| {
+        let mut parts = text.split(':');
+        let service = parts.next().filter(|service| !service.is_empty())?;
+        let mut dependency = Dependency::default();
+        dependency.condition =
+            parts.next().and_then(|word| Condition::ALL.iter().copied().find(|it| it.as_str() == word));
+        dependency.restart = parts.next() == Some("true");
+        Some((service.to_owned(), dependency))
+    };
+    labels.get(DEPENDS_ON).into_iter().flat_map(|list| list.split(',')).filter_map(entry).collect()
 }
 
 /// The value of one of a container's labels.

@@ -35,6 +35,9 @@ pub(crate) struct Ledger {
     pub laid: Map<(Option<String>, String)>,
     /// By volume that has replaced files which a replica may have open: the folder that it stands for.
     pub shelved: Map<String>,
+    /// By id: Compose's containers that count as ours.
+    #[serde(skip_serializing_if = "Map::is_empty")]
+    pub adopted: Map<crate::labels::Record>,
 }
 
 /// A file as it was sent.

@@ -3,6 +3,7 @@
 //! A unit is one container, with the names and labels that Docker Compose would give it. Register [`Docker`] with
 //! the engine to make `octoctl.operator: docker-compose` available.
 
+mod adoption;
 mod agent;
 mod anonymous;
 mod cli_config;
@@ -13,6 +14,8 @@ mod exec;
 mod files;
 mod front;
 mod image;
+mod instance;
+mod inventory;
 mod kill;
 mod labels;
 mod ledger;
@@ -28,6 +31,7 @@ mod project;
 mod reach;
 mod ssh;
 mod store;
+mod subnets;
 mod tarball;
 mod translate;
 mod upgrade;

@@ -54,7 +54,7 @@ impl Project {
         let mut around = self.surroundings(unit).await?;
         around.attached = attached;
         for (key, network) in &unit.networks {
-            self.ensure_network(key, network).await?;
+            self.ensure_network(key, network, unit.fixed_addresses.get(key)).await?;
         }
         let deadline = Instant::now() + Duration::from_secs(PATIENCE);
         while Instant::now() < deadline {
@@ -74,11 +74,12 @@ impl Project {
                     let seen = self.inspect(&predecessor.id).await?;
                     around.inherited.extend(seen.iter().flat_map(|seen| anonymous::of(predecessor, seen)));
                 }
+                around.inherited.retain(|_, _| !unit.renews_volumes);
                 // A container is tied for good to the ones whose namespaces it shares.
                 if let Some(stale) = own {
                     self.discard(stale).await?;
                 }
-                if let Some(id) = self.create(unit, &name, &around).await? {
+                if let Some(id) = self.create_container(unit, &name, &around).await? {
                     let endpoints = translate::endpoints(self, unit, &around);
                     let joined =
                         translate::at_creation(&endpoints, around.version).iter().map(|(name, _)| name.clone());
@@ -118,7 +119,7 @@ impl Project {
         match observe::status(seen) {
             Status::REMOVING => return Ok(false),
             Status::DEAD => return self.delete(id, false).await.map(|()| false),
-            Status::CREATED => self.upload_files(id, unit).await?,
+            Status::CREATED if !container.adopted => self.upload_files(id, unit).await?,
             Status::PAUSED => self.client.api()?.unpause_container(id).await.map_err(self.client.fault("unpause"))?,
             // A killed process may have asked for a stop that the engine is still carrying out.
             Status::RUNNING if self.ledger().await?.has_stopped(id, &seen.state.clone().unwrap_or_default()) => {
@@ -136,7 +137,7 @@ impl Project {
     }
 
     /// `None` means that the name is in use, as when a killed process asked for the same container a moment ago.
-    async fn create(&self, unit: &UnitSpec, name: &str, around: &Surroundings) -> Result<Option<String>> {
+    async fn create_container(&self, unit: &UnitSpec, name: &str, around: &Surroundings) -> Result<Option<String>> {
         let mut around = around.clone();
         around.image = self.image_to_run(unit).await?;
         self.ensure_volumes(unit, &around).await?;
@@ -246,7 +247,7 @@ impl Project {
         self.note_stop(id, seen).await?;
         // The engine answers when the container has ended. A negative grace period has no end.
         let options = StopContainerOptions { t: grace, signal: None };
-        let grace = seen.config.as_ref().and_then(|config| config.stop_timeout).unwrap_or(10);
+        let grace = grace.map(i64::from).or(seen.config.as_ref().and_then(|config| config.stop_timeout)).unwrap_or(10);
         let patience = Duration::from_secs(u64::try_from(grace).unwrap_or(u32::MAX.into()) + PATIENCE);
         let stopped = self.client.api()?.clone().with_timeout(patience).stop_container(id, Some(options)).await;
         found(stopped).map_err(self.client.fault(format!("stop {}", container.proper_name())))?;

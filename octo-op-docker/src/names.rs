@@ -32,7 +32,7 @@ impl Project {
     pub fn name_of(&self, unit: &UnitSpec) -> String {
         let identity = &unit.identity;
         if !identity.role.is_member() {
-            return format!("{}-{}", self.name, identity.name);
+            return unit.service.container_name.clone().unwrap_or_else(|| format!("{}-{}", self.name, identity.name));
         }
         // Others reach the service by that name, so it is the front's.
         let own = unit.service.container_name.clone().filter(|_| !unit.behind_front);

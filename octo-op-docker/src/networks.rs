@@ -1,16 +1,23 @@
 //! The project's networks.
 
+use std::collections::BTreeSet;
+use std::net::IpAddr;
+
 use bollard::models::{Network as Existing, NetworkConnectRequest, NetworkCreateRequest};
 use bollard::query_parameters::ListNetworksOptions;
+use octo_core::event::{Resource, Verb};
 use octo_core::model::Network;
 use octo_core::operator::UnitSpec;
 use octo_core::{Error, Result};
 use serde_json::{Value, json};
 
 use crate::client::{filters, found, status};
-use crate::labels;
 use crate::project::Project;
 use crate::translate::{self, Surroundings, compact};
+use crate::{labels, subnets};
+
+/// Those that the stack's services have in one network.
+type FixedAddresses<'a> = Option<&'a BTreeSet<IpAddr>>;
 
 impl Project {
     pub fn network_name(&self, key: &str, network: &Network) -> String {
@@ -21,12 +28,14 @@ impl Project {
         }
     }
 
-    pub fn network_body(&self, key: &str, network: &Network) -> Value {
+    pub fn network_body(&self, key: &str, network: &Network, fixed: FixedAddresses<'_>) -> Value {
         let mut labels = network.labels.clone();
         labels.extend([(labels::PROJECT.into(), self.name.clone()), (labels::NETWORK.into(), key.into())]);
         let ipam = &network.ipam;
         let pools = ipam.config.iter().map(|pool| {
-            json!({"Subnet": pool.subnet, "IPRange": pool.ip_range, "Gateway": pool.gateway,
+            let fixed = fixed.filter(|_| pool.ip_range.is_none());
+            let (range, gateway) = pool.subnet.as_deref().zip(fixed).and_then(|(subnet, fixed)| subnets::free_range(subnet, fixed)).unzip();
+            json!({"Subnet": pool.subnet, "IPRange": pool.ip_range.clone().or(range), "Gateway": pool.gateway.clone().or(gateway),
                 "AuxiliaryAddresses": pool.aux_addresses})
         });
         let driver = ipam.driver.as_deref().unwrap_or("default");
@@ -46,7 +55,7 @@ impl Project {
         }))
     }
 
-    async fn list_networks(&self, filter: (&str, String)) -> Result<Vec<Existing>> {
+    pub async fn list_networks(&self, filter: (&str, String)) -> Result<Vec<Existing>> {
         let listed = self.client.api()?.list_networks(Some(ListNetworksOptions { filters: filters([filter]) })).await;
         listed.map_err(self.client.fault("list networks"))
     }
@@ -58,7 +67,7 @@ impl Project {
     }
 
     /// Creates a network unless it exists.
-    pub async fn ensure_network(&self, key: &str, network: &Network) -> Result<()> {
+    pub async fn ensure_network(&self, key: &str, network: &Network, fixed: FixedAddresses<'_>) -> Result<()> {
         let name = self.network_name(key, network);
         if self.find_network(&name).await?.is_some() {
             return Ok(());
@@ -72,17 +81,22 @@ impl Project {
             return Err(Error::not_found(format!("the external network {name} does not exist"))
                 .with_hint(format!("create it with `docker network create {name}`, or remove `external`")));
         }
-        let api = self.client.sending(&self.network_body(key, network))?;
-        match api.create_network(NetworkCreateRequest::default()).await {
-            Err(error) if status(&error) == Some(409) => Ok(()),
-            other => other.map(drop).map_err(self.client.fault(format!("create the network {name}"))),
-        }
+        let api = self.client.sending(&self.network_body(key, network, fixed))?;
+        let create = async {
+            match api.create_network(NetworkCreateRequest::default()).await {
+                Err(error) if status(&error) == Some(409) => Ok(()),
+                other => other.map(drop).map_err(self.client.fault(format!("create the network {name}"))),
+            }
+        };
+        self.reporter.effect(Resource::Network, &name, Verb::Create, create).await
     }
 
     /// Before a change: makes the network what the stack says, or refuses where containers are in the way.
-    pub async fn admit_network(&self, key: &str, network: &Network) -> Result<()> {
+    pub async fn admit_network(&self, key: &str, network: &Network, fixed: FixedAddresses<'_>) -> Result<()> {
         let name = self.network_name(key, network);
-        let Some(existing) = self.find_network(&name).await? else { return self.ensure_network(key, network).await };
+        let Some(existing) = self.find_network(&name).await? else {
+            return self.ensure_network(key, network, fixed).await;
+        };
         let ours = existing.labels.as_ref().and_then(|labels| labels.get(labels::PROJECT)) == Some(&self.name);
         // Someone else's network is joined as it is, unless that would open up an internal one.
         let opens = network.internal && existing.internal != Some(true);
@@ -99,7 +113,7 @@ impl Project {
             return Err(Error::failed(format!("the network {name} exists with another `{setting}`")).with_hint(hint));
         }
         self.remove_network(&existing).await?;
-        self.ensure_network(key, network).await
+        self.ensure_network(key, network, fixed).await
     }
 
     /// Whether any container is in the network. A stopped one could not start again without it.
@@ -136,9 +150,12 @@ impl Project {
     }
 
     async fn remove_network(&self, network: &Existing) -> Result<()> {
-        let removed = self.client.api()?.remove_network(network.id.as_deref().unwrap_or_default()).await;
         let name = network.name.as_deref().unwrap_or_default();
-        found(removed).map(drop).map_err(self.client.fault(format!("remove the network {name}")))
+        let remove = async {
+            let removed = self.client.api()?.remove_network(network.id.as_deref().unwrap_or_default()).await;
+            found(removed).map(drop).map_err(self.client.fault(format!("remove the network {name}")))
+        };
+        self.reporter.effect(Resource::Network, name, Verb::Remove, remove).await
     }
 }
 

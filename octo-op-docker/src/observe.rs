@@ -34,10 +34,16 @@ impl Project {
     async fn unit(&self, container: &Container, all: &[Container]) -> Result<Option<Unit>> {
         let mut unit = Unit::new(container.identity().clone(), []);
         unit.foreign = container.foreign;
+        unit.kept = container.record.kept;
+        if container.foreign {
+            unit.depends_on.clone_from(&container.depends_on);
+        }
         unit.behind_front = container.record.behind_front;
         unit.origin.clone_from(&container.record.origin);
         if container.state == Listed::CREATED && self.inspections.is_starting(&container.id) {
-            unit.instances.push(Instance::new(&container.id, State::Starting));
+            let mut instance = Instance::new(&container.id, State::Starting);
+            instance.name = Some(container.proper_name().to_owned());
+            unit.instances.push(instance);
             return Ok(Some(unit));
         }
         let slot = self.inspections.slot(container);
@@ -95,6 +101,7 @@ impl Project {
             Status::CREATED | Status::EMPTY => State::Pending,
         };
         let mut instance = Instance::new(&container.id, phase);
+        instance.name = Some(container.proper_name().to_owned());
         instance.restarts = seen.restart_count.unwrap_or_default() as u32;
         instance.started = started;
         if phase == State::Running {

@@ -1,9 +1,9 @@
 //! The operator: one project on one engine. The work itself is in the other modules.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex, Weak};
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use async_trait::async_trait;
 use futures::stream::BoxStream;
@@ -13,8 +13,9 @@ use octo_core::event::Reporter;
 use octo_core::model::{MountKind, Stack, Volume};
 use octo_core::operator::front::{Fronts, Program};
 use octo_core::operator::{
-    Agents, AnonymousVolume, Capabilities, Command, Context, Destination, Finding, Identity, InstanceRef, Io, KeyLimit,
-    Layout, LogOptions, LogStream, Operator, Parcels, Prepare, Prepared, Removal, Retained, Route, Unit, UnitSpec,
+    Agents, AnonymousVolume, Capabilities, Command, Containers, Context, Destination, Finding, Identity, InstanceRef,
+    Io, KeyLimit, Layout, LogOptions, LogStream, Operator, Parcels, PathKind, Prepare, Prepared, Reader, Removal,
+    Retained, Route, Streams, Unit, UnitSpec, Usage, Writer,
 };
 use octo_core::store::Store;
 use serde::Deserialize;
@@ -48,6 +49,8 @@ pub(crate) struct Project {
     pub name: String,
     /// The stack's folder.
     pub dir: PathBuf,
+    /// As [`Context::compose_files`].
+    pub compose_files: Vec<PathBuf>,
     /// The name of the `default` network, if `octoctl.network` gives one.
     pub default_network: Option<String>,
     pub volume_path: Option<PathBuf>,
@@ -99,6 +102,7 @@ impl Project {
         Ok(Arc::new_cyclic(|itself| Self {
             name: context.project.clone(),
             dir: context.dir.clone(),
+            compose_files: context.compose_files.clone(),
             default_network: settings.network.filter(|name| !name.is_empty()),
             volume_path: settings.volume_path.map(|path| context.dir.join(path).components().collect()),
             client: Client::new(endpoint, context.environment.clone()),
@@ -154,6 +158,7 @@ impl Operator for Project {
         capabilities.images = true;
         capabilities.restarts = true;
         capabilities.exec = true;
+        capabilities.create = true;
         capabilities.watch = true;
         capabilities.front = self.is_local();
         capabilities.limits = [
@@ -232,7 +237,7 @@ impl Operator for Project {
         let (mut networks, mut volumes) = (BTreeMap::new(), BTreeMap::new());
         for unit in units {
             translate::require_features(unit, version)?;
-            networks.extend(&unit.networks);
+            networks.extend(unit.networks.keys().map(|key| (key, unit)));
             volumes.extend(&unit.volumes);
         }
         self.admit_parcels(units).await?;
@@ -245,8 +250,8 @@ impl Operator for Project {
         for (key, volume) in volumes {
             self.admit_volume(key, volume).await?;
         }
-        for (key, network) in networks {
-            self.admit_network(key, network).await?;
+        for (key, unit) in networks {
+            self.admit_network(key, &unit.networks[key], unit.fixed_addresses.get(key)).await?;
         }
         Ok(())
     }
@@ -258,6 +263,24 @@ impl Operator for Project {
     async fn stop(&self, unit: &Identity) -> Result<()> {
         let _turn = self.replica_turn(unit).await;
         self.stop_unit(unit, None).await
+    }
+
+    async fn stop_within(&self, unit: &Identity, grace: Duration) -> Result<()> {
+        let _turn = self.replica_turn(unit).await;
+        self.stop_unit(unit, Some(grace.as_secs_f64().ceil() as i32)).await
+    }
+
+    async fn create(&self, unit: &UnitSpec) -> Result<()> {
+        let _turn = self.replica_turn(&unit.identity).await;
+        self.make_ready(unit, None).await.map(drop)
+    }
+
+    async fn is_equivalent(&self, foreign: &Identity, unit: &UnitSpec) -> Result<bool> {
+        self.is_as_unit(foreign, unit).await
+    }
+
+    async fn adopt(&self, foreign: &Identity, unit: &UnitSpec) -> Result<()> {
+        self.adopt_as(foreign, unit).await
     }
 
     async fn kill(&self, unit: &Identity) -> Result<()> {
@@ -294,6 +317,10 @@ impl Operator for Project {
         self.remove_anonymous(name).await
     }
 
+    async fn abandon_anonymous_volume(&self, name: &str) -> Result<()> {
+        self.abandon_anonymous(name).await
+    }
+
     async fn teardown(&self, volumes: bool) -> Result<()> {
         self.remove_fronts().await?;
         self.review_abandoned_shelves().await?;
@@ -322,12 +349,48 @@ impl Operator for Project {
         self.run_attached(unit, io).await
     }
 
+    async fn signal(&self, instance: &InstanceRef, signal: i32) -> Result<()> {
+        self.send_signal(&instance.id, signal).await
+    }
+
+    async fn set_paused(&self, instance: &InstanceRef, is_paused: bool) -> Result<()> {
+        self.pause(&instance.id, is_paused).await
+    }
+
+    async fn streams(&self, instance: &InstanceRef) -> Result<Streams> {
+        self.streams_of(&instance.id).await
+    }
+
+    async fn attach(&self, instance: &InstanceRef, io: Io, detach_keys: Option<&str>) -> Result<Option<i32>> {
+        self.attach_to(&instance.id, io, detach_keys).await
+    }
+
+    async fn usage(&self, instance: &InstanceRef) -> Result<Usage> {
+        self.measure(&instance.id).await
+    }
+
+    async fn stat(&self, instance: &InstanceRef, path: &Path) -> Result<Option<PathKind>> {
+        self.path_kind(&instance.id, path).await
+    }
+
+    async fn download(&self, instance: &InstanceRef, path: &Path, to: Writer) -> Result<()> {
+        self.download_path(&instance.id, path, to).await
+    }
+
+    async fn upload(&self, instance: &InstanceRef, dir: &Path, from: Reader, as_user: bool) -> Result<()> {
+        self.upload_archive(&instance.id, dir, from, as_user).await
+    }
+
     async fn reach(&self, instance: &InstanceRef, port: u16) -> Result<Route> {
         self.route(instance, port).await
     }
 
     fn fronts(&self) -> Option<Arc<dyn Fronts>> {
         Some(self.shared().filter(|_| self.front.is_some())?)
+    }
+
+    fn containers(&self) -> Option<Arc<dyn Containers>> {
+        Some(self.shared()?)
     }
 
     fn store(&self) -> Option<Arc<dyn Store>> {
@@ -352,7 +415,7 @@ impl Operator for Project {
         let mut containers = vec![];
         for unit in units {
             for (key, network) in unit.networks.iter().filter(|(_, network)| !network.external) {
-                let body = self.network_body(key, network);
+                let body = self.network_body(key, network, unit.fixed_addresses.get(key));
                 shared.insert(("network", self.network_name(key, network)), body);
             }
             for (key, volume) in unit.volumes.iter().filter(|(_, volume)| !volume.external) {

@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 
 use bollard::models::{Volume as Existing, VolumeCreateRequest};
 use bollard::query_parameters::{ListVolumesOptions, RemoveVolumeOptions};
+use octo_core::event::{Resource, Verb};
 use octo_core::model::{Map, Volume};
 use octo_core::operator::{Removal, UnitSpec};
 use octo_core::{Error, Result};
@@ -114,7 +115,7 @@ impl Project {
                     if folder.is_some_and(|folder| folder.read_dir().is_ok_and(|mut inside| inside.next().is_some())) {
                         body["Labels"][labels::ADOPTED] = json!("true");
                     }
-                    self.create_volume(&body).await?;
+                    self.reporter.effect(Resource::Volume, &name, Verb::Create, self.create_volume(&body)).await?;
                 }
             }
         }

@@ -18,6 +18,16 @@ use crate::api::{Api, Reply};
 use crate::operator::Cluster;
 use crate::status::pod_name;
 
+/// Sends the signal `$0` to the container's first process. In a pod that shares its processes, that isn't number 1.
+const SIGNAL_MAIN: &str = r#"main=$$
+for dir in /proc/[0-9]*; do
+  if [ "$dir/ns/mnt" -ef /proc/$$/ns/mnt ] && [ "${dir#/proc/}" -lt "$main" ]; then main=${dir#/proc/}; fi
+done
+case $main:$0 in
+1:9 | 1:19) echo "the kernel keeps it from a container's first process; stop the service instead" >&2; exit 1 ;;
+$$:*) echo "its main process can't be seen" >&2; exit 1 ;;
+esac
+kill -"$0" "$main""#;
 /// Kills every process whose environment holds `$0`. Closing the connection ends none.
 pub(crate) const KILL_MARKED: &str =
     r#"for p in /proc/[0-9]*; do grep -qs "$0" "$p/environ" && kill -9 "${p#/proc/}"; done"#;
@@ -78,6 +88,17 @@ pub(crate) fn streams(container: &str, io: &Io) -> AttachParams {
 }
 
 impl Cluster {
+    /// The API has no call for this, so a shell in the container does it.
+    pub async fn send_signal(&self, instance: &InstanceRef, signal: i32) -> Result<()> {
+        let (io, _, errors) = Io::captured();
+        let command = Command::new(["/bin/sh", "-c", SIGNAL_MAIN, &signal.to_string()]);
+        match self.exec_in(instance, &command, io).await? {
+            // The end of the main process takes the shell with it.
+            0 | 137 => Ok(()),
+            _ => Err(Error::failed(format!("can't send the signal to {}: {}", instance.id, errors.text().trim()))),
+        }
+    }
+
     pub async fn exec_in(&self, instance: &InstanceRef, command: &Command, mut io: Io) -> Result<i32> {
         if command.user.is_some() || command.privileged {
             return Err(Error::unsupported("Kubernetes runs a command only as the container's own user")

@@ -241,6 +241,10 @@ impl Operator for Cluster {
         self.exec_in(instance, command, io).await
     }
 
+    async fn signal(&self, instance: &InstanceRef, signal: i32) -> Result<()> {
+        self.send_signal(instance, signal).await
+    }
+
     async fn run(&self, unit: &UnitSpec, io: Io) -> Result<i32> {
         self.run_attached(unit, io).await
     }

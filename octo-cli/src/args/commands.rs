@@ -55,7 +55,7 @@ pub enum Command {
         /// Its key of `octoctl.targets`
         target: String,
     },
-    /// Show the state and health of services
+    /// Show the state and health of services; with --quiet, the ids of their running instances
     #[command(visible_alias = "ps")]
     Status {
         #[command(flatten)]
@@ -65,9 +65,9 @@ pub enum Command {
         /// Show it again whenever it changes
         #[arg(short, long)]
         watch: bool,
-        /// Compose's flag for what always happens.
-        #[arg(short = 'a', long = "all", hide = true)]
-        _all: bool,
+        /// With --quiet: also the instances that don't run
+        #[arg(short, long)]
+        all: bool,
     },
     /// Print the output of services
     Logs(Logs),
@@ -83,19 +83,23 @@ pub enum Command {
         command: Vec<String>,
     },
     /// Run a disposable instance of a service, and exit with its status
-    Run {
-        #[command(flatten)]
-        attach: Attach,
-        /// Don't start what the service depends on
-        #[arg(long)]
-        no_deps: bool,
-        /// Compose's flag for what always happens.
-        #[arg(long = "rm", hide = true)]
-        _remove: bool,
-        /// The program and its arguments [default: the service's command]
-        #[arg(trailing_var_arg = true)]
-        command: Vec<String>,
+    Run(Run),
+    /// Send a signal to the main process of services' instances
+    Signal {
+        /// Its name or number, such as HUP
+        #[arg(value_parser = values::signal)]
+        signal: i32,
+        /// The services
+        #[arg(required = true, value_name = "SERVICE")]
+        services: Vec<String>,
+        /// Which instance, from 1 [default: all that run]
+        #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
+        index: Option<u32>,
     },
+    /// Copy files between a service's instances and this host
+    Cp(Copy),
+    /// Join the input and output of a running instance's main process
+    Attach(Join),
     /// Run one of a service's actions, or list them
     Action {
         /// The service
@@ -127,13 +131,7 @@ pub enum Command {
         address: IpAddr,
     },
     /// Build services' images or programs
-    Build {
-        #[command(flatten)]
-        only: Only,
-        /// Push the images to their registries
-        #[arg(long)]
-        push: bool,
-    },
+    Build(Build),
     /// Pull services' images, or download their programs
     Pull(Only),
     /// Run the `validate` steps, and the health checks of what is running
@@ -238,6 +236,13 @@ pub enum Command {
     #[cfg(feature = "kubernetes")]
     #[command(subcommand)]
     Controller(crate::commands::controller::Command),
+    /// Take Docker Compose's command line; see `octoctl compose --help`
+    #[command(disable_help_flag = true)]
+    Compose {
+        /// Its flags and command
+        #[arg(trailing_var_arg = true, allow_hyphen_values = true)]
+        words: Vec<String>,
+    },
     /// Print a shell's completion script
     Completions {
         /// The shell
@@ -403,12 +408,92 @@ pub struct Attach {
     /// Run in this folder
     #[arg(short, long, value_name = "DIR")]
     pub workdir: Option<PathBuf>,
-    /// Compose's flag for what always happens.
-    #[arg(short = 'i', long = "interactive", hide = true)]
-    _interactive: bool,
-    /// Compose's flag for what happens at a terminal.
-    #[arg(short = 't', long = "tty", hide = true)]
-    _tty: bool,
+    /// Compose's flag for what happens unless it is set to false.
+    #[arg(short, long, hide = true, default_value = "true")]
+    pub interactive: bool,
+    /// The same, at a terminal.
+    #[arg(short, long, hide = true, default_value = "true")]
+    pub tty: bool,
+}
+
+#[derive(Args)]
+pub struct Run {
+    #[command(flatten)]
+    pub attach: Attach,
+    /// Run this instead of the service's entrypoint and command
+    #[arg(long, value_name = "COMMAND")]
+    pub entrypoint: Option<String>,
+    /// Don't start what the service depends on
+    #[arg(long)]
+    pub no_deps: bool,
+    /// Publish the service's ports
+    #[arg(short = 'P', long)]
+    pub service_ports: bool,
+    /// Mount a volume or a path of this host
+    #[arg(short, long, value_name = "SOURCE:TARGET")]
+    pub volume: Vec<String>,
+    /// Remove it when it has ended, which happens anyway to one that is neither named nor detached
+    #[arg(long = "rm")]
+    pub remove: bool,
+    /// The program and its arguments [default: the service's command]
+    #[arg(trailing_var_arg = true)]
+    pub command: Vec<String>,
+}
+
+#[derive(Args)]
+pub struct Build {
+    #[command(flatten)]
+    pub only: Only,
+    /// Set a build's variable; with no value, pass on this shell's
+    #[arg(long, value_name = "NAME[=VALUE]")]
+    pub build_arg: Vec<String>,
+    /// Build without the cache
+    #[arg(long)]
+    pub no_cache: bool,
+    /// Pull the images that builds start from, even if they are there
+    #[arg(long)]
+    pub pull: bool,
+    /// Push the images to their registries
+    #[arg(long)]
+    pub push: bool,
+}
+
+#[derive(Args)]
+pub struct Copy {
+    /// SERVICE:PATH, a path of this host, or - for a tar archive on the input
+    pub from: String,
+    /// The same, where - is a tar archive on the output
+    pub to: String,
+    /// Also copy to one-offs
+    #[arg(long)]
+    pub all: bool,
+    /// Keep the owners of what is copied out, and give what is copied in to the container's user
+    #[arg(short, long)]
+    pub archive: bool,
+    /// If the source is a symbolic link, copy what it leads to
+    #[arg(short = 'L', long)]
+    pub follow_link: bool,
+    /// Which instance, from 1 [default: to all, or from the first]
+    #[arg(long, value_name = "N")]
+    pub index: Option<u32>,
+}
+
+#[derive(Args)]
+pub struct Join {
+    /// The service
+    pub service: String,
+    /// The keys that leave it running [default: ctrl-p,ctrl-q]
+    #[arg(long, value_name = "KEYS")]
+    pub detach_keys: Option<String>,
+    /// Which instance, from 1 [default: the first that runs]
+    #[arg(long, value_name = "N")]
+    pub index: Option<u32>,
+    /// Give it no input
+    #[arg(long)]
+    pub no_stdin: bool,
+    /// Pass signals on to it, instead of leaving it running at Ctrl-C; `compose` does so unless this is set to false
+    #[arg(long)]
+    pub sig_proxy: bool,
 }
 
 #[derive(Args)]

@@ -1,8 +1,8 @@
 //! The command line. The doc comments here are the help text.
 
-mod advice;
+pub mod advice;
 mod commands;
-mod values;
+pub mod values;
 
 use std::path::PathBuf;
 
@@ -25,7 +25,7 @@ pub struct Cli {
     pub command: Command,
 }
 
-#[derive(Args)]
+#[derive(Args, Default)]
 pub struct Global {
     /// A stack file; later ones win [default: octo.yaml, else Compose's names]
     #[arg(short, long, value_name = "FILE")]
@@ -36,6 +36,8 @@ pub struct Global {
     /// Both kinds of file, in the order given.
     #[arg(skip)]
     files: Vec<StackFile>,
+    #[arg(skip)]
+    project_dir: Option<PathBuf>,
     /// The project's name [default: the file's `name`, else the folder's]
     #[arg(short, long, alias = "project", value_name = "NAME")]
     project_name: Option<String>,
@@ -62,7 +64,7 @@ pub struct Global {
     verbose: bool,
     /// Show no progress, only results, warnings and errors
     #[arg(short, long, global = true, help_heading = ANYWHERE, conflicts_with = "log_level")]
-    quiet: bool,
+    pub quiet: bool,
     /// How much goes to stderr
     #[arg(long, global = true, help_heading = ANYWHERE, value_name = "LEVEL", ignore_case = true)]
     log_level: Option<Level>,
@@ -88,6 +90,11 @@ impl Cli {
         parsed.unwrap_or_else(|error| advice::improve(error).exit())
     }
 
+    /// The command line `octoctl compose WORDS`.
+    pub fn of_compose(words: Vec<String>) -> Self {
+        Self { global: Global::default(), command: Command::Compose { words } }
+    }
+
     fn from_matches(matches: &ArgMatches) -> Result<Self, clap::Error> {
         let mut cli = Self::from_arg_matches(matches)?;
         let places = |id| matches.indices_of(id).into_iter().flatten();
@@ -101,6 +108,15 @@ impl Cli {
 }
 
 impl Global {
+    /// Adds the flags that follow `compose`.
+    pub fn extend(&mut self, compose: &crate::compose::args::Global) {
+        self.files.extend(compose.file.iter().cloned().map(StackFile::Compose));
+        self.project_name = compose.project_name.clone().filter(|name| !name.is_empty()).or(self.project_name.take());
+        self.project_dir.clone_from(&compose.project_directory);
+        self.env_file.extend(compose.env_file.iter().cloned());
+        self.profile.extend(compose.profile.iter().cloned());
+    }
+
     pub fn level(&self) -> Level {
         match (self.log_level, self.verbose, self.quiet) {
             (Some(level), ..) => level,
@@ -131,6 +147,7 @@ impl Global {
         }
         source.has_stdin = source.files.iter().any(is_text);
         source.project = self.project_name;
+        source.project_dir = self.project_dir;
         source.env = self.env;
         source.operator = self.operator;
         source.set = self.set;
@@ -139,6 +156,11 @@ impl Global {
         source.insecure = self.insecure;
         Ok(source)
     }
+}
+
+/// This process's command line, without the program's name.
+pub fn words() -> Vec<String> {
+    std::env::args_os().skip(1).map(|word| word.to_string_lossy().into_owned()).collect()
 }
 
 fn is_text(file: &StackFile) -> bool {

@@ -18,7 +18,7 @@ pub fn duration(text: &str) -> Result<Duration, String> {
 /// A time, a local date and time, Unix seconds, or a duration ago.
 pub fn moment(text: &str) -> Result<Timestamp, String> {
     let local = || Some(text.parse::<civil::DateTime>().ok()?.to_zoned(TimeZone::system()).ok()?.timestamp());
-    let unix = || Timestamp::from_second(text.parse().ok()?).ok();
+    let unix = || Timestamp::from_duration(SignedDuration::try_from_secs_f64(text.parse().ok()?).ok()?).ok();
     let ago = || Timestamp::now().checked_sub(duration(text).ok()?).ok();
     let found = text.parse().ok().or_else(unix).or_else(local).or_else(ago);
     found.ok_or_else(|| "expected a duration such as 10m, or a time such as 2030-01-02T15:04:05Z".into())
@@ -26,7 +26,35 @@ pub fn moment(text: &str) -> Result<Timestamp, String> {
 
 /// A number of lines, or `all`.
 pub fn tail(text: &str) -> Result<usize, String> {
-    if text == "all" { Ok(usize::MAX) } else { text.parse().map_err(|_| "expected a number, or `all`".into()) }
+    if text == "all" || text == "-1" {
+        Ok(usize::MAX)
+    } else {
+        text.parse().map_err(|_| "expected a number, or `all`".into())
+    }
+}
+
+/// Seconds, of which a negative number means for ever.
+pub fn grace(text: &str) -> Result<Duration, String> {
+    let seconds: i32 = text.parse().map_err(|_| "expected a number of seconds")?;
+    Ok(Duration::from_secs(u64::try_from(seconds).unwrap_or(i32::MAX.unsigned_abs().into())))
+}
+
+/// `HUP`, `SIGHUP`, `1` or `RTMIN+3`.
+pub fn signal(text: &str) -> Result<i32, String> {
+    let name = text.to_uppercase();
+    let name = name.strip_prefix("SIG").unwrap_or(&name);
+    let named = || format!("SIG{name}").parse::<nix::sys::signal::Signal>().ok().map(|signal| signal as i32);
+    let real_time = || {
+        Some(
+            34 + name
+                .strip_prefix("RTMIN")
+                .map(|offset| offset.parse::<u8>().map(i32::from).ok().or(offset.is_empty().then_some(0)))??,
+        )
+    };
+    let number = text.parse().ok().or_else(named).or_else(real_time);
+    number
+        .filter(|number| (1..=64).contains(number))
+        .ok_or_else(|| "expected a signal, such as HUP, SIGUSR1 or 15".into())
 }
 
 pub fn assignment(text: &str) -> Result<(String, String), String> {

@@ -1,12 +1,12 @@
 //! `start`, `stop`, `restart`, `scale`, `down`, `forget`, `build` and `pull`.
 
-use octo_core::engine::{Applied, ApplyOptions, DownOptions, Kept, Status, StopOptions};
+use octo_core::engine::{Applied, ApplyOptions, DownOptions, ImageOptions, Kept, Status, StopOptions, TakenDown};
 use octo_core::model::{Port, Protocol};
 use octo_core::operator::{PrepareMode, Published};
-use octo_core::{Deployment, Project, Result};
+use octo_core::{Deployment, Environment, Project, Result};
 
 use super::Session;
-use crate::args::{Json, Scope, Start, Stop, Wait};
+use crate::args::{Build, Json, Scope, Start, Stop, Wait};
 use crate::console::style::{Tone, address, few, one_line, plural};
 
 const MOST_ADDRESSES: usize = 20;
@@ -25,6 +25,20 @@ impl Start {
         (options.no_wait, options.no_rollback, options.timeout) = (self.no_wait, self.no_rollback, self.wait.timeout);
         options.wait_lock = self.wait.wait_lock;
         options
+    }
+}
+
+impl Build {
+    pub fn mode(&self) -> PrepareMode {
+        if self.push { PrepareMode::BuildAndPush } else { PrepareMode::Build }
+    }
+
+    pub fn images(&self, caller: &Environment) -> ImageOptions {
+        let mut images = ImageOptions::default();
+        images.no_cache = self.no_cache;
+        images.pull_bases = self.pull;
+        images.build_args = super::exec::variables(&self.build_arg, caller);
+        images
     }
 }
 
@@ -87,12 +101,7 @@ impl Session {
         options.services = services;
         options.volumes = volumes;
         options.remove_orphans = remove_orphans;
-        let report = self.interruptible(deployment.take_down(&options)).await?;
-        #[cfg(feature = "baremetal")]
-        if self.is_sent && report.left.is_empty() {
-            use octo_op_baremetal::server::{Outcome, tell_outcome};
-            tell_outcome(if volumes { Outcome::Erased } else { Outcome::Down });
-        }
+        let report = self.take_down(&deployment, &options).await?;
         let done = match (report.removed.as_slice(), report.left.as_slice()) {
             (_, []) => format!("{} is down", deployment.project()),
             ([], left) => format!("Took nothing down, and left {}", few(left)),
@@ -106,20 +115,19 @@ impl Session {
         report.deleted_volumes.iter().try_for_each(|volume| self.summary(&format!("Deleted the volume {volume}.")))?;
         report.deleted_secrets.iter().try_for_each(|secret| self.summary(&format!("Deleted the secret {secret}.")))?;
         for (volume, kept) in &report.kept_volumes {
-            let reason = match kept {
-                Kept::External => "it is external",
-                Kept::UsedBy(service) => &format!("{service} has it too"),
-                Kept::Foreign => "the project didn't make it, or shares it with another",
-                Kept::Another => "it has another name or place than these files give it",
-                Kept::Inseparable => "its operator deletes all volumes or none",
-                Kept::Bound => "it stands for a bound folder, so only you can delete it",
-                Kept::InUse => "it is in use",
-                Kept::Ownerless => "nothing tells which service had it, so only you can delete it",
-                _ => "these files don't give it to an active service that was taken down",
-            };
-            self.summary(&format!("Kept the volume {volume}: {reason}."))?;
+            self.summary(&format!("Kept the volume {volume}: {}.", why_kept(kept)))?;
         }
         Ok(())
+    }
+
+    pub async fn take_down(&self, deployment: &Deployment, options: &DownOptions) -> Result<TakenDown> {
+        let report = self.interruptible(deployment.take_down(options)).await?;
+        #[cfg(feature = "baremetal")]
+        if self.is_sent && report.left.is_empty() {
+            use octo_op_baremetal::server::{Outcome, tell_outcome};
+            tell_outcome(if options.volumes { Outcome::Erased } else { Outcome::Down });
+        }
+        Ok(report)
     }
 
     pub(super) async fn forget(&self, target: &str) -> Result<()> {
@@ -131,8 +139,8 @@ impl Session {
         }
     }
 
-    pub(super) async fn prepare(&self, services: &[String], mode: PrepareMode) -> Result<()> {
-        let project = self.load(services).await?;
+    pub(super) async fn prepare(&self, services: &[String], mode: PrepareMode, images: ImageOptions) -> Result<()> {
+        let project = self.load(services).await?.with_images(images);
         let (verb, done) = match mode {
             PrepareMode::Pull => ("pull", "Pulled"),
             PrepareMode::BuildAndPush => ("build", "Built and pushed"),
@@ -211,6 +219,21 @@ impl Session {
         }
         Ok(())
     }
+}
+
+pub fn why_kept(kept: &Kept) -> String {
+    let reason = match kept {
+        Kept::External => "it is external",
+        Kept::UsedBy(service) => return format!("{service} has it too"),
+        Kept::Foreign => "the project didn't make it, or shares it with another",
+        Kept::Another => "it has another name or place than these files give it",
+        Kept::Inseparable => "its operator deletes all volumes or none",
+        Kept::Bound => "it stands for a bound folder, so only you can delete it",
+        Kept::InUse => "it is in use",
+        Kept::Ownerless => "nothing tells which service had it, so only you can delete it",
+        _ => "these files don't give it to an active service that was taken down",
+    };
+    reason.to_owned()
 }
 
 pub(super) fn is_local(host: &str) -> bool {

@@ -2,47 +2,70 @@
 
 use std::slice;
 
+use octo_core::config::{parse_mount, split_words};
 use octo_core::engine::ExecOptions;
-use octo_core::{Error, Result};
+use octo_core::model::Map;
+use octo_core::operator::Io;
+use octo_core::{Deployment, Environment, Error, Project, Result};
 
 use super::Session;
-use crate::args::{Attach, Json};
+use crate::args::{Attach, Json, Run};
 use crate::console::style::{Tone, one_line};
+use crate::console::terminal::Restore;
 use crate::signals;
 
 impl Session {
-    pub(super) async fn exec(&self, attach: Attach, index: Option<u32>, argv: Vec<String>) -> Result<u8> {
+    pub(super) async fn exec(&self, attach: &Attach, index: Option<u32>, argv: &[String]) -> Result<u8> {
         let deployment = self.attach(slice::from_ref(&attach.service)).await?;
-        let (io, _restore) = self.console.attach(!attach.no_tty)?;
         let mut options = self.exec_options(attach, argv)?;
         options.index = index;
-        self.interruptible(deployment.exec(&options, io)).await.map(exit_status)
+        self.exec_in(&deployment, attach, &options).await
     }
 
-    pub(super) async fn run_once(&self, attach: Attach, no_deps: bool, argv: Vec<String>) -> Result<u8> {
-        let project = self.load(slice::from_ref(&attach.service)).await?;
-        let (io, _restore) = self.console.attach(!attach.no_tty)?;
-        let mut options = self.exec_options(attach, argv)?;
-        (options.no_deps, options.cancel) = (no_deps, self.cancel()?);
-        signals::cancel_on_hangup(&options.cancel)?;
+    pub async fn exec_in(&self, deployment: &Deployment, attach: &Attach, options: &ExecOptions) -> Result<u8> {
+        let (io, _restore) = self.io_for(attach)?;
+        self.interruptible(deployment.exec(options, io)).await.map(exit_status)
+    }
+
+    pub(super) async fn run_once(&self, run: &Run) -> Result<u8> {
+        let project = self.load(slice::from_ref(&run.attach.service)).await?;
+        self.run_in(&project, &run.attach, self.run_options(run)?).await
+    }
+
+    pub async fn run_in(&self, project: &Project, attach: &Attach, mut options: ExecOptions) -> Result<u8> {
+        let (io, _restore) = self.io_for(attach)?;
+        options.signals = signals::to_pass_on(&self.console)?;
         // A live display would be drawn over the command's own screen.
         self.console.plain();
         project.run(&options, io).await.map(exit_status)
     }
 
-    fn exec_options(&self, attach: Attach, argv: Vec<String>) -> Result<ExecOptions> {
+    fn io_for(&self, attach: &Attach) -> Result<(Io, Restore)> {
+        let (mut io, restore) = self.console.attach(!attach.no_tty && attach.tty && attach.interactive)?;
+        io.stdin.take_if(|_| !attach.interactive);
+        Ok((io, restore))
+    }
+
+    pub fn run_options(&self, run: &Run) -> Result<ExecOptions> {
+        let mut options = self.exec_options(&run.attach, &run.command)?;
+        options.no_deps = run.no_deps;
+        options.one_off.entrypoint = run.entrypoint.as_deref().map(split_words).transpose()?;
+        options.one_off.service_ports = run.service_ports;
+        for text in &run.volume {
+            options.one_off.volumes.push(parse_mount(text, &self.source.dir, self.engine.environment())?);
+        }
+        Ok(options)
+    }
+
+    pub fn exec_options(&self, attach: &Attach, argv: &[String]) -> Result<ExecOptions> {
         let mut options = ExecOptions::default();
-        options.service = attach.service;
-        (options.command.argv, options.command.user, options.command.working_dir) = (argv, attach.user, attach.workdir);
-        for word in &attach.env {
-            let inherited = || Some((word.as_str(), self.engine.environment().get(word)?));
-            match word.split_once('=').or_else(inherited) {
-                Some(("", _)) => {
-                    return Err(Error::usage("`-e` needs a variable's name").with_hint("write `-e NAME=VALUE`"));
-                }
-                Some((name, value)) => drop(options.command.env.insert(name.into(), value.into())),
-                None => {}
-            }
+        options.service.clone_from(&attach.service);
+        options.command.argv = argv.to_vec();
+        options.command.user.clone_from(&attach.user);
+        options.command.working_dir.clone_from(&attach.workdir);
+        options.command.env = variables(&attach.env, self.engine.environment());
+        if options.command.env.contains_key("") {
+            return Err(Error::usage("`-e` needs a variable's name").with_hint("write `-e NAME=VALUE`"));
         }
         Ok(options)
     }
@@ -95,7 +118,13 @@ impl Session {
     }
 }
 
+/// `NAME=VALUE` words. A name alone has the caller's value, if any.
+pub(super) fn variables(words: &[String], caller: &Environment) -> Map<String> {
+    let pairs = words.iter().filter_map(|word| word.split_once('=').or_else(|| Some((word, caller.get(word)?))));
+    pairs.map(|(name, value)| (name.to_owned(), value.to_owned())).collect()
+}
+
 /// A status that doesn't fit must not turn into success.
-pub(super) fn exit_status(code: i32) -> u8 {
+pub fn exit_status(code: i32) -> u8 {
     code.try_into().unwrap_or(u8::MAX)
 }

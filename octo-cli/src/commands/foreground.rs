@@ -1,13 +1,12 @@
 //! `start --foreground`: the stack lives as long as this command, which may be a container's init.
 
-use std::collections::{BTreeSet, HashMap};
-use std::sync::Arc;
+use std::collections::BTreeSet;
 use std::time::Duration;
 
 use futures::StreamExt;
 use nix::sys::signal::{Signal, kill};
 use nix::unistd::Pid;
-use octo_core::engine::{ApplyOptions, Cancel, ServiceLine, ServiceStatus, Status, StopOptions};
+use octo_core::engine::{ApplyOptions, Cancel, ServiceStatus, Status, StopOptions};
 use octo_core::operator::{LogOptions, State};
 use octo_core::{Deployment, Error, ErrorKind, Project, Result, Timestamp};
 use tokio::signal::unix::SignalKind;
@@ -15,13 +14,14 @@ use tokio::time::{sleep, timeout};
 
 use super::Session;
 use super::exec::exit_status;
-use super::logs::{BATCH, Printer};
+use super::logs::Printer;
 use super::status::processes;
+use super::tail::Tail;
 use crate::args::{Json, Start};
 use crate::console::Console;
 use crate::{reaper, signals};
 
-/// The pause before trying again for a lock, a backend or a log.
+/// The pause before trying again for a lock or a backend.
 const PAUSE: Duration = Duration::from_millis(100);
 /// A signal to the process group arrives twice: once directly, and once through the reaper.
 const ECHO: Duration = Duration::from_millis(500);
@@ -53,7 +53,7 @@ impl Session {
         }
         let was_running = own.within(&before).any(|service| service.state == State::Running);
         let over = Cancel::default();
-        let logs = tokio::spawn(Tail::new(&project, &self.console).run(over.clone()));
+        let logs = tokio::spawn(show_logs(&project, &self.console, over.clone()));
 
         options.cancel = stop.clone();
         // With nothing to go back to, what failed stays to give its exit status.
@@ -80,7 +80,8 @@ impl Session {
                 Ending::Failed(error, code.unwrap_or(1))
             }
         };
-        let stopped = if matches!(ending, Ending::Down) { Ok(()) } else { stop_own(deployment, &own, &hurry).await };
+        let stopped =
+            if matches!(ending, Ending::Down) { Ok(()) } else { stop_services(deployment, &own.0, None, &hurry).await };
         let stopped = stopped.map_err(|error| error.context("its services may still run"));
         over.cancel();
         let _ = timeout(LAST_LINES, logs).await;
@@ -124,7 +125,7 @@ enum Ending {
 }
 
 /// The first SIGTERM or SIGINT, and the second.
-fn requests_to_stop(console: Console) -> Result<(Cancel, Cancel)> {
+pub fn requests_to_stop(console: Console) -> Result<(Cancel, Cancel)> {
     let (mut endings, requests) = (signals::Endings::listen()?, (Cancel::default(), Cancel::default()));
     let (stop, hurry) = requests.clone();
     tokio::spawn(async move {
@@ -156,12 +157,19 @@ async fn pass_on(signal: Signal, deployment: &Deployment, own: &Own) -> Result<(
 }
 
 /// Stops in order, waiting for another command's lock; once `hurry` is cancelled, kills.
-async fn stop_own(deployment: &Deployment, own: &Own, hurry: &Cancel) -> Result<()> {
+pub async fn stop_services(
+    deployment: &Deployment,
+    services: &BTreeSet<String>,
+    grace: Option<Duration>,
+    hurry: &Cancel,
+) -> Result<()> {
     let stop = async |force| {
         let mut options = StopOptions::default();
         options.force = force;
+        options.grace = grace;
         // A start that was cut short may not have got to all of them.
-        options.services = own.within(&deployment.status(&[]).await?).map(|service| service.name.clone()).collect();
+        let present = deployment.status(&[]).await?.services.into_iter().map(|service| service.name);
+        options.services = present.filter(|name| services.contains(name)).collect();
         while !options.services.is_empty() {
             match deployment.stop(&options).await {
                 Err(error) if error.kind() == ErrorKind::Locked => sleep(PAUSE).await,
@@ -227,61 +235,15 @@ fn failure(service: &ServiceStatus) -> Option<u8> {
     (over && service.state == State::Failed).then(|| code.map_or(1, exit_status))
 }
 
-/// Prints every line since the start once, however often the logs have to be opened.
-struct Tail {
-    deployment: Deployment,
-    printer: Printer,
-    begun: Timestamp,
-    /// For each label, the time of its last printed line, and how many printed lines have that time.
-    printed: HashMap<Arc<str>, (Timestamp, usize)>,
-}
-
-impl Tail {
-    /// How far one service's lines may trail another's.
-    const LAG: Duration = Duration::from_secs(30);
-
-    fn new(project: &Project, console: &Console) -> Self {
-        let mut printer = Printer::new(console, true, false);
-        printer.width = project.stack().services.keys().map(String::len).max().unwrap_or(0);
-        Self { deployment: project.deployment().clone(), printer, begun: Timestamp::now(), printed: HashMap::new() }
-    }
-
-    async fn run(mut self, over: Cancel) {
-        let follow = async {
-            loop {
-                // There are no logs until the first revision is stored.
-                let _ = self.copy(true).await;
-                sleep(PAUSE).await;
-            }
-        };
-        let _: Result<()> = signals::until(&over, follow).await;
-        let _ = self.copy(false).await;
-    }
-
-    async fn copy(&mut self, follow: bool) -> Result<()> {
-        let newest = self.printed.values().filter_map(|(time, _)| time.checked_sub(Self::LAG).ok()).max();
-        let mut options = LogOptions::default();
-        (options.follow, options.since) = (follow, newest.max(Some(self.begun)));
-        let mut before = self.printed.clone();
-        let mut is_new = |line: &ServiceLine| match before.get_mut(&line.label) {
-            Some((time, count)) if line.line.time == *time && *count > 0 => {
-                *count -= 1;
-                false
-            }
-            Some((time, _)) => line.line.time >= *time,
-            None => true,
-        };
-        let mut batches = self.deployment.logs(&[], &options).await?.ready_chunks(BATCH);
-        while let Some(batch) = batches.next().await {
-            let lines: Vec<ServiceLine> = batch.into_iter().flatten().filter(&mut is_new).collect();
-            for ServiceLine { label, line, .. } in &lines {
-                let last = self.printed.entry(label.clone()).or_insert((line.time, 0));
-                *last = (*last).max((line.time, 0));
-                last.1 += usize::from(last.0 == line.time);
-            }
-            // Whoever reads the output may be slow, and must not hold up the stack's stop.
-            tokio::task::block_in_place(|| self.printer.print(lines.iter()))?;
-        }
-        Ok(())
+/// Prints every line from now on, until it is `over`.
+fn show_logs(project: &Project, console: &Console, over: Cancel) -> impl Future<Output = ()> + use<> {
+    let mut printer = Printer::new(console, true, false);
+    printer.width = project.stack().services.keys().map(String::len).max().unwrap_or(0);
+    let mut options = LogOptions::default();
+    options.since = Some(Timestamp::now());
+    let mut tail = Tail::new(project.deployment(), printer, options);
+    async move {
+        tail.during(over.cancelled()).await;
+        tail.catch_up().await;
     }
 }

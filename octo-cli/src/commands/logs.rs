@@ -55,14 +55,19 @@ impl Session {
 }
 
 /// Prints log lines: byte for byte to a file or pipe, and made harmless for a terminal.
-pub(super) struct Printer {
+pub struct Printer {
     console: Console,
     prefix: bool,
     timestamps: bool,
     /// The longest label so far.
     pub width: usize,
+    /// What stands before a line.
+    pub label: Box<dyn Fn(&ServiceLine) -> String + Send>,
+    /// Of the fraction of a second.
+    pub time_digits: usize,
     colours: HashMap<Arc<str>, usize>,
-    prefixes: HashMap<Arc<str>, String>,
+    /// By label and instance.
+    prefixes: HashMap<(Arc<str>, Arc<str>), String>,
 }
 
 impl Printer {
@@ -72,28 +77,39 @@ impl Printer {
             prefix,
             timestamps,
             width: 0,
+            label: Box::new(|line| line.label.to_string()),
+            time_digits: 6,
             colours: HashMap::new(),
             prefixes: HashMap::new(),
         }
     }
 
+    pub fn is_closed(&self) -> bool {
+        self.console.is_closed()
+    }
+
     pub fn print<'a>(&mut self, lines: impl Iterator<Item = &'a ServiceLine> + Clone) -> Result<()> {
         let (palette, mut out) = (self.console.palette(), Vec::new());
-        if let Some(width) = lines.clone().map(|line| line.label.len()).max().filter(|width| *width > self.width) {
+        let unseen =
+            lines.clone().filter(|line| !self.prefixes.contains_key(&(line.label.clone(), line.instance.clone())));
+        if let Some(width) = unseen.map(|line| (self.label)(line).len()).max().filter(|width| *width > self.width) {
             self.width = width;
             self.prefixes.clear();
         }
-        for ServiceLine { service, label, line, .. } in lines {
+        for whole @ ServiceLine { service, label, instance, line, .. } in lines {
             if self.prefix {
-                let prefix = self.prefixes.entry(label.clone()).or_insert_with(|| {
+                let prefix = self.prefixes.entry((label.clone(), instance.clone())).or_insert_with(|| {
                     let next = self.colours.len();
                     let tone = Tone::Series(*self.colours.entry(service.clone()).or_insert(next));
-                    palette.paint(tone, &format!("{:width$} |", one_line(label), width = self.width.min(60))) + " "
+                    palette.paint(
+                        tone,
+                        &format!("{:width$} |", one_line(&(self.label)(whole)), width = self.width.min(60)),
+                    ) + " "
                 });
                 out.extend(prefix.as_bytes());
             }
             if self.timestamps {
-                out.extend(palette.paint(Tone::Faint, &format!("{:.6} ", line.time)).as_bytes());
+                out.extend(palette.paint(Tone::Faint, &format!("{:.*} ", self.time_digits, line.time)).as_bytes());
             }
             if self.console.is_terminal() {
                 out.extend(tame(&line.bytes, palette).as_bytes());

@@ -9,6 +9,7 @@ mod exec;
 mod foreground;
 mod forward;
 mod history;
+mod instance;
 mod list;
 mod logs;
 mod manual;
@@ -17,9 +18,16 @@ mod secrets;
 #[cfg(feature = "baremetal")]
 mod server;
 mod status;
+mod tail;
 mod trust;
 
-use octo_core::engine::{ApplyOptions, Cancel, ReconcileOptions};
+pub use change::why_kept;
+pub use exec::exit_status;
+pub use foreground::{requests_to_stop, stop_services};
+pub use logs::Printer;
+pub use tail::Tail;
+
+use octo_core::engine::{ApplyOptions, Cancel, ImageOptions, ReconcileOptions};
 use octo_core::operator::PrepareMode;
 use octo_core::{Deployment, Engine, Project, Result, Source};
 
@@ -34,6 +42,8 @@ pub struct Session {
     pub console: Console,
     /// This is a server, and the command was given on another machine.
     pub is_sent: bool,
+    /// `--quiet` itself was given, and not just a level of logging.
+    pub is_terse: bool,
 }
 
 /// Runs a command that needs no stack and no place for state; `None` for any other.
@@ -61,12 +71,27 @@ impl Session {
         #[cfg(feature = "baremetal")]
         let trip = server::Trip::of(&command);
         let status = Box::pin(self.run_here(command)).await;
-        // That is known as soon as the files are read, so nothing has been done yet.
         #[cfg(feature = "baremetal")]
+        let status = self.here_or_there(status, trip).await;
+        status
+    }
+
+    /// As [`Session::run`], for the `words` that follow `compose`.
+    #[cfg_attr(not(feature = "baremetal"), expect(unused_variables))]
+    pub async fn run_compose(&self, cli: &crate::compose::args::Cli, words: Vec<String>) -> Result<u8> {
+        let status = Box::pin(crate::compose::run(self, cli)).await;
+        #[cfg(feature = "baremetal")]
+        let status = self.here_or_there(status, server::Trip::of_compose(cli, words)).await;
+        status
+    }
+
+    /// Takes the command to a server, if its `status` here says that it belongs there.
+    #[cfg(feature = "baremetal")]
+    async fn here_or_there(&self, status: Result<u8>, trip: server::Trip) -> Result<u8> {
+        // That is known as soon as the files are read, so nothing has been done yet.
         if let Some(address) = status.as_ref().err().and_then(octo_core::Error::server) {
             return Box::pin(self.go_to(address, trip)).await;
         }
-        #[cfg(feature = "baremetal")]
         if let Some(error) = status.as_ref().err().filter(|_| self.is_sent) {
             use octo_op_baremetal::server::{Outcome, tell_outcome};
             tell_outcome(Outcome::of(error));
@@ -80,8 +105,11 @@ impl Session {
             Command::Plan { scope, json, reveal, exit_code } => {
                 return self.plan(&scope, json, reveal, exit_code).await;
             }
-            Command::Exec { attach, index, command } => return self.exec(attach, index, command).await,
-            Command::Run { attach, no_deps, command, .. } => return self.run_once(attach, no_deps, command).await,
+            Command::Exec { attach, index, command } => return self.exec(&attach, index, &command).await,
+            Command::Run(run) => return self.run_once(&run).await,
+            Command::Attach(join) => return self.attach_to(&join).await,
+            Command::Signal { signal, services, index } => self.signal(signal, services, index).await,
+            Command::Cp(copy) => self.copy(&self.attach(&[copy.service()?]).await?, &copy).await,
             Command::Action { service, name: Some(name), param, json } => {
                 return self.action(&service, &name, param, json).await;
             }
@@ -95,14 +123,15 @@ impl Session {
             Command::Scale { counts, force, wait } => self.scale(counts, force, &wait).await,
             Command::Down { only, volumes, remove_orphans } => self.down(only.services, volumes, remove_orphans).await,
             Command::Forget { target } => self.forget(&target).await,
-            Command::Status { only, json, watch, .. } => self.status(&only.services, json, watch).await,
+            Command::Status { only, json, watch, all } => self.status(&only.services, json, watch, all).await,
             Command::Logs(logs) => self.logs(&logs).await,
             Command::Ls(json) => self.list(json).await,
             Command::Port { service, port } => self.port(service, port.as_deref()).await,
             Command::Forward { words, address } => self.forward(&words, address).await,
-            Command::Build { only, push: false } => self.prepare(&only.services, PrepareMode::Build).await,
-            Command::Build { only, push: true } => self.prepare(&only.services, PrepareMode::BuildAndPush).await,
-            Command::Pull(only) => self.prepare(&only.services, PrepareMode::Pull).await,
+            Command::Build(build) => {
+                self.prepare(&build.only.services, build.mode(), build.images(self.engine.environment())).await
+            }
+            Command::Pull(only) => self.prepare(&only.services, PrepareMode::Pull, ImageOptions::default()).await,
             Command::Check { only, json } => self.check(&only.services, json).await,
             Command::Events { follow, since, json } => self.events(follow, since, json).await,
             Command::Graph { format } => self.graph(format).await,
@@ -145,19 +174,19 @@ impl Session {
             Command::Dial { service, port } => self.dial(&service, port).await,
             Command::Boot { dir } => self.boot(&dir).await,
             Command::Shutdown { dir } => self.shutdown(&dir).await,
-            Command::Completions { .. } | Command::Man { .. } | Command::Reference => Ok(()),
+            Command::Completions { .. } | Command::Man { .. } | Command::Reference | Command::Compose { .. } => Ok(()),
         };
         done.map(|()| 0)
     }
 
     /// Naming a service makes it active, whatever its profiles.
-    fn source_with(&self, services: &[String]) -> Source {
+    pub fn source_with(&self, services: &[String]) -> Source {
         let mut source = self.source.clone();
         source.services = services.to_vec();
         source
     }
 
-    async fn load(&self, services: &[String]) -> Result<Project> {
+    pub async fn load(&self, services: &[String]) -> Result<Project> {
         self.engine.load(&self.source_with(services)).await
     }
 
@@ -171,12 +200,12 @@ impl Session {
         self.is_sent || deployment.is_remote()
     }
 
-    fn cancel(&self) -> Result<Cancel> {
+    pub fn cancel(&self) -> Result<Cancel> {
         signals::cancel(&self.console)
     }
 
     /// Runs work that takes no [`Cancel`] until it ends or Ctrl-C drops it, then takes away its progress.
-    async fn interruptible<T>(&self, work: impl Future<Output = Result<T>>) -> Result<T> {
+    pub async fn interruptible<T>(&self, work: impl Future<Output = Result<T>>) -> Result<T> {
         let result = signals::until(&self.cancel()?, work).await;
         self.console.finish();
         result

@@ -12,7 +12,8 @@ use tokio::io::AsyncReadExt;
 use tokio::net::TcpStream;
 
 use super::Session;
-use crate::args::{Cli, Command, Config, Secrets};
+use crate::args::{Cli, Command, Config, Run, Secrets};
+use crate::compose::args as compose;
 use crate::console::Console;
 
 /// A server, and the files that commands take there.
@@ -84,11 +85,43 @@ enum Input {
 }
 
 impl Trip {
-    pub fn of(command: &Command) -> Self {
+    fn new(words: Vec<String>) -> Self {
         let mut order = Order::default();
-        order.words = std::env::args_os().skip(1).map(|word| word.to_string_lossy().into_owned()).collect();
-        let mut trip =
-            Self { purpose: Purpose::Select, order, scope: Scope::default(), input: Input::Answers, way: Way::There };
+        order.words = words;
+        Self { purpose: Purpose::Select, order, scope: Scope::default(), input: Input::Answers, way: Way::There }
+    }
+
+    /// `words` are octoctl's whole command line.
+    pub fn of_compose(cli: &compose::Cli, words: Vec<String>) -> Self {
+        use compose::Command as Compose;
+
+        let mut trip = Self::new(words);
+        match &cli.command {
+            Some(Compose::Up(up)) if cli.global.dry_run => trip.examine(&up.create.services.names),
+            Some(Compose::Up(up)) => {
+                trip.deploy("start", &up.create.services.names);
+                trip.scope.needs.no_deps = up.no_deps;
+                trip.order.is_long = !up.detach && !up.readiness.wait;
+            }
+            Some(Compose::Scale(scale)) if !cli.global.dry_run => {
+                trip.deploy("scale", &Vec::from_iter(scale.counts.iter().map(|(name, _)| name.clone())));
+                trip.scope.needs.no_deps = scale.no_deps;
+            }
+            Some(Compose::Run(run)) if !run.env_from_file.is_empty() => trip.refuse("run --env-from-file"),
+            Some(Compose::Run(run)) if !cli.global.dry_run => trip.run(&run.run),
+            Some(Compose::Exec(exec)) => trip.input = Input::All(!exec.attach.no_tty),
+            Some(Compose::Restart(restart)) if !cli.global.dry_run => trip.restart(&restart.stop.services.names),
+            Some(Compose::Down(down)) => trip.down(&down.stop.services.names),
+            Some(Compose::Stop(_)) => trip.order.name = "stop".to_owned(),
+            Some(Compose::Cp(_)) => trip.refuse("cp"),
+            Some(Compose::Config(config)) if config.output.is_some() => trip.refuse("config --output"),
+            _ => {}
+        }
+        trip
+    }
+
+    pub fn of(command: &Command) -> Self {
+        let mut trip = Self::new(crate::args::words());
         match command {
             Command::Start(start) if start.dry_run => trip.examine(&start.scope.services),
             Command::Start(start) => {
@@ -121,23 +154,11 @@ impl Trip {
                 trip.deploy("reconcile", &[]);
                 trip.order.is_long = true;
             }
-            Command::Run { attach, no_deps, .. } => {
-                trip.deploy("run", std::slice::from_ref(&attach.service));
-                (trip.scope.needs.no_deps, trip.scope.leaves) = (*no_deps, Leaves::Named);
-                trip.order.is_long = true;
-                trip.input = Input::All(!attach.no_tty);
-            }
+            Command::Run(run) => trip.run(run),
             Command::Exec { attach, .. } => trip.input = Input::All(!attach.no_tty),
-            Command::Restart(stop) => {
-                trip.purpose = Purpose::Refresh;
-                trip.scope.needs.services.clone_from(&stop.only.services);
-                trip.scope.needs.no_deps = true;
-                trip.order.name = "restart".to_owned();
-            }
-            Command::Down { only, .. } => {
-                trip.scope.needs.services.clone_from(&only.services);
-                trip.order.name = "down".to_owned();
-            }
+            Command::Cp(_) => trip.refuse("cp"),
+            Command::Restart(stop) => trip.restart(&stop.only.services),
+            Command::Down { only, .. } => trip.down(&only.services),
             Command::Stop(_) => trip.order.name = "stop".to_owned(),
             Command::Rollback { .. } => trip.order.name = "rollback".to_owned(),
             Command::Plan { scope, .. } => trip.examine(&scope.services),
@@ -156,6 +177,35 @@ impl Trip {
             _ => {}
         }
         trip
+    }
+
+    fn run(&mut self, run: &Run) {
+        self.deploy("run", std::slice::from_ref(&run.attach.service));
+        self.scope.needs.no_deps = run.no_deps;
+        self.scope.leaves = Leaves::Named;
+        self.order.is_long = true;
+        self.input = Input::All(!run.attach.no_tty);
+        if !run.volume.is_empty() {
+            self.refuse("run --volume");
+        }
+    }
+
+    fn restart(&mut self, services: &[String]) {
+        self.purpose = Purpose::Refresh;
+        self.scope.needs.services = services.to_vec();
+        self.scope.needs.no_deps = true;
+        self.order.name = "restart".to_owned();
+    }
+
+    fn down(&mut self, services: &[String]) {
+        self.scope.needs.services = services.to_vec();
+        self.order.name = "down".to_owned();
+    }
+
+    /// For what names a path of this machine.
+    fn refuse(&mut self, command: &str) {
+        let error = Error::unsupported(format!("`{command}` can't reach this machine's files from a server"));
+        self.way = Way::Refused(error.with_hint("copy them with scp, or pass them through the input or output"));
     }
 
     fn examine(&mut self, services: &[String]) {
@@ -183,8 +233,13 @@ impl Session {
             Way::There => pack.await?,
             Way::Offline => {
                 let engine = self.engine.clone().with_errand(Errand::to(&address));
-                let session =
-                    Self { engine, source: self.source.clone(), console: self.console.clone(), is_sent: false };
+                let session = Self {
+                    engine,
+                    source: self.source.clone(),
+                    console: self.console.clone(),
+                    is_sent: false,
+                    is_terse: self.is_terse,
+                };
                 return session.run_here(Cli::from_process().command).await;
             }
             Way::Forward(words, ip) => {

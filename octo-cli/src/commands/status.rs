@@ -14,8 +14,15 @@ use crate::console::style::{Palette, Tone, address, age, few, one_line, plural};
 use crate::console::table::{cell, table, toned};
 
 impl Session {
-    pub(super) async fn status(&self, services: &[String], json: Json, watch: bool) -> Result<()> {
+    pub(super) async fn status(&self, services: &[String], json: Json, watch: bool, all: bool) -> Result<()> {
         let (deployment, console) = (self.attach(services).await?, &self.console);
+        if self.is_terse && !json.on && !watch {
+            let status = deployment.status(services).await?;
+            let instances = status.services.iter().flat_map(|service| &service.instances);
+            let mut shown =
+                instances.filter(|instance| all || !(instance.state.has_ended() || instance.state == State::Pending));
+            return shown.try_for_each(|instance| console.line(one_line(&instance.id)));
+        }
         if !watch {
             let status = deployment.status(services).await?;
             return if json.on { console.json(&status) } else { console.write(describe(&status, console.palette())) };

@@ -1,6 +1,7 @@
 //! All printing: results to stdout, progress and warnings to stderr.
 
 mod board;
+mod effects;
 pub mod style;
 pub mod table;
 pub mod terminal;
@@ -15,6 +16,7 @@ use octo_core::text::printable;
 use octo_core::{Environment, Error, Result, async_trait};
 
 use self::board::Board;
+pub use self::effects::Effects;
 use self::style::{Palette, Tone, one_line};
 use crate::args::Level;
 use crate::locked;
@@ -28,6 +30,8 @@ pub struct Console(Arc<Parts>);
 struct Parts {
     level: Level,
     out: Palette,
+    /// Set if progress is told as Compose does.
+    effects: Option<Effects>,
     err: Palette,
     out_is_terminal: bool,
     out_closed: AtomicBool,
@@ -38,7 +42,7 @@ struct Parts {
 }
 
 impl Console {
-    pub fn new(level: Level, environment: &Environment) -> Self {
+    pub fn new(level: Level, effects: Option<Effects>, environment: &Environment) -> Self {
         let capable = environment.get("TERM") != Some("dumb");
         let forced = environment.non_empty("CLICOLOR_FORCE").is_some_and(|value| value != "0");
         let palette =
@@ -46,6 +50,7 @@ impl Console {
         let (out_is_terminal, err_is_terminal) = (io::stdout().is_terminal(), io::stderr().is_terminal());
         Self(Arc::new(Parts {
             level,
+            effects,
             out: palette(out_is_terminal),
             err: palette(err_is_terminal),
             out_is_terminal,
@@ -132,16 +137,33 @@ impl Console {
 
     /// A line of progress, on stderr.
     pub fn note(&self, line: &str) {
-        self.tell(Level::Info, &printable(line));
+        match self.0.effects {
+            Some(Effects { is_quiet: true, .. }) => {}
+            Some(Effects { is_json: true, .. }) => self.tell(Level::Info, &effects::json_of_remark("info", line)),
+            _ => self.tell(Level::Info, &printable(line)),
+        }
     }
 
     pub fn warn(&self, warning: &Error) {
+        if self.tells_json() {
+            let text = warning.report_as_warning(false);
+            return self.tell(
+                Level::Warn,
+                &effects::json_of_remark("warning", text.trim_start_matches("warning: ").trim_end()),
+            );
+        }
         self.tell(Level::Warn, &warning.report_as_warning(self.0.err.0));
     }
 
     pub fn error(&self, error: &Error) {
         self.finish();
-        self.tell(Level::Error, &error.report(self.0.err.0));
+        let text =
+            if self.tells_json() { effects::json_of_error(error).to_string() } else { error.report(self.0.err.0) };
+        self.tell(Level::Error, &text);
+    }
+
+    fn tells_json(&self) -> bool {
+        self.0.effects.is_some_and(|effects| effects.is_json)
     }
 
     /// Takes away the live display; more progress brings it back.
@@ -179,6 +201,9 @@ impl Console {
     }
 
     fn report(&self, progress: Progress) {
+        if let Some(effects) = self.0.effects {
+            return self.report_as_compose(effects, progress);
+        }
         let palette = self.0.err;
         match progress {
             Progress::Warning(warning) => self.warn(&warning),

@@ -7,7 +7,7 @@ use std::pin::Pin;
 use std::sync::Mutex;
 use std::task::{Context, Poll};
 
-use octo_core::operator::Io;
+use octo_core::operator::{Io, Writer};
 use octo_core::{Error, ErrorKind, Result};
 use rustix::termios::{self, LocalModes, OptionalActions, OutputModes, Termios};
 use tokio::io::{AsyncRead, AsyncWrite, ReadBuf};
@@ -93,6 +93,16 @@ impl Console {
     /// This process's output, for a command that takes no input.
     pub fn output(&self) -> Io {
         Io::new(Output { console: self.clone(), error: false }, Output { console: self.clone(), error: true })
+    }
+
+    /// This process's output, for a tar archive.
+    pub fn archive_output(&self) -> Result<Writer> {
+        if self.is_terminal() {
+            return Err(
+                Error::usage("an archive is not for a terminal").with_hint("redirect the output to a file or a pipe")
+            );
+        }
+        Ok(self.output().stdout)
     }
 
     /// This process's stderr, for both outputs of a command.

@@ -23,7 +23,7 @@ impl Loaded {
     }
 }
 
-fn written(node: &Node) -> Json {
+pub(super) fn written(node: &Node) -> Json {
     match &node.data {
         Data::Null => Json::Null,
         Data::Scalar(text, Style::Template) => template(text).into(),

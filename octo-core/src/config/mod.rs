@@ -3,9 +3,13 @@
 //! Loading parses each file into a positioned tree, substitutes its variables, checks it against the table of keys
 //! and merges it. Resolving renders templates, gives values their types and checks what spans several keys.
 
+mod arguments;
+mod compose_file;
+mod compose_hash;
 mod confine;
 pub(crate) mod export;
 mod files;
+mod folders;
 mod keys;
 mod limits;
 mod load;
@@ -27,12 +31,16 @@ mod words;
 use std::collections::BTreeSet;
 use std::path::PathBuf;
 
+pub use arguments::{parse_mount, parse_ports, read_env_files, split_words};
+pub use compose_file::{ComposeFile, ComposeFileOptions};
+pub use compose_hash::compose_hash;
 pub(crate) use files::clean;
-pub(crate) use load::{LOCK_FILE, load, locate, publisher_keys, with_tag};
+pub(crate) use load::{LOCK_FILE, is_project_name, load, locate, publisher_keys, with_tag};
 pub(crate) use output::show;
 pub use output::to_yaml;
 pub use schema::schema;
 pub(crate) use selection::Selection;
+pub use variables::Variable;
 
 use crate::event::Reporter;
 use crate::model::{Chart, Map, Program, Secret, Settings, Stack};
@@ -55,6 +63,8 @@ pub struct Source {
     pub files: Vec<StackFile>,
     /// The project's name (`-p`).
     pub project: Option<String>,
+    /// The stack's folder, instead of the first file's (`--project-directory`). Default files are looked for there.
+    pub project_dir: Option<PathBuf>,
     /// Adds `octo.NAME.yaml` and `.env.NAME` (`--env`). Unset means `OCTO_ENV`.
     pub env: Option<String>,
     /// Overrides `octoctl.operator`.
@@ -74,6 +84,9 @@ pub struct Source {
     pub confined: bool,
     /// A file came from stdin, so nothing tells whether these are the files that an earlier change had.
     pub has_stdin: bool,
+    /// Variables in services and their resources stay as they are written, so the stack can only be shown.
+    #[serde(skip)]
+    pub(crate) keeps_variables: bool,
 }
 
 impl Source {
@@ -209,10 +222,11 @@ pub(crate) struct Scale {
 }
 
 impl Loaded {
-    /// Pure. `placements` has the top-level operator under `""`, and each target under its name.
+    /// `placements` has the top-level operator under `""`, and each target under its name.
     /// All errors are reported together.
     pub fn resolve(&self, placements: &Map<Placement>, scale: &Map<Scale>) -> Result<Resolved> {
-        let resolved = resolve::resolve(self, placements, scale)?;
+        let mut resolved = resolve::resolve(self, placements, scale)?;
+        folders::expand(&mut resolved.stack)?;
         // Operators look at what a service mounts. Loading must work without a state folder; a change tries again.
         let _ = resolved.cache_files();
         Ok(resolved)
@@ -223,6 +237,15 @@ impl Loaded {
         let is_needed =
             |path: &&PathBuf| !self.variable_files.contains(path) || self.merged.attachments.contains_key(*path);
         self.files.iter().filter(is_needed).filter(|path| path.is_file())
+    }
+
+    /// The files that were given or found, if all are plain Compose files.
+    pub fn compose_files(&self) -> Vec<PathBuf> {
+        let plain = |file: &StackFile| match file {
+            StackFile::Compose(path) if self.merged.plain => Some(path.clone()),
+            _ => None,
+        };
+        self.first_files.iter().map(plain).collect::<Option<_>>().unwrap_or_default()
     }
 
     /// Whether the files have no service at all, as when one was saved empty.
@@ -238,6 +261,11 @@ impl Loaded {
     /// The names of the services that aren't disabled, whatever the profiles.
     pub(crate) fn enabled_services(&self, placements: &Map<Placement>) -> BTreeSet<String> {
         resolve::enabled_services(self, placements)
+    }
+
+    /// The services that are active, each with its dependencies.
+    pub(crate) fn active_services(&self, placements: &Map<Placement>) -> Map<Map<crate::model::Dependency>> {
+        resolve::active_services(self, placements)
     }
 
     /// Whether a variable such as `COMPOSE_REMOVE_ORPHANS` is set to true.

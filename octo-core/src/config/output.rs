@@ -2,6 +2,7 @@
 
 use serde_json::{Value as Json, json};
 
+use super::folders::is_part;
 use crate::deferred;
 use crate::model::{Service, Stack};
 
@@ -13,13 +14,15 @@ pub(crate) fn show(stack: &Stack, text: &dyn Fn(&str) -> String) -> Json {
         .map(|(name, service)| (name.clone(), show_service(service, stack.shown.get(name))))
         .collect();
     let values = stack.values.iter().map(|(name, values)| (name.clone(), values.clone()));
-    let configs = stack.configs.iter().map(|(name, config)| (name.clone(), json!(config))).chain(values);
+    let configs = stack.configs.iter().filter(|(name, _)| !is_part(name));
+    let configs = configs.map(|(name, config)| (name.clone(), json!(config))).chain(values);
+    let secrets = stack.secrets.iter().filter(|(name, _)| !is_part(name));
     let sections = [
         ("name", json!(stack.name)),
         ("services", services.into()),
         ("networks", json!(stack.networks)),
         ("volumes", json!(stack.volumes)),
-        ("secrets", json!(stack.secrets)),
+        ("secrets", secrets.map(|(name, secret)| (name.clone(), json!(secret))).collect()),
         ("configs", configs.collect()),
         ("repos", json!(stack.repos)),
         ("octoctl", json!(stack.octoctl)),
@@ -30,7 +33,7 @@ pub(crate) fn show(stack: &Stack, text: &dyn Fn(&str) -> String) -> Json {
     shown
 }
 
-fn show_service(service: &Service, used_up: Option<&Json>) -> Json {
+pub(super) fn show_service(service: &Service, used_up: Option<&Json>) -> Json {
     let mut shown = json!(service);
     if let Some(used_up) = used_up {
         lay_over(&mut shown, used_up);
@@ -47,7 +50,7 @@ fn show_service(service: &Service, used_up: Option<&Json>) -> Json {
     shown
 }
 
-fn lay_over(base: &mut Json, over: &Json) {
+pub(super) fn lay_over(base: &mut Json, over: &Json) {
     match over {
         Json::Object(fields) if !fields.is_empty() => {
             fields.iter().for_each(|(key, value)| lay_over(&mut base[key], value))
@@ -56,7 +59,7 @@ fn lay_over(base: &mut Json, over: &Json) {
     }
 }
 
-fn finish(json: &mut Json, shown: &dyn Fn(&str) -> String) {
+pub(super) fn finish(json: &mut Json, shown: &dyn Fn(&str) -> String) {
     match json {
         Json::String(text) if deferred::is_deferred(text) => *text = shown(text).replace('$', "$$"),
         Json::String(text) if text.contains('$') => *text = text.replace('$', "$$"),

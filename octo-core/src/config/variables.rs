@@ -3,6 +3,7 @@
 use std::collections::BTreeSet;
 
 use super::limits::Budget;
+use crate::model::Map;
 use crate::{Environment, Error, Result, deferred};
 
 /// Stands for a `{` that was substituted into a template, so that it can't open an action.
@@ -123,6 +124,37 @@ impl Interpolation<'_> {
 
     fn substitute(&self, value: &str, out: &mut String) {
         out.extend(value.chars().map(|c| if c == '{' && self.templates { BRACE } else { c }));
+    }
+}
+
+/// A variable that a stack's files mention.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Variable {
+    /// What follows `:-` or `-`.
+    pub default: String,
+    /// What follows `:+` or `+`.
+    pub alternative: String,
+    /// It has `:?` or `?`.
+    pub is_required: bool,
+}
+
+/// Adds the variables that `text` mentions, those in defaults too.
+pub(super) fn note_variables(mut text: &str, found: &mut Map<Variable>) {
+    while let Some((_, rest)) = text.split_once('$') {
+        let braced = rest.strip_prefix('{').and_then(|_| rest.get(1..closing_brace(rest)?));
+        let body = braced.unwrap_or(&rest[..name_length(rest)]);
+        let (name, rule) = body.split_at(name_length(body));
+        if !name.is_empty() {
+            let variable = found.entry(name.to_owned()).or_default();
+            match rule.trim_start_matches(':').split_at_checked(1) {
+                Some(("-", default)) => variable.default = default.to_owned(),
+                Some(("+", alternative)) => variable.alternative = alternative.to_owned(),
+                Some(("?", _)) => variable.is_required = true,
+                _ => {}
+            }
+        }
+        text = rest.strip_prefix('$').unwrap_or(rest);
     }
 }
 

@@ -48,12 +48,17 @@ pub(crate) async fn running_instance(site: &Site, service: &str, index: Option<u
     {
         return Ok((target.to_owned(), instance));
     }
-    if let Some(lost) = snapshot.lost.get(site.started().await?.entry(service)?.target()) {
-        return Err(lost.clone());
+    // What another tool has made is in no revision.
+    if !snapshot.has_members(service) || !snapshot.lost.is_empty() {
+        Error::all(snapshot.lost.get(site.started().await?.entry(service)?.target()).cloned())?;
     }
+    Err(not_running(service, index))
+}
+
+pub(crate) fn not_running(service: &str, index: Option<u32>) -> Error {
     let which = index.map_or(service.to_owned(), |index| format!("instance {index} of {service}"));
-    Err(Error::not_found(format!("{which} is not running"))
-        .with_hint("`octoctl status` shows what runs, and `octoctl start` starts it"))
+    Error::not_found(format!("{which} is not running"))
+        .with_hint("`octoctl status` shows what runs, and `octoctl start` starts it")
 }
 
 /// Runs a command in an instance. For an operator of this host that can't, it runs beside the instance.
@@ -86,7 +91,19 @@ pub(crate) async fn exec(
     Ok(output.status)
 }
 
-/// Runs a one-off unit to its end, and removes it.
+/// Starts a one-off unit, and leaves it running.
+pub(crate) async fn start_unit(runner: &Runner, entry: &Entry, spec: &UnitSpec) -> Result<()> {
+    runner.create_volumes(entry, spec)?;
+    let spec = &mut spec.clone();
+    super::code::bind_copies(&runner.site, entry, spec)?;
+    let operator = &runner.target(entry)?.operator;
+    match operator.apply(spec).await {
+        Err(error) => operator.remove(&spec.identity).await.and(Err(error)),
+        started => started,
+    }
+}
+
+/// Runs a one-off unit to its end, and removes it unless it is to be kept.
 pub(crate) async fn run_unit(
     runner: &Runner,
     entry: &Entry,
@@ -100,11 +117,13 @@ pub(crate) async fn run_unit(
     let spec = &mut spec.clone();
     super::code::bind_copies(&runner.site, entry, spec)?;
     // An engine's step outlives a cancelled change, so that a migration isn't cut short. The next change waits for it.
-    let mut guard = RemoveOnDrop(
-        (spec.identity.role != crate::operator::Role::Step).then(|| (operator.clone(), spec.identity.clone())),
-    );
+    let outlives = spec.kept || spec.identity.role == crate::operator::Role::Step;
+    let mut guard = RemoveOnDrop((!outlives).then(|| (operator.clone(), spec.identity.clone())));
     let ran = tokio::time::timeout(timeout, operator.run(spec, io)).await;
-    let removed = operator.remove(&spec.identity).await.and_then(|()| target.remove_files(&spec.identity));
+    let removed = match ran {
+        Ok(Ok(_)) if spec.kept => Ok(()),
+        _ => operator.remove(&spec.identity).await.and_then(|()| target.remove_files(&spec.identity)),
+    };
     guard.0 = None;
     let status = ran.unwrap_or_else(|_| Err(Error::failed(format!("it didn't end within {}", Span(timeout)))))?;
     removed.map(|()| status)

@@ -5,6 +5,7 @@ use std::sync::{Arc, Mutex};
 use tokio::task::{AbortHandle, JoinError, JoinSet};
 
 use super::archive::Archive;
+use super::effects::Effects;
 use super::front::FrontClient;
 use super::health;
 use super::helpers::{Helpers, Launcher};
@@ -90,10 +91,17 @@ impl Executor {
             wanted: wanted_version(transaction, world, service).await,
             owner,
             kill: world.orders.kill,
+            grace: world.orders.grace,
+            renews_volumes: world.orders.renews_volumes.contains(service),
             making_since: self.making_since(world, service),
         };
+        let effects = Effects::of(&self.site, world, &step);
         self.tasks.spawn(async move {
+            // Only calls to a backend take turns. A step may wait for another service.
+            let _turn = if effects.is_some() { context.site.surroundings.turn().await } else { None };
+            effects.iter().for_each(|effects| effects.begin(&context.site));
             let result = steps::perform(&context, &step).await;
+            effects.iter().filter(|_| result.is_ok()).for_each(|effects| effects.end(&context.site));
             Done::Step { service: context.service, step, result }
         });
     }

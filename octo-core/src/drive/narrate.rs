@@ -1,5 +1,6 @@
 //! Turns decisions into progress and events.
 
+use super::effects;
 use super::listening::{Process, Sockets};
 use super::site::Site;
 use crate::event::{Phase, Wait};
@@ -23,6 +24,14 @@ pub(super) fn narrate(site: &Site, world: &World, name: &str, before: &ServicePr
     let is_of_interest = |wait: &&Wait| after.stage != Stage::Stuck && !matches!(wait, Wait::Dependant(_));
     if let Some(wait) = after.wait.as_ref().filter(is_of_interest).filter(|_| after.wait != before.wait) {
         site.reporter.waiting(name, wait);
+    }
+    let was_awaited = |unit: &String| {
+        before.trials.get(unit).is_some_and(|it| !it.is_good && it.expectation != Expectation::Unwatched)
+    };
+    for seen in world.snapshot.members(name) {
+        if was_awaited(seen.name()) && after.trials.get(seen.name()).is_some_and(|trial| trial.is_good) {
+            effects::tell_good(site, seen);
+        }
     }
     if after.stage != before.stage {
         // A service is told of once it has got there, however many steps that took.
@@ -88,7 +97,8 @@ fn phase_of(world: &World, name: &str, step: &Step) -> Option<(Phase, String)> {
         Step::Rotate(rotation) => format!("rotating {}", rotation.secret),
         Step::AfterJoin(replica) => format!("replica {} joins", replica.replica),
         Step::BeforeLeave(replica) => format!("replica {} leaves", replica.replica),
-        Step::Remove(_)
+        Step::Create(_)
+        | Step::Remove(_)
         | Step::Hook(_)
         | Step::Hold { .. }
         | Step::Release

@@ -1,5 +1,7 @@
 //! Builds a revision's units, with its secrets at hand.
 
+use std::collections::BTreeSet;
+use std::net::IpAddr;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -14,7 +16,7 @@ use crate::revision::entry::Entry;
 use crate::revision::hash::key_of;
 use crate::revision::health::backend_check;
 use crate::state::secrets::Secrets;
-use crate::{Error, Result, files, text};
+use crate::{Error, Result, config, files, text};
 
 /// Runs a revision's checks, tools and actions.
 #[derive(Clone)]
@@ -169,6 +171,10 @@ impl Filling<'_> {
         let own = &service.octocompose;
         // Steps and actions are the engine's, and may name secrets that the service doesn't.
         *service.octocompose = Extension { validate: vec![], init: vec![], actions: Map::new(), ..(**own).clone() };
+        let can = &target.placement.capabilities;
+        let is_plain_container =
+            can.images && !target.has_workloads() && entry.parcels.is_empty() && entry.front(target).is_none();
+        let compose_hash = (role.is_member() && is_plain_container).then(|| self.compose_hash(&service)).transpose()?;
         if role != Role::Service {
             finish_once(&mut service, role);
         }
@@ -181,6 +187,8 @@ impl Filling<'_> {
             prepared: entry.prepared.clone(),
             files: entry.files.iter().map(|file| self.file(file)).collect::<Result<_>>()?,
             parcels: entry.parcels.clone(),
+            compose_hash,
+            fixed_addresses: self.fixed_addresses(),
             volumes: entry.volumes.clone(),
             networks: entry.networks.clone(),
             external_secrets: entry.external_secrets.clone(),
@@ -207,7 +215,24 @@ impl Filling<'_> {
         Ok(spec)
     }
 
-    fn fill(&self, service: Service, sensitive: &mut std::collections::BTreeSet<String>) -> Result<Service> {
+    fn compose_hash(&self, service: &Service) -> Result<String> {
+        let filled = self.fill(service.clone(), &mut BTreeSet::new())?;
+        Ok(config::compose_hash(&filled, self.runner.revision.stack.shown.get(&self.entry.name)))
+    }
+
+    /// Only a network with a subnet can have any.
+    fn fixed_addresses(&self) -> Map<BTreeSet<IpAddr>> {
+        let in_network = |key: &String| {
+            let all =
+                self.runner.revision.entries.values().filter_map(|entry| entry.service.networks.get(key)?.as_ref());
+            let addresses = all.flat_map(|on| on.ipv4_address.iter().chain(&on.ipv6_address));
+            (key.clone(), addresses.filter_map(|address| address.parse().ok()).collect())
+        };
+        let with_subnet = self.entry.networks.iter().filter(|(_, network)| !network.ipam.config.is_empty());
+        with_subnet.map(|(key, _)| in_network(key)).collect()
+    }
+
+    fn fill(&self, service: Service, sensitive: &mut BTreeSet<String>) -> Result<Service> {
         let unreadable = |cause: serde_json::Error| Error::failed(format!("can't build the unit: {cause}"));
         if !deferred::is_deferred(&serde_json::to_string(&service).map_err(unreadable)?) {
             return Ok(service);

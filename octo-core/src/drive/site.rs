@@ -44,9 +44,18 @@ pub(crate) struct Surroundings {
     pub is_stationed: bool,
     /// Set on a server, for a command that was given on another machine.
     pub errand: Option<Arc<Errand>>,
+    /// Changes are only told.
+    pub is_dry_run: bool,
+    /// Bounds how many units and images are worked on at once.
+    pub turns: Option<Arc<tokio::sync::Semaphore>>,
 }
 
 impl Surroundings {
+    /// Waits until one more unit or image may be worked on.
+    pub async fn turn(&self) -> Option<tokio::sync::OwnedSemaphorePermit> {
+        self.turns.clone()?.acquire_owned().await.ok()
+    }
+
     /// `value`, with the paths that a server's draft of the files will have once it is deployed.
     pub fn in_place<T: Clone + serde::Serialize + serde::de::DeserializeOwned>(&self, value: T) -> T {
         match self.errand.as_ref().and_then(|errand| errand.draft.as_ref()) {

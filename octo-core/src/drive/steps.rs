@@ -42,6 +42,9 @@ pub(super) struct StepContext {
     /// The version of the unit that the step is about, if that is known.
     pub owner: Option<Version>,
     pub kill: bool,
+    /// Instead of the unit's own grace period.
+    pub grace: Option<Duration>,
+    pub renews_volumes: bool,
     /// Set in a change that runs jobs and steps: what is written from then on is their work.
     pub making_since: Option<Timestamp>,
 }
@@ -55,6 +58,7 @@ pub(super) async fn perform(context: &StepContext, step: &Step) -> Result<()> {
     }
     match step {
         Step::Start(unit) => start(context, wanted()?, unit).await,
+        Step::Create(identity) => create(context, wanted()?, identity).await,
         Step::Stop(seen) => stop(context, seen).await,
         Step::Remove(seen) => remove(context, seen).await,
         Step::Resume(seen) => operator(seen)?.resume(&seen.unit.identity).await,
@@ -64,7 +68,8 @@ pub(super) async fn perform(context: &StepContext, step: &Step) -> Result<()> {
         }
         Step::Join { requirement, .. } => join(wanted()?, requirement).await,
         Step::Hook(seen) => {
-            let ran = run_hooks(wanted()?, &wanted()?.entry.service.post_start, &seen.unit).await;
+            let ran =
+                run_hooks(&wanted()?.runner, &wanted()?.entry, &wanted()?.entry.service.post_start, &seen.unit).await;
             ran.map_err(|error| error.context(format!("{service}: post_start")))
         }
         Step::Rotate(rotation) => rotate(wanted()?, rotation).await,
@@ -88,7 +93,8 @@ pub(super) async fn perform(context: &StepContext, step: &Step) -> Result<()> {
 }
 
 fn grace(context: &StepContext) -> Duration {
-    context.owner.as_ref().map_or(DEFAULT_GRACE, |version| version.entry.service.grace_period())
+    let own = context.owner.as_ref().map(|version| version.entry.service.grace_period());
+    context.grace.or(own).unwrap_or(DEFAULT_GRACE)
 }
 
 async fn admit(context: &StepContext, version: &Version, seen: &Seen, predecessor: Option<&Seen>) -> Result<()> {
@@ -109,7 +115,11 @@ async fn start(context: &StepContext, Version { runner, entry }: &Version, unit:
             context.archive.keep(seen).await;
         }
     }
-    let mut spec = UnitSpec { replicas: unit.instances, ..runner.spec(entry, &unit.identity)? };
+    let mut spec = UnitSpec {
+        replicas: unit.instances,
+        renews_volumes: context.renews_volumes,
+        ..runner.spec(entry, &unit.identity)?
+    };
     // A container keeps the mounts that it was created with.
     if code::bind_copies(&context.site, entry, &mut spec)?
         && let Some(seen) = &unit.existing
@@ -118,6 +128,13 @@ async fn start(context: &StepContext, Version { runner, entry }: &Version, unit:
     }
     runner.create_volumes(entry, &spec)?;
     target.operator.apply(&spec).await.map_err(|error| error.context(&entry.name))
+}
+
+async fn create(context: &StepContext, Version { runner, entry }: &Version, identity: &Identity) -> Result<()> {
+    let mut spec = UnitSpec { renews_volumes: context.renews_volumes, ..runner.spec(entry, identity)? };
+    code::bind_copies(&context.site, entry, &mut spec)?;
+    runner.create_volumes(entry, &spec)?;
+    runner.target(entry)?.operator.create(&spec).await.map_err(|error| error.context(&entry.name))
 }
 
 /// Stops a unit with the care that its own revision asks for.
@@ -135,11 +152,15 @@ async fn stop(context: &StepContext, seen: &Seen) -> Result<()> {
         return target.operator.kill(identity).await;
     }
     if let Some(owner) = context.owner.as_ref().filter(|_| !is_urgent && !target.has_workloads())
-        && let Err(error) = run_hooks(owner, &owner.entry.service.pre_stop, &seen.unit).await
+        && let Err(error) = run_hooks(&owner.runner, &owner.entry, &owner.entry.service.pre_stop, &seen.unit).await
     {
         context.site.reporter.warn(error.context(format!("{}: pre_stop", identity.service)));
     }
-    target.operator.stop(identity).await.map_err(|error| error.context(&identity.service))
+    let stopped = match context.grace {
+        Some(grace) => target.operator.stop_within(identity, grace).await,
+        None => target.operator.stop(identity).await,
+    };
+    stopped.map_err(|error| error.context(&identity.service))
 }
 
 /// Removes a unit, and keeps the end of its log.
@@ -154,7 +175,7 @@ async fn remove(context: &StepContext, seen: &Seen) -> Result<()> {
 }
 
 /// Runs Compose's hooks in the unit's running instances.
-async fn run_hooks(Version { runner, entry }: &Version, hooks: &[Hook], unit: &Unit) -> Result<()> {
+pub(crate) async fn run_hooks(runner: &Runner, entry: &Entry, hooks: &[Hook], unit: &Unit) -> Result<()> {
     let filling = runner.filling(entry, &unit.identity);
     for instance in &unit.instances {
         for hook in if instance.state == State::Running { hooks } else { &[] } {

@@ -12,6 +12,7 @@ use crate::checks::{Address, BuiltIn};
 use crate::deferred::{self, Value};
 use crate::event::{Event, Progress};
 use crate::model::{Map, Notify, Service, Span, Step};
+use crate::operator::Prepared;
 use crate::operator::{Command, Identity, InstanceRef, Io, Route, UnitSpec};
 use crate::plugin::{Tool, ToolCall, ToolOutput};
 use crate::revision::entry::Entry;
@@ -165,14 +166,37 @@ pub(crate) fn unit_of(runner: &Runner, step: &Step, invocation: &Invocation<'_>)
     let image = image.filter(|_| runner.target(entry).is_ok_and(|target| target.placement.capabilities.images));
     match (step.tool.as_str(), instance, image) {
         (RUN, Some(_), _) => Ok(None),
-        (RUN, None, _) => {
-            let mut service = Service { command: Some(step.args.clone()), ..entry.service.clone() };
-            service.environment.extend(env.into_iter().map(|(name, value)| (name, Some(value))));
-            filling.spec(service).map(Some)
-        }
+        (RUN, None, _) => run_unit(step, env, filling).map(Some),
         (_, _, Some(image)) => tool_unit(runner, image, step, env, invocation).map(Some),
         (_, _, None) => Ok(None),
     }
+}
+
+/// A one-off of the service itself, with its volumes, files and networks.
+fn run_unit(step: &Step, env: Map<String>, filling: &Filling<'_>) -> Result<UnitSpec> {
+    let mut service = filling.entry.service.clone();
+    service.command = Some(step.args.clone());
+    service.environment.extend(env.into_iter().map(|(name, value)| (name, Some(value))));
+    service.privileged |= step.privileged;
+    if step.image.is_some() {
+        // These describe the service's own image.
+        service = Service {
+            image: step.image.clone(),
+            build: None,
+            entrypoint: None,
+            user: None,
+            working_dir: None,
+            ..service
+        };
+        service.command.take_if(|words| words.is_empty());
+    }
+    service.user = step.user.clone().or(service.user);
+    service.working_dir = step.working_dir.clone().or(service.working_dir);
+    let mut spec = filling.spec(service)?;
+    if step.image.is_some() {
+        spec.prepared = Prepared { parcels: spec.prepared.parcels, ..Prepared::default() };
+    }
+    Ok(spec)
 }
 
 /// A one-off of the tool's image, in the service's network and with none of its files.

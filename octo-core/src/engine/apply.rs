@@ -6,11 +6,13 @@ use std::sync::Arc;
 
 use super::orphans::{self, Claim};
 use super::pin::{self, Depth, Pinning};
-use super::{ApplyOptions, Deployment, Project, change, open, retain, rotation, validate};
+use super::{ApplyOptions, Deployment, Project, adoption, change, dry_run, open, retain, rotation, validate, volumes};
 use crate::config::{Resolved, Scale};
 use crate::drive::driver::Driver;
+use crate::drive::effects;
 use crate::drive::errand::LayerNews;
 use crate::model::{Map, Stack};
+use crate::plan::as_is;
 use crate::plan::edit::{self, Deploy};
 use crate::plan::preview::Preview;
 use crate::plan::report::{Applied, Plan};
@@ -49,11 +51,21 @@ pub(super) async fn plan(project: &Project, options: &ApplyOptions) -> Result<Pl
     let Some(claim) = staged else { return Ok(Plan::default()) };
     claim.warn(project);
     let (preview, _) = change::rehearse(&mut driver, Some(&claim.outsiders)).await?;
-    change::explain(&mut driver, &preview, baseline.as_deref(), options.reveal).await
+    let plan = change::explain(&mut driver, &preview, baseline.as_deref(), options.reveal).await?;
+    if driver.site.surroundings.is_dry_run {
+        dry_run::foretell_resources(&driver, &preview).await?;
+        effects::tell_kept(&driver.site, &driver.world, &preview);
+        effects::foretell(&driver.site, &driver.world, &preview);
+    }
+    Ok(plan)
 }
 
 /// Applies the files for `holder`. A control loop gets `None` if these very inputs were the last to fail.
 pub(super) async fn apply(project: &Project, holder: Holder, options: &ApplyOptions) -> Result<Option<Applied>> {
+    if project.deployment.site().surroundings.is_dry_run {
+        let plan = project.plan(options).await?;
+        return Ok(Some(Applied { changed: plan.changes().map(|it| it.name.clone()).collect(), ..Applied::default() }));
+    }
     let options = &rotation::narrowed_to_rotation(project, options);
     check_request(project, options).map_err(|error| error.leaving(Aftermath::Untouched))?;
     let authority = if holder == Holder::Background { Authority::Repair } else { Authority::Change };
@@ -73,7 +85,7 @@ async fn apply_locked(project: &Project, driver: &mut Driver, options: &ApplyOpt
     if let Some(base) = &options.base {
         change::check_base(&plan(project, options).await?, base)?;
     }
-    deployment.site().announce(if options.scale.is_empty() { "Starting" } else { "Scaling" });
+    deployment.site().announce(if options.scale.is_empty() || options.is_start() { "Starting" } else { "Scaling" });
     project.resolved.cache_files()?;
     if let Some((narrowed, outage)) = without_lost_targets(project, driver, options).await? {
         let applied = pin_and_drive(project, driver, &narrowed).await?;
@@ -123,7 +135,9 @@ async fn pin_and_drive(project: &Project, driver: &mut Driver, options: &ApplyOp
     claim.warn(project);
     note_commit(project, &mut driver.world).await;
     driver.site.tell_layer(LayerNews::Revision(driver.world.state.goal.revision.unwrap_or_default())).await;
+    let renewed = driver.world.orders.renews_volumes.clone();
     let mut applied = change::carry_out(deployment, driver, Some(&claim.outsiders)).await?;
+    volumes::abandon_anonymous(deployment.site(), &renewed).await?;
     first.changed.retain(|name| !applied.changed.contains(name));
     applied.changed.splice(..0, first.changed);
     for (name, earlier) in first.operations {
@@ -195,7 +209,7 @@ async fn stage(
     let with_dependencies = ApplyOptions { no_deps: false, ..options.clone() };
     let mut desired = desired_stack(project, &driver.world.state, options)?;
     let baseline = driver.world.wanted().cloned();
-    let is_incidental = !options.rotate.is_empty() || !options.scale.is_empty() || options.is_for_one_off;
+    let is_incidental = !options.is_start() || options.for_one_off.is_some();
     if is_incidental {
         refuse_undoing_rollback(project, &driver.world, &desired, &secrets, depth).await?;
     }
@@ -204,7 +218,7 @@ async fn stage(
     let is_edited = |name: &String| {
         revision.entries.get(name).is_some_and(|entry| entry.replicas() > 0 && !driver.world.is_version_proven(entry))
     };
-    if options.no_deps && options.scale.keys().any(is_edited) {
+    if options.no_deps && !options.is_start() && options.scale.keys().any(is_edited) {
         desired = desired_stack(project, &driver.world.state, &with_dependencies)?;
         validate::validate_services(project, &desired.stack, desired.selected.as_ref(), false)?;
         revision = pin(project, &desired, &secrets, baseline.as_deref(), depth).await?;
@@ -214,6 +228,9 @@ async fn stage(
         change::survey(driver).await?;
     }
     change::notice_lost_volumes(driver, desired.selected.as_ref()).await?;
+    if options.no_recreate {
+        keep_versions(&mut revision, &driver.world);
+    }
     let now = driver.now();
     let world = &mut driver.world;
     let mut claim = orphans::settle_orphans(project, &mut revision, &mut desired.selected, world.provenance(), options);
@@ -241,8 +258,15 @@ async fn stage(
     }
     // Files say nothing about orphans, or the services of a profile that isn't active.
     let inactive: BTreeSet<&String> = revision.stack.inactive.iter().collect();
-    let services =
+    let mut services: BTreeSet<String> =
         revision.entries.keys().filter(|name| is_selected(name) && !inactive.contains(name)).cloned().collect();
+    if options.no_start {
+        refuse_uncreatable(world, &revision, &services)?;
+    }
+    let adopted = adoption::find(driver, &revision, &(&services - &desired.forced)).await?;
+    let world = &mut driver.world;
+    let stays_foreign = |name: &String| options.no_recreate && as_is::is_foreign(world, name);
+    let foreign = services.extract_if(.., stays_foreign).collect();
     let request = Deploy {
         revision,
         cause,
@@ -254,9 +278,47 @@ async fn stage(
         origins: Some(claim.origins.clone()),
     };
     change::give_orders(world, options);
+    if options.renew_anonymous_volumes {
+        world.orders.renews_volumes.clone_from(&desired.forced);
+    }
     edit::deploy(world, request, now);
-    change::notice_replaced_folders(world);
+    adopted.iter().for_each(|name| as_is::vouch_for_adopted(world, name));
+    if options.no_start {
+        as_is::hold_created(world);
+    } else {
+        as_is::resume(world, &foreign, false);
+    }
+    if !options.no_recreate {
+        change::notice_replaced_folders(world);
+    }
     Ok(Some(claim))
+}
+
+/// Gives each service that has units of ours its present version back, with the count that is asked for now.
+fn keep_versions(revision: &mut Revision, world: &World) {
+    let Some(present) = world.wanted() else { return };
+    let is_kept =
+        |entry: &&Arc<Entry>| world.snapshot.has_own_member(&entry.name) && present.has_other_version_of(entry);
+    let counts: Map<u32> =
+        revision.entries.values().filter(is_kept).map(|it| (it.name.clone(), it.replicas())).collect();
+    revision.carry(present, |name| counts.contains_key(name));
+    for (name, count) in counts {
+        // Replicas that templates tell apart each need a hash of their own.
+        if let Some(entry) = revision.entries.get_mut(&name).filter(|it| it.replicas() != count && it.hashes.len() == 1)
+        {
+            Arc::make_mut(entry).service.scale = Some(count);
+        }
+    }
+}
+
+fn refuse_uncreatable(world: &World, revision: &Revision, services: &BTreeSet<String>) -> Result<()> {
+    let mut targets = services.iter().filter_map(|name| world.targets.get(revision.entries.get(name)?.target()));
+    match targets.find(|target| !target.placement.capabilities.create) {
+        Some(target) => {
+            Err(Error::unsupported(format!("{} can't create a service without starting it", target.placement.names[0])))
+        }
+        None => Ok(()),
+    }
 }
 
 /// A rotation, a count or a one-off comes with the files' edits. It must not bring back a version that was rolled back.
@@ -356,12 +418,13 @@ pub(super) fn desired_stack<'a>(
     options: &'a ApplyOptions,
 ) -> Result<Desired<'a>> {
     let in_files = |name: &String| project.stack().services.get(name).map(|service| service.replicas());
+    let selected = select(project.stack(), options);
     let mut scale = state.scale.clone();
+    scale.retain(|name, _| !options.reset_scale || selected.as_ref().is_some_and(|it| !it.contains(name)));
     scale.extend(
         options.scale.iter().map(|(name, count)| (name.clone(), Scale { count: *count, over: in_files(name) })),
     );
     scale.retain(|name, scale| in_files(name).is_none_or(|count| scale.over == Some(count) && scale.count != count));
-    let selected = select(project.stack(), options);
     let mut covered = scale.iter().filter(|(name, _)| selected.as_ref().is_none_or(|it| it.contains(*name)));
     covered.try_for_each(|(name, scale)| check_scale(project, name, scale.count))?;
     let (stack, from_variables) = if scale.is_empty() {
@@ -377,7 +440,13 @@ pub(super) fn desired_stack<'a>(
     } else {
         options.services.iter().collect()
     };
-    let forced = named.into_iter().filter(|_| options.force).cloned().collect();
+    let mut forced: BTreeSet<String> =
+        named.into_iter().filter(|_| options.force || options.renew_anonymous_volumes).cloned().collect();
+    if options.force_dependencies {
+        let covered = stack.services.iter().filter(|(name, _)| selected.as_ref().is_none_or(|it| it.contains(*name)));
+        let dependencies = covered.flat_map(|(_, service)| service.depends_on.keys());
+        forced.extend(dependencies.filter(|name| selected.as_ref().is_some_and(|it| it.contains(*name))).cloned());
+    }
     Ok(Desired { selected: select(&stack, options), stack, from_variables, scale, forced, rotate: &options.rotate })
 }
 

@@ -77,6 +77,22 @@ pub(super) async fn attach(engine: &Engine, source: &Source) -> Result<Deploymen
     }
 }
 
+pub(super) async fn attach_any(engine: &Engine, source: &Source) -> Result<Deployment> {
+    let error = match attach(engine, source).await {
+        Err(error) if matches!(error.kind(), ErrorKind::Config | ErrorKind::NotFound) && error.server().is_none() => {
+            error
+        }
+        attached => return attached,
+    };
+    let Located { origin, given_name, .. } = config::locate(source, &engine.surroundings.environment);
+    let has_no_files = source.files.is_empty() && origin.files.is_empty();
+    // Without this a name such as `../x` would lead out of the state folder.
+    match given_name.filter(|name| has_no_files && config::is_project_name(name)) {
+        Some(project) => visit::any_project(engine, source, &project).await,
+        None => Err(error),
+    }
+}
+
 /// The deployment that a caller without files means by `project`. Its arguments fit the `recorded` one, and it
 /// `has_own` deployments of that name, which they may not fit.
 async fn by_name(

@@ -4,10 +4,10 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use super::agent::station::Station;
-use super::{ApplyOptions, Deployment, agent, objects, open, origin, pin, volume_names};
+use super::{ApplyOptions, Deployment, adoption, agent, objects, open, origin, pin, volume_names};
 use crate::drive::driver::Driver;
 use crate::drive::site::Site;
-use crate::drive::{overlays, preflight};
+use crate::drive::{effects, overlays, preflight};
 use crate::model::Map;
 use crate::operator::Role;
 use crate::plan::preview::Preview;
@@ -93,6 +93,10 @@ pub(super) fn give_orders(world: &mut World, options: &ApplyOptions) {
     world.orders.scope = Some(BTreeSet::new());
     world.orders.timeout = options.timeout;
     world.orders.no_wait = options.no_wait;
+    world.orders.detach = options.detach;
+    world.orders.no_start = options.no_start;
+    world.orders.grace = options.grace;
+    world.orders.awaited = options.for_one_off.clone().unwrap_or_default();
     world.orders.force = options.force || options.force_rotate;
 }
 
@@ -243,6 +247,8 @@ pub(super) async fn carry_out(
         driver.transaction.save(&mut driver.world).await?;
     }
     warnings.into_iter().for_each(|warning| site.reporter.warn(warning));
+    effects::tell_kept(site, &driver.world, &preview);
+    adoption::carry_out(driver).await?;
     let applied = match driver.run().await {
         Err(error) => {
             if driver.world.state.goal.revision != attempted {

@@ -8,7 +8,7 @@ use super::origin::{self, Caller};
 use super::repair::{self, Repairer};
 use super::{
     ApplyOptions, Cancel, DownOptions, Engine, EventOptions, ExecOptions, History, PastInstances, ServiceLine, Status,
-    StopOptions, TakenDown, agent, down, events, history, logs, past_logs, status, stop,
+    StopOptions, TakenDown, agent, containers, down, dry_run, events, history, logs, past_logs, start, status, stop,
 };
 use crate::drive::driver::Driver;
 use crate::drive::helpers::{Helper, Launcher};
@@ -175,8 +175,25 @@ impl Deployment {
     ///
     /// A control loop leaves them stopped until they are started or restarted.
     pub async fn stop(&self, options: &StopOptions) -> Result<Vec<String>> {
-        let mut driver = self.lock(Holder::command("stop"), Authority::Stop, &Cancel::default()).await?;
+        let mut driver = dry_run::driver(self, "stop", Authority::Stop, &Cancel::default()).await?;
         let result = Box::pin(stop::stop(self, &mut driver, options)).await;
+        driver.end(result).await
+    }
+
+    /// Starts the units that exist and don't run, as they are, whichever tool has made them. It applies no edit.
+    ///
+    /// Of `options`, `services`, `no_wait`, `detach`, `timeout` and `cancel` count.
+    pub async fn start(&self, options: &ApplyOptions) -> Result<Applied> {
+        let mut driver = dry_run::driver(self, "start", Authority::Change, &options.cancel).await?;
+        let result = options.cancel.guard(start::start(self, &mut driver, options)).await;
+        driver.end(result).await
+    }
+
+    /// Removes those units of `services` that don't run, one-offs too. Their anonymous volumes are deleted with
+    /// `volumes`, and otherwise left to the user.
+    pub async fn remove_ended(&self, services: &[String], volumes: bool) -> Result<()> {
+        let mut driver = dry_run::driver(self, "rm", Authority::Stop, &Cancel::default()).await?;
+        let result = Box::pin(down::remove_ended(self, &mut driver, services, volumes)).await;
         driver.end(result).await
     }
 
@@ -184,8 +201,8 @@ impl Deployment {
     ///
     /// They first get the present content of their secret, config and bound files, as a new revision.
     pub async fn restart(&self, options: &StopOptions) -> Result<Applied> {
-        let mut driver = self.lock(Holder::command("restart"), Authority::Change, &Cancel::default()).await?;
-        let result = Box::pin(stop::restart(self, &mut driver, options)).await;
+        let mut driver = dry_run::driver(self, "restart", Authority::Change, &Cancel::default()).await?;
+        let result = Box::pin(start::restart(self, &mut driver, options)).await;
         super::retain::after_change(&driver, &result, &Cancel::default()).await;
         driver.end(result).await
     }
@@ -197,7 +214,7 @@ impl Deployment {
 
     /// Stops and removes services, dependants first. Generated secrets go only with the last volume.
     pub async fn take_down(&self, options: &DownOptions) -> Result<TakenDown> {
-        let mut driver = self.lock(Holder::command("down"), Authority::Stop, &Cancel::default()).await?;
+        let mut driver = dry_run::driver(self, "down", Authority::Stop, &Cancel::default()).await?;
         let result = Box::pin(down::take_down(self, &mut driver, options)).await;
         driver.end(result).await
     }
@@ -213,7 +230,7 @@ impl Deployment {
     /// Starts every service of the current revision that wasn't stopped by hand, in order, as after a reboot.
     pub async fn restore(&self, cancel: &Cancel) -> Result<Applied> {
         let mut driver = self.lock(Holder::command("restore"), Authority::Change, cancel).await?;
-        let result = cancel.guard(stop::restore(self, &mut driver)).await;
+        let result = cancel.guard(start::restore(self, &mut driver)).await;
         driver.end(result).await
     }
 
@@ -277,6 +294,7 @@ impl Deployment {
     pub async fn run_action(&self, service: &str, action: &str, params: &Map<String>, io: Io) -> Result<ActionRun> {
         let site = self.site();
         let run = async {
+            dry_run::refuse(site, "an action")?;
             self.check_origin().await?;
             let runner = Runner::open(site, site.started().await?).await?;
             action::run_for_user(&runner, runner.revision.entry(service)?, action, params, io).await
@@ -286,14 +304,12 @@ impl Deployment {
 
     /// Runs a command in a running instance, and gives its exit status.
     pub async fn exec(&self, options: &ExecOptions, io: Io) -> Result<i32> {
-        self.site()
-            .masked(async {
-                let running = exec::running_instance(self.site(), &options.service, options.index);
-                let (allowed, running) = futures::join!(self.check_origin(), running);
-                let (target, instance) = allowed.and(running)?;
-                self.site().target(&target)?.operator.exec(&instance, &options.command, io).await
-            })
-            .await
+        let run = async {
+            dry_run::refuse(self.site(), "a command in an instance")?;
+            let (target, instance) = containers::to_exec_in(self, options).await?;
+            self.site().target(&target)?.operator.exec(&instance, &options.command, io).await
+        };
+        self.site().masked(run).await
     }
 
     /// The same deployment, with more known of what opens it.
@@ -321,6 +337,7 @@ impl Deployment {
 
     /// As [`Deployment::lock`], for a driver that has been told more.
     pub(super) async fn admit(&self, mut driver: Driver, cancel: &Cancel) -> Result<Driver> {
+        dry_run::refuse(self.site(), "this change")?;
         let admit = async {
             driver.transaction.lock().await?;
             driver.transaction.read(&mut driver.world).await;

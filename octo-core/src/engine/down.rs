@@ -5,10 +5,12 @@ use std::collections::BTreeSet;
 use super::origin::{self, Caller, Files};
 use super::stop::{self, known_services};
 use super::volumes::Deletion;
-use super::{Deployment, DownOptions, TakenDown, agent, change, open};
+use super::{Deployment, DownOptions, TakenDown, agent, change, containers, dry_run, open, volumes};
 use crate::drive::driver::Driver;
+use crate::event::{Resource, Verb};
 use crate::model::EventKind;
 use crate::operator::Layout;
+use crate::plan::as_is;
 use crate::plan::edit;
 use crate::plan::provenance::Provenance;
 use crate::state::goal::Run;
@@ -38,6 +40,20 @@ pub(super) async fn take_down(
     }
     site.announce("Taking down");
     edit::stop(world, &names, Run::Removed);
+    world.orders.grace = options.grace;
+    let evicts = origin::removes_orphans(deployment, options.remove_orphans);
+    if evicts {
+        let one_offs = names.iter().flat_map(|name| world.snapshot.all_of(name)).filter(|seen| seen.unit.kept);
+        world.orders.sweep = one_offs.map(|seen| seen.name().clone()).collect();
+        containers::remove_foreign_one_offs(deployment, |it| {
+            names.contains(&it.service) || !origin::declares(deployment, &it.service)
+        })
+        .await?;
+    }
+    if dry_run::foretell(driver).is_some() {
+        return foretell_rest(driver, &names, removed, deletion.as_ref()).await;
+    }
+    let world = &mut driver.world;
     if world.state.goal.revision.is_some() {
         stop::save_if_possible(driver).await?;
     }
@@ -79,12 +95,67 @@ pub(super) async fn take_down(
                 .map_err(|error| error.with_hint("free some disk space, and run this again before `octoctl start`"))?;
         }
         deleted?;
+    } else if options.abandon_anonymous_volumes {
+        volumes::abandon_anonymous(site, &BTreeSet::from_iter(report.removed.clone())).await?;
     }
     if is_whole {
         tear_down(driver, deletion.as_ref(), &mut report).await?;
         open::forget(deployment)?;
     }
     Ok(report)
+}
+
+/// The end of a dry run: what would follow once the units of `names` are gone.
+async fn foretell_rest(
+    driver: &Driver,
+    names: &BTreeSet<String>,
+    removed: Vec<String>,
+    deletion: Option<&Deletion<'_>>,
+) -> Result<TakenDown> {
+    let left =
+        BTreeSet::from_iter(driver.world.snapshot.services.keys().filter(|name| !names.contains(*name)).cloned());
+    if let Some(deletion) = deletion {
+        deletion.foretell(&left).await?;
+    }
+    for engine in driver.site.targets.values().filter(|_| left.is_empty()).filter_map(|it| it.operator.containers()) {
+        for network in engine.networks().await? {
+            driver.site.reporter.done(Resource::Network, &network, Verb::Remove);
+        }
+    }
+    Ok(TakenDown { removed, left: Vec::from_iter(left), ..TakenDown::default() })
+}
+
+/// Removes those units of `services` that don't run. Networks and named volumes stay.
+pub(super) async fn remove_ended(
+    deployment: &Deployment,
+    driver: &mut Driver,
+    services: &[String],
+    volumes: bool,
+) -> Result<()> {
+    let site = deployment.site();
+    stop::survey_despite_damage(driver).await?;
+    let names = BTreeSet::from_iter(services.iter().cloned());
+    containers::remove_foreign_one_offs(deployment, |it| names.contains(&it.service) && !it.state.is_live()).await?;
+    as_is::remove_ended(&mut driver.world, &names);
+    if dry_run::foretell(driver).is_some() {
+        return Ok(());
+    }
+    let mut earlier = BTreeSet::new();
+    for target in site.targets.values() {
+        earlier.extend(volumes::anonymous_of(target, &names).await?);
+    }
+    if driver.world.state.goal.revision.is_some() {
+        stop::save_if_possible(driver).await?;
+    }
+    driver.run().await?;
+    for target in site.targets.values() {
+        for name in volumes::anonymous_of(target, &names).await?.difference(&earlier) {
+            if !(volumes && target.operator.remove_anonymous_volume(name).await?) {
+                target.operator.abandon_anonymous_volume(name).await?;
+            }
+        }
+    }
+    site.despite_state(agent::settle(deployment, &driver.world).await).map(drop)
 }
 
 fn to_take_down(
@@ -105,9 +176,12 @@ fn to_take_down(
     let all = known_services(&[], revision, snapshot)?;
     let evicts = origin::removes_orphans(deployment, options.remove_orphans);
     let mut names = BTreeSet::from_iter(options.services.clone());
-    match (options.services.is_empty(), evicts) {
+    match (options.services.is_empty() && !options.is_exact, evicts) {
         (true, true) => names.extend(all),
         (true, false) => names.extend(origin::covered(deployment, all, provenance)?),
+        (false, true) if options.is_exact && loaded.is_some() => {
+            names.extend(all.into_iter().filter(|name| !is_declared(name)))
+        }
         (false, true) => {
             let (_, orphans) = origin::split_orphans(deployment, all, provenance);
             names.extend(orphans);

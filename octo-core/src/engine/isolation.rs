@@ -40,6 +40,15 @@ pub(super) fn unhonoured(stack: &Stack, name: &str, json: &Json, placement: &Pla
             found.push(("volumes", message, "mount the storage on the host, and set `octoctl.volume_path`"));
         }
     }
+    for step in &service.octocompose.init {
+        if step.image.is_some() || step.privileged || (step.user.is_some() && !honours("user", placement)) {
+            found.push((
+                "pre_start",
+                format!("{operator} can't give a hook its own image, user or privileges"),
+                MOVE_IT,
+            ));
+        }
+    }
     let refusals = found.into_iter().filter(|(key, ..)| !honours(key, placement));
     refusals
         .map(|(key, message, hint)| Finding::error(&["services", name, key], format!("{name}: {message}"), hint))

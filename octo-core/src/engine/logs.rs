@@ -9,6 +9,7 @@ use futures::stream::{self, BoxStream, SelectAll};
 use futures::{StreamExt, TryStreamExt};
 
 use super::{Deployment, ServiceLine};
+use crate::drive::effects::instance_name;
 use crate::drive::observer::{Observer, Updates};
 use crate::operator::{Instance, InstanceRef, LogLine, LogOptions, LogStream, Operator, State};
 use crate::plan::snapshot::Snapshot;
@@ -131,6 +132,7 @@ impl Finder {
                             instance: seen.unit.refer_to(instance),
                             service: service.as_str().into(),
                             label: label.into(),
+                            name: instance_name(self.deployment.site(), seen, instance).into(),
                             run: Run::of(instance),
                             cursor: Cursor { time: self.since, seen: 0, perhaps_cut: false },
                         });
@@ -183,6 +185,7 @@ struct Source {
     instance: InstanceRef,
     service: Arc<str>,
     label: Arc<str>,
+    name: Arc<str>,
     run: Run,
     cursor: Cursor,
 }
@@ -204,7 +207,7 @@ impl Past {
 
 impl Source {
     fn labelled(&self, line: LogLine) -> ServiceLine {
-        ServiceLine { service: self.service.clone(), label: self.label.clone(), line }
+        ServiceLine { service: self.service.clone(), label: self.label.clone(), instance: self.name.clone(), line }
     }
 
     async fn ask(&self, follow: bool, tail: Option<usize>) -> Result<LogStream> {

@@ -5,19 +5,26 @@
 //!
 //! Every future here may be dropped at any point, and the process may be killed: the next `apply` finishes the work.
 
+mod adoption;
 mod agent;
 mod apply;
 mod attach;
 mod change;
 mod confinement;
+mod containers;
+mod copy;
 mod deployment;
 mod down;
+mod dry_run;
 mod events;
+mod exits;
 mod graph;
 mod history;
+mod images;
 mod isolation;
 mod logs;
 mod objects;
+mod one_off;
 mod open;
 mod options;
 mod origin;
@@ -34,8 +41,10 @@ mod reports;
 mod retain;
 mod rotation;
 mod secrets;
+mod selection;
 mod server;
 mod stack_resource;
+mod start;
 mod status;
 mod stop;
 #[cfg(test)]
@@ -53,7 +62,7 @@ use std::sync::Arc;
 
 use async_trait::async_trait;
 
-use crate::config::Source;
+use crate::config::{ComposeFile, ComposeFileOptions, Source};
 use crate::drive::site::Surroundings;
 use crate::event::Reporter;
 use crate::operator::OperatorFactory;
@@ -101,6 +110,8 @@ impl Engine {
             reporter: Reporter::default(),
             is_stationed: false,
             errand: None,
+            is_dry_run: false,
+            turns: None,
         };
         Ok(Self { surroundings, factories: vec![], left_out: vec![], agent_host: None, has_all_operators: false })
     }
@@ -144,6 +155,21 @@ impl Engine {
     #[must_use]
     pub fn with_reporter(mut self, reporter: Reporter) -> Self {
         self.surroundings.reporter = reporter;
+        self
+    }
+
+    /// Has changes told as [`Progress::Effect`](crate::event::Progress::Effect), and not made. One that can't be told
+    /// so is an [`Unsupported`](crate::ErrorKind::Unsupported) error.
+    #[must_use]
+    pub fn with_dry_run(mut self) -> Self {
+        self.surroundings.is_dry_run = true;
+        self
+    }
+
+    /// Has at most this many units started or stopped at once, and images pulled or built.
+    #[must_use]
+    pub fn with_parallelism(mut self, limit: std::num::NonZeroU16) -> Self {
+        self.surroundings.turns = Some(Arc::new(tokio::sync::Semaphore::new(limit.get().into())));
         self
     }
 
@@ -203,6 +229,30 @@ impl Engine {
     /// project's name and no files, also one that only its backend knows.
     pub async fn attach(&self, source: &Source) -> Result<Deployment> {
         attach::attach(self, source).await
+    }
+
+    /// As [`Engine::attach`]. A project that is named without files is also opened where nothing of ours runs, since
+    /// Docker Compose may have made it.
+    pub async fn attach_any(&self, source: &Source) -> Result<Deployment> {
+        attach::attach_any(self, source).await
+    }
+
+    /// The files of `source` as one that is valid for Docker Compose. It contacts no backend, and reads no secret.
+    pub async fn compose_file(&self, source: &Source, options: &ComposeFileOptions) -> Result<ComposeFile> {
+        let source = Source { keeps_variables: options.no_interpolate, ..source.clone() };
+        let reporter = &self.surroundings.reporter;
+        let loaded = Arc::new(open::load_files(self, &source, &[], reporter).await?);
+        let deployment = open::deployment_of(self, &loaded, &source).await?;
+        let (file, warnings) = loaded.compose_file(&deployment.site().placements(), options)?;
+        warnings.into_iter().for_each(|warning| reporter.warn(warning));
+        Ok(file)
+    }
+
+    /// The containers of all projects at the container engine that the arguments in `source` mean.
+    pub async fn all_containers(&self, source: &Source) -> Result<Vec<crate::operator::Container>> {
+        containers::engine_of(&visit::any_project(self, source, "octocompose").await?, "", "list all projects")?
+            .list_all()
+            .await
     }
 
     /// The deployment whose [`Deployment::dir`] this is.

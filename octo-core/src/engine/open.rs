@@ -255,7 +255,7 @@ async fn open(
 ) -> Result<Deployment> {
     let mut targets = Map::new();
     for (name, choice) in &mut record.targets {
-        let opened = open_target(engine, &record.project, &record.dir, name, choice).await;
+        let opened = open_target(engine, &record.project, &record.dir, loaded, name, choice).await;
         targets.insert(name.clone(), opened.map_err(|error| locate_key(error, name, loaded))?);
     }
     let top = targets.get("").ok_or_else(|| Error::state("the recorded deployment names no operator"))?;
@@ -274,7 +274,7 @@ async fn open(
     // A target that has left the files may still hold units.
     for (name, mut choice) in read_record(&dir).ok().flatten().filter(|old| !old.is_down).unwrap_or_default().targets {
         if let std::collections::btree_map::Entry::Vacant(slot) = targets.entry(name.clone()) {
-            let opened = open_target(engine, &record.project, &record.dir, &name, &mut choice).await;
+            let opened = open_target(engine, &record.project, &record.dir, None, &name, &mut choice).await;
             // One that can't even be opened, as when its kubeconfig is gone, is lost like any other.
             slot.insert(
                 opened.unwrap_or_else(|error| Target::unreachable(&choice.operator, &choice.destination, error)),
@@ -315,7 +315,14 @@ async fn open(
     Ok(Deployment(Arc::new(Parts { engine: engine.clone(), record, caller, site })))
 }
 
-async fn open_target(engine: &Engine, project: &str, dir: &Path, name: &str, choice: &mut Choice) -> Result<Target> {
+async fn open_target(
+    engine: &Engine,
+    project: &str,
+    dir: &Path,
+    loaded: Option<&Loaded>,
+    name: &str,
+    choice: &mut Choice,
+) -> Result<Target> {
     let factory = match (factory(engine, &choice.operator), &choice.executable) {
         (Some(factory), _) => factory.clone(),
         (None, Some(path)) => engine
@@ -328,6 +335,7 @@ async fn open_target(engine: &Engine, project: &str, dir: &Path, name: &str, cho
     let mut context = Context::new(project, dir, &state_dir);
     context.environment = (*engine.surroundings.environment).clone();
     context.cache_dir = Some(cache_dir(engine));
+    context.compose_files = loaded.map(Loaded::compose_files).unwrap_or_default();
     context.reporter = engine.surroundings.reporter.clone();
     let mut others = engine.factories.iter().filter(|other| other.name() != factory.name());
     context.images = others.find_map(|other| other.image_engine(&context));

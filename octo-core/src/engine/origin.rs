@@ -64,6 +64,14 @@ pub(crate) async fn check_origin(deployment: &Deployment) -> Result<()> {
     }
 }
 
+/// As [`check_origin`], for work on one container. One from the caller's own folder needs no other evidence.
+pub(crate) async fn check_origin_of(deployment: &Deployment, origin: Option<&Origin>) -> Result<()> {
+    match unproven_caller(deployment).zip(origin) {
+        Some((caller, origin)) if origin.is_in(&caller.origin.dir) => Ok(()),
+        _ => check_origin(deployment).await,
+    }
+}
+
 /// The caller, unless the user has said which project is meant.
 fn unproven_caller(deployment: &Deployment) -> Option<&Caller> {
     deployment.0.caller.as_ref().filter(|caller| !caller.naming.by_user)
@@ -156,6 +164,14 @@ pub(crate) fn covered(
     }
     warn_of_orphans(deployment, &left, "give the files that they came from, or name them");
     Ok(covered)
+}
+
+/// Whether the caller's files declare the service. Without files, all are theirs.
+pub(crate) fn declares(deployment: &Deployment, service: &str) -> bool {
+    match &deployment.0.caller {
+        Some(Caller { files: Files::Loaded(loaded), .. }) => loaded.declares(service),
+        _ => true,
+    }
 }
 
 /// Whether a variable of the caller's, such as `COMPOSE_IGNORE_ORPHANS`, is set to true.

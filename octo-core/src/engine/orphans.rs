@@ -33,8 +33,7 @@ pub(crate) fn settle_orphans(
     options: &ApplyOptions,
 ) -> Claim {
     let caller = Caller::of(&project.loaded);
-    let is_start = options.scale.is_empty() && options.rotate.is_empty();
-    let evicts = is_start && origin::removes_orphans(&project.deployment, options.remove_orphans);
+    let evicts = options.is_start() && origin::removes_orphans(&project.deployment, options.remove_orphans);
     let recorded = provenance.revision.into_iter().flat_map(|previous| previous.entries.keys());
     let found: BTreeSet<&String> = recorded.chain(provenance.snapshot.services.keys()).collect();
     // One that is disabled counts as having left these files.
@@ -55,7 +54,8 @@ pub(crate) fn settle_orphans(
         let exists = provenance.exists(name);
         let origin = provenance.of(name);
         let has_own_unit = provenance.snapshot.has_own_member(name) || provenance.is_out_of_sight(name);
-        let has_left = caller.has_files_of(&origin) && (has_own_unit || provenance.is_only_scheduled(name));
+        let is_ours = has_own_unit || provenance.is_only_scheduled(name);
+        let has_left = !options.keep_orphans && caller.has_files_of(&origin) && is_ours;
         // Another tool may have started it again since its `down`.
         if evicts || (provenance.state.goal.is_removed(name) && !exists) {
             revision.entries.remove(name);

@@ -49,7 +49,12 @@ pub(crate) async fn past_logs(
         count += found.len();
         for one in &found {
             let label: Arc<str> = if found.len() > 1 { label(site, one) } else { service.clone() }.into();
-            let labelled = |line| ServiceLine { service: service.as_str().into(), label: label.clone(), line };
+            let labelled = |line| ServiceLine {
+                service: service.as_str().into(),
+                label: label.clone(),
+                instance: label.clone(),
+                line,
+            };
             lines.extend(lines_of(site, one, options).await?.into_iter().map(labelled));
         }
     }

@@ -10,22 +10,22 @@ use super::pin::{self, Depth, Pinning, images};
 use super::repeats::Repeats;
 use super::secrets::Reading;
 use super::{
-    ApplyOptions, ChartUpdates, Deployment, Engine, ExecOptions, GraphFormat, ReconcileOptions, SecretInfo,
-    UpgradeStep, Verdict, apply, graph, open, reconcile, render, retain, stack_resource, upgrade, validate,
+    ApplyOptions, ChartUpdates, Deployment, Engine, ExecOptions, GraphFormat, ImageOptions, ReconcileOptions,
+    SecretInfo, UpgradeStep, Verdict, apply, graph, one_off, open, reconcile, render, retain, stack_resource, upgrade,
+    validate,
 };
 use crate::config::{self, Loaded, Resolved, Source};
 use crate::drive::runner::Runner;
-use crate::drive::tool::{self, UNLIMITED};
-use crate::drive::{exec, front, health};
+use crate::drive::{front, health, tool};
+use crate::event::{Resource, Verb};
 use crate::model::{Chart, Map, Secret, Service, Stack};
-use crate::operator::{Health, Io, Origin, PrepareMode, Role, State};
+use crate::operator::{Health, Io, PrepareMode, State};
 use crate::plan::report::{Applied, Plan};
-use crate::plan::world::Authority;
 use crate::revision::diff::{Comparison, FieldChange};
 use crate::revision::hash::keys_in;
 use crate::state::lock::Holder;
 use crate::state::secrets::Secrets;
-use crate::{Error, ErrorKind, Result, deferred, text};
+use crate::{Error, Result, deferred, text};
 
 /// A stack's files, resolved for their operators. It doesn't change when the files do: load them again.
 pub struct Project {
@@ -33,6 +33,7 @@ pub struct Project {
     pub(super) loaded: Arc<Loaded>,
     pub(super) resolved: Resolved,
     pub(super) deployment: Deployment,
+    pub(super) images: ImageOptions,
 }
 
 pub(crate) async fn load_pinned(engine: &Engine, source: &Source, pins: &[Chart]) -> Result<Project> {
@@ -48,13 +49,19 @@ pub(crate) async fn load_pinned(engine: &Engine, source: &Source, pins: &[Chart]
     values
         .filter(|value| hidden.iter().any(|secret| value.as_str() == Some(secret)))
         .for_each(|value| *value = deferred::MASK.into());
-    Ok(Project { source: source.clone(), loaded, resolved, deployment })
+    Ok(Project { source: source.clone(), loaded, resolved, deployment, images: ImageOptions::default() })
 }
 
 impl Project {
     /// The stack as the files give it, without what `scale` has overridden.
     pub fn stack(&self) -> &Stack {
         &self.resolved.stack
+    }
+
+    /// Has it get its images as `options` say.
+    #[must_use]
+    pub fn with_images(self, options: ImageOptions) -> Self {
+        Self { images: options, ..self }
     }
 
     /// Where it runs.
@@ -131,6 +138,13 @@ impl Project {
         }
         // A built image is named after its project.
         self.deployment.check_origin().await?;
+        if site.surroundings.is_dry_run {
+            let verb = if mode == PrepareMode::Pull { Verb::Pull } else { Verb::Build };
+            for name in &names {
+                site.reporter.done(Resource::Image, &self.image_name(name, &self.stack().services[name]), verb);
+            }
+            return Ok(names);
+        }
         let prepared = site.masked(images::fetch_named(self, &names, mode)).await?;
         if prepared.values().any(|it| it.image_id.is_some()) {
             retain::unless_busy(site).await;
@@ -162,7 +176,7 @@ impl Project {
             verdicts.push(Verdict { service: service.to_owned(), health, check, passed: result.is_ok(), message });
         };
         if !validated.is_empty() {
-            let runner = self.runner_for(&validated, &Default::default()).await?;
+            let runner = one_off::runner_for(self, &validated, None, &Default::default()).await?;
             for (entry, step) in validated
                 .iter()
                 .map(|name| &runner.revision.entries[name])
@@ -215,89 +229,12 @@ impl Project {
 
     /// Runs a disposable instance of a service, once what it depends on is ready, and gives its exit status.
     pub async fn run(&self, options: &ExecOptions, io: Io) -> Result<i32> {
-        self.deployment.site().masked(self.run_once(options, io)).await
+        self.deployment.site().masked(Box::pin(one_off::run(self, options, io))).await
     }
 
-    async fn run_once(&self, options: &ExecOptions, io: Io) -> Result<i32> {
-        let own = self.stack().service(&options.service)?;
-        let dependencies: Vec<String> =
-            own.depends_on.keys().filter(|name| self.stack().services.contains_key(*name)).cloned().collect();
-        if !options.no_deps && !dependencies.is_empty() {
-            self.apply(&ApplyOptions {
-                services: dependencies,
-                is_for_one_off: true,
-                cancel: options.cancel.clone(),
-                ..ApplyOptions::default()
-            })
-            .await?;
-        }
-        let runner = self.runner_for(std::slice::from_ref(&options.service), &options.cancel).await?;
-        let entry = runner.revision.entry(&options.service)?;
-        let command = &options.command;
-        if command.argv.iter().chain(command.env.values()).any(|text| deferred::has_reserved(text)) {
-            return Err(Error::usage("the command holds a Unicode noncharacter"));
-        }
-        let mut service =
-            Service { tty: io.terminal.is_some(), stdin_open: io.stdin.is_some(), ..entry.service.clone() };
-        service.command = Some(command.argv.clone()).filter(|argv| !argv.is_empty()).or(service.command);
-        service.environment.extend(command.env.iter().map(|(name, value)| (name.clone(), Some(value.clone()))));
-        (service.user, service.working_dir) =
-            (command.user.clone().or(service.user), command.working_dir.clone().or(service.working_dir));
-        let identity = runner.one_off(entry, Role::Run, "run")?;
-        let mut spec = runner.filling(entry, &identity).spec(service)?;
-        // It may be a token, and more people read a backend's objects than its secrets.
-        spec.sensitive.extend(command.env.values().cloned());
-        if !runner.target(entry)?.placement.capabilities.images {
-            (spec.service.tty, spec.service.stdin_open) = (false, false);
-        }
-        tokio::select! {
-            status = exec::run_unit(&runner, entry, &spec, io, command.timeout.map_or(UNLIMITED, |span| span.0)) => status,
-            () = options.cancel.cancelled() => runner.target(entry)?.operator.remove(&identity).await.and(Err(Error::new(ErrorKind::Cancelled, "cancelled").with_hint("the instance was removed"))),
-        }
-    }
-
-    /// The files' version of `services`, ready for one-offs. Secrets that this generates are kept.
-    async fn runner_for(&self, services: &[String], cancel: &super::Cancel) -> Result<Runner> {
-        let deployment = &self.deployment;
-        let options = ApplyOptions { services: services.to_vec(), no_deps: true, ..ApplyOptions::default() };
-        validate::validate_services(self, self.stack(), Some(&services.iter().cloned().collect()), true)?;
-        let mut driver = deployment.lock(Holder::command("run"), Authority::Change, cancel).await?;
-        let work = async {
-            let site = deployment.site();
-            let state = driver.transaction.stored()?.clone();
-            let secrets = driver.transaction.secrets().await?;
-            let baseline = site.repository.revision(state.goal.revision).await?;
-            let revision = apply::pin(
-                self,
-                &apply::desired_stack(self, &state, &options)?,
-                &secrets,
-                baseline.as_deref(),
-                Depth::Ensure,
-            )
-            .await?;
-            site.refuse_strays(&Map::new()).await?;
-            site.save_secrets(&secrets).await?;
-            let runner = Runner::new(site, Arc::new(revision), secrets);
-            for entry in services.iter().filter_map(|name| runner.revision.entries.get(name)) {
-                pin::parcels::refuse_one_off(site, entry, baseline.as_deref()).await?;
-                runner.target(entry)?.operator.begin(&[runner.spec(entry, &runner.member(entry, 0)?)?]).await?;
-                // Now, since the one-off itself is created without the lock.
-                crate::drive::overlays::lay(site, entry).await?;
-            }
-            if open::recorded(deployment).is_none() {
-                open::remember(deployment, |_| true)?;
-            }
-            // A one-off may be the first to put data into a volume.
-            if state.revisions.is_empty() {
-                driver.world.state.origins.origin =
-                    Some(Origin { files: BTreeSet::new(), ..self.loaded.origin.clone() });
-                driver.transaction.save(&mut driver.world).await?;
-            }
-            retain::beside(site, &runner.revision).await;
-            Ok(runner)
-        };
-        let result = cancel.guard(work).await;
-        driver.end(result).await
+    /// As [`Project::run`], but it leaves the instance running, and gives its id.
+    pub async fn run_detached(&self, options: &ExecOptions) -> Result<String> {
+        self.deployment.site().masked(Box::pin(one_off::run_detached(self, options))).await
     }
 
     /// The stack's secrets, without their values.
@@ -396,7 +333,7 @@ impl Project {
     /// A failed update is rolled back before its error is returned.
     pub async fn apply(&self, options: &ApplyOptions) -> Result<Applied> {
         let cause = match (options.scale.is_empty(), options.rotate.is_empty()) {
-            (false, _) => "scale",
+            (false, _) if !options.is_start() => "scale",
             (_, false) => "rotate",
             _ => "start",
         };

@@ -24,6 +24,22 @@ report! {
         deleted_secrets: Vec<String>,
     }
 
+    /// The end of an instance's process.
+    pub struct Exit {
+        /// The service's name.
+        service: String,
+        /// The instance's id.
+        id: String,
+        /// The instance's name, as [`Deployment::containers`](super::Deployment::containers) gives it.
+        name: String,
+        /// Its exit status; 128 plus the number for a signal.
+        status: i32,
+        /// Its restart policy starts it again.
+        restarts: bool,
+        /// It is meant to end.
+        is_job: bool,
+    }
+
     /// A deployment as it is.
     pub struct Status {
         /// The project's name.
@@ -210,6 +226,9 @@ pub struct ServiceLine {
     pub service: std::sync::Arc<str>,
     /// The service's name, with what tells its instances apart if it has several.
     pub label: std::sync::Arc<str>,
+    /// The instance's name, as [`Deployment::containers`](super::Deployment::containers) gives it. Of one that is gone,
+    /// its label.
+    pub instance: std::sync::Arc<str>,
     /// The line.
     pub line: LogLine,
 }

@@ -20,7 +20,7 @@ pub(super) async fn after_change<T>(driver: &Driver, result: &Result<T>, cancel:
         Err(error) => !matches!(error.kind(), ErrorKind::Cancelled | ErrorKind::Unavailable),
     };
     let tidy = async {
-        match (is_due, driver.transaction.is_locked()) {
+        match (is_due && !driver.site.surroundings.is_dry_run, driver.transaction.is_locked()) {
             (false, _) => {}
             (true, true) => retain(&driver.site, None).await,
             (true, false) => unless_busy(&driver.site).await,

@@ -36,6 +36,13 @@ pub(crate) async fn status(deployment: &Deployment, services: &[String]) -> Resu
     status_of(deployment, services, &stored.0, stored.1.as_deref(), &snapshot, fronts).await
 }
 
+/// The status of all services, with what is observed already.
+pub(super) async fn status_in(deployment: &Deployment, snapshot: &Snapshot) -> Result<Status> {
+    let (stored, fronts) =
+        futures::try_join!(current_if_readable(deployment), front::observe(deployment.site()).map(Ok))?;
+    status_of(deployment, &[], &stored.0, stored.1.as_deref(), snapshot, fronts).await
+}
+
 pub(crate) fn watch_status(deployment: &Deployment, services: &[String]) -> BoxStream<'static, Result<Status>> {
     let deployment = deployment.clone();
     let services = services.to_vec();

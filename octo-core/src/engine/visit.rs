@@ -69,6 +69,11 @@ pub(super) async fn find(engine: &Engine, source: &Source, project: &str) -> Res
     found
 }
 
+/// `project` where the caller's arguments and variables lead, whether or not anything of it is there.
+pub(super) async fn any_project(engine: &Engine, source: &Source, project: &str) -> Result<Deployment> {
+    open::open_record(engine, Record::of_visitor(project, given_choice(source))).await
+}
+
 async fn has_own_units(deployment: &Deployment) -> Result<bool> {
     Ok(deployment.site().snapshot().await?.units().any(|seen| !seen.unit.foreign))
 }

@@ -10,6 +10,8 @@ use super::origin::{Caller, Files};
 use super::pin::parcels::STANDIN_PREFIX;
 use super::volume_names::{Use, uses, uses_in};
 use super::{Deployment, DownOptions, Kept, TakenDown};
+use crate::drive::site::Site;
+use crate::event::{Resource, Verb};
 use crate::model::{Map, Mount};
 use crate::operator::target::Target;
 use crate::operator::target::anonymous_data;
@@ -70,7 +72,7 @@ impl<'a> Deletion<'a> {
                 (services.collect(), declared.collect())
             }
         };
-        services.retain(|name| options.services.is_empty() || options.services.contains(name));
+        services.retain(|name| (options.services.is_empty() && !options.is_exact) || options.services.contains(name));
         let history = deployment.site().repository.kept_revisions(state).await?;
         Ok(Self { deployment, services, declared, secrets, last, history })
     }
@@ -142,7 +144,10 @@ impl<'a> Deletion<'a> {
                 report.kept_volumes.insert(used.key.clone(), reason);
             } else {
                 match target.delete_volume(&used.key, &used.volume).await {
-                    Ok(Removal::Deleted) => report.deleted_volumes.push(used.key.clone()),
+                    Ok(Removal::Deleted) => {
+                        self.deployment.site().reporter.done(Resource::Volume, &used.volume.name, Verb::Remove);
+                        report.deleted_volumes.push(used.key.clone());
+                    }
                     Ok(Removal::Foreign) => drop(report.kept_volumes.insert(used.key.clone(), Kept::Foreign)),
                     Ok(Removal::InUse) => drop(report.kept_volumes.insert(used.key.clone(), Kept::InUse)),
                     Ok(Removal::Elsewhere) => drop(report.kept_volumes.insert(used.key.clone(), Kept::Another)),
@@ -193,6 +198,22 @@ impl<'a> Deletion<'a> {
         })
     }
 
+    /// For a dry run: tells of the named volumes that would go, if the services that are `left` stay.
+    pub async fn foretell(&self, left: &BTreeSet<String>) -> Result<()> {
+        let site = self.deployment.site();
+        let staying: Vec<Use> = uses_in(self.last()).filter(|used| left.contains(&used.service)).collect();
+        let mut told = BTreeSet::new();
+        for used in self.meant().filter(|used| !used.volume.external) {
+            let target = site.target(&used.target)?;
+            let unnamed = self.declared.iter().filter(|other| !self.services.contains(&other.service));
+            let is_needed = unnamed.chain(&staying).any(|other| used.is_same_volume(other, target));
+            if !is_needed && target.volume_keys().await?.contains(&used.key) && told.insert(&used.volume.name) {
+                site.reporter.done(Resource::Volume, &used.volume.name, Verb::Remove);
+            }
+        }
+        Ok(())
+    }
+
     /// Whether every volume that the target may hold is to go.
     pub async fn takes_all_of(&self, target: &str, report: &TakenDown) -> Result<bool> {
         let goes = |key: &String| {
@@ -222,6 +243,25 @@ impl<'a> Deletion<'a> {
         }
         Ok(())
     }
+}
+
+/// Leaves the anonymous volumes that `services` have had to the user, as Compose does with those of a removed container.
+pub(super) async fn abandon_anonymous(site: &Site, services: &BTreeSet<String>) -> Result<()> {
+    for target in site.targets.values().filter(|_| !services.is_empty()) {
+        for name in anonymous_of(target, services).await? {
+            target.operator.abandon_anonymous_volume(&name).await?;
+        }
+    }
+    Ok(())
+}
+
+/// The names of the anonymous volumes that `services` have had on `target`, and that no unit has now.
+pub(super) async fn anonymous_of(target: &Target, services: &BTreeSet<String>) -> Result<BTreeSet<String>> {
+    let volumes = target.operator.anonymous_volumes().await?.into_iter();
+    Ok(volumes
+        .filter(|it| it.service.as_ref().is_some_and(|owner| services.contains(owner)))
+        .map(|it| it.name)
+        .collect())
 }
 
 fn label(volume: &AnonymousVolume) -> String {

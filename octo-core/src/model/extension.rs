@@ -58,6 +58,11 @@ record! {
         stops: Vec<String>,
         /// `init` only: once it has begun, the update is not rolled back.
         irreversible: bool,
+        /// From `pre_start`, as are the next three: another image than the service's.
+        image: Option<String>,
+        user: Option<String>,
+        privileged: bool,
+        working_dir: Option<std::path::PathBuf>,
     }
 
     /// An interface that a service offers. What it renders to for a consumer is in that one's

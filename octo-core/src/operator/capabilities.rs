@@ -15,6 +15,8 @@ record! {
         health: bool,
         /// [`Operator::exec`](super::Operator::exec) works.
         exec: bool,
+        /// [`Operator::create`](super::Operator::create) works.
+        create: bool,
         /// [`Operator::watch`](super::Operator::watch) works.
         watch: bool,
         /// Published ports are this host's, so a front can hold them.

@@ -69,15 +69,20 @@ impl LogLine {
 /// The lines of a log.
 pub type LogStream = BoxStream<'static, Result<LogLine>>;
 
+/// Where bytes come from.
+pub type Reader = Pin<Box<dyn AsyncRead + Send>>;
+/// Where bytes go.
+pub type Writer = Pin<Box<dyn AsyncWrite + Send>>;
+
 /// The input and output of a command or a one-off unit.
 #[non_exhaustive]
 pub struct Io {
     /// `None` is no input at all.
-    pub stdin: Option<Pin<Box<dyn AsyncRead + Send>>>,
+    pub stdin: Option<Reader>,
     /// With a terminal, all output goes here.
-    pub stdout: Pin<Box<dyn AsyncWrite + Send>>,
+    pub stdout: Writer,
     /// Its error output.
-    pub stderr: Pin<Box<dyn AsyncWrite + Send>>,
+    pub stderr: Writer,
     /// Asks for a terminal, and gives its columns and rows as they change.
     pub terminal: Option<watch::Receiver<(u16, u16)>>,
 }

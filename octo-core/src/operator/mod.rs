@@ -4,6 +4,7 @@
 //! history are the engine's. Six methods of [`Operator`] are required, and the rest add abilities.
 
 mod capabilities;
+mod containers;
 pub mod front;
 mod images;
 mod io;
@@ -11,6 +12,7 @@ mod layout;
 mod objects;
 mod observed;
 mod origin;
+mod paths;
 mod prepare;
 mod remote;
 mod route;
@@ -19,8 +21,9 @@ mod spec;
 pub(crate) mod target;
 mod unreachable;
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::time::Duration;
 
 use async_trait::async_trait;
 use futures::stream::BoxStream;
@@ -28,12 +31,14 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 pub use capabilities::*;
+pub use containers::*;
 pub use images::*;
 pub use io::*;
 pub use layout::*;
 pub use objects::*;
 pub use observed::*;
 pub use origin::*;
+pub use paths::PathKind;
 pub use prepare::*;
 pub use remote::*;
 pub use route::*;
@@ -130,7 +135,31 @@ pub trait Operator: Send + Sync {
         self.stop(unit).await
     }
 
-    /// Starts a stopped [foreign](Unit::foreign) unit again, when its replacement failed.
+    /// As [`Operator::stop`], with another grace period than the unit's own. The default can only shorten that.
+    async fn stop_within(&self, unit: &Identity, grace: Duration) -> Result<()> {
+        match tokio::time::timeout(grace, self.stop(unit)).await {
+            Ok(stopped) => stopped,
+            Err(_) => self.kill(unit).await,
+        }
+    }
+
+    /// Makes the unit exist without starting it. It is observed as [`State::Pending`] until it is applied. Needs
+    /// [`Capabilities::create`].
+    async fn create(&self, _unit: &UnitSpec) -> Result<()> {
+        Err(Error::unsupported("this operator can't create a unit without starting it"))
+    }
+
+    /// Whether a [foreign](Unit::foreign) unit already is what applying `unit` would make. It writes nothing.
+    async fn is_equivalent(&self, _foreign: &Identity, _unit: &UnitSpec) -> Result<bool> {
+        Ok(false)
+    }
+
+    /// Has a foreign unit that [is equivalent](Operator::is_equivalent) observed as `unit` from now on, untouched.
+    async fn adopt(&self, foreign: &Identity, _unit: &UnitSpec) -> Result<()> {
+        Err(Error::unsupported(format!("this operator can't adopt {}", foreign.name)))
+    }
+
+    /// Starts a stopped [foreign](Unit::foreign) unit again, as it is.
     async fn resume(&self, unit: &Identity) -> Result<()> {
         Err(Error::unsupported(format!("this operator can't resume {}", unit.name)))
     }
@@ -167,6 +196,11 @@ pub trait Operator: Send + Sync {
         Ok(false)
     }
 
+    /// Leaves one of [`Operator::anonymous_volumes`] to the user: no later unit gets it, and none counts as its owner.
+    async fn abandon_anonymous_volume(&self, _name: &str) -> Result<()> {
+        Ok(())
+    }
+
     /// What runs for this project, and on its volumes, without being one of the units that `observe` gives. The
     /// engine starts nothing beside it, and deletes no volume under it.
     async fn strays(&self) -> Result<Vec<Stray>> {
@@ -200,6 +234,47 @@ pub trait Operator: Send + Sync {
         run_through_logs(self, unit, io).await
     }
 
+    /// Sends the signal of this number to the main process of a running instance.
+    async fn signal(&self, _instance: &InstanceRef, _signal: i32) -> Result<()> {
+        Err(Error::unsupported("this operator can't send signals"))
+    }
+
+    /// Freezes all processes of a running instance, or lets them go on.
+    async fn set_paused(&self, _instance: &InstanceRef, _is_paused: bool) -> Result<()> {
+        Err(Error::unsupported("this operator can't pause an instance"))
+    }
+
+    /// What [`Operator::attach`] would find.
+    async fn streams(&self, _instance: &InstanceRef) -> Result<Streams> {
+        Err(Error::unsupported("this operator can't attach to an instance"))
+    }
+
+    /// Joins `io` to the main process of a running instance. It gives that one's exit status, or `None` if it runs on
+    /// because `detach_keys`, such as `ctrl-p,ctrl-q`, were typed or the input has ended.
+    async fn attach(&self, _instance: &InstanceRef, _io: Io, _detach_keys: Option<&str>) -> Result<Option<i32>> {
+        Err(Error::unsupported("this operator can't attach to an instance"))
+    }
+
+    /// What a running instance uses now. It may take a second or two to measure.
+    async fn usage(&self, _instance: &InstanceRef) -> Result<Usage> {
+        Err(Error::unsupported("this operator can't tell what an instance uses"))
+    }
+
+    /// What is at `path` of an instance. This and the next two by default [exec](Operator::exec) `sh` and `tar`.
+    async fn stat(&self, instance: &InstanceRef, path: &Path) -> Result<Option<PathKind>> {
+        paths::stat(self, instance, path).await
+    }
+
+    /// Writes a tar archive of what is at `path`, whose entries begin with that path's last name.
+    async fn download(&self, instance: &InstanceRef, path: &Path, to: Writer) -> Result<()> {
+        paths::download(self, instance, path, to).await
+    }
+
+    /// Unpacks a tar archive in the folder `dir`. With `as_user` its files become those of the instance's user.
+    async fn upload(&self, instance: &InstanceRef, dir: &Path, from: Reader, _as_user: bool) -> Result<()> {
+        paths::upload(self, instance, dir, from).await
+    }
+
     /// How this host reaches a TCP container port of an instance, for built-in checks, the front and `forward`.
     ///
     /// The default is the port it listens on, on loopback.
@@ -231,6 +306,11 @@ pub trait Operator: Send + Sync {
 
     /// What runs fronts at the backend. With `None`, [`Capabilities::front`] tells whether one on this host can serve.
     fn fronts(&self) -> Option<Arc<dyn front::Fronts>> {
+        None
+    }
+
+    /// The backend's own view of the project, if it is a container engine.
+    fn containers(&self) -> Option<Arc<dyn Containers>> {
         None
     }
 
@@ -306,6 +386,8 @@ pub struct Context {
     pub operator: String,
     /// The stack's folder. It may no longer exist.
     pub dir: PathBuf,
+    /// The stack's files in their order, if it was opened from them and all are plain Compose files.
+    pub compose_files: Vec<PathBuf>,
     /// A private folder for this project and operator. It may not exist yet.
     pub state_dir: PathBuf,
     /// The owner-only folder in which programs and files from `repos` lie, each in `programs/SHA256` or

@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{Identity, Origin};
 use crate::Timestamp;
-use crate::model::{Protocol, record, words};
+use crate::model::{Dependency, Map, Protocol, record, words};
 
 record! {
     /// A unit as it is at the backend.
@@ -27,6 +27,10 @@ record! {
         drift: Option<String>,
         /// Another tool made it for this project. It is replaced, and resumed if that fails.
         foreign: bool,
+        /// For a foreign unit: what that tool has it wait for.
+        depends_on: Map<Dependency>,
+        /// It is a one-off that was applied to be [kept](super::UnitSpec::kept).
+        kept: bool,
         /// It was applied [behind a front](super::UnitSpec::behind_front).
         behind_front: bool,
         /// Where its stack came from, if the backend holds that.
@@ -59,6 +63,8 @@ record! {
     pub struct Instance {
         /// Changes when the instance is replaced, and not when it is only restarted.
         id: String,
+        /// What the backend calls it, if not by its id.
+        name: Option<String>,
         /// Its main process on this host, while it runs.
         pid: Option<u32>,
         state: State,

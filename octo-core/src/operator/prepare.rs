@@ -13,6 +13,8 @@ record! {
         /// It may hold placeholders, except in `image` and `build`.
         service: Service,
         mode: PrepareMode,
+        /// With [`PrepareMode::Look`] and [`PrepareMode::Ensure`].
+        builds: BuildPolicy,
         /// What the last good revision found, if the service's `image` and `build` are the same.
         previous: Option<Prepared>,
         /// For each secret in `build.secrets`, by key: a file that holds its value until the call returns.
@@ -81,6 +83,13 @@ words! {
         Build = "build",
         BuildAndPush = "build-and-push",
         Render = "render",
+    }
+
+    /// When an image is built unasked: if it is missing or its sources have `changed`, only if it is `missing`, or `never`.
+    pub enum BuildPolicy {
+        Changed = "changed",
+        Missing = "missing",
+        Never = "never",
     }
 
     /// What is to become of such a service's instances. If they are `kept`, an empty answer leaves them so. If they are

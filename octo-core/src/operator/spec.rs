@@ -28,7 +28,7 @@ record! {
         identity: Identity,
         /// With placeholders expanded. On a host layout [`Service::argv`] is the whole command line, and the
         /// environment is complete. A job's or one-off's restart policy is only ever `no` or `on-failure`, and a
-        /// one-off has no ports or health checks. `secrets` and `configs` are given as `files`.
+        /// one-off has no health checks, and no ports but those that its caller asks for. `secrets` and `configs` are given as `files`.
         service: Service,
         /// The stack's folder.
         dir: PathBuf,
@@ -63,6 +63,16 @@ record! {
         sidecars: Vec<UnitSpec>,
         /// For a one-off: the running instance whose network it shares.
         beside: Option<super::InstanceRef>,
+        /// For a one-off: it stays when it has ended, until its removal is asked for.
+        kept: bool,
+        /// For a one-off: it answers to its service's names in their networks.
+        takes_aliases: bool,
+        /// Its anonymous volumes are new ones, and not its predecessor's.
+        renews_volumes: bool,
+        /// The fixed addresses of the stack's services, by network. No other unit may be given one of them.
+        fixed_addresses: Map<BTreeSet<std::net::IpAddr>>,
+        /// For a replica: the [hash](crate::config::compose_hash) of its service, if Compose could make the same unit.
+        compose_hash: Option<String>,
         /// For [`Role::Schedule`]: the cron rule, in UTC. Runs must not overlap.
         schedule: Option<String>,
         /// For a schedule: what it runs in an instance of its service, instead of starting a one-off.

@@ -270,6 +270,9 @@ pub(crate) fn revert(world: &mut World, agenda: &Agenda, mut change: Change, now
     // The way back takes as long as it takes, and nothing of it goes unwatched.
     world.orders.timeout = None;
     world.orders.no_wait = false;
+    world.orders.detach = false;
+    world.orders.no_start = false;
+    world.orders.renews_volumes.clear();
     world.state.goal.way_back = Some(WayBack { to: target.number, services: services.clone() });
     edit::mark_outdated_files(world, &services, &failed);
     edit::begin(world, Change { kind: ChangeKind::Revert { failed: failed.number }, services, ..change });

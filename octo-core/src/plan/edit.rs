@@ -218,7 +218,7 @@ fn go_back(world: &mut World, services: &BTreeSet<String>, to: u32) {
 }
 
 /// Has those of the entry's present units start anew that `is_meant` accepts.
-fn mark_restart(world: &mut World, entry: &Entry, cause: &RestartCause, is_meant: impl Fn(&Seen) -> bool) {
+pub(super) fn mark_restart(world: &mut World, entry: &Entry, cause: &RestartCause, is_meant: impl Fn(&Seen) -> bool) {
     let meant = world.snapshot.members(&entry.name).filter(|seen| seen.is_of(entry) && is_meant(seen));
     let restarts = &mut world.state.goal.service_mut(&entry.name).restarts;
     restarts.extend(meant.map(|seen| (seen.name().clone(), cause.clone())));
@@ -413,7 +413,7 @@ fn awaited_steps(world: &World, entry: &Entry, is_unfinished: impl Fn(&World, &E
     entries.values().find(|other| bears_on_it(other) && is_unfinished(world, other)).map(|other| other.name.clone())
 }
 
-fn begin_restart(world: &mut World, services: BTreeSet<String>) {
+pub(super) fn begin_restart(world: &mut World, services: BTreeSet<String>) {
     let earlier_origins = world.state.origins.clone();
     begin(world, Change { kind: ChangeKind::Restart, services, on_failure: OnFailure::Pause, earlier_origins });
 }

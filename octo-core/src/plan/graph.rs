@@ -4,9 +4,12 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use super::snapshot::Seen;
 use super::world::{World, stopped_by};
+use crate::model::Service;
 use crate::model::{Condition, Map, Port};
+use crate::operator::Unit;
 use crate::revision::entry::Entry;
 use crate::revision::order;
+use crate::state::goal::Run;
 
 /// Something that one unit holds at a time.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -26,6 +29,8 @@ pub(crate) struct Node {
     pub dependencies: Vec<String>,
     /// Some dependant needs it ready, and not only started.
     pub is_awaited: bool,
+    /// Some dependant needs it to have completed.
+    pub must_complete: bool,
     /// It has a covered dependant, and each, covered or not, has `required: false`.
     pub is_optional: bool,
     /// The dependants that go down too, and first.
@@ -49,11 +54,13 @@ pub(crate) struct Graph {
     pub nodes: Map<Node>,
     /// For any service, the covered ones whose plan reads it.
     readers: Map<BTreeSet<String>>,
+    /// The services that only another tool's units tell of, with nothing but their dependencies.
+    foreign: Map<Service>,
 }
 
 impl Graph {
     pub fn new(world: &World) -> Self {
-        let mut graph = Self::default();
+        let mut graph = Self { foreign: foreign_services(world), ..Self::default() };
         graph.order(world);
         graph.add_dependencies(world);
         graph.add_stop_order(world);
@@ -84,7 +91,9 @@ impl Graph {
         let wanted = world.wanted().into_iter().flat_map(|revision| revision.entries.keys());
         let known: BTreeSet<&String> = wanted.chain(world.state.goal.services.keys()).collect();
         let entries = known.iter().filter_map(|name| Some((*name, &world.last_entry(name)?.service)));
-        let unknown = known.iter().filter(|name| world.last_entry(name).is_none()).map(|name| name.as_str());
+        let entries = entries.chain(self.foreign.iter().filter(|(name, _)| known.contains(name)));
+        let is_unknown = |name: &&&String| world.last_entry(name).is_none() && !self.foreign.contains_key(**name);
+        let unknown = known.iter().filter(is_unknown).map(|name| name.as_str());
         let is_covered = |name: &str| world.orders.scope.as_ref().is_none_or(|scope| scope.contains(name));
         for (position, name) in order::start_order(entries).into_iter().chain(unknown).enumerate() {
             if is_covered(name) {
@@ -100,34 +109,50 @@ impl Graph {
 
     fn add_dependencies(&mut self, world: &World) {
         let mut required = BTreeSet::new();
-        for entry in world.wanted().into_iter().flat_map(|revision| revision.entries.values()) {
-            for (other, dependency) in &entry.service.depends_on {
+        let foreign = self.foreign.clone();
+        let wanted = world.wanted().into_iter().flat_map(|revision| &revision.entries);
+        for (name, service) in wanted.map(|(name, entry)| (name, &entry.service)).chain(&foreign) {
+            for (other, dependency) in &service.depends_on {
                 if dependency.is_required() {
                     required.insert(other);
                 }
-                if !self.is_before(other, &entry.name) {
+                if !self.is_before(other, name) {
                     continue;
                 }
-                self.tie(&entry.name, other, |node| &mut node.dependencies);
-                if let Some(node) = self.nodes.get_mut(other) {
-                    node.is_awaited |= dependency.condition.unwrap_or_default() != Condition::Started;
-                    node.is_optional = true;
-                }
+                self.tie(name, other, |node| &mut node.dependencies);
+                self.await_as(other, dependency.condition.unwrap_or_default());
+                self.nodes.entry(other.clone()).and_modify(|node| node.is_optional = true);
             }
+        }
+        for (name, condition) in &world.orders.awaited {
+            self.await_as(name, *condition);
         }
         for name in required {
             self.nodes.entry(name.clone()).and_modify(|node| node.is_optional = false);
         }
     }
 
+    fn await_as(&mut self, name: &str, condition: Condition) {
+        if let Some(node) = self.nodes.get_mut(name) {
+            node.is_awaited |= condition != Condition::Started;
+            node.must_complete |= condition == Condition::Completed;
+        }
+    }
+
     fn add_stop_order(&mut self, world: &World) {
-        let goes_down = |name: &&String| world.state.goal.is_stopped(name) || world.state.goal.service(name).dropped;
+        let goes_down = |name: &&String| {
+            let goal = world.state.goal.service(name);
+            // What is only created, or handed back, comes after its dependencies instead.
+            let comes_up = goal.run == Run::HandedBack || (world.orders.no_start && world.is_changing(name));
+            (world.state.goal.is_stopped(name) && !comes_up) || goal.dropped
+        };
         let going: BTreeSet<String> = self.nodes.keys().filter(goes_down).cloned().collect();
         for name in &going {
             // A dependency that stays up still orders those on both sides of it.
             let beyond = |other: &str| {
-                let entry = world.last_entry(other).filter(|_| other == name || !going.contains(other));
-                entry.into_iter().flat_map(|entry| entry.service.depends_on.keys().cloned())
+                let service = world.last_entry(other).map(|entry| &entry.service).or(self.foreign.get(other));
+                let service = service.filter(|_| other == name || !going.contains(other));
+                Vec::from_iter(service.into_iter().flat_map(|service| service.depends_on.keys().cloned()))
             };
             for dependency in order::closure([name.clone()], beyond) {
                 if going.contains(&dependency) && self.is_before(&dependency, name) {
@@ -250,4 +275,11 @@ fn port_on(world: &World, name: &str, port: u16) -> Option<Resource> {
     let target = world.targets.get(name).filter(|target| !target.has_workloads())?;
     let is_here = target.placement.layout.is_host() || target.placement.capabilities.front;
     Some(Resource::Port((!is_here).then(|| name.to_owned()), port))
+}
+
+fn foreign_services(world: &World) -> Map<Service> {
+    let units = world.snapshot.units().map(|seen| &seen.unit).filter(|unit| unit.foreign);
+    let unknown = units.filter(|unit| world.last_entry(&unit.identity.service).is_none());
+    let service = |unit: &Unit| Service { depends_on: unit.depends_on.clone(), ..Service::default() };
+    unknown.map(|unit| (unit.identity.service.clone(), service(unit))).collect()
 }

@@ -4,9 +4,12 @@
 //! [`Agenda`](agenda::Agenda) says whose turn it is. [`conclude`] ends a change, and [`preview`] plays one through.
 
 pub(crate) mod agenda;
+pub(crate) mod as_is;
 pub(crate) mod conclude;
+mod creation;
 pub(crate) mod downgrade;
 pub(crate) mod edit;
+mod foreign;
 mod gap;
 mod gates;
 mod graph;

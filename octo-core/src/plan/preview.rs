@@ -17,6 +17,7 @@ use crate::operator::{Health, Instance, Role, State, Unit};
 use crate::revision::Revision;
 use crate::revision::diff::Comparison;
 use crate::revision::entry::Entry;
+use crate::state::goal::Run;
 use crate::{Error, Timestamp};
 
 /// What a driver would do.
@@ -151,7 +152,8 @@ impl Rehearsal {
                 let stays = entry.is_some_and(|it| seen.is_of(it))
                     && !state.goal.service(name).restarts.contains_key(seen.name());
                 let is_workload = targets.get(&seen.target).is_some_and(Target::has_workloads);
-                if stays || seen.unit.identity.role == Role::Step {
+                let is_resumed = seen.unit.foreign && state.goal.service(name).run == Run::HandedBack;
+                if stays || is_resumed || seen.unit.identity.role == Role::Step {
                     come_good(seen, is_workload);
                 }
             }
@@ -205,6 +207,16 @@ impl Rehearsal {
                 seen.unit.desired = is_workload(&target).then_some(start.instances);
                 come_good(&mut seen, is_workload(&target));
                 (seen.key(), Some(seen))
+            }
+            Step::Create(identity) => {
+                let seen = Seen::new(&target, Unit::new(identity.clone(), [Instance::new("0", State::Pending)]));
+                (seen.key(), Some(seen))
+            }
+            Step::Resume(seen) => {
+                let mut resumed = seen.clone();
+                let state = if self.agenda.node(name).must_complete { State::Completed } else { State::Running };
+                resumed.unit.instances = vec![Instance::new("0", state)];
+                (seen.key(), Some(resumed))
             }
             Step::Stop(seen) => {
                 let mut stopped = seen.clone();

@@ -251,7 +251,8 @@ impl ServiceProgress {
             Step::Schedule { identity, .. } => {
                 self.calls.insert((Call::Schedule, (identity.hash.clone(), identity.name.clone())));
             }
-            Step::Resume(_)
+            Step::Create(_)
+            | Step::Resume(_)
             | Step::Init { .. }
             | Step::Join { .. }
             | Step::Hook(_)

@@ -41,6 +41,8 @@ pub(super) fn watch(planner: &mut Planner<'_>, units: &Units<'_>) -> Flow {
     let mut trials = std::mem::take(&mut planner.progress.trials);
     let checks = if trials.is_empty() { vec![] } else { units.entry.health_checks() };
     for (name, trial) in &mut trials {
+        // Even an exit that has been seen already is no failure then.
+        trial.is_good |= planner.world.orders.detach && trial.expectation == Expectation::Unwatched;
         // Only a new unit is watched to the end. What becomes of an old one is not this change's doing.
         if trial.is_good && matches!(trial.expectation, Expectation::Unwatched | Expectation::Kept) {
             continue;

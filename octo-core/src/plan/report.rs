@@ -97,6 +97,7 @@ words! {
         Listen = "listen",
         Admit = "admit",
         Schedule = "schedule",
+        Create = "create",
     }
 }
 

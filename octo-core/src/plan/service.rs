@@ -10,7 +10,7 @@ use super::snapshot::Seen;
 use super::step::{Decision, Record};
 use super::units::Units;
 use super::world::{Authority, World, later};
-use super::{gates, readiness, replicas, rotations, teardown, workload};
+use super::{creation, foreign, gates, readiness, replicas, rotations, teardown, workload};
 use crate::event::Wait;
 use crate::model::OnUnhealthy;
 use crate::operator::{Health, State};
@@ -41,6 +41,7 @@ fn decide(planner: &mut Planner<'_>) -> Flow {
     if planner.is_changing && planner.agenda.is_aborted() {
         return DECIDED;
     }
+    teardown::sweep(planner)?;
     let world = planner.world;
     let entry = world.entry(planner.name).and_then(|entry| Some((&**entry, world.targets.get(entry.target())?)));
     let units = entry.map(|(entry, target)| Units::survey(planner, entry, target));
@@ -48,7 +49,8 @@ fn decide(planner: &mut Planner<'_>) -> Flow {
     gates::stop_for_migrations(planner)?;
     match (planner.goal.run, units) {
         _ if planner.goal.dropped => teardown::drop_service(planner),
-        (Run::HandedBack, _) => teardown::hand_back(planner),
+        (Run::HandedBack, _) => foreign::hand_back(planner),
+        (_, Some(units)) if world.orders.no_start && planner.is_changing => creation::create(planner, &units),
         (Run::Stopped | Run::Suspended | Run::Removed, _) => teardown::take_down(planner),
         (Run::Running | Run::Paused, Some(units)) => keep_running(planner, &units),
         (Run::Running | Run::Paused, None) => planner.rest(Stage::Idle),

@@ -45,6 +45,11 @@ impl Seen {
         !self.unit.has_ended() || self.unit.instances.iter().any(|instance| !instance.state.has_ended())
     }
 
+    /// Whether it is a replica that exists, and has never been started.
+    pub fn is_only_created(&self) -> bool {
+        self.unit.desired.is_none() && self.has_instance(State::Pending)
+    }
+
     /// Whether it is a workload in which instances of an earlier version still run.
     pub fn has_outdated(&self) -> bool {
         self.unit.instances.iter().any(|instance| instance.outdated && !instance.state.has_ended())

@@ -16,6 +16,8 @@ use crate::state::receipts::Rotation;
 #[derive(Clone, Debug)]
 pub(crate) enum Step {
     Start(Box<Start>),
+    /// Makes a unit of the wanted version exist, without starting it.
+    Create(Identity),
     Stop(Seen),
     Remove(Seen),
     /// Starts a unit of another tool again.
@@ -108,6 +110,7 @@ impl Step {
         let about = |kind, detail: String| Operation { kind, replica: None, detail };
         Some(match self {
             Self::Start(start) => on(OperationKind::Start, &start.identity),
+            Self::Create(identity) => on(OperationKind::Create, identity),
             Self::Stop(seen) => on(OperationKind::Stop, &seen.unit.identity),
             Self::Remove(seen) if seen.unit.identity.role.is_member() => on(OperationKind::Remove, &seen.unit.identity),
             Self::Remove(seen) if seen.unit.identity.role == Role::Schedule => {
@@ -144,6 +147,6 @@ impl Step {
 
     /// Whether it runs something of the wanted version, for which the operator must be prepared.
     pub fn starts_something(&self) -> bool {
-        matches!(self, Self::Start(_) | Self::Init { .. } | Self::Schedule { .. })
+        matches!(self, Self::Start(_) | Self::Create(_) | Self::Init { .. } | Self::Schedule { .. })
     }
 }

@@ -17,7 +17,7 @@ use crate::state::goal::{ChangeKind, Run};
 /// A user's one-off that ended this long ago has nobody waiting for its status.
 const ABANDONED: Duration = Duration::from_secs(60);
 
-fn may_end(planner: &Planner<'_>) -> bool {
+pub(super) fn may_end(planner: &Planner<'_>) -> bool {
     matches!(planner.authority(), Authority::Repair | Authority::Change | Authority::Stop)
 }
 
@@ -49,14 +49,17 @@ pub(super) fn take_down(planner: &mut Planner<'_>) -> Flow {
     }
     // Another tool may have started it again since, and that is no drift of ours.
     let is_asked = planner.authority() == Authority::Stop;
-    let members: Vec<&Seen> = planner.members().filter(|seen| is_asked || !seen.unit.foreign).collect();
+    let mut members: Vec<&Seen> = planner.members().filter(|seen| is_asked || !seen.unit.foreign).collect();
+    members.retain(|seen| is_asked || planner.goal.run == Run::Removed || !seen.is_only_created());
     planner.reason = members.iter().any(|seen| planner.progress.needs_stop(seen)).then_some(Reason::ToStop);
     if is_asked {
         end_migration(planner)?;
     }
     stop_all(planner, &members)?;
     match planner.goal.run {
-        Run::Removed if is_asked => planner.remove(planner.world.snapshot.all_of(planner.name))?,
+        Run::Removed if is_asked => {
+            planner.remove(planner.world.snapshot.all_of(planner.name).iter().filter(|seen| !seen.unit.kept))?
+        }
         Run::Removed => planner.remove(members)?,
         _ => {}
     }
@@ -103,15 +106,10 @@ pub(super) fn drop_service(planner: &mut Planner<'_>) -> Flow {
     planner.rest(Stage::Down)
 }
 
-/// Puts back the units of another tool, whose place ours took.
-pub(super) fn hand_back(planner: &mut Planner<'_>) -> Flow {
-    if may_end(planner) {
-        routes::release(planner)?;
-        planner.remove(planner.members().filter(|seen| !seen.unit.foreign))?;
-        let displaced = planner.members().filter(|seen| planner.goal.displaced.contains(seen.name()));
-        planner.run(displaced.cloned().map(Step::Resume).collect::<Vec<_>>())?;
-    }
-    planner.rest(Stage::Down)
+/// Removes the units that the command has named.
+pub(super) fn sweep(planner: &mut Planner<'_>) -> Flow {
+    let world = planner.world;
+    planner.remove(world.snapshot.all_of(planner.name).iter().filter(|seen| world.orders.sweep.contains(seen.name())))
 }
 
 /// Whether a schedule's unit is as it was applied, with this hash.
@@ -138,6 +136,7 @@ pub(super) fn tidy<'a>(planner: &mut Planner<'a>, units: &Units<'a>) -> Flow {
     let is_unwanted = |seen: &&Seen| match seen.unit.identity.role {
         Role::Schedule => !schedules.iter().any(|(_, wanted)| wanted.name == *seen.name()),
         Role::Step => seen.unit.has_ended(),
+        Role::Run if seen.unit.kept => false,
         Role::Run => !planner.is_background() && seen.unit.has_ended() && seen.unit.instances.iter().all(is_abandoned),
         Role::Service | Role::Job if entry.replicas() == 0 => true,
         Role::Service | Role::Job => !seen.is_of(entry) && seen.unit.has_ended() && has_successor(seen),

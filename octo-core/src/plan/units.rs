@@ -119,6 +119,8 @@ impl<'a> Units<'a> {
         let is_needed = planner.node.is_awaited || self.front.is_some() || self.entry.has_membership();
         if !planner.is_changing {
             Expectation::Kept
+        } else if planner.world.orders.detach && !is_needed {
+            Expectation::Unwatched
         } else if self.is_update(planner) {
             Expectation::Update
         } else if planner.world.orders.no_wait && !is_needed {

@@ -7,7 +7,7 @@ use std::time::Duration;
 use super::provenance::Provenance;
 use super::snapshot::{Seen, Snapshot};
 use super::step::{Record, Step};
-use crate::model::Map;
+use crate::model::{self, Map};
 use crate::operator::front::{Condition, Front, Routing};
 use crate::operator::target::Target;
 use crate::operator::{Identity, Role};
@@ -45,6 +45,20 @@ pub(crate) struct Orders {
     pub timeout: Option<Duration>,
     /// Don't wait for a new service that nothing depends on.
     pub no_wait: bool,
+    /// Don't wait for an update or restart of one either.
+    pub detach: bool,
+    /// Services that something outside the graph waits for, such as a one-off.
+    pub awaited: Map<model::Condition>,
+    /// Create units, and start none.
+    pub no_start: bool,
+    /// The services whose new units get new anonymous volumes.
+    pub renews_volumes: BTreeSet<String>,
+    /// Units that are to be removed whatever the goal, by name: one-offs, and replicas that have ended.
+    pub sweep: BTreeSet<String>,
+    /// Units of another tool that are observed as ours once the goal is stored: their identity, then ours.
+    pub adoptions: Vec<(Identity, Identity)>,
+    /// Instead of each unit's own grace period.
+    pub grace: Option<Duration>,
     /// Go on without the `before-upgrade` actions of a service that doesn't run.
     pub force: bool,
     /// Give no grace period.
@@ -243,7 +257,8 @@ impl World {
             Step::Stop(seen) => {
                 self.state.goal.service(name).restarts.get(seen.name()) == Some(&RestartCause::Unhealthy)
             }
-            Step::Resume(_)
+            Step::Create(_)
+            | Step::Resume(_)
             | Step::Join { .. }
             | Step::Hook(_)
             | Step::Hold { .. }
@@ -291,7 +306,11 @@ impl World {
                 self.withdraw(&start.identity);
             }
             Step::Stop(seen) | Step::Remove(seen) => self.withdraw(&seen.unit.identity),
-            Step::Resume(seen) => drop(self.state.goal.service_mut(name).displaced.remove(seen.name())),
+            Step::Resume(seen) => {
+                let service = self.state.goal.service_mut(name);
+                service.displaced.remove(seen.name());
+                service.restarts.remove(seen.name());
+            }
             Step::Init { index, .. } => {
                 self.state.receipts_mut(name).running = None;
                 if let Some(version) = self.version_receipt(name) {
@@ -321,7 +340,7 @@ impl World {
                 let routing = self.routing.entry(name.to_owned()).or_default();
                 routing.admitted.insert(unit.name().clone(), unit.target.clone());
             }
-            Step::Schedule { .. } => {}
+            Step::Create(_) | Step::Schedule { .. } => {}
         }
     }
 

@@ -169,7 +169,7 @@ impl Masker {
             Progress::Warning(warning) => Progress::Warning(self.error(warning)),
             Progress::Event(event) => Progress::Event(Event { message: self.text(&event.message), ..event }),
             // They hold names, which can't be made from a secret.
-            Progress::Heading(_) | Progress::Transfer { .. } => progress,
+            Progress::Heading(_) | Progress::Transfer { .. } | Progress::Effect(_) => progress,
         }
     }
 

@@ -262,3 +262,13 @@ fn children(pid: i32) -> Option<Vec<i32>> {
 pub fn session(pid: i32) -> Option<i32> {
     getsid(Some(Pid::from_raw(pid))).ok().map(Pid::as_raw)
 }
+
+/// The leader of a session that was started with this variable.
+pub fn leader_with(name: &str, value: &str) -> Option<u32> {
+    let wanted = format!("{name}={value}");
+    let has_it = |pid: &i32| {
+        let variables = std::fs::read(format!("/proc/{pid}/environ")).unwrap_or_default();
+        variables.split(|byte| *byte == 0).any(|variable| variable == wanted.as_bytes())
+    };
+    pids().filter(|pid| session(*pid) == Some(*pid)).filter(has_it).min().map(i32::cast_unsigned)
+}

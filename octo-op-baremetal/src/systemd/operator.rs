@@ -22,8 +22,12 @@ use crate::factory::Supervisor;
 use crate::host::{Host, checked_name, published};
 use crate::keeper::{Client, Request};
 use crate::program::Program;
+use crate::signal;
 use crate::sys::cgroup;
 use crate::{Launcher, attach, check};
+
+/// A one-off is no unit of systemd's, so this variable is all that tells its process.
+const ONE_OFF: &str = "OCTO_ONE_OFF";
 
 pub struct Systemd {
     host: Host,
@@ -371,9 +375,18 @@ impl Operator for Systemd {
     }
 
     async fn run(&self, unit: &UnitSpec, io: Io) -> Result<i32> {
-        let status =
-            attach::exec(&self.keeper, self.host.furnish(unit).map_err(Error::without_process)?, None, None, io).await;
+        let mut program = self.host.furnish(unit).map_err(Error::without_process)?;
+        program.env.insert(ONE_OFF.to_owned(), unit.identity.name.clone());
+        let status = attach::exec(&self.keeper, program, None, None, io).await;
         self.host.clear(&unit.identity.name).and(status)
+    }
+
+    async fn signal(&self, instance: &InstanceRef, number: i32) -> Result<()> {
+        let pid = match instance.unit.role.is_member() {
+            true => signal::main_process(&self.observe().await?, instance),
+            false => crate::sys::process::leader_with(ONE_OFF, &instance.unit.name),
+        };
+        signal::send(pid, instance, number)
     }
 
     async fn watch(&self) -> Result<BoxStream<'static, ()>> {

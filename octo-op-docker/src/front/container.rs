@@ -102,7 +102,7 @@ impl Project {
         // All that takes long or may fail comes before the old one goes.
         let image = self.front_image().await?;
         for (key, network) in &home.networks {
-            self.ensure_network(key, network).await?;
+            self.ensure_network(key, network, None).await?;
         }
         let attachments = self.attachments(home);
         let body = self.front_body(service, plan, restart, &image, &attachments).await?;

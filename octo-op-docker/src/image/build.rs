@@ -9,7 +9,7 @@ use bollard::auth::DockerCredentials;
 use bollard::models::ImageInspect;
 use bollard::query_parameters::BuildImageOptions;
 use futures::{StreamExt, TryStreamExt};
-use octo_core::event::Reporter;
+use octo_core::event::{Reporter, Resource, Verb};
 use octo_core::model::{Build, Map};
 use octo_core::operator::{Prepare, PrepareMode};
 use octo_core::{Error, Result};
@@ -102,7 +102,8 @@ impl Project {
             self.shield_holder(taken).await?;
         }
         let mut output = Output::new(&request.name, reporter, &self.notes);
-        let built = self.run_builder(&builder, &job, &mut output).await;
+        let built =
+            reporter.effect(Resource::Image, name, Verb::Build, self.run_builder(&builder, &job, &mut output)).await;
         output.journal.has_succeeded = built.is_ok();
         built.map_err(|error| error.with_details(output.last.drain(..)))?;
 

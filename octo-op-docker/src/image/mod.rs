@@ -27,7 +27,7 @@ use octo_core::{Error, ErrorKind, Result};
 pub(crate) use cache::CACHED_BUILDS;
 pub(crate) use lend::Lender;
 pub(crate) use load::Layered;
-use registry::Reference;
+pub(crate) use registry::Reference;
 
 use crate::client::found;
 use crate::notes::Topic;

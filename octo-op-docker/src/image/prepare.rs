@@ -1,9 +1,9 @@
 //! Decides whether a service's image is pulled, built or used as it is.
 
 use bollard::models::ImageInspect;
-use octo_core::event::Reporter;
+use octo_core::event::{Reporter, Resource, Verb};
 use octo_core::model::{Build, Service};
-use octo_core::operator::{Prepare, PrepareMode, Prepared, PullPolicy};
+use octo_core::operator::{BuildPolicy, Prepare, PrepareMode, Prepared, PullPolicy};
 use octo_core::{Error, ErrorKind, Result, Timestamp};
 
 use super::freshness::Verdict;
@@ -98,9 +98,14 @@ impl Preparation<'_> {
         is_due && self.service().image.is_some() && !self.is_just_pulled
     }
 
-    /// The build, unless the image is here without its sources.
+    /// The build, unless the image is here and is to be used as it is.
     fn build_to_judge(&self) -> Option<&Build> {
-        self.service().build.as_deref().filter(|build| self.image.is_none() || sources::are_at_hand(build))
+        self.service().build.as_deref().filter(|build| match self.request.builds {
+            BuildPolicy::Never => false,
+            _ if self.image.is_none() => true,
+            BuildPolicy::Missing if self.policy != PullPolicy::Build => false,
+            _ => sources::are_at_hand(build),
+        })
     }
 
     fn is_new(&self, pulled: &ImageInspect) -> bool {
@@ -109,6 +114,9 @@ impl Preparation<'_> {
 
     fn as_it_is(&self) -> Result<&ImageInspect> {
         self.image.as_ref().ok_or_else(|| {
+            if self.service().build.is_some() {
+                return Error::not_found(format!("the engine has no image {}, and none may be built", self.name));
+            }
             Error::not_found(format!("the engine has no image {}, and `pull_policy` forbids a pull", self.name))
                 .with_hint("load the image, or remove `pull_policy`")
         })
@@ -270,6 +278,9 @@ impl Preparation<'_> {
         let gone = || Error::failed(format!("{name} was pulled, and is not on the engine"));
         let image = project.find_image(name).await?.ok_or_else(gone)?;
         project.note_platform(name, platform, &image);
+        if self.is_new(&image) {
+            self.reporter.done(Resource::Image, name, Verb::Download);
+        }
         // Sources that can't be read are no reason to refuse a pull.
         if let Some(build) = build
             && self.is_new(&image)

@@ -6,7 +6,7 @@ use std::time::Duration;
 use bollard::query_parameters::{CreateImageOptions, PushImageOptions};
 use bollard::{BollardRequest, Docker};
 use futures::TryStreamExt;
-use octo_core::event::Reporter;
+use octo_core::event::{Reporter, Resource, Verb};
 use octo_core::{Error, ErrorKind, Result, Timestamp};
 
 use crate::cli_config::HUB;
@@ -18,7 +18,7 @@ const PATIENCE: Duration = Duration::from_secs(600);
 
 /// An image's name, taken apart.
 #[derive(Debug, PartialEq)]
-pub(super) struct Reference<'a> {
+pub(crate) struct Reference<'a> {
     pub repository: &'a str,
     /// A digest, else a tag, else `latest`. Without one the engine would pull every tag.
     pub version: &'a str,
@@ -78,6 +78,10 @@ impl Project {
     }
 
     pub(super) async fn pull(&self, name: &str, platform: Option<&str>, reporter: &Reporter) -> Result<()> {
+        reporter.effect(Resource::Image, name, Verb::Pull, self.receive(name, platform, reporter)).await
+    }
+
+    async fn receive(&self, name: &str, platform: Option<&str>, reporter: &Reporter) -> Result<()> {
         let reference = Reference::parse(name)?;
         let login = self.config.login_if_possible(reference.registry(), reporter).await;
         let options = CreateImageOptions {
@@ -107,7 +111,11 @@ impl Project {
         Ok(())
     }
 
-    pub(super) async fn push(&self, name: &str, reporter: &Reporter) -> Result<()> {
+    pub async fn push(&self, name: &str, reporter: &Reporter) -> Result<()> {
+        reporter.effect(Resource::Image, name, Verb::Push, self.transmit(name, reporter)).await
+    }
+
+    async fn transmit(&self, name: &str, reporter: &Reporter) -> Result<()> {
         let reference = Reference::parse(name)?;
         let login = self.config.login(reference.registry()).await?;
         let options = PushImageOptions { tag: Some(reference.version.into()), ..Default::default() };
@@ -125,12 +133,15 @@ impl Project {
 
     /// Whether the registry says that `name` still has this digest.
     pub(super) async fn is_newest(&self, name: &str, digest: Option<&str>) -> bool {
-        let (Some(digest), Ok(api), Ok(reference)) = (digest, self.registry_api(), Reference::parse(name)) else {
-            return false;
-        };
+        digest.is_some() && self.digest_in_registry(name).await.is_ok_and(|newest| newest.as_deref() == digest)
+    }
+
+    pub async fn digest_in_registry(&self, name: &str) -> Result<Option<String>> {
+        let reference = Reference::parse(name)?;
         let login = self.config.login(reference.registry()).await.ok().flatten();
-        let answer = api.inspect_registry_image(name, login).await;
-        answer.is_ok_and(|answer| answer.descriptor.digest.as_deref() == Some(digest))
+        let answer = self.registry_api()?.inspect_registry_image(name, login).await;
+        let fault = self.client.fault(format!("look up {name} in its registry"));
+        Ok(answer.map_err(|error| with_login_hint(fault(error), &reference))?.descriptor.digest)
     }
 }
 

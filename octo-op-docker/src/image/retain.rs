@@ -164,7 +164,7 @@ impl Project {
     }
 
     /// Takes our tags off an image. The engine deletes it with its last tag.
-    pub(super) async fn release(&self, id: &str) -> Result<()> {
+    pub async fn release(&self, id: &str) -> Result<()> {
         let Some(image) = self.find_image(id).await? else { return Ok(()) };
         let tags = image.repo_tags.as_deref().unwrap_or_default();
         let ours = self.own_tags(tags);

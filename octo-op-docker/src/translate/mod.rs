@@ -6,7 +6,7 @@ mod networking;
 mod surroundings;
 
 use octo_core::model::{Healthcheck, Map, MountKind, Span};
-use octo_core::operator::UnitSpec;
+use octo_core::operator::{Origin, Role, UnitSpec};
 use octo_core::{Error, Result};
 use serde_json::{Value, json};
 
@@ -31,10 +31,18 @@ pub(crate) fn container(project: &Project, unit: &UnitSpec, around: &Surrounding
         networks: endpoints.iter().map(|(name, _)| name.clone()).collect(),
         fronted: unit.fronted.clone(),
         behind_front: unit.behind_front,
+        kept: unit.kept,
+        // Compose would take our copies of files for its binds, and never renew them.
+        as_composes: unit
+            .compose_hash
+            .clone()
+            .filter(|_| unit.files.is_empty())
+            .map(|hash| (hash, around.image.id.clone())),
     };
     let mut host = host::translate(unit, around)?;
     host["Binds"] = json!(mounts.binds);
     host["Mounts"] = json!(mounts.mounts);
+    host["AutoRemove"] = json!(removes_itself(unit, around.version).then_some(true));
 
     let proxies = project.config.proxy_variables(&project.client.endpoint.url());
     let mut variables: Map<_> = proxies.into_iter().map(|(name, value)| (name, Some(value))).collect();
@@ -70,24 +78,34 @@ pub(crate) fn container(project: &Project, unit: &UnitSpec, around: &Surrounding
     Ok(compact(body))
 }
 
+/// Whether the engine removes the unit when it ends, so also if its caller has been killed.
+pub(crate) fn removes_itself(unit: &UnitSpec, version: Version) -> bool {
+    // What it has written to a file that was sent is looked for before it goes.
+    unit.identity.role == Role::Run && !unit.kept && unit.parcels.is_empty() && !version.podman
+}
+
 fn container_labels(project: &Project, unit: &UnitSpec, around: &Surroundings, record: &Record) -> Map<String> {
     let (identity, mut all) = (&unit.identity, unit.service.labels.clone());
     let dependencies = unit.service.depends_on.iter().map(|(name, dependency)| {
         format!("{name}:{}:{}", dependency.condition.unwrap_or_default(), dependency.restart)
     });
     let names = ["compose.yaml", "compose.yml", "docker-compose.yaml", "docker-compose.yml"];
-    let file = names.iter().map(|name| unit.dir.join(name)).find(|file| file.is_file()).unwrap_or_default();
+    let is_origin = unit.origin == Some(Origin::new(&unit.dir, &project.compose_files));
+    let mut files = if is_origin { project.compose_files.clone() } else { vec![] };
+    if files.is_empty() {
+        files.extend(names.iter().map(|name| unit.dir.join(name)).find(|file| file.is_file()));
+    }
     let ours = [
         (labels::PROJECT, project.name.clone()),
         (labels::SERVICE, identity.service.clone()),
         (labels::NUMBER, (identity.replica + 1).to_string()),
         (labels::ONE_OFF, if identity.role.is_member() { "False" } else { "True" }.into()),
-        (labels::HASH, identity.hash.clone()),
+        (labels::HASH, record.as_composes.as_ref().map_or(&identity.hash, |(hash, _)| hash).clone()),
         (labels::UNIT, json!(record).to_string()),
-        ("com.docker.compose.image", around.image.id.clone()),
-        ("com.docker.compose.depends_on", dependencies.collect::<Vec<_>>().join(",")),
+        (labels::IMAGE, around.image.id.clone()),
+        (labels::DEPENDS_ON, dependencies.collect::<Vec<_>>().join(",")),
         (labels::WORKING_DIR, unit.dir.display().to_string()),
-        (labels::CONFIG_FILES, file.display().to_string()),
+        (labels::CONFIG_FILES, Vec::from_iter(files.iter().map(|file| file.display().to_string())).join(",")),
     ];
     all.extend(ours.map(|(name, value)| (name.to_owned(), value)));
     all

@@ -24,7 +24,9 @@ pub(crate) fn endpoints(project: &Project, unit: &UnitSpec, around: &Surrounding
         let links = some(links(project, unit, around));
         let mut endpoint = json!({"Links": links, "DriverOpts": some(on.driver_opts), "GwPriority": on.gw_priority});
         // A one-off must not answer for its service, nor take its addresses. The default bridge has no names.
-        if identity.role.is_member() && name != "bridge" {
+        if unit.takes_aliases && name != "bridge" {
+            endpoint["Aliases"] = json!([&[identity.service.clone()][..], &on.aliases].concat());
+        } else if identity.role.is_member() && name != "bridge" {
             let mut aliases = vec![project.name_of(unit)];
             if !unit.behind_front {
                 aliases.push(identity.service.clone());

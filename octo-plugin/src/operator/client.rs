@@ -243,6 +243,34 @@ impl Operator for Remote {
         }
     }
 
+    async fn create(&self, unit: &UnitSpec) -> Result<()> {
+        match self.fallback("create") {
+            Some(default) => default.create(unit).await,
+            None => self.program.order(Request::Create { unit: Box::new(unit.clone()) }).await,
+        }
+    }
+
+    async fn signal(&self, instance: &InstanceRef, signal: i32) -> Result<()> {
+        match self.fallback("signal") {
+            Some(default) => default.signal(instance, signal).await,
+            None => self.program.order(Request::Signal { instance: instance.clone(), signal }).await,
+        }
+    }
+
+    async fn set_paused(&self, instance: &InstanceRef, paused: bool) -> Result<()> {
+        match self.fallback("set_paused") {
+            Some(default) => default.set_paused(instance, paused).await,
+            None => self.program.order(Request::SetPaused { instance: instance.clone(), paused }).await,
+        }
+    }
+
+    async fn usage(&self, instance: &InstanceRef) -> Result<octo_core::operator::Usage> {
+        match self.fallback("usage") {
+            Some(default) => default.usage(instance).await,
+            None => self.program.call(Request::Usage { instance: instance.clone() }).await,
+        }
+    }
+
     async fn resume(&self, unit: &Identity) -> Result<()> {
         match self.fallback("resume") {
             Some(default) => default.resume(unit).await,

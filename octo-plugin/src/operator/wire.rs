@@ -19,7 +19,7 @@ pub(super) const VERSION: u32 = 1;
 const MAX_LINE: u64 = 64 << 20;
 
 /// The methods that an operator may leave out.
-pub(super) const OPTIONAL: [&str; 17] = [
+pub(super) const OPTIONAL: [&str; 21] = [
     "check",
     "render",
     "withheld",
@@ -28,6 +28,10 @@ pub(super) const OPTIONAL: [&str; 17] = [
     "retain",
     "begin",
     "resume",
+    "create",
+    "signal",
+    "set_paused",
+    "usage",
     "volumes",
     "lacks_volume",
     "remove_volume",
@@ -111,6 +115,10 @@ pub(super) enum Request {
     Retain { kept: Vec<Retained> },
     Begin { units: Vec<UnitSpec> },
     Resume { unit: Identity },
+    Create { unit: Box<UnitSpec> },
+    Signal { instance: InstanceRef, signal: i32 },
+    SetPaused { instance: InstanceRef, paused: bool },
+    Usage { instance: InstanceRef },
     Volumes {},
     LacksVolume { key: String, volume: Box<Volume> },
     RemoveVolume { key: String, volume: Box<Volume> },
@@ -140,7 +148,8 @@ impl Request {
     /// Whether it changes something at the backend, and so may rightly take long.
     pub fn is_work(&self) -> bool {
         use Request::{
-            Apply, Begin, Lock, Prepare, Remove, RemoveAnonymousVolume, RemoveVolume, Resume, Retain, Stop, Teardown,
+            Apply, Begin, Create, Lock, Prepare, Remove, RemoveAnonymousVolume, RemoveVolume, Resume, Retain, Stop,
+            Teardown,
         };
         matches!(
             self,
@@ -151,6 +160,7 @@ impl Request {
                 | Retain { .. }
                 | Begin { .. }
                 | Resume { .. }
+                | Create { .. }
                 | RemoveVolume { .. }
                 | RemoveAnonymousVolume { .. }
                 | Teardown { .. }

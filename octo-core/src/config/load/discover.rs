@@ -56,16 +56,16 @@ pub(super) fn is_plain(name: &str, as_compose: bool) -> bool {
 impl Discovery {
     pub fn new(source: &Source, environment: &Environment) -> Result<Self> {
         let files = source.files.iter().map(|file| file.clone().under(&source.dir)).collect();
-        let (dir, reports) = (clean(&source.dir), Reports::default());
+        let project_dir = source.project_dir.as_ref().map(|dir| clean(&source.dir.join(dir)));
         let mut found = Self {
-            dir,
+            dir: project_dir.clone().unwrap_or_else(|| clean(&source.dir)),
             files,
             first_files: vec![],
             variable_files: vec![],
             lone_env_file: None,
             environment: Environment::default(),
             watched: vec![],
-            reports,
+            reports: Reports::default(),
         };
         if source.confined {
             let only_text =
@@ -79,15 +79,19 @@ impl Discovery {
         if named.is_some_and(|name| !is_name(name)) {
             return Err(Error::usage("the name of the environment is not valid").with_hint("use one such as `prod`"));
         }
+        let mut outer = None;
         if found.files.is_empty() {
-            found.read_variables(source, environment, named)?;
+            found.read_variables(source, environment, named, None)?;
             found.files = found.default_files()?;
+            // As in Compose, a `.env` that says where the files are still counts there, and wins.
+            outer = found.environment.non_empty("COMPOSE_FILE").map(|_| found.dir.clone());
         }
         found.first_files.clone_from(&found.files);
         let first_dir =
             found.files[0].path().parent().filter(|dir| !dir.starts_with("/dev") || dir.starts_with("/dev/shm"));
-        found.dir = first_dir.map_or(found.dir, Path::to_owned);
-        let has_variables = found.read_variables(source, environment, named)?;
+        found.dir = project_dir.or(first_dir.map(Path::to_owned)).unwrap_or(found.dir);
+        let outer = outer.filter(|outer| *outer != found.dir);
+        let has_variables = found.read_variables(source, environment, named, outer.as_deref())?;
         if let Some(name) = named {
             found.add_environment(name);
             if found.lone_env_file.is_some() && !has_variables {
@@ -144,14 +148,22 @@ impl Discovery {
             .with_hint("name a file with -c FILE, or a Compose file with -f FILE"))
     }
 
-    /// Reads the `.env` files, and says whether there was one for the `named` environment.
-    fn read_variables(&mut self, source: &Source, caller: &Environment, named: Option<&str>) -> Result<bool> {
+    /// Reads the `.env` files, and says whether there was one for the `named` environment. That of the `outer` folder
+    /// wins over the stack's own.
+    fn read_variables(
+        &mut self,
+        source: &Source,
+        caller: &Environment,
+        named: Option<&str>,
+        outer: Option<&Path>,
+    ) -> Result<bool> {
         let listed = caller.non_empty("COMPOSE_ENV_FILES").into_iter().flat_map(|paths| paths.split(','));
         let given: Vec<PathBuf> =
             if source.env_files.is_empty() { listed.map(PathBuf::from).collect() } else { source.env_files.clone() };
         let mut paths: Vec<_> = given.iter().map(|path| (clean(&source.dir.join(path)), true)).collect();
         if paths.is_empty() && !matches!(caller.get("COMPOSE_DISABLE_ENV_FILE"), Some("1" | "true")) {
             paths.push((self.dir.join(".env"), false));
+            paths.extend(outer.map(|dir| (dir.join(".env"), false)));
         }
         self.variable_files.extend(paths.iter().map(|(path, _)| path.clone()));
         let own = named.map(|name| self.dir.join(format!(".env.{name}")));
@@ -174,6 +186,18 @@ pub(super) fn with_env_files(
     budget: &Budget,
     reports: &mut Reports,
 ) -> Result<Environment> {
+    let values = read_env_files(environment, paths, dir, budget, reports)?;
+    Ok(values.iter().map(|(name, value)| (name.as_str(), value.as_str())).chain(environment.iter()).collect())
+}
+
+/// The variables of those files alone.
+pub(in crate::config) fn read_env_files(
+    environment: &Environment,
+    paths: &[(PathBuf, bool)],
+    dir: &Path,
+    budget: &Budget,
+    reports: &mut Reports,
+) -> Result<Map<String>> {
     let known = Variables { environment: environment.clone(), ..Variables::default() };
     let mut values = Map::new();
     // A Python environment is often a folder named `.env`.
@@ -189,7 +213,7 @@ pub(super) fn with_env_files(
             None => {}
         }
     }
-    Ok(values.iter().map(|(name, value)| (name.as_str(), value.as_str())).chain(environment.iter()).collect())
+    Ok(values)
 }
 
 /// The project's name from what the caller gave, else from what the files say, else from the folder.
@@ -198,12 +222,16 @@ pub(super) fn project_name(source: &Source, found: &Discovery, written: Option<&
     let folder = found.dir.file_name().unwrap_or_default().to_string_lossy();
     let text = given.or(written.filter(|name| !name.is_empty())).unwrap_or(&folder);
     let name = normal_name(text);
-    if name.is_empty() || name.len() > 128 || given.is_some_and(|given| given != name) {
+    if !is_project_name(&name) || given.is_some_and(|given| given != name) {
         return Err(Error::config(format!("`{}` can't be a project's name", crate::config::brief(text))).with_hint(
             "set `name` or -p to lower-case letters, digits, `_` and `-`, beginning with a letter or digit",
         ));
     }
     Ok(name)
+}
+
+pub(crate) fn is_project_name(text: &str) -> bool {
+    !text.is_empty() && text.len() <= 128 && normal_name(text) == text
 }
 
 /// `text` with only what a project's name may hold.

@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use super::discover::{Discovery, is_plain, project_name};
+use super::extensions;
 use super::lock::Lock;
 use crate::config::files::{self, Base, File, Files, Location};
 use crate::config::keys::{Kind, ROOT};
@@ -15,8 +16,10 @@ use crate::config::normalize::Normalizer;
 use crate::config::selection::CHOOSING_KEYS;
 use crate::config::tree::{At, Node, Style};
 use crate::config::variables::{Interpolation, Variables, refuse_reserved, unescape};
+use crate::config::variables::{Variable, note_variables};
 use crate::config::{Inputs, Source, StackFile, brief, confine, read};
 use crate::model::Chart;
+use crate::model::Map;
 use crate::text::boolean;
 use crate::{Error, Result};
 
@@ -52,6 +55,10 @@ pub(super) struct Loader<'a> {
     pub found: &'a Discovery,
     pub files: Files,
     pub tree: Node,
+    /// The user's `x-` keys, which `tree` lacks.
+    pub extensions: Node,
+    /// With [`Source::keeps_variables`]: those that the files mention.
+    pub mentions: Map<Variable>,
     pub reports: Reports,
     pub budget: Budget,
     pub watched: Vec<PathBuf>,
@@ -82,6 +89,8 @@ impl<'a> Loader<'a> {
             found,
             files: Files::default(),
             tree: Node::default(),
+            extensions: Node::default(),
+            mentions: Map::new(),
             reports: found.reports.clone(),
             budget: Budget::for_files(),
             watched: found.watched.clone(),
@@ -307,6 +316,8 @@ impl<'a> Loader<'a> {
                 self.files.error(document.at, format!("a stack file is a mapping, not {}", document.describe()));
             return Err(error.with_hint("begin it with `services:`"));
         }
+        extensions::rename_ours(document);
+        let verbatim = self.take_verbatim(document);
         let file = self.files.of(document.at);
         self.choosing.extend(choosing_variables(document, &file.variables, &self.budget));
         let has_substituted = Cell::new(false);
@@ -356,11 +367,26 @@ impl<'a> Loader<'a> {
                 *style = Style::Template;
             }
         });
+        verbatim.into_iter().for_each(|(key, section)| document.insert(&key, section));
         if self.source.confined {
             confine::check_file(document, &self.files)?;
         }
+        if !self.files.of(document.at).included {
+            merge(&mut self.extensions, extensions::of_user(document), &Kind::Any);
+        }
         Normalizer { files: &self.files, reports: &mut self.reports }.run(document, &ROOT, "the file");
         Ok(())
+    }
+
+    /// Takes out the sections whose variables stay as they are written. Loading itself needs the others.
+    fn take_verbatim(&mut self, document: &mut Node) -> Vec<(String, Node)> {
+        if !self.source.keeps_variables {
+            return vec![];
+        }
+        document.each_scalar(&mut |text, _, _| note_variables(text, &mut self.mentions));
+        let is_verbatim = |key: &&str| !CHOOSING_KEYS.contains(key) && !["include", "repos"].contains(key);
+        let keys = Vec::from_iter(document.entries().map(|(key, _)| key).filter(is_verbatim).map(str::to_owned));
+        keys.into_iter().filter_map(|key| Some((key.clone(), document.remove(&key)?))).collect()
     }
 
     fn lay(&mut self, layer: Node) {

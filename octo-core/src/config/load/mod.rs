@@ -2,6 +2,7 @@
 
 mod charts;
 mod discover;
+mod extensions;
 mod include;
 mod layers;
 mod lock;
@@ -14,6 +15,8 @@ use std::sync::Arc;
 
 pub(crate) use charts::with_tag;
 use discover::Discovery;
+pub(crate) use discover::is_project_name;
+pub(super) use discover::read_env_files;
 use layers::Loader;
 pub(crate) use lock::LOCK_FILE;
 
@@ -34,6 +37,10 @@ pub(super) struct Merged {
     pub source: Source,
     pub dir: PathBuf,
     pub tree: Node,
+    /// The user's `x-` keys, which `tree` lacks.
+    pub extensions: Node,
+    /// With [`Source::keeps_variables`]: those that the files mention.
+    pub mentions: Map<super::Variable>,
     pub files: Files,
     pub variables: Arc<Variables>,
     pub warnings: Vec<Error>,
@@ -142,6 +149,8 @@ pub(crate) async fn load(source: &Source, inputs: &Inputs<'_>) -> Result<Loaded>
         dir: found.dir.clone(),
         plain: loader.files.of(Default::default()).plain,
         tree: loader.tree,
+        extensions: loader.extensions,
+        mentions: loader.mentions,
         files: loader.files,
         variables,
         warnings: loader.reports.warnings,

@@ -4,10 +4,12 @@ mod relations;
 mod resources;
 mod select;
 mod service;
+mod unchecked;
 mod validate;
 mod values;
 
 pub(super) use select::{has_image, is_switched_off, may_run};
+pub(super) use unchecked::{unchecked, verbatim};
 
 use std::collections::BTreeSet;
 
@@ -18,7 +20,7 @@ use super::tree::Node;
 use super::typed::Reader;
 use super::{Loaded, Resolved, Scale, confine};
 use crate::Result;
-use crate::model::{Map, RepoFile, Stack};
+use crate::model::{Dependency, Map, RepoFile, Stack};
 use crate::operator::Placement;
 
 /// The stack so far, and what is wrong with it.
@@ -70,12 +72,23 @@ pub(super) fn resolve(loaded: &Loaded, placements: &Map<Placement>, scale: &Map<
 
 /// The services that aren't left out, active or not. A stack must stay stoppable, so faults in it don't count.
 pub(super) fn enabled_services(loaded: &Loaded, placements: &Map<Placement>) -> BTreeSet<String> {
+    let (active, inactive) = select_leniently(loaded, placements);
+    active.into_keys().chain(inactive).collect()
+}
+
+/// Those of them that are active, each with its dependencies.
+pub(super) fn active_services(loaded: &Loaded, placements: &Map<Placement>) -> Map<Map<Dependency>> {
+    select_leniently(loaded, placements).0
+}
+
+fn select_leniently(loaded: &Loaded, placements: &Map<Placement>) -> (Map<Map<Dependency>>, Vec<String>) {
     let mut ignored = Reports::default();
     let (slots, _) = select::place_services(loaded, placements, &Map::new(), &mut ignored);
     let context = context(loaded, slots, placements);
     let selection = select::select(&context, &mut ignored);
-    let active = selection.active.keys().map(|index| context.services[*index].name.to_owned());
-    active.chain(selection.inactive).collect()
+    let active =
+        selection.active.into_iter().map(|(index, draft)| (context.services[index].name.to_owned(), draft.depends_on));
+    (active.collect(), selection.inactive)
 }
 
 /// Each service's keys, with those for its operator merged in.

@@ -25,8 +25,9 @@ impl<'a> Resolver<'_, 'a> {
         (service.depends_on, service.octocompose.requires) = (draft.depends_on, draft.requires);
         let mut shown = self.used_up_keys(index, &draft.unmet);
         if let Some(hooks) = self.reader(scope).field(&slot.node, &SERVICE, "pre_start") {
-            let steps =
-                self.reader(scope).keep(slot.node.get("pre_start").unwrap_or(&slot.node).at, init_steps(&hooks));
+            let steps = self
+                .reader(scope)
+                .keep(slot.node.get("pre_start").unwrap_or(&slot.node).at, init_steps(&hooks, &service));
             service.octocompose.init.splice(..0, steps.unwrap_or_default());
             shown["pre_start"] = hooks;
         }
@@ -180,18 +181,27 @@ impl<'a> Resolver<'_, 'a> {
 }
 
 /// Compose's `pre_start` hooks, as the `init` steps that they amount to.
-fn init_steps(hooks: &Json) -> Result<Vec<Step>> {
+fn init_steps(hooks: &Json, service: &Service) -> Result<Vec<Step>> {
     let step = |hook: &Json| {
-        let is_set = |key: &&str| hook.get(key).is_some_and(|value| *value != false);
-        if let Some(key) = ["image", "user", "privileged", "working_dir", "per_replica"].into_iter().find(is_set) {
-            return Err(Error::config(format!("`{key}` in `pre_start` is not supported"))
-                .with_hint("make the hook a service, and wait for its `service_completed_successfully`"));
+        if hook["per_replica"] == true {
+            return Err(Error::config("`per_replica` in `pre_start` is not supported")
+                .with_hint("a hook runs once for all replicas; put this work into the service's entrypoint"));
         }
+        let text = |key: &str| hook[key].as_str().map(str::to_owned);
         let variables = hook["environment"].as_object().into_iter().flatten();
         let env = variables.filter_map(|(name, value)| Some((name.clone(), value.as_str()?.to_owned()))).collect();
         let words = hook["command"].as_array().into_iter().flatten();
         let args = words.filter_map(|word| word.as_str().map(str::to_owned)).collect();
-        Ok(Step { tool: "run".into(), args, env, ..Step::default() })
+        Ok(Step {
+            tool: "run".into(),
+            args,
+            env,
+            image: text("image").filter(|image| Some(image) != service.image.as_ref()),
+            user: text("user"),
+            privileged: hook["privileged"] == true,
+            working_dir: text("working_dir").map(PathBuf::from),
+            ..Step::default()
+        })
     };
     hooks.as_array().into_iter().flatten().map(step).collect()
 }

@@ -14,6 +14,7 @@ use crate::deferred::{self, Value};
 use crate::model::{Action, Param, ParamKind, Service, Span, Stack};
 use crate::text::{is_name, suggest};
 use crate::{Error, Result};
+use std::path::Path;
 
 const SHELLS: [&str; 6] = ["sh", "bash", "dash", "ash", "zsh", "ksh"];
 
@@ -74,6 +75,8 @@ impl Checker<'_> {
     }
 
     fn service(&mut self, name: &str, service: &Service) {
+        self.mount_points(name, service);
+        self.variable_names(name, service);
         let path = |key| ["services", name, key];
         let counts_agree = agree(service.scale, service.deploy.replicas);
         self.require(counts_agree, &path("scale"), "`scale` and `deploy.replicas` differ; keep one of them");
@@ -130,6 +133,24 @@ impl Checker<'_> {
                     "an action that runs by itself needs a `default` for each parameter",
                 );
             }
+        }
+    }
+
+    fn mount_points(&mut self, name: &str, service: &Service) {
+        for path in service.tmpfs.iter().filter_map(|entry| entry.split(':').next()) {
+            if service.volumes.iter().any(|mount| Path::new(&mount.target) == Path::new(path)) {
+                let error = Error::config(format!("`tmpfs` and `volumes` both mount something at {}", brief(path)));
+                let hint = format!("to replace a volume, write {{type: tmpfs, target: {}}} in `volumes`", brief(path));
+                self.report(&["services", name, "tmpfs"], Err(error.with_hint(hint)));
+            }
+        }
+    }
+
+    fn variable_names(&mut self, name: &str, service: &Service) {
+        for variable in service.environment.keys().filter(|variable| variable.trim() != *variable) {
+            let warning = Error::config(format!("the name of the variable `{}` has a space", brief(variable)));
+            let place = self.merged.place(&["services", name, "environment", variable]);
+            self.reports.warn(warning.at(place).with_hint("write NAME=VALUE, with no space around the `=`"));
         }
     }
 

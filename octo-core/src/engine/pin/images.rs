@@ -9,8 +9,8 @@ use petgraph::algo::{tarjan_scc, toposort};
 use petgraph::graphmap::DiGraphMap;
 
 use super::{AT_ONCE, Depth, Pinning};
-use crate::drive::site::Site;
-use crate::engine::Project;
+use crate::engine::{ImageOptions, Project};
+use crate::event::{Resource, Verb};
 use crate::files::{self, Scratch};
 use crate::model::{Map, Service, Stack};
 use crate::operator::{Base, Prepare, PrepareMode, Prepared};
@@ -45,7 +45,7 @@ pub(super) async fn fetch_all(pinning: &Pinning<'_>, entries: &mut [Entry]) -> R
         async move {
             // What is only rendered has no secrets at hand.
             match entry.filter(|_| mode != PrepareMode::Render) {
-                Some(entry) => prepare(project.deployment.site(), request, pinning.secrets, &entry.secrets).await,
+                Some(entry) => prepare(project, request, pinning.secrets, &entry.secrets).await,
                 None => prepare_unpinned(project, request).await,
             }
         }
@@ -53,7 +53,31 @@ pub(super) async fn fetch_all(pinning: &Pinning<'_>, entries: &mut [Entry]) -> R
     let mut found = order.prepare(stack, fetch).await?;
     for entry in entries {
         entry.prepared = found.remove(&entry.name).unwrap_or_default();
+        if pinning.depth == Depth::Ensure {
+            fetch_for_hooks(project, entry).await?;
+        } else if entry.prepared.pending.is_some() && project.deployment.site().surroundings.is_dry_run {
+            let verb = if entry.service.build.is_some() { Verb::Build } else { Verb::Pull };
+            project.deployment.site().reporter.done(
+                Resource::Image,
+                &project.image_name(&entry.name, &entry.service),
+                verb,
+            );
+        }
         entry.pending.extend(entry.prepared.pending.take().map(|work| format!("its image is known after a {work}")));
+    }
+    Ok(())
+}
+
+/// Pulls the images that the entry's `pre_start` hooks name. A backend with a registry does so when it needs them.
+async fn fetch_for_hooks(project: &Project, entry: &Entry) -> Result<()> {
+    if project.deployment.site().target(entry.target())?.placement.capabilities.registry {
+        return Ok(());
+    }
+    for image in entry.service.octocompose.init.iter().filter_map(|step| step.image.clone()) {
+        let mut service = Service { image: Some(image), ..Service::default() };
+        service.octocompose.target.clone_from(&entry.service.octocompose.target);
+        let request = Prepare { name: entry.name.clone(), service, mode: PrepareMode::Ensure, ..Prepare::default() };
+        prepare_unpinned(project, request).await.map_err(|error| error.context("pre_start"))?;
     }
     Ok(())
 }
@@ -170,7 +194,7 @@ pub(super) fn build_secrets(service: &Service) -> BTreeSet<String> {
 async fn prepare_unpinned(project: &Project, request: Prepare) -> Result<Prepared> {
     let keys = if may_build(request.mode) { build_secrets(&request.service) } else { BTreeSet::new() };
     let (secrets, pinned) = project.read_secrets(&keys).await?;
-    prepare(project.deployment.site(), request, &secrets, &pinned).await
+    prepare(project, request, &secrets, &pinned).await
 }
 
 fn may_build(mode: PrepareMode) -> bool {
@@ -199,8 +223,25 @@ fn sweep_lent(dir: &Path) {
     }
 }
 
+fn lay_over(request: &mut Prepare, options: &ImageOptions) {
+    request.builds = options.builds;
+    let service = &mut request.service;
+    service.pull_policy = options.pull_policy.clone().or(service.pull_policy.take());
+    if let Some(build) = &mut service.build {
+        build.no_cache |= options.no_cache;
+        build.pull |= options.pull_bases;
+        build.args.extend(options.build_args.iter().map(|(name, value)| (name.clone(), Some(value.clone()))));
+        build.ssh.extend(options.ssh.iter().filter(|key| !build.ssh.contains(key)).cloned().collect::<Vec<_>>());
+        build.provenance = options.provenance.clone().or(build.provenance.take());
+        build.sbom = options.sbom.clone().or(build.sbom.take());
+    }
+}
+
 /// Has the operator prepare a service, lending it the secrets of its build as files.
-async fn prepare(site: &Site, mut request: Prepare, secrets: &Secrets, pinned: &Map<String>) -> Result<Prepared> {
+async fn prepare(project: &Project, mut request: Prepare, secrets: &Secrets, pinned: &Map<String>) -> Result<Prepared> {
+    let site = project.deployment.site();
+    let _turn = site.surroundings.turn().await;
+    lay_over(&mut request, &project.images);
     let keys = build_secrets(&request.service);
     if may_build(request.mode) {
         sweep_lent(&site.dir);

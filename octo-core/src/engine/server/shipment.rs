@@ -300,7 +300,15 @@ fn mirrored_source(project: &Project) -> Result<Source> {
     };
     let files = loaded.first_files.iter().map(mirrored).collect::<Result<_>>()?;
     // The variables that env files give are sent as such, and only if the stack names them.
-    Ok(Source { dir: STACK.into(), files, project: Some(loaded.name.clone()), env_files: vec![], ..source.clone() })
+    let project_dir = source.project_dir.as_ref().map(|_| STACK.into());
+    Ok(Source {
+        dir: STACK.into(),
+        project_dir,
+        files,
+        project: Some(loaded.name.clone()),
+        env_files: vec![],
+        ..source.clone()
+    })
 }
 
 /// The caller's variables that the stack or the command may read. The others may be credentials of its own.

@@ -1,0 +1,272 @@
+//! Instances one by one, in the words of a container engine, and what can be done to one without changing the goal.
+
+use std::sync::Arc;
+
+use futures::stream::BoxStream;
+use futures::{StreamExt, TryStreamExt};
+
+use super::{ContainerFilter, Deployment, ExecOptions, Related, dry_run, origin, status};
+use crate::drive::{effects, exec};
+use crate::event::{Resource, Verb};
+use crate::operator::{
+    CommitOptions, Container, ContainerEvent, ContainerState, Containers, Health, InstanceRef, Io, Operator,
+    ProcessTable, State, Streams, Usage, VolumeSummary, Writer,
+};
+use crate::revision::unknown_service;
+use crate::{Error, Result, Timestamp};
+
+impl Deployment {
+    /// The instances that `filter` means, running or not, by name. Those that Docker Compose has made count too.
+    pub async fn containers(&self, filter: &ContainerFilter) -> Result<Vec<Container>> {
+        let mut found = list(self).await?;
+        let active = self.active_services();
+        let is_known = |name: &String| {
+            active.as_ref().is_none_or(|active| active.contains_key(name)) || found.iter().any(|it| it.service == *name)
+        };
+        if let Some(name) = filter.services.iter().find(|name| !is_known(name)) {
+            return Err(unknown_service(name, active.iter().flat_map(|active| active.keys())));
+        }
+        let is_meant = |service: &String| match filter.services.is_empty() {
+            true => filter.orphans || active.as_ref().is_none_or(|active| active.contains_key(service)),
+            false => filter.services.contains(service),
+        };
+        found.retain(|it| is_meant(&it.service) && (filter.one_offs || !it.one_off));
+        found.retain(|it| filter.index.is_none_or(|index| index == it.number && !it.one_off));
+        found.sort_by(|one, other| one.name.cmp(&other.name));
+        Ok(found)
+    }
+
+    /// The instance of `service` that has this number from 1. Without one, the first that runs, or else the first.
+    pub async fn container(&self, service: &str, index: Option<u32>) -> Result<Container> {
+        let filter = ContainerFilter { services: vec![service.to_owned()], index, ..ContainerFilter::default() };
+        let first = self.containers(&filter).await?.into_iter().min_by_key(|it| (!it.state.is_live(), it.number));
+        first.ok_or_else(|| exec::not_running(service, index))
+    }
+
+    /// Sends the signal of this number to an instance's main process. The goal stays, so one that ends has crashed.
+    pub async fn signal(&self, container: &Container, signal: i32) -> Result<()> {
+        let operator = self.operator_of(container).await?;
+        self.effect(container, Verb::Kill, operator.signal(&container.instance, signal)).await
+    }
+
+    /// Freezes an instance, or lets it go on. The next start or repair does the latter too.
+    pub async fn set_paused(&self, container: &Container, is_paused: bool) -> Result<()> {
+        let operator = self.operator_of(container).await?;
+        let verb = if is_paused { Verb::Pause } else { Verb::Unpause };
+        self.effect(container, verb, operator.set_paused(&container.instance, is_paused)).await
+    }
+
+    /// What [`Deployment::attach`] would find.
+    pub async fn streams(&self, container: &Container) -> Result<Streams> {
+        self.operator_of(container).await?.streams(&container.instance).await
+    }
+
+    /// Joins `io` to an instance's main process, and gives its exit status. `None` means that it runs on.
+    pub async fn attach(&self, container: &Container, io: Io, detach_keys: Option<&str>) -> Result<Option<i32>> {
+        dry_run::refuse(self.site(), "attaching")?;
+        self.operator_of(container).await?.attach(&container.instance, io, detach_keys).await
+    }
+
+    /// What a running instance uses now.
+    pub async fn usage(&self, container: &Container) -> Result<Usage> {
+        self.site().target(&container.target)?.operator.usage(&container.instance).await
+    }
+
+    /// The processes of a running container.
+    pub async fn top(&self, container: &Container) -> Result<ProcessTable> {
+        engine_of(self, &container.target, "list an instance's processes")?.top(&container.instance.id).await
+    }
+
+    /// As [`Deployment::exec`], without waiting for the command.
+    pub async fn spawn(&self, options: &ExecOptions) -> Result<()> {
+        dry_run::refuse(self.site(), "a command in an instance")?;
+        let (target, instance) = to_exec_in(self, options).await?;
+        engine_of(self, &target, "leave a command running in an instance")?.spawn(&instance.id, &options.command).await
+    }
+
+    /// Writes a container's file system as a tar archive. It holds the secrets that were copied there.
+    pub async fn export(&self, container: &Container, to: Writer) -> Result<()> {
+        dry_run::refuse(self.site(), "an export")?;
+        origin::check_origin_of(self, container.origin.as_ref()).await?;
+        engine_of(self, &container.target, "export an instance")?.export(&container.instance.id, to).await
+    }
+
+    /// Makes an image of a container, and gives its id.
+    pub async fn commit(&self, container: &Container, options: &CommitOptions) -> Result<String> {
+        dry_run::refuse(self.site(), "a commit")?;
+        origin::check_origin_of(self, container.origin.as_ref()).await?;
+        engine_of(self, &container.target, "make an image of an instance")?
+            .commit(&container.instance.id, options)
+            .await
+    }
+
+    /// What the container engine tells of the containers of `services`, or of all.
+    pub async fn container_events(
+        &self,
+        services: &[String],
+        since: Option<Timestamp>,
+        until: Option<Timestamp>,
+    ) -> Result<BoxStream<'static, Result<ContainerEvent>>> {
+        self.select(services, Related::None).await?;
+        let services = services.to_vec();
+        let engine = engine_of(self, "", "tell a container engine's events");
+        let events = engine
+            .map_err(|error| error.with_hint("`octoctl events` works on any operator"))?
+            .events(since, until)
+            .await?;
+        let is_meant = move |event: &ContainerEvent| services.is_empty() || services.contains(&event.service);
+        Ok(events.try_filter(move |event| std::future::ready(is_meant(event))).boxed())
+    }
+
+    /// The project's named volumes at a container engine; with `services`, those that their containers mount.
+    pub async fn volumes(&self, services: &[String]) -> Result<Vec<VolumeSummary>> {
+        let mut volumes = engine_of(self, "", "list volumes")?.volumes().await?;
+        if !services.is_empty() {
+            let users = self.containers(&ContainerFilter { services: services.to_vec(), ..Default::default() }).await?;
+            volumes.retain(|volume| users.iter().any(|user| user.volumes.contains(&volume.name)));
+        }
+        volumes.sort_by(|one, other| one.name.cmp(&other.name));
+        Ok(volumes)
+    }
+
+    /// The container's operator, if the caller may touch it.
+    pub(super) async fn operator_of(&self, container: &Container) -> Result<&Arc<dyn Operator>> {
+        origin::check_origin_of(self, container.origin.as_ref()).await?;
+        Ok(&self.site().target(&container.target)?.operator)
+    }
+
+    async fn effect(&self, container: &Container, verb: Verb, work: impl Future<Output = Result<()>>) -> Result<()> {
+        let site = self.site();
+        let unless_dry = async { if site.surroundings.is_dry_run { Ok(()) } else { work.await } };
+        site.reporter.effect(Resource::Container, &container.name, verb, unless_dry).await
+    }
+}
+
+/// The container engine of a target. `work` is what it is needed for.
+pub(super) fn engine_of(deployment: &Deployment, target: &str, work: &str) -> Result<Arc<dyn Containers>> {
+    let target = deployment.site().target(target)?;
+    target
+        .operator
+        .containers()
+        .ok_or_else(|| Error::unsupported(format!("{} can't {work}", target.placement.names[0])))
+}
+
+/// Every instance of the project.
+pub(super) async fn list(deployment: &Deployment) -> Result<Vec<Container>> {
+    let mut found = vec![];
+    let mut has_others = false;
+    for (name, target) in deployment.site().targets.iter() {
+        match target.operator.containers() {
+            Some(engine) => {
+                found.extend(engine.list().await?.into_iter().map(|it| Container { target: name.clone(), ..it }))
+            }
+            None => has_others = true,
+        }
+    }
+    if has_others {
+        found.extend(of_units(deployment).await?);
+    }
+    Ok(found)
+}
+
+/// The instances on targets that are no container engine.
+async fn of_units(deployment: &Deployment) -> Result<Vec<Container>> {
+    let site = deployment.site();
+    let snapshot = site.snapshot().await?;
+    let status = status::status_in(deployment, &snapshot).await?;
+    let mut found: Vec<Container> = vec![];
+    for seen in snapshot.units() {
+        let target = site.target(&seen.target)?;
+        let identity = &seen.unit.identity;
+        let service = status.services.iter().find(|service| service.name == identity.service);
+        for (position, instance) in
+            seen.unit.instances.iter().enumerate().filter(|_| target.operator.containers().is_none())
+        {
+            let told = service.iter().flat_map(|service| &service.instances).find(|told| told.id == instance.id);
+            // It was replaced, and lingers until its change is good.
+            if identity.role.is_member() && told.is_none() {
+                continue;
+            }
+            let state = match instance.state {
+                State::Pending | State::Starting | State::Unknown => ContainerState::Created,
+                State::Running | State::Stopping => ContainerState::Running,
+                State::Backoff => ContainerState::Restarting,
+                State::Stopped | State::Completed | State::Failed => ContainerState::Exited,
+            };
+            let health = told.filter(|_| state == ContainerState::Running).map_or(Health::None, |told| told.health);
+            let mut ports = told.map(|told| told.ports.clone()).unwrap_or_default();
+            if ports.is_empty() && told.is_some() && state == ContainerState::Running {
+                ports.extend(service.iter().flat_map(|service| service.ports.clone()));
+            }
+            let exit_code = instance.exit_code.filter(|_| state == ContainerState::Exited);
+            found.push(Container {
+                instance: seen.unit.refer_to(instance),
+                target: seen.target.clone(),
+                name: effects::instance_name(site, seen, instance),
+                project: site.project.clone(),
+                service: identity.service.clone(),
+                number: if target.has_workloads() { position as u32 } else { identity.replica } + 1,
+                one_off: !identity.role.is_member(),
+                origin: seen.unit.origin.clone(),
+                image: service.and_then(|service| service.runs.clone()).unwrap_or_default(),
+                created: instance.started,
+                status: describe(state, health, exit_code),
+                state,
+                health,
+                exit_code,
+                ports,
+                ..Container::default()
+            });
+        }
+    }
+    Ok(found)
+}
+
+fn describe(state: ContainerState, health: Health, exit_code: Option<i32>) -> String {
+    match (state, health, exit_code) {
+        (ContainerState::Running, Health::None | Health::Unknown, _) => "Up".to_owned(),
+        (ContainerState::Running, Health::Starting, _) => "Up (health: starting)".to_owned(),
+        (ContainerState::Running, health, _) => format!("Up ({health})"),
+        (ContainerState::Restarting, ..) => "Restarting".to_owned(),
+        (ContainerState::Exited, _, Some(code)) => format!("Exited ({code})"),
+        (ContainerState::Exited, _, None) => "Exited".to_owned(),
+        _ => "Created".to_owned(),
+    }
+}
+
+/// The running instance that `options` mean, and its target, if the caller may touch it.
+pub(super) async fn to_exec_in(deployment: &Deployment, options: &ExecOptions) -> Result<(String, InstanceRef)> {
+    let site = deployment.site();
+    // One listing tells it all, and neither the history nor an inspection is needed.
+    if let Some(engine) = site.target("")?.operator.containers().filter(|_| site.targets.len() == 1) {
+        let is_meant = |it: &Container| {
+            let is_running = matches!(it.state, ContainerState::Running | ContainerState::Paused);
+            it.service == options.service
+                && is_running
+                && !it.one_off
+                && options.index.is_none_or(|index| index == it.number)
+        };
+        if let Some(found) = engine.list().await?.into_iter().filter(is_meant).min_by_key(|it| it.number) {
+            origin::check_origin_of(deployment, found.origin.as_ref()).await?;
+            return Ok((String::new(), found.instance));
+        }
+    }
+    let running = exec::running_instance(site, &options.service, options.index);
+    let (allowed, running) = futures::join!(deployment.check_origin(), running);
+    allowed.and(running)
+}
+
+/// Removes those one-offs of another tool that `is_meant` accepts. They are no units.
+pub(super) async fn remove_foreign_one_offs(
+    deployment: &Deployment,
+    is_meant: impl Fn(&Container) -> bool,
+) -> Result<()> {
+    for engine in deployment.site().targets.values().filter_map(|target| target.operator.containers()) {
+        for container in engine.list().await? {
+            if container.one_off && container.instance.unit.name.is_empty() && is_meant(&container) {
+                deployment.effect(&container, Verb::Remove, engine.remove_one_off(&container.instance.id)).await?;
+            }
+        }
+    }
+    Ok(())
+}

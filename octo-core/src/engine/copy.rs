@@ -1,0 +1,199 @@
+//! Copies files between this host and an instance, by the rules of `docker cp`.
+
+use std::ffi::OsStr;
+use std::fs;
+use std::io::{self, Read, Write};
+use std::path::{Path, PathBuf};
+
+use tokio_util::io::SyncIoBridge;
+
+use super::{CopyOptions, Deployment};
+use crate::files::Scratch;
+use crate::operator::{Container, PathKind, Reader, Writer};
+use crate::{Error, Result, text};
+
+const BUFFER: usize = 256 << 10;
+
+impl Deployment {
+    /// Copies `from` of this host to `to` of an instance: into it if that is a folder, and otherwise as it.
+    ///
+    /// Of a folder whose path ends in `/.` only the content is copied.
+    pub async fn copy_in(&self, container: &Container, from: &Path, to: &Path, options: &CopyOptions) -> Result<()> {
+        let source = match options.follow_link || names_content(from) {
+            true => from.canonicalize().map_err(|cause| Error::io("read", from, &cause))?,
+            false => from.to_owned(),
+        };
+        let is_folder = source.symlink_metadata().map_err(|cause| Error::io("read", from, &cause))?.is_dir();
+        let (resolved, kind) = self.stat(container, to, true).await?;
+        let (dir, name) = place(from, is_folder, to, &resolved, kind.map(|kind| kind == PathKind::Folder))?;
+        if self.site().surroundings.is_dry_run {
+            return Ok(());
+        }
+        let (writer, reader) = tokio::io::duplex(BUFFER);
+        let packing = tokio::task::spawn_blocking(move || pack(&source, &name, SyncIoBridge::new(writer)));
+        let sent = self.unpack_in(container, &dir, Box::pin(reader), options).await;
+        match packing.await.map_err(Error::failed)? {
+            // A refusal at the other end is the cause of that.
+            Err(cause) if cause.kind() != io::ErrorKind::BrokenPipe => Err(Error::io("read", from, &cause)),
+            _ => sent,
+        }
+    }
+
+    /// Copies `from` of an instance to `to` of this host, by the same rules. A copy that fails changes nothing here.
+    pub async fn copy_out(&self, container: &Container, from: &Path, to: &Path, options: &CopyOptions) -> Result<()> {
+        let (source, kind) = self.stat(container, from, options.follow_link || names_content(from)).await?;
+        let kind = kind.ok_or_else(|| missing(container, from))?;
+        let resolved = to.canonicalize().unwrap_or_else(|_| to.to_owned());
+        let found = resolved.metadata().ok();
+        if found.as_ref().is_some_and(|found| !found.is_dir() && !found.is_file()) {
+            return Err(Error::usage(format!("{} is neither a file nor a folder", to.display()))
+                .with_hint("`-` stands for the output"));
+        }
+        let (dir, name) = place(from, kind == PathKind::Folder, to, &resolved, found.map(|found| found.is_dir()))?;
+        if self.site().surroundings.is_dry_run {
+            return Ok(());
+        }
+        // The archive is the instance's word. Unpacked apart, its links can't lead what follows elsewhere.
+        let apart = Scratch(dir.join(format!(".octoctl-cp-{}", text::random_id())));
+        fs::create_dir(&apart.0).map_err(|cause| Error::io("write to", &dir, &cause))?;
+        let (writer, reader) = tokio::io::duplex(BUFFER);
+        let (folder, keeps_owners) = (apart.0.clone(), options.archive);
+        let unpacking = tokio::task::spawn_blocking(move || unpack(SyncIoBridge::new(reader), &folder, keeps_owners));
+        let received =
+            self.operator_of(container).await?.download(&container.instance, &source, Box::pin(writer)).await;
+        let unpacked = unpacking.await.map_err(Error::failed)?;
+        match (received, unpacked) {
+            (Err(error), Ok(())) => return Err(error),
+            (Err(error), Err(cause)) if cause.kind() == io::ErrorKind::UnexpectedEof => return Err(error),
+            (_, unpacked) => unpacked.map_err(|cause| Error::io("write to", &dir, &cause))?,
+        }
+        let copy = source.file_name().map_or(apart.0.clone(), |name| apart.0.join(name));
+        let target: PathBuf = dir.join(name).components().collect();
+        refuse_clashes(&copy, &target)?;
+        move_over(&copy, &target).map_err(|cause| Error::io("write to", &target, &cause))
+    }
+
+    /// Unpacks a tar archive in a folder of an instance.
+    pub async fn unpack_in(
+        &self,
+        container: &Container,
+        dir: &Path,
+        archive: Reader,
+        options: &CopyOptions,
+    ) -> Result<()> {
+        if self.site().surroundings.is_dry_run {
+            return Ok(());
+        }
+        self.operator_of(container).await?.upload(&container.instance, dir, archive, options.archive).await
+    }
+
+    /// Writes a tar archive of a path of an instance.
+    pub async fn pack_from(&self, container: &Container, from: &Path, to: Writer, options: &CopyOptions) -> Result<()> {
+        let (source, kind) = self.stat(container, from, options.follow_link).await?;
+        kind.ok_or_else(|| missing(container, from))?;
+        self.operator_of(container).await?.download(&container.instance, &source, to).await
+    }
+
+    /// What is at `path`, and where that is: with `follow`, at the end of its link.
+    async fn stat(&self, container: &Container, path: &Path, follow: bool) -> Result<(PathBuf, Option<PathKind>)> {
+        let operator = self.operator_of(container).await?;
+        let path: PathBuf = path.components().collect();
+        match operator.stat(&container.instance, &path).await? {
+            Some(PathKind::Link(end)) if follow => Ok((end.clone(), operator.stat(&container.instance, &end).await?)),
+            kind => Ok((path, kind)),
+        }
+    }
+}
+
+fn missing(container: &Container, path: &Path) -> Error {
+    Error::not_found(format!("{} has no {}", container.name, path.display()))
+}
+
+fn names_content(path: &Path) -> bool {
+    path.file_name().is_none() || path.as_os_str().as_encoded_bytes().ends_with(b"/.")
+}
+
+/// The folder that the copy goes to, and its name there. `resolved` is where `to` leads, and `to_is_folder` is unset
+/// if nothing is there.
+fn place(
+    from: &Path,
+    is_folder: bool,
+    to: &Path,
+    resolved: &Path,
+    to_is_folder: Option<bool>,
+) -> Result<(PathBuf, PathBuf)> {
+    match to_is_folder {
+        Some(true) => {
+            let name = from.file_name().filter(|_| !names_content(from)).unwrap_or(OsStr::new("."));
+            return Ok((resolved.to_owned(), name.into()));
+        }
+        Some(false) if is_folder => {
+            return Err(Error::usage(format!("the folder {} can't replace the file {}", from.display(), to.display())));
+        }
+        _ if !is_folder && to.as_os_str().as_encoded_bytes().ends_with(b"/") => {
+            return Err(Error::not_found(format!("there is no folder {}", to.display())));
+        }
+        _ => {}
+    }
+    let name = resolved.file_name().ok_or_else(|| Error::not_found(format!("there is no folder {}", to.display())))?;
+    let dir = resolved.parent().filter(|dir| !dir.as_os_str().is_empty()).unwrap_or(Path::new("."));
+    Ok((dir.to_owned(), name.into()))
+}
+
+fn pack(source: &Path, name: &Path, to: impl Write) -> io::Result<()> {
+    let mut archive = tar::Builder::new(io::BufWriter::with_capacity(BUFFER, to));
+    archive.follow_symlinks(false);
+    archive.sparse(false);
+    if name == Path::new(".") {
+        // The folder that receives them keeps its own owner and mode.
+        for entry in source.read_dir()? {
+            let entry = entry?;
+            append(&mut archive, &entry.path(), Path::new(&entry.file_name()))?;
+        }
+    } else {
+        append(&mut archive, source, name)?;
+    }
+    archive.into_inner()?.flush()
+}
+
+fn append(archive: &mut tar::Builder<impl Write>, path: &Path, name: &Path) -> io::Result<()> {
+    if path.symlink_metadata()?.is_dir() {
+        archive.append_dir_all(name, path)
+    } else {
+        archive.append_path_with_name(path, name)
+    }
+}
+
+fn unpack(from: impl Read, dir: &Path, keeps_owners: bool) -> io::Result<()> {
+    let mut archive = tar::Archive::new(from);
+    archive.set_preserve_ownerships(keeps_owners);
+    archive.unpack(dir)?;
+    // Its writer would take an end that is left unread for a failure.
+    io::copy(&mut archive.into_inner(), &mut io::sink()).map(drop)
+}
+
+fn is_real_folder(path: &Path) -> Option<bool> {
+    path.symlink_metadata().ok().map(|found| found.is_dir())
+}
+
+/// Refuses a folder in the place of a file, and the reverse.
+fn refuse_clashes(copy: &Path, target: &Path) -> Result<()> {
+    match (is_real_folder(copy), is_real_folder(target)) {
+        (Some(true), Some(true)) => {
+            let mut entries = copy.read_dir().map_err(|cause| Error::io("read", copy, &cause))?.flatten();
+            entries.try_for_each(|entry| refuse_clashes(&entry.path(), &target.join(entry.file_name())))
+        }
+        (Some(one), Some(other)) if one != other => Err(Error::failed(format!(
+            "{} is in the way: a folder and a file can't replace each other",
+            target.display()
+        ))),
+        _ => Ok(()),
+    }
+}
+
+fn move_over(copy: &Path, target: &Path) -> io::Result<()> {
+    if is_real_folder(target) != Some(true) {
+        return fs::rename(copy, target);
+    }
+    copy.read_dir()?.try_for_each(|entry| entry.and_then(|it| move_over(&it.path(), &target.join(it.file_name()))))
+}

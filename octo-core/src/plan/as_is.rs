@@ -1,0 +1,84 @@
+//! Edits of the goal that take units as they are, whichever tool made them.
+
+use std::collections::BTreeSet;
+
+use super::edit::{begin_restart, mark_restart};
+use super::snapshot::Seen;
+use super::world::World;
+use crate::state::goal::{Phase, RestartCause, Run};
+
+/// Whether the service has units, and another tool has made them all.
+pub(crate) fn is_foreign(world: &World, name: &str) -> bool {
+    world.snapshot.has_members(name) && !world.snapshot.has_own_member(name)
+}
+
+/// Has `services` run as they were last deployed. A job that has ended runs again.
+pub(crate) fn start(world: &mut World, services: BTreeSet<String>) {
+    for name in &services {
+        let service = world.state.goal.service_mut(name);
+        service.run = Run::Running;
+        service.exposed = None;
+        if let Some(job) = world.entry(name).filter(|entry| entry.is_job()).cloned() {
+            mark_restart(world, &job, &RestartCause::Asked, |seen| seen.unit.has_ended());
+        }
+    }
+    begin_restart(world, services);
+}
+
+/// Has the units of another tool run, as part of the change that this driver makes, if any. With `anew` those that run
+/// are restarted.
+pub(crate) fn resume(world: &mut World, services: &BTreeSet<String>, anew: bool) {
+    for name in services {
+        let is_due = |seen: &&Seen| anew || seen.unit.has_ended() || seen.is_only_created();
+        let due = BTreeSet::from_iter(world.snapshot.members(name).filter(is_due).map(|seen| seen.name().clone()));
+        let service = world.state.goal.service_mut(name);
+        service.run = Run::HandedBack;
+        service.restarts = due.iter().filter(|_| anew).map(|unit| (unit.clone(), RestartCause::Asked)).collect();
+        service.displaced = due;
+    }
+    if world.change().is_some()
+        && let Phase::Changing(change) = &mut world.state.goal.phase
+    {
+        change.services.extend(services.iter().cloned());
+    }
+    world.orders.scope.get_or_insert_default().extend(services.iter().cloned());
+}
+
+/// Notes that the service's adopted units have been through their hooks, and that those which run are good.
+pub(crate) fn vouch_for_adopted(world: &mut World, name: &str) {
+    let Some((entry, number)) = world.entry(name).cloned().zip(world.state.goal.revision) else { return };
+    let members = || world.snapshot.members(name);
+    let has_run = members().any(|seen| seen.is_of(&entry) && !seen.is_only_created());
+    // Going back to a version of ours from before that tool's would undo its deploy.
+    if has_run && members().filter(|seen| seen.has_processes()).all(|seen| seen.is_of(&entry)) {
+        world.state.goal.service_mut(name).proven = Some(number);
+    }
+    if has_run {
+        world.state.receipts_mut(name).adopt(&entry, number);
+    }
+}
+
+/// In a change that starts nothing: a control loop must not start what it creates either.
+pub(crate) fn hold_created(world: &mut World) {
+    for name in world.change().map(|change| change.services.clone()).unwrap_or_default() {
+        let Some(entry) = world.entry(&name) else { continue };
+        let runs = |seen: &Seen| seen.is_of(entry) && !seen.unit.has_ended() && !seen.is_only_created();
+        if !world.snapshot.members(&name).any(runs) {
+            world.state.goal.service_mut(&name).run = Run::Stopped;
+        }
+    }
+}
+
+/// Has those units of `services` removed that don't run, one-offs too. A service that keeps none is taken down.
+pub(crate) fn remove_ended(world: &mut World, services: &BTreeSet<String>) {
+    let is_idle = |seen: &&Seen| !seen.has_processes() || seen.is_only_created();
+    let units = services.iter().flat_map(|name| world.snapshot.all_of(name));
+    world.orders.sweep = units.filter(is_idle).map(|seen| seen.name().clone()).collect();
+    let is_emptied = |name: &&String| world.snapshot.all_of(name).iter().all(|seen| is_idle(&seen));
+    let emptied = services.iter().filter(|name| world.snapshot.has_members(name)).filter(is_emptied).cloned().collect();
+    super::edit::stop(world, &emptied, Run::Removed);
+    for name in services {
+        world.state.goal.service_mut(name);
+    }
+    world.orders.scope = Some(services.clone());
+}
