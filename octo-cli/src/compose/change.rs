@@ -89,10 +89,7 @@ impl Compose<'_> {
         if rm.stop {
             self.stop(&Stop { services: Services { names: services.clone() }, grace: Grace { time: None } }).await?;
         }
-        let deployment = self.attach(services).await?;
-        let mut filter = only(services);
-        filter.one_offs = true;
-        let mut containers = deployment.containers(&filter).await?;
+        let (deployment, mut containers) = self.containers(services).await?;
         containers.retain(|container| !container.state.is_live());
         if containers.is_empty() {
             self.console.note("No stopped containers");
@@ -126,7 +123,7 @@ impl Compose<'_> {
             None => None,
         };
         let deployment = self.attach(named).await?;
-        let services = deployment.select(named, Related::Dependants).await?;
+        let services = deployment.select(named, Related::None).await?;
         let mut options = DownOptions::default();
         options.is_exact = services.is_some();
         options.services = services.unwrap_or_default();

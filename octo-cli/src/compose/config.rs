@@ -15,7 +15,9 @@ const SECTIONS: [&str; 6] = ["name", "services", "networks", "volumes", "secrets
 impl Compose<'_> {
     pub(super) async fn config(&self, config: &Config, all_resources: bool) -> Result<()> {
         let mut options = ComposeFileOptions::default();
-        options.services.clone_from(&config.services.names);
+        if !config.only_services {
+            options.services.clone_from(&config.services.names);
+        }
         let hashed = config.hash.iter().filter(|list| *list != "*").flat_map(|list| list.split(','));
         let hashed = Vec::from_iter(hashed.map(str::to_owned));
         options.services.extend(hashed.clone());
@@ -38,7 +40,7 @@ impl Compose<'_> {
                 self.lines(hashes.map(|(name, hash)| format!("{name} {hash}")))
             }
             Config { profiles: true, .. } => self.lines(&file.profiles),
-            Config { images: true, .. } => self.lines(file.images.values()),
+            Config { images: true, .. } => self.lines(images(&file)),
             Config { variables: true, .. } => self.variables(&file, config.format.as_deref()),
             Config { environment: true, .. } => {
                 self.lines(file.environment.iter().map(|(name, value)| format!("{name}={value}")))
@@ -119,4 +121,10 @@ fn models(file: &ComposeFile) -> BTreeSet<&str> {
         .map(|service| &service["models"]);
     let listed = used.clone().filter_map(Value::as_array).flatten().filter_map(Value::as_str);
     listed.chain(used.filter_map(Value::as_object).flat_map(|all| all.keys().map(String::as_str))).collect()
+}
+
+/// Those of the services, and of their `pre_start` hooks.
+fn images(file: &ComposeFile) -> impl Iterator<Item = &str> {
+    let hooks = file.images.keys().filter_map(|name| file.document["services"][name]["pre_start"].as_array()).flatten();
+    file.images.values().map(String::as_str).chain(hooks.filter_map(|hook| hook["image"].as_str()))
 }

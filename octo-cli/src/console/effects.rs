@@ -38,6 +38,11 @@ impl Console {
 
     fn tell_effect(&self, effects: Effects, effect: &Effect) {
         let Some(text) = word(effect.verb, effect.is_done) else { return };
+        match (effect.verb, effect.is_done) {
+            (Verb::Restart, false) => drop(locked(&self.0.restarting).insert(effect.name.clone())),
+            (Verb::Start, false) if locked(&self.0.restarting).remove(&effect.name) => return,
+            _ => {}
+        }
         let kind = match effect.resource {
             Resource::Network => "Network",
             Resource::Volume => "Volume",

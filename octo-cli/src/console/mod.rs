@@ -6,6 +6,7 @@ pub mod style;
 pub mod table;
 pub mod terminal;
 
+use std::collections::BTreeSet;
 use std::io::{self, IsTerminal, Write};
 use std::sync::atomic::{AtomicBool, Ordering::Relaxed};
 use std::sync::{Arc, Mutex};
@@ -36,6 +37,8 @@ struct Parts {
     out_is_terminal: bool,
     out_closed: AtomicBool,
     shows_events: AtomicBool,
+    /// The containers between the stop and the start of a restart.
+    restarting: Mutex<BTreeSet<String>>,
     board: Arc<Mutex<Board>>,
     /// One question at a time.
     asking: tokio::sync::Mutex<()>,
@@ -56,6 +59,7 @@ impl Console {
             out_is_terminal,
             out_closed: AtomicBool::new(false),
             shows_events: AtomicBool::new(false),
+            restarting: Mutex::default(),
             board: Board::new(err_is_terminal && capable, palette(err_is_terminal)),
             asking: tokio::sync::Mutex::default(),
         }))

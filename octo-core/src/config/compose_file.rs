@@ -229,6 +229,9 @@ pub(super) fn complete_service(service: &mut Json) {
             hook["image"] = image.clone();
         }
     }
+    for rule in service.pointer_mut("/develop/watch").and_then(Json::as_array_mut).into_iter().flatten() {
+        rule["exec"]["command"] = rule["exec"]["command"].take();
+    }
     drop_empty_fractions(service);
 }
 

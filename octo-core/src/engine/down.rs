@@ -135,7 +135,6 @@ pub(super) async fn remove_ended(
     let site = deployment.site();
     stop::survey_despite_damage(driver).await?;
     let names = BTreeSet::from_iter(services.iter().cloned());
-    containers::remove_foreign_one_offs(deployment, |it| names.contains(&it.service) && !it.state.is_live()).await?;
     as_is::remove_ended(&mut driver.world, &names);
     if dry_run::foretell(driver).is_some() {
         return Ok(());

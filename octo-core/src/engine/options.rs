@@ -170,8 +170,6 @@ pub enum Related {
     None,
     /// What they depend on.
     Dependencies,
-    /// What depends on them.
-    Dependants,
 }
 
 /// How files are copied to or from an instance.
@@ -274,7 +272,7 @@ pub struct OneOff {
     pub name: Option<String>,
     /// It answers to its service's names.
     pub use_aliases: bool,
-    /// It stays when it has ended, until it is [removed](super::Deployment::remove_ended).
+    /// It stays when it has ended, until its service is taken down with [`DownOptions::remove_orphans`].
     pub keep: bool,
     /// How what it depends on is brought up. The services are filled in.
     pub dependencies: ApplyOptions,

@@ -30,10 +30,6 @@ impl Deployment {
             _ if names.is_empty() => services.keys().cloned().collect(),
             Related::None => names.iter().cloned().collect(),
             Related::Dependencies => order::with_dependencies(&services, names),
-            Related::Dependants => {
-                let dependants = order::dependants(&services);
-                order::closure(names.iter().cloned(), |name| dependants.get(name).cloned().unwrap_or_default())
-            }
         };
         Ok(Some(Vec::from_iter(selected)))
     }

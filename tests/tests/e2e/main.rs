@@ -9,6 +9,7 @@ mod cli;
 mod config;
 mod controller;
 mod docker;
+mod docker_compose;
 mod everywhere;
 mod https;
 mod kubernetes;
