@@ -35,7 +35,8 @@ impl Project {
         let host = seen.host_config.clone().unwrap_or_default();
         let modes = [host.network_mode, host.ipc_mode, host.pid_mode].into_iter().flatten();
         let shared = BTreeSet::from_iter(modes.filter_map(|mode| Some(mode.strip_prefix("container:")?.to_owned())));
-        let is_same = unit.compose_hash.as_deref().is_some_and(|hash| labels::of(&seen, labels::HASH) == Some(hash))
+        let hash = unit.as_composes.as_ref().map(|service| service.hash(&around.peers));
+        let is_same = hash.is_some_and(|hash| labels::of(&seen, labels::HASH) == Some(&hash))
             && seen.image == unit.prepared.image_id
             && container.name == self.name_of(unit)
             && translate::endpoints(self, unit, &around).iter().all(|(name, _)| joined.contains(name))

@@ -111,7 +111,11 @@ impl Project {
             instance
                 .ports
                 .retain(|port| port.protocol != Protocol::Tcp || !container.record.fronted.contains(&port.target));
+            instance.paused = status(seen) == Status::PAUSED;
+            let failures = state.health.as_ref().and_then(|health| health.failing_streak);
             instance.health = match state.health.as_ref().and_then(|health| health.status) {
+                // A pause makes it so until its next probe.
+                Some(HealthStatusEnum::UNHEALTHY) if failures == Some(0) => Health::Starting,
                 Some(HealthStatusEnum::STARTING) => Health::Starting,
                 Some(HealthStatusEnum::HEALTHY) => Health::Healthy,
                 Some(HealthStatusEnum::UNHEALTHY) => Health::Unhealthy,

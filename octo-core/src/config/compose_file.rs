@@ -7,7 +7,7 @@ use serde_json::{Value as Json, json};
 
 use super::export::written;
 use super::output::{finish, lay_over, show};
-use super::{Loaded, Resolved, Variable, compose_hash, resolve};
+use super::{ComposeService, Loaded, Resolved, Variable, resolve};
 use crate::model::{Map, Stack};
 use crate::operator::Placement;
 use crate::revision::order;
@@ -43,7 +43,7 @@ pub struct ComposeFile {
     pub document: Json,
     /// The `x-` keys of services, networks and volumes, which Compose prints only in YAML. See [`ComposeFile::whole`].
     extensions: Json,
-    /// By service: its [`compose_hash`].
+    /// By service: its [hash](ComposeService::hash).
     pub hashes: Map<String>,
     /// By service: the name of its image.
     pub images: Map<String>,
@@ -94,7 +94,8 @@ impl Loaded {
                 warnings = all;
                 narrow(&mut stack, &options.services)?;
                 for (name, service) in &stack.services {
-                    file.hashes.insert(name.clone(), compose_hash(service, stack.shown.get(name)));
+                    file.hashes
+                        .insert(name.clone(), ComposeService::new(service, stack.shown.get(name)).hash(&Map::new()));
                 }
                 file.document = self.checked(&stack, placements, options);
                 relative

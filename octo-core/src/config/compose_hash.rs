@@ -7,7 +7,7 @@ use serde_json::{Value as Json, json};
 
 use super::compose_file::complete_service;
 use super::output::show_service;
-use crate::model::Service;
+use crate::model::{Map, Service};
 use crate::text;
 
 const LEFT_OUT: [&str; 6] = ["build", "depends_on", "octocompose", "profiles", "pull_policy", "scale"];
@@ -54,20 +54,42 @@ const UPDATE: &str = "parallelism delay failure_action monitor max_failure_ratio
 const DEVICES: &str = "capabilities driver count device_ids options";
 const HOOK: &str = "command image user privileged working_dir environment per_replica";
 
-/// The label `com.docker.compose.config-hash` that Compose would give a container of `service`. `used_up` is its entry
-/// in [`Stack::shown`](crate::model::Stack::shown).
-pub fn compose_hash(service: &Service, used_up: Option<&Json>) -> String {
-    let mut shown = show_service(service, used_up);
-    complete_service(&mut shown);
-    if let Some(keys) = shown.as_object_mut() {
-        keys.retain(|key, _| !LEFT_OUT.contains(&key.as_str()));
+/// A service, as far as Compose hashes it.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct ComposeService(Json);
+
+impl ComposeService {
+    /// `used_up` is the service's entry in [`Stack::shown`](crate::model::Stack::shown).
+    pub(crate) fn new(service: &Service, used_up: Option<&Json>) -> Self {
+        let mut shown = show_service(service, used_up);
+        complete_service(&mut shown);
+        if let Some(keys) = shown.as_object_mut() {
+            keys.retain(|key, _| !LEFT_OUT.contains(&key.as_str()));
+        }
+        if let Some(Json::Object(deploy)) = shown.get_mut("deploy") {
+            deploy.remove("replicas");
+        }
+        Self(shown)
     }
-    if let Some(Json::Object(deploy)) = shown.get_mut("deploy") {
-        deploy.remove("replicas");
+
+    /// The label `com.docker.compose.config-hash` that Compose would give its container. `peers` has the id of the
+    /// first container of each service whose namespaces or volumes it shares.
+    pub fn hash(&self, peers: &Map<String>) -> String {
+        let mut shown = self.0.clone();
+        for key in ["network_mode", "ipc", "pid"] {
+            if let Some(id) = shown[key].as_str().and_then(|mode| peers.get(mode.strip_prefix("service:")?)) {
+                shown[key] = format!("container:{id}").into();
+            }
+        }
+        for lender in shown.get_mut("volumes_from").and_then(Json::as_array_mut).into_iter().flatten() {
+            if let Some(id) = lender.as_str().and_then(|entry| peers.get(entry.split(':').next()?)) {
+                *lender = id.as_str().into();
+            }
+        }
+        let mut text = String::new();
+        write(&shown, "", &mut text);
+        text::sha256(text)
     }
-    let mut text = String::new();
-    write(&shown, "", &mut text);
-    text::sha256(text)
 }
 
 /// Writes `value` as Go's encoder does.

@@ -33,7 +33,7 @@ use std::path::PathBuf;
 
 pub use arguments::{parse_mount, parse_ports, read_env_files, split_words};
 pub use compose_file::{ComposeFile, ComposeFileOptions};
-pub use compose_hash::compose_hash;
+pub use compose_hash::ComposeService;
 pub(crate) use files::clean;
 pub(crate) use load::{LOCK_FILE, is_project_name, load, locate, publisher_keys, with_tag};
 pub(crate) use output::show;

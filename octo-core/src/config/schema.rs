@@ -37,6 +37,9 @@ fn of(kind: &Kind) -> Json {
         Kind::Record(fields) => {
             let mut record = mapping(false.into());
             record["properties"] = fields.iter().map(|(key, kind)| (*key, of(kind))).collect();
+            for (key, kind) in fields.iter().filter(|(key, _)| ["octoctl", "octocompose"].contains(key)) {
+                record["properties"][format!("x-{key}")] = of(kind);
+            }
             record["patternProperties"] = json!({"^x-": {}});
             record
         }

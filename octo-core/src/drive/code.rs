@@ -132,7 +132,7 @@ pub(super) fn bind_copies(site: &Site, entry: &Entry, spec: &mut UnitSpec) -> Re
         let copy = store.bound_copy(&kept)?;
         for mount in spec.service.volumes.iter_mut().filter(|it| it.bound_path().map(Path::new) == Some(&kept.path)) {
             mount.source = Some(copy.display().to_string());
-            spec.compose_hash = None;
+            spec.as_composes = None;
             has_copies = true;
         }
     }

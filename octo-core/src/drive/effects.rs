@@ -68,9 +68,15 @@ pub(super) fn tell_good(site: &Site, seen: &Seen) {
 /// Tells of the running units that `preview` leaves as they are.
 pub(crate) fn tell_kept(site: &Site, world: &World, preview: &Preview) {
     for service in preview.services.iter().filter(|it| world.is_changing(&it.name)) {
-        let is_stopped = |seen: &Seen| service.steps.iter().any(|step| matches!(step, Step::Stop(it) if it == seen));
+        let is_touched = |seen: &Seen| {
+            service.steps.iter().any(|step| match step {
+                Step::Stop(it) => it.name() == seen.name(),
+                Step::Start(start) => start.identity == seen.unit.identity,
+                _ => false,
+            })
+        };
         for seen in world.snapshot.members(&service.name) {
-            if seen.has_instance(State::Running) && !is_stopped(seen) && !is_replaced(world, seen) {
+            if seen.has_instance(State::Running) && !is_touched(seen) && !is_replaced(world, seen) {
                 site.reporter.tell(Resource::Container, &name_of(site, seen), Verb::Keep, true);
             }
         }

@@ -174,7 +174,7 @@ impl Filling<'_> {
         let can = &target.placement.capabilities;
         let is_plain_container =
             can.images && !target.has_workloads() && entry.parcels.is_empty() && entry.front(target).is_none();
-        let compose_hash = (role.is_member() && is_plain_container).then(|| self.compose_hash(&service)).transpose()?;
+        let as_composes = (role.is_member() && is_plain_container).then(|| self.as_composes(&service)).transpose()?;
         if role != Role::Service {
             finish_once(&mut service, role);
         }
@@ -187,7 +187,7 @@ impl Filling<'_> {
             prepared: entry.prepared.clone(),
             files: entry.files.iter().map(|file| self.file(file)).collect::<Result<_>>()?,
             parcels: entry.parcels.clone(),
-            compose_hash,
+            as_composes,
             fixed_addresses: self.fixed_addresses(),
             volumes: entry.volumes.clone(),
             networks: entry.networks.clone(),
@@ -215,9 +215,9 @@ impl Filling<'_> {
         Ok(spec)
     }
 
-    fn compose_hash(&self, service: &Service) -> Result<String> {
+    fn as_composes(&self, service: &Service) -> Result<config::ComposeService> {
         let filled = self.fill(service.clone(), &mut BTreeSet::new())?;
-        Ok(config::compose_hash(&filled, self.runner.revision.stack.shown.get(&self.entry.name)))
+        Ok(config::ComposeService::new(&filled, self.runner.revision.stack.shown.get(&self.entry.name)))
     }
 
     /// Only a network with a subnet can have any.

@@ -9,7 +9,7 @@ use super::{ContainerFilter, Deployment, ExecOptions, Related, dry_run, origin, 
 use crate::drive::{effects, exec};
 use crate::event::{Resource, Verb};
 use crate::operator::{
-    CommitOptions, Container, ContainerEvent, ContainerState, Containers, Health, InstanceRef, Io, Operator,
+    CommitOptions, Container, ContainerEvent, ContainerState, Containers, Health, Instance, InstanceRef, Io, Operator,
     ProcessTable, State, Streams, Usage, VolumeSummary, Writer,
 };
 use crate::revision::unknown_service;
@@ -179,12 +179,16 @@ async fn of_units(deployment: &Deployment) -> Result<Vec<Container>> {
         let target = site.target(&seen.target)?;
         let identity = &seen.unit.identity;
         let service = status.services.iter().find(|service| service.name == identity.service);
-        for (position, instance) in
-            seen.unit.instances.iter().enumerate().filter(|_| target.operator.containers().is_none())
-        {
+        if target.operator.containers().is_some() {
+            continue;
+        }
+        // A stopped workload has no instance, and must still be there to start or remove.
+        let is_bare = seen.unit.instances.is_empty() && seen.was_stopped() && identity.role.is_member();
+        let stand_in = is_bare.then(|| Instance::new(&identity.name, State::Stopped));
+        for (position, instance) in seen.unit.instances.iter().chain(&stand_in).enumerate() {
             let told = service.iter().flat_map(|service| &service.instances).find(|told| told.id == instance.id);
             // It was replaced, and lingers until its change is good.
-            if identity.role.is_member() && told.is_none() {
+            if identity.role.is_member() && told.is_none() && !is_bare {
                 continue;
             }
             let state = match instance.state {

@@ -65,6 +65,8 @@ record! {
         id: String,
         /// What the backend calls it, if not by its id.
         name: Option<String>,
+        /// It runs, and its processes are frozen. Applying its unit lets them go on.
+        paused: bool,
         /// Its main process on this host, while it runs.
         pid: Option<u32>,
         state: State,

@@ -71,8 +71,9 @@ record! {
         renews_volumes: bool,
         /// The fixed addresses of the stack's services, by network. No other unit may be given one of them.
         fixed_addresses: Map<BTreeSet<std::net::IpAddr>>,
-        /// For a replica: the [hash](crate::config::compose_hash) of its service, if Compose could make the same unit.
-        compose_hash: Option<String>,
+        /// For a replica: its service as Compose sees it, if Compose could make the same unit.
+        #[serde(skip)]
+        as_composes: Option<crate::config::ComposeService>,
         /// For [`Role::Schedule`]: the cron rule, in UTC. Runs must not overlap.
         schedule: Option<String>,
         /// For a schedule: what it runs in an instance of its service, instead of starting a one-off.

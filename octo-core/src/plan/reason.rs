@@ -30,6 +30,8 @@ pub enum Reason {
     Moved,
     /// Someone else has changed it, in this way.
     Drifted(String),
+    /// Its processes are frozen.
+    Paused,
     /// It has another count of replicas.
     Count {
         /// How many there are.
@@ -107,9 +109,13 @@ impl Reason {
             | Self::Moved
             | Self::Drifted(_) => Action::Replace,
             Self::Count { .. } => Action::Scale,
-            Self::NeverStarted | Self::Stopped | Self::Killed | Self::Ended | Self::Incomplete | Self::EveryStart => {
-                Action::Start
-            }
+            Self::NeverStarted
+            | Self::Paused
+            | Self::Stopped
+            | Self::Killed
+            | Self::Ended
+            | Self::Incomplete
+            | Self::EveryStart => Action::Start,
             Self::Policy
             | Self::Asked
             | Self::Held(_)
@@ -135,6 +141,7 @@ impl fmt::Display for Reason {
             Self::Moved => "it moves to another target",
             Self::Count { from, to } => return write!(f, "from {from} to {to} replicas"),
             Self::NeverStarted => "it was created, but never started",
+            Self::Paused => "it was paused",
             Self::Stopped => "it is stopped",
             Self::Killed => "it was killed",
             Self::Ended => "it has ended",

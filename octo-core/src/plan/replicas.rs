@@ -60,7 +60,8 @@ fn is_joining(planner: &Planner<'_>, units: &Units<'_>, slot: &Slot<'_>) -> bool
 
 /// The units that hold the place of the one that the slot needs. One that is to restart holds its own.
 fn occupants<'a>(planner: &Planner<'_>, slot: &Slot<'a>) -> Vec<&'a Seen> {
-    let itself = slot.current.filter(|seen| planner.progress.is_live(seen) && slot.need != Some(Reason::NeverStarted));
+    let goes_on = matches!(slot.need, Some(Reason::NeverStarted | Reason::Paused));
+    let itself = slot.current.filter(|seen| planner.progress.is_live(seen) && !goes_on);
     slot.olds.iter().copied().chain(itself).collect()
 }
 

@@ -224,6 +224,9 @@ fn need(planner: &mut Planner<'_>, entry: &Entry, target: &Target, slot: &Slot<'
     if was_applied {
         return None;
     }
+    if seen.unit.instances.iter().any(|instance| instance.paused) {
+        return Some(Reason::Paused);
+    }
     if let Some(drift) = seen.unit.drift.clone().filter(|_| !entry.is_job()) {
         return Some(Reason::Drifted(drift));
     }

@@ -34,10 +34,10 @@ pub(crate) fn container(project: &Project, unit: &UnitSpec, around: &Surrounding
         kept: unit.kept,
         // Compose would take our copies of files for its binds, and never renew them.
         as_composes: unit
-            .compose_hash
-            .clone()
+            .as_composes
+            .as_ref()
             .filter(|_| unit.files.is_empty())
-            .map(|hash| (hash, around.image.id.clone())),
+            .map(|service| (service.hash(&around.peers), around.image.id.clone())),
     };
     let mut host = host::translate(unit, around)?;
     host["Binds"] = json!(mounts.binds);

@@ -13,6 +13,7 @@ mod reconcile;
 mod scaling;
 mod soak;
 mod ssh;
+mod stand_in;
 mod supervisord;
 
 use std::process::ExitCode;
@@ -27,6 +28,7 @@ const BENCHMARKS: &[(&str, fn())] = &[
     ("scaling", scaling::run),
     ("chain", chain::run),
     ("compose", compose::run),
+    ("commands", stand_in::run),
     ("update", compose::update_under_load),
     ("ssh", ssh::run),
     ("rebuild", rebuild::run),

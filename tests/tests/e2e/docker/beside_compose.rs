@@ -62,7 +62,8 @@ fn snapshot(sandbox: &Sandbox) -> BTreeMap<String, String> {
     let text = ids.iter().fold(things.to_string(), |text, (id, name)| text.replace(id, name));
     let mut leaves = BTreeMap::new();
     flatten("", &serde_json::from_str(&text).unwrap(), &mut leaves);
-    let own = ["dev.octocompose.", "compose.config-hash", "compose.version"];
+    // The range keeps fixed addresses free.
+    let own = ["dev.octocompose.", "compose.config-hash", "compose.version", "IPRange"];
     leaves.retain(|path, value| {
         !(own.iter().any(|label| path.contains(label)) || path.ends_with("Policy/Name") && value == "\"no\"")
     });
@@ -127,15 +128,15 @@ fn a_project_begun_under_compose_keeps_its_data_and_survives_a_failed_takeover()
     shell(&sandbox, "db-1", "echo one >/named/x; echo two >/anonymous/x").ok();
     let theirs = inspect(&sandbox, "db-1");
     sandbox.run("status").ok().stdout_has("no recorded revision");
-    sandbox.run("plan").ok().stdout_has("db").stdout_has("replace");
 
     sandbox.edit("compose.yaml", r#""true""#, r#""false""#);
+    sandbox.run("plan").ok().stdout_has("db").stdout_has("replace");
     sandbox.run("start").exits(1);
     let back = inspect(&sandbox, "db-1");
     assert_eq!((&back["Id"], &back["State"]["Running"]), (&theirs["Id"], &json!(true)));
     assert_eq!(containers(&sandbox), ["db-1"]);
 
-    sandbox.edit("compose.yaml", r#""false""#, r#""true""#);
+    sandbox.edit("compose.yaml", r#""false""#, r#""echo""#);
     sandbox.run("start").ok();
     assert_ne!(inspect(&sandbox, "db-1")["Id"], theirs["Id"]);
     assert_eq!(containers(&sandbox), ["db-1"]);
