@@ -77,6 +77,10 @@ impl Record {
         };
         is_own.then_some(record)
     }
+
+    pub fn may_hold_secrets(&self) -> bool {
+        self.as_composes.is_none()
+    }
 }
 
 /// What [`DEPENDS_ON`] says. Each entry is `SERVICE:CONDITION:RESTART`.

@@ -55,7 +55,7 @@ impl Session {
         let mut options = CopyOptions::default();
         options.archive = copy.archive;
         options.follow_link = copy.follow_link;
-        let index = copy.index.filter(|number| *number > 0);
+        let index = index(copy.index);
         let first = deployment.container(&copy.service()?, index).await?;
         let work = async {
             let (from, to) = match copy.way()? {
@@ -91,7 +91,7 @@ impl Session {
     }
 
     pub async fn join(&self, deployment: &Deployment, join: &Join) -> Result<u8> {
-        let container = deployment.container(&join.service, join.index.filter(|number| *number > 0)).await?;
+        let container = deployment.container(&join.service, index(join.index)).await?;
         if !container.state.is_live() {
             return Err(Error::not_found(format!("{} is not running", container.name)));
         }
@@ -113,4 +113,9 @@ impl Session {
         };
         Ok(status.map_or(0, exit_status))
     }
+}
+
+/// To Compose the number 0 means any container.
+pub fn index(given: Option<u32>) -> Option<u32> {
+    given.filter(|number| *number > 0)
 }

@@ -24,6 +24,7 @@ mod trust;
 pub use change::why_kept;
 pub use exec::exit_status;
 pub use foreground::{requests_to_stop, stop_services};
+pub use instance::index;
 pub use logs::Printer;
 pub use tail::Tail;
 

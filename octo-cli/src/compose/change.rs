@@ -90,7 +90,7 @@ impl Compose<'_> {
             self.stop(&Stop { services: Services { names: services.clone() }, grace: Grace { time: None } }).await?;
         }
         let (deployment, mut containers) = self.containers(services).await?;
-        containers.retain(|container| !container.state.is_live());
+        containers.retain(|container| !container.state.is_live() || (rm.stop && self.is_dry_run));
         if containers.is_empty() {
             self.console.note("No stopped containers");
             return Ok(());
@@ -100,7 +100,7 @@ impl Compose<'_> {
         if !rm.force && !self.is_sure().await? {
             return Ok(());
         }
-        self.session.interruptible(deployment.remove_ended(&services_of(&containers), rm.volumes)).await
+        self.session.interruptible(deployment.remove_ended(&containers, rm.volumes)).await
     }
 
     /// The answer may come from a pipe, as in `yes | docker compose rm`.

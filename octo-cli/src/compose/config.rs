@@ -35,6 +35,9 @@ impl Compose<'_> {
             Config { volumes: true, .. } => self.lines(keys("volumes")),
             Config { networks: true, .. } => self.lines(keys("networks")),
             Config { models: true, .. } => self.lines(models(&file)),
+            Config { hash: Some(_), .. } if file.hashes.is_empty() && !keys("services").is_empty() => {
+                Err(Error::usage("`--hash` needs files that are interpolated and consistent"))
+            }
             Config { hash: Some(_), .. } => {
                 let hashes = file.hashes.iter().filter(|(name, _)| hashed.is_empty() || hashed.contains(name));
                 self.lines(hashes.map(|(name, hash)| format!("{name} {hash}")))

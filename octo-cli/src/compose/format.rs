@@ -5,6 +5,7 @@ use std::sync::Arc;
 use gotmpl::{MissingKey, Template, TemplateError, Value};
 use octo_core::model::Map;
 use octo_core::{Error, Result, Timestamp};
+use regex_lite::{Captures, Regex};
 use serde_json::Value as Json;
 
 /// One line of a listing: its fields by the names that templates use, and what `.Label` reads.
@@ -29,7 +30,7 @@ impl Listing {
         }
         let table = format.strip_prefix("table").map(str::trim_start).or((format == "pretty").then_some(""));
         let text = table.map_or(format, |own| if own.is_empty() { self.columns } else { own });
-        let text = text.replace(r"\t", "\t").replace(r"\n", "\n").replace(".Label ", "label ");
+        let text = with_label_function(&text.replace(r"\t", "\t").replace(r"\n", "\n"));
         let lines: String =
             rows.iter().map(|row| execute(&text, &row.fields, Some(&row.labels))).collect::<Result<_>>()?;
         if table.is_none() {
@@ -42,6 +43,17 @@ impl Listing {
         let headings = blank.fields.as_object().into_iter().flat_map(|fields| fields.keys()).map(heading).collect();
         Ok(align(&(execute(&text, &headings, None)? + &lines), 10, 3))
     }
+}
+
+/// The templates' values have no methods, so a call of `.Label` becomes one of a function.
+fn with_label_function(template: &str) -> String {
+    let pattern = |text| Regex::new(text).expect("the pattern is valid");
+    let call = pattern(r#"("(?:[^"\\]|\\.)*"|`[^`]*`)|\$?\.Label\b"#);
+    let rewrite = |action: &Captures| {
+        let unless_quoted = |found: &Captures| found.get(1).map_or("label", |quoted| quoted.as_str()).to_owned();
+        call.replace_all(&action[0], unless_quoted).into_owned()
+    };
+    pattern(r"(?s)\{\{.*?\}\}").replace_all(template, rewrite).into_owned()
 }
 
 /// One line. Without `labels` it is the headings, which no function changes.
@@ -143,7 +155,12 @@ pub fn align(text: &str, least: usize, gap: usize) -> String {
     let widths = Vec::from_iter((0..rows.iter().map(Vec::len).max().unwrap_or(0)).map(width));
     let mut aligned = String::new();
     for (last, cells) in rows.iter().filter_map(|row| row.split_last()) {
-        aligned.extend(cells.iter().zip(&widths).map(|(cell, width)| format!("{cell:width$}")));
+        aligned.extend(
+            cells
+                .iter()
+                .zip(&widths)
+                .map(|(cell, width)| (*cell).to_owned() + &" ".repeat(width - cell.chars().count())),
+        );
         aligned.extend([last, "\n"]);
     }
     aligned
@@ -221,5 +238,7 @@ mod tests {
         assert_eq!(render(r"table {{.ID}}\t{{upper .Name}}").unwrap(), "CONTAINER ID   NAME\nabc            WEB\n");
         assert_eq!(render(r#"{{.Label "a.b"}} {{json .}}"#).unwrap(), "c {\"ID\":\"abc\",\"Name\":\"web\"}\n");
         assert!(render("{{.Nope}}").is_err());
+        assert_eq!(render(r#"x.Label {{$.Label "a.b"}} {{".Label "}}"#).unwrap(), "x.Label c .Label \n");
+        assert_eq!(align(&format!("{}\tb", "a".repeat(70_000)), 0, 1).len(), 70_003);
     }
 }

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::slice;
 
 use futures::future::{join_all, try_join_all};
-use octo_core::engine::Related;
+use octo_core::engine::{ImageOptions, Related};
 use octo_core::operator::{CommitOptions, PrepareMode};
 use octo_core::{Error, Project, Result};
 use serde_json::json;
@@ -38,20 +38,12 @@ impl Compose<'_> {
     }
 
     pub(super) async fn pull(&self, pull: &Pull) -> Result<()> {
-        let project = self.session.load(&pull.services.names).await?;
-        let mut images = BTreeSet::new();
-        let mut due = vec![];
-        for name in selected(&project, &pull.services.names, pull.include_deps).await? {
-            let service = project.stack().service(&name)?;
-            let policy = pull.policy.as_ref().or(service.pull_policy.as_ref());
-            let is_there = policy.is_some_and(|policy| policy == "missing") && project.has_image(&name).await?;
-            let is_left_out = is_there || (pull.ignore_buildable && service.build.is_some());
-            if !is_left_out
-                && images.insert((&service.image, &service.platform, service.build.is_some(), &service.pull_policy))
-            {
-                due.push(name);
-            }
-        }
+        let mut images = ImageOptions::default();
+        images.pull_policy.clone_from(&pull.policy);
+        let project = self.session.load(&pull.services.names).await?.with_images(images);
+        let mut services = selected(&project, &pull.services.names, pull.include_deps).await?;
+        services.retain(|name| !pull.ignore_buildable || project.stack().services[name].build.is_none());
+        let due = project.due_pulls(&services).await?;
         let pulls = join_all(due.iter().map(|name| project.prepare(slice::from_ref(name), PrepareMode::Pull)));
         let results = self.session.interruptible(async { Ok(pulls.await) }).await?;
         self.unless_ignored(results.into_iter().filter_map(Result::err), pull.ignore_pull_failures)

@@ -108,13 +108,9 @@ impl Cli {
             is_quiet: is_quiet || progress == Some(Progress::Quiet),
             hides_transfers: sources.is_some_and(|it| it.quiet_pull) || progress == Some(Progress::Plain),
             hides_notes: sources.is_some_and(|it| it.quiet_build),
-            to_stdout: is_on(environment, "COMPOSE_STATUS_STDOUT"),
+            to_stdout: environment.is_on("COMPOSE_STATUS_STDOUT"),
         })
     }
-}
-
-pub fn is_on(environment: &Environment, name: &str) -> bool {
-    environment.get(name).is_some_and(|value| ["1", "true", "y"].contains(&value.to_lowercase().as_str()))
 }
 
 fn choice<T: ValueEnum>(environment: &Environment, name: &str) -> Result<Option<T>> {

@@ -20,7 +20,7 @@ use octo_core::operator::Container;
 use octo_core::{Deployment, Engine, Environment, Error, Result};
 
 use self::args::{Cli, Command, Version};
-use crate::commands::Session;
+use crate::commands::{Session, index};
 use crate::console::Console;
 
 /// Runs a command that needs no stack, and refuses what can't be honoured. `None` for any other.
@@ -48,7 +48,7 @@ fn refusal(cli: &Cli, environment: &Environment) -> Option<Error> {
     const BUILDX: &str = "`docker buildx bake` reads Compose files, and has it";
     let (what, hint) = match &cli.command {
         _ if cli.global.compatibility => ("--compatibility", UNDERSCORES),
-        _ if invocation::is_on(environment, "COMPOSE_COMPATIBILITY") => ("COMPOSE_COMPATIBILITY", UNDERSCORES),
+        _ if environment.is_on("COMPOSE_COMPATIBILITY") => ("COMPOSE_COMPATIBILITY", UNDERSCORES),
         Some(Command::Other(words)) => match words[0].as_str() {
             "watch" => ("watch", WATCH),
             "bridge" => ("bridge", "`octoctl --operator kubernetes render` prints manifests"),
@@ -151,9 +151,4 @@ fn only(services: &[String]) -> ContainerFilter {
 /// The services of `containers`, each once.
 fn services_of<'a>(containers: impl IntoIterator<Item = &'a Container>) -> Vec<String> {
     Vec::from_iter(std::collections::BTreeSet::from_iter(containers.into_iter().map(|it| it.service.clone())))
-}
-
-/// To Compose the number 0 means any container.
-fn index(given: Option<u32>) -> Option<u32> {
-    given.filter(|number| *number > 0)
 }

@@ -8,10 +8,10 @@ use serde_json::{Value as Json, json};
 use super::export::written;
 use super::output::{finish, lay_over, show};
 use super::{ComposeService, Loaded, Resolved, Variable, resolve};
-use crate::model::{Map, Stack};
+use crate::model::{Map, Stack, default_image_name};
 use crate::operator::Placement;
 use crate::revision::order;
-use crate::{Environment, Result, deferred};
+use crate::{Environment, Error, Result, deferred};
 
 const RESOURCES: [&str; 4] = ["networks", "volumes", "secrets", "configs"];
 
@@ -74,7 +74,7 @@ impl Loaded {
         &self,
         placements: &Map<Placement>,
         options: &ComposeFileOptions,
-    ) -> Result<(ComposeFile, Vec<crate::Error>)> {
+    ) -> Result<(ComposeFile, Vec<Error>)> {
         let mut file = ComposeFile {
             extensions: written(&self.merged.extensions),
             variables: self.merged.mentions.clone(),
@@ -101,9 +101,13 @@ impl Loaded {
                 relative
             }
             None => {
-                let (document, relative) = resolve::unchecked(self, placements);
-                file.document = document;
-                relative
+                let unchecked = resolve::unchecked(self, placements);
+                Error::all(unchecked.errors.into_iter().filter(|_| !options.no_interpolate))?;
+                if let Some(name) = options.services.iter().find(|name| !self.declares(name)) {
+                    return Err(Error::usage(format!("there is no service `{name}`")));
+                }
+                file.document = unchecked.document;
+                unchecked.relative
             }
         };
         self.finish_document(&mut file, &relative, options);
@@ -120,7 +124,7 @@ impl Loaded {
             }
         }
         if options.all_resources || options.no_env_resolution {
-            let (mut unchecked, _) = resolve::unchecked(self, placements);
+            let mut unchecked = resolve::unchecked(self, placements).document;
             finish(&mut unchecked, &deferred::masked);
             for section in RESOURCES.into_iter().filter(|_| options.all_resources) {
                 for (key, resource) in entries(&mut unchecked, section) {
@@ -155,7 +159,7 @@ impl Loaded {
             make_relative(document, "", &self.dir, relative);
         }
         for (name, service) in entries(document, "services") {
-            let image = service["image"].as_str().map_or_else(|| format!("{}-{name}", self.name), str::to_owned);
+            let image = service["image"].as_str().map_or_else(|| default_image_name(&self.name, name), str::to_owned);
             file.images.insert(name.clone(), image);
         }
         for section in ["services", "volumes"] {

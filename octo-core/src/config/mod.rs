@@ -268,11 +268,6 @@ impl Loaded {
         resolve::active_services(self, placements)
     }
 
-    /// Whether a variable such as `COMPOSE_REMOVE_ORPHANS` is set to true.
-    pub fn is_switched_on(&self, variable: &str) -> bool {
-        self.environment.get(variable).is_some_and(|value| value == "1" || crate::text::boolean(value) == Some(true))
-    }
-
     /// The place of the key at `path`, or of the nearest one above it.
     pub fn place(&self, path: &[&str]) -> Option<Place> {
         self.merged.place(path)

@@ -174,7 +174,7 @@ impl Filling<'_> {
         let can = &target.placement.capabilities;
         let is_plain_container =
             can.images && !target.has_workloads() && entry.parcels.is_empty() && entry.front(target).is_none();
-        let as_composes = (role.is_member() && is_plain_container).then(|| self.as_composes(&service)).transpose()?;
+        let as_composes = if role.is_member() && is_plain_container { self.as_composes(&service)? } else { None };
         if role != Role::Service {
             finish_once(&mut service, role);
         }
@@ -215,9 +215,12 @@ impl Filling<'_> {
         Ok(spec)
     }
 
-    fn as_composes(&self, service: &Service) -> Result<config::ComposeService> {
-        let filled = self.fill(service.clone(), &mut BTreeSet::new())?;
-        Ok(config::ComposeService::new(&filled, self.runner.revision.stack.shown.get(&self.entry.name)))
+    /// `None` if it holds a secret: Compose's hash has no key, so guesses could be tried against it.
+    fn as_composes(&self, service: &Service) -> Result<Option<config::ComposeService>> {
+        let mut sensitive = BTreeSet::new();
+        let filled = self.fill(service.clone(), &mut sensitive)?;
+        let used_up = self.runner.revision.stack.shown.get(&self.entry.name);
+        Ok(sensitive.is_empty().then(|| config::ComposeService::new(&filled, used_up)))
     }
 
     /// Only a network with a subnet can have any.

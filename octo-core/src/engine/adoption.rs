@@ -1,6 +1,8 @@
 //! Takes over the units of another tool that already are what the files say, without touching them.
 
 use std::collections::BTreeSet;
+use std::fs::Metadata;
+use std::os::unix::fs::MetadataExt;
 use std::sync::Arc;
 
 use crate::drive::driver::Driver;
@@ -56,7 +58,9 @@ fn may_stand_for(seen: &Seen, entry: &Entry, revision: &Revision) -> bool {
     let started = seen.unit.instances.iter().find(|it| !it.state.has_ended()).and_then(|it| it.started);
     let files =
         entry.files.iter().filter_map(|file| file.origin.as_ref()).chain(entry.bound().iter().map(|it| &it.path));
-    let mut edits = files.filter_map(|path| Timestamp::try_from(path.metadata().ok()?.modified().ok()?).ok());
+    // Not the time of its content, which `mv` and `cp -p` keep.
+    let changed = |found: Metadata| Timestamp::new(found.ctime(), found.ctime_nsec() as i32).ok();
+    let mut edits = files.flat_map(|path| [path.metadata(), path.symlink_metadata()]).flatten().filter_map(changed);
     let is_stale = started.is_some_and(|started| edits.any(|edited| edited > started));
     let is_wanted = seen.target == entry.target() && seen.unit.identity.replica < entry.replicas();
     is_wanted && entry.pending.is_empty() && !has_own_steps && !is_stale

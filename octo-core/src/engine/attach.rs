@@ -12,6 +12,22 @@ use crate::event::Reporter;
 use crate::{Error, ErrorKind, Result};
 
 pub(super) async fn attach(engine: &Engine, source: &Source) -> Result<Deployment> {
+    let deployment = find(engine, source).await?;
+    if let Some(error) = broken_files(&deployment) {
+        let warning = Error::config(format!("using the recorded deployment, as the files don't load: {error}"));
+        engine.surroundings.reporter.warn(warning);
+    }
+    Ok(deployment)
+}
+
+fn broken_files(deployment: &Deployment) -> Option<&Error> {
+    match &deployment.0.caller {
+        Some(Caller { files: Files::Broken { error, .. }, .. }) => Some(error),
+        _ => None,
+    }
+}
+
+async fn find(engine: &Engine, source: &Source) -> Result<Deployment> {
     let error = match load_files(engine, source, &[], &Reporter::default()).await {
         // They would lead to the default operator, where nothing runs.
         Ok(loaded) if loaded.is_empty() => Error::config("the stack has no service"),
@@ -62,10 +78,6 @@ pub(super) async fn attach(engine: &Engine, source: &Source) -> Result<Deploymen
             if let Some(elsewhere) = engine.reopen(dir).await.err().filter(|error| error.server().is_some()) {
                 return Err(elsewhere);
             }
-            engine
-                .surroundings
-                .reporter
-                .warn(Error::config(format!("using the recorded deployment, as the files don't load: {error}")));
             // It was found by this folder, which is as good as a `name`.
             let naming = Naming { by_user: given_name.is_some(), by_files: given_name.is_none() };
             let files = Files::Broken { error, are_default: source.files.is_empty() };
@@ -78,13 +90,22 @@ pub(super) async fn attach(engine: &Engine, source: &Source) -> Result<Deploymen
 }
 
 pub(super) async fn attach_any(engine: &Engine, source: &Source) -> Result<Deployment> {
-    let error = match attach(engine, source).await {
+    let locate = || config::locate(source, &engine.surroundings.environment);
+    let error = match find(engine, source).await {
         Err(error) if matches!(error.kind(), ErrorKind::Config | ErrorKind::NotFound) && error.server().is_none() => {
             error
         }
-        attached => return attached,
+        Err(error) => return Err(error),
+        Ok(found) => {
+            // Only the files can say which services are meant, unless a name alone stands for them all.
+            let error = broken_files(&found).filter(|_| !source.files.is_empty() || locate().given_name.is_none());
+            Error::all(
+                error.map(|it| it.clone().and_hint("`octoctl status`, `stop` and `down` work without the files")),
+            )?;
+            return Ok(found);
+        }
     };
-    let Located { origin, given_name, .. } = config::locate(source, &engine.surroundings.environment);
+    let Located { origin, given_name, .. } = locate();
     let has_no_files = source.files.is_empty() && origin.files.is_empty();
     // Without this a name such as `../x` would lead out of the state folder.
     match given_name.filter(|name| has_no_files && config::is_project_name(name)) {

@@ -14,6 +14,7 @@ pub(super) fn escapes(stack: &Stack, name: &str, service: &Service) -> Vec<Findi
     let reserved = service.deploy.resources.reservations.as_ref();
     let keys = [
         ("privileged", service.privileged),
+        ("pre_start", service.octocompose.init.iter().any(|step| step.privileged)),
         ("post_start", is_privileged(&service.post_start)),
         ("pre_stop", is_privileged(&service.pre_stop)),
         ("cap_add", !service.cap_add.is_empty()),

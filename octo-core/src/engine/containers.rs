@@ -5,6 +5,7 @@ use std::sync::Arc;
 use futures::stream::BoxStream;
 use futures::{StreamExt, TryStreamExt};
 
+use super::command_lines::CommandLines;
 use super::{ContainerFilter, Deployment, ExecOptions, Related, dry_run, origin, status};
 use crate::drive::{effects, exec};
 use crate::event::{Resource, Verb};
@@ -33,6 +34,10 @@ impl Deployment {
         found.retain(|it| is_meant(&it.service) && (filter.one_offs || !it.one_off));
         found.retain(|it| filter.index.is_none_or(|index| index == it.number && !it.one_off));
         found.sort_by(|one, other| one.name.cmp(&other.name));
+        if found.iter().any(|it| it.may_hold_secrets) {
+            let lines = CommandLines::of(self.site()).await;
+            found.iter_mut().for_each(|it| it.command = lines.shown(&it.command));
+        }
         Ok(found)
     }
 
@@ -74,7 +79,13 @@ impl Deployment {
 
     /// The processes of a running container.
     pub async fn top(&self, container: &Container) -> Result<ProcessTable> {
-        engine_of(self, &container.target, "list an instance's processes")?.top(&container.instance.id).await
+        let engine = engine_of(self, &container.target, "list an instance's processes")?;
+        let mut table = engine.top(&container.instance.id).await?;
+        if container.may_hold_secrets {
+            let lines = CommandLines::of(self.site()).await;
+            table.rows.iter_mut().flatten().for_each(|cell| *cell = lines.shown(cell));
+        }
+        Ok(table)
     }
 
     /// As [`Deployment::exec`], without waiting for the command.
@@ -115,7 +126,18 @@ impl Deployment {
             .events(since, until)
             .await?;
         let is_meant = move |event: &ContainerEvent| services.is_empty() || services.contains(&event.service);
-        Ok(events.try_filter(move |event| std::future::ready(is_meant(event))).boxed())
+        let deployment = self.clone();
+        let shown = move |mut event: ContainerEvent| {
+            let deployment = deployment.clone();
+            async move {
+                // That of a command names it, and the secrets may have changed since the last one.
+                if event.may_hold_secrets && event.action.contains(' ') {
+                    event.action = CommandLines::of(deployment.site()).await.shown(&event.action);
+                }
+                Ok(event)
+            }
+        };
+        Ok(events.try_filter(move |event| std::future::ready(is_meant(event))).and_then(shown).boxed())
     }
 
     /// The project's named volumes at a container engine; with `services`, those that their containers mount.

@@ -3,6 +3,7 @@
 use std::ffi::OsStr;
 use std::fs;
 use std::io::{self, Read, Write};
+use std::os::unix::fs::FileTypeExt;
 use std::path::{Path, PathBuf};
 
 use tokio_util::io::SyncIoBridge;
@@ -19,7 +20,7 @@ impl Deployment {
     ///
     /// Of a folder whose path ends in `/.` only the content is copied.
     pub async fn copy_in(&self, container: &Container, from: &Path, to: &Path, options: &CopyOptions) -> Result<()> {
-        let source = match options.follow_link || names_content(from) {
+        let source = match options.follow_link || names_folder(from) {
             true => from.canonicalize().map_err(|cause| Error::io("read", from, &cause))?,
             false => from.to_owned(),
         };
@@ -39,11 +40,13 @@ impl Deployment {
         }
     }
 
-    /// Copies `from` of an instance to `to` of this host, by the same rules. A copy that fails changes nothing here.
+    /// Copies `from` of an instance to `to` of this host, by the same rules. Nothing is replaced until all has arrived.
     pub async fn copy_out(&self, container: &Container, from: &Path, to: &Path, options: &CopyOptions) -> Result<()> {
-        let (source, kind) = self.stat(container, from, options.follow_link || names_content(from)).await?;
+        let (source, kind) = self.stat(container, from, options.follow_link || names_folder(from)).await?;
         let kind = kind.ok_or_else(|| missing(container, from))?;
-        let resolved = to.canonicalize().unwrap_or_else(|_| to.to_owned());
+        // A link that leads nowhere yet says where the copy goes.
+        let end_of_link = || Ok::<_, io::Error>(to.with_file_name("").join(to.read_link()?));
+        let resolved = to.canonicalize().or_else(|_| end_of_link()).unwrap_or_else(|_| to.to_owned());
         let found = resolved.metadata().ok();
         if found.as_ref().is_some_and(|found| !found.is_dir() && !found.is_file()) {
             return Err(Error::usage(format!("{} is neither a file nor a folder", to.display()))
@@ -89,7 +92,7 @@ impl Deployment {
 
     /// Writes a tar archive of a path of an instance.
     pub async fn pack_from(&self, container: &Container, from: &Path, to: Writer, options: &CopyOptions) -> Result<()> {
-        let (source, kind) = self.stat(container, from, options.follow_link).await?;
+        let (source, kind) = self.stat(container, from, options.follow_link || names_folder(from)).await?;
         kind.ok_or_else(|| missing(container, from))?;
         self.operator_of(container).await?.download(&container.instance, &source, to).await
     }
@@ -107,6 +110,11 @@ impl Deployment {
 
 fn missing(container: &Container, path: &Path) -> Error {
     Error::not_found(format!("{} has no {}", container.name, path.display()))
+}
+
+/// A link is followed if its path says that it is a folder.
+fn names_folder(path: &Path) -> bool {
+    names_content(path) || path.as_os_str().as_encoded_bytes().ends_with(b"/")
 }
 
 fn names_content(path: &Path) -> bool {
@@ -130,7 +138,7 @@ fn place(
         Some(false) if is_folder => {
             return Err(Error::usage(format!("the folder {} can't replace the file {}", from.display(), to.display())));
         }
-        _ if !is_folder && to.as_os_str().as_encoded_bytes().ends_with(b"/") => {
+        _ if !is_folder && names_folder(to) => {
             return Err(Error::not_found(format!("there is no folder {}", to.display())));
         }
         _ => {}
@@ -144,24 +152,23 @@ fn pack(source: &Path, name: &Path, to: impl Write) -> io::Result<()> {
     let mut archive = tar::Builder::new(io::BufWriter::with_capacity(BUFFER, to));
     archive.follow_symlinks(false);
     archive.sparse(false);
-    if name == Path::new(".") {
-        // The folder that receives them keeps its own owner and mode.
-        for entry in source.read_dir()? {
-            let entry = entry?;
-            append(&mut archive, &entry.path(), Path::new(&entry.file_name()))?;
-        }
-    } else {
-        append(&mut archive, source, name)?;
-    }
+    append(&mut archive, source, name)?;
     archive.into_inner()?.flush()
 }
 
 fn append(archive: &mut tar::Builder<impl Write>, path: &Path, name: &Path) -> io::Result<()> {
-    if path.symlink_metadata()?.is_dir() {
-        archive.append_dir_all(name, path)
-    } else {
-        archive.append_path_with_name(path, name)
+    let kind = path.symlink_metadata()?.file_type();
+    // An archive has no form for a socket, and the folder that receives `.` keeps its own owner and mode.
+    if !kind.is_socket() && name != Path::new(".") {
+        archive.append_path_with_name(path, name)?;
     }
+    if kind.is_dir() {
+        for entry in path.read_dir()? {
+            let entry = entry?;
+            append(archive, &entry.path(), &name.join(entry.file_name()))?;
+        }
+    }
+    Ok(())
 }
 
 fn unpack(from: impl Read, dir: &Path, keeps_owners: bool) -> io::Result<()> {

@@ -18,7 +18,7 @@ use crate::drive::{action, exec};
 use crate::event::Event;
 use crate::model::{Action, Map};
 use crate::operator::target::Target;
-use crate::operator::{Io, LogOptions, Route};
+use crate::operator::{Container, Io, LogOptions, Route};
 use crate::plan::report::{Applied, Plan};
 use crate::plan::world::Authority;
 use crate::revision::diff::FieldChange;
@@ -189,11 +189,11 @@ impl Deployment {
         driver.end(result).await
     }
 
-    /// Removes those units of `services` that don't run, one-offs too. Their anonymous volumes are deleted with
-    /// `volumes`, and otherwise left to the user.
-    pub async fn remove_ended(&self, services: &[String], volumes: bool) -> Result<()> {
+    /// Removes those of these replicas that don't run. Their anonymous volumes are deleted with `volumes`, and otherwise
+    /// left to the user.
+    pub async fn remove_ended(&self, containers: &[Container], volumes: bool) -> Result<()> {
         let mut driver = dry_run::driver(self, "rm", Authority::Stop, &Cancel::default()).await?;
-        let result = Box::pin(down::remove_ended(self, &mut driver, services, volumes)).await;
+        let result = Box::pin(down::remove_ended(self, &mut driver, containers, volumes)).await;
         driver.end(result).await
     }
 

@@ -9,7 +9,7 @@ use super::{Deployment, DownOptions, TakenDown, agent, change, containers, dry_r
 use crate::drive::driver::Driver;
 use crate::event::{Resource, Verb};
 use crate::model::EventKind;
-use crate::operator::Layout;
+use crate::operator::{Container, Layout};
 use crate::plan::as_is;
 use crate::plan::edit;
 use crate::plan::provenance::Provenance;
@@ -115,7 +115,7 @@ async fn foretell_rest(
     let left =
         BTreeSet::from_iter(driver.world.snapshot.services.keys().filter(|name| !names.contains(*name)).cloned());
     if let Some(deletion) = deletion {
-        deletion.foretell(&left).await?;
+        deletion.foretell(&driver.world.snapshot, &left).await?;
     }
     for engine in driver.site.targets.values().filter(|_| left.is_empty()).filter_map(|it| it.operator.containers()) {
         for network in engine.networks().await? {
@@ -125,20 +125,23 @@ async fn foretell_rest(
     Ok(TakenDown { removed, left: Vec::from_iter(left), ..TakenDown::default() })
 }
 
-/// Removes those units of `services` that don't run. Networks and named volumes stay.
+/// Removes those of `containers` that don't run. Networks and named volumes stay.
 pub(super) async fn remove_ended(
     deployment: &Deployment,
     driver: &mut Driver,
-    services: &[String],
+    containers: &[Container],
     volumes: bool,
 ) -> Result<()> {
     let site = deployment.site();
     stop::survey_despite_damage(driver).await?;
-    let names = BTreeSet::from_iter(services.iter().cloned());
-    as_is::remove_ended(&mut driver.world, &names);
-    if dry_run::foretell(driver).is_some() {
+    // Not from a preview, in which those still run that a dry stop has left.
+    if site.surroundings.is_dry_run {
+        containers.iter().for_each(|it| site.reporter.done(Resource::Container, &it.name, Verb::Remove));
         return Ok(());
     }
+    let names = BTreeSet::from_iter(containers.iter().map(|it| it.service.clone()));
+    let units = BTreeSet::from_iter(containers.iter().map(|it| it.instance.unit.name.clone()));
+    as_is::remove_ended(&mut driver.world, &names, &units);
     let mut earlier = BTreeSet::new();
     for target in site.targets.values() {
         earlier.extend(volumes::anonymous_of(target, &names).await?);

@@ -1,9 +1,11 @@
 //! A project's images at a container engine, beyond pulling and building them.
 
+use std::collections::BTreeSet;
+
 use super::containers::engine_of;
 use super::{Deployment, Project};
 use crate::event::{Resource, Verb};
-use crate::model::Service;
+use crate::model::{Service, default_image_name};
 use crate::operator::{Container, ImageSummary};
 use crate::{Error, Result};
 
@@ -32,9 +34,23 @@ impl Project {
         Ok(true)
     }
 
-    /// Whether the engine has the service's image.
-    pub async fn has_image(&self, service: &str) -> Result<bool> {
-        let own = self.stack().service(service)?;
+    /// One of `services` for each image that a pull should fetch: all but those that are there and have an explicit
+    /// `pull_policy: missing`.
+    pub async fn due_pulls(&self, services: &[String]) -> Result<Vec<String>> {
+        let mut images = BTreeSet::new();
+        let mut due = vec![];
+        for name in services {
+            let service = self.stack().service(name)?;
+            let policy = self.images.pull_policy.as_deref().or(service.pull_policy.as_deref());
+            let is_there = policy == Some("missing") && self.has_image(name, service).await?;
+            if !is_there && images.insert((&service.image, &service.platform, service.build.is_some(), policy)) {
+                due.push(name.clone());
+            }
+        }
+        Ok(due)
+    }
+
+    async fn has_image(&self, service: &str, own: &Service) -> Result<bool> {
         let engine = engine_of(&self.deployment, own.target_name(), "tell which images it has")?;
         Ok(engine.image(&self.image_name(service, own)).await?.is_some())
     }
@@ -55,7 +71,7 @@ impl Project {
     pub async fn remove_images(&self, services: &[String], only_unnamed: bool) -> Result<()> {
         let site = self.deployment.site();
         self.deployment.check_origin().await?;
-        let mut done = std::collections::BTreeSet::new();
+        let mut done = BTreeSet::new();
         for name in services {
             let service = self.stack().service(name)?;
             let image = self.image_name(name, service);
@@ -76,6 +92,6 @@ impl Project {
     }
 
     pub(super) fn image_name(&self, name: &str, service: &Service) -> String {
-        service.image.clone().unwrap_or_else(|| format!("{}-{}", self.stack().name, name.to_lowercase()))
+        service.image.clone().unwrap_or_else(|| default_image_name(&self.stack().name, name))
     }
 }

@@ -10,6 +10,7 @@ mod agent;
 mod apply;
 mod attach;
 mod change;
+mod command_lines;
 mod confinement;
 mod containers;
 mod copy;
@@ -232,7 +233,7 @@ impl Engine {
     }
 
     /// As [`Engine::attach`]. A project that is named without files is also opened where nothing of ours runs, since
-    /// Docker Compose may have made it.
+    /// Docker Compose may have made it. As that does, it refuses files that don't load, unless only a name is given.
     pub async fn attach_any(&self, source: &Source) -> Result<Deployment> {
         attach::attach_any(self, source).await
     }

@@ -176,7 +176,7 @@ pub(crate) fn declares(deployment: &Deployment, service: &str) -> bool {
 
 /// Whether a variable of the caller's, such as `COMPOSE_IGNORE_ORPHANS`, is set to true.
 fn is_switched_on(deployment: &Deployment, variable: &str) -> bool {
-    matches!(&deployment.0.caller, Some(Caller { files: Files::Loaded(loaded), .. }) if loaded.is_switched_on(variable))
+    matches!(&deployment.0.caller, Some(Caller { files: Files::Loaded(loaded), .. }) if loaded.environment.is_on(variable))
 }
 
 /// Whether `start` or `down` removes the orphans, given whether its options ask for that.

@@ -118,29 +118,38 @@ impl<'a> Deletion<'a> {
         self.declared.iter().filter(|used| self.services.contains(&used.service))
     }
 
+    /// Why a volume that is meant must stay, while the services that are `left` do, with their units in `snapshot`.
+    fn why_kept(&self, used: &Use, target: &Target, snapshot: &Snapshot, left: &BTreeSet<String>) -> Option<Kept> {
+        if used.volume.external {
+            return Some(Kept::External);
+        }
+        if used.volume.labels.contains_key(crate::operator::STANDS_FOR_PATH) {
+            return Some(Kept::Bound);
+        }
+        let staying = Vec::from_iter(uses_in(self.last()).filter(|other| left.contains(&other.service)));
+        let unnamed = self.declared.iter().filter(|other| !self.services.contains(&other.service));
+        let user = unnamed.chain(&staying).find(|other| used.is_same_volume(other, target)).map(|other| &other.service);
+        let mut entries = self.last.iter().flat_map(|last| last.entries.values());
+        let binder = entries.find(|it| left.contains(&it.name) && target.is_bound_by(&used.key, &it.service));
+        let writers =
+            snapshot.units().filter(|it| it.target == used.target && it.unit.volumes.contains(&used.volume.name));
+        let writer = writers.map(|seen| &seen.unit.identity.service).find(|service| left.contains(*service));
+        let holder = user.or(binder.map(|entry| &entry.name)).or(writer).cloned();
+        holder.map(Kept::UsedBy).or_else(|| self.claimed_elsewhere(used, target))
+    }
+
     /// Deletes the volumes that may go, and notes the others. `rest` has the units that stay.
     pub async fn carry_out(&self, rest: &Snapshot, report: &mut TakenDown) -> Result<()> {
-        let staying: Vec<Use> = uses_in(self.last()).filter(|used| report.left.contains(&used.service)).collect();
+        let left = BTreeSet::from_iter(report.left.clone());
         let mut errors = vec![];
         // Why a volume of this key stays, should one turn out to be there.
         let mut reasons = BTreeMap::new();
         for used in self.meant() {
             let target = self.deployment.site().target(&used.target)?;
-            let unnamed = self.declared.iter().filter(|other| !self.services.contains(&other.service));
-            let writer =
-                rest.units().find(|seen| seen.target == used.target && seen.unit.volumes.contains(&used.volume.name));
-            let user =
-                unnamed.chain(&staying).find(|other| used.is_same_volume(other, target)).map(|other| &other.service);
-            let mut left = self.last.iter().flat_map(|last| last.entries.values());
-            let binder = left.find(|it| report.left.contains(&it.name) && target.is_bound_by(&used.key, &it.service));
-            let user = user.or(binder.map(|entry| &entry.name));
-            if used.volume.external {
-                report.kept_volumes.insert(used.key.clone(), Kept::External);
-            } else if used.volume.labels.contains_key(crate::operator::STANDS_FOR_PATH) {
+            let kept = self.why_kept(used, target, rest, &left);
+            if kept == Some(Kept::Bound) {
                 reasons.insert(&used.key, Kept::Bound);
-            } else if let Some(user) = user.or(writer.map(|seen| &seen.unit.identity.service)) {
-                report.kept_volumes.insert(used.key.clone(), Kept::UsedBy(user.clone()));
-            } else if let Some(reason) = self.claimed_elsewhere(used, target) {
+            } else if let Some(reason) = kept {
                 report.kept_volumes.insert(used.key.clone(), reason);
             } else {
                 match target.delete_volume(&used.key, &used.volume).await {
@@ -198,17 +207,22 @@ impl<'a> Deletion<'a> {
         })
     }
 
-    /// For a dry run: tells of the named volumes that would go, if the services that are `left` stay.
-    pub async fn foretell(&self, left: &BTreeSet<String>) -> Result<()> {
+    /// For a dry run: tells of the volumes that would go, if the services that are `left` stay.
+    pub async fn foretell(&self, snapshot: &Snapshot, left: &BTreeSet<String>) -> Result<()> {
         let site = self.deployment.site();
-        let staying: Vec<Use> = uses_in(self.last()).filter(|used| left.contains(&used.service)).collect();
         let mut told = BTreeSet::new();
-        for used in self.meant().filter(|used| !used.volume.external) {
+        for used in self.meant() {
             let target = site.target(&used.target)?;
-            let unnamed = self.declared.iter().filter(|other| !self.services.contains(&other.service));
-            let is_needed = unnamed.chain(&staying).any(|other| used.is_same_volume(other, target));
-            if !is_needed && target.volume_keys().await?.contains(&used.key) && told.insert(&used.volume.name) {
+            let goes = self.why_kept(used, target, snapshot, left).is_none();
+            if goes && target.volume_keys().await?.contains(&used.key) && told.insert(&used.volume.name) {
                 site.reporter.done(Resource::Volume, &used.volume.name, Verb::Remove);
+            }
+        }
+        let existing = site.existing_data().await?;
+        for name in &self.services {
+            let is_mounted = snapshot.members(name).any(|seen| !seen.unit.anonymous_volumes.is_empty());
+            if is_mounted || existing.contains(&anonymous_data(name)) {
+                site.reporter.note(format!("The anonymous volumes of {name} would be deleted."));
             }
         }
         Ok(())

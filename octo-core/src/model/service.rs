@@ -360,3 +360,8 @@ impl Service {
         self.volumes.iter().filter(|mount| mount.is_writable_bind()).filter_map(Mount::bound_path).map(Path::new)
     }
 }
+
+/// The name of the image that is built for a service without an `image`.
+pub fn default_image_name(project: &str, service: &str) -> String {
+    format!("{project}-{}", service.to_lowercase())
+}

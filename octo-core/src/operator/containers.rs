@@ -80,6 +80,8 @@ record! {
         image: String,
         image_id: String,
         command: String,
+        /// It may have been made from secrets. Unset, it is just what Compose makes of a file.
+        may_hold_secrets: bool,
         created: Option<Timestamp>,
         state: ContainerState,
         /// Its state for a person, such as `Up 3 seconds (healthy)`.
@@ -123,6 +125,8 @@ record! {
         service: String,
         action: String,
         attributes: Map<String>,
+        /// As [`Container::may_hold_secrets`].
+        may_hold_secrets: bool,
     }
 
     /// An image of a container engine.

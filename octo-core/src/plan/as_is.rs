@@ -69,12 +69,12 @@ pub(crate) fn hold_created(world: &mut World) {
     }
 }
 
-/// Has those units of `services` removed that don't run. A service that keeps none is taken down.
-pub(crate) fn remove_ended(world: &mut World, services: &BTreeSet<String>) {
-    let is_idle = |seen: &&Seen| !seen.has_processes() || seen.is_only_created();
-    let units = services.iter().flat_map(|name| world.snapshot.members(name));
-    world.orders.sweep = units.filter(is_idle).map(|seen| seen.name().clone()).collect();
-    let is_emptied = |name: &&String| world.snapshot.members(name).all(|seen| is_idle(&seen));
+/// Has those of `units`, which are of `services`, removed that don't run. A service that keeps none is taken down.
+pub(crate) fn remove_ended(world: &mut World, services: &BTreeSet<String>, units: &BTreeSet<String>) {
+    let goes = |seen: &&Seen| units.contains(seen.name()) && (!seen.has_processes() || seen.is_only_created());
+    let members = services.iter().flat_map(|name| world.snapshot.members(name));
+    world.orders.sweep = members.filter(goes).map(|seen| seen.name().clone()).collect();
+    let is_emptied = |name: &&String| world.snapshot.members(name).all(|seen| goes(&seen));
     let emptied = services.iter().filter(|name| world.snapshot.has_members(name)).filter(is_emptied).cloned().collect();
     super::edit::stop(world, &emptied, Run::Removed);
     for name in services {

@@ -40,7 +40,7 @@ impl Project {
     }
 
     fn default_image_name(&self, service: &str) -> String {
-        format!("{}-{}", self.name, service.to_lowercase())
+        octo_core::model::default_image_name(&self.name, service)
     }
 
     /// The platform for which the service's image is built, pulled and run, if it is not left to the engine.

@@ -6,6 +6,7 @@ use std::path::PathBuf;
 use serde_json::{Value as Json, json};
 
 use super::{context, select};
+use crate::Error;
 use crate::config::Loaded;
 use crate::config::keys::{CONFIG, Kind, ROOT, SERVICE};
 use crate::config::limits::Reports;
@@ -15,19 +16,28 @@ use crate::config::typed::Reader;
 use crate::model::Map;
 use crate::operator::Placement;
 
-/// All services and resources, and which of their paths were relative. A value that can't be read stays as written.
-pub(in crate::config) fn unchecked(loaded: &Loaded, placements: &Map<Placement>) -> (Json, BTreeSet<PathBuf>) {
+/// All services and resources.
+pub(in crate::config) struct Unchecked {
+    pub document: Json,
+    /// Those of its paths that were written as relative ones.
+    pub relative: BTreeSet<PathBuf>,
+    /// Of the values that can't be read, and stay as they are written.
+    pub errors: Vec<Error>,
+}
+
+pub(in crate::config) fn unchecked(loaded: &Loaded, placements: &Map<Placement>) -> Unchecked {
+    let mut errors = vec![];
     let (slots, _) = select::place_services(loaded, placements, &Map::new(), &mut Reports::default());
     let context = context(loaded, slots, placements);
     let mut document = json!({"name": loaded.name, "services": {}});
     for section in ["networks", "volumes", "secrets", "configs"] {
         for (key, node) in loaded.merged.tree.entries_at(&[section]) {
             let kind = if section == "configs" { &CONFIG } else { ROOT.at(&[section, key]) };
-            document[section][key] = record(&context, Scope::default(), node, kind);
+            document[section][key] = record(&context, Scope::default(), node, kind, &mut errors);
         }
     }
     for (index, slot) in context.services.iter().enumerate() {
-        let mut service = record(&context, Scope::of(index), &slot.node, &SERVICE);
+        let mut service = record(&context, Scope::of(index), &slot.node, &SERVICE, &mut errors);
         if service.get("networks").is_none() && service.get("network_mode").is_none() {
             service["networks"] = json!({"default": null});
         }
@@ -47,16 +57,17 @@ pub(in crate::config) fn unchecked(loaded: &Loaded, placements: &Map<Placement>)
             }
         }
     }
-    (document, context.relative.take())
+    Unchecked { document, relative: context.relative.take(), errors }
 }
 
-fn record(context: &Context<'_>, scope: Scope, node: &Node, kind: &Kind) -> Json {
+fn record(context: &Context<'_>, scope: Scope, node: &Node, kind: &Kind, errors: &mut Vec<Error>) -> Json {
     let field = |(key, value): (&str, &Node)| {
         let mut reports = Reports::default();
         let read = Reader::new(context, scope, &mut reports).field(node, kind, key);
         // A variable may stand for several words, or for any part of a short form.
         let is_certain =
             reports.errors.is_empty() && !(context.merged.source.keeps_variables && may_differ(key, value));
+        errors.extend(reports.errors);
         (key.to_owned(), read.filter(|_| is_certain).unwrap_or_else(|| verbatim(value)))
     };
     Json::Object(node.entries().map(field).collect())

@@ -5,6 +5,7 @@ mod differential;
 mod files;
 mod operators;
 mod plugin;
+mod safety;
 mod switching;
 
 use std::collections::BTreeMap;

@@ -123,9 +123,10 @@ fn a_takeover_replaces_a_container_whose_file_is_no_longer_what_it_has() {
             "#
         ),
     );
+    let prepared = sandbox.write("prepared", "second");
     shell(&sandbox, Theirs, "dc up -d").ok();
     let first = ids(&sandbox);
-    sandbox.write("edited", "second");
+    std::fs::rename(prepared, sandbox.path("edited")).unwrap();
     shell(&sandbox, Ours, "TEXT=second dc up -d").ok();
     assert_eq!(replaced(&sandbox, &first), ["edited-1", "inline-1"]);
     assert_eq!(inside(&sandbox, "edited-1", "cat /run/secrets/edited"), "second");

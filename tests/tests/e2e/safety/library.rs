@@ -26,8 +26,14 @@ fn a_confined_stack_runs_nothing_on_the_host() {
 fn a_confined_stack_does_not_reach_the_docker_host() {
     let sandbox = Sandbox::new(Backend::Docker);
     let engine = Engine::new(sandbox.context().environment).unwrap().with_operator(octo_op_docker::Docker::new());
-    for keys in ["privileged: true", "pid: host", "network_mode: host", "cap_add: [SYS_ADMIN]", "volumes: ['/:/host']"]
-    {
+    for keys in [
+        "privileged: true",
+        "pid: host",
+        "network_mode: host",
+        "cap_add: [SYS_ADMIN]",
+        "volumes: ['/:/host']",
+        "pre_start: [{command: ['true'], privileged: true}]",
+    ] {
         let text = sandbox.expand(&format!("services: {{app: {{image: '@BUSYBOX@', command: ['true'], {keys}}}}}"));
         let mut source = Source::in_dir(sandbox.dir()).with_file(StackFile::Text("octo.yaml".into(), text));
         source.confined = true;

@@ -1,0 +1,84 @@
+//! Compose's commands touch only what was meant, and show no secret.
+
+use octo_tests::{Backend, Sandbox, spawn};
+
+use super::Tool::{Ours, Theirs};
+use super::{IDLE, ids, inside, shell};
+
+fn started() -> Sandbox {
+    let sandbox = Sandbox::new(Backend::Docker);
+    sandbox.write(
+        "compose.yaml",
+        &format!("services: {{web: {{{IDLE}, network_mode: none, scale: 2, volumes: [/data]}}}}"),
+    );
+    shell(&sandbox, Ours, "dc up -d").ok();
+    sandbox
+}
+
+#[test]
+fn files_that_do_not_load_stand_for_no_service() {
+    let sandbox = started();
+    sandbox.write("broken.yaml", "services: [");
+    for files in ["-f typo.yaml", "-p @PROJECT@ -f typo.yaml", "-f broken.yaml"] {
+        for command in ["stop", "kill", "pause", "restart", "rm -sfv", "down -v"] {
+            shell(&sandbox, Ours, &format!("dc {files} {command}")).exits(1).stderr_has(".yaml");
+        }
+    }
+    assert_eq!(inside(&sandbox, "web-1", "echo runs"), "runs");
+    shell(&sandbox, Ours, "dc down -v").ok();
+}
+
+#[test]
+fn rm_removes_only_what_it_has_asked_about_and_a_dry_run_tells_it_all() {
+    let sandbox = started();
+    shell(&sandbox, Ours, "dc --dry-run rm -sfv").ok().stderr_has("web-2 Removed");
+    shell(&sandbox, Ours, "dc --dry-run down -v").ok().stderr_has("anonymous volumes of web would be deleted");
+    let answer = "until grep -qs sure asked; do sleep 0.1; done; docker kill @PROJECT@-web-2 >&2; echo y";
+    shell(&sandbox, Ours, &format!("docker kill @PROJECT@-web-1 && {{ {answer}; }} | dc rm -v >asked")).ok();
+    assert_eq!(Vec::from_iter(ids(&sandbox).into_keys()), ["web-2"]);
+    shell(&sandbox, Ours, "dc down -v").ok();
+}
+
+#[test]
+fn listings_mask_secrets_and_the_hash_label_is_no_hash_of_them() {
+    let sandbox = Sandbox::new(Backend::Docker);
+    let stack = |secret: &str| {
+        format!(
+            r#"
+            services:
+              web:
+                image: "@BUSYBOX@"
+                command: [sh, -c, 'sleep 600; echo {secret}']
+                stop_signal: SIGKILL
+                network_mode: none
+                healthcheck: {{test: [CMD, echo, '{secret}'], interval: 200ms}}
+            "#
+        )
+    };
+    sandbox.write("password", "hunter2-hunter2");
+    sandbox.stack(&(stack("{{.secrets.password}}") + "secrets: {password: {file: password}}"));
+    sandbox.write("plain/compose.yaml", &stack("hunter2-hunter2"));
+    sandbox.run("start").ok();
+    for line in ["ps --no-trunc", "ps --no-trunc --format json", "top"] {
+        sandbox.run(&format!("compose {line}")).ok().stdout_has("sleep 600").lacks("hunter2");
+    }
+    let events = spawn(sandbox.command().args(["compose", "events"]));
+    events.await_output("exec_start: echo");
+    events.interrupt().lacks("hunter2");
+
+    let hash = shell(&sandbox, Theirs, "dc -f plain/compose.yaml config --hash web | cut -d ' ' -f 2").ok().lines();
+    sandbox.run("compose ps --format json").ok().lacks(&hash[0]);
+}
+
+#[test]
+fn cp_follows_a_link_that_is_named_as_a_folder_and_leaves_out_sockets() {
+    let sandbox = started();
+    inside(&sandbox, "web-1", "echo kept >/data/file; ln -s /data /link");
+    shell(&sandbox, Ours, "dc cp web:/link/ backup && ln -s end dangling && dc cp web:/data/file dangling").ok();
+    assert_eq!([sandbox.read("backup/file"), sandbox.read("end")], ["kept\n"; 2]);
+
+    let _socket = std::os::unix::net::UnixListener::bind(sandbox.path("backup/socket")).unwrap();
+    shell(&sandbox, Ours, "dc cp backup web:/").ok();
+    assert_eq!(inside(&sandbox, "web-2", "ls /backup"), "file");
+    shell(&sandbox, Ours, "dc down -v").ok();
+}
