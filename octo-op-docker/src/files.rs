@@ -96,7 +96,7 @@ impl Project {
         Ok(name)
     }
 
-    /// Copies the files that aren't staged into a container that has not run yet.
+    /// Copies the files that aren't staged into a container that doesn't run.
     pub async fn upload_files(&self, id: &str, unit: &UnitSpec) -> Result<()> {
         if unit.files.is_empty() {
             return Ok(());

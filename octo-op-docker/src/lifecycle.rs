@@ -119,6 +119,15 @@ impl Project {
         match observe::status(seen) {
             Status::REMOVING => return Ok(false),
             Status::DEAD => return self.delete(id, false).await.map(|()| false),
+            // Compose binds these, so that a restart reads an edit.
+            Status::CREATED | Status::EXITED
+                if !container.adopted && unit.files.iter().any(|file| file.origin.is_some()) =>
+            {
+                let mut around = around.clone();
+                around.image = self.image_to_run(unit).await?;
+                self.stage_files(unit, &around).await?;
+                self.upload_files(id, unit).await?;
+            }
             Status::CREATED if !container.adopted => self.upload_files(id, unit).await?,
             Status::PAUSED => self.client.api()?.unpause_container(id).await.map_err(self.client.fault("unpause"))?,
             // A killed process may have asked for a stop that the engine is still carrying out.

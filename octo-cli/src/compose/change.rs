@@ -51,6 +51,7 @@ impl Compose<'_> {
         options.grace = restart.stop.grace.time;
         options.no_deps = restart.no_deps;
         options.detach = true;
+        options.in_place = true;
         if !options.services.is_empty() {
             self.session.interruptible(deployment.restart(&options)).await?;
         }

@@ -121,6 +121,7 @@ impl Compose<'_> {
             project.stack().service(name)?;
             return Err(Error::usage(format!("{name} is not among the services that this starts")));
         }
+        up.exit_code_from.iter().try_for_each(|name| project.check_may_end(name))?;
         let named = &up.create.services.names;
         let mut own: BTreeSet<String> =
             if named.is_empty() { covered.clone() } else { named.iter().cloned().collect() };

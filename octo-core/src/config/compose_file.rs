@@ -56,12 +56,17 @@ pub struct ComposeFile {
 }
 
 impl ComposeFile {
-    /// The document, with the user's `x-` keys in its services, networks and volumes.
+    /// The document as it is in YAML: with the user's `x-` keys in its entries, and without keys that only JSON must have.
     pub fn whole(&self) -> Json {
         let mut whole = self.document.clone();
         for section in ["services", "networks", "volumes"] {
             for (name, entry) in entries(&mut whole, section) {
                 self.extensions[section].get(name).inspect(|keys| lay_over(entry, keys));
+                for (key, empty) in [("command", Json::Null), ("entrypoint", Json::Null), ("ipam", json!({}))] {
+                    if entry.get(key) == Some(&empty) {
+                        remove(entry, key);
+                    }
+                }
             }
         }
         whole

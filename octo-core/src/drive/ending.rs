@@ -14,7 +14,7 @@ use crate::plan::conclude::{self, Recovery, Weight};
 use crate::plan::progress::{Failure, FailureCause};
 use crate::plan::snapshot::Seen;
 use crate::plan::world::World;
-use crate::state::goal::{Change, ChangeKind};
+use crate::state::goal::{Change, ChangeKind, Run};
 use crate::state::{DeploymentState, history};
 use crate::{Aftermath, Error, ErrorKind};
 
@@ -157,6 +157,8 @@ fn undone(error: Error, state: &DeploymentState, failed: u32) -> Error {
         return error.leaving(Aftermath::Unfinished).and_hint("what the other tool ran is running again");
     };
     let error = error.leaving(Aftermath::RolledBack).and_hint(format!("rolled back to revision {back_to}"));
+    let theirs = state.goal.services.iter().filter(|(_, it)| it.run == Run::HandedBack).map(|(name, _)| name);
+    let error = theirs.fold(error, |error, name| error.and_hint(format!("{name} is again what the other tool ran")));
     history::stay_applied(state.summary(failed)).into_iter().fold(error, Error::and_hint)
 }
 

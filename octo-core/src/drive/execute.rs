@@ -93,6 +93,7 @@ impl Executor {
             kill: world.orders.kill,
             grace: world.orders.grace,
             renews_volumes: world.orders.renews_volumes.contains(service),
+            in_place: world.orders.in_place.get(service).cloned(),
             making_since: self.making_since(world, service),
         };
         let effects = Effects::of(&self.site, world, &step);

@@ -45,6 +45,8 @@ pub(super) struct StepContext {
     /// Instead of the unit's own grace period.
     pub grace: Option<Duration>,
     pub renews_volumes: bool,
+    /// See [`Orders::in_place`](crate::plan::world::Orders::in_place).
+    pub in_place: Option<Arc<Entry>>,
     /// Set in a change that runs jobs and steps: what is written from then on is their work.
     pub making_since: Option<Timestamp>,
 }
@@ -120,10 +122,12 @@ async fn start(context: &StepContext, Version { runner, entry }: &Version, unit:
         renews_volumes: context.renews_volumes,
         ..runner.spec(entry, &unit.identity)?
     };
-    // A container keeps the mounts that it was created with.
-    if code::bind_copies(&context.site, entry, &mut spec)?
+    if let Some(present) = &context.in_place {
+        spec.files = runner.spec(present, &unit.identity)?.files;
+    } else if code::bind_copies(&context.site, entry, &mut spec)?
         && let Some(seen) = &unit.existing
     {
+        // A container keeps the mounts that it was created with.
         remove(context, seen).await?;
     }
     runner.create_volumes(entry, &spec)?;
@@ -132,7 +136,9 @@ async fn start(context: &StepContext, Version { runner, entry }: &Version, unit:
 
 async fn create(context: &StepContext, Version { runner, entry }: &Version, identity: &Identity) -> Result<()> {
     let mut spec = UnitSpec { renews_volumes: context.renews_volumes, ..runner.spec(entry, identity)? };
-    code::bind_copies(&context.site, entry, &mut spec)?;
+    if context.in_place.is_none() {
+        code::bind_copies(&context.site, entry, &mut spec)?;
+    }
     runner.create_volumes(entry, &spec)?;
     runner.target(entry)?.operator.create(&spec).await.map_err(|error| error.context(&entry.name))
 }

@@ -6,7 +6,9 @@ use std::sync::Arc;
 
 use super::orphans::{self, Claim};
 use super::pin::{self, Depth, Pinning};
-use super::{ApplyOptions, Deployment, Project, adoption, change, dry_run, open, retain, rotation, validate, volumes};
+use super::{
+    ApplyOptions, Deployment, Project, adoption, change, dry_run, open, refresh, retain, rotation, validate, volumes,
+};
 use crate::config::{Resolved, Scale};
 use crate::drive::driver::Driver;
 use crate::drive::effects;
@@ -228,9 +230,7 @@ async fn stage(
         change::survey(driver).await?;
     }
     change::notice_lost_volumes(driver, desired.selected.as_ref()).await?;
-    if options.no_recreate {
-        keep_versions(&mut revision, &driver.world);
-    }
+    let kept = if options.no_recreate { keep_versions(&mut revision, &driver.world) } else { BTreeSet::new() };
     let now = driver.now();
     let world = &mut driver.world;
     let mut claim = orphans::settle_orphans(project, &mut revision, &mut desired.selected, world.provenance(), options);
@@ -288,27 +288,31 @@ async fn stage(
     } else {
         as_is::resume(world, &foreign, false);
     }
-    if !options.no_recreate {
+    if options.no_recreate {
+        refresh::keep_in_place(&project.deployment, driver, &kept).await?;
+    } else {
         change::notice_replaced_folders(world);
     }
     Ok(Some(claim))
 }
 
-/// Gives each service that has units of ours its present version back, with the count that is asked for now.
-fn keep_versions(revision: &mut Revision, world: &World) {
-    let Some(present) = world.wanted() else { return };
+/// Gives each service that has units of ours its present version back, with the count that is asked for now. It gives
+/// those whose files say otherwise.
+fn keep_versions(revision: &mut Revision, world: &World) -> BTreeSet<String> {
+    let Some(present) = world.wanted() else { return BTreeSet::new() };
     let is_kept =
         |entry: &&Arc<Entry>| world.snapshot.has_own_member(&entry.name) && present.has_other_version_of(entry);
     let counts: Map<u32> =
         revision.entries.values().filter(is_kept).map(|it| (it.name.clone(), it.replicas())).collect();
     revision.carry(present, |name| counts.contains_key(name));
-    for (name, count) in counts {
+    for (name, &count) in &counts {
         // Replicas that templates tell apart each need a hash of their own.
-        if let Some(entry) = revision.entries.get_mut(&name).filter(|it| it.replicas() != count && it.hashes.len() == 1)
+        if let Some(entry) = revision.entries.get_mut(name).filter(|it| it.replicas() != count && it.hashes.len() == 1)
         {
             Arc::make_mut(entry).service.scale = Some(count);
         }
     }
+    counts.into_keys().collect()
 }
 
 fn refuse_uncreatable(world: &World, revision: &Revision, services: &BTreeSet<String>) -> Result<()> {
@@ -377,8 +381,21 @@ fn check_request(project: &Project, options: &ApplyOptions) -> Result<()> {
     let stack = project.stack();
     options.services.iter().chain(options.scale.keys()).try_for_each(|name| stack.service(name).map(drop))?;
     options.scale.iter().try_for_each(|(name, count)| refuse_counted_by_cluster(project, name, *count))?;
+    if options.renew_anonymous_volumes {
+        project.covered_by(options).iter().try_for_each(|name| refuse_new_claims(project, name))?;
+    }
     options.rotate.iter().try_for_each(|name| project.secret_source(name).map(drop))?;
     validate::validate_services(project, stack, select(stack, options).as_ref(), true)
+}
+
+/// A workload's anonymous volumes are claims with fixed names.
+fn refuse_new_claims(project: &Project, name: &str) -> Result<()> {
+    let target = project.deployment.site().target(project.stack().service(name)?.target_name())?;
+    if target.has_workloads() {
+        return Err(Error::unsupported(format!("{} can't renew anonymous volumes", target.placement.names[0]))
+            .with_hint(format!("`down --volumes {name}` deletes them, with its other volumes")));
+    }
+    Ok(())
 }
 
 fn refuse_counted_by_cluster(project: &Project, name: &str, count: u32) -> Result<()> {

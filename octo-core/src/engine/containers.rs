@@ -95,16 +95,18 @@ impl Deployment {
         engine_of(self, &target, "leave a command running in an instance")?.spawn(&instance.id, &options.command).await
     }
 
-    /// Writes a container's file system as a tar archive. It holds the secrets that were copied there.
+    /// Writes a container's file system as a tar archive. One that was given secrets is refused.
     pub async fn export(&self, container: &Container, to: Writer) -> Result<()> {
         dry_run::refuse(self.site(), "an export")?;
+        self.refuse_holder_of_secrets(container, "export").await?;
         origin::check_origin_of(self, container.origin.as_ref()).await?;
         engine_of(self, &container.target, "export an instance")?.export(&container.instance.id, to).await
     }
 
-    /// Makes an image of a container, and gives its id.
+    /// Makes an image of a container, and gives its id. One that was given secrets is refused.
     pub async fn commit(&self, container: &Container, options: &CommitOptions) -> Result<String> {
         dry_run::refuse(self.site(), "a commit")?;
+        self.refuse_holder_of_secrets(container, "commit").await?;
         origin::check_origin_of(self, container.origin.as_ref()).await?;
         engine_of(self, &container.target, "make an image of an instance")?
             .commit(&container.instance.id, options)
@@ -149,6 +151,22 @@ impl Deployment {
         }
         volumes.sort_by(|one, other| one.name.cmp(&other.name));
         Ok(volumes)
+    }
+
+    /// Secrets are copied into a container, so they would be in what docker's `command` makes of it.
+    async fn refuse_holder_of_secrets(&self, container: &Container, command: &str) -> Result<()> {
+        if !container.may_hold_secrets {
+            return Ok(());
+        }
+        let repository = &self.site().repository;
+        let history = repository.kept_revisions(&repository.state().await?).await?;
+        let mut versions = history.iter().filter_map(|revision| revision.entries.get(&container.service));
+        if versions.find(|it| it.hashes.contains(&container.instance.unit.hash)).is_some_and(|it| it.secrets.is_empty())
+        {
+            return Ok(());
+        }
+        Err(Error::usage(format!("{} may hold secrets, and they would be in the result", container.name))
+            .with_hint(format!("if you want that, use `docker {command}`")))
     }
 
     /// The container's operator, if the caller may touch it.

@@ -27,6 +27,9 @@ impl Deployment {
         let is_folder = source.symlink_metadata().map_err(|cause| Error::io("read", from, &cause))?.is_dir();
         let (resolved, kind) = self.stat(container, to, true).await?;
         let (dir, name) = place(from, is_folder, to, &resolved, kind.map(|kind| kind == PathKind::Folder))?;
+        if is_folder {
+            self.refuse_files_in_the_way(container, source.clone(), dir.join(&name)).await?;
+        }
         if self.site().surroundings.is_dry_run {
             return Ok(());
         }
@@ -97,6 +100,23 @@ impl Deployment {
         self.operator_of(container).await?.download(&container.instance, &source, to).await
     }
 
+    /// GNU tar would delete a file of the instance to put a folder in its place.
+    async fn refuse_files_in_the_way(&self, container: &Container, folder: PathBuf, target: PathBuf) -> Result<()> {
+        let mut open = vec![(folder, target)];
+        while let Some((folder, target)) = open.pop() {
+            match self.stat(container, &target, true).await?.1 {
+                Some(PathKind::Folder) => {
+                    let entries = folder.read_dir().map_err(|cause| Error::io("read", &folder, &cause))?.flatten();
+                    let folders = entries.filter(|entry| is_real_folder(&entry.path()) == Some(true));
+                    open.extend(folders.map(|entry| (entry.path(), target.join(entry.file_name()))));
+                }
+                Some(_) => return Err(in_the_way(&target)),
+                None => {}
+            }
+        }
+        Ok(())
+    }
+
     /// What is at `path`, and where that is: with `follow`, at the end of its link.
     async fn stat(&self, container: &Container, path: &Path, follow: bool) -> Result<(PathBuf, Option<PathKind>)> {
         let operator = self.operator_of(container).await?;
@@ -106,6 +126,10 @@ impl Deployment {
             kind => Ok((path, kind)),
         }
     }
+}
+
+fn in_the_way(path: &Path) -> Error {
+    Error::failed(format!("{} is in the way: a folder and a file can't replace each other", path.display()))
 }
 
 fn missing(container: &Container, path: &Path) -> Error {
@@ -190,10 +214,7 @@ fn refuse_clashes(copy: &Path, target: &Path) -> Result<()> {
             let mut entries = copy.read_dir().map_err(|cause| Error::io("read", copy, &cause))?.flatten();
             entries.try_for_each(|entry| refuse_clashes(&entry.path(), &target.join(entry.file_name())))
         }
-        (Some(one), Some(other)) if one != other => Err(Error::failed(format!(
-            "{} is in the way: a folder and a file can't replace each other",
-            target.display()
-        ))),
+        (Some(one), Some(other)) if one != other => Err(in_the_way(target)),
         _ => Ok(()),
     }
 }

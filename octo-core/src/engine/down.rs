@@ -140,7 +140,11 @@ pub(super) async fn remove_ended(
         return Ok(());
     }
     let names = BTreeSet::from_iter(containers.iter().map(|it| it.service.clone()));
-    let units = BTreeSet::from_iter(containers.iter().map(|it| it.instance.unit.name.clone()));
+    // A stopped workload has no instance, and stands under its own name.
+    let is_meant = |id: &String| containers.iter().any(|it| it.instance.id == *id);
+    let all = driver.world.snapshot.units();
+    let meant = all.filter(|seen| is_meant(seen.name()) || seen.unit.instances.iter().any(|it| is_meant(&it.id)));
+    let units = BTreeSet::from_iter(meant.map(|seen| seen.name().clone()));
     as_is::remove_ended(&mut driver.world, &names, &units);
     let mut earlier = BTreeSet::new();
     for target in site.targets.values() {

@@ -6,12 +6,12 @@ use std::time::Duration;
 use futures::StreamExt;
 use futures::stream::BoxStream;
 
-use super::{Deployment, Exit};
+use super::{Deployment, Exit, Project};
 use crate::drive::effects::instance_name;
 use crate::drive::observer::{Observer, Updates};
 use crate::operator::{Role, State};
 use crate::plan::snapshot::Snapshot;
-use crate::{Result, Timestamp};
+use crate::{Error, Result, Timestamp};
 
 /// The end of another command's change wakes nobody.
 const REREAD: Duration = Duration::from_millis(250);
@@ -37,6 +37,19 @@ impl Deployment {
             futures::stream::try_unfold(watch, |mut watch| async { Ok(watch.next().await?.map(|exit| (exit, watch))) })
         };
         futures::stream::once(watching).flatten().boxed()
+    }
+}
+
+impl Project {
+    /// Refuses a service whose end can't be waited for, since its backend starts it again although its files don't say so.
+    pub fn check_may_end(&self, name: &str) -> Result<()> {
+        let service = self.stack().service(name)?;
+        let target = self.deployment.site().target(service.target_name())?;
+        if target.has_workloads() && !service.may_end() && service.octocompose.job.is_none() {
+            return Err(Error::unsupported(format!("{} starts {name} again when it ends", target.placement.names[0]))
+                .with_hint("give it `restart: \"no\"`"));
+        }
+        Ok(())
     }
 }
 

@@ -227,6 +227,8 @@ pub struct StopOptions {
     pub no_deps: bool,
     /// For a restart: don't wait for a service that nothing depends on.
     pub detach: bool,
+    /// For a restart: a container gets the present content of its files without being replaced, and with no new revision.
+    pub in_place: bool,
 }
 
 /// A command for a running or a disposable instance of a service.

@@ -27,13 +27,7 @@ pub(super) async fn with_present_files(
     services: &BTreeSet<String>,
 ) -> Result<Option<Revision>> {
     let site = deployment.site();
-    // A revision that another machine has stored names that machine's files.
-    let mut folders =
-        deployment.0.caller.iter().map(|caller| caller.origin.clone()).chain(open::started_from(deployment));
-    let is_callers = folders.any(|origin| origin.is_in(&revision.stack.dir));
-    // On a server, those of a caller without files are whatever the last deploy has left there.
-    let brings_none = site.surroundings.errand.as_ref().is_some_and(|errand| errand.caller.is_none());
-    if brings_none || (!site.repository.is_local() && !is_callers) {
+    if !has_its_files(deployment, revision) {
         return Ok(None);
     }
     let secrets = driver.transaction.secrets().await?;
@@ -59,6 +53,38 @@ pub(super) async fn with_present_files(
     }
     let entries = entries.into_iter().map(|(name, entry)| (name, Arc::new(entry))).collect();
     Ok(Some(Revision { entries, shown: Default::default(), ..revision.clone() }))
+}
+
+/// Has those of `services` that are containers started as they are, with what their secret and config files hold now.
+/// No revision is made of that, so the next apply still finds the edit.
+pub(super) async fn keep_in_place(
+    deployment: &Deployment,
+    driver: &mut Driver,
+    services: &BTreeSet<String>,
+) -> Result<()> {
+    let site = deployment.site();
+    let Some(revision) = driver.world.wanted().cloned() else { return Ok(()) };
+    let is_container =
+        |entry: &&Arc<Entry>| site.target(entry.target()).is_ok_and(|it| it.operator.containers().is_some());
+    for entry in services.iter().filter_map(|name| revision.entries.get(name)).filter(is_container) {
+        let mut present = Entry::clone(entry);
+        if has_its_files(deployment, &revision) {
+            reread_mounted(site, &revision, &*driver.transaction.secrets().await?, &mut present);
+        }
+        driver.world.orders.in_place.insert(entry.name.clone(), Arc::new(present));
+    }
+    Ok(())
+}
+
+fn has_its_files(deployment: &Deployment, revision: &Revision) -> bool {
+    let site = deployment.site();
+    // A revision that another machine has stored names that machine's files.
+    let mut folders =
+        deployment.0.caller.iter().map(|caller| caller.origin.clone()).chain(open::started_from(deployment));
+    let is_callers = folders.any(|origin| origin.is_in(&revision.stack.dir));
+    // On a server, those of a caller without files are whatever the last deploy has left there.
+    let brings_none = site.surroundings.errand.as_ref().is_some_and(|errand| errand.caller.is_none());
+    !brings_none && (site.repository.is_local() || is_callers)
 }
 
 fn reread_mounted(site: &Site, revision: &Revision, secrets: &Secrets, entry: &mut Entry) {

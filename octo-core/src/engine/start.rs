@@ -28,7 +28,8 @@ pub(super) async fn start(deployment: &Deployment, driver: &mut Driver, options:
         let revision = world.wanted().ok_or_else(|| site.not_started())?;
         own.iter().try_for_each(|name| revision.entry(name).map(drop))?;
         refuse_lone_sidecars(world, &own)?;
-        as_is::start(world, own);
+        as_is::start(world, own.clone());
+        refresh::keep_in_place(deployment, driver, &own).await?;
     }
     site.announce("Starting");
     with_foreign(deployment, driver, &foreign, false).await
@@ -101,9 +102,13 @@ pub(super) async fn restart(deployment: &Deployment, driver: &mut Driver, option
         |name: &str| revision.entries.get(name).into_iter().flat_map(|it| it.service.depends_on.keys().cloned());
     services.extend(order::closure(named.iter().filter(|name| !has_run(name)).cloned(), dependencies));
     services.retain(|name| revision.entries.contains_key(name) && !as_is::is_foreign(world, name));
+    if options.in_place {
+        refresh::keep_in_place(deployment, driver, &services).await?;
+    }
+    let replaceable = named.iter().filter(|name| !driver.world.orders.in_place.contains_key(*name)).cloned().collect();
     let refreshed = match site.surroundings.is_dry_run {
         true => None,
-        false => refresh::with_present_files(deployment, driver, &revision, &named).await?,
+        false => refresh::with_present_files(deployment, driver, &revision, &replaceable).await?,
     };
     let now = driver.now();
     let world = &mut driver.world;

@@ -17,7 +17,8 @@ pub enum PathKind {
     Link(PathBuf),
 }
 
-const STAT: &str = r#"if [ -L "$1" ]; then echo link; readlink -f -- "$1" || :
+/// BusyBox takes the end of a dangling link to be relative to the working folder.
+const STAT: &str = r#"if [ -L "$1" ]; then echo link; cd -- "${1%"${1##*/}"}." && readlink -f "./${1##*/}" || :
 elif [ -d "$1" ]; then echo folder; elif [ -e "$1" ]; then echo file; fi"#;
 
 pub(super) async fn stat<O: Operator + ?Sized>(
@@ -43,10 +44,10 @@ pub(super) async fn download<O: Operator + ?Sized>(
 ) -> Result<()> {
     let parent = path.parent().filter(|parent| !parent.as_os_str().is_empty());
     let (dir, name) = match path.file_name() {
-        Some(name) => (parent.unwrap_or(Path::new(".")), Path::new(".").join(name)),
-        None => (path, PathBuf::from(".")),
+        Some(name) => (parent.unwrap_or(Path::new(".")), Path::new(name)),
+        None => (path, Path::new(".")),
     };
-    let argv = ["tar", "-cf", "-", "-C", &dir.to_string_lossy(), &name.to_string_lossy()];
+    let argv = ["tar", "-cf", "-", "-C", &dir.to_string_lossy(), "--", &name.to_string_lossy()];
     run(operator, instance, argv, Io::new(to, tokio::io::sink())).await
 }
 

@@ -42,7 +42,9 @@ pub(super) fn watch(planner: &mut Planner<'_>, units: &Units<'_>) -> Flow {
     let checks = if trials.is_empty() { vec![] } else { units.entry.health_checks() };
     for (name, trial) in &mut trials {
         // Even an exit that has been seen already is no failure then.
-        trial.is_good |= planner.world.orders.detach && trial.expectation == Expectation::Unwatched;
+        if planner.world.orders.detach && trial.expectation == Expectation::Unwatched {
+            trial.is_good = !units.target.has_workloads() || planner.members().any(has_begun);
+        }
         // Only a new unit is watched to the end. What becomes of an old one is not this change's doing.
         if trial.is_good && matches!(trial.expectation, Expectation::Unwatched | Expectation::Kept) {
             continue;
@@ -58,6 +60,12 @@ pub(super) fn watch(planner: &mut Planner<'_>, units: &Units<'_>) -> Flow {
     }
     planner.progress.trials = trials;
     GO_ON
+}
+
+/// A workload is applied well before any of its instances runs.
+fn has_begun(seen: &Seen) -> bool {
+    let mut instances = seen.unit.instances.iter().filter(|it| !it.outdated && it.state != State::Stopping);
+    seen.unit.desired == Some(0) || instances.any(|it| it.started.is_some() || it.exit_code.is_some())
 }
 
 /// Puts the units on trial that this driver didn't start, and can't take for good.

@@ -51,6 +51,8 @@ pub(crate) struct Orders {
     pub awaited: Map<model::Condition>,
     /// Create units, and start none.
     pub no_start: bool,
+    /// The containers of these services are started as they are: they keep their binds, and get the files of this entry.
+    pub in_place: Map<Arc<Entry>>,
     /// The services whose new units get new anonymous volumes.
     pub renews_volumes: BTreeSet<String>,
     /// Units that are to be removed whatever the goal, by name: one-offs, and replicas that have ended.

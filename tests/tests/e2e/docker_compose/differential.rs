@@ -122,7 +122,9 @@ impl Side {
         let number = ordinal(self.containers.entry(name.clone()).or_default(), &text(&container["Id"]));
         let service = text(&container["Labels"]["com.docker.compose.service"]);
         let mut details = vec![];
-        for mount in container["Mounts"].as_array().unwrap() {
+        // Secrets are copied, and not bound. The lines that read them compare what they hold.
+        let is_secret = |mount: &&Value| text(&mount["Destination"]).starts_with("/run/secrets/");
+        for mount in container["Mounts"].as_array().unwrap().iter().filter(|mount| !is_secret(mount)) {
             let path = text(&mount["Destination"]);
             let source = match mount["Name"].as_str() {
                 Some(volume) if volume.len() == 64 => {
@@ -198,7 +200,20 @@ macro_rules! sequences {
     };
 }
 
-sequences!(everyday, edits, pipeline, one_offs, listings, config, images, files, profiles, progress, differences);
+sequences!(
+    everyday,
+    edits,
+    pipeline,
+    one_offs,
+    listings,
+    config,
+    images,
+    files,
+    mounts,
+    profiles,
+    progress,
+    differences
+);
 
 #[test]
 fn there_are_enough_lines_and_each_difference_is_in_the_manual() {

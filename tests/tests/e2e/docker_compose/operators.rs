@@ -37,12 +37,18 @@ fn composes_commands_work_or_say_why_not(backend: Backend) {
     assert_eq!(inside(&sandbox, "web", "echo $V"), ["1"]);
     compose("up --wait").ok();
     assert_eq!(inside(&sandbox, "web", "echo $V"), ["2"]);
+    compose("restart").ok();
+    compose("exec -T web true").ok();
     compose("up --exit-code-from tests tests").exits(3).stdout_has("| ran");
 
     for line in ["pause", "top", "stats --no-stream", "create", "attach web", "events", "run -d web"] {
         if backend != Backend::Docker {
             compose(line).exits(1).stderr_has("can't");
         }
+    }
+    if backend == Backend::Kubernetes {
+        compose("up --exit-code-from web").exits(1).stderr_has("restart");
+        compose("up -d -V").exits(1).stderr_has("can't renew");
     }
     compose("--profile tests down").ok();
     assert_eq!(compose("ps -aq").ok().stdout, "");
@@ -100,4 +106,13 @@ fn signal_and_cp(backend: Backend) {
     sandbox.run_args(&["compose", "cp", &format!("app:{data}/site"), "back"]).ok();
     assert_eq!(std::fs::read(sandbox.path("back/a $b; c")).unwrap(), b"\0\xff");
     sandbox.run_args(&["cp", &format!("app:{data}/missing"), "back"]).exits(1).stderr_has("missing");
+
+    sandbox.write("clash/file/inner", "");
+    inside(&sandbox, "app", "echo precious >$DATA/file; ln -s end $DATA/link");
+    sandbox.run_args(&["cp", "clash/.", &format!("app:{data}")]).exits(1).stderr_has("in the way");
+    sandbox.write("note", "linked\n");
+    sandbox.run_args(&["cp", "note", &format!("app:{data}/link")]).ok();
+    assert_eq!(inside(&sandbox, "app", "cat $DATA/file $DATA/end"), ["precious", "linked"]);
+    let archive = sandbox.run_args(&["cp", &format!("app:{data}/file"), "-"]).ok().stdout;
+    assert!(archive.starts_with("file\0"), "{archive:?}");
 }

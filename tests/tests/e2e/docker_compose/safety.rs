@@ -62,6 +62,9 @@ fn listings_mask_secrets_and_the_hash_label_is_no_hash_of_them() {
     for line in ["ps --no-trunc", "ps --no-trunc --format json", "top"] {
         sandbox.run(&format!("compose {line}")).ok().stdout_has("sleep 600").lacks("hunter2");
     }
+    for line in ["commit web", "export web -o web.tar"] {
+        sandbox.run(&format!("compose {line}")).exits(1).stderr_has("secrets");
+    }
     let events = spawn(sandbox.command().args(["compose", "events"]));
     events.await_output("exec_start: echo");
     events.interrupt().lacks("hunter2");
