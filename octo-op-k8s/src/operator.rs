@@ -141,6 +141,10 @@ impl Operator for Cluster {
         self.stop_unit(&unit.name, &*self.snapshot().await?).await
     }
 
+    async fn kill(&self, unit: &Identity) -> Result<()> {
+        self.kill_unit(unit, &*self.snapshot().await?).await
+    }
+
     async fn remove(&self, unit: &Identity) -> Result<()> {
         self.remove_unit(&unit.name, &*self.snapshot().await?).await
     }

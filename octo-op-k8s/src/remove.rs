@@ -5,6 +5,7 @@ use std::time::Duration;
 use jiff::Timestamp;
 use k8s_openapi::api::core::v1::Pod;
 use octo_core::Result;
+use octo_core::operator::{Identity, Role};
 use serde_json::json;
 
 use crate::api::{Kind, MANAGER, Marks, Object, unless, until};
@@ -24,6 +25,15 @@ impl Cluster {
             self.stop_workload(workload, snapshot).await?;
         }
         Ok(())
+    }
+
+    /// Leaves a one-off's pod no grace period. It goes first, as a kubelet doesn't shorten one that has begun. For any
+    /// other unit that would have a new pod start beside the old one.
+    pub async fn kill_unit(&self, unit: &Identity, snapshot: &Snapshot) -> Result<()> {
+        for pod in snapshot.pods_of(&unit.name).iter().filter(|_| unit.role == Role::Run) {
+            self.api.hurry(pod.listed()).await?;
+        }
+        self.stop_unit(&unit.name, snapshot).await
     }
 
     /// The workload goes last, so that a removal which is cut short is still seen as a unit.

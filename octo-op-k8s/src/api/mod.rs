@@ -186,8 +186,17 @@ impl Api {
 
     /// Deletes an object that was listed, unless another has taken its name since.
     pub async fn delete(&self, object: Listed<'_>) -> Reply<()> {
+        self.delete_with(object, DeleteParams::background()).await
+    }
+
+    /// Leaves a pod one second. With none it would be forgotten while it may still be writing.
+    pub async fn hurry(&self, pod: Listed<'_>) -> Reply<()> {
+        self.delete_with(pod, DeleteParams::background().grace_period(1)).await
+    }
+
+    async fn delete_with(&self, object: Listed<'_>, options: DeleteParams) -> Reply<()> {
         let same = Preconditions { uid: object.meta.uid.clone(), resource_version: None };
-        let options = &DeleteParams::background().preconditions(same);
+        let options = &options.preconditions(same);
         let delete = |client| async move { self.untyped(client, object.kind).delete(object.name(), options).await };
         unless(&[404, 409], self.write(object.kind, delete).await).map(drop)
     }

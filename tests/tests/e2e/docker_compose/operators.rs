@@ -56,7 +56,8 @@ fn composes_commands_work_or_say_why_not(backend: Backend) {
 
 fn a_one_off_gets_signals_and_leaves_nothing(backend: Backend) {
     let sandbox = Sandbox::new(backend);
-    sandbox.stack(r#"services: {app: {image: "@BUSYBOX@", command: ["true"], stop_grace_period: 60s}}"#);
+    // No test could wait that grace period out.
+    sandbox.stack(r#"services: {app: {image: "@BUSYBOX@", command: ["true"], stop_grace_period: 1h}}"#);
     let start = |words: &[&str], traps: &str| -> Running {
         let script = format!("{traps}; echo ready; sleep 2999 & while :; do wait; done");
         let running = spawn(sandbox.command().args(words).args(["app", "sh", "-c", &script]));
