@@ -7,7 +7,8 @@ use std::sync::Arc;
 use super::orphans::{self, Claim};
 use super::pin::{self, Depth, Pinning};
 use super::{
-    ApplyOptions, Deployment, Project, adoption, change, dry_run, open, refresh, retain, rotation, validate, volumes,
+    ApplyOptions, Deployment, Project, adoption, change, dry_run, open, refresh, retain, rotation, settled, validate,
+    volumes,
 };
 use crate::config::{Resolved, Scale};
 use crate::drive::driver::Driver;
@@ -70,6 +71,10 @@ pub(super) async fn apply(project: &Project, holder: Holder, options: &ApplyOpti
     }
     let options = &rotation::narrowed_to_rotation(project, options);
     check_request(project, options).map_err(|error| error.leaving(Aftermath::Untouched))?;
+    // Whatever goes wrong here is met again below, where it is told with its aftermath.
+    if let Ok(Some(applied)) = options.cancel.guard(Box::pin(settled::apply(project, &holder, options))).await {
+        return Ok(Some(applied));
+    }
     let authority = if holder == Holder::Background { Authority::Repair } else { Authority::Change };
     let mut driver = project.deployment.driver(holder, authority);
     driver.transaction.patience = options.wait_lock;
@@ -199,7 +204,7 @@ async fn start_secret_store(project: &Project, driver: &mut Driver, options: &Ap
 
 /// Pins the files, and makes them the driver's goal. Nothing is stored yet. A control loop gets `None` for inputs
 /// that have failed.
-async fn stage(
+pub(super) async fn stage(
     project: &Project,
     driver: &mut Driver,
     holder: &Holder,

@@ -44,6 +44,7 @@ mod rotation;
 mod secrets;
 mod selection;
 mod server;
+mod settled;
 mod stack_resource;
 mod start;
 mod status;

@@ -58,7 +58,7 @@ pub(super) async fn run(deployment: &Deployment, resident: bool) -> Result<()> {
 }
 
 /// Whether `revision` gives an agent anything to do, besides this host's front.
-fn has_work(site: &Site, state: &DeploymentState, revision: &Revision) -> bool {
+pub(super) fn has_work(site: &Site, state: &DeploymentState, revision: &Revision) -> bool {
     let mut running = revision.entries.values().filter(|entry| !state.goal.is_stopped(&entry.name));
     state.autostart || !revision.stack.octoctl.notify.is_empty() || running.any(|entry| needs_agent(site, entry))
 }

@@ -85,3 +85,20 @@ fn cp_follows_a_link_that_is_named_as_a_folder_and_leaves_out_sockets() {
     assert_eq!(inside(&sandbox, "web-2", "ls /backup"), "file");
     shell(&sandbox, Ours, "dc down -v").ok();
 }
+
+#[test]
+fn up_with_nothing_to_do_takes_no_lock_unless_the_goal_must_change() {
+    let sandbox = started();
+    let takes_lock = |line: &str| {
+        let since = octo_core::Timestamp::now().to_string();
+        shell(&sandbox, Ours, line).ok();
+        let until = octo_core::Timestamp::now().to_string();
+        let locks = format!("label=dev.octocompose.lock={}", sandbox.project());
+        !sandbox.docker(&["events", "--since", &since, "--until", &until, "--filter", &locks]).ok().stdout.is_empty()
+    };
+    assert!(!takes_lock("dc up -d"));
+    shell(&sandbox, Ours, "dc stop && docker start @PROJECT@-web-1 @PROJECT@-web-2").ok();
+    assert!(takes_lock("dc up -d"), "the goal still has it stopped");
+    assert!(!takes_lock("dc up -d"));
+    shell(&sandbox, Ours, "dc down -v").ok();
+}
