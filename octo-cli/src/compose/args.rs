@@ -817,6 +817,23 @@ pub struct Uninstall {
 impl Cli {
     /// `words` begin with the program's name.
     pub fn parse_words(words: &[String]) -> Result<Self, clap::Error> {
+        // All that follows a service is its command's. clap would take flags of its own out of that.
+        let is_flag = |at: usize| words[at].starts_with('-');
+        let verb = words.iter().position(|word| word == "run" || word == "exec").unwrap_or(words.len());
+        let starts = (verb + 2..words.len()).filter(|at| !is_flag(at - 1) && is_flag(*at) && words[*at] != "--");
+        let mut readings = starts.filter_map(|at| {
+            let cli = Self::parse_as_given(&[&words[..at], &["--".to_owned()], &words[at..]].concat()).ok()?;
+            let command = match &cli.command {
+                Some(Command::Run(run)) => &run.run.command,
+                Some(Command::Exec(exec)) => &exec.command,
+                _ => return None,
+            };
+            (*command == words[at..]).then_some(cli)
+        });
+        readings.next().map_or_else(|| Self::parse_as_given(words), Ok)
+    }
+
+    fn parse_as_given(words: &[String]) -> Result<Self, clap::Error> {
         match with_boolean_values(Self::command()).try_get_matches_from(words) {
             Ok(matches) => Self::from_arg_matches(&matches),
             // The help is easier to read without those values.

@@ -66,7 +66,7 @@ pub(super) async fn plan(project: &Project, options: &ApplyOptions) -> Result<Pl
 /// Applies the files for `holder`. A control loop gets `None` if these very inputs were the last to fail.
 pub(super) async fn apply(project: &Project, holder: Holder, options: &ApplyOptions) -> Result<Option<Applied>> {
     if project.deployment.site().surroundings.is_dry_run {
-        let plan = project.plan(options).await?;
+        let plan = Box::pin(project.plan(options)).await?;
         return Ok(Some(Applied { changed: plan.changes().map(|it| it.name.clone()).collect(), ..Applied::default() }));
     }
     let options = &rotation::narrowed_to_rotation(project, options);
@@ -80,7 +80,7 @@ pub(super) async fn apply(project: &Project, holder: Holder, options: &ApplyOpti
     driver.transaction.patience = options.wait_lock;
     driver.transaction.has_files = true;
     let mut driver = project.deployment.admit(driver, &options.cancel).await?;
-    let result = options.cancel.guard(apply_locked(project, &mut driver, options)).await;
+    let result = options.cancel.guard(Box::pin(apply_locked(project, &mut driver, options))).await;
     retain::after_change(&driver, &result, &options.cancel).await;
     driver.end(result).await
 }
@@ -90,7 +90,7 @@ async fn apply_locked(project: &Project, driver: &mut Driver, options: &ApplyOpt
     rotation::check_rotation(project, driver.transaction.stored()?, options).await?;
     refuse_moved_target(project)?;
     if let Some(base) = &options.base {
-        change::check_base(&plan(project, options).await?, base)?;
+        change::check_base(&Box::pin(plan(project, options)).await?, base)?;
     }
     deployment.site().announce(if options.scale.is_empty() || options.is_start() { "Starting" } else { "Scaling" });
     project.resolved.cache_files()?;
@@ -137,13 +137,13 @@ async fn without_lost_targets(
 async fn pin_and_drive(project: &Project, driver: &mut Driver, options: &ApplyOptions) -> Result<Option<Applied>> {
     let deployment = &project.deployment;
     let holder = driver.transaction.holder.clone();
-    let mut first = start_secret_store(project, driver, options).await?;
-    let Some(claim) = stage(project, driver, &holder, options, Depth::Ensure).await? else { return Ok(None) };
+    let mut first = Box::pin(start_secret_store(project, driver, options)).await?;
+    let Some(claim) = Box::pin(stage(project, driver, &holder, options, Depth::Ensure)).await? else { return Ok(None) };
     claim.warn(project);
     note_commit(project, &mut driver.world).await;
     driver.site.tell_layer(LayerNews::Revision(driver.world.state.goal.revision.unwrap_or_default())).await;
     let renewed = driver.world.orders.renews_volumes.clone();
-    let mut applied = change::carry_out(deployment, driver, Some(&claim.outsiders)).await?;
+    let mut applied = Box::pin(change::carry_out(deployment, driver, Some(&claim.outsiders))).await?;
     volumes::abandon_anonymous(deployment.site(), &renewed).await?;
     first.changed.retain(|name| !applied.changed.contains(name));
     applied.changed.splice(..0, first.changed);
@@ -220,7 +220,7 @@ pub(super) async fn stage(
     if is_incidental {
         refuse_undoing_rollback(project, &driver.world, &desired, &secrets, depth).await?;
     }
-    let mut revision = pin(project, &desired, &secrets, baseline.as_deref(), depth).await?;
+    let mut revision = Box::pin(pin(project, &desired, &secrets, baseline.as_deref(), depth)).await?;
     // A count needs nothing of other services. A new version may need their edits too, such as a migration job's.
     let is_edited = |name: &String| {
         revision.entries.get(name).is_some_and(|entry| entry.replicas() > 0 && !driver.world.is_version_proven(entry))

@@ -337,7 +337,8 @@ impl Project {
             (_, false) => "rotate",
             _ => "start",
         };
-        Ok(apply::apply(self, Holder::command(cause), options).await?.unwrap_or_default())
+        // Boxed, or every caller's future would be as large, and a debug build's stack too small.
+        Ok(Box::pin(apply::apply(self, Holder::command(cause), options)).await?.unwrap_or_default())
     }
 
     /// The services that [`Project::apply`] would bring up for `options`.
@@ -349,7 +350,7 @@ impl Project {
     ///
     /// It gives `None`, without trying, if these very inputs were the last to fail.
     pub async fn converge(&self, options: &ApplyOptions) -> Result<Option<Applied>> {
-        apply::apply(self, Holder::Background, options).await
+        Box::pin(apply::apply(self, Holder::Background, options)).await
     }
 
     /// Applies the stack, then repairs drift until it is cancelled. Services go on running afterwards.
