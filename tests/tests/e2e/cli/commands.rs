@@ -98,7 +98,7 @@ fn exit_statuses_tell_usage_from_failure() {
         ("start -f octo.yaml", "it stands before the command"),
         ("down --profile x", "it stands before the command"),
         ("down -t 3", "stop_grace_period"),
-        ("kill", "octoctl stop --force"),
+        ("kill", "octoctl compose kill"),
     ] {
         sandbox.run(line).exits(2).stderr_has(tip);
     }

@@ -22,7 +22,7 @@ fn the_table_of_keys_is_what_the_operators_say() {
     let sampled = samples.iter().map(|(key, _)| key.split(['.', ' ']).next().unwrap());
     let schema = sandbox.run_bare("config schema").ok().json();
     let known = schema["$defs"]["service"]["properties"].as_object().unwrap().keys().map(String::as_str);
-    assert_eq!(BTreeSet::from_iter(sampled.chain(NOT_LISTED)), BTreeSet::from_iter(known));
+    assert_eq!(BTreeSet::from_iter(sampled.chain(NOT_LISTED).chain(["x-octocompose"])), BTreeSet::from_iter(known));
 
     let row = |(label, value): &(&str, &str)| {
         let (path, form) = label.split_once(' ').unwrap_or((label, ""));

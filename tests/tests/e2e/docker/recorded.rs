@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use futures::{FutureExt, StreamExt};
 use octo_core::event::{Progress, Reporter};
 use octo_core::operator::{Operator, OperatorFactory, Prepare, PrepareMode, UnitSpec};
 use octo_op_docker::Docker;
