@@ -96,7 +96,9 @@ async fn a_mounted_image_is_pulled_first_and_the_engines_warnings_are_told() {
 
     operator.apply(&unit).await.unwrap();
     drop(operator);
-    let Some(Progress::Warning(warning)) = futures::StreamExt::next(&mut progress).await else { panic!("no warning") };
+    let mut told = std::iter::from_fn(|| progress.next().now_or_never().flatten());
+    let first = told.find(|it| !matches!(it, Progress::Effect(_)));
+    let Some(Progress::Warning(warning)) = first else { panic!("no warning") };
     assert!(warning.message().ends_with("app-1: Limitation discarded."), "{warning:?}");
 }
 
@@ -134,7 +136,7 @@ async fn without_events_a_digest_tells_of_a_pull_on_docker_but_not_on_podman() {
     let (reporter, mut progress) = Reporter::stream();
     operator.prepare(&request(&sandbox, PrepareMode::Ensure), &reporter).await.unwrap();
     drop(reporter);
-    let Some(Progress::Warning(warning)) = futures::StreamExt::next(&mut progress).await else { panic!("no warning") };
+    let Some(Progress::Warning(warning)) = progress.next().await else { panic!("no warning") };
     assert!(warning.message().contains("may lack the last changes"), "{warning:?}");
 }
 
