@@ -66,7 +66,7 @@ impl Octoctl {
         let setting = Setting { additions: self.additions, host, environment, delivery };
         ExitCode::from(match cli.command {
             Command::Compose { words: own } => {
-                setting.run_compose(cli.global, &compose::invocation::parse(&own), words)
+                setting.run_compose(cli.global, &compose::parse::command_line(&own), words)
             }
             command => setting.run(cli.global, command),
         })

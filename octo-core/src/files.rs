@@ -79,7 +79,8 @@ pub fn relative(path: &Path, from: &Path) -> PathBuf {
     up.chain(path.components().skip(shared)).collect()
 }
 
-fn absent_is_none<T>(result: io::Result<T>) -> io::Result<Option<T>> {
+/// Makes "no such file" an answer rather than an error.
+pub fn absent_is_none<T>(result: io::Result<T>) -> io::Result<Option<T>> {
     match result {
         Err(cause) if cause.kind() == io::ErrorKind::NotFound => Ok(None),
         other => other.map(Some),

@@ -1,9 +1,11 @@
 use std::collections::BTreeMap;
 use std::ffi::OsStr;
-use std::os::unix::fs::PermissionsExt;
+use std::os::unix::fs::{MetadataExt, PermissionsExt, chown};
+use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
+use nix::unistd::User;
 use octo_core::operator::Context;
 use tempfile::TempDir;
 
@@ -230,6 +232,23 @@ impl Sandbox {
     pub fn program(&self, program: impl AsRef<OsStr>) -> Command {
         let mut command = Command::new(program);
         command.current_dir(self.dir()).env_clear().envs(&self.variables);
+        command
+    }
+
+    /// As [`Sandbox::program`], for a user who has the local engine's socket and none of its folders, as most do.
+    /// That user has a home and a state folder of their own.
+    pub fn program_of_docker_group(&self, program: &Path) -> Command {
+        let user = User::from_name("nobody").unwrap().unwrap().uid.as_raw();
+        let group = std::fs::metadata(lab::DOCKER_HOST.trim_start_matches("unix://")).unwrap().gid();
+        let home = self.root.path().join("member");
+        std::fs::create_dir_all(&home).and_then(|()| chown(&home, Some(user), None)).unwrap();
+        // The build folder may be closed to that user.
+        let copy = home.join(program.file_name().unwrap());
+        if program.is_absolute() && !copy.exists() {
+            std::fs::copy(program, &copy).unwrap();
+        }
+        let mut command = self.program(if program.is_absolute() { &copy } else { program });
+        command.uid(user).gid(group).env("HOME", &home).env("OCTO_STATE_DIR", home.join("state"));
         command
     }
 

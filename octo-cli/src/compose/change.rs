@@ -4,7 +4,6 @@ use std::io::IsTerminal;
 
 use futures::TryStreamExt;
 use futures::future::try_join_all;
-use nix::libc::SIGKILL;
 use octo_core::engine::{ApplyOptions, DownOptions, Kept, Related, StopOptions};
 use octo_core::operator::ContainerState;
 use octo_core::{Deployment, Error, Result};
@@ -33,13 +32,9 @@ impl Compose<'_> {
         let mut options = StopOptions::default();
         options.services = services_of(&containers);
         options.grace = stop.grace.time;
-        self.stop_services(&deployment, &options).await
-    }
-
-    /// To the library no service would mean all.
-    async fn stop_services(&self, deployment: &Deployment, options: &StopOptions) -> Result<()> {
+        // To the library no service would mean all.
         if !options.services.is_empty() {
-            self.session.interruptible(deployment.stop(options)).await?;
+            self.session.interruptible(deployment.stop(&options)).await?;
         }
         Ok(())
     }
@@ -68,14 +63,7 @@ impl Compose<'_> {
         if containers.is_empty() {
             self.console.note("No container to kill");
         }
-        // SIGKILL is a stop, after which nothing may start the service again by itself.
-        let (stopped, signalled): (Vec<_>, Vec<_>) =
-            containers.iter().partition(|it| kill.signal == SIGKILL && !it.one_off);
-        try_join_all(signalled.into_iter().map(|container| deployment.signal(container, kill.signal))).await?;
-        let mut options = StopOptions::default();
-        options.services = services_of(stopped);
-        options.force = true;
-        self.stop_services(&deployment, &options).await
+        self.session.interruptible(deployment.kill(&containers, kill.signal)).await
     }
 
     pub(super) async fn set_paused(&self, services: &[String], is_paused: bool) -> Result<()> {

@@ -12,7 +12,7 @@ use nix::unistd::Pid;
 use octo_core::{Environment, Error, Result};
 
 use super::args::{Ansi, Cli, Command, Docker, Progress};
-use crate::args::{Level, advice};
+use crate::args::Level;
 use crate::console::Effects;
 use crate::signals;
 
@@ -43,15 +43,6 @@ pub fn words_by_name() -> Option<Vec<String>> {
         words.remove(at);
     }
     Some(words)
-}
-
-/// Exits on bad usage, and after printing help.
-pub fn parse(words: &[String]) -> Cli {
-    Cli::parse_words(&[&["compose".to_owned()], words].concat()).unwrap_or_else(|error| {
-        let error = advice::without_destructive_guesses(error);
-        let _ = error.print();
-        std::process::exit(error.use_stderr().into())
-    })
 }
 
 impl Cli {

@@ -9,6 +9,7 @@ mod install;
 pub mod invocation;
 mod listing;
 mod output;
+pub mod parse;
 mod ps;
 mod up;
 

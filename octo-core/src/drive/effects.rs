@@ -35,7 +35,11 @@ impl Effects {
             {
                 (name_of(site, seen), vec![Verb::Restart])
             }
-            Step::Stop(seen) => (name_of(site, seen), vec![if world.orders.kill { Verb::Kill } else { Verb::Stop }]),
+            // A workload's instances have their grace period all the same.
+            Step::Stop(seen) if world.orders.kill && !is_workload(site, seen) => {
+                (name_of(site, seen), vec![Verb::Kill])
+            }
+            Step::Stop(seen) => (name_of(site, seen), vec![Verb::Stop]),
             Step::Remove(seen) => (name_of(site, seen), vec![Verb::Remove]),
             _ => return None,
         };

@@ -105,7 +105,8 @@ async fn admit(context: &StepContext, version: &Version, seen: &Seen, predecesso
     context.front.admit(&seen.target, &seen.unit.identity, backend).await
 }
 
-async fn start(context: &StepContext, Version { runner, entry }: &Version, unit: &Start) -> Result<()> {
+async fn start(context: &StepContext, version: &Version, unit: &Start) -> Result<()> {
+    let Version { runner, entry } = version;
     let target = runner.target(entry)?;
     // If it ended by itself it is still admitted, and must get nothing before it is ready.
     context.front.drain(&unit.identity, Duration::ZERO).await;
@@ -117,30 +118,34 @@ async fn start(context: &StepContext, Version { runner, entry }: &Version, unit:
             context.archive.keep(seen).await;
         }
     }
-    let mut spec = UnitSpec {
-        replicas: unit.instances,
-        renews_volumes: context.renews_volumes,
-        ..runner.spec(entry, &unit.identity)?
-    };
-    if let Some(present) = &context.in_place {
-        spec.files = runner.spec(present, &unit.identity)?.files;
-    } else if code::bind_copies(&context.site, entry, &mut spec)?
-        && let Some(seen) = &unit.existing
-    {
-        // A container keeps the mounts that it was created with.
+    let (spec, has_new_binds) = spec_of(context, version, &unit.identity)?;
+    // A container keeps the mounts that it was created with.
+    if let Some(seen) = unit.existing.as_ref().filter(|_| has_new_binds) {
         remove(context, seen).await?;
     }
+    let spec = UnitSpec { replicas: unit.instances, ..spec };
     runner.create_volumes(entry, &spec)?;
     target.operator.apply(&spec).await.map_err(|error| error.context(&entry.name))
 }
 
-async fn create(context: &StepContext, Version { runner, entry }: &Version, identity: &Identity) -> Result<()> {
-    let mut spec = UnitSpec { renews_volumes: context.renews_volumes, ..runner.spec(entry, identity)? };
-    if context.in_place.is_none() {
-        code::bind_copies(&context.site, entry, &mut spec)?;
-    }
+async fn create(context: &StepContext, version: &Version, identity: &Identity) -> Result<()> {
+    let Version { runner, entry } = version;
+    let (spec, _) = spec_of(context, version, identity)?;
     runner.create_volumes(entry, &spec)?;
     runner.target(entry)?.operator.create(&spec).await.map_err(|error| error.context(&entry.name))
+}
+
+/// What the operator is given for a unit, and whether an existing one would bind other paths.
+fn spec_of(context: &StepContext, Version { runner, entry }: &Version, unit: &Identity) -> Result<(UnitSpec, bool)> {
+    let mut spec = UnitSpec { renews_volumes: context.renews_volumes, ..runner.spec(entry, unit)? };
+    let Some(present) = &context.in_place else {
+        let has_new_binds = code::bind_copies(&context.site, entry, &mut spec)?;
+        return Ok((spec, has_new_binds));
+    };
+    if present != entry {
+        spec.files = runner.spec(present, unit)?.files;
+    }
+    Ok((spec, false))
 }
 
 /// Stops a unit with the care that its own revision asks for.

@@ -151,12 +151,16 @@ async fn pin_and_drive(project: &Project, driver: &mut Driver, options: &ApplyOp
         applied.operations.entry(name).or_default().splice(..0, earlier);
     }
     forget_unused_targets(deployment, &driver.world)?;
+    write_lock_file(project);
+    Ok(Some(applied))
+}
+
+pub(super) fn write_lock_file(project: &Project) {
     if !project.source.confined
         && let Err(error) = project.loaded.lock().write(&project.loaded.dir)
     {
-        deployment.site().reporter.warn(error);
+        project.deployment.site().reporter.warn(error);
     }
-    Ok(Some(applied))
 }
 
 /// Records the git commit of a new revision's files.

@@ -1,12 +1,15 @@
 //! Instances one by one, in the words of a container engine, and what can be done to one without changing the goal.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
+use futures::future::try_join_all;
 use futures::stream::BoxStream;
 use futures::{StreamExt, TryStreamExt};
+use nix::libc::SIGKILL;
 
 use super::command_lines::CommandLines;
-use super::{ContainerFilter, Deployment, ExecOptions, Related, dry_run, origin, status};
+use super::{ContainerFilter, Deployment, ExecOptions, Related, StopOptions, dry_run, origin, status};
 use crate::drive::{effects, exec};
 use crate::event::{Resource, Verb};
 use crate::operator::{
@@ -52,6 +55,17 @@ impl Deployment {
     pub async fn signal(&self, container: &Container, signal: i32) -> Result<()> {
         let operator = self.operator_of(container).await?;
         self.effect(container, Verb::Kill, operator.signal(&container.instance, signal)).await
+    }
+
+    /// As [`Deployment::signal`], but SIGKILL stops the services of `containers`, so that nothing starts them again.
+    pub async fn kill(&self, containers: &[Container], signal: i32) -> Result<()> {
+        let (stopped, signalled): (Vec<_>, Vec<_>) = containers.iter().partition(|it| signal == SIGKILL && !it.one_off);
+        try_join_all(Vec::from_iter(signalled.into_iter().map(|container| self.signal(container, signal)))).await?;
+        let services = Vec::from_iter(BTreeSet::from_iter(stopped.into_iter().map(|it| it.service.clone())));
+        if !services.is_empty() {
+            self.stop(&StopOptions { services, force: true, ..StopOptions::default() }).await?;
+        }
+        Ok(())
     }
 
     /// Freezes an instance, or lets it go on. The next start or repair does the latter too.

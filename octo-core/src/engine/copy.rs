@@ -1,15 +1,16 @@
 //! Copies files between this host and an instance, by the rules of `docker cp`.
 
+use std::collections::BTreeSet;
 use std::ffi::OsStr;
 use std::fs;
-use std::io::{self, Read, Write};
+use std::io::{self, Read, Seek, Write};
 use std::os::unix::fs::FileTypeExt;
 use std::path::{Path, PathBuf};
 
 use tokio_util::io::SyncIoBridge;
 
 use super::{CopyOptions, Deployment};
-use crate::files::Scratch;
+use crate::files::{Scratch, within_root};
 use crate::operator::{Container, PathKind, Reader, Writer};
 use crate::{Error, Result, text};
 
@@ -28,14 +29,17 @@ impl Deployment {
         let (resolved, kind) = self.stat(container, to, true).await?;
         let (dir, name) = place(from, is_folder, to, &resolved, kind.map(|kind| kind == PathKind::Folder))?;
         if is_folder {
-            self.refuse_files_in_the_way(container, source.clone(), dir.join(&name)).await?;
+            let mut folders = BTreeSet::new();
+            add_folders(&source, dir.join(&name), &mut folders).map_err(|cause| Error::io("read", from, &cause))?;
+            self.refuse_files_in_the_way(container, &folders).await?;
         }
         if self.site().surroundings.is_dry_run {
             return Ok(());
         }
+        let operator = self.operator_of(container).await?;
         let (writer, reader) = tokio::io::duplex(BUFFER);
         let packing = tokio::task::spawn_blocking(move || pack(&source, &name, SyncIoBridge::new(writer)));
-        let sent = self.unpack_in(container, &dir, Box::pin(reader), options).await;
+        let sent = operator.upload(&container.instance, &dir, Box::pin(reader), options.archive).await;
         match packing.await.map_err(Error::failed)? {
             // A refusal at the other end is the cause of that.
             Err(cause) if cause.kind() != io::ErrorKind::BrokenPipe => Err(Error::io("read", from, &cause)),
@@ -84,13 +88,22 @@ impl Deployment {
         &self,
         container: &Container,
         dir: &Path,
-        archive: Reader,
+        mut archive: Reader,
         options: &CopyOptions,
     ) -> Result<()> {
         if self.site().surroundings.is_dry_run {
             return Ok(());
         }
-        self.operator_of(container).await?.upload(&container.instance, dir, archive, options.archive).await
+        let operator = self.operator_of(container).await?;
+        // A container engine refuses that by itself.
+        if operator.containers().is_none() {
+            let spooled = tokio::task::spawn_blocking(move || spool(SyncIoBridge::new(archive))).await;
+            let unreadable = |cause| Error::failed(format!("can't read the archive: {cause}"));
+            let (file, folders) = spooled.map_err(Error::failed)?.map_err(unreadable)?;
+            self.refuse_files_in_the_way(container, &folders.iter().map(|folder| dir.join(folder)).collect()).await?;
+            archive = Box::pin(tokio::fs::File::from_std(file));
+        }
+        operator.upload(&container.instance, dir, archive, options.archive).await
     }
 
     /// Writes a tar archive of a path of an instance.
@@ -101,17 +114,17 @@ impl Deployment {
     }
 
     /// GNU tar would delete a file of the instance to put a folder in its place.
-    async fn refuse_files_in_the_way(&self, container: &Container, folder: PathBuf, target: PathBuf) -> Result<()> {
-        let mut open = vec![(folder, target)];
-        while let Some((folder, target)) = open.pop() {
-            match self.stat(container, &target, true).await?.1 {
-                Some(PathKind::Folder) => {
-                    let entries = folder.read_dir().map_err(|cause| Error::io("read", &folder, &cause))?.flatten();
-                    let folders = entries.filter(|entry| is_real_folder(&entry.path()) == Some(true));
-                    open.extend(folders.map(|entry| (entry.path(), target.join(entry.file_name()))));
-                }
-                Some(_) => return Err(in_the_way(&target)),
-                None => {}
+    async fn refuse_files_in_the_way(&self, container: &Container, folders: &BTreeSet<PathBuf>) -> Result<()> {
+        // What is in a folder comes right after it.
+        let mut absent: Option<&Path> = None;
+        for folder in folders {
+            if absent.is_some_and(|absent| folder.starts_with(absent)) {
+                continue;
+            }
+            match self.stat(container, folder, true).await?.1 {
+                Some(PathKind::Folder) => {}
+                Some(_) => return Err(in_the_way(folder)),
+                None => absent = Some(folder),
             }
         }
         Ok(())
@@ -170,6 +183,34 @@ fn place(
     let name = resolved.file_name().ok_or_else(|| Error::not_found(format!("there is no folder {}", to.display())))?;
     let dir = resolved.parent().filter(|dir| !dir.as_os_str().is_empty()).unwrap_or(Path::new("."));
     Ok((dir.to_owned(), name.into()))
+}
+
+/// Adds what `folder` and the folders in it will be, if it is copied as `target`.
+fn add_folders(folder: &Path, target: PathBuf, folders: &mut BTreeSet<PathBuf>) -> io::Result<()> {
+    for entry in folder.read_dir()? {
+        let entry = entry?;
+        if entry.file_type()?.is_dir() {
+            add_folders(&entry.path(), target.join(entry.file_name()), folders)?;
+        }
+    }
+    folders.insert(target);
+    Ok(())
+}
+
+/// An archive as a file that has no name, and the folders in it.
+fn spool(mut archive: impl Read) -> io::Result<(fs::File, Vec<PathBuf>)> {
+    let mut file = tempfile::tempfile()?;
+    io::copy(&mut archive, &mut file)?;
+    file.rewind()?;
+    let mut folders = vec![];
+    for entry in tar::Archive::new(&file).entries_with_seek()? {
+        let entry = entry?;
+        if entry.header().entry_type().is_dir() {
+            folders.push(within_root(&entry.path()?));
+        }
+    }
+    file.rewind()?;
+    Ok((file, folders))
 }
 
 fn pack(source: &Path, name: &Path, to: impl Write) -> io::Result<()> {

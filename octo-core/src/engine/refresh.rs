@@ -66,10 +66,13 @@ pub(super) async fn keep_in_place(
     let Some(revision) = driver.world.wanted().cloned() else { return Ok(()) };
     let is_container =
         |entry: &&Arc<Entry>| site.target(entry.target()).is_ok_and(|it| it.operator.containers().is_some());
+    let secrets = driver.transaction.secrets().await?;
+    let has_files = has_its_files(deployment, &revision);
     for entry in services.iter().filter_map(|name| revision.entries.get(name)).filter(is_container) {
         let mut present = Entry::clone(entry);
-        if has_its_files(deployment, &revision) {
-            reread_mounted(site, &revision, &*driver.transaction.secrets().await?, &mut present);
+        if has_files {
+            reread_mounted(site, &revision, &secrets, &mut present);
+            secrets.note_in_place(entry, &present);
         }
         driver.world.orders.in_place.insert(entry.name.clone(), Arc::new(present));
     }

@@ -34,6 +34,7 @@ pub(super) async fn apply(project: &Project, holder: &Holder, options: &ApplyOpt
     claim.warn(project);
     effects::tell_kept(&driver.site, world, &preview);
     open::remember(deployment, |_| true)?;
+    apply::write_lock_file(project);
     Ok(Some(Applied { revision: stored.goal.revision.unwrap_or_default(), ..Applied::default() }))
 }
 

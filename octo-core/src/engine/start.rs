@@ -6,7 +6,9 @@ use std::sync::Arc;
 use super::stop::{known_services, refuse_lone_sidecars};
 use super::{ApplyOptions, Deployment, StopOptions, change, dry_run, origin, refresh};
 use crate::drive::driver::Driver;
+use crate::operator::State;
 use crate::plan::report::Applied;
+use crate::plan::snapshot::Seen;
 use crate::plan::world::{Authority, World};
 use crate::plan::{as_is, edit};
 use crate::revision::entry::Entry;
@@ -104,6 +106,7 @@ pub(super) async fn restart(deployment: &Deployment, driver: &mut Driver, option
     services.retain(|name| revision.entries.contains_key(name) && !as_is::is_foreign(world, name));
     if options.in_place {
         refresh::keep_in_place(deployment, driver, &services).await?;
+        driver.world.orders.unordered = to_restart_at_once(&driver.world, &named);
     }
     let replaceable = named.iter().filter(|name| !driver.world.orders.in_place.contains_key(*name)).cloned().collect();
     let refreshed = match site.surroundings.is_dry_run {
@@ -122,6 +125,19 @@ pub(super) async fn restart(deployment: &Deployment, driver: &mut Driver, option
     );
     applied.notes.extend(is_refreshed.then_some(note));
     Ok(applied)
+}
+
+/// Those of `named` whose containers all run, and so have had what they depend on. One that shares a namespace gets that
+/// of its owner's present run, and must come after it.
+fn to_restart_at_once(world: &World, named: &BTreeSet<String>) -> BTreeSet<String> {
+    let is_independent = |entry: &&Arc<Entry>| {
+        let shares = entry.service.namespace_owners().next().is_some();
+        let runs = |seen: &Seen| seen.is_of(entry) && seen.has_instance(State::Running);
+        let is_running = world.snapshot.has_members(&entry.name) && world.snapshot.members(&entry.name).all(runs);
+        is_running && !shares && !entry.is_job()
+    };
+    let in_place = named.iter().filter_map(|name| world.orders.in_place.get(name));
+    in_place.filter(is_independent).map(|entry| entry.name.clone()).collect()
 }
 
 pub(super) async fn restore(deployment: &Deployment, driver: &mut Driver) -> Result<Applied> {

@@ -327,6 +327,12 @@ impl Service {
         self.network_mode.as_deref()?.strip_prefix("service:")
     }
 
+    /// The services of which it shares any namespace.
+    pub(crate) fn namespace_owners(&self) -> impl Iterator<Item = &str> {
+        let modes = [&self.network_mode, &self.pid, &self.ipc];
+        modes.into_iter().filter_map(|mode| mode.as_deref()?.strip_prefix("service:"))
+    }
+
     /// Every container port once: those of `ports`, then those of `expose`.
     pub fn container_ports(&self) -> Vec<(u16, Protocol)> {
         let mapped = self.ports.iter().map(|port| (port.target, port.protocol.unwrap_or_default()));

@@ -274,6 +274,7 @@ pub(crate) fn revert(world: &mut World, agenda: &Agenda, mut change: Change, now
     world.orders.no_start = false;
     world.orders.renews_volumes.clear();
     world.orders.in_place.clear();
+    world.orders.unordered.clear();
     world.state.goal.way_back = Some(WayBack { to: target.number, services: services.clone() });
     edit::mark_outdated_files(world, &services, &failed);
     edit::begin(world, Change { kind: ChangeKind::Revert { failed: failed.number }, services, ..change });

@@ -57,6 +57,9 @@ fn await_dependencies(planner: &mut Planner<'_>, entry: &Entry) -> Flow {
             continue;
         }
         let dependency = &entry.service.depends_on[other];
+        if planner.world.orders.unordered.contains(planner.name) && !dependency.restart {
+            continue;
+        }
         let condition = dependency.condition.unwrap_or_default();
         let is_unfinished_job =
             || planner.world.entry(other).is_some_and(|it| planner.world.state.receipts(other).is_job_due(it));

@@ -53,6 +53,8 @@ pub(crate) struct Orders {
     pub no_start: bool,
     /// The containers of these services are started as they are: they keep their binds, and get the files of this entry.
     pub in_place: Map<Arc<Entry>>,
+    /// These are restarted at once, and wait only for the dependencies whose restart they follow.
+    pub unordered: BTreeSet<String>,
     /// The services whose new units get new anonymous volumes.
     pub renews_volumes: BTreeSet<String>,
     /// Units that are to be removed whatever the goal, by name: one-offs, and replicas that have ended.

@@ -86,12 +86,9 @@ fn compute(entries: &mut Map<Entry>, targets: &Map<Target>) -> Result<()> {
 
 /// The services whose namespaces or volumes `service` borrows.
 fn shared_with(service: &Service) -> Vec<String> {
-    let namespaces = [&service.network_mode, &service.pid, &service.ipc]
-        .into_iter()
-        .filter_map(|mode| mode.as_deref()?.strip_prefix("service:"));
     let volumes =
         service.volumes_from.iter().filter_map(|from| from.split(':').next()).filter(|from| *from != "container");
-    namespaces.chain(volumes).map(str::to_owned).collect()
+    service.namespace_owners().chain(volumes).map(str::to_owned).collect()
 }
 
 fn hashes(entry: &Entry, placement: &Placement) -> Result<Vec<String>> {

@@ -14,6 +14,7 @@ use super::repository::{Repository, SECRETS};
 use crate::deferred::{self, Value};
 use crate::model::Map;
 use crate::revision::Revision;
+use crate::revision::entry::Entry;
 use crate::revision::hash::key_of;
 use crate::{Error, Result, locked, text};
 
@@ -31,6 +32,9 @@ struct Vault {
     given: Map<Map<String>>,
     /// The fingerprints and hashes that each revision needs.
     needed: BTreeMap<u32, BTreeSet<String>>,
+    /// The fingerprints that a restart has given to containers without a revision, by the hash of their service.
+    #[serde(skip_serializing_if = "Map::is_empty")]
+    in_place: Map<BTreeSet<String>>,
     /// The volumes that held data before this was first stored. Their passwords are not in here.
     #[serde(skip_serializing_if = "BTreeSet::is_empty")]
     older_data: BTreeSet<String>,
@@ -128,9 +132,19 @@ impl Secrets {
         let vault = &mut *locked(&self.vault);
         vault.needed.insert(revision.number, needs);
         vault.needed.retain(|number, needs| state.summary(*number).is_some() && !needs.is_empty());
-        let needed: BTreeSet<&String> = vault.needed.values().flatten().chain(vault.kept.values()).collect();
+        vault.in_place.retain(|hash, _| revision.entries.values().any(|entry| entry.hashes.contains(hash)));
+        let held = vault.needed.values().chain(vault.in_place.values()).flatten();
+        let needed: BTreeSet<&String> = held.chain(vault.kept.values()).collect();
         vault.values.retain(|fingerprint, _| needed.contains(fingerprint));
         vault.given.retain(|hash, _| needed.contains(hash));
+    }
+
+    /// Keeps the secrets of `present` for as long as the containers of `deployed` may have them, so that they are masked.
+    pub fn note_in_place(&self, deployed: &Entry, present: &Entry) {
+        if present.secrets != deployed.secrets {
+            let fingerprints = present.secrets.values().cloned().collect();
+            locked(&self.vault).in_place.insert(deployed.hash(0).to_owned(), fingerprints);
+        }
     }
 
     /// Whether it holds a secret that was generated or asked for, and so has no other source.

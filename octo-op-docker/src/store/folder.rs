@@ -1,11 +1,11 @@
-//! The project's folder on the engine's host, reached through the API alone.
+//! The project's folder on the engine's host, reached through the API, or [directly](super::direct) where that can be.
 //!
 //! It lies beside the engine's volumes, and is none of them, so no prune deletes it. The engine copies files to and
 //! from any container that binds it, even one that never runs. So this needs no program there, whatever its CPU.
 
 use std::io::Read;
 use std::path::PathBuf;
-use std::time::Duration;
+use std::time::{Duration, Instant};
 
 use bollard::container::PathStatResponse;
 use bollard::query_parameters::{ContainerArchiveInfoOptions, DownloadFromContainerOptions, UploadToContainerOptions};
@@ -14,11 +14,12 @@ use futures::{Stream, TryStreamExt};
 use octo_core::{Error, ErrorKind, Result, Timestamp};
 use serde_json::{Value, json};
 
+use super::direct::Direct;
 use crate::client::found;
 use crate::image::Layered;
 use crate::locked;
 use crate::project::Project;
-use crate::tarball::add_folder;
+use crate::tarball::{add_folder, header};
 
 /// The container through which all projects' folders are read, and its image. A prune may remove both.
 const READER: &str = "octocompose-store";
@@ -29,6 +30,8 @@ const MOUNT: &str = "/store";
 const ATTEMPTS: u32 = 20;
 const PAUSE: Duration = Duration::from_millis(50);
 const TRANSFER_LIMIT: Duration = Duration::from_secs(3600);
+/// How long it is taken for granted that the socket leads to the same engine, and that this runs.
+const SAME_ENGINE: Duration = Duration::from_secs(1);
 
 /// What changes whenever a file is written.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -36,6 +39,34 @@ pub(super) struct Stamp {
     pub size: u64,
     /// In seconds since 1970.
     pub modified: u64,
+}
+
+/// A file of the documents.
+#[derive(Debug, PartialEq)]
+pub(super) struct Stored {
+    /// Its path in the project's folder.
+    pub name: String,
+    /// In seconds since 1970.
+    pub modified: u64,
+    pub content: Vec<u8>,
+}
+
+impl Stored {
+    pub fn stamp(&self) -> Stamp {
+        Stamp { size: self.content.len() as u64, modified: self.modified }
+    }
+
+    fn of(name: String, file: File) -> Self {
+        Self { name, modified: file.header.mtime().unwrap_or_default(), content: file.content }
+    }
+}
+
+/// What was last seen of the container for reading.
+#[derive(Clone)]
+pub(super) struct Reader {
+    id: String,
+    direct: Option<Direct>,
+    seen_at: Instant,
 }
 
 pub(crate) struct File {
@@ -53,7 +84,10 @@ impl Project {
         Ok(format!("{}/{}/{inside}", self.folder_of_projects().await?, self.name))
     }
 
-    async fn folder_of_projects(&self) -> Result<String> {
+    pub(super) async fn folder_of_projects(&self) -> Result<String> {
+        if let Some(direct) = self.direct().await? {
+            return Ok(direct.projects().display().to_string());
+        }
         let info = self.client.info().await?;
         // An agent must not leave anything on another engine of the same host.
         if self.meant_engine.as_ref().is_some_and(|meant| *meant != info.id) {
@@ -65,8 +99,8 @@ impl Project {
 
     /// Creates a container that never runs, and has the projects' folders. `None` if the name is taken.
     pub async fn create_window(&self, name: &str, labels: Value) -> Result<Option<String>> {
-        self.create_idle(name, labels, json!({"Binds": [format!("{}:{MOUNT}", self.folder_of_projects().await?)]}))
-            .await
+        let projects = self.folder_of_projects().await?;
+        self.create_idle(name, labels, json!({"Binds": [format!("{projects}:{MOUNT}")]})).await
     }
 
     /// Creates a container that never runs, with these mounts in its `host` config. `None` if the name is taken.
@@ -90,19 +124,38 @@ impl Project {
         self.load_layered(&Layered { name: IMAGE, architecture, layer: &layer, variables: &[] }).await
     }
 
+    async fn look_at_reader(&self) -> Result<Option<Reader>> {
+        let seen_at = Instant::now();
+        let reader = self.inspect(READER).await?.and_then(|seen| {
+            let direct = self.is_local().then(|| Direct::find(&seen, &self.name)).flatten();
+            Some(Reader { id: seen.id?, direct, seen_at })
+        });
+        locked(&self.documents.reader).clone_from(&reader);
+        Ok(reader)
+    }
+
+    async fn direct(&self) -> Result<Option<Direct>> {
+        if !self.is_local() {
+            return Ok(None);
+        }
+        let known = locked(&self.documents.reader).clone().filter(|reader| reader.seen_at.elapsed() < SAME_ENGINE);
+        let reader = if known.is_some() { known } else { self.look_at_reader().await? };
+        Ok(reader.and_then(|reader| reader.direct))
+    }
+
     /// The engine's answer to a `request` about a path of the reader. `None` if there is no such path.
     async fn through_reader<T, F>(&self, what: &str, request: impl Fn() -> F) -> Result<Option<T>>
     where
         F: Future<Output = Result<T, bollard::errors::Error>>,
     {
-        let mut known = locked(&self.documents.reader).clone();
+        let mut known = locked(&self.documents.reader).clone().map(|reader| reader.id);
         for _ in 0..ATTEMPTS {
             let answer = found(request().await);
             if let Ok(Some(answer)) = answer {
                 return Ok(Some(answer));
             }
             // "No such path" must never be concluded from "no such container": that would begin the history anew.
-            let present = self.inspect(READER).await?.and_then(|reader| reader.id);
+            let present = self.look_at_reader().await?.map(|reader| reader.id);
             let is_same = present.is_some() && present == known;
             if is_same || present.is_some() && answer.as_ref().is_err_and(|error| !is_about_reader(error)) {
                 return answer.map_err(self.client.fault(what));
@@ -111,7 +164,6 @@ impl Project {
                 Some(id) => Some(id),
                 None => self.create_window(READER, json!({})).await?,
             };
-            locked(&self.documents.reader).clone_from(&known);
             if known.is_none() {
                 tokio::time::sleep(PAUSE).await;
             }
@@ -132,6 +184,9 @@ impl Project {
     }
 
     pub(super) async fn stamp_of(&self, inside: &str) -> Result<Option<Stamp>> {
+        if let Some(direct) = self.direct().await? {
+            return direct.stamp_of(inside);
+        }
         let stamp = |stat: PathStatResponse| Stamp {
             size: stat.size.unsigned_abs(),
             modified: modified_at(&stat).as_second().unsigned_abs(),
@@ -158,6 +213,39 @@ impl Project {
         unpack(&archive).map_err(|cause| Error::unavailable(format!("can't {WHAT}: {cause}")))
     }
 
+    pub(super) async fn read_stored(&self, name: &str) -> Result<Option<Stored>> {
+        match self.direct().await? {
+            Some(direct) => direct.read(name),
+            None => Ok(self.read_folder(name).await?.pop().map(|file| Stored::of(name.to_owned(), file))),
+        }
+    }
+
+    /// The files of `folder`, which is at the top of the project's.
+    pub(super) async fn read_all_stored(&self, folder: &str) -> Result<Vec<Stored>> {
+        if let Some(direct) = self.direct().await? {
+            return direct.read_folder(folder);
+        }
+        let files = self.read_folder(folder).await?.into_iter();
+        Ok(files.map(|file| Stored::of(file.path.display().to_string(), file)).collect())
+    }
+
+    /// Writes `files` in order. With a `claim` to the lock, that fails once the claim has been removed.
+    pub(super) async fn write_stored(&self, claim: Option<&str>, files: &[Stored]) -> Result<()> {
+        if let Some(direct) = self.direct().await? {
+            return files.iter().try_for_each(|file| direct.write(claim, file));
+        }
+        let pack = || {
+            let mut archive = Self::new_archive(&self.name, vec![])?;
+            for file in files {
+                let mut header = header(0o600, file.stamp().size);
+                header.set_mtime(file.modified);
+                archive.append_data(&mut header, format!("{}/{}", self.name, file.name), file.content.as_slice())?;
+            }
+            archive.into_inner()
+        };
+        self.write_folder(claim, pack().map_err(Error::failed)?.into()).await
+    }
+
     /// An archive for [`Project::write_folder`], whose paths must begin with the project's name.
     pub fn new_archive<W: std::io::Write>(project: &str, sink: W) -> std::io::Result<tar::Builder<W>> {
         let mut archive = tar::Builder::new(sink);
@@ -174,8 +262,7 @@ impl Project {
             Some(window) => found(send(window).await).map_err(self.client.fault(WHAT)),
             None => self.through_reader(WHAT, || send(READER)).await,
         };
-        let lost = || Error::unavailable("the lock could not be kept").with_hint("run the command again");
-        written.map_err(as_fault_of_state)?.ok_or_else(lost)
+        written.map_err(as_fault_of_state)?.ok_or_else(lock_lost)
     }
 
     /// As [`Project::write_folder`], for an archive of any size. The engine holds up all else about `window` meanwhile.
@@ -188,6 +275,10 @@ impl Project {
         let sent = api.upload_to_container(window, Some(unpacking()), bollard::body_stream(archive)).await;
         sent.map_err(self.client.fault("send files"))
     }
+}
+
+pub(super) fn lock_lost() -> Error {
+    Error::unavailable("the lock could not be kept").with_hint("run the command again")
 }
 
 pub(crate) fn is_folder(stat: &PathStatResponse) -> bool {

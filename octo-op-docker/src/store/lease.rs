@@ -82,7 +82,7 @@ impl Project {
         let labels = json!({labels::LOCK: self.name, labels::HOLDER: json!(holder).to_string()});
         let mut backoff = AFTER_A_TIE;
         loop {
-            let (vacancy, _) = futures::join!(self.await_vacancy(), self.client.info());
+            let (vacancy, _) = futures::join!(self.await_vacancy(), self.folder_of_projects());
             vacancy?;
             let name = format!("octocompose-lock-{}", text::random_id());
             let lost = CancellationToken::new();

@@ -4,6 +4,7 @@
 //! times, and what is stored side by side goes in one request.
 
 mod bundle;
+mod direct;
 mod folder;
 mod lease;
 
@@ -17,11 +18,10 @@ use octo_core::store::{Lock, Store};
 use octo_core::{Error, Result, Timestamp, text};
 
 use self::bundle::{Blob, Bundle, Content, Fault, Pair};
-use self::folder::Stamp;
 pub(crate) use self::folder::{File, is_folder, modified_at, unpack};
+use self::folder::{Reader, Stored};
 use crate::locked;
 use crate::project::Project;
-use crate::tarball::{add_file, header};
 
 const DOCUMENTS: &str = "documents";
 /// A larger value gets a file of its own.
@@ -36,8 +36,7 @@ pub(crate) struct Documents {
     waiting: Mutex<Vec<Weak<Edit>>>,
     /// The container that stands for the lock, while that is held. Writes go through it, so they fail if it is lost.
     claim: Mutex<Option<String>>,
-    /// The id that the container for reading last had.
-    reader: Mutex<Option<String>>,
+    reader: Mutex<Option<Reader>>,
 }
 
 struct Known {
@@ -70,14 +69,11 @@ impl Project {
     async fn read_documents(&self) -> Result<Known> {
         let read_at = Instant::now();
         let mut groups: Map<Pair> = Map::new();
-        for file in self.read_folder(DOCUMENTS).await? {
-            let path = file.path.display().to_string();
-            let Some((group, _)) = path.trim_start_matches(DOCUMENTS).trim_start_matches('/').split_once('.') else {
-                continue;
-            };
-            let Some(slot) = (0..2).find(|slot| slot_path(group, *slot) == path) else { continue };
-            let stamp = Stamp { size: file.content.len() as u64, modified: file.header.mtime().unwrap_or_default() };
-            groups.entry(group.to_owned()).or_default().0[slot] = Some((stamp, Content::decode(&file.content)));
+        for file in self.read_all_stored(DOCUMENTS).await? {
+            let name = file.name.trim_start_matches(DOCUMENTS).trim_start_matches('/');
+            let Some((group, _)) = name.split_once('.') else { continue };
+            let Some(slot) = (0..2).find(|slot| slot_path(group, *slot) == file.name) else { continue };
+            groups.entry(group.to_owned()).or_default().0[slot] = Some((file.stamp(), Content::decode(&file.content)));
         }
         Ok(Known { groups, read_at, checked_at: Map::new() })
     }
@@ -122,7 +118,7 @@ impl Project {
         let mut bundle = self.current(self.refresh(&mut known, group, since).await?, group).await?;
         while let Some(blob) = bundle.blobs.get(key).cloned() {
             let path = blob_path(group, blob.number);
-            let content = self.read_folder(&path).await?.pop().map(|file| file.content).unwrap_or_default();
+            let content = self.read_stored(&path).await?.map(|file| file.content).unwrap_or_default();
             if text::sha256(&content) == blob.sha256 {
                 return Ok(Some(content));
             }
@@ -156,7 +152,7 @@ impl Project {
 
     async fn write_edits(&self, known: &mut Option<Known>, edits: &[Arc<Edit>]) -> Result<()> {
         let began = Instant::now();
-        let mut request = Request::new(&self.name)?;
+        let mut request = Request::default();
         for group in BTreeSet::from_iter(edits.iter().map(|edit| group_of(&edit.key))) {
             let known = self.refresh(known, group, began).await?;
             let before = self.current(known, group).await?;
@@ -169,7 +165,7 @@ impl Project {
                 match value {
                     Some(value) if value.len() > LARGEST_BUNDLED => {
                         let number = (0..).find(|number| taken.insert(*number)).unwrap_or_default();
-                        request.add(&blob_path(group, number), value)?;
+                        request.add_blob(group, number, value);
                         bundle.blobs.insert(key.clone(), Blob { number, sha256: text::sha256(value) });
                     }
                     Some(value) => drop(bundle.values.insert(key.clone(), value.clone())),
@@ -198,53 +194,45 @@ impl Project {
         }
         let present = self.refresh(&mut known, SECRETS, Instant::now()).await?;
         let Some((pair, bundle)) = with_earlier_copy(present) else { return Ok(()) };
-        let mut request = Request::new(&self.name)?;
+        let mut request = Request::default();
         request.replace(SECRETS, pair, bundle)?;
         self.send(&mut known, request).await
     }
 
-    async fn send(&self, known: &mut Option<Known>, request: Request<'_>) -> Result<()> {
+    async fn send(&self, known: &mut Option<Known>, request: Request) -> Result<()> {
         if request.written.is_empty() {
             return Ok(());
         }
         let claim = locked(&self.documents.claim).clone();
-        let archive = request.archive.into_inner().map_err(Error::failed)?;
-        self.write_folder(claim.as_deref(), archive.into()).await?;
+        self.write_stored(claim.as_deref(), &request.files).await?;
         known.iter_mut().for_each(|known| known.groups.extend(request.written.clone()));
         Ok(())
     }
 }
 
 /// Files to write, in order, and what the groups will then be.
-struct Request<'a> {
-    project: &'a str,
-    archive: tar::Builder<Vec<u8>>,
+#[derive(Default)]
+struct Request {
+    files: Vec<Stored>,
     written: Map<Pair>,
 }
 
-impl<'a> Request<'a> {
-    fn new(project: &'a str) -> Result<Self> {
-        let archive = Project::new_archive(project, vec![]).map_err(Error::failed)?;
-        Ok(Self { project, archive, written: Map::new() })
-    }
-
-    fn add(&mut self, inside: &str, content: &[u8]) -> Result<()> {
-        add_file(&mut self.archive, format!("{}/{inside}", self.project), 0o600, content).map_err(Error::failed)
+impl Request {
+    fn add_blob(&mut self, group: &str, number: u32, content: &[u8]) {
+        let modified = Timestamp::now().as_second().unsigned_abs();
+        self.files.push(Stored { name: blob_path(group, number), modified, content: content.to_owned() });
     }
 
     fn replace(&mut self, group: &str, mut pair: Pair, mut bundle: Bundle) -> Result<()> {
         // By the clock, so that a history which was begun anew repeats no stamp.
         bundle.sequence = Timestamp::now().as_second().unsigned_abs().max(bundle.sequence + 1);
-        let file = bundle.encode().map_err(Error::failed)?;
-        let stamp = Stamp { size: file.len() as u64, modified: bundle.sequence };
         let slot = pair.spare();
-        let mut header = header(0o600, stamp.size);
-        header.set_mtime(stamp.modified);
-        let path = format!("{}/{}", self.project, slot_path(group, slot));
-        self.archive.append_data(&mut header, path, file.as_slice()).map_err(Error::failed)?;
+        let content = bundle.encode().map_err(Error::failed)?;
+        let file = Stored { name: slot_path(group, slot), modified: bundle.sequence, content };
         let blobs = pair.blob_numbers();
-        pair.0[slot] = Some((stamp, Content::Whole(bundle)));
-        blobs.difference(&pair.blob_numbers()).try_for_each(|number| self.add(&blob_path(group, *number), b""))?;
+        pair.0[slot] = Some((file.stamp(), Content::Whole(bundle)));
+        self.files.push(file);
+        blobs.difference(&pair.blob_numbers()).for_each(|number| self.add_blob(group, *number, b""));
         self.written.insert(group.to_owned(), pair);
         Ok(())
     }

@@ -153,7 +153,8 @@ struct Agent {
     detector: EventDetector,
     front: FrontKeeper,
     probes: Probes,
-    /// Set while a service needs one.
+    /// Whether a service needs a supervisor.
+    is_supervised: bool,
     supervisor: Option<Supervisor>,
     schedules: Schedules,
     notifiers: Notifiers,
@@ -171,6 +172,7 @@ impl Agent {
             detector: EventDetector::default(),
             front: FrontKeeper::default(),
             probes: Probes::default(),
+            is_supervised: false,
             supervisor: None,
             schedules: Schedules::default(),
             notifiers: Notifiers::default(),
@@ -262,14 +264,12 @@ impl Agent {
             self.active = revision.as_ref().map(|revision| ActiveRevision::new(deployment, revision));
         }
         self.has_work = revision.as_ref().is_some_and(|revision| has_work(deployment.site(), state, revision));
-        let is_supervised = revision
+        self.is_supervised = revision
             .iter()
             .flat_map(|revision| revision.entries.values())
             .any(|it| needs_supervisor(deployment.site(), it));
-        self.supervisor.take_if(|supervisor| !is_supervised || !Arc::ptr_eq(&supervisor.site, deployment.site()));
-        if is_supervised {
-            self.supervisor.get_or_insert_with(|| Supervisor::spawn(deployment)).wake();
-        }
+        self.supervisor.take_if(|supervisor| !self.is_supervised || !Arc::ptr_eq(&supervisor.site, deployment.site()));
+        self.supervisor.iter().for_each(Supervisor::wake);
         match &self.active {
             Some(active) => self.notifiers.serve(active, state),
             // The events of `down` go where the last revision said.
@@ -306,6 +306,10 @@ impl Agent {
         let Tracker { deployment, state: _, revision, .. } = &self.tracker;
         for event in self.detector.record(deployment, revision.as_deref(), &snapshot) {
             deployment.site().reporter.send(Progress::Event(event));
+        }
+        // Only now, or it might restart something before the detector's first look, and no event would tell of that.
+        if self.is_supervised {
+            self.supervisor.get_or_insert_with(|| Supervisor::spawn(deployment));
         }
         self.probes.cover(self.active.as_ref(), &snapshot);
     }

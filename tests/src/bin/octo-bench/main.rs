@@ -29,6 +29,7 @@ const BENCHMARKS: &[(&str, fn())] = &[
     ("chain", chain::run),
     ("compose", compose::run),
     ("commands", stand_in::run),
+    ("commands-in-group", stand_in::run_in_docker_group),
     ("update", compose::update_under_load),
     ("ssh", ssh::run),
     ("rebuild", rebuild::run),

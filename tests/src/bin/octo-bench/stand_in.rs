@@ -1,6 +1,7 @@
 //! `octoctl compose` beside Docker Compose, command by command.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
+use std::process::Command;
 use std::time::Duration;
 
 use octo_tests::{Backend, Sandbox, free_port, octoctl};
@@ -52,15 +53,24 @@ fn project() -> Sandbox {
 }
 
 pub fn run() {
+    measure("", |project, program| project.program(program));
+}
+
+/// As a user who reaches the store only through the engine.
+pub fn run_in_docker_group() {
+    measure(", in the group `docker`", Sandbox::program_of_docker_group);
+}
+
+fn measure(who: &str, command: fn(&Sandbox, &Path) -> Command) {
     let tools: [(PathBuf, &[&str]); 2] = [(octoctl(), &["compose"]), ("docker-compose".into(), &[])];
     let times: [Duration; LINES.len() * 2] = medians(5, || {
         let projects = [project(), project()];
         std::array::from_fn(|at| {
             let (program, first) = &tools[at % 2];
-            time(projects[at % 2].program(program).args(*first).args(LINES[at / 2].0.split(' ')))
+            time(command(&projects[at % 2], program).args(*first).args(LINES[at / 2].0.split(' ')))
         })
     });
     for ((line, target), times) in LINES.iter().zip(times.chunks(2)) {
-        compare(&format!("`compose {line}`"), times[0], ("Compose", times[1]), Some(*target));
+        compare(&format!("`compose {line}`{who}"), times[0], ("Compose", times[1]), Some(*target));
     }
 }

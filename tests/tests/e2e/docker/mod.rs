@@ -11,6 +11,7 @@ mod own_engine;
 mod recorded;
 mod remote;
 mod retention;
+mod store;
 
 use octo_tests::{Outcome, Sandbox, lab, run};
 use serde_json::Value;

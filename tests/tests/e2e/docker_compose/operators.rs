@@ -1,7 +1,7 @@
 //! What both grammars do with single instances, on each backend.
 
 use nix::sys::signal::Signal;
-use octo_tests::{Backend, Running, Sandbox, eventually_eq, on_every_backend, spawn};
+use octo_tests::{Backend, Running, Sandbox, eventually_eq, octoctl, on_every_backend, run, spawn};
 
 use crate::everywhere::{IDLE, inside, sh};
 
@@ -111,6 +111,14 @@ fn signal_and_cp(backend: Backend) {
     sandbox.write("clash/file/inner", "");
     inside(&sandbox, "app", "echo precious >$DATA/file; ln -s end $DATA/link");
     sandbox.run_args(&["cp", "clash/.", &format!("app:{data}")]).exits(1).stderr_has("in the way");
+    let pipe_to = |dir: &str| {
+        let mut shell = sandbox.program("sh");
+        shell.args(["-c", r#"tar -cC clash . | "$@""#, "sh"]).arg(octoctl()).args(sandbox.command().get_args());
+        run(shell.args(["cp", "-", &format!("app:{dir}")]))
+    };
+    pipe_to(data).exits(1);
+    pipe_to(&format!("{data}/site")).ok();
+    assert_eq!(inside(&sandbox, "app", "ls $DATA/site/file"), ["inner"]);
     sandbox.write("note", "linked\n");
     sandbox.run_args(&["cp", "note", &format!("app:{data}/link")]).ok();
     assert_eq!(inside(&sandbox, "app", "cat $DATA/file $DATA/end"), ["precious", "linked"]);

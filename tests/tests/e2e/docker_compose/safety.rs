@@ -1,6 +1,6 @@
 //! Compose's commands touch only what was meant, and show no secret.
 
-use octo_tests::{Backend, Sandbox, spawn};
+use octo_tests::{Backend, Sandbox, eventually, spawn};
 
 use super::Tool::{Ours, Theirs};
 use super::{IDLE, ids, inside, shell};
@@ -71,6 +71,52 @@ fn listings_mask_secrets_and_the_hash_label_is_no_hash_of_them() {
 
     let hash = shell(&sandbox, Theirs, "dc -f plain/compose.yaml config --hash web | cut -d ' ' -f 2").ok().lines();
     sandbox.run("compose ps --format json").ok().lacks(&hash[0]);
+}
+
+#[test]
+fn a_secret_that_a_restart_has_read_stays_masked_after_another_services_update() {
+    let sandbox = Sandbox::new(Backend::Docker);
+    let web = "command: [sh, -c, 'exec sh -c \"sleep 600; echo $$(cat /run/secrets/key)\"'], secrets: [key]";
+    let services = format!("web: {{<<: {{{IDLE}}}, {web}}}, other: {{{IDLE}, labels: {{version: one}}}}");
+    sandbox.write("compose.yaml", &format!("{{services: {{{services}}}, secrets: {{key: {{file: key}}}}}}"));
+    sandbox.write("key", "first-value-of-it");
+    shell(&sandbox, Ours, "dc up -d").ok();
+    sandbox.write("key", "second-value-of-it");
+    sandbox.edit("compose.yaml", "version: one", "version: two");
+    shell(&sandbox, Ours, "dc restart web && dc up -d other && docker top @PROJECT@-web-1")
+        .ok()
+        .stdout_has("second-value");
+    shell(&sandbox, Ours, "dc top").ok().stdout_has("sleep 600; echo").lacks("second-value");
+}
+
+#[test]
+fn restart_waits_only_for_a_dependency_whose_restart_it_follows() {
+    let sandbox = Sandbox::new(Backend::Docker);
+    sandbox.write(
+        "compose.yaml",
+        &format!(
+            r#"
+            x-idle: &idle {{{IDLE}, network_mode: none}}
+            services:
+              db: {{<<: *idle, volumes: [./flags:/flags], healthcheck: {{test: [CMD, test, -e, /flags/ready], interval: 200ms, retries: 999}}}}
+              free: {{<<: *idle, depends_on: {{db: {{condition: service_healthy}}}}}}
+              follower: {{<<: *idle, depends_on: {{db: {{condition: service_healthy, restart: true}}}}}}
+            "#
+        ),
+    );
+    sandbox.write("flags/ready", "");
+    shell(&sandbox, Ours, "dc up -d && rm flags/ready").ok();
+    let started = |name: &str| {
+        let container = format!("{}-{name}-1", sandbox.project());
+        sandbox.docker(&["inspect", "--format", "{{.State.StartedAt}}", &container]).ok().stdout
+    };
+    let before = ["db", "free", "follower"].map(started);
+    let restart = spawn(sandbox.command().args(["compose", "restart"]));
+    eventually("db and free run anew", || started("db") != before[0] && started("free") != before[1]);
+    assert_eq!(started("follower"), before[2]);
+    sandbox.write("flags/ready", "");
+    restart.wait().ok();
+    assert_ne!(started("follower"), before[2]);
 }
 
 #[test]

@@ -55,6 +55,14 @@ const CHANGING: [&str; 21] = [
     "down extra --volumes",
     "start --foreground",
 ];
+/// These work on the instances that they find, and the status with which they refuse to.
+const ON_INSTANCES: [(&str, i32); 5] = [
+    ("signal KILL db", 2),
+    ("cp octo.yaml db:.", 2),
+    ("attach db", 2),
+    ("compose kill db", 1),
+    ("compose rm -fs db", 1),
+];
 /// These only read, or concern no deployment.
 const HARMLESS: &str = "plan status logs ls port forward check events graph config render history version trust \
                         controller completions man help";
@@ -63,8 +71,11 @@ const HARMLESS: &str = "plan status logs ls port forward check events graph conf
 fn every_command_is_known_to_change_something_or_not() {
     let help = Sandbox::new(Backend::BareMetal).run_bare("--help").ok().lines();
     let rows = help.iter().skip_while(|line| *line != "Commands:").skip(1).take_while(|line| !line.is_empty());
+    // A long description goes on in the next line.
+    let rows = rows.filter(|line| !line.starts_with("   "));
     let first_word = |line: &str| line.split_whitespace().next().unwrap().to_owned();
-    let known: BTreeSet<_> = CHANGING.into_iter().chain(HARMLESS.split(' ')).map(first_word).collect();
+    let changing = CHANGING.into_iter().chain(ON_INSTANCES.map(|(line, _)| line));
+    let known: BTreeSet<_> = changing.chain(HARMLESS.split(' ')).map(first_word).collect();
     assert_eq!(rows.map(|row| first_word(row)).collect::<BTreeSet<_>>(), known);
 }
 
@@ -91,6 +102,10 @@ fn no_command_changes_what_it_was_not_given(backend: Backend) {
         } else if !outcome.stdout.starts_with("There was nothing to") {
             outcome.exits(2).stderr_has("another folder").stderr_has("-p");
         }
+        assert_untouched(line);
+    }
+    for (line, status) in ON_INSTANCES {
+        run_in(&sandbox, &twin, line).exits(status).stderr_has("another folder");
         assert_untouched(line);
     }
 
