@@ -114,3 +114,21 @@ fn a_tmpfs_over_a_volume_is_refused_with_its_place() {
     sandbox.write("compose.yaml", &format!("services:\n  app: {{{IDLE}, tmpfs: [/data], volumes: [/data]}}"));
     shell(&sandbox, Ours, "dc up -d").exits(1).stderr_has("compose.yaml:2").stderr_has("/data");
 }
+
+/// What Docker Compose makes of this depends on its timing, so no sequence can have it.
+#[test]
+fn a_job_that_another_service_waits_for_fails_no_wait_and_aborts_nothing() {
+    let sandbox = Sandbox::new(Backend::Docker);
+    sandbox.write(
+        "compose.yaml",
+        r#"
+        x-base: &base {image: "@BUSYBOX@", network_mode: none}
+        services:
+          job: {<<: *base, command: ["true"]}
+          tests: {<<: *base, command: [sleep, "2"], depends_on: {job: {condition: service_completed_successfully}}}
+        "#,
+    );
+    shell(&sandbox, Ours, "dc up --wait job && dc up --abort-on-container-exit").ok();
+    let ended = shell(&sandbox, Theirs, "dc ps -a --format '{{.Service}} {{.ExitCode}} {{.State}}'").ok().lines();
+    assert_eq!(ended, ["job 0 exited", "tests 0 exited"]);
+}
