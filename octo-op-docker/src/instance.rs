@@ -22,8 +22,7 @@ use crate::project::Project;
 pub(crate) const ENDLESS: Duration = Duration::from_secs(u32::MAX as u64);
 /// Between the two readings of a container's CPU time.
 const SAMPLE: Duration = Duration::from_millis(500);
-/// The bits of Go's `os.FileMode`.
-const IS_FOLDER: u32 = 1 << 31;
+/// In Go's `os.FileMode`.
 const IS_LINK: u32 = 1 << 27;
 
 impl Project {
@@ -52,7 +51,7 @@ impl Project {
         let stat = answer.map_err(self.client.fault(format!("look at {}", path.display())))?;
         Ok(stat.map(|stat| match stat.file_mode {
             mode if mode & IS_LINK != 0 => PathKind::Link(stat.link_target.into()),
-            mode if mode & IS_FOLDER != 0 => PathKind::Folder,
+            _ if crate::store::is_folder(&stat) => PathKind::Folder,
             _ => PathKind::File,
         }))
     }

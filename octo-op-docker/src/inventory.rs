@@ -188,6 +188,7 @@ fn describe(summary: ContainerSummary) -> Option<Container> {
     container.origin =
         record.as_ref().and_then(|it| it.origin.clone()).or_else(|| origin_in(&labels, record.is_none()));
     container.may_hold_secrets = record.as_ref().is_some_and(Record::may_hold_secrets);
+    container.foreign = record.is_none();
     container.instance.unit =
         record.map(|it| it.identity).or_else(|| of_compose(&container.instance.id, &labels)).unwrap_or_default();
     container.image = summary.image.unwrap_or_default();
@@ -241,7 +242,7 @@ fn event(message: EventMessage) -> Option<ContainerEvent> {
     event.id = actor.id?;
     event.service = attributes.get(labels::SERVICE)?.clone();
     event.action = message.action?;
-    event.may_hold_secrets = Record::of(&attributes).is_some_and(|it| it.may_hold_secrets());
+    event.may_hold_secrets = Record::of(&attributes).is_none_or(|it| it.may_hold_secrets());
     event.attributes = without_ours(attributes);
     event.attributes.retain(|name, _| !name.starts_with("com.docker.compose."));
     Some(event)

@@ -9,7 +9,7 @@ use bollard::models::{
 use bollard::query_parameters::{CreateContainerOptions, RemoveContainerOptions, StopContainerOptions};
 use octo_core::model::Restart;
 use octo_core::operator::{Identity, Role, UnitSpec};
-use octo_core::{Error, Result};
+use octo_core::{Backoff, Error, Result};
 use serde_json::Value;
 
 use crate::client::{PATIENCE, found, status};
@@ -119,6 +119,7 @@ impl Project {
         match observe::status(seen) {
             Status::REMOVING => return Ok(false),
             Status::DEAD => return self.delete(id, false).await.map(|()| false),
+            Status::EXITED if unit.keeps_files => {}
             // Compose binds these, so that a restart reads an edit.
             Status::CREATED | Status::EXITED
                 if !container.adopted && unit.files.iter().any(|file| file.origin.is_some()) =>
@@ -306,12 +307,11 @@ impl Project {
     pub async fn delete(&self, id: &str, anonymous_volumes: bool) -> Result<()> {
         let _changing = self.inspections.changing(id);
         let deadline = Instant::now() + Duration::from_secs(PATIENCE);
+        let mut backoff = Backoff::new(Duration::from_millis(2), PAUSE);
         loop {
             let options = RemoveContainerOptions { force: true, v: anonymous_volumes, link: false };
             match found(self.client.api()?.remove_container(id, Some(options)).await) {
-                Err(error) if status(&error) == Some(409) && Instant::now() < deadline => {
-                    tokio::time::sleep(PAUSE).await
-                }
+                Err(error) if status(&error) == Some(409) && Instant::now() < deadline => backoff.wait().await,
                 other => return other.map(drop).map_err(self.client.fault(format!("remove the container {id}"))),
             }
         }

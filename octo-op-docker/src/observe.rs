@@ -40,7 +40,7 @@ impl Project {
         }
         unit.behind_front = container.record.behind_front;
         unit.origin.clone_from(&container.record.origin);
-        if container.state == Listed::CREATED && self.inspections.is_starting(&container.id) {
+        if matches!(container.state, Listed::CREATED | Listed::EXITED) && self.inspections.is_starting(&container.id) {
             let mut instance = Instance::new(&container.id, State::Starting);
             instance.name = Some(container.proper_name().to_owned());
             unit.instances.push(instance);

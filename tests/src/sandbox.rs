@@ -245,7 +245,8 @@ impl Sandbox {
         // The build folder may be closed to that user.
         let copy = home.join(program.file_name().unwrap());
         if program.is_absolute() && !copy.exists() {
-            std::fs::copy(program, &copy).unwrap();
+            // A child of another test would hold a file of this process open, and so keep it from running.
+            run(Command::new("cp").arg(program).arg(&copy)).ok();
         }
         let mut command = self.program(if program.is_absolute() { &copy } else { program });
         command.uid(user).gid(group).env("HOME", &home).env("OCTO_STATE_DIR", home.join("state"));

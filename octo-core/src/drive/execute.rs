@@ -93,7 +93,9 @@ impl Executor {
             kill: world.orders.kill,
             grace: world.orders.grace,
             renews_volumes: world.orders.renews_volumes.contains(service),
-            in_place: world.orders.in_place.get(service).cloned(),
+            is_in_place: world.orders.in_place.contains_key(service),
+            present: world.orders.in_place.get(service).cloned().flatten(),
+            has_reread: world.entry(service).is_some_and(|entry| world.state.goal.has_reread(entry)),
             making_since: self.making_since(world, service),
         };
         let effects = Effects::of(&self.site, world, &step);

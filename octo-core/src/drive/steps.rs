@@ -46,7 +46,11 @@ pub(super) struct StepContext {
     pub grace: Option<Duration>,
     pub renews_volumes: bool,
     /// See [`Orders::in_place`](crate::plan::world::Orders::in_place).
-    pub in_place: Option<Arc<Entry>>,
+    pub is_in_place: bool,
+    /// The entry whose secret and config files a unit gets, instead of its own.
+    pub present: Option<Arc<Entry>>,
+    /// See [`ServiceGoal::reread`](crate::state::goal::ServiceGoal::reread).
+    pub has_reread: bool,
     /// Set in a change that runs jobs and steps: what is written from then on is their work.
     pub making_since: Option<Timestamp>,
 }
@@ -138,14 +142,13 @@ async fn create(context: &StepContext, version: &Version, identity: &Identity) -
 /// What the operator is given for a unit, and whether an existing one would bind other paths.
 fn spec_of(context: &StepContext, Version { runner, entry }: &Version, unit: &Identity) -> Result<(UnitSpec, bool)> {
     let mut spec = UnitSpec { renews_volumes: context.renews_volumes, ..runner.spec(entry, unit)? };
-    let Some(present) = &context.in_place else {
-        let has_new_binds = code::bind_copies(&context.site, entry, &mut spec)?;
-        return Ok((spec, has_new_binds));
-    };
-    if present != entry {
-        spec.files = runner.spec(present, unit)?.files;
+    match &context.present {
+        Some(present) if present != entry => spec.files = runner.spec(present, unit)?.files,
+        Some(_) => {}
+        None => spec.keeps_files = context.has_reread,
     }
-    Ok((spec, false))
+    let has_new_binds = !context.is_in_place && code::bind_copies(&context.site, entry, &mut spec)?;
+    Ok((spec, has_new_binds))
 }
 
 /// Stops a unit with the care that its own revision asks for.

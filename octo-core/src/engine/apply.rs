@@ -24,7 +24,7 @@ use crate::revision::entry::Entry;
 use crate::revision::hash::version_hash;
 use crate::revision::{Revision, order, text_digest};
 use crate::state::DeploymentState;
-use crate::state::goal::{ChangeKind, OnFailure};
+use crate::state::goal::{ChangeKind, OnFailure, ServiceGoal};
 use crate::state::lock::Holder;
 use crate::state::secrets::Secrets;
 use crate::{Aftermath, Error, Result, git};
@@ -239,7 +239,7 @@ pub(super) async fn stage(
         change::survey(driver).await?;
     }
     change::notice_lost_volumes(driver, desired.selected.as_ref()).await?;
-    let kept = if options.no_recreate { keep_versions(&mut revision, &driver.world) } else { BTreeSet::new() };
+    let mut kept = if options.no_recreate { keep_versions(&mut revision, &driver.world) } else { BTreeSet::new() };
     let now = driver.now();
     let world = &mut driver.world;
     let mut claim = orphans::settle_orphans(project, &mut revision, &mut desired.selected, world.provenance(), options);
@@ -297,8 +297,13 @@ pub(super) async fn stage(
     } else {
         as_is::resume(world, &foreign, false);
     }
+    if !options.no_start && !options.no_recreate {
+        as_is::undo_rereads(world);
+    }
     if options.no_recreate {
-        refresh::keep_in_place(&project.deployment, driver, &kept).await?;
+        let has_reread = |(_, service): &(&String, &ServiceGoal)| service.reread.is_some();
+        kept.extend(world.state.goal.services.iter().filter(has_reread).map(|(name, _)| name.clone()));
+        refresh::keep_in_place(&project.deployment, driver, &kept, &BTreeSet::new()).await?;
     } else {
         change::notice_replaced_folders(world);
     }

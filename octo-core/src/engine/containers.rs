@@ -95,7 +95,7 @@ impl Deployment {
     pub async fn top(&self, container: &Container) -> Result<ProcessTable> {
         let engine = engine_of(self, &container.target, "list an instance's processes")?;
         let mut table = engine.top(&container.instance.id).await?;
-        if container.may_hold_secrets {
+        if container.may_hold_secrets || container.foreign {
             let lines = CommandLines::of(self.site()).await;
             table.rows.iter_mut().flatten().for_each(|cell| *cell = lines.shown(cell));
         }
@@ -169,14 +169,20 @@ impl Deployment {
 
     /// Secrets are copied into a container, so they would be in what docker's `command` makes of it.
     async fn refuse_holder_of_secrets(&self, container: &Container, command: &str) -> Result<()> {
-        if !container.may_hold_secrets {
+        if !container.may_hold_secrets && !container.foreign {
             return Ok(());
         }
         let repository = &self.site().repository;
         let history = repository.kept_revisions(&repository.state().await?).await?;
         let mut versions = history.iter().filter_map(|revision| revision.entries.get(&container.service));
-        if versions.find(|it| it.hashes.contains(&container.instance.unit.hash)).is_some_and(|it| it.secrets.is_empty())
-        {
+        let is_free = match container.foreign {
+            // Nothing tells its version. A service that we have never deployed is that tool's alone.
+            true => versions.all(|it| it.secrets.is_empty()),
+            false => versions
+                .find(|it| it.hashes.contains(&container.instance.unit.hash))
+                .is_some_and(|it| it.secrets.is_empty()),
+        };
+        if is_free {
             return Ok(());
         }
         Err(Error::usage(format!("{} may hold secrets, and they would be in the result", container.name))
@@ -321,7 +327,7 @@ pub(super) async fn remove_foreign_one_offs(
 ) -> Result<()> {
     for engine in deployment.site().targets.values().filter_map(|target| target.operator.containers()) {
         for container in engine.list().await? {
-            if container.one_off && container.instance.unit.name.is_empty() && is_meant(&container) {
+            if container.one_off && container.foreign && is_meant(&container) {
                 deployment.effect(&container, Verb::Remove, engine.remove_one_off(&container.instance.id)).await?;
             }
         }

@@ -4,9 +4,10 @@ use std::collections::BTreeSet;
 use std::ffi::OsStr;
 use std::fs;
 use std::io::{self, Read, Seek, Write};
-use std::os::unix::fs::FileTypeExt;
+use std::os::unix::fs::{FileTypeExt, MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
+use nix::unistd::geteuid;
 use tokio_util::io::SyncIoBridge;
 
 use super::{CopyOptions, Deployment};
@@ -98,7 +99,10 @@ impl Deployment {
         // A container engine refuses that by itself.
         if operator.containers().is_none() {
             let spooled = tokio::task::spawn_blocking(move || spool(SyncIoBridge::new(archive))).await;
-            let unreadable = |cause| Error::failed(format!("can't read the archive: {cause}"));
+            let unreadable = |cause| {
+                Error::failed(format!("can't read the archive: {cause}"))
+                    .with_hint("on this operator it must be a tar archive that isn't compressed")
+            };
             let (file, folders) = spooled.map_err(Error::failed)?.map_err(unreadable)?;
             self.refuse_files_in_the_way(container, &folders.iter().map(|folder| dir.join(folder)).collect()).await?;
             archive = Box::pin(tokio::fs::File::from_std(file));
@@ -113,7 +117,7 @@ impl Deployment {
         self.operator_of(container).await?.download(&container.instance, &source, to).await
     }
 
-    /// GNU tar would delete a file of the instance to put a folder in its place.
+    /// GNU tar would delete a file or a link of the instance to put a folder in its place.
     async fn refuse_files_in_the_way(&self, container: &Container, folders: &BTreeSet<PathBuf>) -> Result<()> {
         // What is in a folder comes right after it.
         let mut absent: Option<&Path> = None;
@@ -121,7 +125,7 @@ impl Deployment {
             if absent.is_some_and(|absent| folder.starts_with(absent)) {
                 continue;
             }
-            match self.stat(container, folder, true).await?.1 {
+            match self.stat(container, folder, false).await?.1 {
                 Some(PathKind::Folder) => {}
                 Some(_) => return Err(in_the_way(folder)),
                 None => absent = Some(folder),
@@ -205,8 +209,10 @@ fn spool(mut archive: impl Read) -> io::Result<(fs::File, Vec<PathBuf>)> {
     let mut folders = vec![];
     for entry in tar::Archive::new(&file).entries_with_seek()? {
         let entry = entry?;
-        if entry.header().entry_type().is_dir() {
-            folders.push(within_root(&entry.path()?));
+        let path = within_root(&entry.path()?);
+        // The folder that receives the archive is entered, and never replaced.
+        if entry.header().entry_type().is_dir() && path != Path::new("") {
+            folders.push(path);
         }
     }
     file.rewind()?;
@@ -239,9 +245,25 @@ fn append(archive: &mut tar::Builder<impl Write>, path: &Path, name: &Path) -> i
 fn unpack(from: impl Read, dir: &Path, keeps_owners: bool) -> io::Result<()> {
     let mut archive = tar::Archive::new(from);
     archive.set_preserve_ownerships(keeps_owners);
-    archive.unpack(dir)?;
+    let unpacked = archive.unpack(dir);
+    if !geteuid().is_root() {
+        open_folders(dir)?;
+    }
+    unpacked?;
     // Its writer would take an end that is left unread for a failure.
     io::copy(&mut archive.into_inner(), &mut io::sink()).map(drop)
+}
+
+/// Only root can move or empty a folder that its owner can't write to.
+fn open_folders(dir: &Path) -> io::Result<()> {
+    fs::set_permissions(dir, fs::Permissions::from_mode(dir.metadata()?.mode() | 0o700))?;
+    for entry in dir.read_dir()? {
+        let entry = entry?;
+        if entry.file_type()?.is_dir() {
+            open_folders(&entry.path())?;
+        }
+    }
+    Ok(())
 }
 
 fn is_real_folder(path: &Path) -> Option<bool> {

@@ -96,7 +96,8 @@ pub(super) async fn take_down(
         }
         deleted?;
     } else if options.abandon_anonymous_volumes {
-        volumes::abandon_anonymous(site, &BTreeSet::from_iter(report.removed.clone())).await?;
+        // Also of those that an earlier `down` has removed before it was killed.
+        volumes::abandon_anonymous(site, &names).await?;
     }
     if is_whole {
         tear_down(driver, deletion.as_ref(), &mut report).await?;

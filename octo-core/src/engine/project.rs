@@ -146,7 +146,8 @@ impl Project {
             return Ok(names);
         }
         let prepared = site.masked(images::fetch_named(self, &names, mode)).await?;
-        if prepared.values().any(|it| it.image_id.is_some()) {
+        let has_no_news = mode == PrepareMode::Pull && retain::are_deployed(site, &prepared).await;
+        if !has_no_news && prepared.values().any(|it| it.image_id.is_some()) {
             retain::unless_busy(site).await;
         }
         names.retain(|name| prepared[name].pending.is_none());

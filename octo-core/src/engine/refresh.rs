@@ -12,6 +12,7 @@ use crate::drive::code;
 use crate::drive::driver::Driver;
 use crate::drive::site::Site;
 use crate::model::Map;
+use crate::operator::State;
 use crate::revision::Revision;
 use crate::revision::content::Content;
 use crate::revision::entry::Entry;
@@ -56,11 +57,12 @@ pub(super) async fn with_present_files(
 }
 
 /// Has those of `services` that are containers started as they are, with what their secret and config files hold now.
-/// No revision is made of that, so the next apply still finds the edit.
+/// No revision is made of that, so the next apply still finds the edit. Those of `restarted` all start anew.
 pub(super) async fn keep_in_place(
     deployment: &Deployment,
     driver: &mut Driver,
     services: &BTreeSet<String>,
+    restarted: &BTreeSet<String>,
 ) -> Result<()> {
     let site = deployment.site();
     let Some(revision) = driver.world.wanted().cloned() else { return Ok(()) };
@@ -69,12 +71,19 @@ pub(super) async fn keep_in_place(
     let secrets = driver.transaction.secrets().await?;
     let has_files = has_its_files(deployment, &revision);
     for entry in services.iter().filter_map(|name| revision.entries.get(name)).filter(is_container) {
+        let world = &mut driver.world;
+        let is_restarted = restarted.contains(&entry.name);
+        let starts = is_restarted || world.snapshot.members(&entry.name).any(|seen| !seen.has_instance(State::Running));
         let mut present = Entry::clone(entry);
-        if has_files {
+        if has_files && starts {
             reread_mounted(site, &revision, &secrets, &mut present);
             secrets.note_in_place(entry, &present);
+            let reread = (present != **entry).then(|| entry.hash(0).to_owned());
+            let goal = world.state.goal.service_mut(&entry.name);
+            // Replicas that go on running keep what they have.
+            goal.reread = reread.or(goal.reread.take().filter(|_| !is_restarted));
         }
-        driver.world.orders.in_place.insert(entry.name.clone(), Arc::new(present));
+        world.orders.in_place.insert(entry.name.clone(), (has_files && starts).then(|| Arc::new(present)));
     }
     Ok(())
 }

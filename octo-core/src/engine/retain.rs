@@ -7,6 +7,7 @@ use std::sync::Arc;
 use super::options::Cancel;
 use crate::drive::driver::Driver;
 use crate::drive::site::Site;
+use crate::model::Map;
 use crate::operator::{Prepared, Retained};
 use crate::revision::Revision;
 use crate::state::lock::Holder;
@@ -29,6 +30,14 @@ pub(super) async fn after_change<T>(driver: &Driver, result: &Result<T>, cancel:
     };
     // The change keeps its result if this is cancelled.
     let _ = cancel.guard(tidy).await;
+}
+
+/// Whether these services already have these images, so that there is nothing new to keep or to let go.
+pub(super) async fn are_deployed(site: &Site, images: &Map<Prepared>) -> bool {
+    let Ok((_, Some(revision))) = site.repository.current().await else { return false };
+    images
+        .iter()
+        .all(|(name, image)| revision.entries.get(name).is_some_and(|it| it.prepared.image_id == image.image_id))
 }
 
 /// For one who doesn't hold the lock. Whoever does will see to it.

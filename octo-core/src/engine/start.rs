@@ -31,7 +31,7 @@ pub(super) async fn start(deployment: &Deployment, driver: &mut Driver, options:
         own.iter().try_for_each(|name| revision.entry(name).map(drop))?;
         refuse_lone_sidecars(world, &own)?;
         as_is::start(world, own.clone());
-        refresh::keep_in_place(deployment, driver, &own).await?;
+        refresh::keep_in_place(deployment, driver, &own, &BTreeSet::new()).await?;
     }
     site.announce("Starting");
     with_foreign(deployment, driver, &foreign, false).await
@@ -105,10 +105,11 @@ pub(super) async fn restart(deployment: &Deployment, driver: &mut Driver, option
     services.extend(order::closure(named.iter().filter(|name| !has_run(name)).cloned(), dependencies));
     services.retain(|name| revision.entries.contains_key(name) && !as_is::is_foreign(world, name));
     if options.in_place {
-        refresh::keep_in_place(deployment, driver, &services).await?;
+        refresh::keep_in_place(deployment, driver, &services, &named).await?;
         driver.world.orders.unordered = to_restart_at_once(&driver.world, &named);
     }
-    let replaceable = named.iter().filter(|name| !driver.world.orders.in_place.contains_key(*name)).cloned().collect();
+    let replaceable: BTreeSet<String> =
+        named.iter().filter(|name| !driver.world.orders.in_place.contains_key(*name)).cloned().collect();
     let refreshed = match site.surroundings.is_dry_run {
         true => None,
         false => refresh::with_present_files(deployment, driver, &revision, &replaceable).await?,
@@ -116,6 +117,9 @@ pub(super) async fn restart(deployment: &Deployment, driver: &mut Driver, option
     let now = driver.now();
     let world = &mut driver.world;
     let is_refreshed = refreshed.is_some();
+    // The files that their version has are the present ones again.
+    let is_current = |name: &&String| refreshed.as_ref().is_none_or(|it| it.entries[*name] == revision.entries[*name]);
+    replaceable.iter().filter(is_current).for_each(|name| world.state.goal.service_mut(name).reread = None);
     edit::restart(world, &named, services, refreshed, now)?;
     site.announce("Restarting");
     let mut applied = with_foreign(deployment, driver, &foreign, true).await?;
@@ -136,7 +140,8 @@ fn to_restart_at_once(world: &World, named: &BTreeSet<String>) -> BTreeSet<Strin
         let is_running = world.snapshot.has_members(&entry.name) && world.snapshot.members(&entry.name).all(runs);
         is_running && !shares && !entry.is_job()
     };
-    let in_place = named.iter().filter_map(|name| world.orders.in_place.get(name));
+    let in_place =
+        named.iter().filter(|name| world.orders.in_place.contains_key(*name)).filter_map(|name| world.entry(name));
     in_place.filter(is_independent).map(|entry| entry.name.clone()).collect()
 }
 

@@ -82,6 +82,8 @@ record! {
         command: String,
         /// It may have been made from secrets. Unset, it is just what Compose makes of a file.
         may_hold_secrets: bool,
+        /// Another tool has made it, perhaps with the stack's secrets in its files.
+        foreign: bool,
         created: Option<Timestamp>,
         state: ContainerState,
         /// Its state for a person, such as `Up 3 seconds (healthy)`.
@@ -125,7 +127,7 @@ record! {
         service: String,
         action: String,
         attributes: Map<String>,
-        /// As [`Container::may_hold_secrets`].
+        /// Its container may have secrets, whichever tool has made it.
         may_hold_secrets: bool,
     }
 

@@ -69,6 +69,8 @@ record! {
         takes_aliases: bool,
         /// Its anonymous volumes are new ones, and not its predecessor's.
         renews_volumes: bool,
+        /// If it exists and has run, it keeps the content that it has of `files`.
+        keeps_files: bool,
         /// The fixed addresses of the stack's services, by network. No other unit may be given one of them.
         fixed_addresses: Map<BTreeSet<std::net::IpAddr>>,
         /// For a replica: its service as Compose sees it, if Compose could make the same unit.

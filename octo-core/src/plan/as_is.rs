@@ -5,6 +5,7 @@ use std::collections::BTreeSet;
 use super::edit::{begin_restart, mark_restart};
 use super::snapshot::Seen;
 use super::world::World;
+use crate::operator::State;
 use crate::state::goal::{Phase, RestartCause, Run};
 
 /// Whether the service has units, and another tool has made them all.
@@ -55,6 +56,19 @@ pub(crate) fn vouch_for_adopted(world: &mut World, name: &str) {
     }
     if has_run {
         world.state.receipts_mut(name).adopt(&entry, number);
+    }
+}
+
+/// Has containers start anew that have read an edit of a secret or config file which has since been undone.
+pub(crate) fn undo_rereads(world: &mut World) {
+    for name in world.change().map(|change| change.services.clone()).unwrap_or_default() {
+        let Some(entry) = world.entry(&name).filter(|entry| world.state.goal.has_reread(entry)).cloned() else {
+            continue;
+        };
+        world.state.goal.service_mut(&name).reread = None;
+        if !entry.is_job() {
+            mark_restart(world, &entry, &RestartCause::FilesChanged, |seen| seen.has_instance(State::Running));
+        }
     }
 }
 

@@ -101,6 +101,7 @@ pub(crate) fn commit(world: &mut World, agenda: &Agenda) {
         let service = world.state.goal.service_mut(name);
         service.restarts.clear();
         service.displaced.clear();
+        service.reread.take_if(|hash| revision.entries.get(name).is_none_or(|entry| entry.hash(0) != hash));
         if !world.snapshot.all_of(name).iter().any(Seen::is_running_step) {
             world.state.receipts.entry(name.clone()).and_modify(|receipts| receipts.running = None);
         }

@@ -51,8 +51,9 @@ pub(crate) struct Orders {
     pub awaited: Map<model::Condition>,
     /// Create units, and start none.
     pub no_start: bool,
-    /// The containers of these services are started as they are: they keep their binds, and get the files of this entry.
-    pub in_place: Map<Arc<Entry>>,
+    /// The containers of these services are started as they are: they keep their binds, and get the files of this entry,
+    /// if there is one.
+    pub in_place: Map<Option<Arc<Entry>>>,
     /// These are restarted at once, and wait only for the dependencies whose restart they follow.
     pub unordered: BTreeSet<String>,
     /// The services whose new units get new anonymous volumes.

@@ -46,6 +46,10 @@ pub(crate) struct ServiceGoal {
     pub displaced: BTreeSet<String>,
     #[serde(skip_serializing_if = "is_default")]
     pub exposed: Option<Exposed>,
+    /// The hash of the version whose containers were started with other secret or config files than it has. They keep
+    /// those until a command brings files.
+    #[serde(skip_serializing_if = "is_default")]
+    pub reread: Option<String>,
 }
 
 /// Whether a service should run.
@@ -167,6 +171,11 @@ impl Goal {
 
     pub fn is_removed(&self, name: &str) -> bool {
         self.service(name).run == Run::Removed
+    }
+
+    /// See [`ServiceGoal::reread`].
+    pub fn has_reread(&self, entry: &Entry) -> bool {
+        self.service(&entry.name).reread.as_deref() == Some(entry.hash(0))
     }
 
     /// Why this version of the service was stopped, if it was for listening too widely.

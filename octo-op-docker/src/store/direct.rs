@@ -2,9 +2,9 @@
 //! rootless engine. It spares the engine the process that each of its copies takes.
 
 use std::ffi::OsString;
-use std::fs::{self, OpenOptions};
+use std::fs;
 use std::io::{self, Read, Write};
-use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::time::{Duration, SystemTime};
 
@@ -78,18 +78,25 @@ impl Direct {
         names.filter_map(|name| self.read(&name).transpose()).collect()
     }
 
-    /// Replaces a file as the engine would. With a `claim` to the lock, that fails once the claim has been removed.
+    /// Replaces a file. With a `claim` to the lock, that fails once the claim has been removed.
     pub fn write(&self, claim: Option<&str>, stored: &Stored) -> Result<()> {
         let plain = self.path(&stored.name);
         plain.parent().into_iter().try_for_each(files::create_private_dir).map_err(|it| Error::state(it.message()))?;
         let root = claim.map_or_else(|| self.root.clone(), |claim| self.root_through(claim));
         let path = root.join(&self.projects).join(&self.project).join(&stored.name);
-        let write = || {
-            // On a full disk this makes room for the new one.
-            files::absent_is_none(fs::remove_file(&path))?;
-            let mut file = OpenOptions::new().write(true).create(true).truncate(true).mode(0o600).open(&path)?;
-            file.write_all(&stored.content)?;
-            file.set_modified(SystemTime::UNIX_EPOCH + Duration::from_secs(stored.modified))
+        // Writes follow each other so closely that a reader could otherwise find both files of a pair torn.
+        let replace = || {
+            let mut draft = tempfile::NamedTempFile::with_prefix_in(".draft-", self.path(""))?;
+            draft.write_all(&stored.content)?;
+            draft.as_file().set_modified(SystemTime::UNIX_EPOCH + Duration::from_secs(stored.modified))?;
+            draft.persist(&path).map(drop).map_err(io::Error::from)
+        };
+        let write = || match replace() {
+            // As for the engine, the file that is replaced makes room.
+            Err(cause) if cause.kind() == io::ErrorKind::StorageFull && path.exists() => {
+                fs::remove_file(&path).and_then(|()| replace())
+            }
+            replaced => replaced,
         };
         write().map_err(|cause| match root.exists() {
             true => Error::state(format!("can't store the state in {}: {cause}", plain.display())),

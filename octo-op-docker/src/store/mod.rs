@@ -67,6 +67,15 @@ fn blob_path(group: &str, number: u32) -> String {
 
 impl Project {
     async fn read_documents(&self) -> Result<Known> {
+        let known = self.read_documents_once().await?;
+        // Each file of a pair may have been caught in another write.
+        match known.groups.values().any(|pair| pair.current() == Err(Fault::Damaged)) {
+            true => self.read_documents_once().await,
+            false => Ok(known),
+        }
+    }
+
+    async fn read_documents_once(&self) -> Result<Known> {
         let read_at = Instant::now();
         let mut groups: Map<Pair> = Map::new();
         for file in self.read_all_stored(DOCUMENTS).await? {

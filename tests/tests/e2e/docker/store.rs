@@ -1,6 +1,6 @@
 //! Root has the store's files, and a member of the group `docker` only the engine's copies. It is one store to both.
 
-use octo_tests::{Backend, Running, Sandbox, eventually, octoctl, spawn};
+use octo_tests::{Backend, Running, Sandbox, eventually, lab, octoctl, spawn};
 
 fn as_member(sandbox: &Sandbox, line: &str) -> Running {
     spawn(sandbox.program_of_docker_group(&octoctl()).args(["--operator", "docker"]).args(line.split(' ')))
@@ -38,11 +38,19 @@ fn inside(sandbox: &Sandbox, path: &str) -> String {
 fn each_goes_back_to_what_the_other_has_stored() {
     let sandbox = with_stack("['true']");
     let first = sandbox.read("large");
+    let locks = format!("label=dev.octocompose.lock={}", sandbox.project());
+    let since = octo_core::Timestamp::now().to_string();
+    let events = spawn(lab::docker_command().args(["events", "--since", &since, "--filter", &locks]));
+    // The first copy through the engine makes the projects' folder.
+    as_member(&sandbox, "history").wait();
     sandbox.run("start").ok();
+    events.await_output("destroy");
+    assert!(!events.stdout().contains("extract-to-dir"), "root has written through the engine");
     let password = inside(&sandbox, "/run/secrets/password");
 
     let second = write_large(&sandbox);
     as_member(&sandbox, "start").wait().ok();
+    events.await_output("extract-to-dir");
     as_member(&sandbox, "rollback").wait().ok();
     assert!(inside(&sandbox, "/large") == first);
     sandbox.run("rollback 2").ok();

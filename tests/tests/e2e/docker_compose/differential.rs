@@ -2,7 +2,8 @@
 //!
 //! A line `--- NAME` begins a file, and `---` alone the command lines. Those are bash, in which `dc` is the tool.
 //! After each, its exit status, its output, and the project's containers, volumes and networks are compared. One that
-//! ends in `# differs: TEXT` must not agree, and the manual's table of differences must have a row with that text.
+//! ends in `# differs: TEXT` must not agree, and the manual's table of differences must have a row with that text. Under
+//! ours a line must pass, unless it has `# fails`.
 
 use std::collections::BTreeMap;
 use std::path::PathBuf;
@@ -164,11 +165,8 @@ fn compare(name: &str) {
     });
     let mut faults = vec![];
     for (line, ((theirs, their_errors), (ours, our_errors))) in sequence.lines.iter().zip(theirs.iter().zip(&ours)) {
-        // A line that neither can parse or find would agree too.
-        let must_pass = !line.contains("# fails") && !line.contains(DIFFERS);
-        if (theirs == ours) != line.contains(DIFFERS)
-            && (theirs.status == 0) == (must_pass || (theirs.status == 0 && line.contains(DIFFERS)))
-        {
+        // A line that neither can parse or find would agree too, and a crash of ours would differ.
+        if (theirs == ours) != line.contains(DIFFERS) && (ours.status == 0) != line.contains("# fails") {
             continue;
         }
         let told = |own: &Record, other: &Record, errors: &str| {

@@ -117,6 +117,8 @@ fn signal_and_cp(backend: Backend) {
         run(shell.args(["cp", "-", &format!("app:{dir}")]))
     };
     pipe_to(data).exits(1);
+    inside(&sandbox, "app", "mkdir $DATA/linked; ln -s ../site $DATA/linked/file");
+    pipe_to(&format!("{data}/linked")).exits(1);
     pipe_to(&format!("{data}/site")).ok();
     assert_eq!(inside(&sandbox, "app", "ls $DATA/site/file"), ["inner"]);
     sandbox.write("note", "linked\n");

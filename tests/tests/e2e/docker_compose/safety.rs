@@ -90,6 +90,57 @@ fn a_secret_that_a_restart_has_read_stays_masked_after_another_services_update()
 }
 
 #[test]
+fn what_a_restart_has_read_outlasts_a_failed_update_and_goes_when_the_edit_is_undone() {
+    let sandbox = Sandbox::new(Backend::Docker);
+    let check = "healthcheck: {test: [CMD, '${CHECK:-true}'], interval: 200ms, retries: 1}";
+    let web = format!("{IDLE}, network_mode: none, secrets: [key], configs: [conf], {check}");
+    let files = "secrets: {key: {file: key}}, configs: {conf: {file: conf}}";
+    sandbox.write("compose.yaml", &format!("{{services: {{web: {{{web}}}}}, {files}}}"));
+    let after = |content: &str, line: &str| {
+        shell(&sandbox, Ours, &format!("echo {content} | tee key >conf; {line}")).ok();
+        assert_eq!(inside(&sandbox, "web-1", "cat /run/secrets/key /conf"), format!("{content}\n{content}"), "{line}");
+    };
+    after("first", "dc up --wait");
+    after("second", "dc restart");
+    after("second", "! CHECK=false dc up --wait");
+    after("first", "dc up -d");
+    sandbox.run("plan").ok().stdout_has("No changes");
+    after("third", "dc stop && dc start");
+    after("first", "dc stop && dc up -d --no-recreate");
+    after("fourth", "dc restart");
+    sandbox.write("key", "first\n");
+    sandbox.write("conf", "first\n");
+    sandbox.run("restart").ok();
+    after("first", "true");
+}
+
+#[test]
+fn a_container_that_was_taken_over_keeps_its_secret_too() {
+    let mut sandbox = Sandbox::new(Backend::Docker);
+    sandbox.set_env("KEY", "hunter2-hunter2");
+    let web = "command: [sh, -c, 'exec sh -c \"sleep 600; echo $$(cat /run/secrets/key)\"'], secrets: [key]";
+    let services = format!("web: {{<<: {{{IDLE}}}, network_mode: none, {web}}}");
+    sandbox.write("compose.yaml", &format!("{{services: {{{services}}}, secrets: {{key: {{environment: KEY}}}}}}"));
+    shell(&sandbox, Theirs, "dc up -d").ok();
+    let before = ids(&sandbox);
+    shell(&sandbox, Ours, "dc up -d && dc top").ok().stdout_has("sleep 600; echo").lacks("hunter2");
+    assert_eq!(ids(&sandbox), before);
+    shell(&sandbox, Ours, "dc export web -o web.tar").exits(1).stderr_has("secrets");
+}
+
+#[test]
+fn down_leaves_behind_the_anonymous_volumes_of_containers_that_are_gone_already() {
+    let sandbox = started();
+    let volume = "docker inspect --format '{{range .Mounts}}{{.Name}}{{end}}' @PROJECT@-web-1 @PROJECT@-web-2";
+    let earlier = shell(&sandbox, Ours, volume).ok().lines();
+    // It removes them and keeps their volumes for the next start, as one that is killed half way has.
+    sandbox.run("down").ok();
+    let later = shell(&sandbox, Ours, &format!("dc down && dc up -d && {volume}")).ok().lines();
+    assert!(later.iter().all(|volume| !earlier.contains(volume)), "{later:?}");
+    shell(&sandbox, Ours, &format!("dc down -v && docker volume rm -f {}", earlier.join(" "))).ok();
+}
+
+#[test]
 fn restart_waits_only_for_a_dependency_whose_restart_it_follows() {
     let sandbox = Sandbox::new(Backend::Docker);
     sandbox.write(
