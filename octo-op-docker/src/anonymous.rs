@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use bollard::models::ContainerInspectResponse;
 use octo_core::model::Map;
-use octo_core::operator::{AnonymousVolume, Identity};
+use octo_core::operator::{AnonymousVolume, Identity, UnitSpec};
 use octo_core::{Result, Timestamp};
 use serde::{Deserialize, Serialize};
 
@@ -29,6 +29,11 @@ pub(crate) fn of(container: &Container, seen: &ContainerInspectResponse) -> Map<
     };
     let mounts = seen.mounts.iter().flatten().filter_map(|mount| mount.destination.clone().zip(mount.name.clone()));
     mounts.filter(|(path, name)| own(path, name)).collect()
+}
+
+/// Whether it is a replica whose number is above the count of `unit`'s service.
+pub(crate) fn is_surplus(container: &Container, unit: &UnitSpec) -> bool {
+    container.identity().role.is_member() && container.identity().replica >= unit.service.replicas()
 }
 
 /// The note about a volume whose container was removed.
@@ -73,6 +78,31 @@ impl Project {
             owned.filter(|(owner, _)| owner.service == unit.service && owner.replica == unit.replica).collect();
         own.sort_by_key(|(owner, _)| owner.until);
         Ok(own.into_iter().map(|(owner, name)| (owner.path, name)).collect())
+    }
+
+    /// The volumes for a replica that has no container, by path. Compose keeps `web-2` when `web-1` is gone, so the
+    /// ones of such a surplus replica count before its own earlier ones. None is given to two replicas.
+    pub async fn unclaimed_for(&self, unit: &UnitSpec) -> Result<Map<String>> {
+        let mut volumes = self.left_by(&unit.identity).await?;
+        let mut siblings = self.containers(Some(&unit.identity.service)).await?;
+        if volumes.is_empty() && !siblings.iter().any(|other| is_surplus(other, unit)) {
+            return Ok(volumes);
+        }
+        siblings.retain(|other| other.identity().role.is_member());
+        siblings.sort_by_key(|other| (other.identity().replica, other.is_aside()));
+        let mut claimed = BTreeSet::new();
+        for sibling in &siblings {
+            let Some(seen) = self.inspect(&sibling.id).await? else { continue };
+            let own = of(sibling, &seen);
+            let has_ended = seen.state.is_none_or(|state| state.running != Some(true));
+            let is_free = has_ended && !own.is_empty() && own.values().all(|name| !claimed.contains(name));
+            if is_surplus(sibling, unit) && is_free {
+                return Ok(own);
+            }
+            claimed.extend(own.into_values());
+        }
+        volumes.retain(|_, name| !claimed.contains(name));
+        Ok(volumes)
     }
 
     /// The project's anonymous volumes that no container has now.

@@ -67,7 +67,12 @@ impl Project {
                 };
                 // The holder of the name was applied last.
                 let predecessor = own.or(siblings.iter().filter(same_replica).min_by_key(|other| other.is_aside()));
-                if identity.role.is_member() {
+                // Two new replicas must not choose the same volumes.
+                let has_surplus = siblings.iter().any(|other| anonymous::is_surplus(other, unit));
+                let _turn = if has_surplus { Some(self.turn("heir", &identity.service).await) } else { None };
+                if identity.role.is_member() && predecessor.is_none() {
+                    around.inherited = self.unclaimed_for(unit).await?;
+                } else if identity.role.is_member() {
                     around.inherited = self.left_by(identity).await?;
                 }
                 if let Some(predecessor) = predecessor {
@@ -259,7 +264,9 @@ impl Project {
         let options = StopContainerOptions { t: grace, signal: None };
         let grace = grace.map(i64::from).or(seen.config.as_ref().and_then(|config| config.stop_timeout)).unwrap_or(10);
         let patience = Duration::from_secs(u64::try_from(grace).unwrap_or(u32::MAX.into()) + PATIENCE);
+        let stopping = self.inspections.stopping(id, seen);
         let stopped = self.client.api()?.clone().with_timeout(patience).stop_container(id, Some(options)).await;
+        drop(stopping);
         found(stopped).map_err(self.client.fault(format!("stop {}", container.proper_name())))?;
         // Its restart policy may have begun another run meanwhile.
         let started = |seen: &ContainerInspectResponse| seen.state.clone().and_then(|state| state.started_at);

@@ -11,7 +11,7 @@ use futures::stream::BoxStream;
 use futures::{StreamExt, stream};
 use octo_core::operator::Role;
 use octo_core::{Result, Timestamp};
-use tokio::sync::mpsc;
+use tokio::sync::{mpsc, watch};
 
 use crate::client::filters;
 use crate::containers::Container;
@@ -30,7 +30,11 @@ const RENEWAL: Duration = Duration::from_secs(60);
 
 /// What is known of the project's containers from watching them.
 #[derive(Default)]
-pub(crate) struct Inspections(Mutex<Known>);
+pub(crate) struct Inspections {
+    known: Mutex<Known>,
+    /// Tells that a container can be inspected again. Its last event may have come before that.
+    released: watch::Sender<()>,
+}
 
 #[derive(Default)]
 struct Known {
@@ -40,6 +44,8 @@ struct Known {
     slots: HashMap<String, Slot>,
     /// Containers that this process is starting. The engine answers no inspection meanwhile.
     starting: HashSet<String>,
+    /// Those that it is stopping, as they were just before. An inspection would wait, and hold up the look at the others.
+    stopping: HashMap<String, Slot>,
     running: HashSet<String>,
     /// Containers that ran when the engine was lost, and have not been seen running since.
     lost: HashSet<String>,
@@ -62,27 +68,50 @@ impl Inspections {
     /// Call it before changing a container, and drop the result afterwards.
     pub fn changing(&self, id: &str) -> impl Drop {
         let id = id.to_owned();
-        OnDrop(move || drop(locked(&self.0).slots.remove(&id)))
+        OnDrop(move || drop(locked(&self.known).slots.remove(&id)))
     }
 
     /// As `changing`, for a start.
     pub fn starting(&self, id: &str) -> impl Drop {
         let id = id.to_owned();
-        locked(&self.0).starting.insert(id.clone());
+        locked(&self.known).starting.insert(id.clone());
         OnDrop(move || {
-            let mut known = locked(&self.0);
+            let mut known = locked(&self.known);
             known.starting.remove(&id);
             known.lost.remove(&id);
             known.slots.remove(&id);
+            self.released.send_replace(());
         })
     }
 
+    /// As `changing`, for the stop of a container that was `seen` just now.
+    pub fn stopping(&self, id: &str, seen: &ContainerInspectResponse) -> impl Drop {
+        let id = id.to_owned();
+        locked(&self.known).stopping.insert(id.clone(), Arc::new(Arc::new(seen.clone()).into()));
+        OnDrop(move || {
+            let mut known = locked(&self.known);
+            known.stopping.remove(&id);
+            known.slots.remove(&id);
+            self.released.send_replace(());
+        })
+    }
+
+    async fn tell_releases(&self, wake: &mpsc::Sender<()>) {
+        let mut releases = self.released.subscribe();
+        while releases.changed().await.is_ok() {
+            let _ = wake.try_send(());
+        }
+    }
+
     pub fn is_starting(&self, id: &str) -> bool {
-        locked(&self.0).starting.contains(id)
+        locked(&self.known).starting.contains(id)
     }
 
     pub fn slot(&self, container: &Container) -> Slot {
-        let mut known = locked(&self.0);
+        let mut known = locked(&self.known);
+        if let Some(slot) = known.stopping.get(&container.id) {
+            return Arc::clone(slot);
+        }
         if known.watchers == 0 {
             return Slot::default();
         }
@@ -96,7 +125,7 @@ impl Inspections {
     }
 
     pub fn seen_running(&self, id: &str) {
-        let mut known = locked(&self.0);
+        let mut known = locked(&self.known);
         if known.watchers > 0 {
             known.lost.remove(id);
             known.running.insert(id.to_owned());
@@ -106,14 +135,14 @@ impl Inspections {
     /// Whether `docker stop`, or the engine going down, ended the run that began at `started`. An inspection doesn't
     /// tell: a server that is stopped exits with status 0, like a program whose work is done.
     pub fn was_stopped(&self, container: &Container, started: Option<Timestamp>) -> bool {
-        let known = locked(&self.0);
+        let known = locked(&self.known);
         known.told_to_stop.get(&container.id).is_some_and(|told| Some(*told) >= started)
             || (container.identity().role == Role::Service && known.lost.contains(&container.id))
     }
 
     /// Takes note of an event, and says whether it concerns the project.
     fn hear(&self, event: EventMessage) -> bool {
-        let (mut known, actor) = (locked(&self.0), event.actor.unwrap_or_default());
+        let (mut known, actor) = (locked(&self.known), event.actor.unwrap_or_default());
         let attribute = |name| actor.attributes.as_ref()?.get(name).map(String::as_str);
         let id = actor.id.clone().unwrap_or_default();
         match event.action.as_deref().unwrap_or_default() {
@@ -152,7 +181,7 @@ impl Inspections {
                 }
             };
             if tokio::time::timeout(renewal, read).await.is_ok() {
-                let known = &mut *locked(&self.0);
+                let known = &mut *locked(&self.known);
                 return known.lost.extend(known.running.drain());
             }
         }
@@ -173,16 +202,17 @@ impl Project {
         let renewal = if self.is_local() { Duration::MAX } else { RENEWAL };
         let (wake, woken) = mpsc::channel(1);
         let inspections = Arc::clone(&self.inspections);
-        locked(&inspections.0).watchers += 1;
+        locked(&inspections.known).watchers += 1;
         tokio::spawn(async move {
             let _watching = OnDrop(|| {
-                let mut known = locked(&inspections.0);
+                let mut known = locked(&inspections.known);
                 known.watchers -= 1;
                 known.slots.clear();
             });
             tokio::select! {
                 () = inspections.listen(&api, containers, renewal, &wake) => {}
                 () = inspections.listen(&api, networks, renewal, &wake) => {}
+                () = inspections.tell_releases(&wake) => {}
                 () = wake.closed() => {}
             }
         });

@@ -14,6 +14,7 @@ mod ps;
 mod up;
 
 use std::num::NonZeroU16;
+use std::time::Duration;
 
 use clap::CommandFactory;
 use octo_core::engine::ContainerFilter;
@@ -23,6 +24,9 @@ use octo_core::{Deployment, Engine, Environment, Error, Result};
 use self::args::{Cli, Command, Version};
 use crate::commands::{Session, index};
 use crate::console::Console;
+
+/// Compose has no lock, so scripts run its commands side by side, as `make -j` does.
+const LOCK_PATIENCE: Duration = Duration::from_secs(600);
 
 /// Runs a command that needs no stack, and refuses what can't be honoured. `None` for any other.
 pub fn run_without_engine(cli: &Cli, environment: &Environment, console: &Console) -> Option<Result<u8>> {
@@ -76,7 +80,7 @@ pub fn equip(cli: &Cli, engine: Engine) -> Result<Engine> {
     let from_variable = engine.environment().non_empty("COMPOSE_PARALLEL_LIMIT").map(str::parse::<i64>).transpose();
     let from_variable = from_variable.map_err(|_| Error::usage("COMPOSE_PARALLEL_LIMIT takes a number"))?;
     let limit = cli.global.parallel.or(from_variable).and_then(|limit| NonZeroU16::new(limit.try_into().ok()?));
-    let engine = limit.into_iter().fold(engine, Engine::with_parallelism);
+    let engine = limit.into_iter().fold(engine, Engine::with_parallelism).with_lock_patience(LOCK_PATIENCE);
     Ok(if cli.global.dry_run { engine.with_dry_run() } else { engine })
 }
 

@@ -15,10 +15,13 @@ use crate::plan::progress::{Failure, FailureCause};
 use crate::plan::snapshot::Seen;
 use crate::plan::world::World;
 use crate::state::goal::{Change, ChangeKind, Run};
+use crate::state::mask::Masker;
 use crate::state::{DeploymentState, history};
 use crate::{Aftermath, Error, ErrorKind};
 
 const LOG_PATIENCE: Duration = Duration::from_secs(10);
+/// A shorter value is more likely a port or a switch, whose mask would only garble the log.
+const SHORTEST_PASSWORD: usize = 8;
 
 /// Carries a change's failure through its way back, so that it is told once, with what came of it.
 #[derive(Default)]
@@ -35,7 +38,9 @@ impl Ending {
             let entries = change.services.iter().filter_map(|name| world.wanted().zip(world.entry(name)));
             let notes = entries.flat_map(|(revision, entry)| caveats::of(site, revision, entry));
             let error = self.reverting_for.take().map(|error| undone(error, &world.state, failed));
-            errors.extend(error.map(|error| notes.fold(error, Error::and_hint)));
+            let is_down = |name: &&String| matches!(world.state.goal.service(name).run, Run::Stopped | Run::Removed);
+            let idle = change.idle.iter().filter(is_down).map(|name| format!("{name} is not running, as before"));
+            errors.extend(error.map(|error| notes.chain(idle).fold(error, Error::and_hint)));
         }
         for Weighed { service, weight, error, .. } in failures {
             if weight == Weight::Tolerated {
@@ -93,14 +98,14 @@ pub(super) async fn weigh_failures(
         let is_worth_telling = weight == Weight::Bystander
             || matches!(failure.cause, FailureCause::Exposed)
             || change.kind != ChangeKind::Update && !matches!(failure.cause, FailureCause::Blocked);
-        let error = explain(site, executor, failure).await;
+        let error = explain(site, executor, world, failure).await;
         failures.push(Weighed { service: name.clone(), weight, error, is_worth_telling });
     }
     failures
 }
 
 /// A failure with what only this host can add: the probe's last complaint, and the end of the unit's log.
-pub(super) async fn explain(site: &Site, executor: &Executor, failure: &Failure) -> Error {
+pub(super) async fn explain(site: &Site, executor: &Executor, world: &World, failure: &Failure) -> Error {
     let mut error = failure.error.clone();
     let seen = match &failure.cause {
         FailureCause::Unready(Some(seen)) => seen,
@@ -115,18 +120,35 @@ pub(super) async fn explain(site: &Site, executor: &Executor, failure: &Failure)
             return site.masker.error(error);
         }
     };
-    let lines = tokio::time::timeout(LOG_PATIENCE, last_lines(site, seen)).await;
-    site.masker.error(error.with_details(lines.ok().flatten().unwrap_or_default()))
+    // Which secrets another tool has given to its unit is not known, so they couldn't be masked.
+    if seen.unit.foreign {
+        return site.masker.error(error);
+    }
+    let variables = masker_of_variables(world, &seen.unit.identity.service);
+    let lines = tokio::time::timeout(LOG_PATIENCE, last_lines(site, seen, &variables)).await;
+    variables.error(site.masker.error(error.with_details(lines.ok().flatten().unwrap_or_default())))
 }
 
-async fn last_lines(site: &Site, Seen { target, unit, .. }: &Seen) -> Option<Vec<String>> {
+/// Hides the service's values that came from variables and env files, as a plan does: passwords often come that way.
+fn masker_of_variables(world: &World, service: &str) -> Masker {
+    let masker = Masker::default();
+    if let Some((revision, entry)) = world.wanted().zip(world.entry(service)) {
+        let values = entry.service.variables().map(|(_, value)| value);
+        let hidden = values.filter(|value| value.len() >= SHORTEST_PASSWORD && revision.has_from_variable(value));
+        hidden.for_each(|value| masker.hide(value.as_bytes()));
+    }
+    masker
+}
+
+async fn last_lines(site: &Site, Seen { target, unit, .. }: &Seen, variables: &Masker) -> Option<Vec<String>> {
     let newest = unit.instances.iter().filter(|instance| !instance.outdated);
     let worst = newest.max_by_key(|it| (it.state != State::Running, it.restarts, it.health != Health::Healthy))?;
     let options = LogOptions { tail: Some(SHOWN_LINES), ..LogOptions::default() };
     let lines = site.target(target).ok()?.operator.logs(&unit.refer_to(worst), &options).await.ok()?;
     let lines: Vec<_> = lines.collect().await;
     let show = |line: LogLine| {
-        format!("{} | {}", unit.identity.service, shorten(&String::from_utf8_lossy(&site.masker.bytes(&line.bytes))))
+        let masked = variables.bytes(&site.masker.bytes(&line.bytes)).into_owned();
+        format!("{} | {}", unit.identity.service, shorten(&String::from_utf8_lossy(&masked)))
     };
     Some(lines.into_iter().flatten().map(show).collect())
 }
@@ -154,11 +176,11 @@ fn left_as_it_is(error: Error, recovery: &Recovery) -> Error {
 /// The error of a change from `failed`, once the way back has ended well.
 fn undone(error: Error, state: &DeploymentState, failed: u32) -> Error {
     let Some(back_to) = state.goal.revision.filter(|revision| *revision != failed) else {
-        return error.leaving(Aftermath::Unfinished).and_hint("what the other tool ran is running again");
+        return error.leaving(Aftermath::Unfinished).and_hint("the other tool's containers are as they were");
     };
     let error = error.leaving(Aftermath::RolledBack).and_hint(format!("rolled back to revision {back_to}"));
     let theirs = state.goal.services.iter().filter(|(_, it)| it.run == Run::HandedBack).map(|(name, _)| name);
-    let error = theirs.fold(error, |error, name| error.and_hint(format!("{name} is again what the other tool ran")));
+    let error = theirs.fold(error, |error, name| error.and_hint(format!("{name} is again as the other tool left it")));
     history::stay_applied(state.summary(failed)).into_iter().fold(error, Error::and_hint)
 }
 

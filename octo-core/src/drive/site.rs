@@ -48,6 +48,8 @@ pub(crate) struct Surroundings {
     pub is_dry_run: bool,
     /// Bounds how many units and images are worked on at once.
     pub turns: Option<Arc<tokio::sync::Semaphore>>,
+    /// How long any command waits for another's lock, unless its options say.
+    pub lock_patience: Option<Duration>,
 }
 
 impl Surroundings {
@@ -101,6 +103,7 @@ impl Site {
 
     /// Takes the deployment's lock, and waits for it as long as was `asked`.
     pub async fn lock(&self, holder: &Holder, asked: Option<Duration>) -> Result<Box<dyn Lock>> {
+        let asked = asked.or(self.surroundings.lock_patience);
         holder.lock(&*self.repository.store, &self.author(), &self.reporter, asked).await
     }
 

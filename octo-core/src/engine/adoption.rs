@@ -18,6 +18,7 @@ pub(super) async fn find(
     driver: &mut Driver,
     revision: &Revision,
     services: &BTreeSet<String>,
+    ignores_bound: bool,
 ) -> Result<BTreeSet<String>> {
     driver.world.orders.adoptions.clear();
     let snapshot = &driver.world.snapshot;
@@ -30,7 +31,9 @@ pub(super) async fn find(
     let mut adopted = BTreeSet::new();
     for seen in foreign {
         let theirs = &seen.unit.identity;
-        let Some(entry) = revision.entries.get(&theirs.service).filter(|it| may_stand_for(&seen, it, revision)) else {
+        let Some(entry) =
+            revision.entries.get(&theirs.service).filter(|it| may_stand_for(&seen, it, revision, ignores_bound))
+        else {
             continue;
         };
         let ours = runner.member(entry, theirs.replica)?;
@@ -51,13 +54,14 @@ pub(super) async fn find(
 }
 
 /// What only the engine can tell of whether the unit is the entry's.
-fn may_stand_for(seen: &Seen, entry: &Entry, revision: &Revision) -> bool {
+fn may_stand_for(seen: &Seen, entry: &Entry, revision: &Revision, ignores_bound: bool) -> bool {
     let hooks = revision.stack.shown.get(&entry.name).and_then(|shown| shown["pre_start"].as_array());
     let has_own_steps = entry.service.octocompose.init.len() > hooks.map_or(0, Vec::len) || !entry.joined.is_empty();
     // Its process may have read an earlier version, and a bind keeps a file that was replaced.
     let started = seen.unit.instances.iter().find(|it| !it.state.has_ended()).and_then(|it| it.started);
-    let files =
-        entry.files.iter().filter_map(|file| file.origin.as_ref()).chain(entry.bound().iter().map(|it| &it.path));
+    // A file that has been replaced is no longer the one that is bound. A folder still is.
+    let bound = entry.bound().iter().map(|it| &it.path).filter(|path| !ignores_bound || !path.is_dir());
+    let files = entry.files.iter().filter_map(|file| file.origin.as_ref()).chain(bound);
     // Not the time of its content, which `mv` and `cp -p` keep.
     let changed = |found: Metadata| Timestamp::new(found.ctime(), found.ctime_nsec() as i32).ok();
     let mut edits = files.flat_map(|path| [path.metadata(), path.symlink_metadata()]).flatten().filter_map(changed);

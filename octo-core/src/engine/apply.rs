@@ -7,8 +7,8 @@ use std::sync::Arc;
 use super::orphans::{self, Claim};
 use super::pin::{self, Depth, Pinning};
 use super::{
-    ApplyOptions, Deployment, Project, adoption, change, dry_run, open, refresh, retain, rotation, settled, validate,
-    volumes,
+    ApplyOptions, Deployment, Project, adoption, change, containers, dry_run, open, refresh, retain, rotation, settled,
+    validate, volumes,
 };
 use crate::config::{Resolved, Scale};
 use crate::drive::driver::Driver;
@@ -42,6 +42,8 @@ pub(super) struct Desired<'a> {
     selected: Option<BTreeSet<String>>,
     forced: BTreeSet<String>,
     rotate: &'a [String],
+    /// See [`Pinning::live_binds`].
+    live_binds: BTreeSet<String>,
 }
 
 pub(super) async fn plan(project: &Project, options: &ApplyOptions) -> Result<Plan> {
@@ -220,6 +222,11 @@ pub(super) async fn stage(
     let with_dependencies = ApplyOptions { no_deps: false, ..options.clone() };
     let mut desired = desired_stack(project, &driver.world.state, options)?;
     let baseline = driver.world.wanted().cloned();
+    let live_binds = match baseline.as_deref().filter(|_| options.as_compose) {
+        Some(baseline) => containers::with_live_binds(&project.deployment, baseline).await?,
+        None => BTreeSet::new(),
+    };
+    desired.live_binds.clone_from(&live_binds);
     let is_incidental = !options.is_start() || options.for_one_off.is_some();
     if is_incidental {
         refuse_undoing_rollback(project, &driver.world, &desired, &secrets, depth).await?;
@@ -231,6 +238,7 @@ pub(super) async fn stage(
     };
     if options.no_deps && !options.is_start() && options.scale.keys().any(is_edited) {
         desired = desired_stack(project, &driver.world.state, &with_dependencies)?;
+        desired.live_binds.clone_from(&live_binds);
         validate::validate_services(project, &desired.stack, desired.selected.as_ref(), false)?;
         revision = pin(project, &desired, &secrets, baseline.as_deref(), depth).await?;
     }
@@ -272,10 +280,14 @@ pub(super) async fn stage(
     if options.no_start {
         refuse_uncreatable(world, &revision, &services)?;
     }
-    let adopted = adoption::find(driver, &revision, &(&services - &desired.forced)).await?;
+    let adopted = adoption::find(driver, &revision, &(&services - &desired.forced), options.as_compose).await?;
     let world = &mut driver.world;
     let stays_foreign = |name: &String| options.no_recreate && as_is::is_foreign(world, name);
     let foreign = services.extract_if(.., stays_foreign).collect();
+    if options.no_recreate {
+        refuse_mixed_versions(world, &revision, &kept, &foreign)?;
+    }
+    let idle = if options.as_compose { as_is::idle(world, &revision, &services) } else { BTreeSet::new() };
     let request = Deploy {
         revision,
         cause,
@@ -285,8 +297,13 @@ pub(super) async fn stage(
         starts_all: *holder != Holder::Background,
         on_failure: if options.no_rollback { OnFailure::Pause } else { OnFailure::Revert },
         origins: Some(claim.origins.clone()),
+        idle,
     };
     change::give_orders(world, options);
+    let is_unchanged = |name: &String| {
+        baseline.as_ref().zip(request.revision.entries.get(name)).is_some_and(|(it, own)| !it.has_other_version_of(own))
+    };
+    world.orders.in_place.extend(live_binds.into_iter().filter(is_unchanged).map(|name| (name, None)));
     if options.renew_anonymous_volumes {
         world.orders.renews_volumes.clone_from(&desired.forced);
     }
@@ -327,6 +344,30 @@ fn keep_versions(revision: &mut Revision, world: &World) -> BTreeSet<String> {
         }
     }
     counts.into_keys().collect()
+}
+
+/// A service's replicas have one version. So one that is `kept` in an earlier version, or is `foreign`, can get no more.
+fn refuse_mixed_versions(
+    world: &World,
+    revision: &Revision,
+    kept: &BTreeSet<String>,
+    foreign: &BTreeSet<String>,
+) -> Result<()> {
+    for entry in kept.union(foreign).filter_map(|name| revision.entries.get(name)) {
+        let present = world.snapshot.members(&entry.name).count() as u32;
+        let is_refused = match world.entry(&entry.name).filter(|_| !foreign.contains(&entry.name)) {
+            Some(deployed) => entry.replicas() > deployed.replicas().max(present),
+            None => entry.replicas() != present,
+        };
+        if is_refused {
+            let message = format!("{} has changed, so its count can't change unless it is recreated", entry.name);
+            return Err(Error::unsupported(message).with_hint(
+                "leave out `--no-recreate`; with `deploy.update_config.order: start-first` each new replica is ready \
+                 before an old one stops",
+            ));
+        }
+    }
+    Ok(())
 }
 
 fn refuse_uncreatable(world: &World, revision: &Revision, services: &BTreeSet<String>) -> Result<()> {
@@ -478,7 +519,15 @@ pub(super) fn desired_stack<'a>(
         let dependencies = covered.flat_map(|(_, service)| service.depends_on.keys());
         forced.extend(dependencies.filter(|name| selected.as_ref().is_some_and(|it| it.contains(*name))).cloned());
     }
-    Ok(Desired { selected: select(&stack, options), stack, from_variables, scale, forced, rotate: &options.rotate })
+    Ok(Desired {
+        selected: select(&stack, options),
+        stack,
+        from_variables,
+        scale,
+        forced,
+        rotate: &options.rotate,
+        live_binds: BTreeSet::new(),
+    })
 }
 
 pub(super) async fn pin(
@@ -488,9 +537,18 @@ pub(super) async fn pin(
     previous: Option<&Revision>,
     depth: Depth,
 ) -> Result<Revision> {
-    let Desired { stack, forced, rotate, .. } = desired;
-    let pinning =
-        Pinning { project, stack, secrets, previous, selected: desired.selected.as_ref(), forced, rotate, depth };
+    let Desired { stack, forced, rotate, live_binds, .. } = desired;
+    let pinning = Pinning {
+        project,
+        stack,
+        secrets,
+        previous,
+        selected: desired.selected.as_ref(),
+        forced,
+        rotate,
+        live_binds,
+        depth,
+    };
     let mut revision = pinning.pin().await?;
     revision.from_variables.get_or_insert_default().extend(desired.from_variables.iter().map(|text| text_digest(text)));
     Ok(Revision { scale: desired.scale.clone(), origin: Some(project.loaded.origin.clone()), ..revision })

@@ -1,6 +1,7 @@
 //! Instances one by one, in the words of a container engine, and what can be done to one without changing the goal.
 
 use std::collections::BTreeSet;
+use std::path::Path;
 use std::sync::Arc;
 
 use futures::future::try_join_all;
@@ -10,13 +11,14 @@ use nix::libc::SIGKILL;
 
 use super::command_lines::CommandLines;
 use super::{ContainerFilter, Deployment, ExecOptions, Related, StopOptions, dry_run, origin, status};
+use crate::code::Kept;
 use crate::drive::{effects, exec};
 use crate::event::{Resource, Verb};
 use crate::operator::{
     CommitOptions, Container, ContainerEvent, ContainerState, Containers, Health, Instance, InstanceRef, Io, Operator,
     ProcessTable, State, Streams, Usage, VolumeSummary, Writer,
 };
-use crate::revision::unknown_service;
+use crate::revision::{Revision, unknown_service};
 use crate::{Error, Result, Timestamp};
 
 impl Deployment {
@@ -227,6 +229,25 @@ pub(super) async fn list(deployment: &Deployment) -> Result<Vec<Container>> {
         found.extend(of_units(deployment).await?);
     }
     Ok(found)
+}
+
+/// The services of `revision` whose containers all bind the user's own files, and no copy of them.
+pub(super) async fn with_live_binds(deployment: &Deployment, revision: &Revision) -> Result<BTreeSet<String>> {
+    let mut services = BTreeSet::new();
+    for (name, target) in deployment.site().targets.iter() {
+        let binding =
+            Vec::from_iter(revision.entries.values().filter(|it| it.target() == name && !it.bound().is_empty()));
+        let Some(engine) = target.operator.containers().filter(|_| !binding.is_empty()) else { continue };
+        let listed = engine.list().await?;
+        for entry in binding {
+            let binds = |it: &Container, kept: &Kept| it.binds.iter().any(|source| Path::new(source) == kept.path);
+            let mut own = listed.iter().filter(|it| it.service == entry.name && !it.one_off).peekable();
+            if own.peek().is_some() && own.all(|it| entry.bound().iter().all(|kept| binds(it, kept))) {
+                services.insert(entry.name.clone());
+            }
+        }
+    }
+    Ok(services)
 }
 
 /// The instances on targets that are no container engine.

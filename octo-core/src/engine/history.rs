@@ -120,6 +120,7 @@ async fn stage(
         // Going forth again by itself would repeat that step on data that someone has just restored.
         on_failure: if options.no_rollback || irreversible.is_some() { OnFailure::Pause } else { OnFailure::Revert },
         origins: None,
+        idle: BTreeSet::new(),
     };
     if options.force {
         edit::void_since(&mut world.state, &scope, number);

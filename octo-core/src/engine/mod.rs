@@ -114,6 +114,7 @@ impl Engine {
             errand: None,
             is_dry_run: false,
             turns: None,
+            lock_patience: None,
         };
         Ok(Self { surroundings, factories: vec![], left_out: vec![], agent_host: None, has_all_operators: false })
     }
@@ -172,6 +173,13 @@ impl Engine {
     #[must_use]
     pub fn with_parallelism(mut self, limit: std::num::NonZeroU16) -> Self {
         self.surroundings.turns = Some(Arc::new(tokio::sync::Semaphore::new(limit.get().into())));
+        self
+    }
+
+    /// Has every command wait this long while another changes the deployment, instead of two seconds.
+    #[must_use]
+    pub fn with_lock_patience(mut self, patience: std::time::Duration) -> Self {
+        self.surroundings.lock_patience = Some(patience);
         self
     }
 

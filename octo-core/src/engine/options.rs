@@ -103,6 +103,8 @@ pub struct ApplyOptions {
     pub remove_orphans: bool,
     /// A service that has left the very files that declared it counts as an orphan too, and stays.
     pub keep_orphans: bool,
+    /// An edit to a bound file alone replaces no container, and a failure starts nothing that didn't run before.
+    pub(super) as_compose: bool,
     /// If it only readies what a one-off depends on: what that needs of each.
     pub(super) for_one_off: Option<Map<Condition>>,
     /// For a plan: show the values that came from variables and env files.
@@ -117,7 +119,7 @@ pub struct ApplyOptions {
 impl ApplyOptions {
     /// The defaults of `docker compose up --detach`.
     pub fn as_compose() -> Self {
-        Self { detach: true, reset_scale: true, keep_orphans: true, ..Self::default() }
+        Self { detach: true, reset_scale: true, keep_orphans: true, as_compose: true, ..Self::default() }
     }
 
     /// Whether it is for more than a count or a rotation.

@@ -305,6 +305,7 @@ impl Project {
             forced: &BTreeSet::new(),
             rotate: &[],
             depth: Depth::Look,
+            live_binds: &BTreeSet::new(),
         };
         let tools = pin::tools(&pinning, &[]).await?;
         let reading = Reading { project: self, secrets: &secrets, tools: &tools, may_create: false, rotate: &[] };

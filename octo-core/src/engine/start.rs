@@ -13,6 +13,7 @@ use crate::plan::world::{Authority, World};
 use crate::plan::{as_is, edit};
 use crate::revision::entry::Entry;
 use crate::revision::order;
+use crate::state::goal::Run;
 use crate::{Error, Result};
 
 pub(super) async fn start(deployment: &Deployment, driver: &mut Driver, options: &ApplyOptions) -> Result<Applied> {
@@ -24,7 +25,7 @@ pub(super) async fn start(deployment: &Deployment, driver: &mut Driver, options:
         names = origin::covered(deployment, names, world.provenance())?;
     }
     names.retain(|name| world.snapshot.has_members(name));
-    let (foreign, own): (BTreeSet<String>, _) = names.into_iter().partition(|name| as_is::is_foreign(world, name));
+    let (foreign, own): (BTreeSet<String>, _) = names.into_iter().partition(|name| as_is::is_as_found(world, name));
     change::give_orders(world, options);
     if !own.is_empty() {
         let revision = world.wanted().ok_or_else(|| site.not_started())?;
@@ -49,8 +50,14 @@ async fn with_foreign(
     // Another tool's units alone need no revision, and nothing is stored about them.
     if !is_ours {
         world.orders.authority = Authority::Stop;
+        // A control loop would stop those of ours among them again.
+        let mixed = Vec::from_iter(foreign.iter().filter(|name| world.snapshot.has_own_member(name)));
+        mixed.iter().for_each(|name| world.state.goal.service_mut(name).run = Run::HandedBack);
+        if !mixed.is_empty() && !driver.site.surroundings.is_dry_run {
+            driver.transaction.save(&mut driver.world).await?;
+        }
     }
-    as_is::resume(world, foreign, anew);
+    as_is::resume(&mut driver.world, foreign, anew);
     match dry_run::foretell(driver) {
         Some(changed) => Ok(Applied { changed, ..Applied::default() }),
         None if is_ours => change::carry_out(deployment, driver, None).await,
@@ -58,9 +65,10 @@ async fn with_foreign(
     }
 }
 
-/// The services that a restart means, and of which another tool has made all units.
+/// The services that a restart means, and whose units are as another tool has left them.
 fn foreign_to_restart(deployment: &Deployment, world: &World, asked: &[String]) -> BTreeSet<String> {
-    let mut all = Vec::from_iter(world.snapshot.services.keys().filter(|name| as_is::is_foreign(world, name)).cloned());
+    let mut all =
+        Vec::from_iter(world.snapshot.services.keys().filter(|name| as_is::is_as_found(world, name)).cloned());
     if asked.is_empty() {
         (all, _) = origin::split_orphans(deployment, all, world.provenance());
     }
@@ -103,7 +111,7 @@ pub(super) async fn restart(deployment: &Deployment, driver: &mut Driver, option
     let dependencies =
         |name: &str| revision.entries.get(name).into_iter().flat_map(|it| it.service.depends_on.keys().cloned());
     services.extend(order::closure(named.iter().filter(|name| !has_run(name)).cloned(), dependencies));
-    services.retain(|name| revision.entries.contains_key(name) && !as_is::is_foreign(world, name));
+    services.retain(|name| revision.entries.contains_key(name) && !as_is::is_as_found(world, name));
     if options.in_place {
         refresh::keep_in_place(deployment, driver, &services, &named).await?;
         driver.world.orders.unordered = to_restart_at_once(&driver.world, &named);

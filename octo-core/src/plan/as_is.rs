@@ -6,11 +6,31 @@ use super::edit::{begin_restart, mark_restart};
 use super::snapshot::Seen;
 use super::world::World;
 use crate::operator::State;
+use crate::revision::Revision;
 use crate::state::goal::{Phase, RestartCause, Run};
 
 /// Whether the service has units, and another tool has made them all.
 pub(crate) fn is_foreign(world: &World, name: &str) -> bool {
     world.snapshot.has_members(name) && !world.snapshot.has_own_member(name)
+}
+
+/// As [`is_foreign`], or if that tool has added replicas beside ours. Such units are started and restarted as they are.
+pub(crate) fn is_as_found(world: &World, name: &str) -> bool {
+    let (theirs, ours): (Vec<_>, Vec<_>) = world.snapshot.members(name).partition(|seen| seen.unit.foreign);
+    // One of ours with the same number has taken its place.
+    let is_replaced = |seen: &&Seen| ours.iter().any(|own| own.unit.identity.replica == seen.unit.identity.replica);
+    !theirs.is_empty() && !theirs.iter().any(is_replaced)
+}
+
+/// Those of `services` that don't run, and not because a change that was cut short has stopped them.
+pub(crate) fn idle(world: &World, revision: &Revision, services: &BTreeSet<String>) -> BTreeSet<String> {
+    let is_idle = |name: &&String| match world.state.goal.change().filter(|change| change.services.contains(*name)) {
+        Some(earlier) => earlier.idle.contains(*name),
+        None => world.snapshot.members(name).all(|seen| seen.unit.has_ended() || seen.is_only_created()),
+    };
+    // Going back runs no job that has completed.
+    let is_service = |name: &&String| revision.entries.get(*name).is_some_and(|entry| !entry.is_job());
+    services.iter().filter(is_service).filter(is_idle).cloned().collect()
 }
 
 /// Has `services` run as they were last deployed. A job that has ended runs again.
@@ -42,6 +62,7 @@ pub(crate) fn resume(world: &mut World, services: &BTreeSet<String>, anew: bool)
     {
         change.services.extend(services.iter().cloned());
     }
+    world.orders.resumed.extend(services.iter().cloned());
     world.orders.scope.get_or_insert_default().extend(services.iter().cloned());
 }
 

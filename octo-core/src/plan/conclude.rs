@@ -198,7 +198,12 @@ fn bar<'a>(world: &'a World, change: &Change) -> Option<&'a Migration> {
 
 fn hand_back(world: &mut World, change: &Change) -> BTreeSet<String> {
     let mut services = change.services.clone();
-    services.retain(|name| !world.state.goal.service(name).displaced.is_empty());
+    // That tool's units may be stopped, and still be later than our last version, whose data they have moved on.
+    let is_theirs = |name: &String| {
+        let is_ours = |seen: &Seen| world.proven(name).is_some_and(|proven| seen.is_of(proven));
+        world.snapshot.members(name).any(|seen| seen.unit.foreign) && !world.snapshot.members(name).any(is_ours)
+    };
+    services.retain(|name| !world.state.goal.service(name).displaced.is_empty() || is_theirs(name));
     for name in &services {
         world.state.goal.service_mut(name).run = Run::HandedBack;
     }
@@ -249,11 +254,16 @@ pub(crate) fn revert(world: &mut World, agenda: &Agenda, mut change: Change, now
         if is_touched || !world.is_proven(name) || world.snapshot.members(name).any(is_astray) {
             services.insert(name.clone());
         }
+        let has_unit = proven.as_ref().is_some_and(|entry| world.snapshot.members(name).any(|seen| seen.is_of(entry)));
         let service = world.state.goal.service_mut(name);
         // What the failed revision brought goes. What it was only going to remove stays.
         service.dropped = proven.is_none() && failed.entries.contains_key(name) && service.run != Run::HandedBack;
         if service.run == Run::Paused {
             service.run = Run::Running;
+        }
+        if change.idle.contains(name) && service.run == Run::Running && !service.dropped {
+            service.run = if has_unit { Run::Stopped } else { Run::Removed };
+            services.insert(name.clone());
         }
         let number = service.proven.unwrap_or_default();
         world.state.go_back(name, proven.as_deref(), number);

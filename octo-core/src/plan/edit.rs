@@ -36,10 +36,12 @@ pub(crate) struct Deploy {
     pub on_failure: OnFailure,
     /// Set if the revision comes from files.
     pub origins: Option<Origins>,
+    /// See [`Change::idle`].
+    pub idle: BTreeSet<String>,
 }
 
 pub(crate) fn deploy(world: &mut World, request: Deploy, now: Timestamp) {
-    let Deploy { revision, cause, kind, mut services, dropped, starts_all, on_failure, origins } = request;
+    let Deploy { revision, cause, kind, mut services, dropped, starts_all, on_failure, origins, idle } = request;
     let earlier_origins = origins_to_return_to(world);
     let last_has_failed = world.state.rejected.is_some();
     world.state.scale = revision.scale.clone();
@@ -80,7 +82,7 @@ pub(crate) fn deploy(world: &mut World, request: Deploy, now: Timestamp) {
         left.inspect(|left| mark_outdated_files(world, &services, left));
         world.state.goal.way_back = Some(WayBack { to, services: services.clone() });
     }
-    begin(world, Change { kind, services, on_failure, earlier_origins });
+    begin(world, Change { kind, services, on_failure, earlier_origins, idle });
     for name in &dropped {
         world.state.goal.service_mut(name).dropped = true;
     }
@@ -388,6 +390,7 @@ pub(crate) fn restart(
         starts_all: false,
         on_failure: OnFailure::Revert,
         origins: None,
+        idle: BTreeSet::new(),
     };
     deploy(world, request, now);
     Ok(())
@@ -415,7 +418,16 @@ fn awaited_steps(world: &World, entry: &Entry, is_unfinished: impl Fn(&World, &E
 
 pub(super) fn begin_restart(world: &mut World, services: BTreeSet<String>) {
     let earlier_origins = world.state.origins.clone();
-    begin(world, Change { kind: ChangeKind::Restart, services, on_failure: OnFailure::Pause, earlier_origins });
+    begin(
+        world,
+        Change {
+            kind: ChangeKind::Restart,
+            services,
+            on_failure: OnFailure::Pause,
+            earlier_origins,
+            idle: BTreeSet::new(),
+        },
+    );
 }
 
 /// Has all run that wasn't stopped by hand, as after a boot. Gives the services that stay down, each with the one whose

@@ -18,11 +18,13 @@ pub(super) fn hand_back(planner: &mut Planner<'_>) -> Flow {
     if !may_end(planner) {
         return planner.rest(Stage::Down);
     }
-    routes::release(planner)?;
-    planner.remove(planner.members().filter(|seen| !seen.unit.foreign))?;
     // A way back brings up all that it can, and judges nothing.
     let is_going_back = planner.world.change().is_some_and(|it| matches!(it.kind, ChangeKind::Revert { .. }));
-    let is_asked = !is_going_back && !planner.is_background();
+    let is_asked = !is_going_back && planner.world.orders.resumed.contains(planner.name);
+    if is_going_back || !planner.world.snapshot.has_own_member(planner.name) {
+        routes::release(planner)?;
+        planner.remove(planner.members().filter(|seen| !seen.unit.foreign))?;
+    }
     let due = Vec::from_iter(planner.members().filter(|seen| planner.goal.displaced.contains(seen.name())));
     if is_asked && !due.is_empty() {
         planner.reason = Some(Reason::Asked);

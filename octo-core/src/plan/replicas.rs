@@ -19,7 +19,10 @@ pub(super) fn roll<'a>(planner: &mut Planner<'a>, units: &Units<'a>) -> Flow {
     let olds = || units.slots.iter().flat_map(|slot| slot.olds.iter().copied());
     let may_overlap = !entry.is_job() && (!units.has_work || obstacle(entry, units.target, olds()).is_none());
     // Without a front, a replica that is to go may hold what the ones that stay need.
-    if units.front.is_none() || entry.has_membership() || !may_overlap {
+    // So may one whose anonymous volumes a missing replica is about to get.
+    let has_heir = units.slots.iter().any(|slot| slot.current.is_none() && slot.olds.is_empty())
+        && units.extras.iter().any(|seen| !seen.unit.anonymous_volumes.is_empty());
+    if units.front.is_none() || entry.has_membership() || !may_overlap || has_heir {
         dismiss(planner, units)?;
     }
     routes::hold_ports(planner, units)?;

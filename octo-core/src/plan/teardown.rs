@@ -61,6 +61,15 @@ pub(super) fn take_down(planner: &mut Planner<'_>) -> Flow {
             planner.remove(planner.world.snapshot.all_of(planner.name).iter().filter(|seen| !seen.unit.kept))?
         }
         Run::Removed => planner.remove(members)?,
+        // Compose's `start` would run the failed version beside the one that it was to replace.
+        _ if planner
+            .world
+            .change()
+            .is_some_and(|it| matches!(it.kind, ChangeKind::Revert { .. }) && it.idle.contains(planner.name)) =>
+        {
+            let entry = planner.world.entry(planner.name);
+            planner.remove(members.into_iter().filter(|seen| entry.is_some_and(|entry| !seen.is_of(entry))))?
+        }
         _ => {}
     }
     planner.rest(Stage::Down)

@@ -66,6 +66,7 @@ impl Scene {
             starts_all: true,
             on_failure: OnFailure::Revert,
             origins: None,
+            idle: BTreeSet::new(),
         };
         edit::deploy(&mut self.world, request, self.now);
         self.begin_anew();

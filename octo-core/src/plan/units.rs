@@ -11,6 +11,7 @@ use crate::operator::front::Front;
 use crate::operator::target::Target;
 use crate::operator::{Instance, State};
 use crate::revision::entry::Entry;
+use crate::state::goal::ChangeKind;
 
 pub(super) struct Units<'a> {
     pub entry: &'a Entry,
@@ -205,7 +206,9 @@ fn need(planner: &mut Planner<'_>, entry: &Entry, target: &Target, slot: &Slot<'
     let name = slot.current.map_or_else(|| entry.member(target, slot.replica).name, |seen| seen.name().clone());
     let trial = planner.progress.trials.get(&name);
     // What becomes of a unit on trial is a verdict, and no reason to start it again.
-    let Some(seen) = slot.current else { return trial.is_none().then_some(Reason::Missing) };
+    let Some(seen) = slot.current else {
+        return (trial.is_none() && !is_left_out(planner, slot.replica)).then_some(Reason::Missing);
+    };
     if let Some(cause) = planner.goal.restarts.get(&name) {
         return Some(Reason::of_restart(cause));
     }
@@ -237,6 +240,14 @@ fn need(planner: &mut Planner<'_>, entry: &Entry, target: &Target, slot: &Slot<'
     let is_counted_elsewhere = entry.is_counted_by_backend(target, &seen.unit) || entry.is_job();
     let from = seen.unit.desired.filter(|desired| *desired != entry.replicas() && !is_counted_elsewhere)?;
     Some(Reason::Count { from, to: entry.replicas() })
+}
+
+/// Whether only the containers that exist are to be started, and this replica has none.
+fn is_left_out(planner: &Planner<'_>, replica: u32) -> bool {
+    let world = planner.world;
+    let is_restart = world.change().is_some_and(|change| change.kind == ChangeKind::Restart);
+    let has_unit = planner.members().any(|seen| seen.unit.identity.replica == replica);
+    is_restart && world.orders.in_place.contains_key(planner.name) && !has_unit && planner.members().next().is_some()
 }
 
 fn why_started_again(planner: &mut Planner<'_>, entry: &Entry, target: &Target, seen: &Seen) -> Option<Reason> {

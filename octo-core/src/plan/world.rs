@@ -56,6 +56,8 @@ pub(crate) struct Orders {
     pub in_place: Map<Option<Arc<Entry>>>,
     /// These are restarted at once, and wait only for the dependencies whose restart they follow.
     pub unordered: BTreeSet<String>,
+    /// The services whose units were asked to run as they are, and so are waited for.
+    pub resumed: BTreeSet<String>,
     /// The services whose new units get new anonymous volumes.
     pub renews_volumes: BTreeSet<String>,
     /// Units that are to be removed whatever the goal, by name: one-offs, and replicas that have ended.

@@ -109,6 +109,9 @@ pub(crate) struct Change {
     pub on_failure: OnFailure,
     /// What holds again if it is reverted.
     pub earlier_origins: Origins,
+    /// The services that didn't run when it began, and that going back must not start.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub idle: BTreeSet<String>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

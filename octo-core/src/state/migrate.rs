@@ -82,6 +82,7 @@ fn add_goal(state: &mut DeploymentState, old: &Format1, kept: &BTreeMap<u32, Arc
             services: state.goal.services.keys().cloned().collect(),
             on_failure: OnFailure::Revert,
             earlier_origins: state.origins.clone(),
+            idle: Default::default(),
         });
     }
     for name in &old.stopped {

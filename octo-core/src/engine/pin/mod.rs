@@ -27,7 +27,7 @@ use crate::revision::Revision;
 use crate::revision::binds::is_configuration;
 use crate::revision::content::{Content, PinnedFile, Section};
 use crate::revision::entry::Entry;
-use crate::revision::hash::{assign, keys_in};
+use crate::revision::hash::{assign, keys_in, version_hash};
 use crate::revision::health::backend_checks;
 use crate::state::secrets::Secrets;
 use crate::{Error, Result};
@@ -67,6 +67,8 @@ pub(super) struct Pinning<'a> {
     /// Replaced even if nothing differs.
     pub forced: &'a BTreeSet<String>,
     pub rotate: &'a [String],
+    /// These see edits to their bound files as they are made, so such an edit alone is no new version.
+    pub live_binds: &'a BTreeSet<String>,
     pub depth: Depth,
 }
 
@@ -119,6 +121,9 @@ impl Pinning<'_> {
                 &self.project.deployment.site().target(entry.target())?.placement,
             );
         }
+        for entry in entries.values_mut().filter(|entry| self.live_binds.contains(&entry.name)) {
+            self.overlook_bound_edits(entry)?;
+        }
         assign(&mut entries, self.previous, &self.project.deployment.site().targets)?;
         for entry in entries.values_mut() {
             code::carry_unhashed(entry, self.before(&entry.name));
@@ -159,6 +164,19 @@ impl Pinning<'_> {
             Some(previous) => super::objects::with_secrets_of(self.project, entries, previous.objects.clone()),
             None => super::objects::read(self.project),
         }
+    }
+
+    fn overlook_bound_edits(&self, entry: &mut Entry) -> Result<()> {
+        let Some(before) = self.before(&entry.name).filter(|before| before.bound() != entry.bound()) else {
+            return Ok(());
+        };
+        let targets = &self.project.deployment.site().targets;
+        // A folder that has grown into data leaves no code at all.
+        let unedited = Entry { code: before.code.clone(), ..entry.clone() };
+        if version_hash(&unedited, targets)? == version_hash(before, targets)? {
+            *entry = unedited;
+        }
+        Ok(())
     }
 
     fn before(&self, name: &str) -> Option<&Entry> {

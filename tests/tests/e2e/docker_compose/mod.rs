@@ -2,9 +2,11 @@
 
 mod clients;
 mod differential;
+mod failures;
 mod files;
 mod operators;
 mod plugin;
+mod replicas;
 mod safety;
 mod switching;
 

@@ -64,7 +64,7 @@ fn each_replaces_only_what_the_files_have_changed() {
         assert_eq!(inside(&sandbox, "web-1", "echo $VERSION"), version.to_string());
     }
     shell(&sandbox, Theirs, "CHECK=echo dc up -d").ok();
-    shell(&sandbox, Ours, "CHECK=false dc up --wait").exits(1).stderr_has("db is again what the other tool ran");
+    shell(&sandbox, Ours, "CHECK=false dc up --wait").exits(1).stderr_has("db is again as the other tool left it");
     for tool in [Ours, Theirs, Ours] {
         shell(&sandbox, tool, "dc up -d --force-recreate").ok();
         assert_data(&sandbox);
