@@ -36,6 +36,17 @@ pub(crate) fn is_surplus(container: &Container, unit: &UnitSpec) -> bool {
     container.identity().role.is_member() && container.identity().replica >= unit.service.replicas()
 }
 
+/// Whether one of `siblings` with a lower number than `unit` has the volume, as after [`Project::left_by_surplus`].
+pub(crate) fn is_passed_on(volume: &str, unit: &Identity, siblings: &[Container]) -> bool {
+    let is_heir = |other: &&Container| other.identity().role.is_member() && other.identity().replica < unit.replica;
+    siblings.iter().filter(is_heir).any(|other| other.volumes.contains(volume))
+}
+
+/// Whether the container must never run again, since another replica has got one of its volumes.
+pub(crate) fn has_heir(container: &Container, seen: &ContainerInspectResponse, siblings: &[Container]) -> bool {
+    of(container, seen).values().any(|volume| is_passed_on(volume, container.identity(), siblings))
+}
+
 /// The note about a volume whose container was removed.
 #[derive(Clone, PartialEq, Serialize, Deserialize)]
 pub(crate) struct Detached {
@@ -80,29 +91,20 @@ impl Project {
         Ok(own.into_iter().map(|(owner, name)| (owner.path, name)).collect())
     }
 
-    /// The volumes for a replica that has no container, by path. Compose keeps `web-2` when `web-1` is gone, so the
-    /// ones of such a surplus replica count before its own earlier ones. None is given to two replicas.
-    pub async fn unclaimed_for(&self, unit: &UnitSpec) -> Result<Map<String>> {
-        let mut volumes = self.left_by(&unit.identity).await?;
+    /// The volumes, by path, of a stopped replica whose number is above the count, if no other has got them. Compose
+    /// keeps `web-2` when `web-1` is gone, so they may be all the data that there is.
+    pub async fn left_by_surplus(&self, unit: &UnitSpec) -> Result<Map<String>> {
         let mut siblings = self.containers(Some(&unit.identity.service)).await?;
-        if volumes.is_empty() && !siblings.iter().any(|other| is_surplus(other, unit)) {
-            return Ok(volumes);
-        }
-        siblings.retain(|other| other.identity().role.is_member());
         siblings.sort_by_key(|other| (other.identity().replica, other.is_aside()));
-        let mut claimed = BTreeSet::new();
-        for sibling in &siblings {
-            let Some(seen) = self.inspect(&sibling.id).await? else { continue };
-            let own = of(sibling, &seen);
-            let has_ended = seen.state.is_none_or(|state| state.running != Some(true));
-            let is_free = has_ended && !own.is_empty() && own.values().all(|name| !claimed.contains(name));
-            if is_surplus(sibling, unit) && is_free {
-                return Ok(own);
+        for surplus in siblings.iter().filter(|other| is_surplus(other, unit)) {
+            let Some(seen) = self.inspect(&surplus.id).await? else { continue };
+            let volumes = of(surplus, &seen);
+            let runs = seen.state.as_ref().is_some_and(|state| state.running == Some(true));
+            if !runs && !volumes.is_empty() && !has_heir(surplus, &seen, &siblings) {
+                return Ok(volumes);
             }
-            claimed.extend(own.into_values());
         }
-        volumes.retain(|_, name| !claimed.contains(name));
-        Ok(volumes)
+        Ok(Map::new())
     }
 
     /// The project's anonymous volumes that no container has now.

@@ -1,6 +1,6 @@
 //! Finds the project's containers, ours and Compose's, by their labels.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 
 use bollard::models::{ContainerInspectResponse, ContainerSummary, ContainerSummaryStateEnum};
 use octo_core::model::{Dependency, Map};
@@ -27,6 +27,8 @@ pub(crate) struct Container {
     /// This may lag behind an inspection.
     pub state: ContainerSummaryStateEnum,
     pub created: i64,
+    /// The names of the volumes that it mounts.
+    pub volumes: BTreeSet<String>,
 }
 
 impl Container {
@@ -51,6 +53,7 @@ impl Container {
             depends_on,
             state,
             created: summary.created.unwrap_or_default(),
+            volumes: summary.mounts.into_iter().flatten().filter_map(|mount| mount.name).collect(),
         })
     }
 

@@ -67,19 +67,24 @@ impl Project {
                 };
                 // The holder of the name was applied last.
                 let predecessor = own.or(siblings.iter().filter(same_replica).min_by_key(|other| other.is_aside()));
+                let may_be_heir = identity.role.is_member()
+                    && predecessor.is_none()
+                    && siblings.iter().any(|other| anonymous::is_surplus(other, unit));
                 // Two new replicas must not choose the same volumes.
-                let has_surplus = siblings.iter().any(|other| anonymous::is_surplus(other, unit));
-                let _turn = if has_surplus { Some(self.turn("heir", &identity.service).await) } else { None };
-                if identity.role.is_member() && predecessor.is_none() {
-                    around.inherited = self.unclaimed_for(unit).await?;
-                } else if identity.role.is_member() {
+                let _turn = if may_be_heir { Some(self.turn("heir", &identity.service).await) } else { None };
+                if identity.role.is_member() {
                     around.inherited = self.left_by(identity).await?;
+                }
+                if may_be_heir {
+                    around.inherited.extend(self.left_by_surplus(unit).await?);
                 }
                 if let Some(predecessor) = predecessor {
                     let seen = self.inspect(&predecessor.id).await?;
                     around.inherited.extend(seen.iter().flat_map(|seen| anonymous::of(predecessor, seen)));
                 }
-                around.inherited.retain(|_, _| !unit.renews_volumes);
+                around
+                    .inherited
+                    .retain(|_, volume| !unit.renews_volumes && !anonymous::is_passed_on(volume, identity, &siblings));
                 // A container is tied for good to the ones whose namespaces it shares.
                 if let Some(stale) = own {
                     self.discard(stale).await?;
@@ -94,9 +99,12 @@ impl Project {
                 }
             } else if let Some(own) = own
                 && let Some(seen) = self.inspect(&own.id).await?
-                && self.finish(own, &seen, unit, &around).await?
             {
-                return Ok(own.id.clone());
+                if anonymous::has_heir(own, &seen, &siblings) {
+                    self.discard(own).await?;
+                } else if self.finish(own, &seen, unit, &around).await? {
+                    return Ok(own.id.clone());
+                }
             }
             tokio::time::sleep(PAUSE).await;
         }
@@ -208,6 +216,10 @@ impl Project {
         let siblings = self.containers(Some(&unit.service)).await?;
         let container = siblings.iter().find(|container| container.identity().name == unit.name);
         let container = container.ok_or_else(|| Error::not_found(format!("the container of {} is gone", unit.name)))?;
+        if self.inspect(&container.id).await?.is_some_and(|seen| anonymous::has_heir(container, &seen, &siblings)) {
+            let message = format!("another replica has got the anonymous volumes of {}", container.proper_name());
+            return Err(Error::failed(message).with_hint("`up` finishes the change that gave them to it"));
+        }
         self.take_name(container, container.proper_name()).await?;
         self.start(&container.id, container.proper_name()).await
     }

@@ -37,7 +37,7 @@ impl Ending {
         if let ChangeKind::Revert { failed } = change.kind {
             let entries = change.services.iter().filter_map(|name| world.wanted().zip(world.entry(name)));
             let notes = entries.flat_map(|(revision, entry)| caveats::of(site, revision, entry));
-            let error = self.reverting_for.take().map(|error| undone(error, &world.state, failed));
+            let error = self.reverting_for.take().map(|error| undone(error, &world.state, change, failed));
             let is_down = |name: &&String| matches!(world.state.goal.service(name).run, Run::Stopped | Run::Removed);
             let idle = change.idle.iter().filter(is_down).map(|name| format!("{name} is not running, as before"));
             errors.extend(error.map(|error| notes.chain(idle).fold(error, Error::and_hint)));
@@ -98,14 +98,22 @@ pub(super) async fn weigh_failures(
         let is_worth_telling = weight == Weight::Bystander
             || matches!(failure.cause, FailureCause::Exposed)
             || change.kind != ChangeKind::Update && !matches!(failure.cause, FailureCause::Blocked);
-        let error = explain(site, executor, world, failure).await;
+        let error = explain(site, executor, world, name, failure).await;
         failures.push(Weighed { service: name.clone(), weight, error, is_worth_telling });
     }
     failures
 }
 
 /// A failure with what only this host can add: the probe's last complaint, and the end of the unit's log.
-pub(super) async fn explain(site: &Site, executor: &Executor, world: &World, failure: &Failure) -> Error {
+pub(super) async fn explain(
+    site: &Site,
+    executor: &Executor,
+    world: &World,
+    service: &str,
+    failure: &Failure,
+) -> Error {
+    let variables = masker_of_variables(world, service);
+    let mask = |error| variables.error(site.masker.error(error));
     let mut error = failure.error.clone();
     let seen = match &failure.cause {
         FailureCause::Unready(Some(seen)) => seen,
@@ -117,16 +125,15 @@ pub(super) async fn explain(site: &Site, executor: &Executor, world: &World, fai
             seen
         }
         FailureCause::Unready(None) | FailureCause::Step | FailureCause::Blocked | FailureCause::Exposed => {
-            return site.masker.error(error);
+            return mask(error);
         }
     };
     // Which secrets another tool has given to its unit is not known, so they couldn't be masked.
     if seen.unit.foreign {
-        return site.masker.error(error);
+        return mask(error);
     }
-    let variables = masker_of_variables(world, &seen.unit.identity.service);
     let lines = tokio::time::timeout(LOG_PATIENCE, last_lines(site, seen, &variables)).await;
-    variables.error(site.masker.error(error.with_details(lines.ok().flatten().unwrap_or_default())))
+    mask(error.with_details(lines.ok().flatten().unwrap_or_default()))
 }
 
 /// Hides the service's values that came from variables and env files, as a plan does: passwords often come that way.
@@ -174,12 +181,12 @@ fn left_as_it_is(error: Error, recovery: &Recovery) -> Error {
 }
 
 /// The error of a change from `failed`, once the way back has ended well.
-fn undone(error: Error, state: &DeploymentState, failed: u32) -> Error {
+fn undone(error: Error, state: &DeploymentState, change: &Change, failed: u32) -> Error {
     let Some(back_to) = state.goal.revision.filter(|revision| *revision != failed) else {
         return error.leaving(Aftermath::Unfinished).and_hint("the other tool's containers are as they were");
     };
     let error = error.leaving(Aftermath::RolledBack).and_hint(format!("rolled back to revision {back_to}"));
-    let theirs = state.goal.services.iter().filter(|(_, it)| it.run == Run::HandedBack).map(|(name, _)| name);
+    let theirs = change.services.iter().filter(|name| state.goal.service(name).run == Run::HandedBack);
     let error = theirs.fold(error, |error, name| error.and_hint(format!("{name} is again as the other tool left it")));
     history::stay_applied(state.summary(failed)).into_iter().fold(error, Error::and_hint)
 }

@@ -93,7 +93,7 @@ impl Executor {
             kill: world.orders.kill,
             grace: world.orders.grace,
             renews_volumes: world.orders.renews_volumes.contains(service),
-            is_in_place: world.orders.in_place.contains_key(service),
+            keeps_binds: world.orders.in_place.contains_key(service) || world.state.goal.service(service).binds_live,
             present: world.orders.in_place.get(service).cloned().flatten(),
             has_reread: world.entry(service).is_some_and(|entry| world.state.goal.has_reread(entry)),
             making_since: self.making_since(world, service),

@@ -45,8 +45,8 @@ pub(super) struct StepContext {
     /// Instead of the unit's own grace period.
     pub grace: Option<Duration>,
     pub renews_volumes: bool,
-    /// See [`Orders::in_place`](crate::plan::world::Orders::in_place).
-    pub is_in_place: bool,
+    /// A container gets no copy in place of a bound file that has been edited.
+    pub keeps_binds: bool,
     /// The entry whose secret and config files a unit gets, instead of its own.
     pub present: Option<Arc<Entry>>,
     /// See [`ServiceGoal::reread`](crate::state::goal::ServiceGoal::reread).
@@ -147,7 +147,7 @@ fn spec_of(context: &StepContext, Version { runner, entry }: &Version, unit: &Id
         Some(_) => {}
         None => spec.keeps_files = context.has_reread,
     }
-    let has_new_binds = !context.is_in_place && code::bind_copies(&context.site, entry, &mut spec)?;
+    let has_new_binds = !context.keeps_binds && code::bind_copies(&context.site, entry, &mut spec)?;
     Ok((spec, has_new_binds))
 }
 

@@ -39,6 +39,7 @@ mod render;
 mod repair;
 mod repeats;
 mod reports;
+mod request;
 mod retain;
 mod rotation;
 mod secrets;

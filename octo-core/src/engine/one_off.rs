@@ -7,7 +7,7 @@ use std::time::Duration;
 use nix::libc::{SIGHUP, SIGINT, SIGTERM};
 
 use super::pin::{self, Depth};
-use super::{ApplyOptions, Cancel, ExecOptions, OneOff, Project, apply, containers, dry_run, open, retain, validate};
+use super::{ApplyOptions, Cancel, ExecOptions, OneOff, Project, containers, dry_run, open, request, retain, validate};
 use crate::drive::runner::Runner;
 use crate::drive::tool::UNLIMITED;
 use crate::drive::{exec, overlays, steps};
@@ -150,9 +150,9 @@ pub(super) async fn runner_for(
         let state = driver.transaction.stored()?.clone();
         let secrets = driver.transaction.secrets().await?;
         let baseline = site.repository.revision(state.goal.revision).await?;
-        let mut desired = apply::desired_stack(project, &state, &options)?;
+        let mut desired = request::desired_stack(project, &state, &options)?;
         one_off.inspect(|one_off| lay_over(desired.stack.to_mut(), services, one_off));
-        let revision = apply::pin(project, &desired, &secrets, baseline.as_deref(), Depth::Ensure).await?;
+        let revision = request::pin(project, &desired, &secrets, baseline.as_deref(), Depth::Ensure).await?;
         site.refuse_strays(&Map::new()).await?;
         site.save_secrets(&secrets).await?;
         let runner = Runner::new(site, Arc::new(revision), secrets);

@@ -103,7 +103,7 @@ pub struct ApplyOptions {
     pub remove_orphans: bool,
     /// A service that has left the very files that declared it counts as an orphan too, and stays.
     pub keep_orphans: bool,
-    /// An edit to a bound file alone replaces no container, and a failure starts nothing that didn't run before.
+    /// Containers bind files as they are, so an edit alone replaces none. A failure starts nothing that didn't run before.
     pub(super) as_compose: bool,
     /// If it only readies what a one-off depends on: what that needs of each.
     pub(super) for_one_off: Option<Map<Condition>>,

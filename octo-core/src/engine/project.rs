@@ -11,8 +11,8 @@ use super::repeats::Repeats;
 use super::secrets::Reading;
 use super::{
     ApplyOptions, ChartUpdates, Deployment, Engine, ExecOptions, GraphFormat, ImageOptions, ReconcileOptions,
-    SecretInfo, UpgradeStep, Verdict, apply, graph, one_off, open, reconcile, render, retain, stack_resource, upgrade,
-    validate,
+    SecretInfo, UpgradeStep, Verdict, apply, graph, one_off, open, reconcile, render, request, retain, stack_resource,
+    upgrade, validate,
 };
 use crate::config::{self, Loaded, Resolved, Source};
 use crate::drive::runner::Runner;
@@ -115,9 +115,14 @@ impl Project {
                     .kept(&state, from.or(state.goal.revision).ok_or_else(|| deployment.site().not_started())?)
                     .await?;
                 let options = ApplyOptions::default();
-                let new =
-                    apply::pin(self, &apply::desired_stack(self, &state, &options)?, &secrets, Some(&old), Depth::Look)
-                        .await?;
+                let new = request::pin(
+                    self,
+                    &request::desired_stack(self, &state, &options)?,
+                    &secrets,
+                    Some(&old),
+                    Depth::Look,
+                )
+                .await?;
                 Ok(Comparison { old: &old, new: &new, reveal }.all())
             })
             .await
@@ -345,7 +350,7 @@ impl Project {
 
     /// The services that [`Project::apply`] would bring up for `options`.
     pub fn covered_by(&self, options: &ApplyOptions) -> BTreeSet<String> {
-        apply::select(self.stack(), options).unwrap_or_else(|| self.stack().services.keys().cloned().collect())
+        request::select(self.stack(), options).unwrap_or_else(|| self.stack().services.keys().cloned().collect())
     }
 
     /// As [`Project::apply`], for a control loop: it leaves manual stops alone and reruns no finished job.

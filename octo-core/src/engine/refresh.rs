@@ -17,6 +17,7 @@ use crate::revision::Revision;
 use crate::revision::content::Content;
 use crate::revision::entry::Entry;
 use crate::revision::hash::assign;
+use crate::state::goal::ChangeKind;
 use crate::state::secrets::Secrets;
 use crate::{Result, Timestamp};
 
@@ -36,9 +37,13 @@ pub(super) async fn with_present_files(
     let mut refreshed = vec![];
     for before in services.iter().filter_map(|name| revision.entries.get(name)) {
         let mut entry = Entry::clone(before);
-        reread_mounted(site, revision, &secrets, &mut entry);
+        let has_read_all = reread_mounted(site, revision, &secrets, &mut entry);
         let last_change = driver.world.state.changes_of(&before.name).next_back();
         reread_bound(&mut scans, last_change.map(|summary| summary.time), &mut entry);
+        // The files that its version has are the present ones again.
+        if has_read_all && entry == **before {
+            driver.world.state.goal.service_mut(&before.name).reread = None;
+        }
         refreshed.extend((entry != **before).then_some(entry));
     }
     if refreshed.is_empty() {
@@ -68,22 +73,26 @@ pub(super) async fn keep_in_place(
     let Some(revision) = driver.world.wanted().cloned() else { return Ok(()) };
     let is_container =
         |entry: &&Arc<Entry>| site.target(entry.target()).is_ok_and(|it| it.operator.containers().is_some());
+    // What a change that was cut short has left undone is still to be done.
+    driver.world.orders.adds_no_replica = driver.world.change().is_none_or(|it| it.kind == ChangeKind::Restart);
     let secrets = driver.transaction.secrets().await?;
     let has_files = has_its_files(deployment, &revision);
     for entry in services.iter().filter_map(|name| revision.entries.get(name)).filter(is_container) {
         let world = &mut driver.world;
         let is_restarted = restarted.contains(&entry.name);
         let starts = is_restarted || world.snapshot.members(&entry.name).any(|seen| !seen.has_instance(State::Running));
-        let mut present = Entry::clone(entry);
-        if has_files && starts {
-            reread_mounted(site, &revision, &secrets, &mut present);
-            secrets.note_in_place(entry, &present);
-            let reread = (present != **entry).then(|| entry.hash(0).to_owned());
+        let mut present = (has_files && starts).then(|| Entry::clone(entry));
+        let has_read_all = present.as_mut().is_some_and(|present| reread_mounted(site, &revision, &secrets, present));
+        // What it had read of a file that is gone is nowhere but in the container.
+        present.take_if(|_| !has_read_all && world.state.goal.has_reread(entry));
+        if let Some(present) = &present {
+            secrets.note_in_place(entry, present);
+            let reread = (*present != **entry).then(|| entry.hash(0).to_owned());
             let goal = world.state.goal.service_mut(&entry.name);
             // Replicas that go on running keep what they have.
             goal.reread = reread.or(goal.reread.take().filter(|_| !is_restarted));
         }
-        world.orders.in_place.insert(entry.name.clone(), (has_files && starts).then(|| Arc::new(present)));
+        world.orders.in_place.insert(entry.name.clone(), present.map(Arc::new));
     }
     Ok(())
 }
@@ -99,15 +108,22 @@ fn has_its_files(deployment: &Deployment, revision: &Revision) -> bool {
     !brings_none && (site.repository.is_local() || is_callers)
 }
 
-fn reread_mounted(site: &Site, revision: &Revision, secrets: &Secrets, entry: &mut Entry) {
+/// Tells whether every file could be read.
+fn reread_mounted(site: &Site, revision: &Revision, secrets: &Secrets, entry: &mut Entry) -> bool {
     let name = entry.name.clone();
+    let mut has_read_all = true;
     // A restart must work when the files are gone.
-    let read = |path: &Path| {
+    let mut read = |path: &Path| {
         let warn = |error: crate::Error| {
             site.reporter.warn(error.context(&name).with_hint("it keeps the content that it has"))
         };
         // A pipe has given its content once, and would wait for a writer.
-        if path.metadata().is_ok_and(|found| !found.is_file()) { None } else { read_mounted(path).map_err(warn).ok() }
+        if path.metadata().is_ok_and(|found| !found.is_file()) {
+            return None;
+        }
+        let content = read_mounted(path).map_err(warn).ok();
+        has_read_all &= content.is_some();
+        content
     };
     for (key, fingerprint) in &mut entry.secrets {
         if let Some(value) = revision.stack.secrets.get(key).and_then(|secret| read(secret.file.as_ref()?)) {
@@ -123,6 +139,7 @@ fn reread_mounted(site: &Site, revision: &Revision, secrets: &Secrets, entry: &m
             *content = present.into();
         }
     }
+    has_read_all
 }
 
 /// Bound files may be code, so what a rollback has left behind is only taken once it has been edited `since`.

@@ -8,7 +8,7 @@ use serde_json::{Value as Json, json};
 use super::pin::Depth;
 use super::project::not_yet;
 use super::repeats::Repeats;
-use super::{ApplyOptions, Project, apply, objects, waves};
+use super::{ApplyOptions, Project, objects, request, waves};
 use crate::deferred::MASK;
 use crate::drive::action;
 use crate::drive::runner::Runner;
@@ -23,9 +23,9 @@ pub(crate) async fn render(project: &Project, reveal: bool) -> Result<Vec<Json>>
 pub(super) async fn rendering_runner(project: &Project, reveal: bool, depth: Depth) -> Result<Runner> {
     project.validate()?;
     let options = ApplyOptions::default();
-    let desired = apply::desired_stack(project, &Default::default(), &options)?;
+    let desired = request::desired_stack(project, &Default::default(), &options)?;
     let mut revision =
-        apply::pin(project, &desired, &Secrets::offline(&project.deployment.site().masker), None, depth).await?;
+        request::pin(project, &desired, &Secrets::offline(&project.deployment.site().masker), None, depth).await?;
     let used = revision.entries.values().flat_map(|entry| entry.secrets.keys().cloned());
     let (secrets, pinned) = project.read_secrets(&used.filter(|_| reveal).collect()).await?;
     for entry in revision.entries.values_mut().filter(|_| reveal) {

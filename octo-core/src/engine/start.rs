@@ -31,8 +31,8 @@ pub(super) async fn start(deployment: &Deployment, driver: &mut Driver, options:
         let revision = world.wanted().ok_or_else(|| site.not_started())?;
         own.iter().try_for_each(|name| revision.entry(name).map(drop))?;
         refuse_lone_sidecars(world, &own)?;
-        as_is::start(world, own.clone());
         refresh::keep_in_place(deployment, driver, &own, &BTreeSet::new()).await?;
+        as_is::start(&mut driver.world, own);
     }
     site.announce("Starting");
     with_foreign(deployment, driver, &foreign, false).await
@@ -105,6 +105,10 @@ pub(super) async fn restart(deployment: &Deployment, driver: &mut Driver, option
         named.retain(|name| !foreign.contains(name));
         services.clone_from(&named);
     }
+    if services.is_empty() && !foreign.is_empty() {
+        site.announce("Restarting");
+        return with_foreign(deployment, driver, &foreign, true).await;
+    }
     refuse_lone_sidecars(world, &services)?;
     // One that isn't running in this version must still wait for what it depends on.
     let has_run = |name: &String| world.snapshot.members(name).any(|seen| seen.is_of(&revision.entries[name]));
@@ -125,9 +129,6 @@ pub(super) async fn restart(deployment: &Deployment, driver: &mut Driver, option
     let now = driver.now();
     let world = &mut driver.world;
     let is_refreshed = refreshed.is_some();
-    // The files that their version has are the present ones again.
-    let is_current = |name: &&String| refreshed.as_ref().is_none_or(|it| it.entries[*name] == revision.entries[*name]);
-    replaceable.iter().filter(is_current).for_each(|name| world.state.goal.service_mut(name).reread = None);
     edit::restart(world, &named, services, refreshed, now)?;
     site.announce("Restarting");
     let mut applied = with_foreign(deployment, driver, &foreign, true).await?;

@@ -1,12 +1,14 @@
 //! Edits of the goal that take units as they are, whichever tool made them.
 
 use std::collections::BTreeSet;
+use std::sync::Arc;
 
 use super::edit::{begin_restart, mark_restart};
 use super::snapshot::Seen;
 use super::world::World;
 use crate::operator::State;
 use crate::revision::Revision;
+use crate::revision::entry::Entry;
 use crate::state::goal::{Phase, RestartCause, Run};
 
 /// Whether the service has units, and another tool has made them all.
@@ -80,13 +82,30 @@ pub(crate) fn vouch_for_adopted(world: &mut World, name: &str) {
     }
 }
 
+/// Sets [`binds_live`](crate::state::goal::ServiceGoal::binds_live) for `services`. The containers of `live` are known
+/// to bind no copy. Any other that exists may have written to one, which its replacement must set aside.
+pub(crate) fn keep_binds_live(
+    world: &mut World,
+    services: &BTreeSet<String>,
+    before: Option<&Revision>,
+    live: &BTreeSet<String>,
+) {
+    for name in services {
+        let binds = |entry: &Arc<Entry>| !entry.bound().is_empty();
+        let has_bound = before.and_then(|before| before.entries.get(name)).is_some_and(binds);
+        let may_have_copy = has_bound && world.snapshot.has_own_member(name) && !live.contains(name);
+        let has_binds = has_bound || world.entry(name).is_some_and(binds);
+        world.state.goal.service_mut(name).binds_live = has_binds && !may_have_copy;
+    }
+}
+
 /// Has containers start anew that have read an edit of a secret or config file which has since been undone.
-pub(crate) fn undo_rereads(world: &mut World) {
-    for name in world.change().map(|change| change.services.clone()).unwrap_or_default() {
-        let Some(entry) = world.entry(&name).filter(|entry| world.state.goal.has_reread(entry)).cloned() else {
+pub(crate) fn undo_rereads(world: &mut World, services: &BTreeSet<String>) {
+    for name in services {
+        let Some(entry) = world.entry(name).filter(|entry| world.state.goal.has_reread(entry)).cloned() else {
             continue;
         };
-        world.state.goal.service_mut(&name).reread = None;
+        world.state.goal.service_mut(name).reread = None;
         if !entry.is_job() {
             mark_restart(world, &entry, &RestartCause::FilesChanged, |seen| seen.has_instance(State::Running));
         }

@@ -11,7 +11,7 @@ use super::{edit, rotations, writers};
 use crate::model::{FailureAction, Map};
 use crate::revision::Revision;
 use crate::revision::entry::Entry;
-use crate::state::goal::{Change, ChangeKind, OnFailure, Phase, Run, WayBack};
+use crate::state::goal::{Change, ChangeKind, OnFailure, Phase, RestartCause, Run, WayBack};
 use crate::state::history::{Migration, Outcome};
 use crate::{ErrorKind, Timestamp};
 
@@ -145,7 +145,12 @@ fn note_arrivals(world: &mut World, change: &Change) {
 pub(crate) fn give_up(world: &mut World, agenda: &Agenda, culprit: &str, message: &str, now: Timestamp) -> Recovery {
     let Phase::Changing(change) = std::mem::take(&mut world.state.goal.phase) else { return Recovery::NothingToUndo };
     for name in &change.services {
-        world.state.goal.service_mut(name).restarts.clear();
+        let hash = world.entry(name).map(|entry| entry.hash(0).to_owned());
+        let service = world.state.goal.service_mut(name);
+        // It still has other files than its version, so the next apply must restart it.
+        if std::mem::take(&mut service.restarts).into_values().any(|cause| cause == RestartCause::FilesChanged) {
+            service.reread = hash;
+        }
     }
     if matches!(change.kind, ChangeKind::Revert { .. }) {
         return Recovery::RevertFailed;

@@ -62,6 +62,7 @@ pub(crate) fn deploy(world: &mut World, request: Deploy, now: Timestamp) {
     for entry in services.iter().filter_map(|name| revision.entries.get(name)) {
         take_stock(world, entry);
         let service = world.state.goal.service_mut(&entry.name);
+        service.binds_live = false;
         if starts_all {
             service.exposed = None;
         }
@@ -177,8 +178,10 @@ fn take_stock(world: &mut World, entry: &Entry) {
     if entry.is_job() && world.snapshot.members(name).any(|seen| seen.is_of(entry) && !seen.unit.has_ended()) {
         world.state.receipts_mut(name).version_mut(entry, number);
     }
-    let foreign = world.snapshot.members(name).filter(|seen| seen.unit.foreign && !seen.unit.has_ended());
-    world.state.goal.service_mut(name).displaced.extend(foreign.map(|seen| seen.name().clone()));
+    let is_as_found = super::as_is::is_as_found(world, name);
+    let found =
+        world.snapshot.members(name).filter(|seen| (seen.unit.foreign || is_as_found) && !seen.unit.has_ended());
+    world.state.goal.service_mut(name).displaced.extend(found.map(|seen| seen.name().clone()));
 
     let mut receipts = world.state.receipts(name).clone();
     // The replicas that a service begins with need no action to join.

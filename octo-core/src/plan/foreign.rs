@@ -19,12 +19,15 @@ pub(super) fn hand_back(planner: &mut Planner<'_>) -> Flow {
         return planner.rest(Stage::Down);
     }
     // A way back brings up all that it can, and judges nothing.
-    let is_going_back = planner.world.change().is_some_and(|it| matches!(it.kind, ChangeKind::Revert { .. }));
+    let is_revert = planner.world.change().is_some_and(|it| matches!(it.kind, ChangeKind::Revert { .. }));
+    let is_going_back = planner.is_changing && is_revert;
     let is_asked = !is_going_back && planner.world.orders.resumed.contains(planner.name);
-    if is_going_back || !planner.world.snapshot.has_own_member(planner.name) {
+    let own = planner.members().filter(|seen| !seen.unit.foreign);
+    let (staying, going): (Vec<&Seen>, _) = own.partition(|seen| may_stay(planner, seen, is_going_back));
+    if staying.is_empty() {
         routes::release(planner)?;
-        planner.remove(planner.members().filter(|seen| !seen.unit.foreign))?;
     }
+    planner.remove(going)?;
     let due = Vec::from_iter(planner.members().filter(|seen| planner.goal.displaced.contains(seen.name())));
     if is_asked && !due.is_empty() {
         planner.reason = Some(Reason::Asked);
@@ -36,6 +39,13 @@ pub(super) fn hand_back(planner: &mut Planner<'_>) -> Flow {
         await_readiness(planner)?;
     }
     planner.rest(if is_asked { Stage::Idle } else { Stage::Down })
+}
+
+/// Whether a unit of ours is one beside which that tool has only added replicas.
+fn may_stay(planner: &Planner<'_>, own: &Seen, is_going_back: bool) -> bool {
+    let has_its_place = |seen: &Seen| seen.unit.foreign && seen.unit.identity.replica == own.unit.identity.replica;
+    let is_proven = planner.world.proven(planner.name).is_some_and(|proven| own.is_of(proven));
+    !planner.members().any(has_its_place) && (is_proven || !is_going_back)
 }
 
 fn await_dependencies(planner: &mut Planner<'_>) -> Flow {

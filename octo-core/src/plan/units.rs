@@ -11,7 +11,6 @@ use crate::operator::front::Front;
 use crate::operator::target::Target;
 use crate::operator::{Instance, State};
 use crate::revision::entry::Entry;
-use crate::state::goal::ChangeKind;
 
 pub(super) struct Units<'a> {
     pub entry: &'a Entry,
@@ -207,7 +206,7 @@ fn need(planner: &mut Planner<'_>, entry: &Entry, target: &Target, slot: &Slot<'
     let trial = planner.progress.trials.get(&name);
     // What becomes of a unit on trial is a verdict, and no reason to start it again.
     let Some(seen) = slot.current else {
-        return (trial.is_none() && !is_left_out(planner, slot.replica)).then_some(Reason::Missing);
+        return (trial.is_none() && !is_left_out(planner, entry, slot.replica)).then_some(Reason::Missing);
     };
     if let Some(cause) = planner.goal.restarts.get(&name) {
         return Some(Reason::of_restart(cause));
@@ -243,11 +242,11 @@ fn need(planner: &mut Planner<'_>, entry: &Entry, target: &Target, slot: &Slot<'
 }
 
 /// Whether only the containers that exist are to be started, and this replica has none.
-fn is_left_out(planner: &Planner<'_>, replica: u32) -> bool {
-    let world = planner.world;
-    let is_restart = world.change().is_some_and(|change| change.kind == ChangeKind::Restart);
-    let has_unit = planner.members().any(|seen| seen.unit.identity.replica == replica);
-    is_restart && world.orders.in_place.contains_key(planner.name) && !has_unit && planner.members().next().is_some()
+fn is_left_out(planner: &Planner<'_>, entry: &Entry, replica: u32) -> bool {
+    let orders = &planner.world.orders;
+    let numbers = || planner.members().map(|seen| seen.unit.identity.replica);
+    let is_asked = orders.adds_no_replica && orders.in_place.contains_key(planner.name);
+    is_asked && numbers().all(|number| number != replica) && numbers().any(|number| number < entry.replicas())
 }
 
 fn why_started_again(planner: &mut Planner<'_>, entry: &Entry, target: &Target, seen: &Seen) -> Option<Reason> {

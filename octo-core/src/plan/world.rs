@@ -54,6 +54,8 @@ pub(crate) struct Orders {
     /// The containers of these services are started as they are: they keep their binds, and get the files of this entry,
     /// if there is one.
     pub in_place: Map<Option<Arc<Entry>>>,
+    /// Those of `in_place` get no replica that they lack.
+    pub adds_no_replica: bool,
     /// These are restarted at once, and wait only for the dependencies whose restart they follow.
     pub unordered: BTreeSet<String>,
     /// The services whose units were asked to run as they are, and so are waited for.

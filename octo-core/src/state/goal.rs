@@ -41,7 +41,7 @@ pub(crate) struct ServiceGoal {
     /// The units that must start anew, by name. Starting one takes it off.
     #[serde(skip_serializing_if = "is_default")]
     pub restarts: Map<RestartCause>,
-    /// The units of another tool that ran when the change began, and run again if it fails.
+    /// The units of another tool, and ours beside them, that ran when the change began. They run again if it fails.
     #[serde(skip_serializing_if = "is_default")]
     pub displaced: BTreeSet<String>,
     #[serde(skip_serializing_if = "is_default")]
@@ -50,6 +50,9 @@ pub(crate) struct ServiceGoal {
     /// those until a command brings files.
     #[serde(skip_serializing_if = "is_default")]
     pub reread: Option<String>,
+    /// It was last deployed as Compose does it: its containers bind the user's files whatever those hold, never a copy.
+    #[serde(skip_serializing_if = "is_default")]
+    pub binds_live: bool,
 }
 
 /// Whether a service should run.

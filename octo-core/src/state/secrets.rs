@@ -132,7 +132,10 @@ impl Secrets {
         let vault = &mut *locked(&self.vault);
         vault.needed.insert(revision.number, needs);
         vault.needed.retain(|number, needs| state.summary(*number).is_some() && !needs.is_empty());
-        vault.in_place.retain(|hash, _| revision.entries.values().any(|entry| entry.hashes.contains(hash)));
+        // A failed change may go back to a container that `revision` replaces.
+        let rereads = state.goal.services.values().filter_map(|service| service.reread.as_deref());
+        let hashes = BTreeSet::from_iter(revision.entries.values().map(|entry| entry.hash(0)).chain(rereads));
+        vault.in_place.retain(|hash, _| hashes.contains(hash.as_str()));
         let held = vault.needed.values().chain(vault.in_place.values()).flatten();
         let needed: BTreeSet<&String> = held.chain(vault.kept.values()).collect();
         vault.values.retain(|fingerprint, _| needed.contains(fingerprint));

@@ -14,6 +14,10 @@ use octo_core::{Error, Result, files};
 
 use super::folder::{Stamp, Stored, lock_lost};
 
+const DRAFT: &str = ".draft-";
+/// Writes that need no lock may be under way, and none takes this long.
+const ABANDONED: Duration = Duration::from_secs(60);
+
 /// A project's folder, on this host.
 #[derive(Clone)]
 pub(super) struct Direct {
@@ -78,6 +82,16 @@ impl Direct {
         names.filter_map(|name| self.read(&name).transpose()).collect()
     }
 
+    /// Removes what a killed write has left, which may hold secrets.
+    pub fn remove_drafts(&self) {
+        for entry in self.path("").read_dir().into_iter().flatten().flatten() {
+            let age = entry.metadata().and_then(|found| found.modified()).ok().and_then(|time| time.elapsed().ok());
+            if entry.file_name().to_string_lossy().starts_with(DRAFT) && age > Some(ABANDONED) {
+                let _ = fs::remove_file(entry.path());
+            }
+        }
+    }
+
     /// Replaces a file. With a `claim` to the lock, that fails once the claim has been removed.
     pub fn write(&self, claim: Option<&str>, stored: &Stored) -> Result<()> {
         let plain = self.path(&stored.name);
@@ -86,7 +100,7 @@ impl Direct {
         let path = root.join(&self.projects).join(&self.project).join(&stored.name);
         // Writes follow each other so closely that a reader could otherwise find both files of a pair torn.
         let replace = || {
-            let mut draft = tempfile::NamedTempFile::with_prefix_in(".draft-", self.path(""))?;
+            let mut draft = tempfile::NamedTempFile::with_prefix_in(DRAFT, self.path(""))?;
             draft.write_all(&stored.content)?;
             draft.as_file().set_modified(SystemTime::UNIX_EPOCH + Duration::from_secs(stored.modified))?;
             draft.persist(&path).map(drop).map_err(io::Error::from)

@@ -134,7 +134,7 @@ impl Project {
         Ok(reader)
     }
 
-    async fn direct(&self) -> Result<Option<Direct>> {
+    pub(super) async fn direct(&self) -> Result<Option<Direct>> {
         if !self.is_local() {
             return Ok(None);
         }

@@ -265,6 +265,9 @@ impl Store for Project {
         // The holder's first wish is the state, so that is fetched meanwhile.
         let (lease, _) = futures::join!(self.take_lease(holder), self.value_since("state", self.opened_at));
         let lease = lease?;
+        if let Ok(Some(direct)) = self.direct().await {
+            direct.remove_drafts();
+        }
         // On a full disk they stay where they are, and are found there.
         let _ = self.move_earlier_notes().await;
         Ok(Box::new(lease))

@@ -480,7 +480,7 @@ impl Driver {
         if let Some(failure) =
             after.failure.as_ref().filter(|_| after.stage != before.stage && !self.world.is_changing(name))
         {
-            let error = ending::explain(&self.site, &self.executor, &self.world, failure).await;
+            let error = ending::explain(&self.site, &self.executor, &self.world, name, failure).await;
             if !self.news.errors.contains(&error) {
                 self.news.errors.push(error);
             }

@@ -27,7 +27,7 @@ use crate::revision::Revision;
 use crate::revision::binds::is_configuration;
 use crate::revision::content::{Content, PinnedFile, Section};
 use crate::revision::entry::Entry;
-use crate::revision::hash::{assign, keys_in, version_hash};
+use crate::revision::hash::{assign, keys_in};
 use crate::revision::health::backend_checks;
 use crate::state::secrets::Secrets;
 use crate::{Error, Result};
@@ -121,10 +121,7 @@ impl Pinning<'_> {
                 &self.project.deployment.site().target(entry.target())?.placement,
             );
         }
-        for entry in entries.values_mut().filter(|entry| self.live_binds.contains(&entry.name)) {
-            self.overlook_bound_edits(entry)?;
-        }
-        assign(&mut entries, self.previous, &self.project.deployment.site().targets)?;
+        self.assign_hashes(&mut entries)?;
         for entry in entries.values_mut() {
             code::carry_unhashed(entry, self.before(&entry.name));
         }
@@ -166,17 +163,24 @@ impl Pinning<'_> {
         }
     }
 
-    fn overlook_bound_edits(&self, entry: &mut Entry) -> Result<()> {
-        let Some(before) = self.before(&entry.name).filter(|before| before.bound() != entry.bound()) else {
-            return Ok(());
-        };
+    /// One of `live_binds` keeps the code that it had, if it then is the version that runs.
+    fn assign_hashes(&self, entries: &mut Map<Entry>) -> Result<()> {
         let targets = &self.project.deployment.site().targets;
-        // A folder that has grown into data leaves no code at all.
-        let unedited = Entry { code: before.code.clone(), ..entry.clone() };
-        if version_hash(&unedited, targets)? == version_hash(before, targets)? {
-            *entry = unedited;
+        let mut overlooked = vec![];
+        for entry in entries.values_mut().filter(|entry| self.live_binds.contains(&entry.name)) {
+            if let Some(before) = self.before(&entry.name).filter(|before| before.bound() != entry.bound()) {
+                overlooked.push((before, std::mem::replace(&mut entry.code, before.code.clone())));
+            }
         }
-        Ok(())
+        assign(entries, self.previous, targets)?;
+        overlooked.retain(|(before, _)| entries[&before.name].hash(0) != before.hash(0));
+        if overlooked.is_empty() {
+            return Ok(());
+        }
+        for (before, present) in overlooked {
+            entries.entry(before.name.clone()).and_modify(|entry| entry.code = present);
+        }
+        assign(entries, self.previous, targets)
     }
 
     fn before(&self, name: &str) -> Option<&Entry> {

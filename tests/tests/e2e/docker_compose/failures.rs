@@ -3,7 +3,7 @@
 use octo_tests::{Backend, Sandbox, eventually, spawn};
 
 use super::Tool::{Ours, Theirs};
-use super::{ids, shell};
+use super::{ids, inside, shell};
 
 /// Its service notes each version that runs. `bad` is unhealthy, and `crash` exits.
 fn project() -> Sandbox {
@@ -78,6 +78,24 @@ fn a_failed_migration_runs_no_earlier_tests() {
     let before = shell(&sandbox, Ours, started).ok().stdout;
     shell(&sandbox, Ours, "STATUS=1 dc up --exit-code-from tests").exits(1).stderr_has("tests is not running");
     assert_eq!(shell(&sandbox, Ours, started).ok().stdout, before);
+}
+
+#[test]
+fn neither_going_back_nor_a_later_start_takes_away_what_was_saved_to_a_bound_file() {
+    let sandbox = project();
+    sandbox.edit("compose.yaml", "./data:/data", "./data:/data, ./users.yaml:/users.yaml, ./uploads:/uploads:ro");
+    sandbox.write("users.yaml", "alice\n");
+    sandbox.write("uploads/first", "");
+    shell(&sandbox, Ours, "dc up --wait && dc exec app sh -c 'echo bob >>/users.yaml' && touch uploads/second").ok();
+    let before = ids(&sandbox);
+    let assert_whole = || {
+        assert_eq!(ids(&sandbox), before);
+        assert_eq!(inside(&sandbox, "app-1", "cat /users.yaml; ls /uploads"), "alice\nbob\nfirst\nsecond");
+    };
+    shell(&sandbox, Ours, "V=bad dc up --wait").exits(1).stderr_has("rolled back");
+    assert_whole();
+    shell(&sandbox, Ours, "docker stop @PROJECT@-app-1 && dc up --wait").ok();
+    assert_whole();
 }
 
 #[test]

@@ -57,3 +57,24 @@ fn one_of_another_version_is_refused_and_not_left_out() {
     }
     shell(&sandbox, Ours, "dc down -v").ok();
 }
+
+#[test]
+fn a_failed_update_leaves_each_anonymous_volume_one_writer() {
+    let sandbox = Sandbox::new(Backend::Docker);
+    let check = "healthcheck: {test: [CMD, '${CHECK:-true}'], interval: 200ms, retries: 1}";
+    sandbox.write(
+        "compose.yaml",
+        &format!("services: {{app: {{{IDLE}, network_mode: none, volumes: [/data], {check}}}}}"),
+    );
+    shell(&sandbox, Ours, "dc up --wait --scale app=2 && docker rm -fv @PROJECT@-app-1").ok();
+    inside(&sandbox, "app-2", "echo precious >/data/file");
+    shell(&sandbox, Ours, "CHECK=false dc up --wait").exits(1).stderr_has("rolled back");
+    assert_eq!(["app-1", "app-2"].map(|name| inside(&sandbox, name, "cat /data/file; :")).concat(), "precious");
+
+    shell(&sandbox, Theirs, "dc up -d --scale app=3 --no-recreate").ok();
+    let before = ids(&sandbox);
+    shell(&sandbox, Ours, "CHECK=false dc up --wait").exits(1);
+    assert_eq!(ids(&sandbox), before);
+    assert_eq!(["app-1", "app-2", "app-3"].map(|name| inside(&sandbox, name, "echo runs")), ["runs"; 3]);
+    shell(&sandbox, Ours, "dc down -v").ok();
+}

@@ -108,6 +108,7 @@ fn what_a_restart_has_read_outlasts_a_failed_update_and_goes_when_the_edit_is_un
     after("third", "dc stop && dc start");
     after("first", "dc stop && dc up -d --no-recreate");
     after("fourth", "dc restart");
+    after("fourth", "mv key gone && dc restart && mv gone key");
     sandbox.write("key", "first\n");
     sandbox.write("conf", "first\n");
     sandbox.run("restart").ok();
