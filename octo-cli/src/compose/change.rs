@@ -17,7 +17,7 @@ impl Compose<'_> {
         let named = &start.services.names;
         let deployment = self.attach(named).await?;
         let services = deployment.select(named, Related::Dependencies).await?.unwrap_or_default();
-        let mut options = start.readiness.narrow(ApplyOptions::default());
+        let mut options = start.readiness.narrow(ApplyOptions::as_compose());
         options.services = services_of(&deployment.containers(&only(&services)).await?);
         if options.services.is_empty() {
             let which = named.first().or(services.first()).map_or(deployment.project(), String::as_str);

@@ -94,6 +94,7 @@ pub(super) fn give_orders(world: &mut World, options: &ApplyOptions) {
     world.orders.timeout = options.timeout;
     world.orders.no_wait = options.no_wait;
     world.orders.detach = options.detach;
+    world.orders.awaits_backend = options.as_compose && !options.detach;
     world.orders.no_start = options.no_start;
     world.orders.grace = options.grace;
     world.orders.awaited = options.for_one_off.clone().unwrap_or_default();

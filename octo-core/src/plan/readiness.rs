@@ -163,6 +163,8 @@ fn prove(
     seen: &Seen,
     instances: Vec<Instance>,
 ) -> Result<bool> {
+    let has_health = |health| planner.world.orders.awaits_backend && instances.iter().any(|it| it.health == health);
+    let (is_undecided, is_unhealthy) = (has_health(Health::Starting), has_health(Health::Unhealthy));
     let runs = runs_of(&instances);
     trial.up.take_if(|up| up.runs != runs);
     // A process that has never been restarted has been up since its start returned.
@@ -180,6 +182,8 @@ fn prove(
     let passed = match &up.probing {
         Probing::Running => return Ok(false),
         Probing::Failed(error) => return Err(error.clone()),
+        Probing::Passed(_) if is_undecided => return Ok(false),
+        Probing::Passed(_) if is_unhealthy => return Err(Error::failed("is unhealthy")),
         Probing::Passed(time) => *time,
     };
     let without_checks = |length| if checks.is_empty() { length } else { Duration::ZERO };

@@ -47,6 +47,8 @@ pub(crate) struct Orders {
     pub no_wait: bool,
     /// Don't wait for an update or restart of one either.
     pub detach: bool,
+    /// A check has passed only once the backend says so too, since the caller may ask it next.
+    pub awaits_backend: bool,
     /// Services that something outside the graph waits for, such as a one-off.
     pub awaited: Map<model::Condition>,
     /// Create units, and start none.

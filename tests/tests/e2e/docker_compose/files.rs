@@ -115,6 +115,17 @@ fn a_tmpfs_over_a_volume_is_refused_with_its_place() {
     shell(&sandbox, Ours, "dc up -d").exits(1).stderr_has("compose.yaml:2").stderr_has("/data");
 }
 
+#[test]
+fn after_a_wait_the_engine_says_healthy_too() {
+    let sandbox = Sandbox::new(Backend::Docker);
+    let check = "healthcheck: {test: [CMD, 'true'], interval: 3s}";
+    sandbox.write("compose.yaml", &format!("services: {{app: {{{IDLE}, network_mode: none, {check}}}}}"));
+    for line in ["dc up --wait", "dc stop && dc start --wait", "dc restart && dc up --wait"] {
+        let health = format!("{line} && docker inspect --format '{{{{.State.Health.Status}}}}' @PROJECT@-app-1");
+        assert_eq!(shell(&sandbox, Ours, &health).ok().lines(), ["healthy"], "{line}");
+    }
+}
+
 /// What Docker Compose makes of this depends on its timing, so no sequence can have it.
 #[test]
 fn a_job_that_another_service_waits_for_fails_no_wait_and_aborts_nothing() {

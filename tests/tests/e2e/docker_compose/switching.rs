@@ -138,11 +138,12 @@ fn a_takeover_replaces_a_container_whose_file_is_no_longer_what_it_has() {
 #[test]
 fn a_paused_container_goes_on_with_what_it_has_in_memory() {
     let sandbox = project();
-    let db = format!("{}-db-1", sandbox.project());
-    let state = || sandbox.docker(&["inspect", "-f", "{{.State.Status}} {{.State.StartedAt}}", &db]).ok().stdout;
+    // It has no health check, during which a pause can hang Docker 20.10.
+    let web = format!("{}-web-1", sandbox.project());
+    let state = || sandbox.docker(&["inspect", "-f", "{{.State.Status}} {{.State.StartedAt}}", &web]).ok().stdout;
     shell(&sandbox, Ours, "dc up --wait").ok();
     let before = state();
-    shell(&sandbox, Ours, "dc pause db && dc up --wait").ok();
+    shell(&sandbox, Ours, "dc pause web && dc up --wait").ok();
     assert_eq!(state(), before);
     shell(&sandbox, Ours, "dc down -v").ok();
 }
