@@ -2,6 +2,10 @@
 #
 # Caddy closes kept connections when its settings change, even in a reload. So `caddy`, which holds the clients, knows
 # no consumer, and asks `caddy-sites` where each request goes. Only that one is replaced when consumers change.
+include:
+  - url: settings.yaml
+  - url: sites.yaml
+
 configs:
   caddy:
     # Any image with Caddy 2.6 or later on its PATH.
@@ -16,8 +20,6 @@ configs:
     directory: https://acme-v02.api.letsencrypt.org/directory
     # The PEM text of an authority to trust for the directory, if the system's don't cover it.
     ca: ""
-  caddy_settings: {file: Caddyfile.tmpl, template: true}
-  caddy_sites: {file: sites.json.tmpl, template: true}
   caddy_ca: {content: "{{.configs.caddy.ca}}\n"}
 
 volumes:

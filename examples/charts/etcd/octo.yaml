@@ -3,7 +3,12 @@ configs:
   etcd:
     # Any image with etcd 3.4 or later and BusyBox.
     image: ${REGISTRY:-localhost:5000}/etcd:local
-  etcd_script: {file: etcd.sh}
+  etcd_script: {file: "{{.repos.files.etcd_script.path}}"}
+
+# Unlike a config's own `file`, this is also found when the chart is included by its URL.
+repos:
+  files:
+    etcd_script: {url: etcd.sh}
 
 volumes:
   etcd:

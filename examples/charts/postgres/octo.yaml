@@ -3,7 +3,12 @@ configs:
   postgres:
     image: ${REGISTRY:-localhost:5000}/debian-postgres:local
     port: 5432
-  postgres_script: {file: postgres.sh}
+  postgres_script: {file: "{{.repos.files.postgres_script.path}}"}
+
+# Unlike a config's own `file`, this is also found when the chart is included by its URL.
+repos:
+  files:
+    postgres_script: {url: postgres.sh}
 
 secrets:
   postgres_password: {generate: {length: 32}}

@@ -4,7 +4,12 @@ configs:
     # Any image with BusyBox and psql.
     image: ${REGISTRY:-localhost:5000}/debian-postgres:local
     port: 8089
-  visits_script: {file: visits.sh}
+  visits_script: {file: "{{.repos.files.visits_script.path}}"}
+
+# Unlike a config's own `file`, this is also found when the chart is included by its URL.
+repos:
+  files:
+    visits_script: {url: visits.sh}
 
 services:
   app:

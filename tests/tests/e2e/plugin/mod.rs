@@ -7,6 +7,7 @@ mod install;
 mod notify;
 mod operators;
 pub mod publisher;
+mod publishing;
 mod relations;
 mod replies;
 mod secrets;
