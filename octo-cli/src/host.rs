@@ -58,7 +58,11 @@ impl Host {
             Agents { host: self, environment: engine.environment().clone(), state_dir: engine.state_dir().into() };
         let engine = engine.with_agent_host(agents);
         match delivery {
-            Some(delivery) => engine.with_plugins(plugins.with_trust(delivery.trust)).with_errand(delivery.errand),
+            Some(delivery) => {
+                #[cfg(feature = "https")]
+                let plugins = plugins.with_trust(delivery.trust);
+                engine.with_plugins(plugins).with_errand(delivery.errand)
+            }
             None => engine.with_plugins(plugins),
         }
     }

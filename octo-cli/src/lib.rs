@@ -7,7 +7,8 @@
 //! ```
 //!
 //! The cargo features `baremetal`, `docker` and `kubernetes` each add an operator, and `k8s-latest` chooses the
-//! version of `k8s-openapi`. `dashboard` adds what `dev` and `status --watch` show on a terminal. All are on by default.
+//! version of `k8s-openapi`. `https` adds what needs TLS or PGP, and `dashboard` what `dev` and `status --watch` show on
+//! a terminal. All are on by default.
 
 mod args;
 mod commands;
@@ -25,6 +26,7 @@ use std::time::Duration;
 use octo_core::engine::Delivery;
 use octo_core::operator::OperatorFactory;
 use octo_core::{Engine, Environment, Error, ErrorKind, Result};
+use tokio::runtime::Handle;
 
 use crate::args::{Cli, Command, Global, Level};
 use crate::commands::Session;
@@ -55,6 +57,7 @@ impl Octoctl {
     /// Call it first in `main`, before any thread or async runtime: it takes over the process, with its signals
     /// and its terminal, and the program runs itself again for its background helpers.
     pub fn main(self) -> ExitCode {
+        octo_core::wording::keep_commands();
         let host = Host::hook();
         let environment = Environment::from_process();
         let (delivery, environment) = match host::caller(environment) {
@@ -134,7 +137,8 @@ impl Setting {
             let is_terse = global.quiet;
             let source = delivery.as_ref().map_or_else(|| global.source(&environment), |it| Ok(it.source.clone()))?;
             let is_sent = delivery.is_some();
-            let engine = host.equip(Engine::new(environment)?, delivery).with_all_operators();
+            let engine =
+                host.equip(Engine::new(environment)?.with_runtime(Handle::current()), delivery).with_all_operators();
             let engine = engine.with_reporter(console.reporter()).with_prompter(console.clone());
             let engine = additions.into_iter().fold(engine, |engine, add| add(engine));
             work(Session { engine, source, console: console.clone(), is_sent, is_terse }).await

@@ -6,7 +6,7 @@ use crate::{Error, Result};
 pub(crate) const NAMES: [&str; 4] = ["check-tcp", "check-open-tcp-port", "check-server-url", "check-grpc"];
 
 /// A built-in check with its arguments.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, PartialEq, Eq)]
 #[non_exhaustive]
 pub enum BuiltIn {
     /// `check-tcp`: something accepts connections there.
@@ -35,6 +35,18 @@ pub enum BuiltIn {
         /// Whether to speak TLS.
         tls: bool,
     },
+}
+
+/// Shows no path or command, which may hold a secret.
+impl std::fmt::Debug for BuiltIn {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match self {
+            Self::Tcp(address) => f.debug_tuple("Tcp").field(address).finish(),
+            Self::OpenPort(address) => f.debug_tuple("OpenPort").field(address).finish(),
+            Self::Http { address, .. } => f.debug_struct("Http").field("address", address).finish_non_exhaustive(),
+            Self::Grpc { address, .. } => f.debug_struct("Grpc").field("address", address).finish_non_exhaustive(),
+        }
+    }
 }
 
 /// Where a check connects.
@@ -113,7 +125,7 @@ impl BuiltIn {
 }
 
 /// A built-in tool's `--name value` and `--name=value` arguments. The one without a name is under `""`.
-#[derive(Debug)]
+#[doc(hidden)]
 pub struct Flags(Vec<(String, String)>);
 
 impl Flags {

@@ -92,12 +92,12 @@ impl fmt::Display for Place {
 
 /// An error, or a warning: its kind, what happened, where, and what to do about it.
 ///
-/// `Display` gives one line. [`Error::report`] gives everything.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+/// `Display` gives one line. [`Error::report`] gives everything, and so does `Debug`, for `unwrap` and `main`.
+#[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(transparent)]
 pub struct Error(Arc<Parts>);
 
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
 struct Parts {
     kind: ErrorKind,
     message: String,
@@ -193,7 +193,7 @@ impl Error {
     /// Says what the user can do.
     #[must_use]
     pub fn with_hint(self, hint: impl fmt::Display) -> Self {
-        self.edit(|parts| parts.hint = Some(hint.to_string()))
+        self.edit(|parts| parts.hint = Some(crate::wording::for_caller(&hint.to_string())))
     }
 
     /// Says where in the user's files the cause is.
@@ -299,24 +299,27 @@ impl Error {
     pub fn locked(holder: &str) -> Self {
         Self::new(ErrorKind::Locked, format!("another command is changing this stack: {holder}"))
             .with_hint(
-                "wait for it to end, as `start --wait-lock 10m` does; the lock goes with it, even if it is killed",
+                "wait for it to end, as `octoctl start --wait-lock 10m` does; the lock goes with it, even if it is killed",
             )
             .edit(|parts| parts.holder = Some(holder.to_owned()))
     }
 
     /// The error of an operator that runs on the machine of its services, which is the server at `address`.
+    #[doc(hidden)]
     pub fn elsewhere(address: &crate::ssh::Address) -> Self {
         Self::unsupported(format!("the processes of this stack run on {address}, and so must its engine"))
-            .with_hint("`octoctl` goes there by itself")
+            .with_hint("run this program there; only the command line goes there by itself")
             .edit(|parts| parts.server = Some(address.to_string()))
     }
 
     /// The server of an [`Error::elsewhere`].
+    #[doc(hidden)]
     pub fn server(&self) -> Option<crate::ssh::Address> {
         crate::ssh::Address::parse(self.0.server.as_ref()?)
     }
 
     /// The error for a command that needs a deployment which was never started, is down, or has lost its state.
+    #[doc(hidden)]
     pub fn no_revision(project: &str, destination: &str) -> Self {
         Self::not_found(format!("{project} has no current revision on {destination}"))
             .with_hint("`octoctl start` deploys one")
@@ -387,6 +390,13 @@ impl fmt::Display for Error {
             write!(f, "{place}: ")?;
         }
         f.write_str(self.message())
+    }
+}
+
+impl fmt::Debug for Error {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        // Whoever prints it has already said that it is an error.
+        f.write_str(self.report(false).trim_start_matches("error: "))
     }
 }
 

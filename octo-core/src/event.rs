@@ -75,7 +75,7 @@ pub struct Event {
 }
 
 /// Something that is done to one thing at a backend, or in a [dry run](crate::Engine::with_dry_run) would be.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Effect {
     /// What kind of thing.
@@ -128,7 +128,7 @@ impl fmt::Display for Wait {
 }
 
 /// How [live edits](crate::Project::develop) stand.
-#[derive(Clone, Debug, Default, PartialEq)]
+#[derive(Clone, Debug, Default, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Live {
     /// The services that are being started, updated or restarted.
@@ -141,8 +141,9 @@ pub struct Live {
     pub troubles: Vec<Error>,
 }
 
-/// News of work under way.
-#[derive(Clone, Debug)]
+/// News of work under way. It is serialised as `{"type": "service", "data": …}`.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[serde(tag = "type", content = "data", rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum Progress {
     /// A change begins. This names the deployment, before anything is touched.

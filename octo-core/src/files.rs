@@ -10,6 +10,7 @@ use crate::{Error, Result};
 const OWNER_ONLY: u32 = 0o600;
 
 /// `path` from a root that `..` doesn't leave, as in an archive or an image.
+#[doc(hidden)]
 pub fn within_root(path: &Path) -> PathBuf {
     crate::config::clean(&Path::new("/").join(path)).components().skip(1).collect()
 }
@@ -62,17 +63,20 @@ pub fn remove(path: &Path) -> Result<()> {
 }
 
 /// `path` with the links followed in as much of it as exists.
+#[doc(hidden)]
 pub fn real_path(path: &Path) -> PathBuf {
     let resolve = |above: &Path| Some(join(&above.canonicalize().ok()?, path.strip_prefix(above).ok()?));
     path.ancestors().find_map(resolve).unwrap_or_else(|| path.to_owned())
 }
 
 /// As [`Path::join`], which would add a slash for an empty `inside`, and so no longer name a file.
+#[doc(hidden)]
 pub fn join(root: &Path, inside: &Path) -> PathBuf {
     if inside.as_os_str().is_empty() { root.to_owned() } else { root.join(inside) }
 }
 
 /// The way from the folder `from` to `path`. Both are absolute, and have no `..`.
+#[doc(hidden)]
 pub fn relative(path: &Path, from: &Path) -> PathBuf {
     let shared = path.components().zip(from.components()).take_while(|(one, other)| one == other).count();
     let up = from.components().skip(shared).map(|_| std::path::Component::ParentDir);
@@ -80,6 +84,7 @@ pub fn relative(path: &Path, from: &Path) -> PathBuf {
 }
 
 /// Makes "no such file" an answer rather than an error.
+#[doc(hidden)]
 pub fn absent_is_none<T>(result: io::Result<T>) -> io::Result<Option<T>> {
     match result {
         Err(cause) if cause.kind() == io::ErrorKind::NotFound => Ok(None),

@@ -1,4 +1,12 @@
 //! OctoCompose's configuration model, operator contract, planner and engine.
+//!
+//! | to | begin at |
+//! |---|---|
+//! | run stacks from a program | [`Engine`], [`Source`] |
+//! | have a stack for as long as a test runs | [`scope!`] |
+//! | write an operator | [`operator::Operator`] |
+//!
+//! What these pages don't show is for OctoCompose's own crates, and may change in any release.
 
 mod backoff;
 pub mod checks;
@@ -16,13 +24,17 @@ mod error;
 pub mod event;
 pub mod files;
 mod git;
+#[doc(hidden)]
 pub mod ipc;
 pub mod model;
 pub mod operator;
 mod plan;
 pub mod plugin;
 mod revision;
+mod runtime;
+#[doc(hidden)]
 pub mod sockets;
+#[doc(hidden)]
 pub mod ssh;
 mod state;
 pub mod store;
@@ -30,8 +42,11 @@ pub mod store;
 pub mod testing;
 pub mod text;
 mod watcher;
+#[doc(hidden)]
+pub mod wording;
 
 pub use async_trait::async_trait;
+#[doc(hidden)]
 pub use backoff::Backoff;
 pub use config::{Source, StackFile};
 pub use engine::{Deployment, Engine, Project};

@@ -3,11 +3,13 @@
 use sha2::{Digest, Sha256};
 
 /// Whether `text` holds `path`, and not just a longer name that begins like it.
+#[doc(hidden)]
 pub fn mentions(text: &str, path: &str) -> bool {
     text.split(path).skip(1).any(|rest| !rest.starts_with(is_part_of_name))
 }
 
 /// `text` with each of the absolute paths in `moves` replaced by its partner, where it stands whole or begins a path.
+#[doc(hidden)]
 pub fn redirect(text: &str, moves: &[(String, String)]) -> String {
     let mut redirected = String::new();
     let mut rest = text;
@@ -35,6 +37,7 @@ fn is_part_of_name(c: char) -> bool {
 }
 
 /// `text` with control codes other than newline and tab spelled out, so that it can't drive a terminal.
+#[doc(hidden)]
 pub fn printable(text: &str) -> String {
     let mut safe = String::with_capacity(text.len());
     for c in text.chars() {
@@ -69,6 +72,7 @@ pub fn random_id() -> String {
 }
 
 /// The candidate that `word` is most likely a misspelling of.
+#[doc(hidden)]
 pub fn nearest<'a>(word: &str, candidates: impl IntoIterator<Item = &'a str>) -> Option<&'a str> {
     if word.len() > 100 {
         return None;

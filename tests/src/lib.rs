@@ -43,7 +43,7 @@ pub use own_server::OwnServer;
 pub use ports::free_port;
 pub use process::{Outcome, Running, is_alive, run, spawn};
 pub use relay::Relay;
-pub use rerun::{OUTER_ADDRESS, beside_systemd, in_own_network, on_small_disk};
+pub use rerun::{OUTER_ADDRESS, beside_systemd, in_own_network, is_rerun, on_small_disk, rerun_in};
 pub use sandbox::{Backend, Sandbox, dedent, fixture, octoctl, repository, webserver};
 pub use status::{InstanceStatus, ServiceStatus, Status};
 pub use terminal::Terminal;

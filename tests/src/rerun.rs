@@ -8,14 +8,23 @@ use crate::{Backend, Sandbox, repository, run};
 
 const INSIDE: &str = "OCTO_TEST_INSIDE";
 
+/// Whether this process is a further run of a test.
+pub fn is_rerun() -> bool {
+    std::env::var_os(INSIDE).is_some()
+}
+
+/// Has `wrapper` run the calling test again, with [`is_rerun`] true.
+pub fn rerun_in(wrapper: &mut Command) -> &mut Command {
+    let test = std::thread::current().name().unwrap().to_owned();
+    wrapper.arg(std::env::current_exe().unwrap()).args(["--nocapture", "--exact", &test]).env(INSIDE, "1")
+}
+
 /// Whether this is the run inside `wrapper`. If not, it makes that run of the calling test, and asserts that it passed.
 fn is_inside(wrapper: &mut Command) -> bool {
-    if std::env::var_os(INSIDE).is_some() {
-        return true;
+    if !is_rerun() {
+        run(rerun_in(wrapper)).ok().stdout_has("1 passed");
     }
-    wrapper.arg(std::env::current_exe().unwrap()).args(["--exact", std::thread::current().name().unwrap()]);
-    run(wrapper.env(INSIDE, "1")).ok().stdout_has("1 passed");
-    false
+    is_rerun()
 }
 
 /// A bare-metal sandbox beside a systemd user manager of its own, since a reload disturbs all who share one.

@@ -3,20 +3,20 @@
 use futures::{TryStreamExt, future::try_join_all};
 use octo_core::{Engine, Environment, Source, engine::ApplyOptions, event::Reporter, operator::LogOptions};
 use octo_op_baremetal::{BareMetal, Launcher};
+use octo_plugin::Standard;
 
 type Result = std::result::Result<(), Box<dyn std::error::Error>>;
 
 pub fn main() -> Result {
     let launcher = Launcher::hook(); // First: the services' supervisor is this program, run again.
     let engine = Engine::new(Environment::from_process())?.with_operator(BareMetal::new(launcher));
-    let plugins = octo_plugin::Standard::new(engine.environment(), engine.state_dir());
-    let engine = engine.with_plugins(plugins).with_reporter(Reporter::new(|progress| eprintln!("{progress:?}")));
+    let engine = Standard::add_to(engine).with_reporter(Reporter::new(|progress| eprintln!("{progress:?}")));
     let stacks = try_join_all(std::env::args().skip(1).map(|dir| start(&engine, dir)));
-    tokio::runtime::Runtime::new()?.block_on(stacks).map(drop)
+    futures::executor::block_on(stacks).map(drop) // Any executor will do.
 }
 
 async fn start(engine: &Engine, dir: String) -> Result {
-    let project = engine.load(&Source::in_dir(std::path::absolute(dir)?)).await?;
+    let project = engine.load(&Source::in_dir(dir)).await?;
     let (name, options) = (&project.stack().name, ApplyOptions::default()); // `options.cancel` ends a change early.
     println!("{name}: {} to change", project.plan(&options).await?.changes().count());
     println!("{name}: revision {}", project.apply(&options).await?.revision);

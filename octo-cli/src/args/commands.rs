@@ -640,7 +640,7 @@ pub enum Secrets {
 
 #[derive(Subcommand)]
 pub enum Autostart {
-    /// Install a unit that brings back the last good revision at boot
+    /// Install a unit that brings back the current revision at boot
     Enable,
     /// Remove that unit; the stack keeps running
     Disable,

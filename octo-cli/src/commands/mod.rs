@@ -21,6 +21,7 @@ mod secrets;
 mod server;
 mod status;
 mod tail;
+#[cfg(feature = "https")]
 mod trust;
 
 pub use change::why_kept;
@@ -161,7 +162,11 @@ impl Session {
             Command::Version { json, .. } => {
                 history::version(Some(self.load(&[]).await?.updates().await?), json, &self.console)
             }
+            #[cfg(feature = "https")]
             Command::Trust(command) => self.trust(command).await,
+            #[cfg(not(feature = "https"))]
+            Command::Trust(_) => Err(octo_core::Error::unsupported("this program can't check signatures")
+                .with_hint("build it with the cargo feature `https`")),
             Command::Secrets(command) => self.secrets(command).await,
             Command::Reconcile { report_only, watch, listen } => {
                 let (project, mut options) = (self.load(&[]).await?, ReconcileOptions::default());

@@ -3,7 +3,7 @@
 use std::net::IpAddr;
 use std::sync::Arc;
 
-use octo_core::engine::{Cancel, Errand, Leaves, Purpose, Scope, Shipment, Status};
+use octo_core::engine::{Cancel, Coverage, Errand, Leaves, Purpose, Shipment, Status};
 use octo_core::operator::{Io, State};
 use octo_core::ssh::Address;
 use octo_core::{Engine, Error, Result};
@@ -67,7 +67,7 @@ fn order_of(words: &[&str]) -> Order {
 pub struct Trip {
     purpose: Purpose,
     order: Order,
-    scope: Scope,
+    scope: Coverage,
     input: Input,
     way: Way,
 }
@@ -97,7 +97,7 @@ impl Trip {
     fn new(words: Vec<String>) -> Self {
         let mut order = Order::default();
         order.words = words;
-        Self { purpose: Purpose::Select, order, scope: Scope::default(), input: Input::Answers, way: Way::There }
+        Self { purpose: Purpose::Select, order, scope: Coverage::default(), input: Input::Answers, way: Way::There }
     }
 
     /// `words` are octoctl's whole command line.

@@ -13,7 +13,9 @@ mod tree;
 
 use std::path::PathBuf;
 
+#[doc(hidden)]
 pub use data::is_cache;
+#[doc(hidden)]
 pub use data::{DATABASES_AND_LOGS, is_data, seed_warning};
 pub(crate) use data::{is_editors, is_program_file};
 pub use folder::Folder;

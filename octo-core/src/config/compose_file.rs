@@ -36,7 +36,7 @@ pub struct ComposeFileOptions {
 }
 
 /// A stack as one file that is valid for Docker Compose.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Default)]
 #[non_exhaustive]
 pub struct ComposeFile {
     /// Our own keys are under `x-octocompose` and `x-octoctl`. What is made from a secret is masked.
@@ -54,6 +54,8 @@ pub struct ComposeFile {
     /// The caller's variables, over those of the `.env` files.
     pub environment: Environment,
 }
+
+crate::model::debug_only!(ComposeFile: hashes, images, profiles);
 
 impl ComposeFile {
     /// The document as it is in YAML: with the user's `x-` keys in its entries, and without keys that only JSON must have.

@@ -55,8 +55,10 @@ const DEVICES: &str = "capabilities driver count device_ids options";
 const HOOK: &str = "command image user privileged working_dir environment per_replica";
 
 /// A service, as far as Compose hashes it.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, PartialEq, Eq)]
 pub struct ComposeService(Json);
+
+crate::model::debug_only!(ComposeService:);
 
 impl ComposeService {
     /// `used_up` is the service's entry in [`Stack::shown`](crate::model::Stack::shown).

@@ -26,6 +26,8 @@ pub(super) struct File {
     pub base: Base,
     /// A plain Compose file, which has no templates.
     pub plain: bool,
+    /// Given as data, which has neither variables nor templates.
+    pub literal: bool,
     /// Reached through an include, rather than given by the user.
     pub included: bool,
     pub variables: Arc<Variables>,
@@ -36,7 +38,16 @@ pub(super) struct File {
 
 impl File {
     pub fn new(name: String, base: Base, variables: Arc<Variables>, text: Option<Arc<str>>) -> Self {
-        Self { name, base, plain: false, included: false, variables, text, line_starts: OnceLock::new() }
+        Self {
+            name,
+            base,
+            plain: false,
+            literal: false,
+            included: false,
+            variables,
+            text,
+            line_starts: OnceLock::new(),
+        }
     }
 
     fn line(&self, number: usize) -> Option<&str> {
@@ -195,24 +206,16 @@ fn check_size(name: &str, size: usize) -> Result<()> {
 /// The text of a file in UTF-8, or in UTF-16 with a byte order mark.
 pub(super) fn decode(name: &str, bytes: &[u8]) -> Result<Arc<str>> {
     check_size(name, bytes.len())?;
-    let fault = |line: usize, message: &str| {
-        Error::config(message).at(Place::new(name, line, 1)).with_hint("save the file as UTF-8")
+    let (text, encoding, is_damaged) = encoding_rs::UTF_8.decode(bytes);
+    let fault = |at: usize, message: String| {
+        let place = Place::new(name, text[..at].matches('\n').count() + 1, 1);
+        Err(Error::config(message).at(place).with_hint("save the file as UTF-8"))
     };
-    let utf16 = |rest: &[u8], unit: fn([u8; 2]) -> u16| {
-        let (pairs, odd) = rest.as_chunks();
-        let text = String::from_utf16(&pairs.iter().copied().map(unit).collect::<Vec<_>>());
-        text.ok().filter(|_| odd.is_empty()).map(Arc::from).ok_or_else(|| fault(0, "the file is not valid UTF-16"))
-    };
-    let line_at = |before: &[u8]| before.iter().filter(|byte| **byte == b'\n').count() + 1;
-    let text: Arc<str> = match bytes {
-        [0xFF, 0xFE, rest @ ..] => utf16(rest, u16::from_le_bytes)?,
-        [0xFE, 0xFF, rest @ ..] => utf16(rest, u16::from_be_bytes)?,
-        [0xEF, 0xBB, 0xBF, rest @ ..] | rest => std::str::from_utf8(rest)
-            .map_err(|cause| fault(line_at(&rest[..cause.valid_up_to()]), "this line is not valid UTF-8"))?
-            .into(),
-    };
+    if is_damaged && let Some(at) = text.find(char::REPLACEMENT_CHARACTER) {
+        return fault(at, format!("this line is not valid {}", encoding.name()));
+    }
     match text.find(is_reserved) {
-        Some(at) => Err(fault(line_at(&text.as_bytes()[..at]), "this line holds a NUL or a Unicode noncharacter")),
-        None => Ok(text),
+        Some(at) => fault(at, "this line holds a NUL or a Unicode noncharacter".to_owned()),
+        None => Ok(text.into()),
     }
 }

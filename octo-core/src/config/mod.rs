@@ -32,13 +32,17 @@ mod words;
 use std::collections::BTreeSet;
 use std::path::PathBuf;
 
+#[doc(hidden)]
 pub use arguments::{parse_mount, parse_ports, read_env_files, split_words};
 pub use compose_file::{ComposeFile, ComposeFileOptions};
+#[doc(hidden)]
 pub use compose_hash::ComposeService;
+#[doc(hidden)]
 pub use copies::SEPARATOR as COPY_SEPARATOR;
 pub(crate) use files::clean;
 pub(crate) use load::{LOCK_FILE, is_project_name, load, locate, publisher_keys, with_tag};
 pub(crate) use output::show;
+#[doc(hidden)]
 pub use output::to_yaml;
 pub use schema::schema;
 pub(crate) use selection::Selection;
@@ -55,11 +59,11 @@ pub(crate) const FOR_PROCESSES: &str = "baremetal";
 pub(crate) const FOR_IMAGES: &str = "docker-compose";
 
 /// Which files make a stack, and what is laid over them.
-#[derive(Clone, Debug, Default, PartialEq, serde::Serialize, serde::Deserialize)]
+#[derive(Clone, Default, PartialEq, serde::Serialize, serde::Deserialize)]
 #[serde(default)]
 #[non_exhaustive]
 pub struct Source {
-    /// Where relative paths begin, and where default files are looked for. Absolute.
+    /// Where relative paths begin, and where default files are looked for.
     pub dir: PathBuf,
     /// Later ones win. Empty means the default files.
     pub files: Vec<StackFile>,
@@ -84,7 +88,7 @@ pub struct Source {
     /// Accept remote files that have no signature or checksum.
     pub insecure: bool,
     /// The stack's author is not trusted with this host. Nothing is read from its files, variables or network, and
-    /// every key that would do so or run something here is an error. Only [`StackFile::Text`] can be loaded.
+    /// every key that would do so or run something here is an error. Only text and data can be loaded.
     pub confined: bool,
     /// A file came from stdin, so nothing tells whether these are the files that an earlier change had.
     pub has_stdin: bool,
@@ -93,10 +97,31 @@ pub struct Source {
     pub(crate) keeps_variables: bool,
 }
 
+crate::model::debug_only!(Source: dir, files, project, copy, env, operator, profiles, services, confined);
+
 impl Source {
-    /// The default files of `dir`.
+    /// The default files of `dir`. A relative one is taken from the current folder.
     pub fn in_dir(dir: impl Into<PathBuf>) -> Self {
-        Self { dir: dir.into(), ..Self::default() }
+        let dir = dir.into();
+        Self { dir: std::path::absolute(&dir).unwrap_or(dir), ..Self::default() }
+    }
+
+    /// Adds `text` as an `octo.yaml` of its folder, over the files so far.
+    #[must_use]
+    pub fn with_text(self, text: impl Into<String>) -> Self {
+        let name = self.next_name("yaml");
+        self.with_file(StackFile::Text(name, text.into()))
+    }
+
+    /// As [`Source::with_text`], for [data](StackFile::Data), whose strings arrive as they are.
+    #[must_use]
+    pub fn with_data(self, data: serde_json::Value) -> Self {
+        let name = self.next_name("json");
+        self.with_file(StackFile::Data(name, data))
+    }
+
+    fn next_name(&self, extension: &str) -> PathBuf {
+        format!("octo.given-{}.{extension}", self.files.len() + 1).into()
     }
 
     /// Adds a file.
@@ -112,7 +137,7 @@ impl Source {
 }
 
 /// One file of a stack.
-#[derive(Clone, Debug, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
+#[derive(Clone, PartialEq, Eq, serde::Serialize, serde::Deserialize)]
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum StackFile {
@@ -122,6 +147,21 @@ pub enum StackFile {
     Compose(PathBuf),
     /// Text that is read as if it were the file at this path.
     Text(PathBuf, String),
+    /// The content of an `octo.yaml`, in which every string is literal: it has no variables and no templates. The path
+    /// names it in errors, and its folder is where relative paths begin.
+    Data(PathBuf, serde_json::Value),
+}
+
+/// Shows no content, which may be secret.
+impl std::fmt::Debug for StackFile {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match self {
+            Self::Config(path) => f.debug_tuple("Config").field(path).finish(),
+            Self::Compose(path) => f.debug_tuple("Compose").field(path).finish(),
+            Self::Text(path, _) => f.debug_tuple("Text").field(path).finish_non_exhaustive(),
+            Self::Data(path, _) => f.debug_tuple("Data").field(path).finish_non_exhaustive(),
+        }
+    }
 }
 
 /// What loading may use besides files.

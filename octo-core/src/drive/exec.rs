@@ -10,7 +10,7 @@ use super::site::Site;
 use super::tool::{self, UNLIMITED};
 use crate::model::Span;
 use crate::operator::{Command, Identity, InstanceRef, Io, Operator, Route, UnitSpec};
-use crate::plugin::Tool;
+use crate::plugin::{Ability, Tool};
 use crate::revision::entry::Entry;
 use crate::{Error, Result};
 
@@ -82,7 +82,7 @@ pub(crate) async fn exec(
     call.dir = call.dir.join(command.working_dir.clone().or(service.working_dir).unwrap_or_default());
     let missing = || Error::failed(format!("there is no executable `{program}`"));
     call.tool = Tool::Executable(call.env.find_program(program, &call.dir).ok_or_else(missing)?);
-    let output = runner.site.surroundings.plugins("run a command")?.run_tool(&call).await?;
+    let output = runner.site.surroundings.plugins(Ability::RunTools)?.run_tool(&call).await?;
     for (writer, text) in [(&mut io.stdout, output.stdout), (&mut io.stderr, output.stderr)] {
         // A reader that has gone away changes nothing about how the command ended.
         let _ = writer.write_all(text.as_bytes()).await;

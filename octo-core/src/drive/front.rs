@@ -13,6 +13,7 @@ use super::site::Site;
 use crate::model::{Map, Restart};
 use crate::operator::Identity;
 use crate::operator::front::{self, Backend, Condition, Edit, Front, Fronts, Reply, Request, Routing};
+use crate::wording::for_caller;
 use crate::{Backoff, Error, Result};
 
 /// What the fronts were seen to do.
@@ -71,8 +72,10 @@ pub(crate) fn trouble(routing: Option<&Routing>, unit: &str) -> Option<String> {
         _ => routing.backends.get(unit).is_some_and(|backend| backend.host.is_some() || !backend.routes.is_empty()),
     };
     match routing.map(|routing| (&routing.condition, leads_there(routing))) {
-        None => Some("it can't be reached, as it has no front; `octoctl start` mends that".to_owned()),
-        Some((Condition::Closed(why), _)) => Some(format!("it can't be reached, as {why}; `octoctl start` mends that")),
+        None => Some(for_caller("it can't be reached, as it has no front; `octoctl start` mends that")),
+        Some((Condition::Closed(why), _)) => {
+            Some(for_caller(&format!("it can't be reached, as {why}; `octoctl start` mends that")))
+        }
         Some((_, false)) => Some(format!("the front doesn't lead to {unit}")),
         Some((_, true)) => None,
     }

@@ -127,7 +127,7 @@ pub(super) async fn await_port(runner: &Runner, process: &Process<'_>, tell: &(d
                 is_expected |= judge_silence(runner, process, &sockets, is_expected)?;
                 if !is_expected {
                     let message = format!("{} runs, but after {} {}", entry.name, Span(PATIENCE), process.silence());
-                    let hint = "a health check has `start` wait for it; if it needs no port, remove that";
+                    let hint = "a health check has a start wait for it; if it needs no port, remove that";
                     runner.site.reporter.warn(Error::failed(message).with_hint(hint));
                     return Ok(());
                 }

@@ -16,7 +16,7 @@ use crate::model::{EventKind, Map, Span};
 use crate::operator::target::{Target, anonymous_data, find_target};
 use crate::operator::{Layout, Placement};
 use crate::plan::snapshot::{Seen, Snapshot};
-use crate::plugin::{self, Plugins, Prompter};
+use crate::plugin::{Ability, Plugins, Prompter};
 use crate::revision::Revision;
 use crate::state::history::Author;
 use crate::state::journal;
@@ -66,8 +66,8 @@ impl Surroundings {
         }
     }
 
-    pub fn plugins(&self, purpose: &str) -> Result<&dyn Plugins> {
-        self.plugins.as_deref().ok_or_else(|| plugin::missing(purpose))
+    pub fn plugins(&self, ability: Ability) -> Result<&dyn Plugins> {
+        ability.of(self.plugins.as_deref())
     }
 }
 

@@ -14,7 +14,7 @@ use crate::event::{Event, Progress};
 use crate::model::{Map, Notify, Service, Span, Step};
 use crate::operator::Prepared;
 use crate::operator::{Command, Identity, InstanceRef, Io, Route, UnitSpec};
-use crate::plugin::{Tool, ToolCall, ToolOutput};
+use crate::plugin::{Ability, Tool, ToolCall, ToolOutput};
 use crate::revision::entry::Entry;
 use crate::revision::{RUN, VAULT};
 use crate::state::mask::Masker;
@@ -246,7 +246,7 @@ async fn on_this_host(
     timeout: Duration,
 ) -> Result<ToolOutput> {
     // An engine without plugins must refuse before any file is lent or any route is opened.
-    let plugins = runner.site.surroundings.plugins("run tools")?;
+    let plugins = runner.site.surroundings.plugins(Ability::RunTools)?;
     let filling = &invocation.filling;
     let args = filling.texts(&step.args)?;
     let tool = match BuiltIn::parse(&step.tool, &args)? {
@@ -327,11 +327,11 @@ async fn route(runner: &Runner, address: &Address, invocation: &Invocation<'_>) 
 
 /// Sends one event to one of `octoctl.notify`, once. A tool gets it in `OCTO_EVENT`.
 pub(crate) async fn notify(runner: &Runner, to: &Notify, event: &Event) -> Result<()> {
-    let plugins = runner.site.surroundings.plugins("send notifications")?;
+    let plugins = runner.site.surroundings.plugins(Ability::RunTools)?;
     let fill = |text: &String| runner.secrets.expand(text, &runner.revision.secrets, &|_| None);
     let body = serde_json::to_value(event).map_err(Error::failed)?;
     match (&to.webhook, &to.tool) {
-        (Some(url), _) => plugins.post(&fill(url)?, &body).await,
+        (Some(url), _) => runner.site.surroundings.plugins(Ability::PostWebhooks)?.post(&fill(url)?, &body).await,
         (None, Some(tool)) => {
             let mut call = host_call(
                 runner,

@@ -24,110 +24,147 @@ use crate::{Error, Result, Timestamp};
 impl Deployment {
     /// The instances that `filter` means, running or not, by name. Those that Docker Compose has made count too.
     pub async fn containers(&self, filter: &ContainerFilter) -> Result<Vec<Container>> {
-        let mut found = list(self).await?;
-        let active = self.active_services();
-        let is_known = |name: &String| {
-            active.as_ref().is_none_or(|active| active.contains_key(name)) || found.iter().any(|it| it.service == *name)
-        };
-        if let Some(name) = filter.services.iter().find(|name| !is_known(name)) {
-            return Err(unknown_service(name, active.iter().flat_map(|active| active.keys())));
-        }
-        let is_meant = |service: &String| match filter.services.is_empty() {
-            true => filter.orphans || active.as_ref().is_none_or(|active| active.contains_key(service)),
-            false => filter.services.contains(service),
-        };
-        found.retain(|it| is_meant(&it.service) && (filter.one_offs || !it.one_off));
-        found.retain(|it| filter.index.is_none_or(|index| index == it.number && !it.one_off));
-        found.sort_by(|one, other| one.name.cmp(&other.name));
-        if found.iter().any(|it| it.may_hold_secrets) {
-            let lines = CommandLines::of(self.site()).await;
-            found.iter_mut().for_each(|it| it.command = lines.shown(&it.command));
-        }
-        Ok(found)
+        self.hosted(async {
+            let mut found = list(self).await?;
+            let active = self.active_services();
+            let is_known = |name: &String| {
+                active.as_ref().is_none_or(|active| active.contains_key(name))
+                    || found.iter().any(|it| it.service == *name)
+            };
+            if let Some(name) = filter.services.iter().find(|name| !is_known(name)) {
+                return Err(unknown_service(name, active.iter().flat_map(|active| active.keys())));
+            }
+            let is_meant = |service: &String| match filter.services.is_empty() {
+                true => filter.orphans || active.as_ref().is_none_or(|active| active.contains_key(service)),
+                false => filter.services.contains(service),
+            };
+            found.retain(|it| is_meant(&it.service) && (filter.one_offs || !it.one_off));
+            found.retain(|it| filter.index.is_none_or(|index| index == it.number && !it.one_off));
+            found.sort_by(|one, other| one.name.cmp(&other.name));
+            if found.iter().any(|it| it.may_hold_secrets) {
+                let lines = CommandLines::of(self.site()).await;
+                found.iter_mut().for_each(|it| it.command = lines.shown(&it.command));
+            }
+            Ok(found)
+        })
+        .await
     }
 
     /// The instance of `service` that has this number from 1. Without one, the first that runs, or else the first.
     pub async fn container(&self, service: &str, index: Option<u32>) -> Result<Container> {
-        let filter = ContainerFilter { services: vec![service.to_owned()], index, ..ContainerFilter::default() };
-        let first = self.containers(&filter).await?.into_iter().min_by_key(|it| (!it.state.is_live(), it.number));
-        first.ok_or_else(|| exec::not_running(service, index))
+        self.hosted(async {
+            let filter = ContainerFilter { services: vec![service.to_owned()], index, ..ContainerFilter::default() };
+            let first = self.containers(&filter).await?.into_iter().min_by_key(|it| (!it.state.is_live(), it.number));
+            first.ok_or_else(|| exec::not_running(service, index))
+        })
+        .await
     }
 
     /// Sends the signal of this number to an instance's main process. The goal stays, so one that ends has crashed.
     pub async fn signal(&self, container: &Container, signal: i32) -> Result<()> {
-        let operator = self.operator_of(container).await?;
-        self.effect(container, Verb::Kill, operator.signal(&container.instance, signal)).await
+        self.hosted(async {
+            let operator = self.operator_of(container).await?;
+            self.effect(container, Verb::Kill, operator.signal(&container.instance, signal)).await
+        })
+        .await
     }
 
     /// As [`Deployment::signal`], but SIGKILL stops the services of `containers`, so that nothing starts them again.
     pub async fn kill(&self, containers: &[Container], signal: i32) -> Result<()> {
-        let (stopped, signalled): (Vec<_>, Vec<_>) = containers.iter().partition(|it| signal == SIGKILL && !it.one_off);
-        try_join_all(Vec::from_iter(signalled.into_iter().map(|container| self.signal(container, signal)))).await?;
-        let services = Vec::from_iter(BTreeSet::from_iter(stopped.into_iter().map(|it| it.service.clone())));
-        if !services.is_empty() {
-            self.stop(&StopOptions { services, force: true, ..StopOptions::default() }).await?;
-        }
-        Ok(())
+        self.hosted(async {
+            let (stopped, signalled): (Vec<_>, Vec<_>) =
+                containers.iter().partition(|it| signal == SIGKILL && !it.one_off);
+            try_join_all(Vec::from_iter(signalled.into_iter().map(|container| self.signal(container, signal)))).await?;
+            let services = Vec::from_iter(BTreeSet::from_iter(stopped.into_iter().map(|it| it.service.clone())));
+            if !services.is_empty() {
+                self.stop(&StopOptions { services, force: true, ..StopOptions::default() }).await?;
+            }
+            Ok(())
+        })
+        .await
     }
 
     /// Freezes an instance, or lets it go on. The next start or repair does the latter too.
     pub async fn set_paused(&self, container: &Container, is_paused: bool) -> Result<()> {
-        let operator = self.operator_of(container).await?;
-        let verb = if is_paused { Verb::Pause } else { Verb::Unpause };
-        self.effect(container, verb, operator.set_paused(&container.instance, is_paused)).await
+        self.hosted(async {
+            let operator = self.operator_of(container).await?;
+            let verb = if is_paused { Verb::Pause } else { Verb::Unpause };
+            self.effect(container, verb, operator.set_paused(&container.instance, is_paused)).await
+        })
+        .await
     }
 
     /// What [`Deployment::attach`] would find.
     pub async fn streams(&self, container: &Container) -> Result<Streams> {
-        self.operator_of(container).await?.streams(&container.instance).await
+        self.hosted(async { self.operator_of(container).await?.streams(&container.instance).await }).await
     }
 
     /// Joins `io` to an instance's main process, and gives its exit status. `None` means that it runs on.
     pub async fn attach(&self, container: &Container, io: Io, detach_keys: Option<&str>) -> Result<Option<i32>> {
-        dry_run::refuse(self.site(), "attaching")?;
-        self.operator_of(container).await?.attach(&container.instance, io, detach_keys).await
+        self.hosted(async {
+            dry_run::refuse(self.site(), "attaching")?;
+            self.operator_of(container).await?.attach(&container.instance, io, detach_keys).await
+        })
+        .await
     }
 
     /// What a running container uses now. Of a process or pod only [a view](Deployment::watch_view) tells a part.
     pub async fn usage(&self, container: &Container) -> Result<Usage> {
-        engine_of(self, &container.target, "tell all that an instance uses")?;
-        self.site().target(&container.target)?.operator.usage(&container.instance).await
+        self.hosted(async {
+            engine_of(self, &container.target, "tell all that an instance uses")?;
+            self.site().target(&container.target)?.operator.usage(&container.instance).await
+        })
+        .await
     }
 
     /// The processes of a running container.
     pub async fn top(&self, container: &Container) -> Result<ProcessTable> {
-        let engine = engine_of(self, &container.target, "list an instance's processes")?;
-        let mut table = engine.top(&container.instance.id).await?;
-        if container.may_hold_secrets || container.foreign {
-            let lines = CommandLines::of(self.site()).await;
-            table.rows.iter_mut().flatten().for_each(|cell| *cell = lines.shown(cell));
-        }
-        Ok(table)
+        self.hosted(async {
+            let engine = engine_of(self, &container.target, "list an instance's processes")?;
+            let mut table = engine.top(&container.instance.id).await?;
+            if container.may_hold_secrets || container.foreign {
+                let lines = CommandLines::of(self.site()).await;
+                table.rows.iter_mut().flatten().for_each(|cell| *cell = lines.shown(cell));
+            }
+            Ok(table)
+        })
+        .await
     }
 
     /// As [`Deployment::exec`], without waiting for the command.
     pub async fn spawn(&self, options: &ExecOptions) -> Result<()> {
-        dry_run::refuse(self.site(), "a command in an instance")?;
-        let (target, instance) = to_exec_in(self, options).await?;
-        engine_of(self, &target, "leave a command running in an instance")?.spawn(&instance.id, &options.command).await
+        self.hosted(async {
+            dry_run::refuse(self.site(), "a command in an instance")?;
+            let (target, instance) = to_exec_in(self, options).await?;
+            engine_of(self, &target, "leave a command running in an instance")?
+                .spawn(&instance.id, &options.command)
+                .await
+        })
+        .await
     }
 
     /// Writes a container's file system as a tar archive. One that was given secrets is refused.
     pub async fn export(&self, container: &Container, to: Writer) -> Result<()> {
-        dry_run::refuse(self.site(), "an export")?;
-        self.refuse_holder_of_secrets(container, "export").await?;
-        origin::check_origin_of(self, container.origin.as_ref()).await?;
-        engine_of(self, &container.target, "export an instance")?.export(&container.instance.id, to).await
+        self.hosted(async {
+            dry_run::refuse(self.site(), "an export")?;
+            self.refuse_holder_of_secrets(container, "export").await?;
+            origin::check_origin_of(self, container.origin.as_ref()).await?;
+            engine_of(self, &container.target, "export an instance")?.export(&container.instance.id, to).await
+        })
+        .await
     }
 
     /// Makes an image of a container, and gives its id. One that was given secrets is refused.
     pub async fn commit(&self, container: &Container, options: &CommitOptions) -> Result<String> {
-        dry_run::refuse(self.site(), "a commit")?;
-        self.refuse_holder_of_secrets(container, "commit").await?;
-        origin::check_origin_of(self, container.origin.as_ref()).await?;
-        engine_of(self, &container.target, "make an image of an instance")?
-            .commit(&container.instance.id, options)
-            .await
+        self.hosted(async {
+            dry_run::refuse(self.site(), "a commit")?;
+            self.refuse_holder_of_secrets(container, "commit").await?;
+            origin::check_origin_of(self, container.origin.as_ref()).await?;
+            engine_of(self, &container.target, "make an image of an instance")?
+                .commit(&container.instance.id, options)
+                .await
+        })
+        .await
     }
 
     /// What the container engine tells of the containers of `services`, or of all.
@@ -137,37 +174,45 @@ impl Deployment {
         since: Option<Timestamp>,
         until: Option<Timestamp>,
     ) -> Result<BoxStream<'static, Result<ContainerEvent>>> {
-        self.select(services, Related::None).await?;
-        let services = services.to_vec();
-        let engine = engine_of(self, "", "tell a container engine's events");
-        let events = engine
-            .map_err(|error| error.with_hint("`octoctl events` works on any operator"))?
-            .events(since, until)
-            .await?;
-        let is_meant = move |event: &ContainerEvent| services.is_empty() || services.contains(&event.service);
-        let deployment = self.clone();
-        let shown = move |mut event: ContainerEvent| {
-            let deployment = deployment.clone();
-            async move {
-                // That of a command names it, and the secrets may have changed since the last one.
-                if event.may_hold_secrets && event.action.contains(' ') {
-                    event.action = CommandLines::of(deployment.site()).await.shown(&event.action);
+        self.hosted(async {
+            self.select(services, Related::None).await?;
+            let services = services.to_vec();
+            let engine = engine_of(self, "", "tell a container engine's events");
+            let events = engine
+                .map_err(|error| error.with_hint("`octoctl events` works on any operator"))?
+                .events(since, until)
+                .await?;
+            let is_meant = move |event: &ContainerEvent| services.is_empty() || services.contains(&event.service);
+            let deployment = self.clone();
+            let shown = move |mut event: ContainerEvent| {
+                let deployment = deployment.clone();
+                async move {
+                    // That of a command names it, and the secrets may have changed since the last one.
+                    if event.may_hold_secrets && event.action.contains(' ') {
+                        event.action = CommandLines::of(deployment.site()).await.shown(&event.action);
+                    }
+                    Ok(event)
                 }
-                Ok(event)
-            }
-        };
-        Ok(events.try_filter(move |event| std::future::ready(is_meant(event))).and_then(shown).boxed())
+            };
+            let meant = events.try_filter(move |event| std::future::ready(is_meant(event)));
+            Ok(self.hosted_stream(|| meant.and_then(shown).boxed()))
+        })
+        .await
     }
 
     /// The project's named volumes at a container engine; with `services`, those that their containers mount.
     pub async fn volumes(&self, services: &[String]) -> Result<Vec<VolumeSummary>> {
-        let mut volumes = engine_of(self, "", "list volumes")?.volumes().await?;
-        if !services.is_empty() {
-            let users = self.containers(&ContainerFilter { services: services.to_vec(), ..Default::default() }).await?;
-            volumes.retain(|volume| users.iter().any(|user| user.volumes.contains(&volume.name)));
-        }
-        volumes.sort_by(|one, other| one.name.cmp(&other.name));
-        Ok(volumes)
+        self.hosted(async {
+            let mut volumes = engine_of(self, "", "list volumes")?.volumes().await?;
+            if !services.is_empty() {
+                let users =
+                    self.containers(&ContainerFilter { services: services.to_vec(), ..Default::default() }).await?;
+                volumes.retain(|volume| users.iter().any(|user| user.volumes.contains(&volume.name)));
+            }
+            volumes.sort_by(|one, other| one.name.cmp(&other.name));
+            Ok(volumes)
+        })
+        .await
     }
 
     /// Secrets are copied into a container, so they would be in what docker's `command` makes of it.

@@ -133,67 +133,76 @@ impl Deployment {
 
     /// The folder that it was last started from, if that isn't the one that this host knows: a colleague's, say.
     pub async fn taken_over_by(&self) -> Result<Option<PathBuf>> {
-        let origins = origin::origins(self, &self.site().repository.state().await?).await?;
-        let is_own = origins.iter().any(|origin| origin.is_in(&self.0.record.dir));
-        Ok(origins.into_iter().next().filter(|_| !is_own).map(|origin| origin.dir))
+        self.hosted(async {
+            let origins = origin::origins(self, &self.site().repository.state().await?).await?;
+            let is_own = origins.iter().any(|origin| origin.is_in(&self.0.record.dir));
+            Ok(origins.into_iter().next().filter(|_| !is_own).map(|origin| origin.dir))
+        })
+        .await
     }
 
     /// Takes a copy down, and deletes all that it has: volumes, secrets, history, built images and ports.
     pub async fn remove_copy(&self) -> Result<()> {
-        let site = self.site();
-        if self.copy().is_none() {
-            let error = Error::usage(format!("{} is no copy", site.project));
-            return Err(error.with_hint("name one; `octoctl copies` lists them"));
-        }
-        self.check_origin().await?;
-        let history = site.repository.kept_revisions(&site.repository.state().await?).await?;
-        if history.iter().any(|revision| revision.stack.copy.is_none()) {
-            return Err(Error::usage(format!("the project {} is no copy", site.project)));
-        }
-        if history.is_empty() && open::started_from(self).is_none() {
-            return Err(Error::not_found(format!("there is no copy {} on {}", site.project, site.destination)));
-        }
-        // Without the files, which may be gone or declare less than it has.
-        let whole = self.with_record(self.0.record.clone());
-        whole.take_down(&DownOptions { volumes: true, remove_orphans: true, ..DownOptions::default() }).await?;
-        let used = Vec::from_iter(history.iter().flat_map(|revision| uses_in(Some(revision))));
-        for (name, target) in site.targets.iter() {
-            for key in target.volume_keys().await? {
-                let known = used.iter().filter(|it| it.target == *name && it.key == key).map(|it| it.volume.clone());
-                for volume in known.chain([Volume { name: format!("{}_{key}", site.project), ..Volume::default() }]) {
-                    if target.volume_keys().await?.contains(&key) {
-                        target.delete_volume(&key, &volume).await?;
+        self.hosted(async {
+            let site = self.site();
+            if self.copy().is_none() {
+                let error = Error::usage(format!("{} is no copy", site.project));
+                return Err(error.with_hint("name one; `octoctl copies` lists them"));
+            }
+            self.check_origin().await?;
+            let history = site.repository.kept_revisions(&site.repository.state().await?).await?;
+            if history.iter().any(|revision| revision.stack.copy.is_none()) {
+                return Err(Error::usage(format!("the project {} is no copy", site.project)));
+            }
+            if history.is_empty() && open::started_from(self).is_none() {
+                return Err(Error::not_found(format!("there is no copy {} on {}", site.project, site.destination)));
+            }
+            // Without the files, which may be gone or declare less than it has.
+            let whole = self.with_record(self.0.record.clone());
+            whole.take_down(&DownOptions { volumes: true, remove_orphans: true, ..DownOptions::default() }).await?;
+            let used = Vec::from_iter(history.iter().flat_map(|revision| uses_in(Some(revision))));
+            for (name, target) in site.targets.iter() {
+                for key in target.volume_keys().await? {
+                    let known =
+                        used.iter().filter(|it| it.target == *name && it.key == key).map(|it| it.volume.clone());
+                    for volume in known.chain([Volume { name: format!("{}_{key}", site.project), ..Volume::default() }])
+                    {
+                        if target.volume_keys().await?.contains(&key) {
+                            target.delete_volume(&key, &volume).await?;
+                        }
                     }
                 }
+                for volume in target.operator.anonymous_volumes().await? {
+                    target.operator.remove_anonymous_volume(&volume.name).await?;
+                }
             }
-            for volume in target.operator.anonymous_volumes().await? {
-                target.operator.remove_anonymous_volume(&volume.name).await?;
+            let left = site.existing_data().await?;
+            if !left.is_empty() {
+                let error =
+                    Error::failed(format!("{} is down, but some of its volumes can't be deleted", site.project));
+                return Err(error.with_details(left).with_hint("remove what uses them, then run the command again"));
             }
-        }
-        let left = site.existing_data().await?;
-        if !left.is_empty() {
-            let error = Error::failed(format!("{} is down, but some of its volumes can't be deleted", site.project));
-            return Err(error.with_details(left).with_hint("remove what uses them, then run the command again"));
-        }
 
-        self.dismiss(Helper::Agent).await?;
-        for (name, target) in site.targets.iter() {
-            let entries =
-                history.iter().flat_map(|revision| revision.entries.values()).filter(|it| it.target() == name);
-            let mut images = BTreeSet::new();
-            for (entry, build) in entries.filter_map(|entry| Some((entry, entry.service.build.as_ref()?))) {
-                images.insert(
-                    entry.service.image.clone().unwrap_or_else(|| default_image_name(&site.project, &entry.name)),
-                );
-                images.extend(build.tags.clone());
+            self.dismiss(Helper::Agent).await?;
+            for (name, target) in site.targets.iter() {
+                let entries =
+                    history.iter().flat_map(|revision| revision.entries.values()).filter(|it| it.target() == name);
+                let mut images = BTreeSet::new();
+                for (entry, build) in entries.filter_map(|entry| Some((entry, entry.service.build.as_ref()?))) {
+                    images.insert(
+                        entry.service.image.clone().unwrap_or_else(|| default_image_name(&site.project, &entry.name)),
+                    );
+                    images.extend(build.tags.clone());
+                }
+                target.operator.teardown(true).await?;
+                match target.operator.erase(&Vec::from_iter(images)).await {
+                    Err(error) if error.kind() == ErrorKind::Unsupported => {}
+                    erased => erased?,
+                }
             }
-            target.operator.teardown(true).await?;
-            match target.operator.erase(&Vec::from_iter(images)).await {
-                Err(error) if error.kind() == ErrorKind::Unsupported => {}
-                erased => erased?,
-            }
-        }
-        forget(self.engine(), &site.project, self.dir())
+            forget(self.engine(), &site.project, self.dir())
+        })
+        .await
     }
 }
 

@@ -22,66 +22,73 @@ impl Deployment {
     ///
     /// Of a folder whose path ends in `/.` only the content is copied.
     pub async fn copy_in(&self, container: &Container, from: &Path, to: &Path, options: &CopyOptions) -> Result<()> {
-        let source = match options.follow_link || names_folder(from) {
-            true => from.canonicalize().map_err(|cause| Error::io("read", from, &cause))?,
-            false => from.to_owned(),
-        };
-        let is_folder = source.symlink_metadata().map_err(|cause| Error::io("read", from, &cause))?.is_dir();
-        let (resolved, kind) = self.stat(container, to, true).await?;
-        let (dir, name) = place(from, is_folder, to, &resolved, kind.map(|kind| kind == PathKind::Folder))?;
-        if is_folder {
-            let mut folders = BTreeSet::new();
-            add_folders(&source, dir.join(&name), &mut folders).map_err(|cause| Error::io("read", from, &cause))?;
-            self.refuse_files_in_the_way(container, &folders).await?;
-        }
-        if self.site().surroundings.is_dry_run {
-            return Ok(());
-        }
-        let operator = self.operator_of(container).await?;
-        let (writer, reader) = tokio::io::duplex(BUFFER);
-        let packing = tokio::task::spawn_blocking(move || pack(&source, &name, SyncIoBridge::new(writer)));
-        let sent = operator.upload(&container.instance, &dir, Box::pin(reader), options.archive).await;
-        match packing.await.map_err(Error::failed)? {
-            // A refusal at the other end is the cause of that.
-            Err(cause) if cause.kind() != io::ErrorKind::BrokenPipe => Err(Error::io("read", from, &cause)),
-            _ => sent,
-        }
+        self.hosted(async {
+            let source = match options.follow_link || names_folder(from) {
+                true => from.canonicalize().map_err(|cause| Error::io("read", from, &cause))?,
+                false => from.to_owned(),
+            };
+            let is_folder = source.symlink_metadata().map_err(|cause| Error::io("read", from, &cause))?.is_dir();
+            let (resolved, kind) = self.stat(container, to, true).await?;
+            let (dir, name) = place(from, is_folder, to, &resolved, kind.map(|kind| kind == PathKind::Folder))?;
+            if is_folder {
+                let mut folders = BTreeSet::new();
+                add_folders(&source, dir.join(&name), &mut folders).map_err(|cause| Error::io("read", from, &cause))?;
+                self.refuse_files_in_the_way(container, &folders).await?;
+            }
+            if self.site().surroundings.is_dry_run {
+                return Ok(());
+            }
+            let operator = self.operator_of(container).await?;
+            let (writer, reader) = tokio::io::duplex(BUFFER);
+            let packing = tokio::task::spawn_blocking(move || pack(&source, &name, SyncIoBridge::new(writer)));
+            let sent = operator.upload(&container.instance, &dir, Box::pin(reader), options.archive).await;
+            match packing.await.map_err(Error::failed)? {
+                // A refusal at the other end is the cause of that.
+                Err(cause) if cause.kind() != io::ErrorKind::BrokenPipe => Err(Error::io("read", from, &cause)),
+                _ => sent,
+            }
+        })
+        .await
     }
 
     /// Copies `from` of an instance to `to` of this host, by the same rules. Nothing is replaced until all has arrived.
     pub async fn copy_out(&self, container: &Container, from: &Path, to: &Path, options: &CopyOptions) -> Result<()> {
-        let (source, kind) = self.stat(container, from, options.follow_link || names_folder(from)).await?;
-        let kind = kind.ok_or_else(|| missing(container, from))?;
-        // A link that leads nowhere yet says where the copy goes.
-        let end_of_link = || Ok::<_, io::Error>(to.with_file_name("").join(to.read_link()?));
-        let resolved = to.canonicalize().or_else(|_| end_of_link()).unwrap_or_else(|_| to.to_owned());
-        let found = resolved.metadata().ok();
-        if found.as_ref().is_some_and(|found| !found.is_dir() && !found.is_file()) {
-            return Err(Error::usage(format!("{} is neither a file nor a folder", to.display()))
-                .with_hint("`-` stands for the output"));
-        }
-        let (dir, name) = place(from, kind == PathKind::Folder, to, &resolved, found.map(|found| found.is_dir()))?;
-        if self.site().surroundings.is_dry_run {
-            return Ok(());
-        }
-        // The archive is the instance's word. Unpacked apart, its links can't lead what follows elsewhere.
-        let apart = Scratch(dir.join(format!(".octoctl-cp-{}", text::random_id())));
-        fs::create_dir(&apart.0).map_err(|cause| Error::io("write to", &dir, &cause))?;
-        let (writer, reader) = tokio::io::duplex(BUFFER);
-        let (folder, keeps_owners) = (apart.0.clone(), options.archive);
-        let unpacking = tokio::task::spawn_blocking(move || unpack(SyncIoBridge::new(reader), &folder, keeps_owners));
-        let received =
-            self.operator_of(container).await?.download(&container.instance, &source, Box::pin(writer)).await;
-        let unpacked = unpacking.await.map_err(Error::failed)?;
-        match (received, unpacked) {
-            (Err(error), Ok(())) => return Err(error),
-            (Err(error), Err(cause)) if cause.kind() == io::ErrorKind::UnexpectedEof => return Err(error),
-            (_, unpacked) => unpacked.map_err(|cause| Error::io("write to", &dir, &cause))?,
-        }
-        let copy = source.file_name().map_or(apart.0.clone(), |name| apart.0.join(name));
-        let target: PathBuf = dir.join(name).components().collect();
-        refuse_clashes(&copy, &target)?;
-        move_over(&copy, &target).map_err(|cause| Error::io("write to", &target, &cause))
+        self.hosted(async {
+            let (source, kind) = self.stat(container, from, options.follow_link || names_folder(from)).await?;
+            let kind = kind.ok_or_else(|| missing(container, from))?;
+            // A link that leads nowhere yet says where the copy goes.
+            let end_of_link = || Ok::<_, io::Error>(to.with_file_name("").join(to.read_link()?));
+            let resolved = to.canonicalize().or_else(|_| end_of_link()).unwrap_or_else(|_| to.to_owned());
+            let found = resolved.metadata().ok();
+            if found.as_ref().is_some_and(|found| !found.is_dir() && !found.is_file()) {
+                return Err(Error::usage(format!("{} is neither a file nor a folder", to.display()))
+                    .with_hint("`-` stands for the output"));
+            }
+            let (dir, name) = place(from, kind == PathKind::Folder, to, &resolved, found.map(|found| found.is_dir()))?;
+            if self.site().surroundings.is_dry_run {
+                return Ok(());
+            }
+            // The archive is the instance's word. Unpacked apart, its links can't lead what follows elsewhere.
+            let apart = Scratch(dir.join(format!(".octoctl-cp-{}", text::random_id())));
+            fs::create_dir(&apart.0).map_err(|cause| Error::io("write to", &dir, &cause))?;
+            let (writer, reader) = tokio::io::duplex(BUFFER);
+            let (folder, keeps_owners) = (apart.0.clone(), options.archive);
+            let unpacking =
+                tokio::task::spawn_blocking(move || unpack(SyncIoBridge::new(reader), &folder, keeps_owners));
+            let received =
+                self.operator_of(container).await?.download(&container.instance, &source, Box::pin(writer)).await;
+            let unpacked = unpacking.await.map_err(Error::failed)?;
+            match (received, unpacked) {
+                (Err(error), Ok(())) => return Err(error),
+                (Err(error), Err(cause)) if cause.kind() == io::ErrorKind::UnexpectedEof => return Err(error),
+                (_, unpacked) => unpacked.map_err(|cause| Error::io("write to", &dir, &cause))?,
+            }
+            let copy = source.file_name().map_or(apart.0.clone(), |name| apart.0.join(name));
+            let target: PathBuf = dir.join(name).components().collect();
+            refuse_clashes(&copy, &target)?;
+            move_over(&copy, &target).map_err(|cause| Error::io("write to", &target, &cause))
+        })
+        .await
     }
 
     /// Unpacks a tar archive in a folder of an instance.
@@ -92,29 +99,36 @@ impl Deployment {
         mut archive: Reader,
         options: &CopyOptions,
     ) -> Result<()> {
-        if self.site().surroundings.is_dry_run {
-            return Ok(());
-        }
-        let operator = self.operator_of(container).await?;
-        // A container engine refuses that by itself.
-        if operator.containers().is_none() {
-            let spooled = tokio::task::spawn_blocking(move || spool(SyncIoBridge::new(archive))).await;
-            let unreadable = |cause| {
-                Error::failed(format!("can't read the archive: {cause}"))
-                    .with_hint("on this operator it must be a tar archive that isn't compressed")
-            };
-            let (file, folders) = spooled.map_err(Error::failed)?.map_err(unreadable)?;
-            self.refuse_files_in_the_way(container, &folders.iter().map(|folder| dir.join(folder)).collect()).await?;
-            archive = Box::pin(tokio::fs::File::from_std(file));
-        }
-        operator.upload(&container.instance, dir, archive, options.archive).await
+        self.hosted(async {
+            if self.site().surroundings.is_dry_run {
+                return Ok(());
+            }
+            let operator = self.operator_of(container).await?;
+            // A container engine refuses that by itself.
+            if operator.containers().is_none() {
+                let spooled = tokio::task::spawn_blocking(move || spool(SyncIoBridge::new(archive))).await;
+                let unreadable = |cause| {
+                    Error::failed(format!("can't read the archive: {cause}"))
+                        .with_hint("on this operator it must be a tar archive that isn't compressed")
+                };
+                let (file, folders) = spooled.map_err(Error::failed)?.map_err(unreadable)?;
+                self.refuse_files_in_the_way(container, &folders.iter().map(|folder| dir.join(folder)).collect())
+                    .await?;
+                archive = Box::pin(tokio::fs::File::from_std(file));
+            }
+            operator.upload(&container.instance, dir, archive, options.archive).await
+        })
+        .await
     }
 
     /// Writes a tar archive of a path of an instance.
     pub async fn pack_from(&self, container: &Container, from: &Path, to: Writer, options: &CopyOptions) -> Result<()> {
-        let (source, kind) = self.stat(container, from, options.follow_link || names_folder(from)).await?;
-        kind.ok_or_else(|| missing(container, from))?;
-        self.operator_of(container).await?.download(&container.instance, &source, to).await
+        self.hosted(async {
+            let (source, kind) = self.stat(container, from, options.follow_link || names_folder(from)).await?;
+            kind.ok_or_else(|| missing(container, from))?;
+            self.operator_of(container).await?.download(&container.instance, &source, to).await
+        })
+        .await
     }
 
     /// GNU tar would delete a file or a link of the instance to put a folder in its place.

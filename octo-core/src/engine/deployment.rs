@@ -22,6 +22,7 @@ use crate::operator::{Container, Io, LogOptions, Route};
 use crate::plan::report::{Applied, Plan};
 use crate::plan::world::Authority;
 use crate::revision::diff::FieldChange;
+use crate::runtime::Hosted;
 use crate::state::history::ActionRun;
 use crate::state::lock::Holder;
 use crate::{Result, async_trait, deferred};
@@ -39,6 +40,15 @@ pub(super) struct Parts {
     /// The files that it was opened from. Without any, all of it is meant.
     pub caller: Option<Caller>,
     pub site: Arc<Site>,
+}
+
+impl std::fmt::Debug for Deployment {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Deployment")
+            .field("project", &self.project())
+            .field("destination", &self.destination())
+            .finish()
+    }
 }
 
 impl Deployment {
@@ -71,24 +81,28 @@ impl Deployment {
 
     /// For one that [is remote](Deployment::is_remote): whether its agent restores it after a boot.
     pub async fn autostart(&self) -> Result<bool> {
-        Ok(self.site().repository.state().await?.autostart)
+        self.hosted(async { Ok(self.site().repository.state().await?.autostart) }).await
     }
 
     /// Sets [`Deployment::autostart`].
     pub async fn set_autostart(&self, is_on: bool) -> Result<()> {
-        let mut driver = self.lock(Holder::command("autostart"), Authority::Stop, &Cancel::default()).await?;
-        let result = Box::pin(agent::set_autostart(self, &mut driver, is_on)).await;
-        driver.end(result).await
+        self.hosted(async {
+            let mut driver = self.lock(Holder::command("autostart"), Authority::Stop, &Cancel::default()).await?;
+            let result = Box::pin(agent::set_autostart(self, &mut driver, is_on)).await;
+            driver.end(result).await
+        })
+        .await
     }
 
     /// A private folder for whatever keeps its agent running. On this host it is the operator's own.
+    #[doc(hidden)]
     pub fn agent_dir(&self) -> &Path {
         self.site().agent_dir()
     }
 
     /// How this host reaches a container port of a running instance. Without `port`, the service's first.
     pub async fn reach(&self, service: &str, port: Option<u16>) -> Result<Route> {
-        exec::reach(self.site(), service, port).await
+        self.hosted(exec::reach(self.site(), service, port)).await
     }
 
     /// The output of instances that were replaced, failed or were taken down, in time order.
@@ -101,24 +115,24 @@ impl Deployment {
         which: PastInstances,
         options: &LogOptions,
     ) -> Result<Vec<ServiceLine>> {
-        past_logs::past_logs(self.site(), services, which, options).await
+        self.hosted(past_logs::past_logs(self.site(), services, which, options)).await
     }
 
     /// The state and health of `services`, or of all. It writes nothing.
     pub async fn status(&self, services: &[String]) -> Result<Status> {
-        status::status(self, services).await
+        self.hosted(status::status(self, services)).await
     }
 
     /// The status now, and again whenever it differs. It goes on after an error.
     pub fn watch_status(&self, services: &[String]) -> BoxStream<'static, Result<Status>> {
-        status::watch_status(self, services)
+        self.hosted_stream(|| status::watch_status(self, services))
     }
 
     /// The events that this host and an agent at the backend have recorded, oldest first.
     ///
     /// With [`EventOptions::follow`] it never ends, and it records crashes itself in case no agent runs.
     pub fn events(&self, options: &EventOptions) -> BoxStream<'static, Result<Event>> {
-        events::events(self, options)
+        self.hosted_stream(|| events::events(self, options))
     }
 
     /// The output of `services`, or of all, in time order. [`LogOptions::tail`] counts for each instance.
@@ -129,33 +143,34 @@ impl Deployment {
         services: &[String],
         options: &LogOptions,
     ) -> Result<BoxStream<'static, Result<ServiceLine>>> {
-        logs::logs(self, services, options).await
+        let lines = self.hosted(logs::logs(self, services, options)).await?;
+        Ok(self.hosted_stream(|| lines))
     }
 
     /// Refuses a caller in another folder than the one that the deployment was started from, unless they have named
     /// the project. Every method that changes something begins with this.
     pub async fn check_origin(&self) -> Result<()> {
-        origin::check_origin(self).await
+        self.hosted(origin::check_origin(self)).await
     }
 
     /// The kept revisions, and the last runs of actions.
     pub async fn history(&self) -> Result<History> {
-        history::history(self.site()).await
+        self.hosted(history::history(self.site())).await
     }
 
     /// What differs between two revisions. Values that came from variables and env files are hidden.
     pub async fn diff(&self, from: u32, to: u32) -> Result<Vec<FieldChange>> {
-        self.compare(from, to, false).await
+        self.hosted(self.compare(from, to, false)).await
     }
 
     /// As [`Deployment::diff`]. With `reveal` no value is hidden but a secret's.
     pub async fn compare(&self, from: u32, to: u32, reveal: bool) -> Result<Vec<FieldChange>> {
-        history::compare(self.site(), from, to, reveal).await
+        self.hosted(history::compare(self.site(), from, to, reveal)).await
     }
 
     /// What [`Deployment::rollback`] would do. It writes nothing.
     pub async fn plan_rollback(&self, revision: Option<u32>, options: &ApplyOptions) -> Result<Plan> {
-        self.site().masked(history::plan_rollback(self, revision, options)).await
+        self.hosted(self.site().masked(history::plan_rollback(self, revision, options))).await
     }
 
     /// Goes back to `revision`, or to the last good one before the current, as a new revision. Without `revision` it
@@ -163,90 +178,117 @@ impl Deployment {
     ///
     /// It needs no files and no network, and repeats no `init` step or job that the revision has run.
     pub async fn rollback(&self, revision: Option<u32>, options: &ApplyOptions) -> Result<Applied> {
-        let mut driver = self.driver(Holder::command("rollback"), Authority::Change);
-        driver.transaction.patience = options.wait_lock;
-        let mut driver = self.admit(driver, &options.cancel).await?;
-        let result = options.cancel.guard(history::rollback(self, &mut driver, revision, options)).await;
-        super::retain::after_change(&driver, &result, &options.cancel).await;
-        driver.end(result).await
+        self.hosted(async {
+            let mut driver = self.driver(Holder::command("rollback"), Authority::Change);
+            driver.transaction.patience = options.wait_lock;
+            let mut driver = self.admit(driver, &options.cancel).await?;
+            let result = options.cancel.guard(history::rollback(self, &mut driver, revision, options)).await;
+            super::retain::after_change(&driver, &result, &options.cancel).await;
+            driver.end(result).await
+        })
+        .await
     }
 
     /// Stops services, dependants first, and keeps their data. Gives those that were running.
     ///
     /// A control loop leaves them stopped until they are started or restarted.
     pub async fn stop(&self, options: &StopOptions) -> Result<Vec<String>> {
-        let mut driver = dry_run::driver(self, "stop", Authority::Stop, &Cancel::default()).await?;
-        let result = Box::pin(stop::stop(self, &mut driver, options)).await;
-        driver.end(result).await
+        self.hosted(async {
+            let mut driver = dry_run::driver(self, "stop", Authority::Stop, &Cancel::default()).await?;
+            let result = Box::pin(stop::stop(self, &mut driver, options)).await;
+            driver.end(result).await
+        })
+        .await
     }
 
     /// Starts the units that exist and don't run, as they are, whichever tool has made them. It applies no edit.
     ///
     /// Of `options`, `services`, `no_wait`, `detach`, `timeout` and `cancel` count.
     pub async fn start(&self, options: &ApplyOptions) -> Result<Applied> {
-        let mut driver = dry_run::driver(self, "start", Authority::Change, &options.cancel).await?;
-        let result = options.cancel.guard(start::start(self, &mut driver, options)).await;
-        driver.end(result).await
+        self.hosted(async {
+            let mut driver = dry_run::driver(self, "start", Authority::Change, &options.cancel).await?;
+            let result = options.cancel.guard(start::start(self, &mut driver, options)).await;
+            driver.end(result).await
+        })
+        .await
     }
 
     /// Removes those of these replicas that don't run. Their anonymous volumes are deleted with `volumes`, and otherwise
     /// left to the user.
     pub async fn remove_ended(&self, containers: &[Container], volumes: bool) -> Result<()> {
-        let mut driver = dry_run::driver(self, "rm", Authority::Stop, &Cancel::default()).await?;
-        let result = Box::pin(down::remove_ended(self, &mut driver, containers, volumes)).await;
-        driver.end(result).await
+        self.hosted(async {
+            let mut driver = dry_run::driver(self, "rm", Authority::Stop, &Cancel::default()).await?;
+            let result = Box::pin(down::remove_ended(self, &mut driver, containers, volumes)).await;
+            driver.end(result).await
+        })
+        .await
     }
 
     /// Stops services and starts them again, as they were last deployed. A job that is named runs again.
     ///
     /// They first get the present content of their secret, config and bound files, as a new revision.
     pub async fn restart(&self, options: &StopOptions) -> Result<Applied> {
-        let mut driver = dry_run::driver(self, "restart", Authority::Change, &Cancel::default()).await?;
-        let result = Box::pin(start::restart(self, &mut driver, options)).await;
-        super::retain::after_change(&driver, &result, &Cancel::default()).await;
-        driver.end(result).await
+        self.hosted(async {
+            let mut driver = dry_run::driver(self, "restart", Authority::Change, &Cancel::default()).await?;
+            let result = Box::pin(start::restart(self, &mut driver, options)).await;
+            super::retain::after_change(&driver, &result, &Cancel::default()).await;
+            driver.end(result).await
+        })
+        .await
     }
 
     /// [`Deployment::take_down`] for all that the files stand for.
     pub async fn down(&self, volumes: bool) -> Result<()> {
-        self.take_down(&DownOptions { volumes, ..DownOptions::default() }).await.map(drop)
+        self.hosted(async { self.take_down(&DownOptions { volumes, ..DownOptions::default() }).await.map(drop) }).await
     }
 
     /// Stops and removes services, dependants first. Generated secrets go only with the last volume.
     pub async fn take_down(&self, options: &DownOptions) -> Result<TakenDown> {
-        let mut driver = dry_run::driver(self, "down", Authority::Stop, &Cancel::default()).await?;
-        let result = Box::pin(down::take_down(self, &mut driver, options)).await;
-        driver.end(result).await
+        self.hosted(async {
+            let mut driver = dry_run::driver(self, "down", Authority::Stop, &Cancel::default()).await?;
+            let result = Box::pin(down::take_down(self, &mut driver, options)).await;
+            driver.end(result).await
+        })
+        .await
     }
 
     /// Writes off a target that is gone for good, and gives the services that were on it. Nothing is asked of it, so
     /// whatever still runs there is no longer managed.
     pub async fn forget_target(&self, target: &str) -> Result<Vec<String>> {
-        let mut driver = self.lock(Holder::command("forget"), Authority::Stop, &Cancel::default()).await?;
-        let result = Box::pin(down::forget_target(self, &mut driver, target)).await;
-        driver.end(result).await
+        self.hosted(async {
+            let mut driver = self.lock(Holder::command("forget"), Authority::Stop, &Cancel::default()).await?;
+            let result = Box::pin(down::forget_target(self, &mut driver, target)).await;
+            driver.end(result).await
+        })
+        .await
     }
 
     /// Starts every service of the current revision that wasn't stopped by hand, in order, as after a reboot.
     pub async fn restore(&self, cancel: &Cancel) -> Result<Applied> {
-        let mut driver = self.lock(Holder::command("restore"), Authority::Change, cancel).await?;
-        let result = cancel.guard(start::restore(self, &mut driver)).await;
-        driver.end(result).await
+        self.hosted(async {
+            let mut driver = self.lock(Holder::command("restore"), Authority::Change, cancel).await?;
+            let result = cancel.guard(start::restore(self, &mut driver)).await;
+            driver.end(result).await
+        })
+        .await
     }
 
     /// What differs from the current revision, leaving out manual stops and what ended by its own policy.
     /// It writes nothing.
     pub async fn drift(&self) -> Result<Plan> {
-        self.site().masked(repair::drift(self)).await
+        self.hosted(self.site().masked(repair::drift(self))).await
     }
 
     /// Undoes [`Deployment::drift`], or finishes an interrupted change.
     ///
     /// While another command is at work, the error is [`Locked`](crate::ErrorKind::Locked) at once.
     pub async fn repair(&self, cancel: &Cancel) -> Result<Applied> {
-        let mut driver = self.lock(Holder::Background, Authority::Repair, cancel).await?;
-        let result = cancel.guard(repair::repair(self, &mut driver)).await;
-        driver.end(result).await
+        self.hosted(async {
+            let mut driver = self.lock(Holder::Background, Authority::Repair, cancel).await?;
+            let result = cancel.guard(repair::repair(self, &mut driver)).await;
+            driver.end(result).await
+        })
+        .await
     }
 
     /// As [`Deployment::repair`], for a control loop that has its own way of being woken.
@@ -259,57 +301,93 @@ impl Deployment {
     /// It returns when a change leaves it nothing to do, and at once if another agent runs. On a deployment that
     /// has not been started, it waits for that.
     pub async fn run_agent(&self) -> Result<()> {
-        agent::run(self, false).await
+        self.hosted(agent::run(self, false)).await
+    }
+
+    /// Has the engine's [`AgentHost`](super::AgentHost) start the agent, if one is needed and none runs.
+    pub async fn ensure_agent(&self) -> Result<()> {
+        self.hosted(agent::revive(self)).await
     }
 
     /// The variables of the current revision's `octoctl.prompts`.
+    #[doc(hidden)]
     pub async fn prompted(&self) -> Result<Vec<String>> {
-        let (_, revision) = self.site().repository.current().await?;
-        Ok(revision.iter().flat_map(|revision| &revision.stack.octoctl.prompts).map(|it| it.var.clone()).collect())
+        self.hosted(async {
+            let (_, revision) = self.site().repository.current().await?;
+            Ok(revision.iter().flat_map(|revision| &revision.stack.octoctl.prompts).map(|it| it.var.clone()).collect())
+        })
+        .await
     }
 
     /// The status of all services while no change is under way. During one the error is
     /// [`Locked`](crate::ErrorKind::Locked).
+    #[doc(hidden)]
     pub async fn status_at_rest(&self) -> Result<Status> {
-        let lock = self.site().lock(&Holder::Background, None).await?;
-        let status = self.status(&[]).await;
-        lock.release().await;
-        status
+        self.hosted(async {
+            let lock = self.site().lock(&Holder::Background, None).await?;
+            let status = self.status(&[]).await;
+            lock.release().await;
+            status
+        })
+        .await
     }
 
     /// The actions of a service, as it was last deployed. Secrets in them are masked.
     pub async fn actions(&self, service: &str) -> Result<Map<Action>> {
-        let mut actions = self.site().started().await?.entry(service)?.service.octocompose.actions.clone();
-        for action in actions.values_mut() {
-            let defaults = action.params.values_mut().filter_map(|param| param.default.as_mut());
-            let texts = action.command.iter_mut().chain(&mut action.args).chain(action.env.values_mut());
-            texts.chain(defaults).for_each(|text| *text = deferred::masked(text));
-        }
-        Ok(actions)
+        self.hosted(async {
+            let mut actions = self.site().started().await?.entry(service)?.service.octocompose.actions.clone();
+            for action in actions.values_mut() {
+                let defaults = action.params.values_mut().filter_map(|param| param.default.as_mut());
+                let texts = action.command.iter_mut().chain(&mut action.args).chain(action.env.values_mut());
+                texts.chain(defaults).for_each(|text| *text = deferred::masked(text));
+            }
+            Ok(actions)
+        })
+        .await
     }
 
     /// Runs an action and records it. Its output goes to `io` as it comes. A run that exits non-zero is `Ok`.
     ///
     /// While the same action runs on this host, the error is [`Locked`](crate::ErrorKind::Locked).
     pub async fn run_action(&self, service: &str, action: &str, params: &Map<String>, io: Io) -> Result<ActionRun> {
-        let site = self.site();
-        let run = async {
-            dry_run::refuse(site, "an action")?;
-            self.check_origin().await?;
-            let runner = Runner::open(site, site.started().await?).await?;
-            action::run_for_user(&runner, runner.revision.entry(service)?, action, params, io).await
-        };
-        site.masked(run).await
+        self.hosted(async {
+            let site = self.site();
+            let run = async {
+                dry_run::refuse(site, "an action")?;
+                self.check_origin().await?;
+                let runner = Runner::open(site, site.started().await?).await?;
+                action::run_for_user(&runner, runner.revision.entry(service)?, action, params, io).await
+            };
+            site.masked(run).await
+        })
+        .await
     }
 
     /// Runs a command in a running instance, and gives its exit status.
     pub async fn exec(&self, options: &ExecOptions, io: Io) -> Result<i32> {
-        let run = async {
-            dry_run::refuse(self.site(), "a command in an instance")?;
-            let (target, instance) = containers::to_exec_in(self, options).await?;
-            self.site().target(&target)?.operator.exec(&instance, &options.command, io).await
-        };
-        self.site().masked(run).await
+        self.hosted(async {
+            let run = async {
+                dry_run::refuse(self.site(), "a command in an instance")?;
+                let (target, instance) = containers::to_exec_in(self, options).await?;
+                self.site().target(&target)?.operator.exec(&instance, &options.command, io).await
+            };
+            self.site().masked(run).await
+        })
+        .await
+    }
+
+    /// Every public method does its work through this.
+    pub(super) fn hosted<T>(&self, work: T) -> Hosted<T> {
+        self.engine().hosted(work)
+    }
+
+    /// As [`Deployment::hosted`], for a stream, which may spawn tasks when it is made.
+    pub(super) fn hosted_stream<T: 'static>(
+        &self,
+        make: impl FnOnce() -> BoxStream<'static, T>,
+    ) -> BoxStream<'static, T> {
+        let _entered = self.engine().runtime.handle().enter();
+        Box::pin(self.hosted(make()))
     }
 
     /// The same deployment, with more known of what opens it.

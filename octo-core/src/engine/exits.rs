@@ -36,12 +36,13 @@ impl Deployment {
             };
             futures::stream::try_unfold(watch, |mut watch| async { Ok(watch.next().await?.map(|exit| (exit, watch))) })
         };
-        futures::stream::once(watching).flatten().boxed()
+        self.hosted_stream(|| futures::stream::once(watching).flatten().boxed())
     }
 }
 
 impl Project {
     /// Refuses a service whose end can't be waited for, since its backend starts it again although its files don't say so.
+    #[doc(hidden)]
     pub fn check_may_end(&self, name: &str) -> Result<()> {
         let service = self.stack().service(name)?;
         let target = self.deployment.site().target(service.target_name())?;

@@ -102,7 +102,8 @@ async fn stage(
         notes.extend(caveats::of(site, &revision, entry));
         notes.extend(world.entry(&entry.name).into_iter().flat_map(|later| caveats::later_inputs(entry, later)));
         if world.state.goal.is_stopped(&entry.name) && !world.state.goal.is_removed(&entry.name) {
-            notes.push(format!("{0} stays stopped; `octoctl restart {0}` starts this version", entry.name));
+            let note = format!("{0} stays stopped; `octoctl restart {0}` starts this version", entry.name);
+            notes.push(crate::wording::for_caller(&note));
         }
     }
     let mut copy = Revision::clone(&revision);

@@ -3,7 +3,7 @@
 //! An [`Engine`] loads a [`Project`], which is a stack's files resolved for their operators. Its [`Deployment`] is
 //! what runs and what is stored about it, and works without the files.
 //!
-//! Every future here may be dropped at any point, and the process may be killed: the next `apply` finishes the work.
+//! Every future and stream here may be polled by any executor, on any thread. It may be dropped at any point, and the process may be killed: the next `apply` finishes the work.
 
 mod adoption;
 mod agent;
@@ -27,6 +27,7 @@ mod history;
 mod images;
 mod isolation;
 mod logs;
+mod needs;
 mod objects;
 mod one_off;
 mod open;
@@ -45,6 +46,7 @@ mod reports;
 mod request;
 mod retain;
 mod rotation;
+mod scope;
 mod secrets;
 mod selection;
 mod server;
@@ -74,16 +76,19 @@ use crate::drive::site::Surroundings;
 use crate::event::Reporter;
 use crate::operator::OperatorFactory;
 use crate::plugin::{Plugins, Prompter};
+use crate::runtime::{Hosted, Runtime};
 use crate::ssh::Address;
 use crate::{Environment, Error, Result};
 
+pub use agent::in_process::InProcess;
 pub use deployment::Deployment;
 pub use options::*;
 pub use project::Project;
 pub use repair::{Repairer, Repairs};
 pub use reports::*;
+pub use scope::{Scope, Scoped};
 #[doc(hidden)]
-pub use server::{Delivery, Leaves, Manifest, Mirror, Purpose, Scope, Shipment};
+pub use server::{Coverage, Delivery, Leaves, Manifest, Mirror, Purpose, Shipment};
 pub use view::{Activity, ServiceView, View};
 
 #[doc(hidden)]
@@ -97,11 +102,18 @@ pub use crate::state::history::{ActionRun, Author, Migration, Outcome, RevisionS
 #[derive(Clone)]
 pub struct Engine {
     surroundings: Surroundings,
+    runtime: Runtime,
     factories: Vec<Arc<dyn OperatorFactory>>,
     left_out: Vec<(String, String)>,
     agent_host: Option<Arc<dyn AgentHost>>,
     /// Whether its operators are all that stacks may be written for.
     has_all_operators: bool,
+}
+
+impl std::fmt::Debug for Engine {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Engine").field("state_dir", &self.state_dir()).finish_non_exhaustive()
+    }
 }
 
 impl Engine {
@@ -122,7 +134,14 @@ impl Engine {
             turns: None,
             lock_patience: None,
         };
-        Ok(Self { surroundings, factories: vec![], left_out: vec![], agent_host: None, has_all_operators: false })
+        Ok(Self {
+            surroundings,
+            runtime: Runtime::default(),
+            factories: vec![],
+            left_out: vec![],
+            agent_host: None,
+            has_all_operators: false,
+        })
     }
 
     /// Adds an operator. A later one wins over an earlier one of the same name.
@@ -133,6 +152,7 @@ impl Engine {
     }
 
     /// Says what a user who asks for the operator `name`, which this program lacks, should do.
+    #[doc(hidden)]
     #[must_use]
     pub fn without_operator(mut self, name: &str, hint: &str) -> Self {
         self.left_out.push((name.to_owned(), hint.to_owned()));
@@ -153,10 +173,18 @@ impl Engine {
         self
     }
 
-    /// Runs the agent of stacks that need one. Without it, run [`Deployment::run_agent`] as a task.
+    /// Runs the agent of stacks that need one. [`InProcess`] runs it in this program.
     #[must_use]
     pub fn with_agent_host(mut self, host: impl AgentHost + 'static) -> Self {
         self.agent_host = Some(Arc::new(host));
+        self
+    }
+
+    /// Keeps its connections, timers and tasks on a runtime of yours, which must be driven for as long as the engine
+    /// is used. By default they are on two threads that all engines of the process share.
+    #[must_use]
+    pub fn with_runtime(mut self, runtime: tokio::runtime::Handle) -> Self {
+        self.runtime = Runtime::given(runtime);
         self
     }
 
@@ -209,13 +237,18 @@ impl Engine {
         purpose: Purpose,
         words: &[String],
     ) -> Result<Shipment> {
-        Box::pin(server::pack(self, source, server, purpose, words)).await
+        self.hosted(server::pack(self, source, server, purpose, words)).await
     }
 
     /// The same for a command that is about no stack.
     #[doc(hidden)]
     pub fn pack_nothing(&self, server: &Address) -> Shipment {
         server::pack_nothing(self, &Source::default(), server, "")
+    }
+
+    /// Every public method does its work through this.
+    fn hosted<T>(&self, work: T) -> Hosted<T> {
+        self.runtime.host(work)
     }
 
     /// The variables it was made with.
@@ -230,6 +263,7 @@ impl Engine {
 
     /// Says that stacks are written for no operator but those added, unless they name an executable one. A key of
     /// `octoctl` that none of them has is then an error. Otherwise it may be another's, and is left out with a warning.
+    #[doc(hidden)]
     #[must_use]
     pub fn with_all_operators(mut self) -> Self {
         self.has_all_operators = true;
@@ -237,43 +271,51 @@ impl Engine {
     }
 
     /// Loads and resolves a stack, contacting no backend. Warnings about the files go to the reporter.
+    ///
+    /// One that needs plugins which the engine lacks is an [`Unsupported`](crate::ErrorKind::Unsupported) error.
     pub async fn load(&self, source: &Source) -> Result<Project> {
-        project::load_pinned(self, source, &[]).await
+        self.hosted(project::load_pinned(self, source, &[])).await
     }
 
     /// The deployment that `source` means. If its files no longer load, the one last changed from them. With a
     /// project's name and no files, also one that only its backend knows.
     pub async fn attach(&self, source: &Source) -> Result<Deployment> {
-        attach::attach(self, source).await
+        self.hosted(attach::attach(self, source)).await
     }
 
     /// As [`Engine::attach`]. A project that is named without files is also opened where nothing of ours runs, since
     /// Docker Compose may have made it. As that does, it refuses files that don't load, unless only a name is given.
     pub async fn attach_any(&self, source: &Source) -> Result<Deployment> {
-        attach::attach_any(self, source).await
+        self.hosted(attach::attach_any(self, source)).await
     }
 
     /// The files of `source` as one that is valid for Docker Compose. It contacts no backend, and reads no secret.
     pub async fn compose_file(&self, source: &Source, options: &ComposeFileOptions) -> Result<ComposeFile> {
-        let source = Source { keeps_variables: options.no_interpolate, ..source.clone() };
-        let reporter = &self.surroundings.reporter;
-        let loaded = Arc::new(open::load_files(self, &source, &[], reporter).await?);
-        let deployment = open::deployment_of(self, &loaded, &source).await?;
-        let (file, warnings) = loaded.compose_file(&deployment.site().placements(), options)?;
-        warnings.into_iter().for_each(|warning| reporter.warn(warning));
-        Ok(file)
+        self.hosted(async {
+            let source = Source { keeps_variables: options.no_interpolate, ..source.clone() };
+            let reporter = &self.surroundings.reporter;
+            let loaded = Arc::new(open::load_files(self, &source, &[], reporter).await?);
+            let deployment = open::deployment_of(self, &loaded, &source).await?;
+            let (file, warnings) = loaded.compose_file(&deployment.site().placements(), options)?;
+            warnings.into_iter().for_each(|warning| reporter.warn(warning));
+            Ok(file)
+        })
+        .await
     }
 
     /// The containers of all projects at the container engine that the arguments in `source` mean.
     pub async fn all_containers(&self, source: &Source) -> Result<Vec<crate::operator::Container>> {
-        containers::engine_of(&visit::any_project(self, source, "octocompose").await?, "", "list all projects")?
-            .list_all()
-            .await
+        self.hosted(async {
+            containers::engine_of(&visit::any_project(self, source, "octocompose").await?, "", "list all projects")?
+                .list_all()
+                .await
+        })
+        .await
     }
 
     /// The deployment whose [`Deployment::dir`] this is.
     pub async fn reopen(&self, dir: &Path) -> Result<Deployment> {
-        open::reopen(self, dir).await
+        self.hosted(open::reopen(self, dir)).await
     }
 
     /// The deployments that were changed from this host and not taken down, by project.
@@ -283,7 +325,7 @@ impl Engine {
 
     /// The deployments at the destination that `source` means, whoever has started them.
     pub async fn deployments_at(&self, source: &Source) -> Result<Vec<(Listing, Deployment)>> {
-        visit::list(self, source).await
+        self.hosted(visit::list(self, source)).await
     }
 
     /// The server that the arguments in `source` name, if they leave open whether containers or processes are meant.
@@ -295,13 +337,13 @@ impl Engine {
     /// Does what [`AGENT_COMMAND`](crate::operator::AGENT_COMMAND) stands for.
     #[doc(hidden)]
     pub async fn run_stationed_agent(&self, cancel: &Cancel) -> Result<()> {
-        agent::station::run(self, cancel).await
+        self.hosted(agent::station::run(self, cancel)).await
     }
 
     /// Does what [`VISIT_COMMAND`](crate::operator::VISIT_COMMAND) stands for.
     #[doc(hidden)]
     pub async fn answer_visit(&self, request: &str) -> String {
-        agent::station::answer(self, request).await
+        self.hosted(agent::station::answer(self, request)).await
     }
 
     /// The copies that were started from this host and not removed, by project.
@@ -311,23 +353,26 @@ impl Engine {
 
     /// Gives the linked git worktree that `source` lies in a copy of its own, which `source` means from then on, and
     /// tells its name. It does nothing if `source` names a project or a copy, or a stack runs from that folder.
+    #[doc(hidden)]
     pub fn copy_for_worktree(&self, source: &Source) -> Result<Option<String>> {
         copies::for_worktree(self, source)
     }
 
     /// Removes what this host remembers of a copy that [is gone](Deployment::remove_copy) from its destination.
+    #[doc(hidden)]
     pub fn forget_copy(&self, copy: &CopyListing) -> Result<()> {
         copies::forget(self, &copy.project, &copy.state_dir)
     }
 
     /// Forgets the worktrees that are gone, as far as no copy of theirs is left.
+    #[doc(hidden)]
     pub fn forget_lost_worktrees(&self) -> Result<()> {
         copies::forget_lost_worktrees(self)
     }
 
     /// The URLs of the public keys that `source`'s includes name.
     pub async fn publisher_keys(&self, source: &Source) -> Result<Vec<String>> {
-        open::publisher_keys(self, source).await
+        self.hosted(open::publisher_keys(self, source)).await
     }
 }
 
@@ -338,7 +383,7 @@ pub trait AgentHost: Send + Sync {
     /// The agent ends by itself when it has nothing left to do.
     async fn ensure(&self, deployment: &Deployment) -> Result<()>;
 
-    /// Ends the deployment's agent, which an earlier release has started. By default that one goes on.
+    /// Ends the deployment's agent: one of an earlier release, or of a copy that is removed. By default it goes on.
     async fn dismiss(&self, _deployment: &Deployment) -> Result<()> {
         Ok(())
     }

@@ -16,7 +16,7 @@ use crate::git::{Checkout, CheckoutId};
 use crate::model::{Chart, Map, is_default};
 use crate::operator::target::Target;
 use crate::operator::{Context, Layout, OperatorFactory, Origin, Placement};
-use crate::plugin::Install;
+use crate::plugin::{Ability, Install};
 use crate::ssh::Address;
 use crate::state::format::{decode, encode};
 use crate::state::mask::Masker;
@@ -227,7 +227,7 @@ async fn find_executable(engine: &Engine, name: &str, loaded: &Loaded, source: &
     if let Some(program) = loaded.operators.get(name) {
         let request =
             Install { name: name.to_owned(), program: program.clone(), insecure: source.insecure, cached_only: false };
-        let plugins = engine.surroundings.plugins("install an operator")?;
+        let plugins = engine.surroundings.plugins(Ability::Download)?;
         let path = ["repos", "operators", name];
         let installed = loaded.install(plugins, &path, request, &engine.surroundings.reporter).await?;
         return Ok(installed.map(|installed| installed.path));
@@ -336,10 +336,9 @@ async fn open_target(
 ) -> Result<Target> {
     let factory = match (factory(engine, &choice.operator), &choice.executable) {
         (Some(factory), _) => factory.clone(),
-        (None, Some(path)) => engine
-            .surroundings
-            .plugins("run an executable operator")?
-            .executable_operator(&choice.operator, path.clone()),
+        (None, Some(path)) => {
+            engine.surroundings.plugins(Ability::RunTools)?.executable_operator(&choice.operator, path.clone())
+        }
         (None, None) => return Err(unknown_operator(engine, &choice.operator, [].iter())),
     };
     let state_dir =

@@ -145,7 +145,7 @@ impl ApplyOptions {
 }
 
 /// How a [`Project`](super::Project) gets its images, over what its files say.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Default)]
 #[non_exhaustive]
 pub struct ImageOptions {
     /// When an image is built unasked.
@@ -167,6 +167,8 @@ pub struct ImageOptions {
     /// Instead of `build.sbom`.
     pub sbom: Option<String>,
 }
+
+crate::model::debug_only!(ImageOptions: builds, pull_policy, no_cache, pull_bases);
 
 /// Which instances are meant.
 #[derive(Clone, Debug, Default)]
@@ -273,7 +275,7 @@ pub struct ExecOptions {
 }
 
 /// How a disposable instance differs from its service.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Default)]
 #[non_exhaustive]
 pub struct OneOff {
     /// Instead of the service's, whose `command` then doesn't count either.
@@ -299,6 +301,8 @@ pub struct OneOff {
     /// How what it depends on is brought up. The services are filled in.
     pub dependencies: ApplyOptions,
 }
+
+crate::model::debug_only!(OneOff: name, ports, volumes, keep);
 
 /// What [`Project::reconcile`](super::Project::reconcile) does.
 #[derive(Clone, Debug, Default)]

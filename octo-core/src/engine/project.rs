@@ -11,8 +11,8 @@ use super::repeats::Repeats;
 use super::secrets::Reading;
 use super::{
     ApplyOptions, ChartUpdates, Deployment, DevOptions, Engine, ExecOptions, GraphFormat, ImageOptions,
-    ReconcileOptions, SecretInfo, UpgradeStep, Verdict, apply, dev, graph, one_off, open, reconcile, render, request,
-    retain, stack_resource, upgrade, validate,
+    ReconcileOptions, SecretInfo, UpgradeStep, Verdict, apply, dev, graph, needs, one_off, open, reconcile, render,
+    request, retain, stack_resource, upgrade, validate,
 };
 use crate::config::{self, Loaded, Resolved, Source};
 use crate::drive::runner::Runner;
@@ -23,6 +23,7 @@ use crate::operator::{Health, Io, PrepareMode, State};
 use crate::plan::report::{Applied, Plan};
 use crate::revision::diff::{Comparison, FieldChange};
 use crate::revision::hash::keys_in;
+use crate::runtime::Hosted;
 use crate::state::lock::Holder;
 use crate::state::secrets::Secrets;
 use crate::{Error, Result, deferred, text};
@@ -44,14 +45,15 @@ pub(crate) async fn load_pinned(engine: &Engine, source: &Source, pins: &[Chart]
     let deployment = open::deployment_of(engine, &loaded, source).await?;
     let mut resolved = resolve(&loaded, &deployment)?;
     resolved.warnings.drain(..).for_each(|warning| engine.surroundings.reporter.warn(warning));
-    Ok(Project {
+    let project = Project {
         source: source.clone(),
         loaded,
         resolved,
         deployment,
         images: ImageOptions::default(),
         is_live: false,
-    })
+    };
+    needs::check(&project).map(|()| project)
 }
 
 pub(super) fn resolve(loaded: &Loaded, deployment: &Deployment) -> Result<Resolved> {
@@ -65,6 +67,12 @@ pub(super) fn resolve(loaded: &Loaded, deployment: &Deployment) -> Result<Resolv
         .filter(|value| hidden.iter().any(|secret| value.as_str() == Some(secret)))
         .for_each(|value| *value = deferred::MASK.into());
     Ok(resolved)
+}
+
+impl std::fmt::Debug for Project {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Project").field("dir", &self.stack().dir).field("deployment", &self.deployment).finish()
+    }
 }
 
 impl Project {
@@ -88,95 +96,104 @@ impl Project {
     ///
     /// Without `reveal`, secrets are masked and nothing is read.
     pub async fn show(&self, service: Option<&str>, reveal: bool) -> Result<Json> {
-        let stack = self.stack();
-        service.map(|name| stack.service(name)).transpose()?;
-        let mut shown = if reveal {
-            let revealed = Stack { octoctl: self.loaded.settings.clone(), ..stack.clone() };
-            let mut keys = keys_in(&revealed);
-            keys.retain(|key| !stack.secrets.get(key).is_some_and(|secret| secret.external));
-            let (secrets, pinned) = self.read_secrets(&keys).await?;
-            config::show(&revealed, &|text| {
-                deferred::masked(&secrets.expand(text, &pinned, &|_| None).unwrap_or_else(|_| text.to_owned()))
-            })
-        } else {
-            let repeats = Repeats::of(self);
-            let mut shown = config::show(&repeats.hidden_in(stack.clone()), &deferred::masked);
-            repeats.mask_rest(&mut shown);
-            shown
-        };
-        if let Some((name, services)) = service.zip(shown["services"].as_object_mut()) {
-            services.retain(|other, _| other == name);
-        }
-        Ok(self.deployment.site().surroundings.in_place(shown))
+        self.hosted(async {
+            let stack = self.stack();
+            service.map(|name| stack.service(name)).transpose()?;
+            let mut shown = if reveal {
+                let revealed = Stack { octoctl: self.loaded.settings.clone(), ..stack.clone() };
+                let mut keys = keys_in(&revealed);
+                keys.retain(|key| !stack.secrets.get(key).is_some_and(|secret| secret.external));
+                let (secrets, pinned) = self.read_secrets(&keys).await?;
+                config::show(&revealed, &|text| {
+                    deferred::masked(&secrets.expand(text, &pinned, &|_| None).unwrap_or_else(|_| text.to_owned()))
+                })
+            } else {
+                let repeats = Repeats::of(self);
+                let mut shown = config::show(&repeats.hidden_in(stack.clone()), &deferred::masked);
+                repeats.mask_rest(&mut shown);
+                shown
+            };
+            if let Some((name, services)) = service.zip(shown["services"].as_object_mut()) {
+                services.retain(|other, _| other == name);
+            }
+            Ok(self.deployment.site().surroundings.in_place(shown))
+        })
+        .await
     }
 
     /// What differs between a revision, or the current one, and the files. Values that came from variables and env
     /// files are hidden.
     pub async fn diff(&self, from: Option<u32>) -> Result<Vec<FieldChange>> {
-        self.compare(from, false).await
+        self.hosted(self.compare(from, false)).await
     }
 
     /// As [`Project::diff`]. With `reveal` no value is hidden but a secret's.
     pub async fn compare(&self, from: Option<u32>, reveal: bool) -> Result<Vec<FieldChange>> {
-        let deployment = &self.deployment;
-        deployment
-            .site()
-            .masked(async {
-                let (state, secrets) =
-                    futures::try_join!(deployment.site().repository.state(), deployment.site().open_secrets())?;
-                let old = deployment
-                    .site()
-                    .repository
-                    .kept(&state, from.or(state.goal.revision).ok_or_else(|| deployment.site().not_started())?)
+        self.hosted(async {
+            let deployment = &self.deployment;
+            deployment
+                .site()
+                .masked(async {
+                    let (state, secrets) =
+                        futures::try_join!(deployment.site().repository.state(), deployment.site().open_secrets())?;
+                    let old = deployment
+                        .site()
+                        .repository
+                        .kept(&state, from.or(state.goal.revision).ok_or_else(|| deployment.site().not_started())?)
+                        .await?;
+                    let options = ApplyOptions::default();
+                    let new = request::pin(
+                        self,
+                        &request::desired_stack(self, &state, &options)?,
+                        &secrets,
+                        Some(&old),
+                        Depth::Look,
+                    )
                     .await?;
-                let options = ApplyOptions::default();
-                let new = request::pin(
-                    self,
-                    &request::desired_stack(self, &state, &options)?,
-                    &secrets,
-                    Some(&old),
-                    Depth::Look,
-                )
-                .await?;
-                Ok(Comparison { old: &old, new: &new, reveal }.all())
-            })
-            .await
+                    Ok(Comparison { old: &old, new: &new, reveal }.all())
+                })
+                .await
+        })
+        .await
     }
 
     /// Builds or pulls the images of `services`, or of all. Gives those for which that was done.
     pub async fn prepare(&self, services: &[String], mode: PrepareMode) -> Result<Vec<String>> {
-        let site = self.deployment.site();
-        let mut names = vec![];
-        for (name, service) in self.named(services)? {
-            let applies = if mode == PrepareMode::Pull { service.image.is_some() } else { service.build.is_some() };
-            if applies && site.target(service.target_name())?.placement.capabilities.images {
-                names.push(name.clone());
+        self.hosted(async {
+            let site = self.deployment.site();
+            let mut names = vec![];
+            for (name, service) in self.named(services)? {
+                let applies = if mode == PrepareMode::Pull { service.image.is_some() } else { service.build.is_some() };
+                if applies && site.target(service.target_name())?.placement.capabilities.images {
+                    names.push(name.clone());
+                }
             }
-        }
-        if names.is_empty() {
-            return Ok(names);
-        }
-        // A built image is named after its project.
-        self.deployment.check_origin().await?;
-        if site.surroundings.is_dry_run {
-            let verb = if mode == PrepareMode::Pull { Verb::Pull } else { Verb::Build };
-            for name in &names {
-                site.reporter.done(Resource::Image, &self.image_name(name, &self.stack().services[name]), verb);
+            if names.is_empty() {
+                return Ok(names);
             }
-            return Ok(names);
-        }
-        let prepared = site.masked(images::fetch_named(self, &names, mode)).await?;
-        let has_no_news = mode == PrepareMode::Pull && retain::are_deployed(site, &prepared).await;
-        if !has_no_news && prepared.values().any(|it| it.image_id.is_some()) {
-            retain::unless_busy(site).await;
-        }
-        names.retain(|name| prepared[name].pending.is_none());
-        Ok(names)
+            // A built image is named after its project.
+            self.deployment.check_origin().await?;
+            if site.surroundings.is_dry_run {
+                let verb = if mode == PrepareMode::Pull { Verb::Pull } else { Verb::Build };
+                for name in &names {
+                    site.reporter.done(Resource::Image, &self.image_name(name, &self.stack().services[name]), verb);
+                }
+                return Ok(names);
+            }
+            let prepared = site.masked(images::fetch_named(self, &names, mode)).await?;
+            let has_no_news = mode == PrepareMode::Pull && retain::are_deployed(site, &prepared).await;
+            if !has_no_news && prepared.values().any(|it| it.image_id.is_some()) {
+                retain::unless_busy(site).await;
+            }
+            names.retain(|name| prepared[name].pending.is_none());
+            Ok(names)
+        })
+        .await
     }
 
     /// Runs the `validate` steps of `services`, or of all, and the health checks of their running instances, once each.
     pub async fn check(&self, services: &[String]) -> Result<Vec<Verdict>> {
-        self.deployment.site().masked(self.verdicts(services)).await
+        self.hosted(self.deployment.site().masked(self.verdicts(services))).await
     }
 
     async fn verdicts(&self, services: &[String]) -> Result<Vec<Verdict>> {
@@ -250,12 +267,12 @@ impl Project {
 
     /// Runs a disposable instance of a service, once what it depends on is ready, and gives its exit status.
     pub async fn run(&self, options: &ExecOptions, io: Io) -> Result<i32> {
-        self.deployment.site().masked(Box::pin(one_off::run(self, options, io))).await
+        self.hosted(self.deployment.site().masked(Box::pin(one_off::run(self, options, io)))).await
     }
 
     /// As [`Project::run`], but it leaves the instance running, and gives its id.
     pub async fn run_detached(&self, options: &ExecOptions) -> Result<String> {
-        self.deployment.site().masked(Box::pin(one_off::run_detached(self, options))).await
+        self.hosted(self.deployment.site().masked(Box::pin(one_off::run_detached(self, options)))).await
     }
 
     /// The stack's secrets, without their values.
@@ -283,11 +300,21 @@ impl Project {
 
     /// A secret's value, from its source.
     pub async fn secret(&self, name: &str) -> Result<Vec<u8>> {
-        if self.secret_source(name)?.external {
-            return Err(Error::usage(format!("the secret `{name}` is external")).with_hint("read it at the backend"));
-        }
-        let (secrets, pinned) = self.read_secrets(&BTreeSet::from([name.to_owned()])).await?;
-        if pinned.contains_key(name) { secrets.bytes(name, &pinned) } else { Err(not_yet(name)) }
+        self.hosted(async {
+            if self.secret_source(name)?.external {
+                return Err(
+                    Error::usage(format!("the secret `{name}` is external")).with_hint("read it at the backend")
+                );
+            }
+            let (secrets, pinned) = self.read_secrets(&BTreeSet::from([name.to_owned()])).await?;
+            if pinned.contains_key(name) { secrets.bytes(name, &pinned) } else { Err(not_yet(name)) }
+        })
+        .await
+    }
+
+    /// Every public method does its work through this.
+    pub(super) fn hosted<T>(&self, work: T) -> Hosted<T> {
+        self.deployment.hosted(work)
     }
 
     /// On a server: the value that a tool has given on the caller's machine.
@@ -347,20 +374,23 @@ impl Project {
 
     /// What [`Project::apply`] would do, and why. It writes nothing, here or at the backend.
     pub async fn plan(&self, options: &ApplyOptions) -> Result<Plan> {
-        self.deployment.site().masked(apply::plan(self, options)).await
+        self.hosted(self.deployment.site().masked(apply::plan(self, options))).await
     }
 
     /// Brings the deployment to what the files say, touching only what differs, and returns when it is ready.
     ///
     /// A failed update is rolled back before its error is returned.
     pub async fn apply(&self, options: &ApplyOptions) -> Result<Applied> {
-        let cause = match (options.scale.is_empty(), options.rotate.is_empty()) {
-            (false, _) if !options.is_start() => "scale",
-            (_, false) => "rotate",
-            _ => "start",
-        };
-        // Boxed, or every caller's future would be as large, and a debug build's stack too small.
-        Ok(Box::pin(apply::apply(self, Holder::command(cause), options)).await?.unwrap_or_default())
+        self.hosted(async {
+            let cause = match (options.scale.is_empty(), options.rotate.is_empty()) {
+                (false, _) if !options.is_start() => "scale",
+                (_, false) => "rotate",
+                _ => "start",
+            };
+            // Boxed, or every caller's future would be as large, and a debug build's stack too small.
+            Ok(Box::pin(apply::apply(self, Holder::command(cause), options)).await?.unwrap_or_default())
+        })
+        .await
     }
 
     /// The services that [`Project::apply`] would bring up for `options`.
@@ -372,7 +402,7 @@ impl Project {
     ///
     /// It gives `None`, without trying, if these very inputs were the last to fail.
     pub async fn converge(&self, options: &ApplyOptions) -> Result<Option<Applied>> {
-        Box::pin(apply::apply(self, Holder::Background, options)).await
+        self.hosted(apply::apply(self, Holder::Background, options)).await
     }
 
     /// Applies the stack, then repairs drift until it is cancelled. Services go on running afterwards.
@@ -381,7 +411,7 @@ impl Project {
     /// [`AgentHost`](super::AgentHost) it is also the agent. Trouble goes to the reporter as warnings; it is an error
     /// only if the files are refused and nothing has run before, or if it can't listen.
     pub async fn reconcile(&self, options: &ReconcileOptions) -> Result<()> {
-        reconcile::reconcile(self, options).await
+        self.hosted(reconcile::reconcile(self, options)).await
     }
 
     /// Starts the stack, and applies edits until it is cancelled or the stack is taken down. Services go on running.
@@ -390,7 +420,7 @@ impl Project {
     /// [`Progress::Live`](crate::event::Progress::Live); it is an error only if it can't begin. It gives the services that
     /// it has been about.
     pub async fn develop(&self, options: &DevOptions) -> Result<BTreeSet<String>> {
-        self.deployment.site().masked(dev::develop(self, options)).await
+        self.hosted(self.deployment.site().masked(dev::develop(self, options))).await
     }
 
     /// The services and their dependencies, with conditions and relations.
@@ -403,35 +433,35 @@ impl Project {
     /// Without `reveal` it needs no backend or secret, and gives nothing that would run with a mask in a secret's
     /// place. A warning says what is left out. For a cluster it reads the images, and builds and pushes the stack's own.
     pub async fn render(&self, reveal: bool) -> Result<Vec<Json>> {
-        render::render(self, reveal).await
+        self.hosted(render::render(self, reveal)).await
     }
 
     /// The files as one `Stack` resource for the Kubernetes controller, which needs none of them, and no registry's
     /// word on its images. With `reveal` the Secrets that it refers to come before it.
     pub async fn render_stack(&self, reveal: bool) -> Result<Vec<Json>> {
-        self.deployment.site().masked(stack_resource::render(self, reveal)).await
+        self.hosted(self.deployment.site().masked(stack_resource::render(self, reveal))).await
     }
 
     /// For each chart whose versions are listed, its newer releases.
     pub async fn updates(&self) -> Result<Vec<ChartUpdates>> {
-        upgrade::updates(self).await
+        self.hosted(upgrade::updates(self)).await
     }
 
     /// The steps to `version`, or to the newest release of every chart. It changes nothing.
     pub async fn upgrade_path(&self, version: Option<&str>) -> Result<Vec<UpgradeStep>> {
-        upgrade::upgrade_path(self, version).await
+        self.hosted(upgrade::upgrade_path(self, version)).await
     }
 
     /// What it would change to go from what runs to where `steps` lead. It writes nothing.
     pub async fn plan_upgrade(&self, steps: &[UpgradeStep], options: &ApplyOptions) -> Result<Plan> {
-        upgrade::plan(self, steps, options).await
+        self.hosted(upgrade::plan(self, steps, options)).await
     }
 
     /// Applies the steps in order, each as a revision with its own `init`, and stops at the first that fails.
     ///
     /// It writes `octo.lock`, and never the user's own files.
     pub async fn upgrade(&self, steps: &[UpgradeStep], options: &ApplyOptions) -> Result<Vec<Applied>> {
-        upgrade::upgrade(self, steps, options).await
+        self.hosted(upgrade::upgrade(self, steps, options)).await
     }
 
     /// Checks that the operators can run the stack, contacting none of them. Warnings go to the reporter.

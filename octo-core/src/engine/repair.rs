@@ -69,6 +69,10 @@ impl Repairer {
 
     /// Looks, and does what can be done without waiting for a service. Call it whenever something may have changed.
     pub async fn pass(&mut self) -> Result<Repairs> {
+        self.deployment.clone().hosted(self.look_and_repair()).await
+    }
+
+    async fn look_and_repair(&mut self) -> Result<Repairs> {
         let site = self.deployment.site();
         let again_in = site.masked(self.driver.run_until_idle()).await?;
         let news = std::mem::take(&mut self.driver.news);

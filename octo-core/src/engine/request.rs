@@ -43,7 +43,7 @@ fn refuse_new_claims(project: &Project, name: &str) -> Result<()> {
     let target = project.deployment.site().target(project.stack().service(name)?.target_name())?;
     if target.has_workloads() {
         return Err(Error::unsupported(format!("{} can't renew anonymous volumes", target.placement.names[0]))
-            .with_hint(format!("`down --volumes {name}` deletes them, with its other volumes")));
+            .with_hint(format!("`octoctl down --volumes {name}` deletes them, with its other volumes")));
     }
     Ok(())
 }

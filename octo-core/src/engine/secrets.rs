@@ -225,7 +225,7 @@ impl Reading<'_> {
         } else {
             call.stdin = tool_input(crate::config::show(self.project.stack(), &deferred::masked));
         }
-        let mut output = deployment.site().surroundings.plugins("read a secret store")?.run_tool(&call).await?;
+        let mut output = deployment.site().surroundings.plugins(call.tool.ability())?.run_tool(&call).await?;
         let mut answer = Answer::read(&output);
         answer.secrets.values().for_each(|value| deployment.site().masker.hide(value.as_bytes()));
         if output.status != 0 {

@@ -13,25 +13,28 @@ impl Deployment {
     ///
     /// Without files it goes by what exists, and gives `None` for no names.
     pub async fn select(&self, names: &[String], related: Related) -> Result<Option<Vec<String>>> {
-        let services = match self.active_services() {
-            Some(services) => services,
-            None if names.is_empty() => return Ok(None),
-            None => {
-                let service = |it: crate::operator::Container| {
-                    (it.service, Service { depends_on: it.depends_on, ..Service::default() })
-                };
-                super::containers::list(self).await?.into_iter().map(service).collect()
+        self.hosted(async {
+            let services = match self.active_services() {
+                Some(services) => services,
+                None if names.is_empty() => return Ok(None),
+                None => {
+                    let service = |it: crate::operator::Container| {
+                        (it.service, Service { depends_on: it.depends_on, ..Service::default() })
+                    };
+                    super::containers::list(self).await?.into_iter().map(service).collect()
+                }
+            };
+            if let Some(name) = names.iter().find(|name| !services.contains_key(*name)) {
+                return Err(unknown_service(name, services.keys()));
             }
-        };
-        if let Some(name) = names.iter().find(|name| !services.contains_key(*name)) {
-            return Err(unknown_service(name, services.keys()));
-        }
-        let selected: BTreeSet<String> = match related {
-            _ if names.is_empty() => services.keys().cloned().collect(),
-            Related::None => names.iter().cloned().collect(),
-            Related::Dependencies => order::with_dependencies(&services, names),
-        };
-        Ok(Some(Vec::from_iter(selected)))
+            let selected: BTreeSet<String> = match related {
+                _ if names.is_empty() => services.keys().cloned().collect(),
+                Related::None => names.iter().cloned().collect(),
+                Related::Dependencies => order::with_dependencies(&services, names),
+            };
+            Ok(Some(Vec::from_iter(selected)))
+        })
+        .await
     }
 
     /// Nothing but their dependencies is filled in, so that a stack with a wrong value can still be stopped.

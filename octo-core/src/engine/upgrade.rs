@@ -7,7 +7,7 @@ use crate::drive::runner::Runner;
 use crate::drive::{action, prompts};
 use crate::model::{Chart, Map, Moment};
 use crate::plan::report::{Action, Applied, Plan};
-use crate::plugin::Release;
+use crate::plugin::{Ability, Release};
 use crate::state::lock::Holder;
 use crate::{Error, Result, config};
 
@@ -77,7 +77,7 @@ async fn newer_releases(project: &Project) -> Result<Vec<(Chart, Vec<(Version, R
     for (chart, list) in
         project.stack().charts.iter().filter_map(|chart| Some((chart, chart.versions.as_ref()?))).collect::<Vec<_>>()
     {
-        let releases = project.deployment.site().surroundings.plugins("list releases")?.releases(list).await?;
+        let releases = project.deployment.site().surroundings.plugins(Ability::Download)?.releases(list).await?;
         // An index can tell the version of a URL that doesn't.
         let is_own = |release: &&Release| release.url.as_ref() == Some(&chart.url);
         let listed = releases.iter().find(is_own).map(|release| release.version.clone());

@@ -142,7 +142,7 @@ impl Review<'_> {
             self.refuse(
                 "",
                 format!("it holds the mask {MASK} instead of a secret"),
-                "use the original files, or `config show --reveal`",
+                "use the original files, or `octoctl config show --reveal`",
             );
         }
         let mounted = self.service.secrets.iter().map(|reference| Value::Secret(reference.source.clone()));

@@ -84,7 +84,7 @@ impl Deployment {
     ) -> BoxStream<'static, View> {
         let news = [
             self.watch_status(services).map(News::Status).boxed(),
-            samples(self.clone()).map(News::Sample).boxed(),
+            self.hosted_stream(|| samples(self.clone()).boxed()).map(News::Sample).boxed(),
             progress.map(News::Progress).boxed(),
         ];
         let mut viewer = Viewer { asked: services.to_vec(), ..Viewer::default() };

@@ -2,7 +2,7 @@ use super::{ByteSize, FileReference, Map, Ulimit};
 
 record! {
     /// How a service's image is built.
-    pub struct Build {
+    pub struct Build shows(dockerfile, target) {
         /// An absolute path, or a URL.
         context: String,
         dockerfile: Option<String>,

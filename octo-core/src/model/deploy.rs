@@ -2,7 +2,7 @@ use super::{ByteSize, Map, Span};
 
 record! {
     /// Replicas, resources and update rules.
-    pub struct Deploy {
+    pub struct Deploy shows(mode, replicas, update_config, resources, restart_policy) {
         mode: Option<DeployMode>,
         replicas: Option<u32>,
         labels: Map<String>,

@@ -41,7 +41,7 @@ record! {
     }
 
     /// One call of a tool.
-    pub struct Step {
+    pub struct Step shows(tool, timeout, stops) {
         tool: String,
         args: Vec<String>,
         env: Map<String>,
@@ -80,7 +80,7 @@ record! {
     }
 
     /// A named operation on a service. It has a `command` or a `tool`.
-    pub struct Action {
+    pub struct Action shows(tool, schedule, on) {
         description: Option<String>,
         command: Vec<String>,
         tool: Option<String>,
@@ -97,7 +97,7 @@ record! {
     }
 
     /// A parameter of an action. One without a default must be given.
-    pub struct Param {
+    pub struct Param shows(kind) {
         description: Option<String>,
         #[serde(rename = "type")]
         kind: ParamKind,
@@ -107,7 +107,7 @@ record! {
     }
 
     /// Keys for the Kubernetes operator.
-    pub struct KubernetesOptions {
+    pub struct KubernetesOptions shows(kind, service_type) {
         kind: Option<WorkloadKind>,
         service_type: Option<ServiceType>,
         ingress: Option<Ingress>,

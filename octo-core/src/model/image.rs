@@ -25,7 +25,7 @@ record! {
     }
 
     /// A file of the project that a service mounts, written into the stack.
-    pub struct InlineFile {
+    pub struct InlineFile shows(path, mode) {
         /// From the mount's target. Empty for that itself.
         path: String,
         /// Permission bits, in octal.

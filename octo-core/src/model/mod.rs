@@ -6,20 +6,43 @@
 
 /// Declares structs whose fields all have defaults and are left out of the serialised form when they hold them.
 /// A field without a comment of its own is Compose's key of that name.
+///
+/// One whose text may hold a secret lists the fields that `Debug` shows, as in `pub struct Step shows(tool)`.
 macro_rules! record {
-    ($($(#[$meta:meta])* pub struct $name:ident { $($(#[$field_meta:meta])* $field:ident: $kind:ty,)* })*) => {$(
-        $(#[$meta])*
-        #[derive(Clone, Debug, Default, PartialEq, serde::Serialize, serde::Deserialize)]
-        #[serde(default)]
-        #[non_exhaustive]
-        pub struct $name {$(
-            $(#[$field_meta])*
-            #[doc = ""]
-            #[doc = concat!("The key `", stringify!($field), "`.")]
-            #[serde(skip_serializing_if = "crate::model::is_default")]
-            pub $field: $kind,
-        )*}
+    ($($(#[$meta:meta])* pub struct $name:ident $(shows($($shown:ident),*))? { $($(#[$field_meta:meta])* $field:ident: $kind:ty,)* })*) => {$(
+        $crate::model::record!(@debug $name $(shows($($shown),*))? {
+            $(#[$meta])*
+            #[derive(Clone, Default, PartialEq, serde::Serialize, serde::Deserialize)]
+            #[serde(default)]
+            #[non_exhaustive]
+            pub struct $name {$(
+                $(#[$field_meta])*
+                #[doc = ""]
+                #[doc = concat!("The key `", stringify!($field), "`.")]
+                #[serde(skip_serializing_if = "crate::model::is_default")]
+                pub $field: $kind,
+            )*}
+        });
     )*};
+    (@debug $name:ident { $item:item }) => {
+        #[derive(Debug)]
+        $item
+    };
+    (@debug $name:ident shows($($shown:ident),*) { $item:item }) => {
+        $item
+        $crate::model::debug_only!($name: $($shown),*);
+    };
+}
+
+/// Gives a struct a `Debug` that shows only these fields, since the others may hold a secret.
+macro_rules! debug_only {
+    ($name:ident: $($field:ident),*) => {
+        impl std::fmt::Debug for $name {
+            fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+                f.debug_struct(stringify!($name))$(.field(stringify!($field), &self.$field))*.finish_non_exhaustive()
+            }
+        }
+    };
 }
 
 /// Declares enums of fixed words. The first variant is the default.
@@ -68,7 +91,7 @@ macro_rules! report {
     )*};
 }
 
-pub(crate) use {record, report, words};
+pub(crate) use {debug_only, record, report, words};
 
 mod build;
 mod deploy;

@@ -29,7 +29,7 @@ record! {
     }
 
     /// Options of a mounted volume or image.
-    pub struct VolumeOptions {
+    pub struct VolumeOptions shows(nocopy, subpath) {
         labels: Map<String>,
         nocopy: bool,
         subpath: Option<String>,
@@ -42,7 +42,7 @@ record! {
     }
 
     /// A named volume of the stack.
-    pub struct Volume {
+    pub struct Volume shows(name, driver, external) {
         /// Its name at the backend: `PROJECT_KEY` unless the file says otherwise.
         name: String,
         driver: Option<String>,
@@ -73,7 +73,7 @@ record! {
     }
 
     /// A file that services mount: an entry of `configs` that a service lists.
-    pub struct Config {
+    pub struct Config shows(name, file, external) {
         name: String,
         file: Option<PathBuf>,
         /// The `file` is a template; what it renders to is in each service's [`Rendered`](super::Rendered).
@@ -87,7 +87,7 @@ record! {
     }
 
     /// Where a secret comes from. Exactly one source is set; `octoctl.secrets` is already filled in as the default.
-    pub struct Secret {
+    pub struct Secret shows(name, file, environment, tool, external) {
         name: String,
         file: Option<PathBuf>,
         environment: Option<String>,

@@ -22,7 +22,7 @@ record! {
     }
 
     /// How a service joins a network.
-    pub struct Attachment {
+    pub struct Attachment shows(aliases, ipv4_address, ipv6_address) {
         aliases: Vec<String>,
         driver_opts: Map<String>,
         gw_priority: Option<i64>,
@@ -35,7 +35,7 @@ record! {
     }
 
     /// A network of the stack.
-    pub struct Network {
+    pub struct Network shows(name, driver, external) {
         /// Its name at the backend: `PROJECT_KEY` unless the file says otherwise.
         name: String,
         attachable: bool,

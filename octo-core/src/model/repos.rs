@@ -25,7 +25,7 @@ record! {
     }
 
     /// An executable, or a tar.gz or zip archive that holds one.
-    pub struct Binary {
+    pub struct Binary shows(path, sha256) {
         url: Option<String>,
         path: Option<PathBuf>,
         sha256: Option<String>,
@@ -36,7 +36,7 @@ record! {
     }
 
     /// A program that is built on this host.
-    pub struct SourceBuild {
+    pub struct SourceBuild shows(path, reference) {
         path: Option<PathBuf>,
         repo: Option<String>,
         #[serde(rename = "ref")]
@@ -59,7 +59,7 @@ record! {
     }
 
     /// A file that services read.
-    pub struct RepoFile {
+    pub struct RepoFile shows(path) {
         url: Option<String>,
         template: bool,
         /// Where it is on this host, once fetched and rendered.
@@ -67,7 +67,7 @@ record! {
     }
 
     /// A remote include, as it was resolved.
-    pub struct Chart {
+    pub struct Chart shows(sha256, version, range) {
         /// The URL as the including file gives it, made absolute. It names the chart in `octo.lock`.
         include: String,
         /// Where this version was fetched from.
@@ -83,7 +83,7 @@ record! {
     }
 
     /// Where a chart's versions are listed.
-    pub struct VersionList {
+    pub struct VersionList shows(format) {
         format: VersionFormat,
         url: String,
     }

@@ -8,7 +8,7 @@ use super::{
 
 record! {
     /// One service, with every short form written out. Env files and label files are already read into it.
-    pub struct Service {
+    pub struct Service shows(image, profiles, ports) {
         annotations: Map<String>,
         attach: Option<bool>,
         blkio_config: Option<BlkioConfig>,
@@ -122,7 +122,7 @@ record! {
     }
 
     /// Compose's health check.
-    pub struct Healthcheck {
+    pub struct Healthcheck shows(interval, timeout, retries, disable) {
         /// Begins with `CMD`, `CMD-SHELL` or `NONE`. Empty means the image's own.
         test: Vec<String>,
         interval: Option<Span>,
@@ -134,7 +134,7 @@ record! {
     }
 
     /// A command that runs in an instance after it starts or before it stops.
-    pub struct Hook {
+    pub struct Hook shows() {
         command: Vec<String>,
         user: Option<String>,
         privileged: bool,
@@ -150,7 +150,7 @@ record! {
     }
 
     /// The container engine's log driver.
-    pub struct Logging {
+    pub struct Logging shows(driver) {
         driver: Option<String>,
         options: Map<String>,
     }

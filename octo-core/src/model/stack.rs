@@ -4,7 +4,7 @@ use super::{Chart, Config, Map, Network, Repos, Secret, Service, Span, Step, Vol
 
 record! {
     /// A whole stack, for the operators that it was resolved for.
-    pub struct Stack {
+    pub struct Stack shows(name, dir, services, inactive, networks, volumes, secrets, configs, octoctl, copy) {
         /// The project's name.
         name: String,
         /// The folder of its first file.
@@ -41,7 +41,7 @@ record! {
     }
 
     /// What was rendered for one service.
-    pub struct Rendered {
+    pub struct Rendered shows() {
         /// The content of each config that it mounts and that has `content`, `environment` or `template`.
         configs: Map<String>,
         /// Its compiled values as JSON text, if it has `octocompose.config`.
@@ -53,7 +53,7 @@ record! {
     }
 
     /// The `octoctl` section.
-    pub struct Settings {
+    pub struct Settings shows(operator, targets, engine) {
         /// The operator's name as it was chosen, perhaps an alias.
         operator: String,
         targets: Map<Target>,
@@ -67,7 +67,7 @@ record! {
     }
 
     /// A further place where services of the stack run.
-    pub struct Target {
+    pub struct Target shows(operator) {
         operator: String,
         /// The host at which other targets reach its published ports.
         address: Option<String>,
@@ -77,7 +77,7 @@ record! {
     }
 
     /// The default source of secrets.
-    pub struct SecretStore {
+    pub struct SecretStore shows(tool, depends) {
         tool: String,
         args: Vec<String>,
         /// Services of the stack that must be ready before it is asked.
@@ -94,7 +94,7 @@ record! {
     }
 
     /// Where events are sent. It has a `webhook` or a `tool`.
-    pub struct Notify {
+    pub struct Notify shows(tool, on) {
         webhook: Option<String>,
         tool: Option<String>,
         args: Vec<String>,

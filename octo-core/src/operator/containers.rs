@@ -108,7 +108,7 @@ record! {
     }
 
     /// How an image is made of a container.
-    pub struct CommitOptions {
+    pub struct CommitOptions shows(name) {
         /// The image's name.
         name: Option<String>,
         author: Option<String>,

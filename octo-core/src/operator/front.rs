@@ -168,14 +168,17 @@ pub enum Reply {
 }
 
 /// An agent that has gone must not keep a replica out for ever.
+#[doc(hidden)]
 pub const VERDICT_LIFETIME: Duration = Duration::from_secs(60);
 
 /// The socket of the front that works in `dir`.
+#[doc(hidden)]
 pub fn socket(dir: &Path) -> Socket {
     Socket::new(dir, "front")
 }
 
 /// The first argument of a [`Program`] that is to do one of a front's tasks.
+#[doc(hidden)]
 pub const FLAG: &str = "--octo-front";
 
 /// A program that does a [`Task`] when it is called with [`Task::arguments`].

@@ -26,7 +26,7 @@ record! {
     }
 
     /// A command to run in an instance.
-    pub struct Command {
+    pub struct Command shows(user, timeout) {
         argv: Vec<String>,
         /// Added to the instance's own variables.
         env: Map<String>,
@@ -108,8 +108,10 @@ impl Io {
 }
 
 /// A writer that keeps the last [`Capture::LIMIT`] bytes. Clones share them.
-#[derive(Clone, Debug, Default)]
+#[derive(Clone, Default)]
 pub struct Capture(Arc<Mutex<Vec<u8>>>);
+
+crate::model::debug_only!(Capture:);
 
 impl Capture {
     /// How much is kept: 1 MiB.

@@ -9,13 +9,17 @@ use crate::model::{Map, Volume, record};
 use crate::{Result, Timestamp};
 
 /// The argument with which `octoctl` is an agent at a backend. It ends by [dismissing](Agents::dismiss) itself.
+#[doc(hidden)]
 pub const AGENT_COMMAND: &str = "stationed-agent";
 /// The argument with which `octoctl`, run beside that agent, reads a line of request and prints a line of answer.
+#[doc(hidden)]
 pub const VISIT_COMMAND: &str = "visit-agent";
 /// The variable in which both find the agent's assignment.
+#[doc(hidden)]
 pub const AGENT_VARIABLE: &str = "OCTO_AGENT";
 
 /// The label of a volume that stands for a bound path, at a backend with a [registry](super::Capabilities::registry).
+#[doc(hidden)]
 pub const STANDS_FOR_PATH: &str = "octocompose.dev/bound";
 
 /// Runs a deployment's agent at the backend, where it needs no caller.

@@ -23,8 +23,8 @@ record! {
         listen: BTreeMap<u16, u16>,
     }
 
-    /// All that is needed to run a unit. It holds secrets, so it must not be logged.
-    pub struct UnitSpec {
+    /// All that is needed to run a unit. It holds secrets, which `Debug` leaves out and serialising does not.
+    pub struct UnitSpec shows(identity, service, dir, replicas, files) {
         identity: Identity,
         /// With placeholders expanded. On a host layout [`Service::argv`] is the whole command line, and the
         /// environment is complete. A job's or one-off's restart policy is only ever `no` or `on-failure`, and a
@@ -97,7 +97,7 @@ record! {
     }
 
     /// A file that a unit reads.
-    pub struct UnitFile {
+    pub struct UnitFile shows(path, mode, uid, gid, secret) {
         /// Where the unit finds it. Absolute.
         path: PathBuf,
         #[serde(with = "as_base64")]
@@ -116,7 +116,7 @@ record! {
     }
 
     /// One health check of a unit, for a backend that runs checks itself.
-    pub struct Probe {
+    pub struct Probe shows(step) {
         /// The step as written, for its timing.
         step: Step,
         check: Check,
@@ -136,7 +136,7 @@ words! {
 }
 
 /// What a [`Probe`] does.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[derive(Clone, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 #[non_exhaustive]
 pub enum Check {
@@ -170,6 +170,19 @@ pub enum Check {
         /// Its whole command line.
         argv: Vec<String>,
     },
+}
+
+/// Shows no path or command, which may hold a secret.
+impl std::fmt::Debug for Check {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        match self {
+            Self::Tcp(port) => f.debug_tuple("Tcp").field(port).finish(),
+            Self::Http { port, .. } => f.debug_struct("Http").field("port", port).finish_non_exhaustive(),
+            Self::Grpc { port, .. } => f.debug_struct("Grpc").field("port", port).finish_non_exhaustive(),
+            Self::Exec(_) => f.debug_tuple("Exec").finish_non_exhaustive(),
+            Self::Image { image, .. } => f.debug_struct("Image").field("image", image).finish_non_exhaustive(),
+        }
+    }
 }
 
 impl Default for Check {

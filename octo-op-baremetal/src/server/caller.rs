@@ -20,7 +20,7 @@ const WINDOW: usize = 32;
 const PIECE: usize = 64 << 10;
 
 /// A command for a server.
-#[derive(Clone, Debug, Default, Serialize, Deserialize)]
+#[derive(Clone, Default, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Order {
     /// Its arguments, without the program.

@@ -118,7 +118,8 @@ impl Tenant {
             _ => {}
         });
         let environment = Environment::from_iter([("OCTO_STATE_DIR", state_dir(shared, stack).to_string_lossy())]);
-        let mut engine = Engine::new(environment)?.with_operator(operator).with_reporter(reporter);
+        let mut engine =
+            Engine::new(environment)?.with_runtime(Handle::current()).with_operator(operator).with_reporter(reporter);
         if let Some(home) = home {
             engine = engine.with_agent_host(InHome(Arc::downgrade(home)));
         }

@@ -11,6 +11,7 @@ mod controller;
 mod dev;
 mod docker;
 mod docker_compose;
+mod embedding;
 mod everywhere;
 mod https;
 mod kubernetes;

@@ -9,7 +9,7 @@ use crate::config::files::Location;
 use crate::config::tree::Node;
 use crate::config::{Inputs, brief};
 use crate::model::{Chart, VersionFormat, VersionList};
-use crate::plugin::{self, Fetch};
+use crate::plugin::{Ability, Fetch, Plugins};
 use crate::{Error, Result};
 
 pub(super) fn check_sum(bytes: &[u8], expected: Option<&str>) -> Result<()> {
@@ -87,7 +87,7 @@ impl Loader<'_> {
 
     /// The verified content of the remote include, at the version that holds. `request` is moved to that version.
     pub async fn fetch_chart(&mut self, request: &mut Request, inputs: &Inputs<'_>) -> Result<Vec<u8>> {
-        let plugins = inputs.plugins.ok_or_else(|| plugin::missing("fetch remote files"))?;
+        let plugins = Ability::Download.of(inputs.plugins)?;
         let entry = request.include.clone().unwrap_or_default();
         let mut chart = self.written(request.location.as_text(), &entry)?;
         let exact = chart.range.clone().filter(|text| version_of(text).is_some());
@@ -155,7 +155,7 @@ impl Loader<'_> {
 }
 
 /// Points `chart` at exactly `version`.
-async fn move_to(chart: &mut Chart, version: &str, plugins: &dyn plugin::Plugins) -> Result<()> {
+async fn move_to(chart: &mut Chart, version: &str, plugins: &dyn Plugins) -> Result<()> {
     if let Some(index) = chart.versions.as_ref().filter(|list| list.format == VersionFormat::Index) {
         let releases = plugins.releases(index).await?;
         let release = releases.into_iter().find(|release| version_of(&release.version) == version_of(version));

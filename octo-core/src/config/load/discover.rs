@@ -38,13 +38,26 @@ pub(super) struct Discovery {
 impl StackFile {
     pub(super) fn path(&self) -> &Path {
         match self {
-            Self::Config(path) | Self::Compose(path) | Self::Text(path, _) => path,
+            Self::Config(path) | Self::Compose(path) | Self::Text(path, _) | Self::Data(path, _) => path,
+        }
+    }
+
+    pub(crate) fn path_mut(&mut self) -> &mut PathBuf {
+        let (Self::Config(path) | Self::Compose(path) | Self::Text(path, _) | Self::Data(path, _)) = self;
+        path
+    }
+
+    /// Its content, unless that is on disk.
+    pub(crate) fn content(&self) -> Option<String> {
+        match self {
+            Self::Config(_) | Self::Compose(_) => None,
+            Self::Text(_, text) => Some(text.clone()),
+            Self::Data(_, data) => Some(crate::config::read::as_yaml(data)),
         }
     }
 
     fn under(mut self, dir: &Path) -> Self {
-        let (Self::Config(path) | Self::Compose(path) | Self::Text(path, _)) = &mut self;
-        *path = clean(&dir.join(&*path));
+        *self.path_mut() = clean(&dir.join(self.path()));
         self
     }
 }
@@ -73,8 +86,8 @@ impl Discovery {
             reports: Reports::default(),
         };
         if source.confined {
-            let only_text =
-                !found.files.is_empty() && found.files.iter().all(|file| matches!(file, StackFile::Text(..)));
+            let only_text = !found.files.is_empty()
+                && found.files.iter().all(|file| matches!(file, StackFile::Text(..) | StackFile::Data(..)));
             return match only_text && source.copy.is_none() && source.env.is_none() && source.env_files.is_empty() {
                 true => Ok(found),
                 false => Err(Error::usage("a confined stack must be given as text, and can't have other files")),

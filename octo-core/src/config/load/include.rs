@@ -29,7 +29,14 @@ impl Loader<'_> {
                 return Err(self.files.locate(entry.at, confine::refused("include a file")));
             }
             let paths: Vec<&Node> = entry.get("path").into_iter().flat_map(Node::items).collect();
-            let request = Request { text: None, base: None, repo, include: Some(entry.clone()), ..parent.clone() };
+            let request = Request {
+                text: None,
+                base: None,
+                literal: false,
+                repo,
+                include: Some(entry.clone()),
+                ..parent.clone()
+            };
             match (entry.get("url"), paths.as_slice()) {
                 (Some(url), []) => requests.push(self.layer(entry, url, request)?),
                 (None, [_, ..]) if repo => {
@@ -161,6 +168,7 @@ impl Loader<'_> {
             text: None,
             base: None,
             plain: is_plain(&path.to_string_lossy(), true),
+            literal: false,
             repo: false,
             variables: self.files.of(file.at).variables.clone(),
             include: Some(file.clone()),

@@ -32,6 +32,8 @@ pub(super) struct Request {
     /// Unset means the file's own folder.
     pub base: Option<PathBuf>,
     pub plain: bool,
+    /// Its strings hold no variables and no templates.
+    pub literal: bool,
     /// The file's top level is that of `repos`.
     pub repo: bool,
     pub variables: Arc<Variables>,
@@ -114,13 +116,15 @@ impl<'a> Loader<'a> {
     }
 
     fn given(&self, file: &StackFile) -> Request {
-        let plain = is_plain(&file.path().to_string_lossy(), matches!(file, StackFile::Compose(_)));
+        let literal = matches!(file, StackFile::Data(..));
+        let plain = !literal && is_plain(&file.path().to_string_lossy(), matches!(file, StackFile::Compose(_)));
         Request {
             location: Location::Local(file.path().to_owned()),
-            text: if let StackFile::Text(_, text) = file { Some(text.clone()) } else { None },
+            text: file.content(),
             // Compose reads the paths in all of its files from the first one's folder.
             base: (plain || file.path().parent() == Some(Path::new("/dev"))).then(|| self.found.dir.clone()),
             plain,
+            literal,
             repo: false,
             variables: self.variables(),
             include: None,
@@ -137,7 +141,8 @@ impl<'a> Loader<'a> {
             let (_, documents) = self.parse(&request, &self.read_local(&request)?)?;
             for (name, key) in written.iter_mut().zip(["name", "projectID"]) {
                 let text = documents.iter().rev().find_map(|document| document.get(key)?.text());
-                *name = text.map(str::to_owned).or(name.take());
+                let escaped = |text: &str| if request.literal { text.replace('$', "$$") } else { text.to_owned() };
+                *name = text.map(escaped).or(name.take());
             }
             self.parsed.insert(request.location, documents);
         }
@@ -260,6 +265,7 @@ impl<'a> Loader<'a> {
         };
         let mut file = File::new(name, base, request.variables.clone(), Some(text));
         (file.plain, file.included) = (request.plain, request.include.is_some());
+        file.literal = request.literal;
         let at = At { file: self.files.add(file), ..At::default() };
         self.budget.spend(1, bytes.len() / 2).map_err(|error| self.files.locate(at, error))?;
         let path = match &request.location {
@@ -271,7 +277,7 @@ impl<'a> Loader<'a> {
 
     /// `--set a.b=c` as a file of its own.
     fn assignment(&mut self, index: usize, text: &str) -> Result<(Request, Node)> {
-        let bad = |why: &str| Error::usage(format!("--set {why}")).with_hint("write --set services.web.scale=3");
+        let bad = |why: &str| Error::usage(format!("--set {why}")).with_hint("write it as in services.web.scale=3");
         refuse_reserved(text)?;
         let (path, value) = text.split_once('=').ok_or_else(|| bad("needs KEY=VALUE"))?;
         let keys: Vec<String> = path.replace("\\.", "\0").split('.').map(|key| key.replace('\0', ".")).collect();
@@ -317,6 +323,21 @@ impl<'a> Loader<'a> {
             return Err(error.with_hint("begin it with `services:`"));
         }
         extensions::rename_ours(document);
+        if !self.files.of(document.at).literal {
+            self.substitute(document);
+        }
+        if self.source.confined {
+            confine::check_file(document, &self.files)?;
+        }
+        if !self.files.of(document.at).included {
+            merge(&mut self.extensions, extensions::of_user(document), &Kind::Any);
+        }
+        Normalizer { files: &self.files, reports: &mut self.reports }.run(document, &ROOT, "the file");
+        Ok(())
+    }
+
+    /// Substitutes variables, and marks templates.
+    fn substitute(&mut self, document: &mut Node) {
         let verbatim = self.take_verbatim(document);
         let file = self.files.of(document.at);
         self.choosing.extend(choosing_variables(document, &file.variables, &self.budget));
@@ -335,7 +356,8 @@ impl<'a> Loader<'a> {
             }
             let is_template = || ["secrets.", "service.", "endpoints."].iter().any(|name| uses(text, name));
             if braces && file.plain && is_template() && !literal.contains(&at) {
-                let hint = "name the file octo.yaml, or give it with -c under a name that doesn't begin with `compose`";
+                let hint =
+                    "name the file octo.yaml, or give it with `-c` under a name that doesn't begin with `compose`";
                 self.reports.error(self.files.error(at, "a plain Compose file can't hold templates").with_hint(hint));
             }
             let mut templates = braces && !file.plain;
@@ -368,14 +390,6 @@ impl<'a> Loader<'a> {
             }
         });
         verbatim.into_iter().for_each(|(key, section)| document.insert(&key, section));
-        if self.source.confined {
-            confine::check_file(document, &self.files)?;
-        }
-        if !self.files.of(document.at).included {
-            merge(&mut self.extensions, extensions::of_user(document), &Kind::Any);
-        }
-        Normalizer { files: &self.files, reports: &mut self.reports }.run(document, &ROOT, "the file");
-        Ok(())
     }
 
     /// Takes out the sections whose variables stay as they are written. Loading itself needs the others.

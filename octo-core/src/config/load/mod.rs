@@ -30,7 +30,7 @@ use super::typed::Reader;
 use super::variables::Variables;
 use super::{Inputs, Loaded, Located, Selection, Source};
 use crate::model::{Chart, Map};
-use crate::plugin::{self, Fetch};
+use crate::plugin::{Ability, Fetch};
 use crate::{Environment, Error, Result};
 
 /// All that was read, for [`Loaded::resolve`].
@@ -269,11 +269,7 @@ fn wanted_files(merged: &Merged, project: &str) -> Result<(BTreeSet<PathBuf>, Ma
 
 async fn fetch_file(fetch: &Fetch, inputs: &Inputs<'_>, watched: &mut Vec<PathBuf>) -> Result<Vec<u8>> {
     if !fetch.url.starts_with('/') {
-        return inputs
-            .plugins
-            .ok_or_else(|| plugin::missing("fetch remote files"))?
-            .fetch(fetch, inputs.reporter)
-            .await;
+        return Ability::Download.of(inputs.plugins)?.fetch(fetch, inputs.reporter).await;
     }
     let path = PathBuf::from(&fetch.url);
     let bytes = files::read(&path)?.ok_or_else(|| files::missing(&path))?;

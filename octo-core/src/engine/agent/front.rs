@@ -15,6 +15,7 @@ use crate::model::Map;
 use crate::operator::front::{Backend, Condition, Edit, Routing, Standing, socket};
 use crate::operator::{Health, Instance, State};
 use crate::plan::snapshot::{Seen, Snapshot};
+use crate::plugin::Ability;
 use crate::{Error, Result};
 
 /// How soon this host's front is started again.
@@ -37,9 +38,9 @@ impl FrontKeeper {
     /// Runs this host's front as a task.
     pub fn run(&mut self, deployment: &Deployment) -> Result<()> {
         let site = deployment.site().clone();
-        site.surroundings.plugins("the front")?;
+        site.surroundings.plugins(Ability::ServeFront)?;
         let serve = async move {
-            let served = async { site.surroundings.plugins("the front")?.serve_front(&site.dir).await };
+            let served = async { site.surroundings.plugins(Ability::ServeFront)?.serve_front(&site.dir).await };
             served.await.unwrap_or_else(|error| site.reporter.warn(error));
         };
         if self.task.as_ref().is_none_or(AbortOnDropHandle::is_finished) {

@@ -3,6 +3,7 @@
 //! Commands store what they want, and then tell the agent to read it. So a new agent carries on where one was killed.
 
 mod front;
+pub(super) mod in_process;
 mod notify;
 pub(super) mod place;
 mod probes;

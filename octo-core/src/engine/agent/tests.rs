@@ -24,7 +24,13 @@ impl Bench {
             ("OCTO_STATE_DIR", root.path().join("state").to_str().unwrap()),
             ("PATH", "/usr/bin:/bin"),
         ]);
-        Self { root, engine: Engine::new(environment).unwrap().with_operator(memory.clone()) }
+        Self {
+            root,
+            engine: Engine::new(environment)
+                .unwrap()
+                .with_runtime(tokio::runtime::Handle::current())
+                .with_operator(memory.clone()),
+        }
     }
 
     async fn load(&self, services: &str) -> Project {

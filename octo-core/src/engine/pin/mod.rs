@@ -23,7 +23,7 @@ use super::repeats::Repeats;
 use super::secrets::Reading;
 use crate::code::Folder;
 use crate::model::{FileReference, Map, Program, Service, Stack};
-use crate::plugin::Install;
+use crate::plugin::{Ability, Install};
 use crate::revision::Revision;
 use crate::revision::binds::is_configuration;
 use crate::revision::content::{Content, PinnedFile, Section};
@@ -334,7 +334,7 @@ impl Pinning<'_> {
         let request =
             Install { name: name.clone(), program, insecure: self.project.source.insecure, cached_only: looks };
         let site = deployment.site();
-        let plugins = site.surroundings.plugins("install a program")?;
+        let plugins = site.surroundings.plugins(Ability::Download)?;
         let path = ["repos", "services", &name, "baremetal"];
         entry.program = self.project.loaded.install(plugins, &path, request, &site.reporter).await.map_err(about)?;
         entry.pending.extend(entry.program.is_none().then(|| "its program is known after it is installed".to_owned()));

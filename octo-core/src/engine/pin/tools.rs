@@ -3,7 +3,7 @@
 use super::{Depth, Pinning};
 use crate::model::{Map, Service};
 use crate::operator::{Prepare, PrepareMode};
-use crate::plugin::Install;
+use crate::plugin::{Ability, Install};
 use crate::revision::entry::Entry;
 use crate::revision::{FoundTool, RUN, VAULT};
 use crate::{Error, Place, Result, checks, text};
@@ -115,7 +115,7 @@ async fn executable(
             insecure: source.insecure,
             cached_only: pinning.depth == Depth::Look,
         };
-        let plugins = engine.surroundings.plugins("install a tool")?;
+        let plugins = engine.surroundings.plugins(Ability::Download)?;
         let reporter = &pinning.project.deployment.site().reporter;
         let path = ["repos", "tools", tool, "baremetal"];
         let installed = pinning.project.loaded.install(plugins, &path, request, reporter).await;

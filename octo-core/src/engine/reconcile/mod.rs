@@ -214,7 +214,8 @@ impl Loop<'_> {
         // Read now, since the edit may have waited through an outage or through another command.
         let state = cancel.guard(site.repository.state()).await?;
         if self.has_seen_revision && state.goal.revision.is_none() {
-            site.reporter.note("the stack was taken down, so the edit waits for `octoctl start`".to_owned());
+            site.reporter
+                .note(crate::wording::for_caller("the stack was taken down, so the edit waits for `octoctl start`"));
             return Ok(());
         }
         if edit.is_superseded(&state) {

@@ -8,7 +8,7 @@ use async_trait::async_trait;
 use crate::event::Reporter;
 use crate::model::{Map, VersionList};
 use crate::operator::OperatorFactory;
-use crate::plugin::{Fetch, Install, Installed, Plugins, Release, ToolCall, ToolOutput};
+use crate::plugin::{Ability, Fetch, Install, Installed, Plugins, Release, ToolCall, ToolOutput};
 use crate::{Error, Result, locked};
 
 /// Plugins that fetch nothing twice, and keep what they have.
@@ -31,6 +31,10 @@ impl Downloads {
 
 #[async_trait]
 impl Plugins for Downloads {
+    fn require(&self, ability: Ability) -> Result<()> {
+        self.plugins.require(ability)
+    }
+
     async fn fetch(&self, request: &Fetch, reporter: &Reporter) -> Result<Vec<u8>> {
         self.once(format!("fetch {}", serde_json::json!(request)), self.plugins.fetch(request, reporter)).await
     }

@@ -9,7 +9,7 @@ mod mirror;
 mod shipment;
 
 pub use mirror::{Delivery, Mirror};
-pub use shipment::{Leaves, Manifest, Purpose, Scope, Shipment};
+pub use shipment::{Coverage, Leaves, Manifest, Purpose, Shipment};
 
 pub(super) use downloads::Downloads;
 pub(super) use shipment::{pack, pack_nothing};

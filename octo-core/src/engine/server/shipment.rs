@@ -67,14 +67,14 @@ impl Manifest {
 /// Which services a command is about.
 #[derive(Clone, Default)]
 #[non_exhaustive]
-pub struct Scope {
+pub struct Coverage {
     /// Those that it may need the files of.
     pub needs: ApplyOptions,
     /// Those of them that it leaves running as they are.
     pub leaves: Leaves,
 }
 
-/// Which of the services in a [`Scope`] aren't updated.
+/// Which of the services in a [`Coverage`] aren't updated.
 #[derive(Clone, Copy, Default, PartialEq, Eq)]
 pub enum Leaves {
     /// All are updated.
@@ -115,7 +115,7 @@ impl Shipment {
     }
 
     /// The services with files of their own that a command with this scope doesn't update.
-    pub fn bystanders(&self, scope: &Scope) -> BTreeSet<String> {
+    pub fn bystanders(&self, scope: &Coverage) -> BTreeSet<String> {
         let needed = self.needed(scope);
         let is_left = |name: &&String| match scope.leaves {
             _ if !needed.contains(*name) => true,
@@ -126,13 +126,13 @@ impl Shipment {
         self.used.keys().filter(is_left).cloned().collect()
     }
 
-    fn needed(&self, scope: &Scope) -> BTreeSet<String> {
+    fn needed(&self, scope: &Coverage) -> BTreeSet<String> {
         let covered = |project: &Project| project.covered_by(&rotation::narrowed_to_rotation(project, &scope.needs));
         self.project.as_ref().map(covered).unwrap_or_default()
     }
 
     /// Leaves out the files that only the `running` bystanders have, and has the server refuse to change their others.
-    pub fn spare(&mut self, scope: &Scope, running: &BTreeSet<String>) {
+    pub fn spare(&mut self, scope: &Coverage, running: &BTreeSet<String>) {
         let needed = self.needed(scope);
         let is_spared = |service: &String| running.contains(service) && !needed.contains(service);
         self.manifest.content.retain(|parcel| {
@@ -302,6 +302,7 @@ fn mirrored_source(project: &Project) -> Result<Source> {
             StackFile::Config(path) => StackFile::Config(place(path)?),
             StackFile::Compose(path) => StackFile::Compose(place(path)?),
             StackFile::Text(path, text) => StackFile::Text(place(path)?, text.clone()),
+            StackFile::Data(path, data) => StackFile::Data(place(path)?, data.clone()),
         })
     };
     let files = loaded.first_files.iter().map(mirrored).collect::<Result<_>>()?;

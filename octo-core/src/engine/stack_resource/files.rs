@@ -102,7 +102,18 @@ impl Export<'_> {
         let Loaded { environment, dir, .. } = &*self.project.loaded;
         let is_secret = config.holds_secret || config.origin.as_ref().is_some_and(|it| code::looks_secret(it, content));
         let is_text = str::from_utf8(content).is_ok();
-        is_text && !is_secret && git::has_verbatim(environment, dir, config.origin.as_slice()).await == [true]
+        if !is_text || is_secret {
+            return false;
+        }
+        // One of `repos.files` lies in the cache, and is as open as its source.
+        let mut cached = self.project.stack().repos.files.values();
+        let source = cached.find(|file| config.origin.as_ref() == Some(&file.path)).and_then(|file| file.url.as_ref());
+        let origin = match source {
+            Some(url) if !url.starts_with('/') => return true,
+            Some(path) => Some(path.into()),
+            None => config.origin.clone(),
+        };
+        git::has_verbatim(environment, dir, origin.as_slice()).await == [true]
     }
 
     /// Gives the config `key` its text, whatever that came from.

@@ -1,5 +1,6 @@
 //! The engine on the in-memory operator, with replicas and with workloads.
 
+mod embedding;
 mod faults;
 mod receipts;
 mod sequences;
@@ -49,7 +50,10 @@ impl Rig {
     fn engine(&self) -> Engine {
         let state = self.root.path().join("state").display().to_string();
         let environment: Environment = [("OCTO_STATE_DIR", state.as_str())].into_iter().collect();
-        Engine::new(environment).unwrap().with_operator(self.backend.clone())
+        Engine::new(environment)
+            .unwrap()
+            .with_runtime(tokio::runtime::Handle::current())
+            .with_operator(self.backend.clone())
     }
 
     async fn project(&self) -> Project {

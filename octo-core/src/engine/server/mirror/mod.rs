@@ -187,7 +187,7 @@ impl Mirror {
         errand.layer = self.listener.as_ref().map(|_| self.draft.0.clone());
         errand.draft = (purpose != Purpose::Deploy).then(|| (root.clone(), self.live()));
         source.dir = root.join(&source.dir);
-        for StackFile::Config(path) | StackFile::Compose(path) | StackFile::Text(path, _) in &mut source.files {
+        for path in source.files.iter_mut().map(StackFile::path_mut) {
             *path = root.join(&*path);
         }
         variables.insert("COMPOSE_DISABLE_ENV_FILE".to_owned(), "1".to_owned());

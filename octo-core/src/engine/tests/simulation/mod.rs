@@ -83,7 +83,7 @@ impl Simulation {
         let has_workloads = random.chance(3);
         let referee = Referee::new(if has_workloads { Granularity::Workload } else { Granularity::Replica });
         let environment = Environment::from_iter([("OCTO_STATE_DIR", dir.join("state").to_str().unwrap())]);
-        let engine = Engine::new(environment).unwrap();
+        let engine = Engine::new(environment).unwrap().with_runtime(tokio::runtime::Handle::current());
         let engine = engine.with_operator(referee.factory(&referee.near)).with_operator(referee.factory(&referee.far));
         let files = Files::new(&mut random);
         Self {

@@ -22,7 +22,10 @@ impl Rig {
     fn engine(&self) -> Engine {
         let state = self.root.path().join("state");
         let environment = Environment::from_iter([("OCTO_STATE_DIR", state.to_str().unwrap())]);
-        Engine::new(environment).unwrap().with_operator(self.referee.factory(&self.referee.near))
+        Engine::new(environment)
+            .unwrap()
+            .with_runtime(tokio::runtime::Handle::current())
+            .with_operator(self.referee.factory(&self.referee.near))
     }
 
     async fn start(&self, text: &str) -> Result<()> {

@@ -14,11 +14,11 @@ use octo_core::model::{Binary, platform};
 use octo_core::plugin::{Fetch, Install, Installed};
 use octo_core::{Error, ErrorKind, Result, files};
 
-use crate::fetch::{Blob, Kind, checksum, mismatch};
-use crate::{Standard, blocking, http};
+use crate::remote::fetch::{Blob, Kind, checksum, mismatch};
+use crate::remote::{Remote, blocking, http};
 
-pub(crate) async fn install(plugins: &Standard, request: &Install, reporter: &Reporter) -> Result<Option<Installed>> {
-    let (installer, program) = (Installer { plugins, request, reporter }, &request.program);
+pub(crate) async fn install(remote: &Remote, request: &Install, reporter: &Reporter) -> Result<Option<Installed>> {
+    let (installer, program) = (Installer { remote, request, reporter }, &request.program);
     let host = format!("{}_{}", platform().0, platform().1);
     match (program.binary.get(&host), &program.source) {
         (Some(binary), _) => installer.binary(binary).await,
@@ -31,7 +31,7 @@ pub(crate) async fn install(plugins: &Standard, request: &Install, reporter: &Re
 }
 
 struct Installer<'a> {
-    plugins: &'a Standard,
+    remote: &'a Remote,
     request: &'a Install,
     reporter: &'a Reporter,
 }
@@ -75,13 +75,13 @@ impl Installer<'_> {
         let mut fetch = Fetch::default();
         (fetch.url, fetch.sha256, fetch.insecure) = (url.to_owned(), sha256, self.request.insecure);
         if self.request.cached_only {
-            return self.plugins.cached(&fetch, self.reporter).await;
+            return self.remote.cached(&fetch, self.reporter).await;
         }
-        self.plugins.download(&fetch, kind, self.reporter).await.map(Some)
+        self.remote.download(&fetch, kind, self.reporter).await.map(Some)
     }
 
     fn folder(&self, sha256: &str) -> PathBuf {
-        self.plugins.cache.join("programs").join(sha256)
+        self.remote.cache.join("programs").join(sha256)
     }
 
     /// Where the plain executable with this checksum is kept. It has the program's name, which `ps` shows.
@@ -100,7 +100,7 @@ impl Installer<'_> {
             return Ok(found);
         }
         files::create_private_dir(&self.folder(&blob.sha256))?;
-        let (from, to, drafts) = (blob.path.clone(), self.plain_path(&blob.sha256), self.plugins.drafts()?);
+        let (from, to, drafts) = (blob.path.clone(), self.plain_path(&blob.sha256), self.remote.drafts()?);
         let write = move || -> std::io::Result<()> {
             let mut draft = tempfile::NamedTempFile::new_in(drafts)?;
             std::io::copy(&mut File::open(from)?, draft.as_file_mut())?;
@@ -120,7 +120,7 @@ impl Installer<'_> {
             if self.request.cached_only {
                 return Ok(None);
             }
-            files::create_private_dir(&self.plugins.cache.join("programs"))?;
+            files::create_private_dir(&self.remote.cache.join("programs"))?;
             let (draft, folder) = (self.draft_folder()?, folder.clone());
             blocking(move || {
                 archive::unpack(&blob.path, format, draft.path())?;
@@ -145,7 +145,7 @@ impl Installer<'_> {
     }
 
     fn draft_folder(&self) -> Result<tempfile::TempDir> {
-        let drafts = self.plugins.drafts()?;
+        let drafts = self.remote.drafts()?;
         tempfile::tempdir_in(&drafts).map_err(|cause| Error::io("write to", &drafts, &cause))
     }
 }

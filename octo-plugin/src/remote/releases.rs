@@ -9,21 +9,21 @@ use octo_core::{Error, ErrorKind, Result, Timestamp};
 use serde::Deserialize;
 use url::Url;
 
-use crate::fetch::{Kind, SIGNATURE_LIMIT, signature_url};
-use crate::git::Git;
-use crate::trust::Refusal;
-use crate::{Standard, github, http};
+use crate::remote::fetch::{Kind, SIGNATURE_LIMIT, signature_url};
+use crate::remote::git::Git;
+use crate::remote::trust::Refusal;
+use crate::remote::{Remote, github, http};
 
 const MAX_PAGES: usize = 100;
 /// The longest wait for a rate limit to pass.
 const MAX_WAIT: u64 = 60;
 
-pub(crate) async fn list(plugins: &Standard, list: &VersionList) -> Result<Vec<Release>> {
+pub(crate) async fn list(remote: &Remote, list: &VersionList) -> Result<Vec<Release>> {
     match list.format {
-        VersionFormat::Github => github(plugins, http::parse(&list.url)?).await,
-        VersionFormat::Index => index(plugins, http::parse(&list.url)?).await,
+        VersionFormat::Github => github(remote, http::parse(&list.url)?).await,
+        VersionFormat::Index => index(remote, http::parse(&list.url)?).await,
         VersionFormat::Git => {
-            let refs = Git { environment: &plugins.environment, repo: &list.url }.refs(&["refs/tags/*"]).await?;
+            let refs = Git { environment: &remote.environment, repo: &list.url }.refs(&["refs/tags/*"]).await?;
             let tags = refs.iter().filter_map(|(_, name)| name.strip_prefix("refs/tags/"));
             Ok(tags.filter(|tag| !tag.ends_with("^{}")).map(|tag| release(tag.to_owned(), false)).collect())
         }
@@ -37,15 +37,15 @@ fn release(version: String, prerelease: bool) -> Release {
     release
 }
 
-async fn index(plugins: &Standard, url: Url) -> Result<Vec<Release>> {
+async fn index(remote: &Remote, url: Url) -> Result<Vec<Release>> {
     #[derive(Deserialize)]
     struct Index {
         versions: Vec<Release>,
     }
-    let (file, _) = plugins.transfer(&url, Kind::Text, http::TRIES, &Reporter::default()).await?;
-    let signed = match plugins.http.get(&signature_url(&url), SIGNATURE_LIMIT, http::TRIES).await {
+    let (file, _) = remote.transfer(&url, Kind::Text, http::TRIES, &Reporter::default()).await?;
+    let signed = match remote.http.get(&signature_url(&url), SIGNATURE_LIMIT, http::TRIES).await {
         Err(error) if error.kind() == ErrorKind::NotFound => false,
-        signature => match plugins.trust.verify(file.path(), &signature?).await? {
+        signature => match remote.trust.verify(file.path(), &signature?).await? {
             Err(altered @ Refusal::Altered) => {
                 return Err(Error::untrusted(format!("{} {altered}", http::shown(&url))));
             }
@@ -103,11 +103,11 @@ fn first_page(mut url: Url) -> Result<Url> {
     Ok(url)
 }
 
-async fn github(plugins: &Standard, url: Url) -> Result<Vec<Release>> {
+async fn github(remote: &Remote, url: Url) -> Result<Vec<Release>> {
     let (mut url, mut releases) = (first_page(url)?, vec![]);
     let context = format!("can't list the releases at {}", http::shown(&url));
     for _ in 0..MAX_PAGES {
-        let page = http::retry(http::TRIES, || github_page(plugins, &url)).await;
+        let page = http::retry(http::TRIES, || github_page(remote, &url)).await;
         let (entries, next) = page.map_err(|error| error.context(&context))?;
         let published = entries.into_iter().filter(|entry| !entry.draft);
         releases.extend(published.filter_map(|entry| Some(release(entry.tag_name.or(entry.name)?, entry.prerelease))));
@@ -119,9 +119,9 @@ async fn github(plugins: &Standard, url: Url) -> Result<Vec<Release>> {
     Err(Error::failed(format!("{context}: there are more than {MAX_PAGES} pages")))
 }
 
-async fn github_page(plugins: &Standard, url: &Url) -> Result<(Vec<Entry>, Option<Url>)> {
-    let token = github::token_for(&plugins.environment, url);
-    let mut request = plugins.http.client()?.get(url.clone()).header("accept", "application/vnd.github+json");
+async fn github_page(remote: &Remote, url: &Url) -> Result<(Vec<Entry>, Option<Url>)> {
+    let token = github::token_for(&remote.environment, url);
+    let mut request = remote.http.client()?.get(url.clone()).header("accept", "application/vnd.github+json");
     if let Some(token) = token {
         request = request.bearer_auth(token);
     }

@@ -5,11 +5,11 @@ mod policy;
 use std::io::Read;
 use std::path::{Path, PathBuf};
 
-use octo_core::{Error, ErrorKind, Result, Timestamp, files};
+use octo_core::{Environment, Error, ErrorKind, Result, Timestamp, files};
 use pgp::composed::{ArmorOptions, Deserializable, SignedPublicKey};
 use serde::Serialize;
 
-use crate::http::{self, Http};
+use crate::remote::http::{self, Http};
 pub(crate) use policy::Refusal;
 
 /// The largest file of keys.
@@ -35,12 +35,12 @@ pub struct Key {
 #[derive(Clone, Debug)]
 pub struct Trust {
     dir: PathBuf,
-    http: Http,
+    environment: Environment,
 }
 
 impl Trust {
-    pub(crate) fn new(dir: PathBuf, http: Http) -> Self {
-        Self { dir, http }
+    pub(crate) fn new(dir: PathBuf, environment: &Environment) -> Self {
+        Self { dir, environment: environment.clone() }
     }
 
     /// The public keys in a file or at an HTTPS URL, armored or binary. This doesn't trust them.
@@ -51,7 +51,8 @@ impl Trust {
                 return Err(Error::untrusted(format!("{} could be replaced on its way here", http::shown(&url)))
                     .with_hint("use HTTPS, or download the key, compare its fingerprint, and add the file"));
             }
-            self.http.get(&url, LIMIT, http::TRIES).await?
+            // A client of its own, since a kept connection would belong to this caller's runtime.
+            Http::new(&self.environment).get(&url, LIMIT, http::TRIES).await?
         } else {
             let (path, mut bytes) = (Path::new(path_or_url), vec![]);
             let read = std::fs::File::open(path).and_then(|file| file.take(LIMIT).read_to_end(&mut bytes));
@@ -108,7 +109,7 @@ impl Trust {
     /// Whether `signature` is a trusted key's good signature of the file at `content`.
     pub(crate) async fn verify(&self, content: &Path, signature: &[u8]) -> Result<Result<(), Refusal>> {
         let (trust, content, signature) = (self.clone(), content.to_owned(), signature.to_owned());
-        crate::blocking(move || {
+        crate::remote::blocking(move || {
             let file = std::fs::File::open(&content).map_err(|cause| Error::io("read", &content, &cause))?;
             Ok(policy::verify(&trust.list()?, &file, &signature, Timestamp::now()))
         })

@@ -16,8 +16,8 @@ use sha2::{Digest, Sha256};
 use tempfile::NamedTempFile;
 use url::Url;
 
-use crate::trust::Refusal;
-use crate::{Standard, blocking, http};
+use crate::remote::trust::Refusal;
+use crate::remote::{Remote, blocking, http};
 
 pub(crate) const SIGNATURE_LIMIT: u64 = 256 << 10;
 
@@ -79,7 +79,7 @@ pub(crate) fn signature_url(url: &Url) -> Url {
     signature
 }
 
-impl Standard {
+impl Remote {
     /// The verified file, from the server or else the cache.
     pub(crate) async fn download(&self, request: &Fetch, kind: Kind, reporter: &Reporter) -> Result<Blob> {
         let url = http::parse(&request.url)?;

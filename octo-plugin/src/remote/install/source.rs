@@ -11,9 +11,10 @@ use octo_core::{Error, ErrorKind, Result, files, text};
 use sha2::{Digest, Sha256};
 
 use super::Installer;
-use crate::fetch::{Blob, checksum};
-use crate::git::{Git, is_commit};
-use crate::{blocking, process};
+use crate::process;
+use crate::remote::blocking;
+use crate::remote::fetch::{Blob, checksum};
+use crate::remote::git::{Git, is_commit};
 
 /// For each of the `buildCmds`.
 const BUILD_TIMEOUT: Duration = Duration::from_secs(2 * 3600);
@@ -22,7 +23,7 @@ impl Installer<'_> {
     pub(super) async fn source(&self, source: &SourceBuild) -> Result<Option<Installed>> {
         match (&source.path, &source.repo) {
             (Some(path), _) if path.is_dir() => self.build_folder(source, path).await,
-            (_, Some(repo)) => self.build_commit(source, &Git { environment: &self.plugins.environment, repo }).await,
+            (_, Some(repo)) => self.build_commit(source, &Git { environment: &self.remote.environment, repo }).await,
             (Some(path), None) => Err(Error::config(format!("its source {} is not a folder", path.display()))),
             (None, None) => Err(Error::config("its source needs a `repo` or a `path`")),
         }
@@ -59,7 +60,7 @@ impl Installer<'_> {
         if is_commit(reference) {
             return Ok(Some(reference.to_lowercase()));
         }
-        let record = self.plugins.cache.join("refs").join(text::sha256(format!("{}\0{reference}", git.repo)));
+        let record = self.remote.cache.join("refs").join(text::sha256(format!("{}\0{reference}", git.repo)));
         let last = std::fs::read_to_string(&record).ok().filter(|commit| is_commit(commit));
         match (git.resolve(reference).await, last) {
             (Ok(commit), _) if self.request.cached_only => Ok(Some(commit)),
@@ -76,7 +77,7 @@ impl Installer<'_> {
     async fn build(&self, source: &SourceBuild, dir: &Path) -> Result<Option<Installed>> {
         for line in &source.build_cmds {
             self.reporter.note(format!("building {}: {line}", self.request.name));
-            let mut shell = process::command("/bin/sh".as_ref(), &self.plugins.environment, dir);
+            let mut shell = process::command("/bin/sh".as_ref(), &self.remote.environment, dir);
             let output = process::run(shell.arg("-ec").arg(format!("exec 1>&2\n{line}")), &[], BUILD_TIMEOUT).await;
             let output = output.map_err(|error| error.context(format!("`{line}`")))?;
             if output.status != 0 {
@@ -94,7 +95,7 @@ impl Installer<'_> {
 
     fn build_record(&self, source: &SourceBuild, version: &str) -> PathBuf {
         let recipe = serde_json::json!([version, self.request.name, source.build_cmds, source.binary]);
-        self.plugins.cache.join("builds").join(text::sha256(recipe.to_string()))
+        self.remote.cache.join("builds").join(text::sha256(recipe.to_string()))
     }
 
     async fn built(&self, source: &SourceBuild, version: &str) -> Option<Installed> {
@@ -110,7 +111,7 @@ impl Installer<'_> {
 
     /// Changes when a file in `dir` does, leaving out git's files and our own.
     async fn fingerprint(&self, dir: &Path) -> Result<String> {
-        let (dir, state) = (dir.to_owned(), self.plugins.cache.parent().map(Path::to_owned));
+        let (dir, state) = (dir.to_owned(), self.remote.cache.parent().map(Path::to_owned));
         blocking(move || {
             let mut hash = Sha256::new();
             let counts =

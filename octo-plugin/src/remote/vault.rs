@@ -9,7 +9,7 @@ use reqwest::{Certificate, Identity, Method};
 use serde_json::{Map, Value, json};
 use url::{Host, Url};
 
-use crate::http;
+use crate::remote::http;
 
 const FLAGS: [&str; 11] = [
     "address",

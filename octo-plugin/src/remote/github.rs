@@ -6,7 +6,7 @@ use reqwest::{Client, RequestBuilder, StatusCode};
 use serde::Deserialize;
 use url::Url;
 
-use crate::http;
+use crate::remote::http;
 
 pub(crate) const API: &str = "https://api.github.com";
 

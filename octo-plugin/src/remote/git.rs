@@ -53,7 +53,8 @@ impl Git<'_> {
     }
 
     fn shown(&self) -> String {
-        crate::http::parse(self.repo).map_or_else(|_| self.repo.to_owned(), |url| crate::http::shown(&url))
+        crate::remote::http::parse(self.repo)
+            .map_or_else(|_| self.repo.to_owned(), |url| crate::remote::http::shown(&url))
     }
 
     async fn run(&self, dir: &Path, args: &[&str], seconds: u64) -> Result<String> {

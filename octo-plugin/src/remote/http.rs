@@ -8,7 +8,8 @@ use octo_core::{Environment, Error, ErrorKind, Result};
 use reqwest::{Certificate, Client, ClientBuilder, NoProxy, Proxy, Response, StatusCode, redirect};
 use url::{Host, Url};
 
-use crate::github;
+use crate::remote::github;
+pub(crate) use crate::request::{body, builder, cause, header, too_large, unreachable};
 
 /// Where Linux distributions keep their certificate authorities.
 const BUNDLES: [&str; 4] = [
@@ -86,21 +87,6 @@ impl Http {
     }
 }
 
-/// A client with no proxy and no certificate authorities.
-pub(crate) fn builder() -> ClientBuilder {
-    let redirects = redirect::Policy::custom(|attempt| {
-        if attempt.previous().len() > 10 {
-            attempt.error("too many redirects")
-        } else if attempt.url().scheme() != "https" && attempt.previous().iter().any(|url| url.scheme() == "https") {
-            attempt.error("it redirects from HTTPS to plain HTTP")
-        } else {
-            attempt.follow()
-        }
-    });
-    let builder = Client::builder().user_agent(concat!("octocompose/", env!("CARGO_PKG_VERSION")));
-    builder.no_proxy().referer(false).redirect(redirects).tls_certs_only([])
-}
-
 /// The client, which gives up on a server that is silent.
 pub(crate) fn finish(builder: ClientBuilder) -> Result<Client> {
     let builder = builder.connect_timeout(Duration::from_secs(10)).read_timeout(Duration::from_secs(30));
@@ -166,29 +152,6 @@ pub(crate) fn is_loopback(url: &Url) -> bool {
     }
 }
 
-pub(crate) fn header<'a>(response: &'a Response, name: &str) -> Option<&'a str> {
-    response.headers().get(name)?.to_str().ok()
-}
-
-/// The innermost cause, which doesn't hold the URL.
-pub(crate) fn cause(error: &reqwest::Error) -> String {
-    let first = std::error::Error::source(error);
-    let innermost = std::iter::successors(first, |cause| cause.source()).last();
-    innermost.map_or_else(|| "the request failed".into(), ToString::to_string)
-}
-
-/// The error for a request that got no whole answer.
-pub(crate) fn unreachable(error: &reqwest::Error) -> Error {
-    let cause = cause(error);
-    if cause.contains("certificate") {
-        Error::failed(cause).with_hint("for a private certificate authority, set SSL_CERT_FILE to its PEM file")
-    } else if error.is_redirect() || error.is_builder() {
-        Error::failed(cause)
-    } else {
-        Error::unavailable(cause)
-    }
-}
-
 /// The error for an answer that is no success.
 pub(crate) fn refusal(status: StatusCode) -> Error {
     let kind = match status.as_u16() {
@@ -198,22 +161,6 @@ pub(crate) fn refusal(status: StatusCode) -> Error {
         _ => ErrorKind::Failed,
     };
     Error::new(kind, format!("the server answered {status}"))
-}
-
-pub(crate) fn too_large(limit: u64) -> Error {
-    let size = if limit < 1 << 20 { format!("{} KiB", limit >> 10) } else { format!("{} MiB", limit >> 20) };
-    Error::failed(format!("it is larger than the limit of {size}"))
-}
-
-pub(crate) async fn body(mut response: Response, limit: u64) -> Result<Vec<u8>> {
-    let mut bytes = vec![];
-    while let Some(chunk) = response.chunk().await.map_err(|cause| unreachable(&cause))? {
-        bytes.extend_from_slice(&chunk);
-        if bytes.len() as u64 > limit {
-            return Err(too_large(limit));
-        }
-    }
-    Ok(bytes)
 }
 
 /// Repeats `attempt` while the server is unavailable.

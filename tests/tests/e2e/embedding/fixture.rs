@@ -1,0 +1,1 @@
+../../../../examples/embedding/tests/fixture/mod.rs
