@@ -1,17 +1,17 @@
 //! A deployment's volumes and files on this host, under either supervisor.
 
 use std::collections::BTreeSet;
-use std::fs::{self, DirBuilder, OpenOptions, Permissions};
-use std::io::{self, Write};
-use std::os::unix::fs::{DirBuilderExt, MetadataExt, OpenOptionsExt, PermissionsExt, fchown, lchown};
-use std::path::{Component, Path, PathBuf};
+use std::fs::{self, Permissions};
+use std::io;
+use std::os::unix::fs::{MetadataExt, PermissionsExt, lchown};
+use std::path::{Path, PathBuf};
 use std::sync::{Arc, Mutex};
 
 use nix::unistd::geteuid;
 use octo_core::code::Code;
 use octo_core::event::Reporter;
 use octo_core::model::Protocol;
-use octo_core::operator::{Command, Context, Identity, Layout, Published, UnitFile, UnitSpec};
+use octo_core::operator::{Command, Context, Identity, Layout, Published, UnitFiles, UnitSpec};
 use octo_core::{Environment, Error, Result, files, text};
 
 use crate::account::Account;
@@ -21,7 +21,6 @@ use crate::program::{Program, stop_signal};
 use crate::strays::Tags;
 use crate::sys::acl;
 use crate::view::View;
-use crate::volatile;
 use crate::volumes::Volumes;
 
 /// Where root's volumes and files go instead of its home folder, which no other user can enter.
@@ -174,7 +173,7 @@ impl Host {
             }
             files::create_private_dir(&self.files)?;
             guest.map_or(Ok(()), |guest| self.open_way(&self.files, guest))?;
-            self.write_files(unit, &wanted, guest)?;
+            UnitFiles::at(&self.files).write_for(unit, &wanted, guest.map(|guest| (guest.uid, guest.gid)))?;
         }
         let Some(guest) = guest else { return Ok(program) };
         self.lend(loan, guest)?;
@@ -233,7 +232,7 @@ impl Host {
     /// Removes the unit's files, and its copies of code.
     pub fn clear(&self, name: &str) -> Result<()> {
         self.view(checked_name(name)?, Code::default()).leave()?;
-        volatile::remove(&self.files.join(name))
+        UnitFiles::at(&self.files).remove(name)
     }
 
     /// Removes what was lent, and our folders if they are empty.
@@ -276,46 +275,6 @@ impl Host {
         }
         Ok(())
     }
-
-    /// Builds the unit's folder where only we can write, and hands it over last: its user can't redirect a write.
-    fn write_files(&self, unit: &UnitSpec, wanted: &[UnitFile], guest: Option<&Account>) -> Result<()> {
-        let folder = self.files.join(&unit.identity.name);
-        let owner = guest.map_or(geteuid().as_raw(), |guest| guest.uid);
-        if folder.metadata().is_ok_and(|found| found.uid() == owner) && wanted.iter().all(is_current) {
-            return Ok(());
-        }
-        volatile::remove(&folder)?;
-        let real = if unit.volatile { volatile::link(&folder)? } else { folder.clone() };
-        DirBuilder::new().mode(0o700).create(&real).map_err(|cause| Error::io("create", &real, &cause))?;
-        for file in wanted {
-            let inside = file.path.strip_prefix(&folder).ok();
-            let inside = inside.filter(|path| path.components().all(|part| matches!(part, Component::Normal(_))));
-            let outside = || Error::failed(format!("{} lies outside {}", file.path.display(), folder.display()));
-            write_file(&real, inside.ok_or_else(outside)?, file, guest)
-                .map_err(|cause| Error::io("write", &file.path, &cause))?;
-        }
-        lchown(&real, Some(owner), guest.map(|guest| guest.gid)).map_err(|cause| Error::io("hand over", &real, &cause))
-    }
-}
-
-fn is_current(file: &UnitFile) -> bool {
-    let alike = |found: fs::Metadata| {
-        found.is_file() && found.len() == file.content.len() as u64 && found.mode() & 0o777 == file.mode & 0o777
-    };
-    file.path.symlink_metadata().is_ok_and(alike) && fs::read(&file.path).is_ok_and(|found| found == file.content)
-}
-
-fn write_file(folder: &Path, inside: &Path, file: &UnitFile, guest: Option<&Account>) -> io::Result<()> {
-    for parent in inside.ancestors().skip(1).filter(|parent| !parent.as_os_str().is_empty()) {
-        fs::create_dir_all(folder.join(parent))?;
-        fs::set_permissions(folder.join(parent), Permissions::from_mode(0o755))?;
-    }
-    let mut out = OpenOptions::new().write(true).create_new(true).mode(0o600).open(folder.join(inside))?;
-    out.write_all(&file.content)?;
-    if geteuid().is_root() {
-        fchown(&out, file.uid.or(guest.map(|guest| guest.uid)), file.gid.or(guest.map(|guest| guest.gid)))?;
-    }
-    out.set_permissions(Permissions::from_mode(file.mode & 0o777))
 }
 
 /// `name`, if it is safe as the name of a file and of a systemd unit.

@@ -34,10 +34,10 @@ mod sys;
 mod systemd;
 mod usage;
 mod view;
-mod volatile;
 mod volumes;
 
 pub use autostart::{Autostart, AutostartStatus};
 pub use background::Background;
 pub use factory::BareMetal;
 pub use launcher::Launcher;
+use octo_core::operator::volatile;

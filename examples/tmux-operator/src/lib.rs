@@ -1,15 +1,13 @@
 //! Runs each unit in a window of a tmux server. `tmux -L octo-PROJECT attach` shows them.
 //!
-//! tmux knows which windows are open. The rest is in a folder for each unit: its identity, its script, its log
-//! and its exit status.
+//! tmux knows which windows are open. The rest is in a folder for each unit: its identity, its script, its
+//! output and its exit status.
 
 use std::collections::HashMap;
-use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use futures::{StreamExt, stream};
 use octo_core::operator::*;
 use octo_core::{Error, Result, Timestamp, async_trait, files, text};
 use serde::{Deserialize, Serialize};
@@ -94,11 +92,8 @@ impl Operator for Server {
         if windows.contains_key(name) {
             return Ok(());
         }
-        for file in &unit.files {
-            files::replace(&file.path, &file.content, false)?;
-            let mode = std::fs::Permissions::from_mode(file.mode);
-            std::fs::set_permissions(&file.path, mode).map_err(|cause| Error::io("protect", &file.path, &cause))?;
-        }
+        UnitFiles::new(&self.context).write(unit)?;
+        self.output(name).prepare().await?;
         let folder = self.folder(name);
         let record = Record {
             identity: unit.identity.clone(),
@@ -108,14 +103,15 @@ impl Operator for Server {
             grace: service.grace_period(),
         };
         ["status", "stopped"].iter().try_for_each(|mark| files::remove(&folder.join(mark)))?;
-        files::replace(&folder.join("run"), script(unit).as_bytes(), false)?;
+        files::replace(&folder.join("run"), script(unit, &record.signal).as_bytes(), false)?;
         files::replace(&folder.join("record"), &serde_json::to_vec(&record).map_err(Error::failed)?, false)?;
         if windows.is_empty() {
             // An idle window keeps the server up between units, until `teardown`.
             let lines = self.settings.scrollback.unwrap_or(2000).to_string();
             self.tmux(&["set", "-g", "history-limit", &lines, ";", "new-session", "-d", "-n", "_", "cat"]).await?;
         }
-        self.tmux(&["new-window", "-d", "-n", name, "/bin/sh", &folder.join("run").to_string_lossy()]).await.map(drop)
+        // With `-S` there is no second window, if a call that was cut short has opened one after all.
+        self.tmux(&["new-window", "-dS", "-n", name, "/bin/sh", &folder.join("run").to_string_lossy()]).await.map(drop)
     }
 
     async fn stop(&self, unit: &Identity) -> Result<()> {
@@ -134,23 +130,12 @@ impl Operator for Server {
 
     async fn remove(&self, unit: &Identity) -> Result<()> {
         self.stop(unit).await?;
-        files::remove(&self.context.state_dir.join("files").join(&unit.name))?;
+        UnitFiles::new(&self.context).remove(&unit.name)?;
         files::remove(&self.folder(&unit.name))
     }
 
     async fn logs(&self, instance: &InstanceRef, options: &LogOptions) -> Result<LogStream> {
-        let (folder, since) = (self.folder(&instance.unit.name), options.since);
-        let mut lines = read_log(&folder);
-        let seen = lines.len();
-        lines.retain(|line| Some(line.time) >= since);
-        lines.drain(..lines.len().saturating_sub(options.tail.unwrap_or(usize::MAX)));
-        let later = stream::unfold((folder, seen), async |(folder, seen)| {
-            tokio::time::sleep(4 * POLL).await;
-            let new: Vec<_> = read_log(&folder).into_iter().skip(seen).collect();
-            let seen = seen + new.len();
-            folder.exists().then_some((stream::iter(new), (folder, seen)))
-        });
-        Ok(stream::iter(lines).chain(later.flatten().take(if options.follow { usize::MAX } else { 0 })).map(Ok).boxed())
+        self.output(&instance.unit.name).read(options)
     }
 
     async fn teardown(&self, _volumes: bool) -> Result<()> {
@@ -166,10 +151,15 @@ impl Server {
         self.context.state_dir.join("units").join(unit)
     }
 
+    fn output(&self, unit: &str) -> OutputFile {
+        OutputFile::new(self.folder(unit).join("output"))
+    }
+
     async fn tmux(&self, args: &[&str]) -> Result<String> {
         let Context { environment, project, .. } = &self.context;
         let mut tmux = Command::new("tmux");
-        tmux.env_clear()
+        tmux.kill_on_drop(true)
+            .env_clear()
             .envs(environment.basic().iter())
             .envs(environment.get("TMUX_TMPDIR").map(|dir| ("TMUX_TMPDIR", dir)));
         let output = tmux.args(["-f", "/dev/null", "-L", &format!("octo-{project}")]).args(args).output().await;
@@ -197,39 +187,28 @@ impl Server {
     }
 }
 
-/// The shell around a unit outlives its stop signal, stores its status, and stamps each line with the time.
+/// The shell around a unit outlives its stop signal, stores its status, and kills what it has left running.
 ///
-/// Signals are ignored from the start, or a quick unit's `kill 0` could end the reader of its output. The unit's side
-/// catches them instead, so that its program gets the defaults.
-fn script(unit: &UnitSpec) -> String {
+/// It catches signals instead of ignoring them, so that the unit's program gets the defaults.
+fn script(unit: &UnitSpec, stop_signal: &str) -> String {
     let quote = |word: &str| format!("'{}' ", word.replace('\'', r"'\''"));
     let dir = quote(&unit.dir.join(unit.service.working_dir.as_deref().unwrap_or(Path::new(""))).to_string_lossy());
     let variables = unit.service.variables().map(|(name, value)| format!("{name}={value}"));
     let words: String = variables.chain(unit.service.argv()).map(|word| quote(&word)).collect();
+    let stop_signal = quote(stop_signal);
     format!(
-        r#"here=${{0%/*}} signals='INT QUIT TERM USR1 USR2'
-trap '' $signals
-{{ trap : $signals; (cd {dir} && exec env -i {words} 2>&1) </dev/null; echo $? >"$here/status"; kill 0; }} | {{
-  while IFS= read -r line || [ -n "$line" ]; do
-    printf '%s %s\n' "$(date +%s%N)" "$line" >>"$here/log"
-    printf '%s\n' "$line"
-  done
-}}
+        r#"here=${{0%/*}}
+tail -f "$here/output" &
+command trap : INT QUIT {stop_signal}
+(cd {dir} && exec env -i {words}) </dev/null >>"$here/output" 2>&1
+echo $? >"$here/status"
+kill -s KILL 0
 "#
     )
 }
 
 fn record(folder: &Path) -> Result<Option<Record>> {
     files::read(&folder.join("record"))?.map(|bytes| serde_json::from_slice(&bytes).map_err(Error::state)).transpose()
-}
-
-fn read_log(folder: &Path) -> Vec<LogLine> {
-    let parse = |line: &[u8]| {
-        let (time, bytes) = line.strip_suffix(b"\n")?.split_at(line.iter().position(|byte| *byte == b' ')?);
-        Some(LogLine::new(Timestamp::from_nanosecond(str::from_utf8(time).ok()?.parse().ok()?).ok()?, &bytes[1..]))
-    };
-    let log = std::fs::read(folder.join("log")).unwrap_or_default();
-    log.split_inclusive(|byte| *byte == b'\n').filter_map(parse).collect()
 }
 
 /// Signals a window's process group, which may have just ended.

@@ -46,7 +46,11 @@ impl Layout {
     }
 
     pub(crate) fn under(state_dir: &Path) -> Self {
-        Self::host(state_dir.join("volumes"), state_dir.join("files"))
+        Self::host(state_dir.join("volumes"), Self::files_under(state_dir))
+    }
+
+    pub(super) fn files_under(state_dir: &Path) -> PathBuf {
+        state_dir.join("files")
     }
 
     pub(crate) fn is_host(&self) -> bool {

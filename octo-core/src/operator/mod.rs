@@ -7,9 +7,12 @@ mod capabilities;
 mod containers;
 mod detach;
 pub mod front;
+mod host;
 mod images;
 mod io;
 mod layout;
+#[doc(hidden)]
+pub mod log;
 mod objects;
 mod observed;
 mod origin;
@@ -33,6 +36,7 @@ use serde::{Deserialize, Serialize};
 
 pub use capabilities::*;
 pub use containers::*;
+pub use host::*;
 pub use images::*;
 pub use io::*;
 pub use layout::*;
@@ -79,7 +83,7 @@ pub trait Operator: Send + Sync {
     /// error.
     async fn stop(&self, unit: &Identity) -> Result<()>;
 
-    /// Stops the unit and removes it, keeping its volumes. A missing unit is no error.
+    /// Stops the unit and removes it with its [files](UnitSpec::files), keeping its volumes. A missing unit is no error.
     async fn remove(&self, unit: &Identity) -> Result<()>;
 
     /// The output of one instance, oldest line first, with times that never go back.

@@ -1,7 +1,9 @@
-use std::fs::File;
+use std::fs::{self, File};
 use std::io::Write;
 use std::os::fd::OwnedFd;
+use std::path::Path;
 
+use octo_core::operator::log::{index_path, segments, text_path};
 use octo_core::operator::{LogLine, LogOptions};
 
 use super::*;

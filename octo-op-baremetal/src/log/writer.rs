@@ -5,8 +5,9 @@ use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicUsize, Ordering::Relaxed};
 
 use octo_core::Timestamp;
+use octo_core::operator::log::{Stamp, index_path, length, segments, text_path};
 
-use super::{Retention, Stamp, index_path, length, segments, text_path};
+use super::Retention;
 use crate::sys::fd;
 
 /// Moves a pipe's bytes into a log. It can be killed at any moment without losing or doubling one: `splice` takes

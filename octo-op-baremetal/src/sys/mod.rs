@@ -11,6 +11,3 @@ pub mod user;
 
 /// Leads to this program, also once its file has been replaced, moved or deleted.
 pub const OWN_PROGRAM: &str = "/proc/self/exe";
-
-/// A folder whose files never reach a disk.
-pub const MEMORY: &str = "/dev/shm";

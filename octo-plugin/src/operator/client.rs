@@ -18,6 +18,7 @@ use serde::de::{DeserializeOwned, IgnoredAny};
 use serde_json::Value;
 
 use super::connection::{Call, Connection};
+use super::host::Host;
 use super::wire::{Event, Open, Opened, Page, Request, VERSION};
 use super::{stdio, store};
 use crate::locked;
@@ -60,8 +61,9 @@ impl OperatorFactory for Executable {
         };
         let (connection, opened) = handshake(&self.path, &open).await?;
         self.secret_keys.get_or_init(|| opened.secret_keys.iter().map(|key| &*key.clone().leak()).collect());
+        let host = Host::new(context, &opened).map_err(|error| malformed_opening(error, &open))?;
         let (path, connection, restarting) = (self.path.clone(), Mutex::new(connection), tokio::sync::Mutex::new(()));
-        Ok(Arc::new(Remote { program: Arc::new(Program { path, open, connection, restarting }), opened }))
+        Ok(Arc::new(Remote { program: Arc::new(Program { path, open, connection, restarting }), opened, host }))
     }
 }
 
@@ -74,8 +76,11 @@ async fn handshake(path: &std::path::Path, open: &Open) -> Result<(Arc<Connectio
             format!("the operator `{name}` speaks protocol {}, and this program {VERSION}", answer["protocol"]);
         return Err(Error::unsupported(message).with_hint("upgrade the older of the two"));
     }
-    let malformed = |error: Error| error.context(format!("the operator `{name}` gave a malformed answer to `open`"));
-    Ok((connection, super::wire::decode(answer).map_err(malformed)?))
+    Ok((connection, super::wire::decode(answer).map_err(|error| malformed_opening(error, open))?))
+}
+
+fn malformed_opening(error: Error, open: &Open) -> Error {
+    error.context(format!("the operator `{}` gave a malformed answer to `open`", open.operator))
 }
 
 /// The operator's program. One that has failed is started again by the next call.
@@ -129,12 +134,20 @@ impl Program {
 struct Remote {
     program: Arc<Program>,
     opened: Opened,
+    host: Option<Host>,
 }
 
 impl Remote {
     /// The trait's own default, if the program doesn't have `method`.
     fn fallback(&self, method: &str) -> Option<Defaults<'_>> {
         (!self.opened.methods.iter().any(|known| known == method)).then_some(Defaults(self))
+    }
+
+    async fn prepare_host(&self, unit: &UnitSpec) -> Result<()> {
+        match &self.host {
+            Some(host) => host.prepare(unit).await,
+            None => Ok(()),
+        }
     }
 }
 
@@ -149,6 +162,7 @@ impl Operator for Remote {
     }
 
     async fn apply(&self, unit: &UnitSpec) -> Result<()> {
+        self.prepare_host(unit).await?;
         self.program.order(Request::Apply { unit: Box::new(unit.clone()) }).await
     }
 
@@ -157,10 +171,18 @@ impl Operator for Remote {
     }
 
     async fn remove(&self, unit: &Identity) -> Result<()> {
+        if let Some(host) = &self.host {
+            // The unit goes last: as long as it is observed, the engine knows that there is more to remove.
+            self.stop(unit).await?;
+            host.clear(unit)?;
+        }
         self.program.order(Request::Remove { unit: unit.clone() }).await
     }
 
     async fn logs(&self, instance: &InstanceRef, options: &LogOptions) -> Result<LogStream> {
+        if let Some(output) = self.host.as_ref().and_then(|host| host.output(&instance.unit)) {
+            return output.read(options);
+        }
         let (instance, options) = (instance.clone(), options.clone());
         let request = move |cursor| Request::Logs { instance: instance.clone(), options: options.clone(), cursor };
         let (Page { lines, cursor }, first) = self.program.hold(request(None)).await?;
@@ -246,7 +268,10 @@ impl Operator for Remote {
     async fn create(&self, unit: &UnitSpec) -> Result<()> {
         match self.fallback("create") {
             Some(default) => default.create(unit).await,
-            None => self.program.order(Request::Create { unit: Box::new(unit.clone()) }).await,
+            None => {
+                self.prepare_host(unit).await?;
+                self.program.order(Request::Create { unit: Box::new(unit.clone()) }).await
+            }
         }
     }
 
@@ -350,6 +375,7 @@ impl Operator for Remote {
         match self.fallback("run") {
             Some(default) => default.run(unit, io).await,
             None => {
+                self.prepare_host(unit).await.map_err(Error::without_process)?;
                 self.program.attached(Request::Run { unit: Box::new(unit.clone()), io: stdio::streams(&io) }, io).await
             }
         }

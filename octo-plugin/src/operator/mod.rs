@@ -5,6 +5,7 @@
 
 mod client;
 mod connection;
+mod host;
 mod server;
 mod stdio;
 mod store;

@@ -230,6 +230,7 @@ impl Server {
             methods: OPTIONAL.map(String::from).into(),
             store: store.is_some(),
             secret_keys: self.factory.secret_keys().iter().map(|key| (*key).to_owned()).collect(),
+            ..Opened::default()
         })
     }
 

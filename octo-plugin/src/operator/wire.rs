@@ -192,6 +192,10 @@ pub(super) struct Opened {
     pub methods: Vec<String>,
     pub store: bool,
     pub secret_keys: Vec<String>,
+    /// The engine is to write and remove its units' files.
+    pub write_files: bool,
+    /// The file to which each unit's output is appended, from which the engine reads logs.
+    pub output: Option<String>,
 }
 
 /// The answer to `logs`. With a cursor there is more.

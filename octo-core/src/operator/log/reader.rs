@@ -2,10 +2,9 @@ use std::fs::File;
 use std::io::{self, Read, Seek, SeekFrom};
 use std::path::PathBuf;
 
-use octo_core::operator::{LogLine, LogOptions};
-use octo_core::{Error, Result, Timestamp};
-
 use super::{Stamp, index_path, length, segments, text_path};
+use crate::operator::{LogLine, LogOptions};
+use crate::{Error, Result, Timestamp};
 
 /// How much is read at once.
 const CHUNK: u64 = 64 << 10;
@@ -29,9 +28,14 @@ pub struct Reader {
 impl Reader {
     /// Finds where the lines that `options` want begin, without reading what lies before.
     pub fn open(folder: PathBuf, options: &LogOptions) -> Result<Self> {
+        let end = segments(&folder).last().map_or(0, |last| last + length(&text_path(&folder, *last)));
+        Self::open_until(folder, options, end)
+    }
+
+    /// As [`Reader::open`], as if the log ended at the offset `end` for now.
+    pub(crate) fn open_until(folder: PathBuf, options: &LogOptions, end: u64) -> Result<Self> {
         let starts = segments(&folder);
         let first = starts.first().copied().unwrap_or(0);
-        let end = starts.last().map_or(0, |last| last + length(&text_path(&folder, *last)));
         let nanos = |time: Timestamp| time.as_nanosecond().clamp(0, i64::MAX.into()) as i64;
         let since = options.since.map_or(0, nanos);
         let limit = if options.follow { u64::MAX } else { end };
@@ -48,6 +52,11 @@ impl Reader {
         }
         reader.headless = reader.position == first && first > 0;
         Ok(reader)
+    }
+
+    /// Has it read no further than the offset `limit`.
+    pub(crate) fn set_limit(&mut self, limit: u64) {
+        self.limit = limit;
     }
 
     /// The offset of the next byte to read.

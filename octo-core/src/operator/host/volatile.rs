@@ -7,9 +7,11 @@ use std::path::{Path, PathBuf};
 
 use nix::libc::{O_NOFOLLOW, O_NONBLOCK};
 use nix::unistd::geteuid;
-use octo_core::{Error, Result, files, text};
 
-use crate::sys::MEMORY;
+use crate::{Error, Result, files, text};
+
+/// A folder whose files never reach a disk.
+const MEMORY: &str = "/dev/shm";
 
 /// Points `link` at a new name in memory that nobody can guess, and gives that name.
 pub fn link(link: &Path) -> Result<PathBuf> {
@@ -26,7 +28,7 @@ pub fn write(path: &Path, content: &[u8]) -> Result<()> {
     file.and_then(|mut file| file.write_all(content)).map_err(|cause| Error::io("write", &target, &cause))
 }
 
-/// What [`write`] put there, if it still exists. After a reboot anyone may have taken the name.
+/// What [`write()`] put there, if it still exists. After a reboot anyone may have taken the name.
 pub fn read(path: &Path) -> Option<Vec<u8>> {
     let target = fs::read_link(path).ok()?;
     let mut file = OpenOptions::new().read(true).custom_flags(O_NOFOLLOW | O_NONBLOCK).open(target).ok()?;
