@@ -7,7 +7,8 @@
 //! ```
 //!
 //! The cargo features `baremetal`, `docker` and `kubernetes` each add an operator, and `k8s-latest` chooses the
-//! version of `k8s-openapi`. `dashboard` adds what `dev` and `status --watch` show on a terminal. All are on by default.
+//! version of `k8s-openapi`. `dashboard` adds what `dev` and `status --watch` show on a terminal, and `conformance`
+//! adds `operator check`. All are on by default.
 
 mod args;
 mod commands;

@@ -256,6 +256,10 @@ pub enum Command {
     #[cfg(feature = "kubernetes")]
     #[command(subcommand)]
     Controller(crate::commands::controller::Command),
+    /// Test an operator of your own
+    #[cfg(feature = "conformance")]
+    #[command(subcommand)]
+    Operator(crate::commands::operator::Command),
     /// Take Docker Compose's command line; see `octoctl compose --help`
     #[command(disable_help_flag = true)]
     Compose {

@@ -15,6 +15,8 @@ mod instance;
 mod list;
 mod logs;
 mod manual;
+#[cfg(feature = "conformance")]
+pub mod operator;
 mod plan;
 mod secrets;
 #[cfg(feature = "baremetal")]
@@ -173,6 +175,8 @@ impl Session {
             Command::Autostart(command) => self.autostart(command).await,
             #[cfg(feature = "kubernetes")]
             Command::Controller(command) => self.controller(command).await,
+            #[cfg(feature = "conformance")]
+            Command::Operator(command) => self.operator(command).await,
             Command::Agent { dir } => {
                 self.console.plain();
                 self.engine.reopen(&dir).await?.run_agent().await

@@ -3,6 +3,7 @@
 mod actions;
 mod charts;
 mod checks;
+mod conformance;
 mod install;
 mod notify;
 mod operators;

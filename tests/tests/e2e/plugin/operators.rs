@@ -6,6 +6,7 @@ use octo_core::operator::{Operator, OperatorFactory};
 use octo_core::plugin::Plugins;
 use octo_core::testing::conformance::Suite;
 use octo_tests::{Backend, Running, Sandbox, eventually, eventually_eq, lab};
+use serde_json::Value;
 
 use super::{example, plugins, put_on_path, refused, wait};
 
@@ -44,6 +45,46 @@ fn the_manuals_shell_operator_runs_a_stack() {
     assert_eq!(sandbox.run_bare("status --json").ok().json()["services"][0]["state"], "running");
     sandbox.run_bare("down").ok();
     eventually_eq("nothing is left", vec![], || sandbox.processes());
+}
+
+#[test]
+fn the_manual_shows_the_unit_that_is_sent() {
+    let mut sandbox = Sandbox::new(Backend::BareMetal);
+    let spy = r#"
+        while IFS= read -r line; do
+          case $line in
+            *'"method":"open"'*) result='{"protocol": 1}' ;;
+            *'"method":"apply"'*) printf '%s\n' "$line" >"@DIR@/applied"; exit ;;
+            *) result='[]' ;;
+          esac
+          echo "{\"id\": $(printf '%s\n' "$line" | jq .id), \"result\": $result}"
+        done
+    "#;
+    put_on_path(&mut sandbox, "octo-operator-mine", spy);
+    let port = octo_tests::free_port().to_string();
+    sandbox.stack(&example("operator-protocol.md", "operator: mine").replace("8080", &port));
+    sandbox.write("public/index.html", "");
+    sandbox.write("key.txt", "swordfish");
+    sandbox.run_bare("start").exits(1);
+
+    let sent: Value = serde_json::from_str(&sandbox.read("applied")).unwrap();
+    let text_of = |path: std::path::PathBuf| path.display().to_string();
+    let hash = sent["params"]["unit"]["identity"]["hash"].as_str().unwrap();
+    let of_this_run = [
+        (text_of(sandbox.dir()), "/home/me/shop"),
+        (text_of(sandbox.state_dir()), "/home/me/.local/state/octocompose"),
+        (text_of(sandbox.home()), "/home/me"),
+        (hash.to_owned(), "5f0c2a9e7b1d4c3a8e6f9b0d2c4a7e1f"),
+        (hash[..8].to_owned(), "5f0c2a9e"),
+        (port, "8080"),
+    ];
+    let mut call: Value =
+        serde_json::from_str(&of_this_run.iter().fold(sent.to_string(), |call, (own, shown)| call.replace(own, shown)))
+            .unwrap();
+    let shown: Value = serde_json::from_str(&example("operator-protocol.md", r#""method": "apply""#)).unwrap();
+    call["id"] = shown["id"].clone();
+    call["params"]["unit"]["service"]["environment"]["PATH"] = "/usr/bin:/bin".into();
+    assert!(call == shown, "docs/operator-protocol.md should show {call:#}");
 }
 
 #[test]

@@ -66,7 +66,7 @@ const ON_INSTANCES: [(&str, i32); 6] = [
 ];
 /// These only read, or concern no deployment that isn't a copy.
 const HARMLESS: &str = "plan status logs ls port forward check events graph config render history version trust \
-                        controller completions man help copies";
+                        controller completions man help copies operator";
 
 #[test]
 fn every_command_is_known_to_change_something_or_not() {
