@@ -9,7 +9,7 @@ use octo_core::text::dns_label;
 use octo_core::{Error, Result};
 use serde_json::Value;
 
-use crate::api::unless;
+use crate::api::{FOREIGN, unless};
 use crate::exec::{converse, pods, streams};
 use crate::manifest::quota::quantity;
 use crate::operator::Cluster;
@@ -74,7 +74,8 @@ impl Cluster {
             let only_it = kube::api::ListParams::default().fields(&format!("metadata.name={name}"));
             kube::Api::<DynamicObject>::namespaced_with(client, &self.scope.namespace, kind).list(&only_it).await
         };
-        let listed = unless(&[403, 404], self.api.call_once(list).await)?;
+        // The server answers for an API that it doesn't have in plain text, as a proxy would.
+        let listed = unless(&[403, 404, FOREIGN], self.api.call_once(list).await)?;
         let listed = listed
             .ok_or_else(|| Error::unsupported("the cluster has no metrics API, or this account may not read it"))?;
         let usage = listed.items.first().and_then(|metrics| usage(&metrics.data, &dns_label(&instance.unit.service)));
