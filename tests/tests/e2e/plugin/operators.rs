@@ -62,28 +62,33 @@ fn the_manual_shows_the_unit_that_is_sent() {
     "#;
     put_on_path(&mut sandbox, "octo-operator-mine", spy);
     let port = octo_tests::free_port().to_string();
-    sandbox.stack(&example("operator-protocol.md", "operator: mine").replace("8080", &port));
-    sandbox.write("public/index.html", "");
+    sandbox.stack(&example("operator-protocol.md", "name: shop").replace("8080", &port));
+    sandbox.script("app/serve", "exec sleep 300");
     sandbox.write("key.txt", "swordfish");
-    sandbox.run_bare("start").exits(1);
+    sandbox.run_bare("--operator mine start").exits(1);
 
     let sent: Value = serde_json::from_str(&sandbox.read("applied")).unwrap();
     let text_of = |path: std::path::PathBuf| path.display().to_string();
     let hash = sent["params"]["unit"]["identity"]["hash"].as_str().unwrap();
     let of_this_run = [
         (text_of(sandbox.dir()), "/home/me/shop"),
-        (text_of(sandbox.state_dir()), "/home/me/.local/state/octocompose"),
+        (text_of(sandbox.state_dir()), "/state"),
         (text_of(sandbox.home()), "/home/me"),
         (hash.to_owned(), "5f0c2a9e7b1d4c3a8e6f9b0d2c4a7e1f"),
         (hash[..8].to_owned(), "5f0c2a9e"),
-        (port, "8080"),
+        (format!(r#"{{"{port}":{port}}}"#), r#"{"8080":8080}"#),
+        (format!(":{port}"), ":8080"),
+        (format!(r#""{port}""#), r#""8080""#),
     ];
     let mut call: Value =
         serde_json::from_str(&of_this_run.iter().fold(sent.to_string(), |call, (own, shown)| call.replace(own, shown)))
             .unwrap();
     let shown: Value = serde_json::from_str(&example("operator-protocol.md", r#""method": "apply""#)).unwrap();
     call["id"] = shown["id"].clone();
-    call["params"]["unit"]["service"]["environment"]["PATH"] = "/usr/bin:/bin".into();
+    for varies in ["service/environment/PATH", "code/folder/id", "code/kept/0/id"] {
+        let place = format!("/params/unit/{varies}");
+        *call.pointer_mut(&place).expect(varies) = shown.pointer(&place).expect(varies).clone();
+    }
     assert!(call == shown, "docs/operator-protocol.md should show {call:#}");
 }
 
