@@ -7,8 +7,8 @@
 //! ```
 //!
 //! The cargo features `baremetal`, `docker` and `kubernetes` each add an operator, and `k8s-latest` chooses the
-//! version of `k8s-openapi`. `https` adds what needs TLS or PGP, and `dashboard` what `dev` and `status --watch` show on
-//! a terminal. All are on by default.
+//! version of `k8s-openapi`. `https` adds what needs TLS or PGP, `dashboard` what `dev` and `status --watch` show on a
+//! terminal, and `conformance` adds `operator check`. All are on by default.
 
 mod args;
 mod commands;
