@@ -29,6 +29,8 @@ const FRONT: &str = "front";
 impl Host {
     /// In a process that was started as a keeper or a front, this never returns.
     pub fn hook() -> Self {
+        #[cfg(all(target_env = "gnu", target_feature = "crt-static"))]
+        use_built_in_lookups();
         Self {
             #[cfg(feature = "baremetal")]
             launcher: octo_op_baremetal::Launcher::hook(),
@@ -200,5 +202,21 @@ pub fn raise_descriptor_limit() {
     if limit.current.is_some_and(|current| current < wanted) {
         limit.current = Some(wanted);
         let _ = setrlimit(Resource::Nofile, limit);
+    }
+}
+
+/// A static glibc would load this machine's modules for other sources of names, and crash if they are of another version.
+#[cfg(all(target_env = "gnu", target_feature = "crt-static"))]
+fn use_built_in_lookups() {
+    use std::ffi::{c_char, c_int};
+
+    unsafe extern "C" {
+        fn __nss_configure_lookup(database: *const c_char, sources: *const c_char) -> c_int;
+    }
+    for (database, sources) in
+        [(c"passwd", c"files"), (c"group", c"files"), (c"initgroups", c"files"), (c"hosts", c"files dns")]
+    {
+        // SAFETY: both are C strings that last, and no other thread runs yet.
+        unsafe { __nss_configure_lookup(database.as_ptr(), sources.as_ptr()) };
     }
 }
