@@ -37,7 +37,8 @@ impl Ignore {
                     .with_hint("make it readable, or remove it")
             };
             if let Some(rules) = files::absent_is_none(std::fs::read(file)).map_err(unreadable)? {
-                return Self::parse(&String::from_utf8_lossy(&rules)).map_err(|error| error.context(file.display()));
+                return Self::parse(&encoding_rs::UTF_8.decode(&rules).0)
+                    .map_err(|error| error.context(file.display()));
             }
         }
         Ok(Self::default())
@@ -46,7 +47,7 @@ impl Ignore {
     /// One pattern on each line.
     pub fn parse(text: &str) -> Result<Self> {
         let mut rules = vec![];
-        for line in text.trim_start_matches('\u{feff}').lines().filter(|line| !line.starts_with('#')).map(str::trim) {
+        for line in text.lines().filter(|line| !line.starts_with('#')).map(str::trim) {
             let (keeps, pattern) = line.strip_prefix('!').map_or((false, line), |rest| (true, rest.trim()));
             let mut parts = vec![];
             for part in pattern.split('/').filter(|part| !["", "."].contains(part)) {
@@ -105,7 +106,9 @@ mod tests {
     #[test]
     fn rules_read_as_dockers_do() {
         let text = "\u{feff}# note\r\n/build/\n*.md\n!README.md\n**/*.tmp\n**.log\n./docs\n! docs/keep\n{a,b}\n";
-        let ignore = Ignore::parse(text).unwrap();
+        let file = tempfile::NamedTempFile::new().unwrap();
+        std::fs::write(&file, text).unwrap();
+        let ignore = Ignore::read(&[file.path().to_owned()]).unwrap();
         for path in ["build/x/y", "a.md", "x.tmp", "a/b/x.tmp", "a/b.log", "docs/other", "{a,b}"] {
             assert!(ignore.excludes(Path::new(path)), "{path}");
         }

@@ -2,6 +2,17 @@
 
 use sha2::{Digest, Sha256};
 
+/// `json`, so that YAML reads the same. That takes some characters for line breaks, or forbids them, unless they are escaped.
+#[doc(hidden)]
+pub fn json_as_yaml(json: String) -> String {
+    let is_unsafe =
+        |c: char| matches!(c, '\u{7F}'..='\u{9F}' | '\u{2028}' | '\u{2029}' | '\u{FEFF}' | '\u{FFFE}' | '\u{FFFF}');
+    if !json.contains(is_unsafe) {
+        return json;
+    }
+    json.chars().map(|c| if is_unsafe(c) { format!("\\u{:04x}", c as u32) } else { c.into() }).collect()
+}
+
 /// Whether `text` holds `path`, and not just a longer name that begins like it.
 #[doc(hidden)]
 pub fn mentions(text: &str, path: &str) -> bool {

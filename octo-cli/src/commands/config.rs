@@ -29,7 +29,10 @@ impl Session {
             Config::Show { service, document } => {
                 let project = self.load(service.as_slice()).await?;
                 let shown = self.interruptible(project.show(service.as_deref(), document.reveal)).await?;
-                print(&shown, document.format, &self.console)
+                let printed = print(&shown, document.format, &self.console);
+                // The process ends next, and freeing a large stack would be a sixth of its time.
+                std::mem::forget((project, shown));
+                printed
             }
             Config::Diff { from, to, reveal, json } => {
                 let changes = match from.zip(to) {

@@ -74,14 +74,7 @@ fn quoted(text: &str) -> String {
     if deferred::is_deferred(text) {
         return format!("\"{}\"", deferred::call("jsonBody", &[text]).unwrap_or_default());
     }
-    let json = Json::from(text).to_string();
-    // JSON leaves these as they are, but YAML takes them for line breaks or forbids them.
-    let is_unsafe =
-        |c: char| matches!(c, '\u{7F}'..='\u{9F}' | '\u{2028}' | '\u{2029}' | '\u{FEFF}' | '\u{FFFE}' | '\u{FFFF}');
-    match json.contains(is_unsafe) {
-        true => json.chars().map(|c| if is_unsafe(c) { format!("\\u{:04x}", c as u32) } else { c.into() }).collect(),
-        false => json,
-    }
+    crate::text::json_as_yaml(Json::from(text).to_string())
 }
 
 /// Compact JSON that stays valid whatever its late values turn out to be.

@@ -109,7 +109,7 @@ impl Project {
                 })
             } else {
                 let repeats = Repeats::of(self);
-                let mut shown = config::show(&repeats.hidden_in(stack.clone()), &deferred::masked);
+                let mut shown = config::show(&repeats.hidden_in(stack), &deferred::masked);
                 repeats.mask_rest(&mut shown);
                 shown
             };

@@ -1,5 +1,6 @@
 //! Text that holds a secret's value by another way than its name, as through `${NAME}` or `env_file: .env`.
 
+use std::borrow::Cow;
 use std::collections::BTreeSet;
 
 use memchr::memmem;
@@ -48,14 +49,18 @@ impl Repeats {
     }
 
     /// `stack` as it may be shown.
-    pub fn hidden_in(&self, mut stack: Stack) -> Stack {
+    pub fn hidden_in<'a>(&self, stack: &'a Stack) -> Cow<'a, Stack> {
+        if self.0.is_empty() {
+            return Cow::Borrowed(stack);
+        }
+        let mut stack = stack.clone();
         let own = stack.services.values_mut().flat_map(Service::commands_and_values_mut);
         let configs = stack.rendered.values_mut().flat_map(|rendered| rendered.configs.values_mut());
         let written = stack.configs.values_mut().filter_map(|config| config.content.as_mut());
         for text in own.chain(configs).chain(written) {
             *text = self.hidden(text, &mut |name, _| name.to_owned());
         }
-        stack
+        Cow::Owned(stack)
     }
 
     /// Masks the values in text that can't name a secret, such as a label. A short one may be there by chance.

@@ -334,16 +334,7 @@ pub(crate) fn creating() -> PostParams {
 
 /// JSON that is also YAML, as which the server reads an apply: that refuses or folds some characters unescaped.
 pub(crate) fn as_yaml_too(json: &serde_json::Value) -> Box<RawValue> {
-    let mut text = String::new();
-    for c in json.to_string().chars() {
-        match c {
-            '\u{7f}'..='\u{9f}' | '\u{2028}' | '\u{2029}' | '\u{feff}' | '\u{fffe}' | '\u{ffff}' => {
-                text.push_str(&format!("\\u{:04x}", u32::from(c)));
-            }
-            _ => text.push(c),
-        }
-    }
-    RawValue::from_string(text).expect("escaping leaves JSON valid")
+    RawValue::from_string(octo_core::text::json_as_yaml(json.to_string())).expect("escaping leaves JSON valid")
 }
 
 pub(crate) const MANAGED_BY: &str = "app.kubernetes.io/managed-by";

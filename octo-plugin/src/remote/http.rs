@@ -4,7 +4,7 @@ use std::path::{Path, PathBuf};
 use std::sync::{Arc, OnceLock};
 use std::time::Duration;
 
-use octo_core::{Environment, Error, ErrorKind, Result};
+use octo_core::{Backoff, Environment, Error, ErrorKind, Result};
 use reqwest::{Certificate, Client, ClientBuilder, NoProxy, Proxy, Response, StatusCode, redirect};
 use url::{Host, Url};
 
@@ -165,11 +165,10 @@ pub(crate) fn refusal(status: StatusCode) -> Error {
 
 /// Repeats `attempt` while the server is unavailable.
 pub(crate) async fn retry<T, F: Future<Output = Result<T>>>(tries: u32, attempt: impl Fn() -> F) -> Result<T> {
-    for done in 1..tries {
+    let mut pauses = Backoff::new(Duration::from_millis(250), Duration::from_secs(2)).with_jitter();
+    for _ in 1..tries {
         match attempt().await {
-            Err(error) if error.kind() == ErrorKind::Unavailable => {
-                tokio::time::sleep(Duration::from_millis(200) * done * done).await;
-            }
+            Err(error) if error.kind() == ErrorKind::Unavailable => pauses.wait().await,
             other => return other,
         }
     }

@@ -6,6 +6,7 @@ use octo_core::checks::Flags;
 use octo_core::plugin::{ToolCall, ToolOutput};
 use octo_core::{Error, ErrorKind, Result};
 use reqwest::{Certificate, Identity, Method};
+use secrecy::{ExposeSecret, SecretString};
 use serde_json::{Map, Value, json};
 use url::{Host, Url};
 
@@ -122,7 +123,7 @@ struct Vault {
     /// The address as the user knows it.
     shown: String,
     namespace: Option<String>,
-    token: Option<String>,
+    token: Option<SecretString>,
 }
 
 impl Vault {
@@ -165,7 +166,7 @@ impl Vault {
         let credentials = match method {
             "token" => {
                 let saved = || options.file(Path::new(options.call.env.non_empty("HOME")?).join(".vault-token")).ok();
-                self.token = options.credential("VAULT_TOKEN")?.or_else(saved);
+                self.token = options.credential("VAULT_TOKEN")?.or_else(saved).map(SecretString::from);
                 // An agent may add a token of its own.
                 if self.token.is_none() && options.agent().is_none() {
                     return Err(
@@ -191,7 +192,7 @@ impl Vault {
         let path = format!("auth/{}/login", options.flags.get("auth-mount").unwrap_or(method).trim_matches('/'));
         let answer = self.send(Method::POST, &path, Some(&credentials)).await?;
         let token = answer["auth"]["client_token"].as_str().filter(|token| !token.is_empty());
-        self.token = Some(token.ok_or_else(|| Error::failed(format!("Vault gave no token at {path}")))?.to_owned());
+        self.token = Some(token.ok_or_else(|| Error::failed(format!("Vault gave no token at {path}")))?.into());
         Ok(true)
     }
 
@@ -220,8 +221,9 @@ impl Vault {
         }
         let attempt = || async {
             let mut request = self.client.request(method.clone(), url.clone()).header("x-vault-request", "true");
-            for (name, value) in [("x-vault-token", &self.token), ("x-vault-namespace", &self.namespace)] {
-                request = value.iter().fold(request, |request, value| request.header(name, value));
+            let token = self.token.as_ref().map(ExposeSecret::expose_secret);
+            for (name, value) in [("x-vault-token", token), ("x-vault-namespace", self.namespace.as_deref())] {
+                request = value.into_iter().fold(request, |request, value| request.header(name, value));
             }
             let sent = body.into_iter().fold(request, reqwest::RequestBuilder::json).send().await;
             let response = sent.map_err(|cause| {

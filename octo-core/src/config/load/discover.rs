@@ -52,7 +52,8 @@ impl StackFile {
         match self {
             Self::Config(_) | Self::Compose(_) => None,
             Self::Text(_, text) => Some(text.clone()),
-            Self::Data(_, data) => Some(crate::config::read::as_yaml(data)),
+            // As text, so that its errors have lines too.
+            Self::Data(_, data) => Some(crate::text::json_as_yaml(format!("{data:#}"))),
         }
     }
 

@@ -31,17 +31,6 @@ pub(super) fn inline(text: &str, id: u32, files: &Files, budget: &Budget) -> Res
     Ok(yaml::parse(text, id, files, budget)?.pop().unwrap_or_default())
 }
 
-/// `data` as text, so that its errors have lines too. YAML is JSON, but for some characters that it wants escaped.
-pub(super) fn as_yaml(data: &serde_json::Value) -> String {
-    let escaped = |c: char| match c {
-        '\u{7F}'..='\u{9F}' | '\u{2028}' | '\u{2029}' | '\u{FEFF}' | '\u{FFFE}' | '\u{FFFF}' => {
-            format!("\\u{:04X}", c as u32)
-        }
-        _ => c.to_string(),
-    };
-    format!("{data:#}").chars().map(escaped).collect()
-}
-
 fn too_deep() -> Error {
     Error::config(format!("values are nested more than {NESTING} deep"))
 }

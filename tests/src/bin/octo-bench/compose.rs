@@ -35,10 +35,10 @@ pub fn run() {
         format!("{IDLE}, healthcheck: {{test: [CMD, 'true'], {EVERY_SECOND}}}, depends_on: {{{before}}}")
     };
     let [first, again, their_first, their_again] = both_twice(&services(10, link));
-    compare("a chain of 10 containers with 1 s checks", first, ("Compose", their_first), Some(0.4));
+    compare("a chain of 10 containers with 1 s checks", first, ("Compose", their_first), Some(0.15));
     compare("the same with nothing to change", again, ("Compose", their_again), Some(0.05));
     let [first, _, their_first, _] = both_twice(&services(20, |_| IDLE.into()));
-    compare("20 independent containers", first, ("Compose", their_first), Some(1.0));
+    compare("20 independent containers", first, ("Compose", their_first), Some(0.45));
 }
 
 pub fn update_under_load() {

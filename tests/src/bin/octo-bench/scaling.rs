@@ -26,7 +26,7 @@ pub fn run() {
         let theirs = time(small.program("docker-compose").arg("config"));
         [show(&small), theirs, show(&large), time_ours(&small, "plan"), time_ours(&large, "plan")]
     });
-    compare("`config show`, 1,000 services", ours, ("Compose", theirs), Some(0.1));
+    compare("`config show`, 1,000 services", ours, ("Compose", theirs), Some(0.04));
     compare("`config show`, 10,000 services", ours_large, ("on 1,000", ours), Some(12.0));
     compare("`plan`, 10,000 services", plan_large, ("on 1,000", plan), Some(12.0));
 }

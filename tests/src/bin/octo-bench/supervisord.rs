@@ -24,7 +24,7 @@ pub fn run() {
         });
         let what = |measure: &str| format!("{count} processes: {measure}");
         compare(&what("until all run"), start, ("supervisord", their_start), Some(0.1));
-        compare(&what("until all run"), start, ("merely spawning", floor), None);
+        compare(&what("until all run"), start, ("merely spawning", floor), (count == 1000).then_some(1.4));
         compare(&what("`status`"), status, ("supervisord", their_status), Some(0.1));
         compare(&what("restart after a crash"), restart, ("supervisord", their_restart), Some(0.05));
         let [ours, theirs] = memory;

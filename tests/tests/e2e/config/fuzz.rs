@@ -1,5 +1,8 @@
 //! Seeded fuzzing of everything that reads a stack. `OCTO_TEST_FUZZ_CASES` makes a run longer.
 
+#[path = "../../../../fuzz/src/lib.rs"]
+mod targets;
+
 use octo_core::operator::Granularity;
 use octo_core::testing::Memory;
 use octo_core::{Engine, Environment, Source, StackFile};
@@ -112,4 +115,24 @@ fn env_files() {
     survives((noise(3), noise(12)).prop_map(|(name, value)| {
         vec![("octo.yaml", with_key("env_file: app.env")), ("app.env", format!("A{name}={value}"))]
     }));
+}
+
+#[test]
+fn the_fuzz_targets_hold_for_their_seeds() {
+    let of_text: [(&str, fn(&str)); 9] = [
+        ("stack", targets::stack),
+        ("template", targets::template),
+        ("env_file", targets::env_file),
+        ("words", targets::words),
+        ("short_forms", targets::short_forms),
+        ("cron", targets::cron),
+        ("dockerignore", targets::dockerignore),
+        ("dockerfile", targets::dockerfile),
+        ("traffic", |text| targets::traffic(text.as_bytes())),
+    ];
+    for (name, target) in of_text {
+        for seed in octo_tests::repository().join("fuzz/seeds").join(name).read_dir().unwrap() {
+            target(&String::from_utf8_lossy(&std::fs::read(seed.unwrap().path()).unwrap()));
+        }
+    }
 }
