@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use octo_tests::{Backend, NGINX, Sandbox, Traffic, free_port, http, lab, nginx_settings, webserver};
 
+use crate::engine_alone;
 use crate::measure::*;
 
 pub const IDLE: &str = "image: '@BUSYBOX@', command: [sleep, '3600'], stop_signal: SIGKILL";
@@ -17,15 +18,15 @@ pub fn our_start(sandbox: &Sandbox) -> Duration {
     time_ours(sandbox, "start")
 }
 
-/// The first start and the one with nothing to change, ours and then Compose's.
-fn both_twice(stack: &str) -> [Duration; 4] {
+/// The first start and the one with nothing to change, ours and then Compose's; and at last the engine's `floor`.
+fn both_twice(stack: &str, floor: fn() -> Duration) -> [Duration; 5] {
     medians(3, || {
         let [[first, again], [their_first, their_again]] = [our_start, compose_up].map(|up| {
             let sandbox = Sandbox::new(Backend::Docker);
             sandbox.write("compose.yaml", stack);
             [up(&sandbox), up(&sandbox)]
         });
-        [first, again, their_first, their_again]
+        [first, again, their_first, their_again, floor()]
     })
 }
 
@@ -34,11 +35,14 @@ pub fn run() {
         let before = n.checked_sub(1).map(|n| format!("s{n}: {{condition: service_healthy}}")).unwrap_or_default();
         format!("{IDLE}, healthcheck: {{test: [CMD, 'true'], {EVERY_SECOND}}}, depends_on: {{{before}}}")
     };
-    let [first, again, their_first, their_again] = both_twice(&services(10, link));
+    let [first, again, their_first, their_again, floor] = both_twice(&services(10, link), || engine_alone::chain(10));
     compare("a chain of 10 containers with 1 s checks", first, ("Compose", their_first), Some(0.15));
+    compare("a chain of 10 containers with 1 s checks", first, ("the engine alone", floor), None);
     compare("the same with nothing to change", again, ("Compose", their_again), Some(0.05));
-    let [first, _, their_first, _] = both_twice(&services(20, |_| IDLE.into()));
+    let [first, _, their_first, _, floor] =
+        both_twice(&services(20, |_| IDLE.into()), || engine_alone::side_by_side(20));
     compare("20 independent containers", first, ("Compose", their_first), Some(0.45));
+    compare("20 independent containers", first, ("the engine alone", floor), None);
 }
 
 pub fn update_under_load() {

@@ -3,6 +3,7 @@
 mod chain;
 mod compose;
 mod controller;
+mod engine_alone;
 mod front;
 mod front_http;
 mod helm;
