@@ -106,7 +106,7 @@ record! {
         signature: Option<String>,
         /// Stands in for a signature.
         sha256: Option<String>,
-        /// Where the publisher's key is, for the hint when it isn't trusted.
+        /// Where the publisher's key is. If keys have been trusted from there, no other counts.
         key: Option<String>,
         /// Accept a file with neither signature nor checksum, with a warning. A wrong checksum still fails.
         insecure: bool,

@@ -43,7 +43,7 @@ impl Session {
                         }
                         for key in trust.read(&url).await? {
                             let same = |other: &Key| other.fingerprint == key.fingerprint;
-                            if trusted.iter().any(same) {
+                            if trusted.iter().any(same) && !trust.is_new_at_its_url(&key)? {
                                 // It may bring a later expiry, or a revocation.
                                 trust.add(&key)?;
                             } else if !new.iter().any(same) {

@@ -75,9 +75,9 @@ fn at_release(chart: &Chart, release: &Release) -> Result<Chart> {
 async fn newer_releases(project: &Project) -> Result<Vec<(Chart, Vec<(Version, Release)>)>> {
     let mut found = vec![];
     for (chart, list) in
-        project.stack().charts.iter().filter_map(|chart| Some((chart, chart.versions.as_ref()?))).collect::<Vec<_>>()
+        project.stack().charts.iter().filter_map(|chart| Some((chart, chart.version_list()?))).collect::<Vec<_>>()
     {
-        let releases = project.deployment.site().surroundings.plugins(Ability::Download)?.releases(list).await?;
+        let releases = project.deployment.site().surroundings.plugins(Ability::Download)?.releases(&list).await?;
         // An index can tell the version of a URL that doesn't.
         let is_own = |release: &&Release| release.url.as_ref() == Some(&chart.url);
         let listed = releases.iter().find(is_own).map(|release| release.version.clone());

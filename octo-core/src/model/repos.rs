@@ -86,6 +86,15 @@ record! {
     pub struct VersionList shows(format) {
         format: VersionFormat,
         url: String,
+        /// In a request for the list: the chart's `key`, which limits whose signature of an index counts.
+        key: Option<String>,
+    }
+}
+
+impl Chart {
+    /// The request for its versions.
+    pub(crate) fn version_list(&self) -> Option<VersionList> {
+        Some(VersionList { key: self.key.clone(), ..self.versions.clone()? })
     }
 }
 

@@ -147,7 +147,7 @@ impl Remote {
 
     async fn accept(&self, request: &Fetch, file: &Path, signature: Option<&[u8]>, reporter: &Reporter) -> Result<()> {
         let verdict = match signature {
-            Some(signature) => self.trust.verify(file, signature).await?,
+            Some(signature) => self.trust.verify(file, signature, request.key.as_deref()).await?,
             None => Err(Refusal::Unsigned),
         };
         let Err(refusal) = verdict else { return Ok(()) };
@@ -159,6 +159,7 @@ impl Remote {
         Err(error.with_hint(match (refusal, &request.key) {
             (Refusal::Untrusted(_), Some(key)) => format!("if you trust its publisher: octoctl trust add {key}"),
             (Refusal::Untrusted(_), None) => "get the publisher's key, and run `octoctl trust add KEY`".into(),
+            (Refusal::OtherPublisher, Some(key)) => format!("if its publisher has a new key: octoctl trust add {key}"),
             (Refusal::Unsigned, _) => "give its `sha256`, or have it signed; --insecure uses it unverified".into(),
             (Refusal::Expired(..), _) => "if its publisher has extended the key, run `octoctl trust add` again".into(),
             _ => "don't use it; ask its publisher for a newly signed copy".to_owned(),

@@ -21,7 +21,7 @@ const MAX_WAIT: u64 = 60;
 pub(crate) async fn list(remote: &Remote, list: &VersionList) -> Result<Vec<Release>> {
     match list.format {
         VersionFormat::Github => github(remote, http::parse(&list.url)?).await,
-        VersionFormat::Index => index(remote, http::parse(&list.url)?).await,
+        VersionFormat::Index => index(remote, http::parse(&list.url)?, list.key.as_deref()).await,
         VersionFormat::Git => {
             let refs = Git { environment: &remote.environment, repo: &list.url }.refs(&["refs/tags/*"]).await?;
             let tags = refs.iter().filter_map(|(_, name)| name.strip_prefix("refs/tags/"));
@@ -37,7 +37,7 @@ fn release(version: String, prerelease: bool) -> Release {
     release
 }
 
-async fn index(remote: &Remote, url: Url) -> Result<Vec<Release>> {
+async fn index(remote: &Remote, url: Url, key: Option<&str>) -> Result<Vec<Release>> {
     #[derive(Deserialize)]
     struct Index {
         versions: Vec<Release>,
@@ -45,7 +45,7 @@ async fn index(remote: &Remote, url: Url) -> Result<Vec<Release>> {
     let (file, _) = remote.transfer(&url, Kind::Text, http::TRIES, &Reporter::default()).await?;
     let signed = match remote.http.get(&signature_url(&url), SIGNATURE_LIMIT, http::TRIES).await {
         Err(error) if error.kind() == ErrorKind::NotFound => false,
-        signature => match remote.trust.verify(file.path(), &signature?).await? {
+        signature => match remote.trust.verify(file.path(), &signature?, key).await? {
             Err(altered @ Refusal::Altered) => {
                 return Err(Error::untrusted(format!("{} {altered}", http::shown(&url))));
             }

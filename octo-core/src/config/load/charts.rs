@@ -72,7 +72,7 @@ impl Loader<'_> {
             };
             let lacking =
                 || self.files.error(list.at, "`versions` needs a `url`, and a `format` of github, git or index");
-            format.zip(url).map(|(format, url)| VersionList { format, url }).ok_or_else(lacking)
+            format.zip(url).map(|(format, url)| VersionList { format, url, key: None }).ok_or_else(lacking)
         });
         Ok(Chart {
             version: tag_in(&url).map(|tag| url[tag].to_owned()),
@@ -156,8 +156,8 @@ impl Loader<'_> {
 
 /// Points `chart` at exactly `version`.
 async fn move_to(chart: &mut Chart, version: &str, plugins: &dyn Plugins) -> Result<()> {
-    if let Some(index) = chart.versions.as_ref().filter(|list| list.format == VersionFormat::Index) {
-        let releases = plugins.releases(index).await?;
+    if let Some(index) = chart.version_list().filter(|list| list.format == VersionFormat::Index) {
+        let releases = plugins.releases(&index).await?;
         let release = releases.into_iter().find(|release| version_of(&release.version) == version_of(version));
         let release = release.and_then(|release| Some((release.url?, release.sha256.unwrap_or_default())));
         (chart.url, chart.sha256) =

@@ -2,10 +2,11 @@
 
 mod policy;
 
+use std::collections::BTreeSet;
 use std::io::Read;
 use std::path::{Path, PathBuf};
 
-use octo_core::{Environment, Error, ErrorKind, Result, Timestamp, files};
+use octo_core::{Environment, Error, ErrorKind, Result, Timestamp, files, text};
 use pgp::composed::{ArmorOptions, Deserializable, SignedPublicKey};
 use serde::Serialize;
 
@@ -29,6 +30,9 @@ pub struct Key {
     pub revoked: bool,
     #[serde(skip)]
     certificate: SignedPublicKey,
+    /// The URL that it was read from.
+    #[serde(skip)]
+    url: Option<String>,
 }
 
 /// A folder of trusted keys.
@@ -59,20 +63,44 @@ impl Trust {
             read.map_err(|cause| Error::io("read", path, &cause).with_kind(ErrorKind::Usage))?;
             bytes
         };
-        parse(&bytes).ok_or_else(|| {
+        let keys = parse(&bytes).ok_or_else(|| {
             Error::usage(format!("{path_or_url} holds no OpenPGP public key"))
                 .with_hint("a publisher makes one with `gpg --armor --export`")
-        })
+        })?;
+        let url = Some(path_or_url.to_owned()).filter(|text| text.contains("://"));
+        Ok(keys.into_iter().map(|key| Key { url: url.clone(), ..key }).collect())
     }
 
     /// Trusts `key`. One that is trusted already is brought up to date, and never loses a revocation.
+    ///
+    /// Once a key has been added from a URL, only such keys count for an include whose `key` is that URL.
     pub fn add(&self, key: &Key) -> Result<()> {
         let (path, mut certificate) = (self.path(key), key.certificate.clone());
         for known in files::read(&path)?.and_then(|bytes| parse(&bytes)).unwrap_or_default() {
             policy::merge(&mut certificate, known.certificate);
         }
         let armored = certificate.to_armored_bytes(ArmorOptions::default()).map_err(Error::failed)?;
-        files::replace(&path, &armored, true)
+        files::replace(&path, &armored, true)?;
+        let Some(url) = &key.url else { return Ok(()) };
+        let mut fingerprints = self.added_from(url)?;
+        fingerprints.insert(key.fingerprint.clone());
+        files::replace(&self.path_for(url), Vec::from_iter(fingerprints).join("\n").as_bytes(), true)
+    }
+
+    /// Whether `key` has come from a URL that has so far given other keys only.
+    pub fn is_new_at_its_url(&self, key: &Key) -> Result<bool> {
+        let known = key.url.as_deref().map(|url| self.added_from(url)).transpose()?.unwrap_or_default();
+        Ok(!known.is_empty() && !known.contains(&key.fingerprint))
+    }
+
+    /// The fingerprints of the keys that have been added from `url`.
+    fn added_from(&self, url: &str) -> Result<BTreeSet<String>> {
+        let listed = files::read(&self.path_for(url))?.unwrap_or_default();
+        Ok(String::from_utf8_lossy(&listed).lines().map(str::to_owned).collect())
+    }
+
+    fn path_for(&self, url: &str) -> PathBuf {
+        self.dir.join(format!("{}.url", text::sha256(url)))
     }
 
     /// Stops trusting the one key whose fingerprint ends in these hex digits, at least eight of them.
@@ -106,12 +134,25 @@ impl Trust {
         Ok(keys)
     }
 
-    /// Whether `signature` is a trusted key's good signature of the file at `content`.
-    pub(crate) async fn verify(&self, content: &Path, signature: &[u8]) -> Result<Result<(), Refusal>> {
+    /// Whether `signature` is a trusted key's good signature of the file at `content`, whose publisher has its key at
+    /// `key_url`.
+    pub(crate) async fn verify(
+        &self,
+        content: &Path,
+        signature: &[u8],
+        key_url: Option<&str>,
+    ) -> Result<Result<(), Refusal>> {
+        let publishers = key_url.map(|url| self.added_from(url)).transpose()?.unwrap_or_default();
         let (trust, content, signature) = (self.clone(), content.to_owned(), signature.to_owned());
         crate::remote::blocking(move || {
             let file = std::fs::File::open(&content).map_err(|cause| Error::io("read", &content, &cause))?;
-            Ok(policy::verify(&trust.list()?, &file, &signature, Timestamp::now()))
+            let verify = |keys: &[Key]| policy::verify(keys, &file, &signature, Timestamp::now());
+            let is_publishers = |key: &Key| publishers.is_empty() || publishers.contains(&key.fingerprint);
+            let (own, others): (Vec<_>, Vec<_>) = trust.list()?.into_iter().partition(is_publishers);
+            Ok(match verify(&own) {
+                Err(Refusal::Untrusted(_)) if verify(&others).is_ok() => Err(Refusal::OtherPublisher),
+                verdict => verdict,
+            })
         })
         .await
     }

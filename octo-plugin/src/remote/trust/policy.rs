@@ -23,6 +23,8 @@ pub(crate) enum Refusal {
     Unreadable,
     #[error("is signed by the key {0}, which is not trusted")]
     Untrusted(String),
+    #[error("is signed by a trusted key, but not by the one that was added from its `key`")]
+    OtherPublisher,
     #[error("is signed with {0}, which is too weak")]
     Weak(String),
     #[error("is signed by the key {0}, which is revoked")]
@@ -51,6 +53,7 @@ pub(super) fn describe(certificate: SignedPublicKey) -> Key {
         expires,
         revoked: certificate.details.revocation_signatures.iter().any(|sig| sig.verify_key(primary).is_ok()),
         certificate,
+        url: None,
     }
 }
 

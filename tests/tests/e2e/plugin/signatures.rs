@@ -62,6 +62,31 @@ fn only_a_sound_signature_by_a_trusted_key_counts() {
 }
 
 #[test]
+fn a_key_that_was_added_from_a_url_is_the_only_one_for_what_names_that() {
+    let (user, server) = (Sandbox::new(Backend::BareMetal), Server::empty());
+    let (acme, other) = (Publisher::new(), Publisher::new());
+    other.be_trusted(&user);
+    let key = server.serve("/key.asc", acme.key());
+    let url = acme.publish(&server, "/chart.yaml", "services: {app: {command: [date]}}");
+    user.stack(&format!("include: [{{url: '{url}', key: '{key}'}}]"));
+    user.run("trust all --yes").ok();
+    let request = json!({"url": url, "key": key});
+    fetch(&user, request.clone()).unwrap();
+
+    other.publish(&server, "/chart.yaml", CHART);
+    server.serve("/key.asc", other.key());
+    user.run("trust all").exits(1).says("were not trusted");
+    refused(fetch(&user, request.clone()), "not by the one that was added from its `key`");
+    let index = json!({"versions": [{"version": "1.0.0", "url": url, "sha256": sha256(CHART)}]});
+    let list = json!({"format": "index", "url": other.publish(&server, "/index.json", index.to_string()), "key": key});
+    let vouched = || wait(plugins(&user).releases(&from_json(list.clone()))).unwrap()[0].sha256.is_some();
+    assert!(!vouched());
+    user.run(&format!("trust add {key}")).ok();
+    assert!(vouched());
+    assert_eq!(fetch(&user, request).unwrap(), CHART);
+}
+
+#[test]
 fn keys_and_subkeys_expire_are_extended_and_are_revoked() {
     let (user, acme) = (Sandbox::new(Backend::BareMetal), Publisher::with_key("ed25519", "cert", "1y"));
     acme.add_subkey("2y");
