@@ -249,7 +249,8 @@ impl Operator for Systemd {
         let borrowing = services.iter().filter_map(|name| service::borrowing(stack, name));
         let of_user = services.iter().filter(|_| !self.manager.is_system);
         let unprotected = of_user.filter_map(|name| service::unprotected(stack, name));
-        check::findings(stack, services).into_iter().chain(borrowing).chain(unprotected).collect()
+        let exposed = services.iter().filter_map(|name| service::exposed_secret(stack, name));
+        check::findings(stack, services).into_iter().chain(borrowing).chain(unprotected).chain(exposed).collect()
     }
 
     async fn begin(&self, units: &[UnitSpec]) -> Result<()> {

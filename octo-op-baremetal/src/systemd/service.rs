@@ -6,7 +6,7 @@ use std::time::Duration;
 use nix::sys::signal::Signal;
 use octo_core::model::{Restart, Service, Stack, UpdateOrder};
 use octo_core::operator::{Finding, KeyLimit, UnitSpec};
-use octo_core::{Environment, Error, Result, files};
+use octo_core::{Environment, Error, Result, deferred, files};
 
 use super::record::{ENDED, Record, STOPPED};
 use super::{UnitText, command_line, quoted, text, wrapper};
@@ -280,6 +280,16 @@ pub fn unprotected(stack: &Stack, name: &str) -> Option<Finding> {
     reserved_memory(service).map(|_| Finding::warning(&path, message, "have root set that, or run the stack as root"))
 }
 
+/// A variable whose name systemd refuses is an argument of `env` for a moment, which every user can read.
+pub fn exposed_secret(stack: &Stack, name: &str) -> Option<Finding> {
+    let mut variables = stack.services.get(name)?.variables();
+    let (variable, _) = variables.find(|(variable, value)| !is_plain(variable) && deferred::is_secret(value))?;
+    let message =
+        format!("{name}: systemd can't set `{variable}` without showing its secret to every user of the host");
+    let hint = "name it with letters, digits and `_`, give the secret in a file, or use `supervisor: builtin`";
+    Some(Finding::error(&["services", name, "environment", variable], message, hint))
+}
+
 /// The keys that a systemd service can't honour.
 pub fn key_limits() -> Vec<KeyLimit> {
     let honoured = ["cpu_shares", "cpuset", "deploy.resources.reservations", "mem_reservation", "oom_score_adj"];
@@ -310,4 +320,21 @@ pub fn borrowing(stack: &Stack, name: &str) -> Option<Finding> {
     let message = format!("{unit} runs as its own file says, whatever command, user and restart policy are given here");
     (!service.argv().is_empty() || service.user.is_some() || service.restart_policy() != Restart::No)
         .then(|| Finding::warning(&path, message, format!("change those with `systemctl edit {unit}`")))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_secret_is_refused_only_under_a_name_that_systemd_cant_set() {
+        let secret = deferred::Value::Secret("password".into()).placeholder();
+        let is_refused = |variable: &str, value: &str| {
+            let stack = serde_json::json!({"services": {"db": {"environment": {variable: value}}}});
+            exposed_secret(&serde_json::from_value(stack).unwrap(), "db").is_some()
+        };
+        assert!(is_refused("db.password", &secret));
+        assert!(!is_refused("DB_PASSWORD", &secret));
+        assert!(!is_refused("discovery.type", "single-node"));
+    }
 }

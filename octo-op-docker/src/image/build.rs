@@ -94,9 +94,11 @@ impl Project {
         let platform = self.platform_of(&request.service);
         let job = Job { name, request, build, sources, platform, reporter, own_tag: self.new_build_tag() };
         let builder = self.choose_builder(&job).await?;
-        for folder in sources.folders().flat_map(|context| &context.unreadable) {
-            let message = format!("{} can't be read, and is empty in the build of {name}", folder.display());
-            reporter.warn(Error::failed(message).with_hint("list it in .dockerignore"));
+        // The other builders fail by themselves, if the build copies such a folder.
+        let closed = sources.folders().find_map(|context| context.first_unreadable());
+        if let Some(folder) = closed.filter(|_| matches!(builder, Builder::Archive)) {
+            let error = Error::failed(format!("can't read {}, for the build of {name}", folder.display()));
+            return Err(error.with_hint("make it readable, or list it in .dockerignore"));
         }
         for taken in [name].into_iter().chain(build.tags.iter().map(String::as_str)) {
             self.shield_holder(taken).await?;

@@ -107,6 +107,14 @@ fn field(key: &str, value: &str) -> String {
     format!("\"{key}={}\"", value.replace('"', "\"\""))
 }
 
+/// Whether a build argument is named like a credential, or is a URL with a password.
+fn is_credential(name: &str, value: &str) -> bool {
+    let is_named_so = name.to_uppercase().split('_').any(|part| ["PASSWORD", "SECRET", "TOKEN"].contains(&part));
+    let authority = value.split_once("://").and_then(|(_, rest)| rest.split('/').next());
+    let has_password = authority.and_then(|it| it.rsplit_once('@')).is_some_and(|(login, _)| login.contains(':'));
+    (is_named_so && !value.is_empty()) || has_password
+}
+
 /// By what `buildx version` prints. Some packagers' builds say 0.0.0, or nothing.
 fn is_too_old(printed: &str) -> bool {
     let version = printed.split_whitespace().nth(1).unwrap_or_default().trim_start_matches('v');
@@ -155,6 +163,12 @@ impl Project {
             flags.extend(values.into_iter().map(|value| format!("--{flag}={value}")));
         };
         let hidden = self.hidden_args(build);
+        let mut shown = build.args.iter().filter(|(name, _)| !hidden.contains_key(*name));
+        if let Some((name, _)) = shown.find(|(name, value)| is_credential(name, value.as_deref().unwrap_or_default())) {
+            let message =
+                format!("the build argument {name} would be on buildx's command line, which every user can read");
+            return Err(Error::config(message).with_hint("export it with that value, or give it under `build.secrets`"));
+        }
         let arg = |(name, value): (&String, &Option<String>)| match hidden.contains_key(name) {
             true => Some(name.clone()),
             false => Some(format!("{name}={}", value.as_ref()?)),
@@ -293,5 +307,18 @@ fn show(line: &[u8], so_far: (Timestamp, Timestamp), output: &mut Output<'_>) {
     }
     for log in status.logs {
         output.print(&String::from_utf8_lossy(&STANDARD.decode(log.data).unwrap_or_default()));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_credential_is_told_by_its_name_or_its_url() {
+        assert!(is_credential("GIT_TOKEN", "x") && is_credential("AWS_SECRET_ACCESS_KEY", "x"));
+        assert!(is_credential("HTTP_PROXY", "http://me:word@proxy:3128"));
+        assert!(!is_credential("HTTP_PROXY", "http://proxy:3128/a@b") && !is_credential("GIT_TOKEN", ""));
+        assert!(!is_credential("GIT_URL", "ssh://git@host:22/repo") && !is_credential("AWS_REGION", "eu-west-1"));
     }
 }

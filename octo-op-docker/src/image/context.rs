@@ -72,6 +72,12 @@ impl Context {
         Self::list(root, &[root.join(".dockerignore")])
     }
 
+    /// A folder that can't be listed, and isn't ignored.
+    pub fn first_unreadable(&self) -> Option<PathBuf> {
+        let closed = self.entries.iter().find(|entry| self.unreadable.contains(&entry.path))?;
+        Some(self.root.join(&closed.path))
+    }
+
     fn list(root: &Path, rules: &[PathBuf]) -> Result<Self> {
         fs::read_dir(root).map_err(|cause| unreadable(root, &cause))?;
         let ignore = Ignore::read(rules)?;

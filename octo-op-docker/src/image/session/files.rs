@@ -59,6 +59,9 @@ impl Files {
 
     fn send_context(&self, context: &Context, paths: &[String], mut engine: Engine) -> Result<(), Status> {
         let listed = selection::select(context, paths);
+        if let Some(closed) = listed.iter().find(|entry| context.unreadable.contains(&entry.path)) {
+            return Err(unreadable(&closed.path, "make it readable, or list it in .dockerignore"));
+        }
         for entry in &listed {
             engine.list(Some(self.stat(context, entry)?))?;
         }

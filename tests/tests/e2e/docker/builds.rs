@@ -3,7 +3,7 @@
 use std::os::unix::fs::symlink;
 
 use octo_tests::server::Store;
-use octo_tests::{Sandbox, eventually, lab, on_both_stores, run, spawn};
+use octo_tests::{Backend, Sandbox, eventually, lab, on_both_stores, run, spawn};
 
 use super::{IDLE, cat, inspect, shell, stored};
 
@@ -221,6 +221,20 @@ fn a_build_from_other_sources_is_never_up_to_date(store: Store) {
     sandbox.write("app/v", "three");
     std::fs::remove_dir_all(stored(&sandbox, "*/docker-v1")).unwrap();
     assert_eq!(started(), "three");
+}
+
+#[test]
+fn a_folder_that_cant_be_read_fails_only_the_build_that_copies_it() {
+    let sandbox = Sandbox::new(Backend::Docker);
+    sandbox.stack("name: @PROJECT@\nservices: {app: {build: site}}");
+    sandbox.write("site/closed/file", "");
+    run(sandbox.program("chmod").args(["0", "site/closed"])).ok();
+    let build = |source: &str| {
+        sandbox.write("site/Dockerfile", &format!("FROM @BUSYBOX@\nCOPY {source} /site/\n"));
+        run(sandbox.program_of_docker_group(&octo_tests::octoctl()).args(["--operator", "docker", "build"]))
+    };
+    build("Dockerfile").ok();
+    build(".").exits(1).says("closed").says(".dockerignore");
 }
 
 #[test]
