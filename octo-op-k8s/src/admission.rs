@@ -1,10 +1,10 @@
 //! What is refused before a change has touched anything: by the namespace's Pod Security level, or to keep data.
 
 use octo_core::model::Mount;
-use octo_core::operator::UnitSpec;
+use octo_core::operator::{Role, UnitSpec};
 use octo_core::{Error, Result};
 
-use crate::api::{Marks, unless};
+use crate::api::{Kind, Marks, unless};
 use crate::inputs::same_version;
 use crate::locked;
 use crate::manifest::{self, Inputs, anonymous, claims, members};
@@ -47,7 +47,7 @@ impl Cluster {
             return Ok(());
         }
         let (service, paths) = (&unit.identity.service, paths.join(", "));
-        if !anonymous::can_last(unit, None) && anonymous::is_wanted(unit) {
+        if !anonymous::can_last(unit, None) && anonymous::first_wanted(unit).is_some() {
             return Err(Error::config(format!(
                 "{service} has an anonymous volume at {paths}, and can't have one for each replica"
             ))
@@ -75,6 +75,7 @@ impl Cluster {
         if same_version(unit, snapshot).is_some() {
             return Ok(());
         }
+        refuse_fleeting(unit, *kind)?;
         let standard = match level {
             Level::Privileged => return Ok(()),
             Level::Baseline => "\"baseline:",
@@ -90,6 +91,14 @@ impl Cluster {
         Err(Error::config(format!("{message}: {}", violation.trim_start_matches("would ")))
             .with_hint("run it as a `user` other than root, without `privileged`, `cap_add` and paths of the node"))
     }
+}
+
+/// Refuses an image's `VOLUME` that no claim can stand for. Only here is the image known.
+fn refuse_fleeting(unit: &UnitSpec, running_as: Option<Kind>) -> Result<()> {
+    let is_fleeting = unit.identity.role == Role::Service && !anonymous::can_last(unit, running_as);
+    let Some(path) = anonymous::first_wanted(unit).filter(|_| is_fleeting) else { return Ok(()) };
+    let message = format!("{}: its image's volume at {path} would last only as long as its pod", unit.identity.service);
+    Err(Error::config(message).with_hint(anonymous::NAME_OR_TMPFS))
 }
 
 /// Refuses a new volume that would hide files of an image which has no shell to copy them.

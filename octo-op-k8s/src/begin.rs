@@ -11,7 +11,7 @@ use octo_core::{Error, Result};
 use serde_json::json;
 
 use crate::api::{Kind, MANAGER, Marks, unless, until};
-use crate::manifest::hosts::after_mentions;
+use crate::manifest::hosts::{Host, after_mentions};
 use crate::manifest::{self, Manifest, network};
 use crate::names::{HOSTS, RETRIED};
 use crate::operator::Cluster;
@@ -32,6 +32,7 @@ impl Cluster {
         let units = Vec::from_iter(units.iter().filter(|unit| !manifest::is_sidecar(unit)));
         let reviews = join_all(Vec::from_iter(units.iter().map(|unit| self.review(unit, level, &snapshot)))).await;
         Error::all(reviews.into_iter().filter_map(Result::err))?;
+        self.refuse_shadowed(&units, &snapshot).await?;
 
         self.set_quota(&quotas).await?;
         self.put_hosts(&units, &snapshot).await?;
@@ -52,7 +53,24 @@ impl Cluster {
         });
         try_join_all(Vec::from_iter(wanted.iter().map(|service| self.refuse_foreign(service.listed(), snapshot))))
             .await?;
+        for service in wanted.iter().filter(|service| snapshot.find(Kind::Service, service.name()).is_none()) {
+            self.regain_address(service, snapshot).await?;
+        }
         self.put_all(wanted.iter().collect(), snapshot).await
+    }
+
+    /// Creates a Service that comes back at the address which the pods that have run on still have for it.
+    async fn regain_address(&self, service: &Manifest, snapshot: &Snapshot) -> Result<()> {
+        let typed = serde_json::from_value(service.json.clone()).ok();
+        let Some(host) = typed.as_ref().and_then(Host::of) else { return Ok(()) };
+        let pods = snapshot.workloads().filter_map(|workload| workload.pod_spec());
+        let mut aliases = pods.flat_map(|pod| pod.host_aliases.iter().flatten());
+        let Some(address) = aliases.find_map(|alias| host.address_in(alias)) else { return Ok(()) };
+        let mut at_it = service.clone();
+        at_it.json["spec"]["clusterIP"] = address.into();
+        // If another has taken it meanwhile, those pods count as drifted.
+        unless(&[422], self.api.apply(&at_it).await)?;
+        Ok(())
     }
 
     /// Warns if a unit names a Service without an address by a name that only an address could be given.

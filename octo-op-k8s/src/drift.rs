@@ -4,7 +4,6 @@
 //! object carries the shape that we gave it: its keys, without their values. A field that the server drops stays ours.
 
 use jiff::Timestamp;
-use k8s_openapi::api::core::v1::HostAlias;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::{FieldsV1, ManagedFieldsEntry};
 use kube::api::ObjectMeta;
 use octo_core::Result;
@@ -97,13 +96,11 @@ fn covers(whole: &Value, part: &Value) -> bool {
 }
 
 /// A host name in the workload's pods that no longer leads to its Service.
-fn moved_host<'a>(workload: &'a Workload, snapshot: &Snapshot) -> Option<&'a str> {
-    let is_moved = |alias: &&HostAlias| {
-        let mut hosts = snapshot.services().filter_map(Host::of);
-        hosts.any(|host| host.is_meant_by(alias) && host.address.as_ref() != Some(&alias.ip))
-    };
-    let alias = workload.pod_spec()?.host_aliases.iter().flatten().find(is_moved)?;
-    alias.hostnames.iter().flatten().next().map(String::as_str)
+fn moved_host(workload: &Workload, snapshot: &Snapshot) -> Option<String> {
+    let aliases = workload.pod_spec()?.host_aliases.as_ref()?;
+    let is_moved =
+        |host: &Host| aliases.iter().any(|alias| host.is_meant_by(alias) && host.address.as_ref() != Some(&alias.ip));
+    snapshot.services().filter_map(Host::of).find(is_moved).map(|host| host.name().to_owned())
 }
 
 /// The keys of a ConfigMap or Secret, told from its metadata alone.

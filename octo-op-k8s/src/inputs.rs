@@ -46,6 +46,7 @@ impl Cluster {
             kind,
             ..Inputs::default()
         };
+        inputs.hosts.extend(self.dead_end(unit, snapshot).await?);
         let missing = |kind: Kind, name: &str| {
             Error::failed(format!("the external {kind} {name} is not in the namespace {}", self.scope.namespace))
                 .with_hint("create it, or remove `external`")

@@ -31,6 +31,7 @@ mod roll;
 mod run;
 mod secrets;
 mod settings;
+mod shadowed;
 mod shelf;
 mod snapshot;
 mod snapshots;
@@ -45,6 +46,7 @@ use std::sync::Arc;
 use async_trait::async_trait;
 use k8s_openapi::apimachinery::pkg::apis::meta::v1::OwnerReference;
 use octo_core::Result;
+use octo_core::config::COPY_SEPARATOR;
 use octo_core::operator::{Context, Operator, OperatorFactory};
 
 use crate::api::Api;
@@ -126,7 +128,9 @@ impl OperatorFactory for Kubernetes {
             {
                 settings.make_room_for(copy);
             }
-            let scope = Scope::new(&context.project, &settings, access.namespace.as_deref())?;
+            let mut scope = Scope::new(&context.project, &settings, access.namespace.as_deref())?;
+            let original = |copy| context.project.strip_suffix(&format!("{COPY_SEPARATOR}{copy}"));
+            scope.original = context.copy.as_ref().and_then(original).map(str::to_owned);
             let api = Api::new(Arc::new(access), &scope.namespace);
             return Ok(Arc::new(Cluster::new(api, scope, &settings, context, None)));
         };

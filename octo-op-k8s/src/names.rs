@@ -61,6 +61,8 @@ pub(crate) const SHORT_NAME: usize = 52;
 pub(crate) struct Scope {
     pub project: String,
     pub instance: Option<String>,
+    /// The project that it is a copy of.
+    pub original: Option<String>,
     pub namespace: String,
     pub storage_class: Option<String>,
     pub quota: Quota,
@@ -84,6 +86,7 @@ impl Scope {
         Ok(Self {
             project: project.to_owned(),
             instance: settings.name.clone(),
+            original: None,
             namespace: namespace.map_or_else(|| dns_label(project), str::to_owned),
             storage_class: settings.storage_class.clone(),
             quota: Quota::parse(&settings.quota)?,

@@ -32,6 +32,9 @@ pub struct Parcel {
     /// The values of the stack's secrets, which other files may repeat.
     #[serde(skip)]
     pub(crate) secret_values: Vec<String>,
+    /// One of its files that git doesn't track, where it is bound for a cluster.
+    #[serde(skip)]
+    pub untracked: Option<PathBuf>,
     /// A folder comes before what is in it.
     pub items: Vec<Item>,
 }
@@ -144,6 +147,7 @@ impl Parcel {
             root: root.to_owned(),
             secrets: vec![],
             secret_values: vec![],
+            untracked: None,
             items,
         })
     }
@@ -164,6 +168,7 @@ impl Parcel {
             root: PathBuf::new(),
             secrets: vec![],
             secret_values: vec![],
+            untracked: None,
             items: vec![folder],
         }
     }

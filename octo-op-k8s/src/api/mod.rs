@@ -211,10 +211,14 @@ impl Api {
         if self.has_namespace.load(Ordering::Relaxed) { Ok(()) } else { self.open_namespace().await.map(drop) }
     }
 
+    pub async fn find_namespace(&self) -> Reply<Option<Namespace>> {
+        let get = |client| async move { kube::Api::<Namespace>::all(client).get(&self.namespace).await };
+        unless(&[404], self.call(get).await)
+    }
+
     /// The namespace, which is created if it is missing. An account that may not look is taken to be confined to it.
     pub async fn open_namespace(&self) -> Result<Option<Namespace>> {
-        let get = |client| async move { kube::Api::<Namespace>::all(client).get(&self.namespace).await };
-        let found = match unless(&[403], unless(&[404], self.call(get).await))? {
+        let found = match unless(&[403], self.find_namespace().await)? {
             None => None,
             Some(None) => {
                 let new = &namespace(&self.namespace);

@@ -8,7 +8,7 @@ use octo_core::text::dns_label;
 
 use super::Review;
 use crate::api::Kind;
-use crate::manifest::claims;
+use crate::manifest::{anonymous, claims};
 
 impl Review<'_> {
     pub(super) fn volumes(&mut self, services: &[(&str, &Service)]) {
@@ -69,8 +69,8 @@ impl Review<'_> {
                 }
                 (MountKind::Volume, ..) if kind == Kind::DaemonSet || (is_unnumbered && service.replicas() > 1) => {
                     let message =
-                        format!("in a {kind}, the anonymous volume at {target} lasts only as long as its pod");
-                    self.warn(name, &key, message, "name the volume to keep its data");
+                        format!("in a {kind}, the anonymous volume at {target} would last only as long as its pod");
+                    self.refuse(name, &key, message, anonymous::NAME_OR_TMPFS);
                 }
                 (MountKind::Volume | MountKind::Tmpfs | MountKind::Image, ..) => {}
                 (other, ..) => {

@@ -80,6 +80,13 @@ impl Images {
             let message = format!("{TOO_LARGE}, which go to {repository}, and {} is secret or data", path.display());
             return Err(Error::config(message).with_hint("move it out of what is bound; give a secret under `secrets`"));
         }
+        // No name or content tells every secret, but what is in git has been shared already.
+        if let Some(path) = &parcel.untracked {
+            let message = format!("{TOO_LARGE}, which go to {repository}, and git doesn't track {}", path.display());
+            let hint = "if all who may pull from there may read it, `git add` it or `build` it into the image; \
+                        otherwise move it out of what is bound";
+            return Err(Error::config(message).with_hint(hint));
+        }
         reporter.note(format!("pushing {} to {repository}", parcel.name));
         let plain = archive(parcel)?;
         let mut packer = GzEncoder::new(vec![], Compression::fast());

@@ -9,6 +9,9 @@ use super::workload::kind_if_numbered;
 use crate::api::Kind;
 use crate::names::{ANONYMOUS, Scope, fit};
 
+/// The hint for one that can't last.
+pub(crate) const NAME_OR_TMPFS: &str = "mount a named volume there to keep its data, or a `tmpfs` if that may go";
+
 /// For each of a workload's services, the path of each anonymous volume, by its key.
 pub(crate) type Paths = Map<Map<String>>;
 
@@ -53,11 +56,11 @@ pub(crate) fn can_last(unit: &UnitSpec, running_as: Option<Kind>) -> bool {
     kind == Kind::StatefulSet || (kind != Kind::DaemonSet && !is_several(unit))
 }
 
-/// Whether the unit has such a volume, though it may not last.
-pub(crate) fn is_wanted(unit: &UnitSpec) -> bool {
-    members(unit).cloned().any(|mut member| {
+/// The path of one such volume of the unit, though it may not last.
+pub(crate) fn first_wanted(unit: &UnitSpec) -> Option<String> {
+    members(unit).cloned().find_map(|mut member| {
         add_volumes_of_image(&mut member);
-        member.service.volumes.iter().any(Mount::is_anonymous_volume)
+        member.service.volumes.into_iter().find(Mount::is_anonymous_volume).map(|mount| mount.target)
     })
 }
 

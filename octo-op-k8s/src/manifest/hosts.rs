@@ -18,6 +18,8 @@ use crate::api::Marks;
 use crate::names::{HOSTS, is_host_name};
 
 const HOSTS_FILE: &str = "/etc/hosts";
+/// A connection to it fails at once, and sends nothing.
+const NOWHERE: &str = "255.255.255.255";
 
 /// A Service with names that only a pod's own file can give it.
 #[derive(Clone)]
@@ -41,9 +43,24 @@ impl Host {
         })
     }
 
+    /// Keeps `names` from being looked up in the cluster's DNS. A pod can have only one entry for an address.
+    pub fn nowhere(names: Vec<String>) -> Option<Self> {
+        Some(Self { service: names.first()?.clone(), address: Some(NOWHERE.to_owned()), names })
+    }
+
+    pub fn name(&self) -> &str {
+        self.names.first().unwrap_or(&self.service)
+    }
+
     pub fn is_meant_by(&self, alias: &HostAlias) -> bool {
         let is_loopback = alias.ip.parse::<IpAddr>().is_ok_and(|address| address.is_loopback());
-        !is_loopback && alias.hostnames.as_ref().and_then(|names| names.first()) == self.names.first()
+        let meant = if alias.ip == NOWHERE { usize::MAX } else { 1 };
+        !is_loopback && alias.hostnames.iter().flatten().take(meant).any(|name| name == self.name())
+    }
+
+    /// The address that a pod's `alias` has for it.
+    pub fn address_in<'a>(&self, alias: &'a HostAlias) -> Option<&'a str> {
+        Some(alias.ip.as_str()).filter(|address| self.is_meant_by(alias) && *address != NOWHERE)
     }
 
     fn alias(&self) -> Option<HostAlias> {

@@ -116,8 +116,8 @@ impl NamespaceStore {
         self.api.delete(Listed { kind: Kind::Lease, meta: &self.meta(lease::KEY) }).await?;
         let is_own = |found: &Namespace| found.metadata.label(MANAGED_BY) == MANAGER;
         let may_be_own = self.scope.namespace == dns_label(&self.scope.project);
-        if may_be_own && !self.has_neighbours().await? && self.api.open_namespace().await?.as_ref().is_some_and(is_own)
-        {
+        let found = if may_be_own { unless(&[403], self.api.find_namespace().await)?.flatten() } else { None };
+        if found.as_ref().is_some_and(is_own) && !self.has_neighbours().await? {
             let delete = |client| async move {
                 kube::Api::<Namespace>::all(client).delete(&self.scope.namespace, &Default::default()).await
             };

@@ -25,6 +25,11 @@ fn names_are_made_valid_and_resolve() {
         await_answer(&sandbox, &[], "app", host, word);
     }
 
+    sandbox.run("down order_db").ok();
+    sandbox.run("start order_db").ok();
+    await_answer(&sandbox, &[], "app", "order_db", "orders");
+    sandbox.run("plan --exit-code").ok();
+
     sandbox.edit("octo.yaml", "  quiet:", "  order-db:");
     sandbox.run("start").exits(2).stderr_has("would both be called `order-db`");
 }

@@ -317,8 +317,16 @@ fn a_large_bound_folder_takes_no_secret_to_the_registry_of_kubernetes() {
     for command in ["render", "start"] {
         sandbox.run(command).exits(2).stderr_has("site/.env is secret");
     }
+    std::fs::rename(sandbox.path("site/.env"), sandbox.path("site/credentials.json")).unwrap();
+    for line in ["init -q", "add site/film"] {
+        run(sandbox.program("git").args(line.split(' '))).ok();
+    }
+    sandbox.run("start").exits(2).stderr_has("git doesn't track").stderr_has("site/credentials.json");
     let listed = octo_tests::http::get(&octo_tests::lab::registry(), "/v2/_catalog?n=1000").unwrap().text();
     assert!(!listed.contains(sandbox.project()), "{listed}");
+
+    std::fs::remove_file(sandbox.path("site/credentials.json")).unwrap();
+    sandbox.run("render").ok().stdout_has(":files-");
 }
 
 #[test]

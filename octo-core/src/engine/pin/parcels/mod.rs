@@ -25,7 +25,7 @@ use crate::revision::Revision;
 use crate::revision::binds::is_configuration;
 use crate::revision::entry::Entry;
 use crate::state::repository::unless_damaged;
-use crate::{Error, Result, git, text};
+use crate::{Environment, Error, Result, git, text};
 
 /// Begins the key of a volume that stands for a folder.
 pub(in crate::engine) const STANDIN_PREFIX: &str = "bound-";
@@ -187,6 +187,7 @@ impl Chooser<'_> {
                     let own = Arc::make_mut(&mut parcel);
                     own.secrets = secrets.collect();
                     own.secret_values = self.repeats.0.iter().map(|(_, value)| value.clone()).collect();
+                    own.untracked = first_untracked(self.pinning.project.deployment.engine().environment(), own).await;
                 }
                 if self.pinning.depth != Depth::Look {
                     self.backend.receive(&parcel).await?;
@@ -418,6 +419,15 @@ impl Chooser<'_> {
         }
         Ok(())
     }
+}
+
+async fn first_untracked(environment: &Environment, parcel: &Parcel) -> Option<PathBuf> {
+    if parcel.root.is_file() {
+        return (!git::tracks(environment, &parcel.root).await).then(|| parcel.root.clone());
+    }
+    let tracked = git::tracked(environment, &parcel.root).await;
+    let untracked = parcel.items.iter().find(|item| item.hash().is_some() && !tracked.contains(&item.path))?;
+    Some(parcel.root.join(&untracked.path))
 }
 
 /// The key of the volume that stands for the folder `name`.
