@@ -10,6 +10,7 @@ use crate::revision::Revision;
 use crate::revision::binds::{self, Usage};
 use crate::revision::code::PinnedCode;
 use crate::revision::entry::Entry;
+use crate::{files, wording};
 
 /// The notes for going back to `entry` of `revision`.
 pub(crate) fn of(site: &Site, revision: &Revision, entry: &Entry) -> Vec<String> {
@@ -53,6 +54,27 @@ pub(crate) fn later_inputs(entry: &Entry, later: &Entry) -> Vec<String> {
         format!("{} has {} as it is now: it wasn't among its `inputs` then", entry.name, input.path.display())
     };
     later.inputs.iter().filter(|_| code.folder == later.folder).filter(is_new).map(note).collect()
+}
+
+/// The note for a process that starts with its revision's copies, in place of files that differ from them by now.
+pub(crate) fn covered(site: &Site, entry: &Entry) -> Option<String> {
+    let code = entry.code.as_ref()?;
+    site.target(entry.target()).ok().filter(|target| target.placement.capabilities.code)?;
+    let store = site.code_store();
+    let guarded = kept(&store, entry).into_iter().filter(|kept| !entry.may_write(kept));
+    let mut paths = guarded.flat_map(|kept| {
+        let place = place_of(&store, code, &kept.path);
+        let standing = store.compare(&kept, &place).unwrap_or_default();
+        standing.differing.into_iter().map(move |inside| files::join(&place, &inside))
+    });
+    let first = paths.next()?;
+    let more = Some(paths.count()).filter(|count| *count > 0).map(|count| format!(" and {count} more"));
+    Some(wording::for_caller(&format!(
+        "{} has its revision's copy of {}{}, and not what is there now; `octoctl start` deploys that",
+        entry.name,
+        first.display(),
+        more.unwrap_or_default()
+    )))
 }
 
 fn unkept_binds(revision: &Revision, entry: &Entry, placement: &Placement) -> Vec<(PathBuf, &'static str)> {

@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use super::stop::{known_services, refuse_lone_sidecars};
 use super::{ApplyOptions, Deployment, StopOptions, change, dry_run, origin, refresh};
+use crate::drive::caveats;
 use crate::drive::driver::Driver;
 use crate::operator::State;
 use crate::plan::report::Applied;
@@ -137,7 +138,14 @@ pub(super) async fn restart(deployment: &Deployment, driver: &mut Driver, option
         applied.revision
     );
     applied.notes.extend(is_refreshed.then_some(note));
+    applied.notes.extend(notes_on_copies(deployment, &driver.world, &applied));
     Ok(applied)
+}
+
+/// Nothing tells who wrote a file, so whoever starts a service hears which of them it doesn't see.
+fn notes_on_copies(deployment: &Deployment, world: &World, applied: &Applied) -> Vec<String> {
+    let entries = applied.changed.iter().filter_map(|name| world.entry(name));
+    entries.filter_map(|entry| caveats::covered(deployment.site(), entry)).collect()
 }
 
 /// Those of `named` whose containers all run, and so have had what they depend on. One that shares a namespace gets that
@@ -164,5 +172,7 @@ pub(super) async fn restore(deployment: &Deployment, driver: &mut Driver) -> Res
         let warning = Error::failed(format!("{name} is not started: the steps of {owner} have not all succeeded"));
         site.reporter.warn(warning.with_hint("`octoctl start` runs them, and `octoctl rollback` goes back"));
     }
-    change::carry_out(deployment, driver, None).await
+    let mut applied = change::carry_out(deployment, driver, None).await?;
+    applied.notes.extend(notes_on_copies(deployment, &driver.world, &applied));
+    Ok(applied)
 }

@@ -30,6 +30,9 @@ pub(crate) struct PinnedCode {
     pub environment: Map<String>,
     #[serde(skip_serializing_if = "is_default")]
     pub inputs: Vec<Kept>,
+    /// Those of `inputs` that only its command names.
+    #[serde(skip_serializing_if = "is_default")]
+    pub scripts: BTreeSet<PathBuf>,
     /// The bound files and folders that the service only reads.
     #[serde(skip_serializing_if = "is_default")]
     pub bound: Vec<Kept>,
@@ -77,11 +80,17 @@ impl PinnedProgram {
 }
 
 impl PinnedCode {
-    /// Changes exactly when this part asks for a new unit. `inputs` have hashes of their own.
+    /// Changes exactly when this part asks for a new unit. The `inputs` that the files name have hashes of their own.
     pub fn version(&self) -> String {
         let folder = self.folder.as_ref().map(|folder| (&folder.path, &folder.id));
         let program = self.program.as_ref().map(|program| (&program.file, &program.link, &program.version));
-        digest(&(folder, &self.working_dir, program, &self.lookups, &self.bound))
+        let version = digest(&(folder, &self.working_dir, program, &self.lookups, &self.bound));
+        let scripts = Vec::from_iter(self.kept_scripts().map(|script| &script.id));
+        if scripts.is_empty() { version } else { digest(&(version, scripts)) }
+    }
+
+    pub fn kept_scripts(&self) -> impl Iterator<Item = &Kept> {
+        self.inputs.iter().filter(|input| self.scripts.contains(&input.path))
     }
 
     /// What it adds to the unit's hash.

@@ -198,8 +198,9 @@ fn pinned_form(entry: &Entry) -> Json {
         form["octocompose"]["kubernetes"]["files"][target] =
             short(&text::sha256(serde_json::json!(files).to_string())).into();
     }
-    let bound = entry.bound().iter().map(|kept| (kept.path.display().to_string(), short(&kept.id)));
-    form["content"] = serde_json::json!(content.chain(inputs).chain(bound).collect::<Map<String>>());
+    let scripts = entry.code.iter().flat_map(|code| code.kept_scripts());
+    let kept = entry.bound().iter().chain(scripts).map(|kept| (kept.path.display().to_string(), short(&kept.id)));
+    form["content"] = serde_json::json!(content.chain(inputs).chain(kept).collect::<Map<String>>());
     form["image_id"] = entry.prepared.image_id.as_deref().map(short).into();
     form["program"] = entry.program.as_ref().map(|program| short(&program.sha256)).into();
     if let Some(code) = &entry.code {

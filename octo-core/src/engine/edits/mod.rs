@@ -156,7 +156,7 @@ pub(super) fn stack_roots(project: &Project) -> Vec<Root<Subject>> {
         .collect()
 }
 
-/// A service's `inputs`, its program, and those of its bound files that `is_followed` accepts.
+/// A service's `inputs`, its program and scripts, and those of its bound files that `is_followed` accepts.
 pub(super) fn service_roots(
     project: &Project,
     (name, service): (&String, &Service),
@@ -166,8 +166,11 @@ pub(super) fn service_roots(
     let stack = project.stack();
     let target = project.deployment.site().target(service.target_name());
     let is_process = target.is_ok_and(|target| !target.placement.capabilities.images);
-    let word = service.argv().into_iter().next().filter(|word| is_process && word.contains('/'));
-    let program = word.map(|word| stack.dir.join(service.working_dir.clone().unwrap_or_default()).join(word));
+    let argv = if is_process { service.argv() } else { vec![] };
+    let dir = stack.dir.join(service.working_dir.clone().unwrap_or_default());
+    let program = argv.first().filter(|word| word.contains('/')).map(|word| dir.join(word));
+    let scripts = code::scripts_in(&argv, &dir).into_iter().filter(|it| it.exists());
+    let program = program.into_iter().chain(scripts);
     let bound = binds::in_project(stack, service).filter(|(path, usage)| *usage == Usage::Read && is_followed(path));
     let whole = bound.map(|(path, _)| path.to_owned()).chain(program).map(|path| (path, code::Selection::default()));
     let root = |(path, selection): (PathBuf, code::Selection)| {

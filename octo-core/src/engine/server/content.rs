@@ -162,9 +162,7 @@ fn code_of(project: &Project, service: &Service) -> BTreeSet<PathBuf> {
 /// The project's files of code or configuration that are a word of `texts`, to a process of `service`.
 fn files_named_by(texts: &[String], service: &Service, stack_dir: &Path) -> BTreeSet<PathBuf> {
     let dir = service.working_dir.clone().unwrap_or_default();
-    let is_separator = |c: char| c.is_whitespace() || ";&|()`'\"=".contains(c);
-    let words = texts.iter().flat_map(|text| text.split(is_separator).chain([text.as_str()]));
-    let relative = words.filter(|word| dir.is_relative() && !word.starts_with('/') && !deferred::is_deferred(word));
+    let relative = code::words_in(texts).filter(|word| dir.is_relative() && !word.starts_with('/'));
     let paths = relative.map(|word| config::clean(&stack_dir.join(&dir).join(word)));
     paths.filter(|path| code::is_program_file(path)).collect()
 }

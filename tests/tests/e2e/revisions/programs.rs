@@ -28,6 +28,44 @@ fn a_failed_update_leaves_the_good_program_for_the_next_crash(stack: Processes) 
     assert_eq!(stack.read("app"), "#!/bin/sh\nexit 1");
 }
 
+#[test]
+fn a_script_that_the_command_names_is_part_of_the_service() {
+    let stack = Processes::builtin();
+    stack.stack("services: {api: {command: [sh, -c, 'echo >>out.html; exec sh app.sh']}}");
+    stack.release("app.sh", "v1");
+    stack.run("start").ok();
+    assert_eq!(stack.ran(), "v1");
+    stack.run("start").ok().says("up to date");
+    stack.release("app.sh", "v2");
+    stack.run("restart").ok().says("api has its revision's copy of").says("app.sh");
+    assert_eq!(stack.ran(), "v1");
+    stack.run("plan").ok().says("app.sh");
+    stack.run("start").ok();
+    assert_eq!(stack.ran(), "v2");
+    stack.run("restart").ok().lacks("copy of");
+    assert_eq!(stack.ran(), "v2");
+    stack.run("rollback").ok();
+    assert_eq!(stack.ran(), "v1");
+}
+
+#[test]
+fn a_script_that_a_job_makes_replaces_its_service_once() {
+    let stack = Processes::builtin();
+    stack.stack(
+        r#"
+        services:
+          build: {command: [cp, source, made.sh], octocompose: {job: changed, inputs: [source]}}
+          api: {command: [sh, made.sh], depends_on: {build: {condition: service_completed_successfully}}}
+        "#,
+    );
+    for version in ["v1", "v2"] {
+        stack.release("source", version);
+        stack.run("start").ok();
+        assert_eq!(stack.ran(), version);
+        stack.run("start").ok().says("up to date");
+    }
+}
+
 fn a_restart_runs_the_same_program_whatever_its_callers_path(stack: Processes) {
     stack.stack("services: {direct: {command: [tool]}}");
     stack.release("venv/tool", "venv");

@@ -25,7 +25,8 @@ impl Reader<'_> {
                     links.filter_map(|link| link.modified().ok()).any(|made| Timestamp::try_from(made).ok() > deployed)
                 };
                 let program = code.own_program();
-                let unhashed = program.map(|it| &it.file).into_iter().chain(code.bound.iter().map(|kept| &kept.path));
+                let bound = code.bound.iter().map(|kept| &kept.path);
+                let unhashed = program.map(|it| &it.file).into_iter().chain(bound).chain(&code.scripts);
                 let mut named =
                     unhashed.clone().chain(program.and_then(|it| it.link.as_ref())).chain([&self.folder.named]);
                 let is_older = |path: &PathBuf| self.scans.get(path, None).is_none_or(|it| Some(it.changed) < deployed);

@@ -4,7 +4,7 @@ mod adopt;
 mod made;
 mod scans;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::path::{Path, PathBuf};
 
 use super::programs::{self, Programs, Search};
@@ -112,6 +112,9 @@ impl Reader<'_> {
         });
         let linked = Vec::from_iter(linked.flatten().filter(|file| !is_systems(file)));
         inputs.extend(linked.into_iter().map(|file| (file, Selection::default())));
+        code.scripts = self.scripts_of(entry, code, &dir);
+        code.scripts.retain(|script| inputs.keys().all(|input| !script.starts_with(input)));
+        inputs.extend(code.scripts.iter().map(|script| (script.clone(), Selection::default())));
         let kept = inputs.into_iter().filter_map(|(path, selection)| {
             let found = self.scans.kept(&path, &selection, None);
             found.or_else(|| (!path.exists()).then(|| Kept { path, selection, ..Kept::default() }))
@@ -141,6 +144,20 @@ impl Reader<'_> {
             .map(|program| program.file.as_path());
         code.lookups = self.programs.named_by(script, args, &search);
         Ok(())
+    }
+
+    /// The scripts in the stack's folder, or in the working folder `dir`, that its arguments name and no bind has.
+    fn scripts_of(&self, entry: &Entry, code: &PinnedCode, dir: &Path) -> BTreeSet<PathBuf> {
+        let bound = entry.service.volumes.iter().filter_map(|mount| mount.bound_path());
+        let volumes = self.pinning.project.deployment.site().own_folders();
+        let apart = Vec::from_iter(bound.map(Path::new).chain(volumes).map(|path| code.in_folder(path)));
+        let is_own = |script: &PathBuf| {
+            let is_near = script.starts_with(&self.folder.path) || (script.starts_with(dir) && !is_systems(script));
+            is_near && apart.iter().all(|other| !script.starts_with(other))
+        };
+        let named = code::scripts_in(&entry.service.argv(), dir);
+        let own = named.iter().map(|script| code.in_folder(script)).filter(is_own);
+        own.filter(|script| script.exists() || programs::may_be_made(self.pinning, &entry.name)).collect()
     }
 
     fn pin_program(&mut self, entry: &Entry, found: PathBuf) -> PinnedProgram {
