@@ -35,7 +35,11 @@ fn mounts(name: &str, service: &Service) -> Vec<Finding> {
         }
         if mount.read_only && mount.named_volume().is_some() {
             let message = format!("a process may write to the read-only volume at {target}");
-            found.push(Finding::warning(&path, message, "run it as a `user` who doesn't own the volume"));
+            let hint = format!("run it as a `user` who doesn't own the volume; or remove `:ro`, or {MOVE_IT}");
+            found.push(match service.user {
+                Some(_) => Finding::warning(&path, message, hint),
+                None => Finding::error(&path, message, hint),
+            });
         }
     }
     found

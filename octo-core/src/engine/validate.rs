@@ -11,7 +11,7 @@ use crate::operator::front::Front;
 use crate::operator::target::Target;
 use crate::operator::{Finding, Layout, Severity};
 use crate::revision::health::native_check;
-use crate::{Error, Result, checks};
+use crate::{Error, Result, checks, code, config, files};
 
 pub(crate) fn validate(project: &Project) -> Result<()> {
     validate_services(project, project.stack(), None, true)
@@ -267,6 +267,15 @@ impl Review<'_> {
                 let hint = "name the volume and give the program its path, or move it under `octocompose.operators.docker-compose`";
                 self.findings.push(Finding::error(&path, message, hint));
             }
+            if let Some(source) = mount.bound_path().filter(|source| self.misplaces(mount, Path::new(source))) {
+                let message =
+                    format!("{name}: {source} is not at {target} for a process, and nothing tells it where it is");
+                let hint = format!(
+                    "pass `{}` in its command, environment or a config; if it only reads there, add `:ro`",
+                    template_of("volumes", target)
+                );
+                self.findings.push(Finding::error(&path, message, hint));
+            }
             let Some(key) = mount.named_volume() else { continue };
             let folder = volumes.join(key);
             let is_at_target = folder == Path::new(target)
@@ -294,6 +303,27 @@ impl Review<'_> {
                 }
             }
         }
+    }
+
+    /// Whether the process would write to the bind's target on the host, for all that its keys say of `source`.
+    fn misplaces(&self, mount: &Mount, source: &Path) -> bool {
+        let service = self.service;
+        let dir = self.stack.dir.join(service.working_dir.clone().unwrap_or_default());
+        let is_for_data = !mount.read_only && (source.is_dir() || !source.exists() || code::is_data(source));
+        let is_at_hand =
+            files::real_path(source) == files::real_path(Path::new(&mount.target)) || dir.starts_with(source);
+        if !is_for_data || is_at_hand {
+            return false;
+        }
+        let configs = self.stack.rendered.get(self.name).into_iter().flat_map(|rendered| rendered.configs.values());
+        let mut texts = Vec::from_iter(configs.cloned());
+        texts.extend(service.clone().commands_and_values_mut().map(std::mem::take));
+        // A path may follow a redirection, or a scheme such as `sqlite:`.
+        let words = code::words_in(&texts).flat_map(|word| word.split(['<', '>', ':']));
+        let mut paths = words.map(|word| config::clean(&dir.join(word)));
+        let is_told = paths.any(|path| path.starts_with(source))
+            || texts.iter().any(|text| crate::text::mentions(text, &source.to_string_lossy()));
+        !is_told
     }
 
     /// A later file that gives a port an address adds an entry, as in Compose, and the earlier one would keep it open.
@@ -383,7 +413,7 @@ fn mentions(text: &str, path: &str) -> bool {
 
 /// The template that gives the path of one of a service's volumes, secrets or configs.
 fn template_of(section: &str, key: &str) -> String {
-    if key.contains(['-', '.']) || key.starts_with(|c: char| c.is_ascii_digit()) {
+    if key.contains(['-', '.', '/']) || key.starts_with(|c: char| c.is_ascii_digit()) {
         format!("{{{{index .service.{section} \"{key}\"}}}}")
     } else {
         format!("{{{{.service.{section}.{key}}}}}")

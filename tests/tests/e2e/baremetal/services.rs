@@ -150,9 +150,14 @@ fn a_service_gets_its_limits_and_folder_and_nothing_of_the_supervisors() {
 #[test]
 fn what_a_process_cant_honour_is_reported_with_its_place() {
     let sandbox = Sandbox::new(Backend::BareMetal);
-    sandbox.stack("services:\n  app:\n    command: [sleep, '300']\n    volumes: ['./html:/srv/html']\n");
-    sandbox.run("plan").ok().stderr_has("not at /srv/html").stderr_has("octo.yaml:4");
+    for (command, mode) in [("[sleep, '300']", "ro"), ("[sh, -c, 'echo >html/page']", "rw")] {
+        sandbox
+            .stack(&format!("services:\n  app:\n    command: {command}\n    volumes: ['./html:/srv/html:{mode}']\n"));
+        sandbox.run("plan").ok().stderr_has("not at /srv/html").stderr_has("octo.yaml:4");
+    }
     for (key, message) in [
+        ("volumes: ['./html:/srv/html']", r#"pass `{{index .service.volumes "/srv/html"}}`"#),
+        ("volumes: ['d:/d:ro']\n    environment: {D: '{{.service.volumes.d}}'}\nvolumes: {d: {}}", "read-only volume"),
         ("network_mode: none", "can't be cut off"),
         ("stop_signal: SIGTREM", "did you mean `SIGTERM`"),
         ("ulimits: {nofiles: 10}", "did you mean `nofile`"),

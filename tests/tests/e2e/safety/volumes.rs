@@ -23,6 +23,9 @@ fn only_the_volumes_of_what_is_taken_down_are_deleted(backend: Backend) {
           queue: {<<: *stores, volumes: ["queue:/data"]}
           reader: {<<: *idle, volumes: ["queue:/data:ro"], environment: {DATA: "{{.service.volumes.queue}}"}}
     "#;
+    // Only that keeps a process from writing there.
+    let user = if backend == Backend::BareMetal { "user: nobody, " } else { "" };
+    let stack = &stack.replace("reader: {", &format!("reader: {{{user}"));
     write(&sandbox, "octo.yaml", stack);
     sandbox.run("--profile debug start").ok();
     for service in ["cache", "db", "debug", "queue"] {

@@ -28,6 +28,7 @@ fn data_stays_and_a_command_that_is_refused_or_undone_leaves_the_files_as_they_w
           web:
             command: [sh, serve.sh]
             env_file: [{path: optional.env, required: false}]
+            environment: {DATA: app/data}
             volumes: ["./app:/app:ro", "./app/data:/data"]
         "#,
     );
@@ -115,7 +116,9 @@ fn a_command_changes_no_file_of_a_running_service_that_it_does_not_update() {
 fn a_file_that_a_process_has_open_and_writes_to_only_after_it_is_replaced_is_kept() {
     let mut sandbox = Sandbox::new(Backend::BareMetal);
     let there = fake_server(&mut sandbox, &[]);
-    sandbox.stack("octoctl: {host: 'ssh://far'}\nservices: {web: {command: [sh, serve.sh], volumes: ['./app:/app']}}");
+    sandbox.stack(
+        "octoctl: {host: 'ssh://far'}\nservices: {web: {command: [sh, serve.sh, app], volumes: ['./app:/app']}}",
+    );
     let serve = "exec 3>>app/orders 4>>app/old; trap 'echo last >&3; echo last >&4; exit' TERM; sleep 600 & wait";
     for (path, text) in [("serve.sh", serve), ("app/data.db", "seed"), ("app/orders", "one\n"), ("app/old", "old\n")] {
         sandbox.write(path, text);
@@ -178,6 +181,7 @@ fn what_services_write_is_in_the_plan_and_their_data_stays() {
           web:
             command: [sleep, "600"]
             secrets: [token]
+            environment: {DB: app.db, STATE: state.json}
             volumes: ["./app.db:/app.db", "./state.json:/state.json"]
             octocompose: {inputs: [app]}
         "#,
@@ -230,7 +234,7 @@ fn a_restart_of_one_service_renews_its_secret_and_leaves_the_data_of_another() {
         secrets: {certificate: {file: ./certificate}}
         services:
           reader: {command: [sleep, "600"], secrets: [certificate], volumes: ["./site:/site:ro"]}
-          writer: {command: [sleep, "600"], volumes: ["./site/app.db:/app.db", "./certificate:/certificate:ro"]}
+          writer: {command: [sleep, "600"], environment: {DB: site/app.db}, volumes: ["./site/app.db:/app.db", "./certificate:/certificate:ro"]}
         "#,
     );
     let write = |text: &str| ["site/app.db", "certificate"].map(|path| sandbox.write(path, text));
