@@ -310,7 +310,11 @@ pub struct Json {
 #[derive(Subcommand)]
 pub enum Copies {
     /// Remove the copies whose folder is gone, with their data
-    Prune,
+    Prune {
+        /// Don't ask about those whose folder may only have been moved
+        #[arg(short, long)]
+        yes: bool,
+    },
     /// Remove a copy, with its volumes, secrets, history and built images
     Remove {
         /// A copy of this stack, or the project of any copy that `copies` lists [default: the one in use]
@@ -467,7 +471,7 @@ pub struct Run {
     /// Mount a volume or a path of this host
     #[arg(short, long, value_name = "SOURCE:TARGET")]
     pub volume: Vec<String>,
-    /// Remove it when it has ended, which happens anyway to one that is neither named nor detached
+    /// Remove it when it has ended. Only `compose run` on Docker keeps it otherwise
     #[arg(long = "rm")]
     pub remove: bool,
     /// The program and its arguments [default: the service's command]

@@ -1,7 +1,11 @@
 //! `copies`.
 
+use std::io::IsTerminal;
+use std::path::PathBuf;
+
 use octo_core::config::COPY_SEPARATOR;
 use octo_core::engine::CopyListing;
+use octo_core::plugin::Prompter;
 use octo_core::{Error, Result};
 
 use super::Session;
@@ -15,15 +19,22 @@ pub fn copy_to_remove(command: &Command) -> Option<String> {
     name.clone().filter(|name| !name.contains(COPY_SEPARATOR))
 }
 
+/// What to do about a copy that has been started from another folder since this host did.
+#[derive(Clone, Copy, PartialEq)]
+enum Takeover {
+    Respect,
+    Ignore,
+}
+
 impl Session {
     pub(super) async fn copies(&self, command: Option<Copies>, json: Json) -> Result<()> {
         match command {
             None => self.list_copies(json),
-            Some(Copies::Prune) => self.prune_copies().await,
+            Some(Copies::Prune { yes }) => self.prune_copies(yes).await,
             Some(Copies::Remove { name: Some(project) }) if project.contains(COPY_SEPARATOR) => {
                 let named = Vec::from_iter(self.engine.copies().into_iter().filter(|copy| copy.project == project));
                 match named.as_slice() {
-                    [copy] => self.interruptible(self.remove_listed(copy)).await,
+                    [copy] => self.interruptible(self.remove_listed(copy, Takeover::Ignore)).await,
                     [] => Err(Error::not_found(format!("this host knows no copy {project}"))
                         .with_hint("`octoctl copies` lists them")),
                     _ => Err(Error::usage(format!("there is a copy {project} on several destinations"))
@@ -52,16 +63,19 @@ impl Session {
         self.console.write(table(headings, copies.iter().map(row), self.console.palette()))
     }
 
-    async fn prune_copies(&self) -> Result<()> {
-        let lost = Vec::from_iter(self.engine.copies().into_iter().filter(|copy| copy.gone));
-        if lost.is_empty() {
+    async fn prune_copies(&self, yes: bool) -> Result<()> {
+        let gone = Vec::from_iter(self.engine.copies().into_iter().filter(|copy| copy.gone));
+        if gone.is_empty() {
             self.summary("No copy has lost its folder.")?;
         }
-        // One whose destination is away must not keep the others.
         let remove_all = async {
             let mut failures = vec![];
-            for copy in &lost {
-                failures.extend(self.prune(copy).await.err().map(|error| error.context(&copy.project)));
+            for copy in &gone {
+                if copy.removed || yes || self.confirm_loss(copy).await? {
+                    // One whose destination is away must not keep the others.
+                    let removed = self.remove_listed(copy, Takeover::Respect).await;
+                    failures.extend(removed.err().map(|error| error.context(&copy.project)));
+                }
             }
             self.engine.forget_lost_worktrees()?;
             Error::all(failures)
@@ -69,32 +83,47 @@ impl Session {
         self.interruptible(remove_all).await
     }
 
-    async fn prune(&self, copy: &CopyListing) -> Result<()> {
-        if let Ok(deployment) = self.engine.reopen(&copy.state_dir).await
-            && let Some(dir) = deployment.taken_over_by().await?
-        {
-            self.engine.forget_copy(copy)?;
-            return self.summary(&format!("Left {}: it has been started from {} since.", copy.project, dir.display()));
+    /// Asks whether a copy may go whose folder isn't known to have been deleted.
+    async fn confirm_loss(&self, copy: &CopyListing) -> Result<bool> {
+        let project = &copy.project;
+        let doubt = format!("{} may have been moved, or be on a disk that is away", copy.dir.display());
+        if std::io::stdin().is_terminal() {
+            let answer = self.console.ask(&format!("{doubt}. Remove {project}, with its data? [y/N]"), false).await?;
+            return Ok(["y", "yes"].contains(&answer.trim().to_lowercase().as_str()));
         }
-        self.remove_listed(copy).await
+        self.summary(&format!("Left {project}: {doubt}. `octoctl copies remove {project}` or --yes removes it."))?;
+        Ok(false)
     }
 
-    async fn remove_listed(&self, copy: &CopyListing) -> Result<()> {
-        match self.engine.reopen(&copy.state_dir).await {
+    async fn remove_listed(&self, copy: &CopyListing, takeover: Takeover) -> Result<()> {
+        let respects = takeover == Takeover::Respect;
+        let taker: Option<PathBuf> = match self.engine.reopen(&copy.state_dir).await {
             #[cfg(feature = "baremetal")]
             Err(error) if let Some(address) = error.server() => {
                 let server = self.server(address.clone(), self.engine.pack_nothing(&address));
-                let there: Vec<CopyListing> = server.ask(&["copies", "--json"]).await?;
+                let listed: Vec<CopyListing> = server.ask(&["copies", "--json"]).await?;
                 // That login may have containers of the same name, on an engine or cluster.
-                let is_of_processes =
-                    |other: &CopyListing| copy.destination.starts_with(&format!("{} (", other.destination));
-                if there.iter().any(|other| other.project == copy.project && is_of_processes(other)) {
+                let there = listed.iter().find(|it| it.project == copy.project && it.operator == copy.operator);
+                let taker = there.map(|it| &it.started_from).filter(|dir| respects && **dir != copy.started_from);
+                if there.is_some() && taker.is_none() {
                     server.output_of(&["copies", "remove", "--", &copy.project]).await?;
                 }
-                self.engine.forget_copy(copy)?;
+                if taker.is_none() {
+                    self.engine.forget_copy(copy)?;
+                }
+                taker.cloned()
             }
-            opened => opened?.remove_copy().await?,
-        }
-        self.summary(&format!("Removed {}, with its data.", copy.project))
+            opened => {
+                let deployment = opened?;
+                let taker = if respects { deployment.taken_over_by().await? } else { None };
+                if taker.is_none() {
+                    deployment.remove_copy().await?;
+                }
+                taker
+            }
+        };
+        let Some(dir) = taker else { return self.summary(&format!("Removed {}, with its data.", copy.project)) };
+        self.engine.forget_copy(copy)?;
+        self.summary(&format!("Left {}: it has been started from {} since.", copy.project, dir.display()))
     }
 }

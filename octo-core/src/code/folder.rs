@@ -27,16 +27,23 @@ impl Folder {
 
     /// Where it is now. If it is gone, a folder that has taken its path stands for it.
     pub fn locate(&self, store: &CodeStore) -> Option<PathBuf> {
-        let is_it = |path: &PathBuf| self.id.is_some() && id_of(path) == self.id;
-        // It, or a folder above it, may have been renamed.
-        let beside = |renamed: &Path| {
-            let inside = self.path.strip_prefix(renamed).ok()?;
-            renamed.parent()?.read_dir().ok()?.flatten().map(|entry| files::join(&entry.path(), inside)).find(is_it)
-        };
+        let is_it = |path: &PathBuf| self.is_at(path);
         let found = Some(self.path.clone()).filter(|path| self.id.is_none() || is_it(path));
-        let found =
-            found.or_else(|| store.moved_to(self).filter(is_it)).or_else(|| self.path.ancestors().find_map(beside));
+        let found = found.or_else(|| store.moved_to(self).filter(is_it)).or_else(|| self.renamed());
         Some(found.map_or_else(|| self.path.clone(), |path| files::real_path(&path))).filter(|path| path.is_dir())
+    }
+
+    fn is_at(&self, path: &Path) -> bool {
+        self.id.is_some() && id_of(path) == self.id
+    }
+
+    /// Where it is, if it or a folder above it has been renamed.
+    pub(crate) fn renamed(&self) -> Option<PathBuf> {
+        self.path.ancestors().find_map(|renamed| {
+            let inside = self.path.strip_prefix(renamed).ok()?;
+            let beside = renamed.parent()?.read_dir().ok()?.flatten();
+            beside.map(|entry| files::join(&entry.path(), inside)).find(|path| self.is_at(path))
+        })
     }
 
     /// `path`, which was in this folder or elsewhere, now that the folder is at `place`.

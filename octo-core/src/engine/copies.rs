@@ -6,6 +6,7 @@ use std::path::{Path, PathBuf};
 
 use super::pin::Depth;
 use super::volume_names::uses_in;
+use super::whereabouts::Whereabouts;
 use super::{CopyListing, Deployment, DownOptions, Engine, Project, open, origin, project};
 use crate::config::copies::{LONGEST_NAME, Ports, Registry, SEPARATOR, Worktree, no_port_left};
 use crate::config::{self, Source};
@@ -111,14 +112,19 @@ pub(super) fn list(engine: &Engine) -> Vec<CopyListing> {
     let registry = Registry::in_state(engine.state_dir());
     let own = open::records(engine).into_iter().filter(|(_, record)| !record.is_visitors);
     let listing = |(state_dir, record): (_, open::Record)| {
+        let name = record.copy.clone()?;
+        let whereabouts = Whereabouts::of(&record);
         Some(CopyListing {
-            name: record.copy?,
+            name,
             ports: registry.ports(&record.project).ok().flatten().map(|known| known.ports).unwrap_or_default(),
+            operator: record.targets.get("").map(|top| top.operator.clone()).unwrap_or_default(),
+            started_from: record.origin().dir,
             project: record.project,
             destination: record.destination,
-            gone: matches!(record.dir.try_exists(), Ok(false)) && !record.checkout.is_some_and(|it| it.exists()),
+            gone: matches!(whereabouts, Whereabouts::Missing | Whereabouts::Removed),
+            removed: whereabouts == Whereabouts::Removed,
             down: record.is_down,
-            dir: record.dir,
+            dir: if let Whereabouts::Renamed(dir) = whereabouts { dir } else { record.dir },
             state_dir,
         })
     };
@@ -149,7 +155,13 @@ impl Deployment {
                 let error = Error::usage(format!("{} is no copy", site.project));
                 return Err(error.with_hint("name one; `octoctl copies` lists them"));
             }
-            self.check_origin().await?;
+            let is_of_own_worktree = match open::in_other_worktree(self) {
+                Some(record) => self.with_record(record).taken_over_by().await?.is_none(),
+                None => false,
+            };
+            if !is_of_own_worktree {
+                self.check_origin().await?;
+            }
             let history = site.repository.kept_revisions(&site.repository.state().await?).await?;
             if history.iter().any(|revision| revision.stack.copy.is_none()) {
                 return Err(Error::usage(format!("the project {} is no copy", site.project)));
@@ -157,9 +169,14 @@ impl Deployment {
             if history.is_empty() && open::started_from(self).is_none() {
                 return Err(Error::not_found(format!("there is no copy {} on {}", site.project, site.destination)));
             }
-            // Without the files, which may be gone or declare less than it has.
-            let whole = self.with_record(self.0.record.clone());
-            whole.take_down(&DownOptions { volumes: true, remove_orphans: true, ..DownOptions::default() }).await?;
+            let snapshot = site.snapshot().await?;
+            snapshot.require_all()?;
+            // Where all of it is gone, taking the lock would make its place anew, such as a namespace.
+            if !history.is_empty() || snapshot.units().next().is_some() {
+                // Without the files, which may be gone or declare less than it has.
+                let whole = self.with_record(self.0.record.clone());
+                whole.take_down(&DownOptions { volumes: true, remove_orphans: true, ..DownOptions::default() }).await?;
+            }
             let used = Vec::from_iter(history.iter().flat_map(|revision| uses_in(Some(revision))));
             for (name, target) in site.targets.iter() {
                 for key in target.volume_keys().await? {

@@ -65,6 +65,7 @@ mod visit;
 mod volume_names;
 mod volumes;
 mod waves;
+mod whereabouts;
 
 use std::path::Path;
 use std::sync::Arc;

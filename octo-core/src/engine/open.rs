@@ -8,6 +8,7 @@ use serde::{Deserialize, Serialize};
 use super::deployment::Parts;
 use super::origin::Caller;
 use super::secrets::expand_local;
+use super::whereabouts::Landmarks;
 use super::{Deployment, Engine, Listing};
 use crate::config::{self, FOR_PROCESSES, Inputs, Loaded, Located, OperatorKeys, Selection, Source};
 use crate::drive::site::Site;
@@ -35,6 +36,9 @@ pub(super) struct Record {
     /// The git checkout that a copy is in.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub checkout: Option<CheckoutId>,
+    /// Those of a copy's folder.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub landmarks: Option<Landmarks>,
     pub destination: String,
     pub dir: PathBuf,
     /// `dir` as the user named it.
@@ -173,6 +177,7 @@ pub(crate) async fn deployment_of(engine: &Engine, loaded: &Arc<Loaded>, source:
     record.selection = loaded.selection.clone();
     record.copy = loaded.copy().map(|copy| copy.name.clone());
     record.checkout = loaded.copy().and_then(|_| Some(Checkout::around(&loaded.dir)?.id));
+    record.landmarks = loaded.copy().map(|_| Landmarks::of(&record.dir));
     record.named_dir = Some(loaded.origin.dir.clone()).filter(|named| *named != loaded.dir);
     for (target, operator, address, keys) in [top].into_iter().chain(others) {
         let place = || {
@@ -459,6 +464,17 @@ pub(super) fn is_of_this_worktree(deployment: &Deployment) -> bool {
     let Some(top) = own.checkout.as_ref().and_then(CheckoutId::top) else { return false };
     let is_here = |record: &Record| files::real_path(&record.dir).starts_with(&top);
     is_here(own) && recorded(deployment).is_some_and(|earlier| earlier.checkout == own.checkout && !is_here(&earlier))
+}
+
+/// Its record, if it was started from the caller's stack in another worktree of the caller's repository.
+pub(super) fn in_other_worktree(deployment: &Deployment) -> Option<Record> {
+    let own = &deployment.0.record;
+    let checkout = Checkout::around(&own.dir)?;
+    let dir = files::real_path(&own.dir);
+    let inside = dir.strip_prefix(&checkout.top).ok()?;
+    let earlier = read_record(deployment.dir()).ok()??;
+    let theirs = earlier.checkout.as_ref().filter(|it| **it != checkout.id)?;
+    (checkout.id.has_repository_of(theirs) && earlier.dir.ends_with(inside)).then_some(earlier)
 }
 
 /// A target whose keys now lead elsewhere than where its units were started.

@@ -163,10 +163,16 @@ report! {
         project: String,
         /// Where it runs, for a person.
         destination: String,
-        /// The folder that it was started from.
+        /// The name of its top-level operator.
+        operator: String,
+        /// The folder that it was started from, by its new name if it has been renamed.
         dir: PathBuf,
-        /// That folder no longer exists, nor does the git checkout that it was in.
+        /// That folder as whoever last started it named it, on their own machine.
+        started_from: PathBuf,
+        /// That folder isn't found, nor is the git checkout that it was in. It may have been moved.
         gone: bool,
+        /// It is gone for certain: git has removed its worktree.
+        removed: bool,
         /// It was taken down, and may still have volumes.
         down: bool,
         /// The port of the host that it has in place of each that the files fix, as far as this host has chosen them.

@@ -56,6 +56,23 @@ impl CheckoutId {
         Some(crate::files::real_path(self.git_dir.join(pointer.trim_end()).parent()?))
     }
 
+    /// The folder that all of the repository's worktrees share.
+    fn repository(&self) -> &Path {
+        self.git_dir.ancestors().nth(2).filter(|_| self.added.is_some()).unwrap_or(&self.git_dir)
+    }
+
+    /// Whether both are checkouts of one repository, wherever that was when `other` was noted.
+    pub fn has_repository_of(&self, other: &Self) -> bool {
+        let listed = other.git_dir.file_name().map(|name| Self::of(self.repository().join("worktrees").join(name)));
+        self.repository() == other.repository() || listed.as_ref() == Some(other)
+    }
+
+    /// Whether it was a linked worktree, which its repository no longer has.
+    pub fn is_removed(&self) -> bool {
+        let is_listed = !matches!(self.git_dir.try_exists(), Ok(false)) && *self == Self::of(self.git_dir.clone());
+        self.added.is_some() && self.repository().is_dir() && !is_listed
+    }
+
     /// As `git worktree prune` judges it: a locked one may be on a disk that is away.
     pub fn exists(&self) -> bool {
         let is_kept = self.git_dir.join("locked").exists() || self.top().is_none_or(|top| top.exists());

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
 use std::sync::LazyLock;
 
-use regex_lite::Regex;
+use regex_lite::{Captures, Regex};
 
 use super::{Copy, SEPARATOR};
 use crate::config::limits::Reports;
@@ -43,6 +43,7 @@ impl Separation<'_> {
             ingress.flat_map(|it| &mut it.host).for_each(|host| *host = self.host_name(host));
             self.refuse_shared(name, service);
         }
+        self.redirect_addresses(stack);
         stack.services.keys().for_each(|name| self.warn_of_ports(stack, name));
         stack.copy = Some(StackCopy { name: self.copy.name.clone(), ports: self.copy.ports() });
     }
@@ -232,10 +233,16 @@ impl Separation<'_> {
         // By the name that it has in the stack itself: the service that builds an image, and this copy's name for it.
         let mut built: Map<(String, String)> = Map::new();
         for (name, service) in &mut stack.services {
+            let target = service.target_name().to_owned();
             let Some(build) = &mut service.build else { continue };
             if service.image.is_none() {
                 let own = default_image_name(&stack.name, name);
                 built.insert(with_tag(&default_image_name(base, name)), (name.clone(), own));
+            }
+            // No registry has the copy's tag. On a cluster the key is about the nodes, and a build pulls nothing.
+            let is_on_cluster = self.placements.get(&target).is_some_and(|it| it.capabilities.registry);
+            if service.image.is_some() && !is_on_cluster && Path::new(&build.context).is_dir() {
+                service.pull_policy.get_or_insert_with(|| "never".to_owned());
             }
             // One that is named after the project is the copy's already.
             for image in service.image.iter_mut().chain(&mut build.tags).filter(|it| !it.contains(&stack.name)) {
@@ -254,6 +261,25 @@ impl Separation<'_> {
                 if let Some((builder, _)) = built.get(&with_tag(&image)).filter(|(builder, _)| builder != name) {
                     build.additional_contexts.entry(image).or_insert(format!("service:{builder}"));
                 }
+            }
+        }
+    }
+
+    /// Has each address of the host that is written out lead to the copy's port, in place of the stack's own.
+    fn redirect_addresses(&self, stack: &mut Stack) {
+        let ports = self.copy.ports();
+        for (name, service) in &mut stack.services {
+            let is_process = self.placement(service).is_some_and(|it| it.layout.is_host());
+            let redirect = |found: &Captures<'_>| {
+                let (host, _) = found[0].rsplit_once(':').unwrap_or_default();
+                // A container's loopback is its own.
+                let is_hosts = is_process || host == "host.docker.internal";
+                let moved = found[1].parse().ok().and_then(|port: u16| ports.get(&port)).filter(|_| is_hosts);
+                moved.map_or_else(|| found[0].to_owned(), |moved| format!("{host}:{moved}"))
+            };
+            let configs = stack.rendered.get_mut(name).into_iter().flat_map(|rendered| rendered.configs.values_mut());
+            for text in service.commands_and_values_mut().chain(configs) {
+                *text = LOCAL_ADDRESS.replace_all(text, redirect).into_owned();
             }
         }
     }

@@ -63,6 +63,10 @@ fn ten_worktrees_run_at_once_on_docker_and_are_pruned_without_a_trace() {
     let running = Vec::from_iter(trees.iter().map(start));
     for (tree, dev) in trees.iter().zip(&running) {
         dev.await_output("Watching for edits.");
+        assert!(
+            !(dev.stdout() + &dev.stderr()).contains("it can be built instead"),
+            "it has tried to pull its own tag"
+        );
         let address = run_in(&sandbox, tree, "port web 80").ok().lines()[0].replace("0.0.0.0", "127.0.0.1");
         assert_eq!(http::await_body(&address, "/id", "tree"), tree.display().to_string());
     }
@@ -70,7 +74,9 @@ fn ten_worktrees_run_at_once_on_docker_and_are_pruned_without_a_trace() {
     sandbox.run_bare("copies prune").ok().stdout_has("No copy has lost its folder");
 
     running.into_iter().for_each(|dev| drop(dev.kill()));
-    trees.iter().for_each(|tree| std::fs::remove_dir_all(tree).unwrap());
+    for tree in &trees {
+        git(&sandbox, &sandbox.dir(), &format!("worktree remove {}", tree.display()));
+    }
     sandbox.run_bare("copies").ok().stdout_has("(gone)");
     sandbox.run_bare("copies prune").ok();
     assert_eq!(traces(&sandbox), before);
@@ -103,9 +109,13 @@ fn a_copy_follows_its_worktree_and_is_pruned_only_when_git_has_lost_that() {
     run_in(&sandbox, &moved, "down -v").ok().stdout_has("--first is down");
     run_in(&sandbox, &moved, "start").ok().stdout_has("--first is at revision");
     in_git(format!("worktree lock {}", moved.display()));
-    std::fs::rename(&moved, away).unwrap();
+    std::fs::rename(&moved, &away).unwrap();
     sandbox.run_bare("copies prune").ok().stdout_has("No copy");
     in_git(format!("worktree unlock {}", moved.display()));
+    sandbox.run_bare("copies prune").ok().stdout_has("No copy");
+    std::fs::rename(&away, sandbox.path("far-away")).unwrap();
+    sandbox.run_bare("copies prune").ok().stdout_has("may have been moved").lacks("Removed");
+    in_git("worktree prune".to_owned());
     sandbox.run_bare("copies prune").ok().stdout_has("Removed");
     assert_eq!(sandbox.status().ids("app"), before.ids("app"));
 
@@ -114,6 +124,85 @@ fn a_copy_follows_its_worktree_and_is_pruned_only_when_git_has_lost_that() {
     git(&sandbox, &renamed, "worktree repair");
     run_in(&sandbox, &first, "copies prune").ok();
     run_in(&sandbox, &first, "status").ok().stdout_has("--first-2 on");
+    run_in(&sandbox, &renamed, "copies remove first-2").ok().stdout_has("Removed");
+}
+
+#[test]
+fn prune_keeps_the_data_of_a_copy_whose_folder_or_repository_was_moved() {
+    let sandbox = Sandbox::new(Backend::BareMetal);
+    let at = |path: &str| sandbox.path(path);
+    sandbox.write("all/shop/octo.yaml", "name: @PROJECT@\nservices: {app: {command: [sleep, '1000']}}");
+    for line in
+        ["init -q", "add .", "commit -q -m first", "worktree add -q --detach ../one", "worktree add -q --detach ../two"]
+    {
+        git(&sandbox, &at("all/shop"), line);
+    }
+    for name in ["shop", "one", "two"] {
+        run_in(&sandbox, &at("all").join(name), &format!("--copy {name} start")).ok();
+    }
+    run_in(&sandbox, &at("all/shop"), "copies remove two").ok().stdout_has("Removed");
+
+    std::fs::rename(at("all"), at("renamed")).unwrap();
+    sandbox.run_bare("copies prune --yes").ok().stdout_has("No copy");
+    sandbox.run_bare("copies").ok().stdout_has("renamed/one");
+    std::fs::rename(at("renamed"), sandbox.home().join("elsewhere")).unwrap();
+    let left = sandbox.run_bare("copies prune").ok().lacks("Removed");
+    left.stdout_has(&format!("`octoctl copies remove {}--one`", sandbox.project()));
+    assert_eq!(sandbox.run_bare("copies --json").ok().json().as_array().unwrap().len(), 2);
+    sandbox.run_bare("copies prune --yes").ok();
+    assert_eq!(sandbox.run_bare("copies --json").ok().json(), serde_json::json!([]));
+}
+
+#[test]
+fn prune_leaves_processes_that_a_colleague_has_started_on_a_server_since() {
+    let mut sandbox = Sandbox::new(Backend::BareMetal);
+    crate::servers::fake_server(&mut sandbox, &[]);
+    for folder in ["mine", "theirs"] {
+        let stack = "name: @PROJECT@\noctoctl: {host: 'ssh://far'}\nservices: {app: {command: [sleep, '1000']}}";
+        sandbox.write(&format!("{folder}/octo.yaml"), stack);
+    }
+    let as_colleague = |line: &str| {
+        let mut theirs = sandbox.bare_command();
+        theirs.current_dir(sandbox.path("theirs")).env("OCTO_STATE_DIR", sandbox.home().join("their-state"));
+        run(theirs.args(line.split(' '))).ok()
+    };
+    run_in(&sandbox, &sandbox.path("mine"), "--copy fix start").ok();
+    std::fs::remove_dir_all(sandbox.path("mine")).unwrap();
+    as_colleague("--copy fix start");
+    sandbox.run_bare("copies prune --yes").ok().stdout_has("has been started from");
+    as_colleague("--copy fix status").stdout_has("running");
+    std::fs::remove_dir_all(sandbox.path("theirs")).unwrap();
+    let mut theirs = sandbox.bare_command();
+    theirs.env("OCTO_STATE_DIR", sandbox.home().join("their-state"));
+    run(theirs.args(["copies", "prune", "--yes"])).ok().stdout_has("Removed");
+}
+
+#[test]
+fn a_copy_never_reaches_the_stacks_own_service_on_kubernetes() {
+    let sandbox = Sandbox::new(Backend::Kubernetes);
+    sandbox.stack(
+        r#"
+        x-idle: &idle {image: "@BUSYBOX@", command: [sleep, "1000"], stop_grace_period: 0s}
+        services:
+          db: *idle
+          cache: {<<: *idle, expose: [80]}
+          web: {<<: *idle, environment: {DB_HOST: db}}
+        "#,
+    );
+    sandbox.run("--copy r start").exits(2).stderr_has("web names `db`").stderr_has("`expose`");
+    sandbox.edit("octo.yaml", "DB_HOST: db", "HOST_IS: in-the-code");
+    sandbox.run("start cache").ok();
+    sandbox.run("--copy r start web db").ok();
+    let entry = |name: &str| sandbox.run(&format!("--copy r exec -T web grep -w {name} /etc/hosts")).ok();
+    entry("db").stdout_has("255.255.255.255");
+    entry("cache").stdout_has("255.255.255.255");
+    sandbox.run("--copy r start").ok();
+    entry("cache").lacks("255.255.255.255");
+    sandbox.run("--copy r plan --exit-code").ok();
+
+    lab::kubectl(&["delete", "namespace", sandbox.project()]).ok();
+    sandbox.run("copies remove r").ok();
+    assert_eq!(lab::kubectl(&["get", "namespace", sandbox.project(), "--ignore-not-found"]).ok().stdout, "");
 }
 
 #[test]
@@ -130,7 +219,7 @@ fn prune_leaves_a_copy_that_a_colleague_has_started_on_docker_since() {
     theirs.current_dir(sandbox.path("theirs")).env("OCTO_STATE_DIR", sandbox.home().join("their-state"));
     run(theirs.args(["--copy", "fix", "start"])).ok();
 
-    sandbox.run_bare("copies prune").ok().stdout_has("has been started from");
+    sandbox.run_bare("copies prune --yes").ok().stdout_has("has been started from");
     assert_eq!(sandbox.containers(), [format!("{}--fix-app-1", sandbox.project())]);
     sandbox.run_bare("copies").ok().lacks("fix");
 }
@@ -197,7 +286,12 @@ fn preview(sandbox: &Sandbox, settings: &str) {
     });
     assert_ne!(sandbox.run("--copy pr-42 secrets get key").ok().stdout, sandbox.run("secrets get key").ok().stdout);
     if sandbox.backend() != Backend::Kubernetes {
-        started.says(&format!("names the port {port}"));
+        if sandbox.backend() == Backend::Docker {
+            started.says(&format!("names the port {port}"));
+        } else {
+            let own = format!("http://localhost:{}", first[0]["port"]);
+            assert_eq!(sandbox.run("--copy pr-42 exec -T app printenv SELF").ok().lines(), [own]);
+        }
         assert_ne!(first[0]["port"], port);
         sandbox.run("--copy pr-42 down").ok();
         run(sandbox.command().arg("start").env("OCTO_COPY", "pr-42")).ok();
