@@ -7,6 +7,9 @@ use std::path::{Path, PathBuf};
 pub struct Environment(BTreeMap<String, String>);
 
 impl Environment {
+    /// The variables that every process gets from its caller.
+    pub(crate) const BASIC: [&str; 5] = ["PATH", "HOME", "USER", "LANG", "TZ"];
+
     /// A copy of this process's variables. Those that aren't UTF-8 are left out.
     pub fn from_process() -> Self {
         let text = |(name, value): (std::ffi::OsString, std::ffi::OsString)| {
@@ -43,7 +46,7 @@ impl Environment {
     /// What a process on this host gets besides its own variables: PATH, HOME, USER, LANG and TZ.
     #[must_use]
     pub fn basic(&self) -> Self {
-        self.iter().filter(|(name, _)| ["PATH", "HOME", "USER", "LANG", "TZ"].contains(name)).collect()
+        self.iter().filter(|(name, _)| Self::BASIC.contains(name)).collect()
     }
 
     /// The executable that `program` means: a path relative to `dir` if it has a slash, else the first on PATH.

@@ -200,7 +200,9 @@ impl Session {
                 .filter_map(|port| Some(url(port, declared.iter().find(|own| own.target == port.target)?)));
             let before = lines.len();
             lines.extend(urls.map(|url| (one_line(&service.name), one_line(&url))));
-            if lines.len() == before && !declared.is_empty() {
+            // A port that this machine's own service doesn't have open can't be brought here either.
+            let is_elsewhere = self.is_far_from(project.deployment()) || !project.deployment().is_on_this_host(service);
+            if lines.len() == before && !declared.is_empty() && is_elsewhere {
                 unreached.push(service.name.clone());
             }
         }

@@ -447,7 +447,7 @@ pub struct Run {
     /// Set a label
     #[arg(short, long, value_name = "NAME=VALUE", value_parser = values::assignment)]
     pub label: Vec<(String, String)>,
-    /// The container's name. It then stays after its end, unless --rm is given
+    /// The container's name
     #[arg(long)]
     pub name: Option<String>,
     /// Publish a port

@@ -239,8 +239,7 @@ impl Compose<'_> {
         one_off.labels = run.label.iter().cloned().collect();
         one_off.name.clone_from(&run.name);
         one_off.use_aliases = run.use_aliases;
-        // A script can only come back for a container whose name or id it has.
-        one_off.keep = !run.run.remove && (run.name.is_some() || run.detach);
+        one_off.keep = !run.run.remove && project.can_keep_one_offs(&run.run.attach.service);
         for text in &run.publish {
             one_off.ports.extend(parse_ports(text)?);
         }

@@ -174,8 +174,9 @@ fn left_as_it_is(error: Error, recovery: &Recovery) -> Error {
              `octoctl start`, or run `octoctl rollback`"
         )),
         Recovery::Paused => error.and_hint("the update was left as it is; `octoctl rollback` undoes it"),
-        Recovery::FirstStart => error
-            .and_hint("what has started keeps running; mend the cause and run `octoctl start`, or run `octoctl down`"),
+        Recovery::FirstStart => {
+            error.and_hint("mend the cause and run `octoctl start`, or remove what has started with `octoctl down`")
+        }
         Recovery::NothingToUndo | Recovery::RevertFailed | Recovery::Reverting(_) | Recovery::HandingBack => error,
     }
 }

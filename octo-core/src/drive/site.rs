@@ -97,6 +97,14 @@ pub(crate) struct Site {
 }
 
 impl Site {
+    /// What a person calls the target `key`. The top-level one goes by its operator.
+    pub fn target_label(&self, key: &str) -> String {
+        match self.targets.get(key).filter(|_| key.is_empty()) {
+            Some(top) => top.placement.names[0].clone(),
+            None => format!("the target `{key}`"),
+        }
+    }
+
     pub fn target(&self, name: &str) -> Result<&Target> {
         find_target(&self.targets, name)
     }

@@ -79,6 +79,12 @@ impl Deployment {
         self.site().target("").is_ok_and(is_remote)
     }
 
+    /// Whether the ports that `service` publishes are this host's.
+    pub fn is_on_this_host(&self, service: &super::ServiceStatus) -> bool {
+        let target = self.site().target(service.target.as_deref().unwrap_or_default());
+        target.is_ok_and(|target| target.placement.binds_this_host())
+    }
+
     /// For one that [is remote](Deployment::is_remote): whether its agent restores it after a boot.
     pub async fn autostart(&self) -> Result<bool> {
         self.hosted(async { Ok(self.site().repository.state().await?.autostart) }).await

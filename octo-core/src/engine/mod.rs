@@ -25,6 +25,7 @@ mod exits;
 mod graph;
 mod history;
 mod images;
+mod inherited;
 mod isolation;
 mod logs;
 mod needs;

@@ -87,6 +87,12 @@ impl Project {
         Self { images: options, ..self }
     }
 
+    /// Whether a one-off of `service` can stay after its end, as [`OneOff::keep`](super::OneOff::keep) asks.
+    pub fn can_keep_one_offs(&self, service: &str) -> bool {
+        let target = self.stack().service(service).and_then(|it| self.deployment.site().target(it.target_name()));
+        target.is_ok_and(|target| target.operator.containers().is_some())
+    }
+
     /// Where it runs.
     pub fn deployment(&self) -> &Deployment {
         &self.deployment
@@ -109,7 +115,11 @@ impl Project {
                 })
             } else {
                 let repeats = Repeats::of(self);
-                let mut shown = config::show(&repeats.hidden_in(stack.clone()), &deferred::masked);
+                let mut hidden = repeats.hidden_in(stack.clone());
+                for (name, service) in &mut hidden.services {
+                    super::inherited::mask(name, service, &stack.rendered);
+                }
+                let mut shown = config::show(&hidden, &deferred::masked);
                 repeats.mask_rest(&mut shown);
                 shown
             };

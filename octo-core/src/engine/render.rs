@@ -8,7 +8,7 @@ use serde_json::{Value as Json, json};
 use super::pin::Depth;
 use super::project::not_yet;
 use super::repeats::Repeats;
-use super::{ApplyOptions, Project, objects, request, waves};
+use super::{ApplyOptions, Project, inherited, objects, request, waves};
 use crate::deferred::MASK;
 use crate::drive::action;
 use crate::drive::runner::Runner;
@@ -33,6 +33,9 @@ pub(super) async fn rendering_runner(project: &Project, reveal: bool, depth: Dep
             *fingerprint = pinned.get(key).cloned().ok_or_else(|| not_yet(key))?;
         }
     }
+    for (name, entry) in revision.entries.iter_mut().filter(|_| !reveal) {
+        inherited::mask(name, &mut Arc::make_mut(entry).service, &project.stack().rendered);
+    }
     Ok(Runner { masks: !reveal, ..Runner::new(project.deployment.site(), Arc::new(revision), Arc::new(secrets)) })
 }
 
@@ -51,7 +54,7 @@ fn documents(project: &Project, runner: &Runner) -> Result<Vec<Json>> {
             }
         }
         if target.placement.capabilities.registry {
-            units = waves::with_steps(runner, name, units)?;
+            units = waves::with_steps(&project.loaded, runner, name, units)?;
         }
         if units.is_empty() {
             continue;

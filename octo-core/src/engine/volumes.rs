@@ -168,7 +168,7 @@ impl<'a> Deletion<'a> {
                 }
             }
         }
-        for target in self.deployment.site().targets.values() {
+        for (place, target) in self.deployment.site().targets.iter() {
             for volume in target.operator.anonymous_volumes().await? {
                 let is_meant = volume.service.as_ref().is_some_and(|service| self.services.contains(service));
                 if is_meant && target.operator.remove_anonymous_volume(&volume.name).await? {
@@ -183,6 +183,13 @@ impl<'a> Deletion<'a> {
                 }
             }
             for key in target.volume_keys().await? {
+                // A service that has moved to another target has left one of the same key behind.
+                let is_here = self.declared.iter().any(|used| used.key == key && used.target == *place);
+                if !is_here && report.deleted_volumes.contains(&key) {
+                    let label = format!("{key} (on {})", self.deployment.site().target_label(place));
+                    report.kept_volumes.insert(label, Kept::Another);
+                    continue;
+                }
                 let reason =
                     if report.deleted_volumes.contains(&key) { Some(Kept::Another) } else { reasons.remove(&key) };
                 let stands_in = |revision: &Arc<Revision>| {

@@ -1,5 +1,6 @@
 //! The steps of a stack as units, and the order of all its units, for a tool that deploys what is rendered.
 
+use crate::config::Loaded;
 use crate::drive::runner::Runner;
 use crate::drive::tool::{self, Invocation, UNLIMITED};
 use crate::model::{JobPolicy, Map, Step};
@@ -10,7 +11,12 @@ use crate::revision::order;
 use crate::{Error, Result};
 
 /// `units` of the target `target`, and those of their steps, each with its wave.
-pub(super) fn with_steps(runner: &Runner, target: &str, mut units: Vec<UnitSpec>) -> Result<Vec<UnitSpec>> {
+pub(super) fn with_steps(
+    loaded: &Loaded,
+    runner: &Runner,
+    target: &str,
+    mut units: Vec<UnitSpec>,
+) -> Result<Vec<UnitSpec>> {
     let entries = &runner.revision.entries;
     let mut waves: Map<u32> = Map::new();
     let mut steps = vec![];
@@ -19,7 +25,9 @@ pub(super) fn with_steps(runner: &Runner, target: &str, mut units: Vec<UnitSpec>
         let needed = entry.service.depends_on.keys().filter_map(|other| waves.get(other));
         let mut wave = needed.max().map_or(1, |last| last + 1);
         if entry.replicas() > 0 {
-            for step in steps_of(runner, entry)?.into_iter().filter(|step| step.service.target_name() == target) {
+            let place = || loaded.place(&["services", name, "octocompose"]);
+            let own = steps_of(runner, entry, target).map_err(|error| error.at(place()))?;
+            for step in own.into_iter().filter(|step| step.service.target_name() == target) {
                 steps.push(UnitSpec { wave, ..step });
                 wave += 1;
             }
@@ -38,13 +46,21 @@ pub(super) fn with_steps(runner: &Runner, target: &str, mut units: Vec<UnitSpec>
     Ok(units)
 }
 
-/// What runs before the entry's units, in order.
-fn steps_of(runner: &Runner, entry: &Entry) -> Result<Vec<UnitSpec>> {
+/// What runs before the entry's units, in order. A service of `target` must not start without a step that it needs.
+fn steps_of(runner: &Runner, entry: &Entry, target: &str) -> Result<Vec<UnitSpec>> {
+    let is_rendered = entry.target() == target;
+    let require = |unit: Option<UnitSpec>, step: &Step| match unit {
+        None if is_rendered => Err(not_rendered(entry, step)),
+        unit => Ok(unit),
+    };
     let mut units = vec![];
     let own = &entry.service.octocompose;
     for (index, step) in own.validate.iter().enumerate() {
         let name = format!("{}-validate-{}", entry.name, index + 1);
         let unit = step_unit(runner, entry, &name, step, Map::new())?;
+        if unit.is_none() && is_rendered {
+            runner.site.reporter.warn(not_rendered(entry, step));
+        }
         units.extend(unit.map(|unit| UnitSpec { reruns: true, ..unit }));
     }
     for (requirement, provider, steps) in entry.joins() {
@@ -54,31 +70,33 @@ fn steps_of(runner: &Runner, entry: &Entry) -> Result<Vec<UnitSpec>> {
         for (index, step) in steps.iter().enumerate() {
             let name = format!("{}-join-{requirement}-{}", entry.name, index + 1);
             let env = Map::from([("OCTO_CONSUMER".to_owned(), entry.name.clone())]);
-            units.extend(step_unit(runner, &provider, &name, step, env)?);
+            units.extend(require(step_unit(runner, &provider, &name, step, env)?, step)?);
         }
     }
     for (index, step) in own.init.iter().enumerate() {
-        if !step.stops.is_empty() {
-            let message =
-                format!("{}: what is rendered doesn't stop {} for its step", entry.name, step.stops.join(", "));
-            runner.site.reporter.warn(Error::config(message).with_hint(WITH_ENGINE));
+        if !step.stops.is_empty() && is_rendered {
+            let message = format!("{}: what is rendered can't stop {} for its step", entry.name, step.stops.join(", "));
+            let hint = "deploy with `octoctl start`, or hand the controller what `render --as stack` prints";
+            return Err(Error::config(message).with_hint(hint));
         }
-        units.extend(step_unit(runner, entry, &format!("{}-init-{}", entry.name, index + 1), step, Map::new())?);
+        let name = format!("{}-init-{}", entry.name, index + 1);
+        units.extend(require(step_unit(runner, entry, &name, step, Map::new())?, step)?);
     }
     Ok(units)
 }
 
-const WITH_ENGINE: &str = "deploy with `octoctl start`, or hand the controller what `render --as stack` prints";
+fn not_rendered(entry: &Entry, step: &Step) -> Error {
+    Error::config(format!("{}: the step `{}` runs on this machine, and can't be rendered", entry.name, step.tool))
+        .with_hint(
+            "use `run` or a tool with an image, leave it out with its `operators`, or deploy with `octoctl start`",
+        )
+}
 
-/// `None`, with a warning, for a step that needs the caller's machine.
+/// `None` for a step that needs the caller's machine.
 fn step_unit(runner: &Runner, entry: &Entry, name: &str, step: &Step, env: Map<String>) -> Result<Option<UnitSpec>> {
     let hash = digest(&(entry.hash(0), step, &env));
     let identity = Identity { name: name.to_owned(), role: Role::Step, hash, ..runner.member(entry, 0)? };
     let invocation = Invocation { filling: runner.filling(entry, &identity), instance: None, env, timeout: UNLIMITED };
     let unit = tool::unit_of(runner, step, &invocation)?;
-    if unit.is_none() {
-        let message = format!("{}: the step `{}` runs on this machine, and is not rendered", entry.name, step.tool);
-        runner.site.reporter.warn(Error::config(message).with_hint("use `run`, or a tool with an image"));
-    }
     Ok(unit.map(|unit| UnitSpec { timeout: step.timeout, ..unit }))
 }

@@ -48,6 +48,8 @@ record! {
         values: Option<String>,
         /// For each bound requirement, the provider's `joined` steps as rendered for this consumer.
         joined: Map<Vec<Step>>,
+        /// The names of the variables that it has from its caller although no file names them, as a Procfile's process does.
+        inherited: Vec<String>,
         /// The count of replicas in the files, where `scale` has overridden it.
         file_replicas: Option<u32>,
     }

@@ -16,7 +16,7 @@ use crate::state::goal::{
 };
 use crate::state::history::{Outcome, RevisionSummary};
 use crate::state::receipts::{KnownSecret, Receipts};
-use crate::state::secrets::REPEATED;
+use crate::state::secrets::{INHERITED, REPEATED};
 use crate::{Error, Result, Timestamp};
 
 const HISTORY: u32 = 20;
@@ -199,7 +199,9 @@ fn take_stock(world: &mut World, entry: &Entry) {
     let has_rotate_actions = entry.actions_on(Moment::Rotate).next().is_some();
     receipts.secrets.retain(|key, _| has_rotate_actions && entry.secrets.contains_key(key));
     // An answer to a prompt is never stored, so its old value couldn't be given.
-    let may_rotate = |key: &str| has_rotate_actions && !key.starts_with('$') && !key.ends_with(REPEATED);
+    let may_rotate = |key: &str| {
+        has_rotate_actions && !key.starts_with('$') && ![REPEATED, INHERITED].iter().any(|end| key.ends_with(end))
+    };
     for (key, own) in entry.secrets.iter().filter(|(key, _)| may_rotate(key)) {
         let value = earlier.as_ref().and_then(|earlier| earlier.secrets.get(key)).unwrap_or(own).clone();
         receipts.secrets.entry(key.clone()).or_insert(KnownSecret { value, attempted: None });

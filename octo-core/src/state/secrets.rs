@@ -9,7 +9,7 @@ use hmac::{Hmac, Mac};
 use serde::{Deserialize, Serialize};
 
 use super::DeploymentState;
-use super::mask::Masker;
+use super::mask::{Masker, TELLING};
 use super::repository::{Repository, SECRETS};
 use crate::deferred::{self, Value};
 use crate::model::Map;
@@ -38,6 +38,9 @@ struct Vault {
     /// The volumes that held data before this was first stored. Their passwords are not in here.
     #[serde(skip_serializing_if = "BTreeSet::is_empty")]
     older_data: BTreeSet<String>,
+    /// The fingerprints of the values that are not masked in other text.
+    #[serde(skip_serializing_if = "BTreeSet::is_empty")]
+    unmasked: BTreeSet<String>,
 }
 
 /// A deployment's secrets, for one command.
@@ -63,7 +66,7 @@ impl Secrets {
 
     pub async fn open(repository: &Repository, masker: &Masker) -> Result<Self> {
         let Some(vault) = repository.read::<Vault>(SECRETS).await? else { return Ok(Self::offline(masker)) };
-        for (fingerprint, value) in &vault.values {
+        for (fingerprint, value) in vault.values.iter().filter(|(it, _)| !vault.unmasked.contains(*it)) {
             STANDARD.decode(value).into_iter().for_each(|value| masker.learn(fingerprint, &value));
         }
         Ok(Self::new(vault.clone(), Some(vault), masker))
@@ -139,6 +142,7 @@ impl Secrets {
         let held = vault.needed.values().chain(vault.in_place.values()).flatten();
         let needed: BTreeSet<&String> = held.chain(vault.kept.values()).collect();
         vault.values.retain(|fingerprint, _| needed.contains(fingerprint));
+        vault.unmasked.retain(|fingerprint| needed.contains(fingerprint));
         vault.given.retain(|hash, _| needed.contains(hash));
     }
 
@@ -186,6 +190,22 @@ impl Secrets {
         let fingerprint = self.fingerprint(value);
         self.masker.learn(&fingerprint, value);
         locked(&self.vault).values.insert(fingerprint.clone(), STANDARD.encode(value));
+        fingerprint
+    }
+
+    /// Takes in the value of a variable that may be a secret, and gives its fingerprint.
+    pub fn add_variable(&self, value: &str) -> String {
+        // `as_text` takes this off again, and so leaves a newline of the value's own.
+        let stored = format!("{value}\r\n");
+        // Masking a short word or a path would garble every message.
+        if value.len() >= TELLING && !value.starts_with('/') {
+            return self.add(stored.as_bytes());
+        }
+        let fingerprint = self.fingerprint(stored.as_bytes());
+        let vault = &mut *locked(&self.vault);
+        if vault.values.insert(fingerprint.clone(), STANDARD.encode(stored)).is_none() {
+            vault.unmasked.insert(fingerprint.clone());
+        }
         fingerprint
     }
 
@@ -262,6 +282,8 @@ impl Secrets {
 
 /// Ends the key of a value that is a secret's, in text that doesn't name that secret. Nothing rotates it.
 pub(crate) const REPEATED: &str = ".repeated";
+/// Ends the key of a variable that a process has from its caller. Nothing rotates that either.
+pub(crate) const INHERITED: &str = ".inherited";
 
 /// A secret as it stands in text: without the newline that ends a file.
 pub(crate) fn as_text(name: &str, value: Vec<u8>) -> Result<String> {

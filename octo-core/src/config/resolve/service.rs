@@ -16,7 +16,7 @@ use crate::config::template::Scope;
 use crate::config::tree::Node;
 use crate::config::typed::Reader;
 use crate::model::{Build, Dependency, JobPolicy, Map, Rendered, Repo, Service, Step};
-use crate::{Error, Result};
+use crate::{Environment, Error, Result};
 
 impl<'a> Resolver<'_, 'a> {
     pub(super) fn add_service(&mut self, index: usize, draft: Draft, file_replicas: Option<u32>) {
@@ -61,7 +61,7 @@ impl<'a> Resolver<'_, 'a> {
         let moved = self.move_ports(index, &mut service);
         self.reports.keep(moved);
 
-        let mut rendered = Rendered { file_replicas, ..Rendered::default() };
+        let mut rendered = Rendered { file_replicas, inherited: self.inherited(index), ..Rendered::default() };
         let bindings = context.wiring.get().and_then(|wiring| wiring.bindings.get(&index));
         for (key, binding) in bindings.into_iter().flatten() {
             let mut scope = Scope::of(binding.provider);
@@ -72,6 +72,15 @@ impl<'a> Resolver<'_, 'a> {
         }
         self.stack.rendered.insert(slot.name.to_owned(), rendered);
         self.stack.services.insert(slot.name.to_owned(), service);
+    }
+
+    /// The variables that a Procfile has taken from the caller, but for those that every process gets.
+    fn inherited(&self, index: usize) -> Vec<String> {
+        let files = &self.context.merged.files;
+        let variables = self.context.services[index].node.entries_at(&["environment"]);
+        let of_procfile = variables.filter(|(_, value)| procfile::is_named(&files.of(value.at).name));
+        let names = of_procfile.map(|(name, _)| name);
+        names.filter(|name| *name != procfile::PORT && !Environment::BASIC.contains(name)).map(str::to_owned).collect()
     }
 
     /// Gives a copy its own ports.

@@ -1,5 +1,6 @@
 //! What a service's `develop.watch` comes to on its operator.
 
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -138,7 +139,8 @@ fn filter(
         .chain(project.loaded.files.iter().filter(|_| hold_secrets).filter(is_env_file).map(|it| stack.dir.join(it)));
     let real_root = files::real_path(path);
     let behind_link = |file: &Path| Some(path.join(beneath(&files::real_path(file), &real_root)?));
-    let secrets = secrets.flat_map(|file| behind_link(&file).into_iter().chain([file]));
+    let secret_files = Vec::from_iter(secrets);
+    let secrets = secret_files.iter().cloned().flat_map(|file| behind_link(&file).into_iter().chain([file]));
     let data = data.filter(|_| target.is_some()).map(Path::to_owned);
     let mut apart = Vec::from_iter(secrets.chain(data).filter_map(|it| beneath(&it, path)));
     if let Some(target) = target {
@@ -149,6 +151,7 @@ fn filter(
     }
 
     let is_source = edits::sources_in(project, path);
+    let root = path.to_owned();
     Ok(Arc::new(move |inside, is_folder| {
         let leaves_out =
             |rules: &Ignore, path: &Path| rules.excludes(path) && !(is_folder && rules.may_keep_under(path));
@@ -159,7 +162,21 @@ fn filter(
             && included
                 .as_ref()
                 .is_none_or(|rules| rules.excludes(inside) || (is_folder && rules.may_exclude_under(inside)))
+            && (is_folder || !is_hard_link_to_any(&root, inside, &secret_files))
     }))
+}
+
+/// Whether the file `inside` the folder `root` is a further name of one of `files`.
+fn is_hard_link_to_any(root: &Path, inside: &Path, files: &[PathBuf]) -> bool {
+    // A rule that names a secret's file itself means it.
+    if files.is_empty() || inside.as_os_str().is_empty() {
+        return false;
+    }
+    let Some(own) = root.join(inside).symlink_metadata().ok().filter(|found| found.nlink() > 1) else { return false };
+    files
+        .iter()
+        .filter_map(|file| file.metadata().ok())
+        .any(|other| (other.dev(), other.ino()) == (own.dev(), own.ino()))
 }
 
 /// The way from `folder` down to `path`.

@@ -18,9 +18,9 @@ use std::sync::Arc;
 use futures::{StreamExt, TryStreamExt};
 
 use self::content::SharedContent;
-use super::Project;
 use super::repeats::Repeats;
 use super::secrets::Reading;
+use super::{Project, inherited};
 use crate::code::Folder;
 use crate::model::{FileReference, Map, Program, Service, Stack};
 use crate::plugin::{Ability, Install};
@@ -83,8 +83,13 @@ impl Pinning<'_> {
         Error::all(errors.into_iter().filter_map(Result::err))?;
         let mut entries: Vec<Entry> = entries.into_iter().flatten().collect();
 
+        entries.iter().for_each(|entry| self.tell_left_data(entry));
+
         let mut revision = Revision { tools: tools(self, &entries).await?, ..Revision::default() };
         revision.secrets = self.read_secrets(&mut entries, &revision).await?;
+        if !self.depth.is_rendering() {
+            entries.iter_mut().for_each(|entry| inherited::put_away(entry, &self.stack.rendered, self.secrets));
+        }
         let is_left_out = |entry: &Entry| self.depth.is_rendering() && !self.has_registry(&entry.service);
         let mut as_they_are = unpinned::take_unchanged(self, &mut entries).await?;
         let repeats = Repeats::of(self.project);
@@ -135,6 +140,28 @@ impl Pinning<'_> {
             revision.carry(previous, |name| !chosen(name) || self.stack.inactive.contains(name));
         }
         Ok(revision)
+    }
+
+    /// Warns of a service that moves to another target, where its volumes don't follow.
+    fn tell_left_data(&self, entry: &Entry) {
+        let site = self.project.deployment.site();
+        let Some(before) = self.before(&entry.name).filter(|before| before.target() != entry.target()) else { return };
+        let left = Vec::from_iter(before.service.volumes.iter().filter_map(|mount| match mount.named_volume() {
+            None => mount.is_anonymous_volume().then_some(mount.target.as_str()),
+            key => key,
+        }));
+        if !left.is_empty() && self.depth == Depth::Ensure {
+            let message = format!(
+                "{} moves to {} without its data, which stays on {}: {}",
+                entry.name,
+                site.target_label(entry.target()),
+                site.target_label(before.target()),
+                left.join(", ")
+            );
+            let warning =
+                Error::failed(message).with_hint("copy it over; if the service moves back, it has that again");
+            site.reporter.warn(warning.at(self.project.loaded.place(&["services", &entry.name])));
+        }
     }
 
     /// A cluster's objects, and what is rendered, are read by more people than secrets are.

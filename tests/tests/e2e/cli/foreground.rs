@@ -54,7 +54,7 @@ fn its_status_is_that_of_the_service_that_failed_for_good() {
     assert_eq!(sandbox.read("stopped"), "db\n");
 
     // Now it fails while it starts.
-    sandbox.run("start --foreground").exits(7).stdout_has("last words");
+    sandbox.run("start --foreground").exits(7).stdout_has("last words").lacks("keeps running");
     assert_eq!(sandbox.status().service("db").state, "stopped");
 }
 

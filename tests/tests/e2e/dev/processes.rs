@@ -115,6 +115,27 @@ fn a_procfile_is_a_stack_whose_processes_get_a_port_and_the_callers_variables() 
     let before = sandbox.status();
     run(sandbox.command().arg("start").env("TMUX_PANE", "%7").env("SSH_AUTH_SOCK", "/another")).ok();
     assert_eq!(sandbox.status().ids("web"), before.ids("web"));
+
+    let token = "hush-hush-0123456789";
+    sandbox.set_env("MY_TOKEN", token);
+    sandbox.set_env("ENDS_A_LINE", "line\n");
+    sandbox.set_env("WORD", "revision");
+    sandbox.run("plan").ok().says("MY_TOKEN").lacks(token);
+    sandbox.run("start").ok().says("revision");
+    sandbox.run("restart worker").ok();
+    assert_eq!(sandbox.run("exec -T worker printenv MY_TOKEN ENDS_A_LINE").ok().stdout, format!("{token}\nline\n\n"));
+    for command in ["config show", "render"] {
+        sandbox.run(command).ok().stdout_has("MY_TOKEN").lacks(token);
+        sandbox.run(&format!("{command} --reveal")).ok().stdout_has(token);
+    }
+    sandbox.run("down --volumes").ok();
+    // The second is how it begins in base64.
+    let mut search = sandbox.program("grep");
+    run(search.args(["-rl", "-e", token, "-e", "aHVzaC1odXNo"]).arg(sandbox.state_dir())).exits(1);
+
+    sandbox.write("Procfile", "worker: echo $PORT; exec sleep 1000\n");
+    sandbox.run("start --detach").ok().lacks("octoctl forward");
+
     sandbox.write("Procfile", "web: true\nno process\n");
     sandbox.run("plan").exits(2).says("Procfile:2");
 }

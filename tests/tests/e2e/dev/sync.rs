@@ -181,6 +181,7 @@ fn data_that_a_docker_container_has_written_is_neither_replaced_unasked_nor_dele
         sandbox.write(file, text);
     }
     symlink("dev.env", sandbox.path(".env")).unwrap();
+    fs::hard_link(sandbox.path("dev.env"), sandbox.path("linked")).unwrap();
     let running = dev(&sandbox);
     running.await_output("differ from yours");
     await_inside(&sandbox, "cat /app/first /app/live; ls -A /all", "realseed compose.yaml\nsrc\n");

@@ -64,7 +64,7 @@ fn a_one_off_gets_signals_and_leaves_nothing(backend: Backend) {
         running.await_output("ready");
         running
     };
-    for (words, signal) in [(&["run"][..], Signal::SIGTERM), (&["compose", "run"], Signal::SIGINT)] {
+    for (words, signal) in [(&["run"][..], Signal::SIGTERM), (&["compose", "run", "--rm"], Signal::SIGINT)] {
         let mut running = start(words, "trap 'echo told' USR1; trap 'echo tidied; exit 7' TERM INT");
         running.signal(Signal::SIGUSR1);
         running.await_output("told");

@@ -221,3 +221,24 @@ fn a_lost_docker_target_holds_back_only_its_own_and_can_be_forgotten() {
     assert_eq!(sandbox.containers().len(), 1, "nothing is asked of a forgotten target");
     sandbox.run("rollback 1").exits(2).stderr_has("no longer has");
 }
+
+#[test]
+fn a_service_that_moves_to_a_docker_target_is_told_where_its_data_stays() {
+    let sandbox = Sandbox::new(Backend::BareMetal).also(Backend::Docker);
+    sandbox.stack(
+        r#"
+        octoctl: {targets: {box: {operator: docker}}}
+        volumes: {d: {}}
+        services:
+          app:
+            image: "@BUSYBOX@"
+            command: [sh, -c, 'echo row >{{.service.volumes.d}}/table; exec sleep 600']
+            stop_signal: SIGKILL
+            volumes: ["d:/d"]
+        "#,
+    );
+    sandbox.run("start").ok();
+    sandbox.edit("octo.yaml", "    stop_signal", "    octocompose: {target: box}\n    stop_signal");
+    sandbox.run("start").ok().says("app moves to the target `box` without its data, which stays on baremetal: d");
+    sandbox.run("down --volumes").ok().says("Deleted the volume d.").says("Kept the volume d (on baremetal)");
+}

@@ -253,3 +253,26 @@ fn a_stack_that_is_too_large_pushes_nothing() {
     sandbox.write_bytes("site/large", &vec![b'x'; 1_500_000]);
     sandbox.run("render --as stack").exits(2).stderr_has("too large for a Secret").lacks("pushing");
 }
+
+#[test]
+fn what_would_run_without_its_step_or_lose_its_volume_is_refused() {
+    let sandbox = sandbox("");
+    sandbox.script("migrate", "true");
+    let render = |keys: &str| {
+        super::write(&sandbox, "octo.yaml", &format!("services: {{db: *idle, app: {{<<: *idle, {keys}}}}}"));
+        sandbox.run("render")
+    };
+    render("octocompose: {init: [{tool: ./migrate}]}")
+        .exits(2)
+        .stderr_has("can't be rendered")
+        .stderr_has("octo.yaml:");
+    render("octocompose: {init: [{tool: ./migrate, operators: [docker-compose]}]}").ok();
+    render("octocompose: {validate: [{tool: ./migrate}]}").ok().stderr_has("can't be rendered");
+    render("octocompose: {init: [{tool: run, args: [date], stops: [db]}]}").exits(2).stderr_has("can't stop db");
+    render("deploy: {mode: global}, volumes: [/data]").exits(2).stderr_has("only as long as its pod");
+
+    let image = "octocompose: {kubernetes: {image_config: {volumes: [/data]}}}";
+    render(&format!("deploy: {{mode: global}}, tmpfs: [/data], {image}")).ok();
+    sandbox.edit("octo.yaml", "tmpfs: [/data], ", "");
+    sandbox.run("start app").exits(2).stderr_has("its image's volume at /data");
+}
