@@ -133,7 +133,12 @@ fn follow_the_canary(mut sandbox: Sandbox) {
         silent(line, 0);
         silent(&format!("{line} --json"), 0);
     }
-    for line in ["config show", "config validate", "render", "graph", "logs app", "start --dry-run"] {
+    // For a cluster, a step of this machine is rendered only where it may be left out.
+    silent("render", if sandbox.backend() == Backend::Kubernetes { 2 } else { 0 });
+    sandbox.edit("octo.yaml", "init: [", "validate: [");
+    silent("render", 0);
+    sandbox.edit("octo.yaml", "validate: [", "init: [");
+    for line in ["config show", "config validate", "graph", "logs app", "start --dry-run"] {
         silent(line, 0);
     }
     sandbox.run("config show --reveal").ok().stdout_has(CANARY);
