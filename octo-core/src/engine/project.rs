@@ -115,9 +115,11 @@ impl Project {
                 })
             } else {
                 let repeats = Repeats::of(self);
-                let mut hidden = repeats.hidden_in(stack.clone());
-                for (name, service) in &mut hidden.services {
-                    super::inherited::mask(name, service, &stack.rendered);
+                let mut hidden = repeats.hidden_in(stack);
+                if stack.rendered.values().any(|rendered| !rendered.inherited.is_empty()) {
+                    for (name, service) in &mut hidden.to_mut().services {
+                        super::inherited::mask(name, service, &stack.rendered);
+                    }
                 }
                 let mut shown = config::show(&hidden, &deferred::masked);
                 repeats.mask_rest(&mut shown);
