@@ -25,6 +25,7 @@ mod exits;
 mod graph;
 mod history;
 mod images;
+mod inherited;
 mod isolation;
 mod logs;
 mod needs;
@@ -65,6 +66,7 @@ mod visit;
 mod volume_names;
 mod volumes;
 mod waves;
+mod whereabouts;
 
 use std::path::Path;
 use std::sync::Arc;

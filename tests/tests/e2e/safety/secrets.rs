@@ -133,7 +133,12 @@ fn follow_the_canary(mut sandbox: Sandbox) {
         silent(line, 0);
         silent(&format!("{line} --json"), 0);
     }
-    for line in ["config show", "config validate", "render", "graph", "logs app", "start --dry-run"] {
+    // For a cluster, a step of this machine is rendered only where it may be left out.
+    silent("render", if sandbox.backend() == Backend::Kubernetes { 2 } else { 0 });
+    sandbox.edit("octo.yaml", "init: [", "validate: [");
+    silent("render", 0);
+    sandbox.edit("octo.yaml", "validate: [", "init: [");
+    for line in ["config show", "config validate", "graph", "logs app", "start --dry-run"] {
         silent(line, 0);
     }
     sandbox.run("config show --reveal").ok().stdout_has(CANARY);
@@ -317,8 +322,16 @@ fn a_large_bound_folder_takes_no_secret_to_the_registry_of_kubernetes() {
     for command in ["render", "start"] {
         sandbox.run(command).exits(2).stderr_has("site/.env is secret");
     }
+    std::fs::rename(sandbox.path("site/.env"), sandbox.path("site/credentials.json")).unwrap();
+    for line in ["init -q", "add site/film"] {
+        run(sandbox.program("git").args(line.split(' '))).ok();
+    }
+    sandbox.run("start").exits(2).stderr_has("git doesn't track").stderr_has("site/credentials.json");
     let listed = octo_tests::http::get(&octo_tests::lab::registry(), "/v2/_catalog?n=1000").unwrap().text();
     assert!(!listed.contains(sandbox.project()), "{listed}");
+
+    std::fs::remove_file(sandbox.path("site/credentials.json")).unwrap();
+    sandbox.run("render").ok().stdout_has(":files-");
 }
 
 #[test]
