@@ -9,12 +9,11 @@ static IS_COMMAND_LINE: AtomicBool = AtomicBool::new(false);
 
 /// A command with its arguments, a flag with its value, or a bare flag of ours.
 static MENTION: LazyLock<Regex> = LazyLock::new(|| {
-    let bare =
-        r"\B(?:--(?:force|profile|operator|env-file|env|remove-orphans|insecure)|--set(?: [\w.]+=\w+)?|-p|-[cf] FILE)";
+    let bare = r"\B(?:--(?:force|profile|operator|env-file|env|remove-orphans|insecure|reveal)|--set(?: [\w.]+=\w+)?|-p|-[cf] FILE)";
     Regex::new(&format!(r"`(?:octoctl |-)[^`]*`|{bare}\b")).expect("the pattern is valid")
 });
 
-/// The first row counts whose words are all in the mention.
+/// The first row counts whose command begins the mention, and whose flags are all in it.
 const NAMES: &[(&str, &str)] = &[
     ("octoctl autostart", "`Deployment::set_autostart`"),
     ("octoctl build --push", "`Project::push`"),
@@ -25,7 +24,6 @@ const NAMES: &[(&str, &str)] = &[
     ("octoctl copies", "`Engine::copies`"),
     ("octoctl cp", "`Deployment::copy_in`"),
     ("octoctl dev", "`Project::develop`"),
-    ("octoctl down --set", "`Deployment::down` and the earlier settings"),
     ("octoctl down --volumes", "`Deployment::take_down` with `volumes`"),
     ("octoctl down", "`Deployment::take_down`"),
     ("octoctl events", "`Deployment::events`"),
@@ -37,8 +35,8 @@ const NAMES: &[(&str, &str)] = &[
     ("octoctl ls", "`Engine::deployments_at`"),
     ("octoctl port", "`Deployment::reach`"),
     ("octoctl pull", "`Project::prepare`"),
-    ("octoctl render --as --reveal", "`Project::render_stack` with `reveal`"),
-    ("octoctl render --as", "`Project::render_stack`"),
+    ("octoctl render --as=stack --reveal", "`Project::render_stack` with `reveal`"),
+    ("octoctl render --as=stack", "`Project::render_stack`"),
     ("octoctl render", "`Project::render`"),
     ("octoctl restart", "`Deployment::restart`"),
     ("octoctl rollback --force", "`Deployment::rollback` with `force`"),
@@ -66,6 +64,7 @@ const NAMES: &[(&str, &str)] = &[
     ("--param", "it to `params`"),
     ("--profile", "`Source::profiles`"),
     ("--remove-orphans", "the option `remove_orphans`"),
+    ("--reveal", "`reveal`"),
     ("--set", "`Source::set`"),
     ("--timeout", "`ApplyOptions::timeout`"),
     ("-c", "`StackFile::Config`"),
@@ -84,12 +83,25 @@ pub fn for_caller(hint: &str) -> String {
 }
 
 fn for_library(hint: &str) -> String {
-    let rename = |found: &Captures<'_>| {
-        let words = Vec::from_iter(found[0].trim_matches('`').split(' '));
-        let row = NAMES.iter().find(|(needed, _)| needed.split(' ').all(|word| words.contains(&word)));
-        row.map_or_else(|| found[0].to_owned(), |(_, name)| (*name).to_owned())
-    };
+    let rename = |found: &Captures<'_>| renamed(found[0].trim_matches('`')).unwrap_or_else(|| found[0].to_owned());
     MENTION.replace_all(hint, rename).into_owned()
+}
+
+/// It keeps the arguments: without its service, a `down` would be about all of them.
+fn renamed(mention: &str) -> Option<String> {
+    let mention = mention.replace("--as stack", "--as=stack");
+    let words = Vec::from_iter(mention.split(' '));
+    let is_flag = |word: &&str| word.starts_with('-');
+    NAMES.iter().find_map(|(row, name)| {
+        let (flags, command): (Vec<&str>, Vec<&str>) = row.split(' ').partition(is_flag);
+        let rest =
+            words.strip_prefix(command.as_slice()).filter(|rest| flags.iter().all(|flag| rest.contains(flag)))?;
+        let is_argument = |word: &&str| !is_flag(word) && !word.bytes().all(|byte| byte.is_ascii_uppercase());
+        Some(match Vec::from_iter(rest.iter().copied().filter(is_argument)).join(" ") {
+            arguments if arguments.is_empty() => (*name).to_owned(),
+            arguments => format!("{name} (for `{arguments}`)"),
+        })
+    })
 }
 
 #[cfg(test)]
@@ -99,10 +111,12 @@ mod tests {
     #[test]
     fn commands_and_flags_become_the_librarys_names() {
         let cases = [
-            ("run `octoctl rollback 3 --force`", "run `Deployment::rollback` with `force`"),
+            ("run `octoctl rollback 3 --force`", "run `Deployment::rollback` with `force` (for `3`)"),
+            ("`octoctl down --volumes dev`", "`Deployment::take_down` with `volumes` (for `dev`)"),
+            ("`octoctl render --as stack`", "`Project::render_stack`"),
             (
                 "choose one with --profile, or add `-p shop`",
-                "choose one with `Source::profiles`, or add `Source::project`",
+                "choose one with `Source::profiles`, or add `Source::project` (for `shop`)",
             ),
             ("check the value of --env or OCTO_ENV", "check the value of `Source::env` or OCTO_ENV"),
         ];

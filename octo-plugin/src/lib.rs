@@ -8,7 +8,7 @@
 //! | feature | adds |
 //! |---|---|
 //! | `http` | `check-server-url` and `check-grpc`, without TLS |
-//! | `https` | those with TLS; remote files and programs, with their signatures; Vault; webhooks |
+//! | `https` | those with TLS; remote files and the programs of `repos`, with their signatures; Vault; webhooks |
 //! | `front` | the proxy in front of a service's replicas |
 
 mod checks;

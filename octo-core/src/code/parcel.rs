@@ -14,7 +14,7 @@ use crate::{Error, Result, Timestamp, files, text};
 const BOUNDS: Bounds = Bounds { entries: 200_000, bytes: 1 << 30 };
 
 /// A file or folder, by its content.
-#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+#[derive(Clone, PartialEq, Serialize, Deserialize)]
 #[non_exhaustive]
 pub struct Parcel {
     /// Equal for equal content under one name, in any checkout. 32 hex digits.
@@ -38,6 +38,8 @@ pub struct Parcel {
     /// A folder comes before what is in it.
     pub items: Vec<Item>,
 }
+
+crate::model::debug_only!(Parcel: id, name, access, root);
 
 /// What services may do to a [`Parcel`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -145,7 +145,7 @@ pub(super) fn check(site: &Site, entry: &Entry, passed: &mut BTreeSet<(String, P
     let Some(code) = &entry.code else { return Ok(()) };
     let store = site.code_store();
     if let Some(folder) = code.folder.as_ref().filter(|folder| folder.locate(&store).is_none()) {
-        let hint = format!("put it back, or run `octoctl -p {} start` where the stack is now", site.project);
+        let hint = format!("put it back, or run `octoctl start` with `-p {}` where the stack is now", site.project);
         return Err(Error::failed(format!("its folder {} is gone", folder.path.display())).with_hint(hint));
     }
     let placement = &site.target(entry.target())?.placement;

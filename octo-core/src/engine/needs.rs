@@ -51,6 +51,8 @@ fn of_service<'a>(stack: &Stack, name: &'a str, service: &Service, placement: &P
     let steps = own.validate.iter().map(|step| ("validate", step));
     let steps = steps.chain(own.init.iter().map(|step| ("init", step)));
     let steps = steps.chain(own.health.iter().filter(|step| !is_probe(step)).map(|step| ("health", step)));
+    let joined = stack.rendered.get(name).into_iter().flat_map(|rendered| rendered.joined.values().flatten());
+    let steps = steps.chain(joined.map(|step| ("requires", step)));
     let actions = own.actions.values().filter_map(|action| Some(("actions", action.tool.as_ref()?, &action.args)));
     let tools = steps.map(|(key, step)| (key, &step.tool, &step.args)).chain(actions);
     let mut needs = Vec::from_iter(
@@ -64,8 +66,13 @@ fn of_service<'a>(stack: &Stack, name: &'a str, service: &Service, placement: &P
     if !can.images && stack.repos.services.get(name).is_some_and(|repo| repo.baremetal.is_some()) {
         needs.push((Ability::Download, vec!["repos", "services", name]));
     }
-    if !can.exec && placement.layout.is_host() && service.healthcheck.is_some() {
-        needs.push((Ability::RunTools, vec!["services", name, "healthcheck"]));
+    let has_command = service.healthcheck.is_some()
+        || own.health.iter().any(|step| step.tool == RUN)
+        || !(service.post_start.is_empty() && service.pre_stop.is_empty())
+        || own.actions.values().any(|action| action.tool.is_none());
+    // Such an operator's commands run beside its instances, as tools do.
+    if has_command && !can.exec && placement.layout.is_host() {
+        needs.push((Ability::RunTools, vec!["services", name]));
     }
     if !placement.has_own_front(service) && !placement.front_ports(service).is_empty() {
         needs.push((Ability::ServeFront, vec!["services", name]));

@@ -42,7 +42,7 @@ impl<'a> Deletion<'a> {
         let refuse = |error: Error| {
             let hint = format!(
                 "no volume is deleted without files that load: mend them, or add `-p {}` to this command and run it \
-                 in a folder that has none, without -c or -f",
+                 in a folder that has none, without `-c` or `-f`",
                 deployment.project()
             );
             error.with_kind(ErrorKind::Config).with_hint(hint)

@@ -76,7 +76,7 @@ fn steps_of(runner: &Runner, entry: &Entry, target: &str) -> Result<Vec<UnitSpec
     for (index, step) in own.init.iter().enumerate() {
         if !step.stops.is_empty() && is_rendered {
             let message = format!("{}: what is rendered can't stop {} for its step", entry.name, step.stops.join(", "));
-            let hint = "deploy with `octoctl start`, or hand the controller what `render --as stack` prints";
+            let hint = "deploy with `octoctl start`, or hand the controller what `octoctl render --as stack` prints";
             return Err(Error::config(message).with_hint(hint));
         }
         let name = format!("{}-init-{}", entry.name, index + 1);

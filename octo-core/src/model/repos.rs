@@ -49,7 +49,7 @@ record! {
     }
 
     /// An image and how to run it.
-    pub struct Image {
+    pub struct Image shows() {
         registry: Option<String>,
         image: Option<String>,
         tag: Option<String>,

@@ -62,7 +62,7 @@ pub trait Containers: Send + Sync {
 
 record! {
     /// An instance, in the words of `docker ps`. A process or pod leaves out what it doesn't have.
-    pub struct Container {
+    pub struct Container shows(name, service, instance) {
         /// A one-off of another tool has only an id, and no unit.
         instance: InstanceRef,
         /// Its key of `octoctl.targets`, or nothing.

@@ -166,7 +166,7 @@ impl Images {
     fn glance(&self, name: &str, reference: Reference, known: Option<String>, reporter: &Reporter) {
         let (registry, reporter) = (self.registry.clone(), reporter.clone());
         let warning = Error::failed(format!("the tag {name} has moved, and the stack stays on the image that it had"))
-            .with_hint("`octoctl pull`, then `start`, moves on; so does `pull_policy: always`");
+            .with_hint("`octoctl pull`, then `octoctl start`, moves on; so does `pull_policy: always`");
         locked(&self.lookups.glances).spawn(async move {
             if matches!(timeout(GLANCE, registry.digest(&reference)).await, Ok(Ok(now)) if Some(&now) != known.as_ref())
             {

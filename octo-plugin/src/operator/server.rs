@@ -42,6 +42,7 @@ const PAGE_BYTES: usize = 256 << 10;
 /// stderr. The program's process group is killed when the engine is done, so units must run outside it.
 pub fn serve(factory: impl OperatorFactory + 'static) -> ExitCode {
     let name = factory.name().to_owned();
+    octo_core::wording::keep_commands();
     let (status, complaint) = if io::stdin().is_terminal() {
         (2, format!("this is an operator for octoctl: put it on PATH, and set `octoctl.operator: {name}`"))
     } else {

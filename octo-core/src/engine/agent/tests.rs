@@ -8,7 +8,8 @@ use tempfile::TempDir;
 
 use crate::engine::{ApplyOptions, EventOptions, ReconcileOptions, ServiceLine};
 use crate::event::EventKind;
-use crate::operator::{Granularity, LogOptions, State};
+use crate::operator::{Granularity, LogOptions, OperatorFactory, State};
+use crate::plugin::{Plugins, ToolCall, ToolOutput};
 use crate::testing::Memory;
 use crate::{Engine, Environment, ErrorKind, Project, Result, Source};
 
@@ -120,7 +121,21 @@ async fn the_agent_applies_a_restart_policy_that_the_backend_lacks_and_ends_with
 
 #[tokio::test]
 async fn the_front_needs_an_agent() {
-    let bench = Bench::new(&Memory::new(Granularity::Replica).with_capabilities(|can| can.front = true));
+    struct Unused;
+
+    #[crate::async_trait]
+    impl Plugins for Unused {
+        async fn run_tool(&self, _: &ToolCall) -> Result<ToolOutput> {
+            unreachable!()
+        }
+
+        fn executable_operator(&self, _: &str, _: std::path::PathBuf) -> std::sync::Arc<dyn OperatorFactory> {
+            unreachable!()
+        }
+    }
+
+    let mut bench = Bench::new(&Memory::new(Granularity::Replica).with_capabilities(|can| can.front = true));
+    bench.engine = bench.engine.with_plugins(Unused);
     let project = bench.load("web: {command: [sleep, '900', '{{.service.port}}'], expose: [8080], replicas: 2}").await;
     let error = project.apply(&ApplyOptions::default()).await.unwrap_err();
     assert!(error.report(false).contains("AgentHost"), "{error:?}");

@@ -114,7 +114,7 @@ impl Scope {
 
 /// A stack that is removed with all its data when this is dropped, or when the process ends in any way.
 ///
-/// The drop waits until that is done. It has the methods of its [`Project`].
+/// The drop waits until that is done, but only five seconds for a change that is still under way. It has the methods of its [`Project`].
 #[must_use = "the stack is removed when this is dropped"]
 pub struct Scoped {
     project: Project,
@@ -172,7 +172,7 @@ impl std::ops::Deref for Scoped {
 impl Drop for Scoped {
     fn drop(&mut self) {
         if let Err(error) = self.remove_now() {
-            tracing::error!(%error, project = self.deployment().project(), "a scoped stack is left behind");
+            tracing::error!(%error, project = self.deployment().project(), "a scoped stack isn't removed");
             self.deployment().site().reporter.warn(error);
         }
     }

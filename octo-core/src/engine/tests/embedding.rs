@@ -48,7 +48,7 @@ async fn nothing_that_holds_a_secret_prints_it() {
     let rig = Rig::new(Granularity::Replica);
     let stack = json!({
         "octoctl": {"operator": "memory"},
-        "volumes": {"data": {"driver_opts": {"o": SECRET}, "labels": {"a": SECRET}}},
+        "volumes": {"data": {"labels": {"a": SECRET}}},
         "configs": {"settings": {"content": SECRET}},
         "services": {"app": {
             "image": "app", "command": ["sleep", "1000", SECRET], "environment": {"A": SECRET}, "labels": {"a": SECRET},
@@ -60,6 +60,7 @@ async fn nothing_that_holds_a_secret_prints_it() {
         }},
     });
     let mut source = Source::in_dir(rig.dir()).with_text(format!("x-key: {SECRET}")).with_data(stack);
+    source.set.push("services.app.environment.DATA={{.service.volumes.data}}".into());
     source.set.push(format!("services.app.environment.B={SECRET}"));
     let project = rig.engine().load(&source).await.unwrap();
     project.apply(&ApplyOptions::default()).await.unwrap();

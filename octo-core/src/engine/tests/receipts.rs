@@ -221,13 +221,13 @@ async fn a_rotation_is_refused_while_a_replica_with_its_own_data_is_scaled_away(
     let rotate = ApplyOptions { rotate: names(&["key"]), ..ApplyOptions::default() };
     rig.start(&text(3)).await;
     rig.start(&text(1)).await;
-    assert!(rig.try_start(&rotate).await.unwrap_err().hint().unwrap().contains("scale db=3"));
+    assert!(rig.try_start(&rotate).await.unwrap_err().hint().unwrap().contains("`scale` (for `db=3`)"));
     rig.start(&text(3)).await;
     rig.try_start(&rotate).await.unwrap();
     assert_eq!(log(&rig).len(), 3);
     rig.start(&text(1)).await;
     let refusal = rig.deployment().await.rollback(Some(1), &ApplyOptions::default()).await.unwrap_err();
-    assert!(refusal.hint().unwrap().contains("scale db=3"), "{refusal:?}");
+    assert!(refusal.hint().unwrap().contains("`scale` (for `db=3`)"), "{refusal:?}");
 }
 
 #[tokio::test(start_paused = true)]
@@ -424,7 +424,9 @@ async fn earlier_files_take_no_service_back_past_its_irreversible_step() {
     for level in ["info", "debug", "info"] {
         rig.start(&text("new", level)).await;
     }
-    assert!(rig.fail_to_start(&text("old", "debug")).await.hint().unwrap().contains("rollback 1 --force"));
+    assert!(
+        rig.fail_to_start(&text("old", "debug")).await.hint().unwrap().contains("rollback` with `force` (for `1`)")
+    );
     let force = ApplyOptions { force: true, ..ApplyOptions::default() };
     rig.deployment().await.rollback(Some(1), &force).await.unwrap();
     assert_eq!(rig.start(&text("old", "info")).await, NOTHING);

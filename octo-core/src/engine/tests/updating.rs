@@ -190,7 +190,9 @@ async fn a_rollback_joins_the_provider_as_the_earlier_revision_did() {
 async fn a_file_that_has_lost_all_its_services_removes_none() {
     let rig = Rig::new(Granularity::Replica);
     rig.start(&pair("one", "one", "")).await;
-    for (text, hint) in [("", "octoctl down"), ("services: {a: {<<: *quick, profiles: [debug]}}", "--profile")] {
+    for (text, hint) in
+        [("", "Deployment::take_down"), ("services: {a: {<<: *quick, profiles: [debug]}}", "Source::profiles")]
+    {
         assert!(rig.fail_to_start(text).await.hint().unwrap().contains(hint));
         assert_eq!(
             rig.project().await.converge(&ApplyOptions::default()).await.unwrap_err().kind(),

@@ -106,7 +106,8 @@ impl Suite {
         self
     }
 
-    /// Runs only the checks of these names, if there are any. The others are reported as skipped.
+    /// Runs only the checks of these names, if there are any. The others are reported as skipped, and one
+    /// of these that can't run is an error.
     #[must_use]
     pub fn only(mut self, checks: impl IntoIterator<Item = impl Into<String>>) -> Self {
         self.only.extend(checks.into_iter().map(Into::into));

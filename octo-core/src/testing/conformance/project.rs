@@ -89,9 +89,13 @@ impl Project {
         self.call("apply", self.operator.apply(unit)).await
     }
 
-    /// The volume of this key, which [`Project::clear`] deletes.
+    /// The volume of this key, which [`Project::clear`] deletes unless its folder was there before.
     pub fn volume(&self, key: &str) -> Volume {
-        locked(&self.volumes).insert(key.to_owned());
+        let mut volumes = locked(&self.volumes);
+        // A faulty layout may lead to a folder that holds someone's data.
+        if !volumes.contains(key) && !self.volume_folder(key).is_some_and(|folder| folder.exists()) {
+            volumes.insert(key.to_owned());
+        }
         Volume { name: format!("{}_{key}", self.context.project), ..Volume::default() }
     }
 

@@ -66,6 +66,11 @@ impl<'a> Runner<'a> {
             return Err(error.with_hint("name an image that has BusyBox's commands, such as `busybox`"));
         }
         let mut runner = Self { suite, shared, own: Map::new(), left: Mutex::default() };
+        for check in ALL.iter().filter(|check| suite.only.iter().any(|name| name == check.name)) {
+            if let Some(reason) = runner.reason_to_skip(check) {
+                return Err(Error::usage(format!("the check `{}` can't run: {reason}", check.name)));
+            }
+        }
         for check in ALL {
             if check.place == Place::Own && runner.reason_to_skip(check).is_none() {
                 let mut context = suite.context.clone();

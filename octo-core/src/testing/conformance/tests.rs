@@ -42,17 +42,17 @@ async fn memory_conforms_with_replicas_and_with_workloads() {
 }
 
 #[tokio::test]
-async fn every_declared_capability_that_is_missing_fails_by_name_and_an_undeclared_one_is_skipped() {
+async fn every_declared_capability_that_is_missing_fails_by_name_and_an_undeclared_one_cannot_be_chosen() {
     let memory = Memory::default().with_capabilities(|can| {
         can.sidecars = true;
         can.create = true;
     });
     let scratch = tempfile::tempdir().unwrap();
-    let suite = suite(&memory, &scratch, "sidecars create health run");
+    let undeclared = suite(&memory, &scratch, "health run").run().await.unwrap_err();
+    assert_eq!(undeclared.message(), "the check `health` can't run: the operator doesn't declare `health`");
+    let suite = suite(&memory, &scratch, "sidecars create run");
     let report = suite.report().await.unwrap();
     assert_eq!(names(&report, Outcome::Passed), ["run", "clean-up"]);
-    let health = report.with_outcome(Outcome::Skipped).find(|verdict| verdict.check == "health").unwrap();
-    assert_eq!(health.reasons, ["the operator doesn't declare `health`"]);
     let error = suite.run().await.unwrap_err();
     assert_eq!(error.message(), "conformance checks failed: `create`, `sidecars`");
     assert_eq!(error.details().len(), 2);

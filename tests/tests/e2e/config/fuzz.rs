@@ -119,7 +119,8 @@ fn env_files() {
 
 #[test]
 fn the_fuzz_targets_hold_for_their_seeds() {
-    let of_text: [(&str, fn(&str)); 9] = [
+    type Target = fn(&str);
+    let of_text: [(&str, Target); 9] = [
         ("stack", targets::stack),
         ("template", targets::template),
         ("env_file", targets::env_file),

@@ -17,6 +17,8 @@ fn scope() -> Scope {
 
 fn equip(engine: Engine) -> Engine {
     octo_plugin::Standard::add_to(engine)
+        // What it prints must not disturb the helpers.
+        .with_reporter(octo_core::event::Reporter::new(|progress| println!("{progress:?}")))
         .with_operator(BareMetal::new(Launcher::hook()))
         .with_operator(octo_op_docker::Docker::new())
         .with_operator(octo_op_k8s::Kubernetes::new())

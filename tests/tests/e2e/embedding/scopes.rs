@@ -116,3 +116,19 @@ fn a_scope_removes_what_fails_or_is_aborted_and_spares_the_stack_itself() {
     let volume = sandbox.state_dir().join("projects").join(sandbox.project()).join("baremetal/volumes/data/file");
     assert!(volume.exists());
 }
+
+#[test]
+fn a_drop_does_not_wait_for_a_change_that_only_its_own_thread_can_end() {
+    let sandbox = Sandbox::new(Backend::BareMetal);
+    let scope = scope().with_environment(sandbox.context().environment);
+    let never_ready = "services: {app: {command: [sh, -c, 'touch began; exec sleep 1000'], healthcheck: {test: 'false', retries: 1000}}}";
+    runtime().block_on(async {
+        let stack = scope.load(&source(&sandbox, never_ready)).await.unwrap();
+        let project = octo_core::Project::clone(&stack);
+        tokio::spawn(async move { project.apply(&ApplyOptions::default()).await });
+        while !sandbox.path("began").exists() {
+            tokio::time::sleep(std::time::Duration::from_millis(20)).await;
+        }
+    });
+    eventually_eq("nothing is left", [""; 0], || remains(&sandbox));
+}

@@ -39,9 +39,11 @@ pub async fn waits(bench: &Bench<'_>) -> Checked {
     let mut spec = bench.unit_with_data("slow", Role::Service, script).await?;
     spec.service.stop_grace_period = spec.service.stop_grace_period.max(Some(Span(Duration::from_secs(10))));
     bench.start(&spec).await?;
+    let began = std::time::Instant::now();
     bench.stop(&spec).await?;
-    let written = bench.read_data("end").await?;
-    if written.is_empty() {
+    // Reading may take a job of its own, and so longer than the unit needs.
+    let is_early = began.elapsed() < Duration::from_secs(2);
+    if is_early || bench.read_data("end").await?.is_empty() {
         let fate = if bench.sees_processes_of(&spec) { "it still ran" } else { "it hadn't finished" };
         bench.fault(format!(
             "a unit that needs 2s of its grace period: expected `stop` to wait for it, saw that {fate}"
