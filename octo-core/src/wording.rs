@@ -54,6 +54,7 @@ const NAMES: &[(&str, &str)] = &[
     ("octoctl trust add", "`Trust::add`"),
     ("octoctl trust list", "`Trust::list`"),
     ("octoctl version --check", "`Project::updates`"),
+    ("octoctl --set", "`Source::set` and `Deployment::take_down`"),
     ("--copy", "`Source::copy`"),
     ("--env-file", "`Source::env_files`"),
     ("--env", "`Source::env`"),

@@ -90,7 +90,7 @@ impl Tags {
         let (service, name) = (&running.identity.service, other.name());
         let mut stray = Stray::default();
         stray.description = format!("{service} still runs under `supervisor: {name}`");
-        stray.hint = format!("take it down first, with `octoctl down` and `--set octoctl.supervisor={name}`");
+        stray.hint = format!("take it down first, with `octoctl --set octoctl.supervisor={name} down`");
         stray.destination = Some(other.destination().id);
         Some(stray)
     }

@@ -448,6 +448,12 @@ impl Project {
         self.hosted(render::render(self, reveal)).await
     }
 
+    /// Has the operators translate every unit, as [`Project::render`] does, for a caller that goes on to apply them.
+    #[doc(hidden)]
+    pub async fn check_units(&self) -> Result<()> {
+        self.hosted(render::check_units(self)).await
+    }
+
     /// The files as one `Stack` resource for the Kubernetes controller, which needs none of them, and no registry's
     /// word on its images. With `reveal` the Secrets that it refers to come before it.
     pub async fn render_stack(&self, reveal: bool) -> Result<Vec<Json>> {

@@ -16,8 +16,21 @@ use crate::state::secrets::Secrets;
 use crate::{Error, Result};
 
 pub(crate) async fn render(project: &Project, reveal: bool) -> Result<Vec<Json>> {
-    let rendered = async { documents(project, &rendering_runner(project, reveal, Depth::Render).await?) };
+    let rendered = async {
+        let runner = rendering_runner(project, reveal, Depth::Render).await?;
+        for entry in runner.revision.entries.values() {
+            if runner.target(entry)?.placement.capabilities.registry {
+                waves::refuse_stops(&project.loaded, entry)?;
+            }
+        }
+        documents(project, &runner)
+    };
     project.deployment.site().masked(rendered).await
+}
+
+pub(super) async fn check_units(project: &Project) -> Result<()> {
+    let rendered = async { documents(project, &rendering_runner(project, false, Depth::Render).await?) };
+    project.deployment.site().masked(rendered).await.map(drop)
 }
 
 pub(super) async fn rendering_runner(project: &Project, reveal: bool, depth: Depth) -> Result<Runner> {

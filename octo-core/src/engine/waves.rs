@@ -46,6 +46,15 @@ pub(super) fn with_steps(
     Ok(units)
 }
 
+/// Waves only start things. So a service that a step must stop would run beside that step.
+pub(super) fn refuse_stops(loaded: &Loaded, entry: &Entry) -> Result<()> {
+    let mut steps = entry.service.octocompose.init.iter().filter(|_| entry.replicas() > 0);
+    let Some(step) = steps.find(|step| !step.stops.is_empty()) else { return Ok(()) };
+    let message = format!("{}: what is rendered can't stop {} for its step", entry.name, step.stops.join(", "));
+    let hint = "deploy with `octoctl start`, or hand the controller what `octoctl render --as stack` prints";
+    Err(Error::config(message).at(loaded.place(&["services", &entry.name, "octocompose"])).with_hint(hint))
+}
+
 /// What runs before the entry's units, in order. A service of `target` must not start without a step that it needs.
 fn steps_of(runner: &Runner, entry: &Entry, target: &str) -> Result<Vec<UnitSpec>> {
     let is_rendered = entry.target() == target;
@@ -74,11 +83,6 @@ fn steps_of(runner: &Runner, entry: &Entry, target: &str) -> Result<Vec<UnitSpec
         }
     }
     for (index, step) in own.init.iter().enumerate() {
-        if !step.stops.is_empty() && is_rendered {
-            let message = format!("{}: what is rendered can't stop {} for its step", entry.name, step.stops.join(", "));
-            let hint = "deploy with `octoctl start`, or hand the controller what `octoctl render --as stack` prints";
-            return Err(Error::config(message).with_hint(hint));
-        }
         let name = format!("{}-init-{}", entry.name, index + 1);
         units.extend(require(step_unit(runner, entry, &name, step, Map::new())?, step)?);
     }

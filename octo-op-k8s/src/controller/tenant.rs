@@ -136,7 +136,7 @@ impl Tenant {
     pub fn load(&self) -> Result<Project> {
         let load = async {
             let project = self.engine.load(&self.spec.source(&self.name)).await?;
-            project.render(false).await.map(|_| project)
+            project.check_units().await.map(|()| project)
         };
         // A large spec takes its time, and never yields.
         tokio::task::block_in_place(|| Handle::current().block_on(load))

@@ -422,6 +422,8 @@ impl Chooser<'_> {
 }
 
 async fn first_untracked(environment: &Environment, parcel: &Parcel) -> Option<PathBuf> {
+    // Only in a repository does it say something of a file that git lacks it.
+    git::Checkout::around(&parcel.root)?;
     if parcel.root.is_file() {
         return (!git::tracks(environment, &parcel.root).await).then(|| parcel.root.clone());
     }
