@@ -2,6 +2,12 @@
 
 use sha2::{Digest, Sha256};
 
+/// `HOST:PORT`, with an IPv6 address in brackets.
+#[doc(hidden)]
+pub fn address(host: &str, port: impl std::fmt::Display) -> String {
+    if host.contains(':') { format!("[{host}]:{port}") } else { format!("{host}:{port}") }
+}
+
 /// `json`, so that YAML reads the same. That takes some characters for line breaks, or forbids them, unless they are escaped.
 #[doc(hidden)]
 pub fn json_as_yaml(json: String) -> String {

@@ -10,7 +10,7 @@ use octo_core::{Error, Result};
 
 use super::Session;
 use crate::args::{Command, Copies, Json};
-use crate::console::style::few;
+use crate::console::style::{few, is_yes};
 use crate::console::table::{cell, table};
 
 /// The copy of this stack that `copies remove` names, which the files must be read as.
@@ -89,7 +89,7 @@ impl Session {
         let doubt = format!("{} may have been moved, or be on a disk that is away", copy.dir.display());
         if std::io::stdin().is_terminal() {
             let answer = self.console.ask(&format!("{doubt}. Remove {project}, with its data? [y/N]"), false).await?;
-            return Ok(["y", "yes"].contains(&answer.trim().to_lowercase().as_str()));
+            return Ok(is_yes(&answer));
         }
         self.summary(&format!("Left {project}: {doubt}. `octoctl copies remove {project}` or --yes removes it."))?;
         Ok(false)

@@ -8,7 +8,7 @@ use octo_plugin::{Key, Standard};
 
 use super::Session;
 use crate::args::Trust;
-use crate::console::style::{Tone, local_time, one_line, plural};
+use crate::console::style::{Tone, is_yes, local_time, one_line, plural};
 use crate::console::table::{cell, table, toned};
 
 impl Session {
@@ -78,9 +78,9 @@ impl Session {
             self.console.note(question);
             std::io::stdin().lines().next().and_then(|line| line.ok()).unwrap_or_default()
         };
-        match answer.trim().to_lowercase().as_str() {
-            "y" | "yes" => Ok(()),
-            _ => Err(Error::failed("the keys were not trusted")
+        match is_yes(&answer) {
+            true => Ok(()),
+            false => Err(Error::failed("the keys were not trusted")
                 .with_hint("compare the fingerprints with the publisher's, then answer `y` or give `--yes`")),
         }
     }

@@ -99,9 +99,7 @@ impl Compose<'_> {
         if !std::io::stdin().is_terminal() {
             self.console.line("")?;
         }
-        Ok(answer
-            .and_then(Result::ok)
-            .is_some_and(|answer| ["y", "yes"].contains(&answer.trim().to_lowercase().as_str())))
+        Ok(answer.and_then(Result::ok).is_some_and(|answer| crate::console::style::is_yes(&answer)))
     }
 
     pub(super) async fn down(&self, down: &Down) -> Result<()> {

@@ -88,6 +88,11 @@ pub fn settled(bytes: &[u8]) -> Vec<u8> {
     colours.rsplit('\r').find(|part| !tame(part.as_bytes(), Palette(false)).is_empty()).unwrap_or_default().into()
 }
 
+/// Whether a person's answer to a question agrees.
+pub fn is_yes(answer: &str) -> bool {
+    ["y", "yes"].contains(&answer.trim().to_lowercase().as_str())
+}
+
 pub fn plural(count: usize, noun: &str) -> String {
     format!("{count} {noun}{}", if count == 1 { "" } else { "s" })
 }

@@ -327,11 +327,11 @@ async fn route(runner: &Runner, address: &Address, invocation: &Invocation<'_>) 
 
 /// Sends one event to one of `octoctl.notify`, once. A tool gets it in `OCTO_EVENT`.
 pub(crate) async fn notify(runner: &Runner, to: &Notify, event: &Event) -> Result<()> {
-    let plugins = runner.site.surroundings.plugins(Ability::RunTools)?;
+    let plugins = |ability| runner.site.surroundings.plugins(ability);
     let fill = |text: &String| runner.secrets.expand(text, &runner.revision.secrets, &|_| None);
     let body = serde_json::to_value(event).map_err(Error::failed)?;
     match (&to.webhook, &to.tool) {
-        (Some(url), _) => runner.site.surroundings.plugins(Ability::PostWebhooks)?.post(&fill(url)?, &body).await,
+        (Some(url), _) => plugins(Ability::PostWebhooks)?.post(&fill(url)?, &body).await,
         (None, Some(tool)) => {
             let mut call = host_call(
                 runner,
@@ -341,7 +341,7 @@ pub(crate) async fn notify(runner: &Runner, to: &Notify, event: &Event) -> Resul
             );
             call.env.set("OCTO_PROJECT", &runner.site.project);
             call.env.set("OCTO_EVENT", body.to_string());
-            let answer = plugins.run_tool(&call).await.map(|output| Answer::read(&output));
+            let answer = plugins(Ability::RunTools)?.run_tool(&call).await.map(|output| Answer::read(&output));
             answer.and_then(
                 |answer| if answer.status == 0 { Ok(()) } else { Err(answer.failure(tool, &runner.site.masker)) },
             )

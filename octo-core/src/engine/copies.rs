@@ -170,7 +170,6 @@ impl Deployment {
                 return Err(Error::not_found(format!("there is no copy {} on {}", site.project, site.destination)));
             }
             let snapshot = site.snapshot().await?;
-            snapshot.require_all()?;
             // Where all of it is gone, taking the lock would make its place anew, such as a namespace.
             if !history.is_empty() || snapshot.units().next().is_some() {
                 // Without the files, which may be gone or declare less than it has.

@@ -166,7 +166,7 @@ impl Deployment {
 
     /// What differs between two revisions. Values that came from variables and env files are hidden.
     pub async fn diff(&self, from: u32, to: u32) -> Result<Vec<FieldChange>> {
-        self.hosted(self.compare(from, to, false)).await
+        self.compare(from, to, false).await
     }
 
     /// As [`Deployment::diff`]. With `reveal` no value is hidden but a secret's.
@@ -245,7 +245,7 @@ impl Deployment {
 
     /// [`Deployment::take_down`] for all that the files stand for.
     pub async fn down(&self, volumes: bool) -> Result<()> {
-        self.hosted(async { self.take_down(&DownOptions { volumes, ..DownOptions::default() }).await.map(drop) }).await
+        self.take_down(&DownOptions { volumes, ..DownOptions::default() }).await.map(drop)
     }
 
     /// Stops and removes services, dependants first. Generated secrets go only with the last volume.
@@ -356,30 +356,24 @@ impl Deployment {
     ///
     /// While the same action runs on this host, the error is [`Locked`](crate::ErrorKind::Locked).
     pub async fn run_action(&self, service: &str, action: &str, params: &Map<String>, io: Io) -> Result<ActionRun> {
-        self.hosted(async {
-            let site = self.site();
-            let run = async {
-                dry_run::refuse(site, "an action")?;
-                self.check_origin().await?;
-                let runner = Runner::open(site, site.started().await?).await?;
-                action::run_for_user(&runner, runner.revision.entry(service)?, action, params, io).await
-            };
-            site.masked(run).await
-        })
-        .await
+        let site = self.site();
+        let run = async {
+            dry_run::refuse(site, "an action")?;
+            self.check_origin().await?;
+            let runner = Runner::open(site, site.started().await?).await?;
+            action::run_for_user(&runner, runner.revision.entry(service)?, action, params, io).await
+        };
+        self.hosted(site.masked(run)).await
     }
 
     /// Runs a command in a running instance, and gives its exit status.
     pub async fn exec(&self, options: &ExecOptions, io: Io) -> Result<i32> {
-        self.hosted(async {
-            let run = async {
-                dry_run::refuse(self.site(), "a command in an instance")?;
-                let (target, instance) = containers::to_exec_in(self, options).await?;
-                self.site().target(&target)?.operator.exec(&instance, &options.command, io).await
-            };
-            self.site().masked(run).await
-        })
-        .await
+        let run = async {
+            dry_run::refuse(self.site(), "a command in an instance")?;
+            let (target, instance) = containers::to_exec_in(self, options).await?;
+            self.site().target(&target)?.operator.exec(&instance, &options.command, io).await
+        };
+        self.hosted(self.site().masked(run)).await
     }
 
     /// Every public method does its work through this.

@@ -3,7 +3,8 @@
 //! An [`Engine`] loads a [`Project`], which is a stack's files resolved for their operators. Its [`Deployment`] is
 //! what runs and what is stored about it, and works without the files.
 //!
-//! Every future and stream here may be polled by any executor, on any thread. It may be dropped at any point, and the process may be killed: the next `apply` finishes the work.
+//! Every future and stream here may be polled by any executor, on any thread. It may be dropped at any point, and the
+//! process may be killed: the next `apply` finishes the work.
 
 mod adoption;
 mod agent;

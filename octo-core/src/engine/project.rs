@@ -136,37 +136,22 @@ impl Project {
     /// What differs between a revision, or the current one, and the files. Values that came from variables and env
     /// files are hidden.
     pub async fn diff(&self, from: Option<u32>) -> Result<Vec<FieldChange>> {
-        self.hosted(self.compare(from, false)).await
+        self.compare(from, false).await
     }
 
     /// As [`Project::diff`]. With `reveal` no value is hidden but a secret's.
     pub async fn compare(&self, from: Option<u32>, reveal: bool) -> Result<Vec<FieldChange>> {
-        self.hosted(async {
-            let deployment = &self.deployment;
-            deployment
-                .site()
-                .masked(async {
-                    let (state, secrets) =
-                        futures::try_join!(deployment.site().repository.state(), deployment.site().open_secrets())?;
-                    let old = deployment
-                        .site()
-                        .repository
-                        .kept(&state, from.or(state.goal.revision).ok_or_else(|| deployment.site().not_started())?)
-                        .await?;
-                    let options = ApplyOptions::default();
-                    let new = request::pin(
-                        self,
-                        &request::desired_stack(self, &state, &options)?,
-                        &secrets,
-                        Some(&old),
-                        Depth::Look,
-                    )
-                    .await?;
-                    Ok(Comparison { old: &old, new: &new, reveal }.all())
-                })
-                .await
-        })
-        .await
+        let site = self.deployment.site();
+        let compare = async {
+            let (state, secrets) = futures::try_join!(site.repository.state(), site.open_secrets())?;
+            let number = from.or(state.goal.revision).ok_or_else(|| site.not_started())?;
+            let old = site.repository.kept(&state, number).await?;
+            let options = ApplyOptions::default();
+            let desired = request::desired_stack(self, &state, &options)?;
+            let new = request::pin(self, &desired, &secrets, Some(&old), Depth::Look).await?;
+            Ok(Comparison { old: &old, new: &new, reveal }.all())
+        };
+        self.hosted(site.masked(compare)).await
     }
 
     /// Builds or pulls the images of `services`, or of all. Gives those for which that was done.
@@ -393,16 +378,12 @@ impl Project {
     ///
     /// A failed update is rolled back before its error is returned.
     pub async fn apply(&self, options: &ApplyOptions) -> Result<Applied> {
-        self.hosted(async {
-            let cause = match (options.scale.is_empty(), options.rotate.is_empty()) {
-                (false, _) if !options.is_start() => "scale",
-                (_, false) => "rotate",
-                _ => "start",
-            };
-            // Boxed, or every caller's future would be as large, and a debug build's stack too small.
-            Ok(Box::pin(apply::apply(self, Holder::command(cause), options)).await?.unwrap_or_default())
-        })
-        .await
+        let cause = match (options.scale.is_empty(), options.rotate.is_empty()) {
+            (false, _) if !options.is_start() => "scale",
+            (_, false) => "rotate",
+            _ => "start",
+        };
+        Ok(self.hosted(apply::apply(self, Holder::command(cause), options)).await?.unwrap_or_default())
     }
 
     /// The services that [`Project::apply`] would bring up for `options`.

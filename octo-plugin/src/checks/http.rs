@@ -1,8 +1,9 @@
 //! The checks that speak HTTP or gRPC.
 
 use octo_core::checks::Address;
+use octo_core::text;
 
-use super::{Verdict, authority};
+use super::Verdict;
 use crate::request;
 
 /// A request that is sent to `target`, and names `address` as its host.
@@ -17,7 +18,7 @@ fn request(
     let builder = builder.tls_danger_accept_invalid_certs(true);
     let mut builder = builder.redirect(reqwest::redirect::Policy::none());
     let host = match target {
-        Address::Tcp(host, port) => authority(host, *port),
+        Address::Tcp(host, port) => text::address(host, *port),
         Address::Unix(path) => {
             builder = builder.unix_socket(path.as_path());
             "localhost".into()
@@ -28,7 +29,7 @@ fn request(
     let is_get = method == reqwest::Method::GET;
     let request = client.request(method, format!("{}://{host}{path}", if tls { "https" } else { "http" }));
     Ok(match address {
-        Address::Tcp(host, port) if is_get && address != target => request.header("host", authority(host, *port)),
+        Address::Tcp(host, port) if is_get && address != target => request.header("host", text::address(host, *port)),
         _ => request,
     })
 }

@@ -8,6 +8,7 @@ use std::time::Duration;
 
 use octo_core::checks::{Address, BuiltIn};
 use octo_core::plugin::{ToolCall, ToolOutput};
+use octo_core::text;
 use tokio::io::AsyncReadExt;
 use tokio::net::{TcpListener, TcpStream, UnixStream};
 
@@ -20,9 +21,9 @@ type Verdict = Result<String, String>;
 pub(crate) async fn run(check: &BuiltIn, call: &ToolCall) -> ToolOutput {
     let (place, target) = match (check.address(), &call.route) {
         (Address::Tcp(host, port), Some(route)) => {
-            (authority(host, *port), Address::Tcp(route.host.clone(), route.port))
+            (text::address(host, *port), Address::Tcp(route.host.clone(), route.port))
         }
-        (Address::Tcp(host, port), None) => (authority(host, *port), check.address().clone()),
+        (Address::Tcp(host, port), None) => (text::address(host, *port), check.address().clone()),
         (Address::Unix(path), _) => (path.display().to_string(), Address::Unix(call.dir.join(path))),
         (other, _) => (format!("{other:?}"), other.clone()),
     };
@@ -40,10 +41,6 @@ pub(crate) async fn run(check: &BuiltIn, call: &ToolCall) -> ToolOutput {
         Ok(seen) => crate::tool_output(0, format!("{place}: {seen}\n"), String::new()),
         Err(seen) => crate::tool_output(1, String::new(), format!("{place}: {seen}\n")),
     }
-}
-
-fn authority(host: &str, port: u16) -> String {
-    if host.contains(':') { format!("[{host}]:{port}") } else { format!("{host}:{port}") }
 }
 
 async fn connects(target: &Address, relay: Option<Duration>) -> Verdict {

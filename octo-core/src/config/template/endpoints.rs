@@ -10,16 +10,11 @@ use crate::config::typed::Reader;
 use crate::deferred::Value as Late;
 use crate::model::{FileReference, Map, Mount, MountKind, Service};
 use crate::operator::{Layout, Placement};
-use crate::text::dns_label;
+use crate::text::{address, dns_label};
 use crate::{Error, Result};
 
 const LOOPBACK: &str = "127.0.0.1";
 const EVERY_ADDRESS: &str = "0.0.0.0";
-
-/// `HOST:PORT`, with an IPv6 address in brackets.
-fn address(host: &str, port: impl std::fmt::Display) -> String {
-    if host.contains(':') { format!("[{host}]:{port}") } else { format!("{host}:{port}") }
-}
 
 impl Context<'_> {
     /// The keys of a service that decide its addresses.

@@ -130,11 +130,7 @@ impl Scoped {
     /// [`Deployment::reach`](super::Deployment::reach) leads to any other.
     pub async fn address(&self, service: &str) -> Result<String> {
         let route = self.deployment().reach(service, None).await?;
-        let address = if route.host.contains(':') {
-            format!("[{}]:{}", route.host, route.port)
-        } else {
-            format!("{}:{}", route.host, route.port)
-        };
+        let address = text::address(&route.host, route.port);
         locked(&self.routes).push(route);
         Ok(address)
     }
