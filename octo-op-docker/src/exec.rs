@@ -8,18 +8,18 @@ use bollard::container::LogOutput;
 use bollard::errors::Error as ApiError;
 use bollard::exec::{StartExecOptions, StartExecResults};
 use bollard::models::ExecConfig;
-use bollard::query_parameters::{AttachContainerOptions, EventsOptions, ResizeContainerTTYOptions, ResizeExecOptions};
+use bollard::query_parameters::{AttachContainerOptions, ResizeContainerTTYOptions, ResizeExecOptions};
 use futures::{Stream, StreamExt};
 use octo_core::operator::{Command, Io, Streams, UnitSpec};
 use octo_core::{Backoff, Error, ErrorKind, Result, text};
 use tokio::io::{AsyncWrite, AsyncWriteExt};
 use tokio_util::task::AbortOnDropHandle;
 
-use crate::client::filters;
 use crate::instance::ENDLESS;
 use crate::kill::{self, Running};
 use crate::lifecycle::Attached;
 use crate::project::Project;
+use crate::streams;
 use crate::translate;
 
 pub(crate) type Output = Pin<Box<dyn Stream<Item = Result<LogOutput, ApiError>> + Send>>;
@@ -208,7 +208,7 @@ async fn end_of(api: &Docker, id: &str) -> Result<Option<i32>, ApiError> {
 
 /// The status of a container that is gone as soon as it ends. The engine's recent events still have an early end.
 async fn death_of(api: Docker, id: String) -> Result<Option<i32>, ApiError> {
-    let wanted = filters([("container", id), ("event", "die".to_owned())]);
-    let mut events = api.events(Some(EventsOptions { since: Some("1".into()), until: None, filters: wanted }));
+    let wanted = [("container", id), ("event", "die".to_owned())];
+    let mut events = streams::events(&api, Some(streams::EARLIEST), None, wanted);
     Ok(events.next().await.transpose()?.and_then(|event| event.actor?.attributes?.get("exitCode")?.parse().ok()))
 }

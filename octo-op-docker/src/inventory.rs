@@ -5,7 +5,7 @@ use std::collections::{BTreeSet, HashMap};
 use async_trait::async_trait;
 use bollard::exec::StartExecOptions;
 use bollard::models::{ContainerConfig, ContainerSummary, EventMessage};
-use bollard::query_parameters::{CommitContainerOptions, EventsOptions};
+use bollard::query_parameters::CommitContainerOptions;
 use futures::stream::BoxStream;
 use futures::{StreamExt, TryStreamExt};
 use octo_core::event::Reporter;
@@ -16,12 +16,13 @@ use octo_core::operator::{
 };
 use octo_core::{Error, Result, Timestamp};
 
-use crate::client::{encoded, filters, found, redirect};
+use crate::client::{encoded, found, redirect};
 use crate::containers::{of_compose, origin_in, own_name, short};
 use crate::image::Reference;
 use crate::instance::ENDLESS;
 use crate::labels::{self, Record};
 use crate::project::Project;
+use crate::streams;
 
 #[async_trait]
 impl Containers for Project {
@@ -89,10 +90,9 @@ impl Containers for Project {
         since: Option<Timestamp>,
         until: Option<Timestamp>,
     ) -> Result<BoxStream<'static, Result<ContainerEvent>>> {
-        let spelled = |time: Timestamp| format!("{}.{:09}", time.as_second(), time.subsec_nanosecond());
-        let wanted = filters([self.labelled(labels::PROJECT), ("type", "container".into())]);
-        let options = EventsOptions { since: since.map(spelled), until: until.map(spelled), filters: wanted };
-        let events = self.client.api()?.events(Some(options)).map_err(self.client.fault("read events"));
+        let wanted = [self.labelled(labels::PROJECT), ("type", "container".into())];
+        let events =
+            streams::events(self.client.api()?, since, until, wanted).map_err(self.client.fault("read events"));
         Ok(events.try_filter_map(|message| std::future::ready(Ok(event(message)))).boxed())
     }
 

@@ -31,6 +31,7 @@ mod project;
 mod reach;
 mod ssh;
 mod store;
+mod streams;
 mod subnets;
 mod tarball;
 mod translate;

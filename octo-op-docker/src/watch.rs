@@ -6,17 +6,16 @@ use std::time::Duration;
 
 use bollard::Docker;
 use bollard::models::{ContainerInspectResponse, ContainerSummaryStateEnum as Listed, EventMessage};
-use bollard::query_parameters::EventsOptions;
 use futures::stream::BoxStream;
 use futures::{StreamExt, stream};
 use octo_core::operator::Role;
 use octo_core::{Result, Timestamp};
 use tokio::sync::{mpsc, watch};
 
-use crate::client::filters;
 use crate::containers::Container;
 use crate::observe::status;
 use crate::project::Project;
+use crate::streams;
 use crate::{labels, locked};
 
 /// The events after which a container may look different. Each probe's `exec` events are left out.
@@ -167,14 +166,12 @@ impl Inspections {
     /// Reads the events that pass `wanted`, until the engine is lost.
     async fn listen(&self, api: &Docker, wanted: Vec<(&str, String)>, renewal: Duration, wake: &mpsc::Sender<()>) {
         // The request is only sent later. Asking for the recent past closes that gap, even if the clocks differ.
-        let mut since = Timestamp::now().as_second() - 300;
+        let mut since = Timestamp::now() - Duration::from_secs(300);
         loop {
-            let options =
-                EventsOptions { since: Some(since.to_string()), until: None, filters: filters(wanted.clone()) };
-            let mut events = api.events(Some(options));
+            let mut events = streams::events(api, Some(since), None, wanted.clone());
             let read = async {
                 while let Some(Ok(event)) = events.next().await {
-                    since = event.time.unwrap_or(since);
+                    since = event.time.and_then(|time| Timestamp::from_second(time).ok()).unwrap_or(since);
                     if self.hear(event) {
                         let _ = wake.try_send(());
                     }

@@ -7,7 +7,6 @@ use std::time::Duration;
 
 use bollard::auth::DockerCredentials;
 use bollard::models::ImageInspect;
-use bollard::query_parameters::BuildImageOptions;
 use futures::{StreamExt, TryStreamExt};
 use octo_core::event::{Reporter, Resource, Verb};
 use octo_core::model::{Build, Map};
@@ -18,12 +17,11 @@ use serde_json::json;
 use super::buildx::{self, Export, Extra};
 use super::context::Context;
 use super::output::Output;
-use super::registry::with_url_safe_logins;
 use super::sources::Sources;
 use crate::cli_config::HUB;
-use crate::client::redirect;
 use crate::notes::Topic;
 use crate::project::Project;
+use crate::streams::Call;
 use crate::translate;
 
 /// One build.
@@ -211,35 +209,26 @@ impl Project {
         let session = self.open_session(job).await?;
         let mut query = vec![("version", "2"), ("session", &session.id)];
         query.extend(job.sources.context.as_ref().map(|_| ("remote", "client-session")));
-        self.post_build(job, &query, None, None, output).await
+        self.post_build(job, self.build_call(job, &query), output).await
     }
 
     async fn build_from_archive(&self, job: &Job<'_>, output: &mut Output<'_>) -> Result<()> {
         let context = job.sources.context.as_ref();
         let query = Vec::from_iter(context.map(|context| ("dockerfile", context.archived_dockerfile())));
-        let logins = self.build_logins(job).await;
+        let mut call = self.build_call(job, &query).with_logins("x-registry-config", &self.build_logins(job).await);
         let (archive, writer) = context.map(Arc::clone).map(Context::archive).unzip();
-        let built = self.post_build(job, &query, Some(logins), archive.map(StreamExt::boxed), output).await;
+        if let Some(archive) = archive {
+            call = call.with_archive(archive.map(Ok));
+        }
+        let built = self.post_build(job, call, output).await;
         if let Some(writer) = writer.filter(|writer| built.is_ok() || writer.is_finished()) {
             writer.await.map_err(Error::failed)??;
         }
         built
     }
 
-    async fn post_build(
-        &self,
-        job: &Job<'_>,
-        query: &[(&str, &str)],
-        logins: Option<HashMap<String, DockerCredentials>>,
-        archive: Option<futures::stream::BoxStream<'static, bytes::Bytes>>,
-        output: &mut Output<'_>,
-    ) -> Result<()> {
-        // bollard's options hold only one tag and one extra host, and no ulimits.
-        let path = format!("/build?{}", self.build_query(job, query));
-        let api = self.client.api()?.clone().with_timeout(Duration::from_secs(86_400));
-        let api = api.with_request_modifier(move |request| with_url_safe_logins(redirect(request, &path)));
-        let body = archive.map_or_else(|| bollard::body_full(bytes::Bytes::new()), bollard::body_stream);
-        let mut news = api.build_image(BuildImageOptions::default(), logins, Some(body)).boxed();
+    async fn post_build(&self, job: &Job<'_>, call: Call, output: &mut Output<'_>) -> Result<()> {
+        let mut news = call.send(self.client.api()?.clone().with_timeout(Duration::from_secs(86_400)));
         while let Some(news) = news.try_next().await.map_err(self.client.fault(format!("build {}", job.name)))? {
             output.show(news);
         }
@@ -252,7 +241,7 @@ impl Project {
         args
     }
 
-    fn build_query(&self, job: &Job<'_>, more: &[(&str, &str)]) -> String {
+    fn build_call(&self, job: &Job<'_>, more: &[(&str, &str)]) -> Call {
         let build = job.build;
         let is_remote = job.sources.context.is_none();
         let yes = |on: bool| on.then(|| "1".to_owned());
@@ -276,7 +265,7 @@ impl Project {
         query.extend_pairs(single.into_iter().filter_map(|(key, value)| Some((key, value?)))).extend_pairs(more);
         query.extend_pairs(job.names().map(|name| ("t", name)));
         query.extend_pairs(translate::extra_hosts(&build.extra_hosts).iter().map(|host| ("extrahosts", host)));
-        query.finish()
+        Call::post(format!("/build?{}", query.finish()))
     }
 
     /// The old builder gets its logins beforehand: those for Docker Hub and for the registries that the build mentions.

@@ -4,7 +4,6 @@
 //! the sources last changed, and is then noted like one of ours.
 
 use bollard::models::ImageInspect;
-use bollard::query_parameters::EventsOptions;
 use futures::TryStreamExt;
 use octo_core::model::{Build, Map, Service};
 use octo_core::{Result, Timestamp};
@@ -14,9 +13,10 @@ use super::context::{Context, changed_at};
 use super::registry::Reference;
 use super::sources::Sources;
 use super::{is_in_containerd, retain};
-use crate::client::{filters, status};
+use crate::client::status;
 use crate::notes::Topic;
 use crate::project::Project;
+use crate::streams;
 
 #[derive(Clone, Copy, PartialEq)]
 pub(super) enum Verdict {
@@ -175,12 +175,9 @@ impl Project {
     async fn last_event(&self, name: &str, image: &ImageInspect, kinds: &[&str]) -> Result<Option<Timestamp>> {
         let now = Timestamp::now() + self.client.info().await?.clock_lead;
         let kinds = kinds.iter().map(|kind| ("event", kind.to_string()));
-        let options = EventsOptions {
-            since: Some("1".into()),
-            until: Some(format!("{}.{:09}", now.as_second(), now.subsec_nanosecond())),
-            filters: filters(kinds.chain([("type", "image".into())])),
-        };
-        let events = match self.client.api()?.events(Some(options)).try_collect::<Vec<_>>().await {
+        let wanted = kinds.chain([("type", "image".into())]);
+        let events = streams::events(self.client.api()?, Some(streams::EARLIEST), Some(now), wanted);
+        let events = match events.try_collect::<Vec<_>>().await {
             // A proxy in front of the socket may refuse them.
             Err(error) if status(&error).is_some() => vec![],
             other => other.map_err(self.client.fault("read the engine's events"))?,

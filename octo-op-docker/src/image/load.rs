@@ -4,16 +4,17 @@ use std::io;
 use std::time::Duration;
 
 use bollard::models::ImageInspect;
-use bollard::query_parameters::ImportImageOptions;
 use bytes::Bytes;
 use futures::{Stream, StreamExt, TryStreamExt};
 use octo_core::event::Reporter;
 use octo_core::{Error, Result, text};
+use serde::de::IgnoredAny;
 use serde_json::json;
 
 use crate::client::Client;
 use crate::endpoint::Endpoint;
 use crate::project::Project;
+use crate::streams::Call;
 use crate::tarball::add_file;
 
 const PATIENCE: Duration = Duration::from_secs(3600);
@@ -73,7 +74,7 @@ impl Project {
 
     async fn load(&self, name: &str, archive: impl Stream<Item = io::Result<Bytes>> + Send + 'static) -> Result<()> {
         let patient = self.client.api()?.clone().with_timeout(PATIENCE);
-        let news = patient.import_image(ImportImageOptions::default(), bollard::body_try_stream(archive), None);
+        let news = Call::post("/images/load?quiet=false".into()).with_archive(archive).send::<IgnoredAny>(patient);
         news.try_collect::<Vec<_>>().await.map(drop).map_err(self.client.fault(format!("load the image {name}")))
     }
 

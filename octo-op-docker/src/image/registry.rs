@@ -3,18 +3,21 @@
 use std::collections::HashMap;
 use std::time::Duration;
 
-use bollard::query_parameters::{CreateImageOptions, PushImageOptions};
-use bollard::{BollardRequest, Docker};
+use bollard::BollardRequest;
+use bollard::models::{CreateImageInfo, PushImageInfo};
 use futures::TryStreamExt;
 use octo_core::event::{Reporter, Resource, Verb};
 use octo_core::{Error, ErrorKind, Result, Timestamp};
 
 use crate::cli_config::HUB;
+use crate::client::encoded;
 use crate::notes::Topic;
 use crate::project::Project;
+use crate::streams::Call;
 
 /// The engine tries a slow registry for a long time before it answers at all.
 const PATIENCE: Duration = Duration::from_secs(600);
+const LOGIN: &str = "x-registry-auth";
 
 /// An image's name, taken apart.
 #[derive(Debug, PartialEq)]
@@ -58,25 +61,18 @@ impl<'a> Reference<'a> {
     }
 }
 
-/// bollard encodes logins in standard base64. The engine decodes the URL-safe kind, and goes on without a login if
+/// bollard encodes a login in standard base64. The engine decodes the URL-safe kind, and goes on without a login if
 /// that fails.
-pub(super) fn with_url_safe_logins(mut request: BollardRequest) -> BollardRequest {
-    for name in ["x-registry-auth", "x-registry-config"] {
-        if let Some(header) = request.headers_mut().get_mut(name)
-            && let Ok(safe) = header.to_str().unwrap_or_default().replace('+', "-").replace('/', "_").parse()
-        {
-            *header = safe;
-        }
+fn with_url_safe_login(mut request: BollardRequest) -> BollardRequest {
+    if let Some(header) = request.headers_mut().get_mut(LOGIN)
+        && let Ok(safe) = header.to_str().unwrap_or_default().replace('+', "-").replace('/', "_").parse()
+    {
+        *header = safe;
     }
     request
 }
 
 impl Project {
-    /// A connection for requests that carry a login.
-    fn registry_api(&self) -> Result<Docker> {
-        Ok(self.client.api()?.clone().with_request_modifier(with_url_safe_logins))
-    }
-
     pub(super) async fn pull(&self, name: &str, platform: Option<&str>, reporter: &Reporter) -> Result<()> {
         reporter.effect(Resource::Image, name, Verb::Pull, self.receive(name, platform, reporter)).await
     }
@@ -84,14 +80,11 @@ impl Project {
     async fn receive(&self, name: &str, platform: Option<&str>, reporter: &Reporter) -> Result<()> {
         let reference = Reference::parse(name)?;
         let login = self.config.login_if_possible(reference.registry(), reporter).await;
-        let options = CreateImageOptions {
-            from_image: Some(reference.repository.into()),
-            tag: Some(reference.version.into()),
-            platform: platform.unwrap_or_default().into(),
-            ..Default::default()
-        };
-        let api = self.registry_api()?.with_timeout(PATIENCE);
-        let mut news = api.create_image(Some(options), None, login);
+        let [repository, version, platform] =
+            [reference.repository, reference.version, platform.unwrap_or_default()].map(encoded);
+        let call = Call::post(format!("/images/create?fromImage={repository}&tag={version}&platform={platform}"));
+        let api = self.client.api()?.clone().with_timeout(PATIENCE);
+        let mut news = call.with_logins(LOGIN, &login.unwrap_or_default()).send::<CreateImageInfo>(api);
         let fault = self.client.fault(format!("pull {name}"));
         let mut layers = HashMap::<String, (u64, u64)>::new();
         while let Some(news) = news.try_next().await.map_err(|error| with_login_hint(fault(error), &reference))? {
@@ -118,9 +111,9 @@ impl Project {
     async fn transmit(&self, name: &str, reporter: &Reporter) -> Result<()> {
         let reference = Reference::parse(name)?;
         let login = self.config.login(reference.registry()).await?;
-        let options = PushImageOptions { tag: Some(reference.version.into()), ..Default::default() };
-        let api = self.registry_api()?.with_timeout(PATIENCE);
-        let mut news = api.push_image(reference.repository, Some(options), login);
+        let call = Call::post(format!("/images/{}/push?tag={}", reference.repository, encoded(reference.version)));
+        let api = self.client.api()?.clone().with_timeout(PATIENCE);
+        let mut news = call.with_logins(LOGIN, &login.unwrap_or_default()).send::<PushImageInfo>(api);
         let fault = self.client.fault(format!("push {name}"));
         while let Some(news) = news.try_next().await.map_err(|error| with_login_hint(fault(error), &reference))? {
             if let Some((done, total)) = news.progress_detail.and_then(|detail| detail.current.zip(detail.total)) {
@@ -139,7 +132,8 @@ impl Project {
     pub async fn digest_in_registry(&self, name: &str) -> Result<Option<String>> {
         let reference = Reference::parse(name)?;
         let login = self.config.login(reference.registry()).await.ok().flatten();
-        let answer = self.registry_api()?.inspect_registry_image(name, login).await;
+        let api = self.client.api()?.clone().with_request_modifier(with_url_safe_login);
+        let answer = api.inspect_registry_image(name, login).await;
         let fault = self.client.fault(format!("look up {name} in its registry"));
         Ok(answer.map_err(|error| with_login_hint(fault(error), &reference))?.descriptor.digest)
     }

@@ -25,6 +25,11 @@ fn versioned(store: Store, keys: &str) -> Sandbox {
     sandbox
 }
 
+/// The old builder's search of its cache fails when another test deletes an image meanwhile.
+fn build_with_docker(sandbox: &Sandbox, arguments: &str) {
+    sandbox.docker(&Vec::from_iter(["build", "--no-cache"].into_iter().chain(arguments.split(' ')))).ok();
+}
+
 fn a_context_arrives_as_it_is_and_an_edit_that_keeps_size_and_time_is_seen(store: Store) {
     let sandbox = store.sandbox();
     sandbox.stack(&format!("services: {{app: {{build: {{context: app, dockerfile: ../Outside}}, {IDLE}}}}}"));
@@ -97,7 +102,7 @@ fn an_image_is_built_after_its_bases_and_again_when_one_changes(store: Store) {
     sandbox.write("tools/v", "one");
     let make_outside = |version: &str| {
         sandbox.write("outside/Dockerfile", &format!("FROM @BUSYBOX@\nENV OUTSIDE={version}\n"));
-        sandbox.docker(&["build", "--tag", &format!("{prefix}-outside"), "outside"]).ok();
+        build_with_docker(&sandbox, &format!("--tag {prefix}-outside outside"));
     };
     let seen = |service: &str| shell(&sandbox, &format!("{service}-1"), "echo $OUTSIDE $(cat /v)").ok().lines();
     make_outside("a");
@@ -128,7 +133,7 @@ fn a_pulled_release_runs_until_the_sources_change(store: Store) {
         let elsewhere = image.replace("localhost", "127.0.0.1");
         sandbox.write("ci/Dockerfile", "FROM @BUSYBOX@\nENV OF=@PROJECT@\nCOPY v /v\n");
         sandbox.write("ci/v", version);
-        sandbox.docker(&["build", "--tag", &elsewhere, "ci"]).ok();
+        build_with_docker(&sandbox, &format!("--tag {elsewhere} ci"));
         sandbox.docker(&["push", &elsewhere]).ok();
         sandbox.docker(&["image", "rm", &elsewhere]).ok();
     };
@@ -166,8 +171,7 @@ fn a_pulled_release_runs_until_the_sources_change(store: Store) {
 fn an_image_that_the_user_built_runs_until_the_sources_change(store: Store) {
     let sandbox = versioned(store, "");
     let build = |release: &str| {
-        let name = format!("{}-app", sandbox.project());
-        sandbox.docker(&["build", "--build-arg", &format!("RELEASE={release}"), "--tag", &name, "app"]).ok();
+        build_with_docker(&sandbox, &format!("--build-arg RELEASE={release} --tag {}-app app", sandbox.project()));
     };
     let started = || {
         sandbox.run("start").ok();

@@ -167,7 +167,7 @@ fn an_image_that_only_this_machine_has_is_sent_and_sent_again_when_it_is_rebuilt
         here.write("version", version);
         here.write("Dockerfile", "FROM @BUSYBOX@\nCOPY version /\n");
         let tag = format!("{}:{round}", here.project());
-        lab::docker(&["build", "--tag", &image, "--tag", &tag, here.dir().to_str().unwrap()]).ok();
+        lab::docker(&["build", "--no-cache", "--tag", &image, "--tag", &tag, here.dir().to_str().unwrap()]).ok();
         sandbox.run("start").ok().stderr_has("from this machine's engine");
         assert_eq!(inside(&sandbox, "app", "cat /version"), version);
         sandbox.run("start").ok().stdout_has("up to date").lacks("from this machine's engine");
