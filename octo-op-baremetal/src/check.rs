@@ -12,11 +12,12 @@ const MOVE_IT: &str = "move it under `octocompose.operators.docker-compose`";
 /// The findings about `services` that hold under either supervisor.
 pub fn findings(stack: &Stack, services: &[&str]) -> Vec<Finding> {
     let known = services.iter().filter_map(|name| Some((*name, stack.services.get(*name)?)));
-    let all = known.flat_map(|(name, service)| [mounts(name, service), network(name, service), process(name, service)]);
+    let all = known
+        .flat_map(|(name, service)| [mounts(stack, name, service), network(name, service), process(name, service)]);
     all.flatten().collect()
 }
 
-fn mounts(name: &str, service: &Service) -> Vec<Finding> {
+fn mounts(stack: &Stack, name: &str, service: &Service) -> Vec<Finding> {
     let mut found = vec![];
     for (index, mount) in service.volumes.iter().enumerate() {
         let (path, target) = (["services", name, "volumes", &index.to_string()], &mount.target);
@@ -33,16 +34,23 @@ fn mounts(name: &str, service: &Service) -> Vec<Finding> {
                 found.push(Finding::warning(&path, message, format!("use a named volume, or {MOVE_IT}")));
             }
         }
-        if mount.read_only && mount.named_volume().is_some() {
+        if let Some(key) = mount.named_volume().filter(|_| mount.read_only) {
             let message = format!("a process may write to the read-only volume at {target}");
             let hint = format!("run it as a `user` who doesn't own the volume; or remove `:ro`, or {MOVE_IT}");
-            found.push(match service.user {
-                Some(_) => Finding::warning(&path, message, hint),
-                None => Finding::error(&path, message, hint),
-            });
+            let finding = if may_write(stack, service, key) { Finding::error } else { Finding::warning };
+            found.push(finding(&path, message, hint));
         }
     }
     found
+}
+
+/// Whether the service runs as the caller, as root, or as the user of a service that writes to the volume `key`.
+fn may_write(stack: &Stack, service: &Service, key: &str) -> bool {
+    let user_of = |service: &Service| Some(service.user.as_ref()?.split(':').next()?.to_owned());
+    let Some(user) = user_of(service) else { return true };
+    let writes = |other: &&Service| other.volumes.iter().any(|it| !it.read_only && it.named_volume() == Some(key));
+    let mut writers = stack.services.values().filter(writes).filter_map(user_of);
+    user == "root" || user == "0" || writers.any(|writer| writer == user)
 }
 
 fn network(name: &str, service: &Service) -> Vec<Finding> {

@@ -94,7 +94,7 @@ impl Cluster {
 }
 
 /// Refuses an image's `VOLUME` that no claim can stand for. Only here is the image known.
-fn refuse_fleeting(unit: &UnitSpec, running_as: Option<Kind>) -> Result<()> {
+pub(crate) fn refuse_fleeting(unit: &UnitSpec, running_as: Option<Kind>) -> Result<()> {
     let is_fleeting = unit.identity.role == Role::Service && !anonymous::can_last(unit, running_as);
     let Some(path) = anonymous::first_wanted(unit).filter(|_| is_fleeting) else { return Ok(()) };
     let message = format!("{}: its image's volume at {path} would last only as long as its pod", unit.identity.service);

@@ -131,6 +131,7 @@ impl OperatorFactory for Kubernetes {
             let mut scope = Scope::new(&context.project, &settings, access.namespace.as_deref())?;
             let original = |copy| context.project.strip_suffix(&format!("{COPY_SEPARATOR}{copy}"));
             scope.original = context.copy.as_ref().and_then(original).map(str::to_owned);
+            scope.declared.clone_from(&context.services);
             let api = Api::new(Arc::new(access), &scope.namespace);
             return Ok(Arc::new(Cluster::new(api, scope, &settings, context, None)));
         };

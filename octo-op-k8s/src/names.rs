@@ -63,6 +63,8 @@ pub(crate) struct Scope {
     pub instance: Option<String>,
     /// The project that it is a copy of.
     pub original: Option<String>,
+    /// The services that the files declare, which that project may start at any time.
+    pub declared: Vec<String>,
     pub namespace: String,
     pub storage_class: Option<String>,
     pub quota: Quota,
@@ -87,6 +89,7 @@ impl Scope {
             project: project.to_owned(),
             instance: settings.name.clone(),
             original: None,
+            declared: vec![],
             namespace: namespace.map_or_else(|| dns_label(project), str::to_owned),
             storage_class: settings.storage_class.clone(),
             quota: Quota::parse(&settings.quota)?,

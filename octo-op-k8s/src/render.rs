@@ -8,6 +8,7 @@ use octo_core::operator::{Role, UnitSpec};
 use octo_core::text::sha256;
 use octo_core::{Error, Result};
 
+use crate::admission::refuse_fleeting;
 use crate::api::{Kind, Marks};
 use crate::manifest::hosts::Host;
 use crate::manifest::{self, Count, Inputs, Manifest, anonymous, bound, network};
@@ -36,6 +37,7 @@ impl Cluster {
         let mut objects = scope.quota.objects(scope);
         objects.extend(network::subdomain(scope).as_ref().map(Manifest::of));
         for unit in &units {
+            refuse_fleeting(unit, None)?;
             let service = &unit.service;
             let is_counted = unit.replicas != 1 || service.deploy.replicas.or(service.scale).is_some();
             let is_own = is_counted && service.octocompose.kubernetes.autoscale.is_none();

@@ -68,7 +68,13 @@ impl Cluster {
         };
         let theirs = self.api.list_metadata(Kind::Service, &format!("{PART_OF}={}", tag(original))).await?;
         let own = BTreeSet::from_iter(snapshot.services().flat_map(|service| service.annotation(HOSTS).split(' ')));
-        Ok(theirs.into_iter().filter_map(|meta| meta.name).filter(|name| !own.contains(name.as_str())).collect())
+        let declared = self.scope.declared.iter().map(|name| dns_label(name));
+        Ok(theirs
+            .into_iter()
+            .filter_map(|meta| meta.name)
+            .chain(declared)
+            .filter(|name| !own.contains(name.as_str()))
+            .collect())
     }
 
     /// The entry that leads such names nowhere, since a program may have one in its code.

@@ -46,7 +46,7 @@ impl Session {
                             if trusted.iter().any(same) && !trust.is_new_at_its_url(&key)? {
                                 // It may bring a later expiry, or a revocation.
                                 trust.add(&key)?;
-                            } else if !new.iter().any(same) {
+                            } else {
                                 self.console.line(format!(
                                     "{}\n  from {}",
                                     one_line(&describe(&key)),

@@ -24,7 +24,7 @@ pub use inputs::{Exclusion, Selection};
 pub(crate) use inputs::{Input, Selector, check_input, inputs};
 pub(crate) use parcel::looks_secret;
 pub use parcel::{Access, Item, ItemKind, Parcel, displaced_warning};
-pub(crate) use scripts::{scripts_in, words_in};
+pub(crate) use scripts::{Script, scripts_in, words_in};
 pub use standing::Standing;
 pub use store::CodeStore;
 pub(crate) use tree::{Bounds, Scan, hash_file};

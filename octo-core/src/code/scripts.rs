@@ -1,15 +1,35 @@
 //! The files that a process's command names.
 
-use std::collections::BTreeSet;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use crate::deferred;
+use crate::git::Ignored;
 
 const EXTENSIONS: &str = "R bash cjs dll exs jar jl js lua mjs mts php pl ps1 py pyz rb sh ts zsh";
 /// The words after which a file is run, without their versions.
 const RUNNERS: &str = "Rscript bash bun dash deno dotnet elixir env exec java julia lua luajit node nodejs nodemon nohup perl \
     php pwsh pypy python ruby run sh ts-node tsx zsh";
+/// Their options that take the next word.
+const VALUED: &str = "-W -X -r --env-file --import --loader --require";
+/// A shell's commands that make no file.
+const IDLE: &str = ". cd echo export printf set sleep source trap ulimit umask unset";
+
+/// A file that a command runs. It need not exist yet.
+pub(crate) struct Script {
+    pub path: PathBuf,
+    /// An earlier command of the same line may make it, as in `tsc && node dist/app.js`.
+    pub may_be_built: bool,
+}
+
+impl Script {
+    /// Whether its command may make it, and git ignores it as it does what is made.
+    pub fn is_ignored_output(&self) -> bool {
+        let Some((folder, name)) = self.path.parent().zip(self.path.file_name()) else { return false };
+        let is_ignored = |rules: Ignored| rules.has_all() || rules.has(name.as_ref(), false);
+        self.may_be_built && Ignored::in_folder(folder).is_some_and(is_ignored)
+    }
+}
 
 /// Each of `texts`, and each word that a shell would find in one.
 pub(crate) fn words_in(texts: &[String]) -> impl Iterator<Item = &str> {
@@ -18,37 +38,74 @@ pub(crate) fn words_in(texts: &[String]) -> impl Iterator<Item = &str> {
     words.filter(|word| !deferred::is_deferred(word))
 }
 
-/// The scripts that the command `argv` runs, for a process that works in `dir`. They need not exist yet.
+/// The scripts that the command `argv` runs, for a process that works in `dir`: those that follow an interpreter and
+/// its options, or begin a further command of a shell's line.
 ///
 /// A file in any other place of a command may be one that it writes, as with `cp a.js b.js`.
-pub(crate) fn scripts_in(argv: &[String], dir: &Path) -> BTreeSet<PathBuf> {
-    let script = |word: &str| {
-        let path = crate::config::clean(&dir.join(word));
-        let is_named_so = path.extension().is_some_and(|own| EXTENSIONS.split(' ').any(|known| own == known));
-        let is_script = match path.metadata() {
-            Ok(found) => found.is_file() && (is_named_so || (word.contains('/') && found.mode() & 0o111 != 0)),
-            Err(_) => is_named_so && !word.contains(['$', '*', ':']),
-        };
-        is_script.then_some(path)
-    };
-    run_by(argv).into_iter().filter(|word| !deferred::is_deferred(word)).filter_map(script).collect()
-}
-
-/// The words that follow an interpreter and its options, or begin a further command of a shell's line.
-fn run_by(argv: &[String]) -> Vec<&str> {
+pub(crate) fn scripts_in(argv: &[String], dir: &Path) -> Vec<Script> {
     let mut found = vec![];
-    let mut is_run = false;
-    for (index, command) in argv.iter().flat_map(|text| text.split([';', '&', '|', '\n']).enumerate()) {
-        is_run |= index > 0;
-        let words = command.split_whitespace().map(|word| word.trim_matches(['"', '\'', '(', ')']));
-        for word in words.filter(|word| !word.starts_with('-') && !word.contains('=')) {
-            found.extend(is_run.then_some(word));
-            let name =
-                word.rsplit('/').next().unwrap_or(word).trim_end_matches(|c: char| c.is_ascii_digit() || c == '.');
-            is_run = RUNNERS.split(' ').any(|runner| runner == name);
+    let mut dir = dir.to_owned();
+    let mut may_be_built = false;
+    for (index, command) in commands(argv).iter().enumerate() {
+        let (run, program) = run_by(command, index > 0);
+        let paths = run.into_iter().filter_map(|word| script(word, &dir));
+        found.extend(paths.map(|path| Script { path, may_be_built }));
+        match program {
+            ["cd", folder] => dir = crate::config::clean(&dir.join(folder)),
+            [name, ..] => may_be_built |= !is_among(name, IDLE),
+            [] => {}
         }
     }
     found
+}
+
+/// The words of each command, as a shell would divide them. Variables that are set for one are left out.
+fn commands(argv: &[String]) -> Vec<Vec<&str>> {
+    let mut commands = vec![];
+    for (index, part) in argv.iter().flat_map(|text| text.split([';', '&', '|', '\n']).enumerate()) {
+        let mut command: Vec<&str> = if index == 0 { commands.pop().unwrap_or_default() } else { vec![] };
+        let words = part.split_whitespace().map(|word| word.trim_matches(['"', '\'', '(', ')']));
+        command.extend(words.filter(|word| !word.contains('=')));
+        commands.push(command);
+    }
+    commands
+}
+
+/// The words of `command` that may be run, and its end from the last of those on.
+fn run_by<'a, 'b>(command: &'b [&'a str], is_first_run: bool) -> (Vec<&'a str>, &'b [&'a str]) {
+    let mut run = vec![];
+    let mut program = command;
+    let mut is_run = is_first_run;
+    let mut is_value = false;
+    for (index, word) in command.iter().enumerate() {
+        if word.starts_with('-') {
+            // As in `bash -euo pipefail`.
+            is_value = is_among(word, VALUED) || (word.ends_with('o') && !word.starts_with("--"));
+            continue;
+        }
+        if is_run {
+            run.push(*word);
+            program = &command[index..];
+        }
+        let name = word.rsplit('/').next().unwrap_or(word).trim_end_matches(|c: char| c.is_ascii_digit() || c == '.');
+        is_run = (is_run && is_value) || is_among(name, RUNNERS);
+        is_value = false;
+    }
+    (run, program)
+}
+
+fn script(word: &str, dir: &Path) -> Option<PathBuf> {
+    let path = crate::config::clean(&dir.join(word));
+    let is_named_so = path.extension().and_then(|own| own.to_str()).is_some_and(|own| is_among(own, EXTENSIONS));
+    let is_script = match path.metadata() {
+        Ok(found) => found.is_file() && (is_named_so || (word.contains('/') && found.mode() & 0o111 != 0)),
+        Err(_) => is_named_so && !word.contains(['$', '*', ':']),
+    };
+    (is_script && !deferred::is_deferred(&path.to_string_lossy())).then_some(path)
+}
+
+fn is_among(word: &str, list: &str) -> bool {
+    list.split(' ').any(|known| known == word)
 }
 
 #[cfg(test)]
@@ -59,10 +116,14 @@ mod tests {
     fn only_what_is_run_is_a_script() {
         let scripts = |argv: &[&str]| {
             let argv = Vec::from_iter(argv.iter().map(|word| (*word).to_owned()));
-            Vec::from_iter(scripts_in(&argv, Path::new("/nowhere")).iter().map(|it| it.display().to_string())).join(" ")
+            let show = |it: &Script| format!("{}{}", it.path.display(), if it.may_be_built { "?" } else { "" });
+            Vec::from_iter(scripts_in(&argv, Path::new("/no")).iter().map(show)).join(" ")
         };
-        assert_eq!(scripts(&["venv/bin/python3.12", "-u", "app.py", "out.py"]), "/nowhere/app.py");
-        assert_eq!(scripts(&["sh", "-c", "A=1 ./a.sh >b.js && exec java -jar c.jar"]), "/nowhere/a.sh /nowhere/c.jar");
+        assert_eq!(scripts(&["venv/bin/python3.12", "-u", "-X", "dev", "app.py", "out.py"]), "/no/app.py");
+        assert_eq!(scripts(&["sh", "-c", "A=1 ./a.sh >b.js && exec java -jar c.jar"]), "/no/a.sh /no/c.jar?");
+        assert_eq!(scripts(&["sh", "-c", "set -e; cd api && sh app.sh"]), "/no/api/app.sh");
+        assert_eq!(scripts(&["bash", "-euo", "pipefail", "-c", "cd api; tsc && node app.js"]), "/no/api/app.js?");
+        assert_eq!(scripts(&["node", "-r", "./setup.js", "-r", "dotenv/config", "app.js"]), "/no/setup.js /no/app.js");
         assert_eq!(scripts(&["esbuild", "in.ts", "--outfile=out.js"]), "");
         assert_eq!(scripts(&["./app.sh"]), "");
     }

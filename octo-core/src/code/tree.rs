@@ -175,6 +175,10 @@ impl Scan {
         self.tree.id()
     }
 
+    pub fn has(&self, inside: &Path) -> bool {
+        self.tree.get(inside).is_some()
+    }
+
     /// The files of code outside `root` that its links lead to. A link to a folder is as often one to data.
     pub fn linked_files(&self, root: &Path, is_workplace: bool) -> Vec<PathBuf> {
         let real_root = files::real_path(root);

@@ -290,6 +290,11 @@ impl Loaded {
         self.files.iter().filter(is_needed).filter(|path| path.is_file())
     }
 
+    /// Also those in no active profile.
+    pub fn service_names(&self) -> Vec<String> {
+        self.merged.tree.entries_at(&["services"]).map(|(name, _)| name.to_owned()).collect()
+    }
+
     /// The files that were given or found, if all are plain Compose files.
     pub fn compose_files(&self) -> Vec<PathBuf> {
         let plain = |file: &StackFile| match file {

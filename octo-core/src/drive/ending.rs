@@ -16,6 +16,7 @@ use crate::plan::snapshot::Seen;
 use crate::plan::world::World;
 use crate::state::goal::{Change, ChangeKind, Run};
 use crate::state::mask::Masker;
+use crate::state::secrets::{INHERITED, as_text};
 use crate::state::{DeploymentState, history};
 use crate::{Aftermath, Error, ErrorKind};
 
@@ -112,7 +113,7 @@ pub(super) async fn explain(
     service: &str,
     failure: &Failure,
 ) -> Error {
-    let variables = masker_of_variables(world, service);
+    let variables = masker_of_variables(site, world, service).await;
     let mask = |error| variables.error(site.masker.error(error));
     let mut error = failure.error.clone();
     let seen = match &failure.cause {
@@ -137,12 +138,21 @@ pub(super) async fn explain(
 }
 
 /// Hides the service's values that came from variables and env files, as a plan does: passwords often come that way.
-fn masker_of_variables(world: &World, service: &str) -> Masker {
+async fn masker_of_variables(site: &Site, world: &World, service: &str) -> Masker {
     let masker = Masker::default();
-    if let Some((revision, entry)) = world.wanted().zip(world.entry(service)) {
-        let values = entry.service.variables().map(|(_, value)| value);
-        let hidden = values.filter(|value| value.len() >= SHORTEST_PASSWORD && revision.has_from_variable(value));
-        hidden.for_each(|value| masker.hide(value.as_bytes()));
+    let Some((revision, entry)) = world.wanted().zip(world.entry(service)) else { return masker };
+    let values = entry.service.variables().map(|(_, value)| value).filter(|value| revision.has_from_variable(value));
+    let mut values = Vec::from_iter(values.map(str::to_owned));
+    let inherited = Vec::from_iter(entry.secrets.keys().filter(|key| key.ends_with(INHERITED)));
+    // A service whose secrets can't be read hasn't been given them.
+    if !inherited.is_empty()
+        && let Ok(secrets) = site.open_secrets().await
+    {
+        values.extend(inherited.iter().flat_map(|key| as_text(key, secrets.bytes(key, &entry.secrets)?)));
+    }
+    let is_a_name = |value: &String| *value == revision.stack.name || revision.entries.contains_key(value);
+    for value in values.iter().filter(|value| value.len() >= SHORTEST_PASSWORD && !is_a_name(value)) {
+        masker.hide(value.as_bytes());
     }
     masker
 }

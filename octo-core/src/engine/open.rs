@@ -353,6 +353,7 @@ async fn open_target(
     context.environment = (*engine.surroundings.environment).clone();
     context.cache_dir = Some(cache_dir(engine));
     context.compose_files = loaded.map(Loaded::compose_files).unwrap_or_default();
+    context.services = loaded.map(Loaded::service_names).unwrap_or_default();
     context.reporter = engine.surroundings.reporter.clone();
     let mut others = engine.factories.iter().filter(|other| other.name() != factory.name());
     context.images = others.find_map(|other| other.image_engine(&context));

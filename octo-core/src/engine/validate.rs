@@ -320,7 +320,12 @@ impl Review<'_> {
         texts.extend(service.clone().commands_and_values_mut().map(std::mem::take));
         // A path may follow a redirection, or a scheme such as `sqlite:`.
         let words = code::words_in(&texts).flat_map(|word| word.split(['<', '>', ':']));
-        let mut paths = words.map(|word| config::clean(&dir.join(word)));
+        // Alone, a service's name is a host, and the command's first word is a program.
+        let argv = service.argv();
+        let is_path =
+            |word: &&str| !self.stack.services.contains_key(*word) && argv.first().is_none_or(|it| it != word);
+        let mut paths =
+            words.filter(|word| word.contains('/') || is_path(word)).map(|word| config::clean(&dir.join(word)));
         let is_told = paths.any(|path| path.starts_with(source))
             || texts.iter().any(|text| crate::text::mentions(text, &source.to_string_lossy()));
         !is_told

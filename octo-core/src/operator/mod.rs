@@ -401,6 +401,8 @@ pub struct Context {
     pub dir: PathBuf,
     /// The stack's files in their order, if it was opened from them and all are plain Compose files.
     pub compose_files: Vec<PathBuf>,
+    /// The names of all the stack's services, if it was opened from its files. An executable operator isn't told.
+    pub services: Vec<String>,
     /// A private folder for this project and operator. It may not exist yet.
     pub state_dir: PathBuf,
     /// The owner-only folder in which programs and files from `repos` lie, each in `programs/SHA256` or

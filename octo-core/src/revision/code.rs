@@ -33,6 +33,9 @@ pub(crate) struct PinnedCode {
     /// Those of `inputs` that only its command names.
     #[serde(skip_serializing_if = "is_default")]
     pub scripts: BTreeSet<PathBuf>,
+    /// The scripts that its command makes before it runs them. They are no inputs.
+    #[serde(skip_serializing_if = "is_default")]
+    pub outputs: BTreeSet<PathBuf>,
     /// The bound files and folders that the service only reads.
     #[serde(skip_serializing_if = "is_default")]
     pub bound: Vec<Kept>,

@@ -9,7 +9,7 @@ use hmac::{Hmac, Mac};
 use serde::{Deserialize, Serialize};
 
 use super::DeploymentState;
-use super::mask::{Masker, TELLING};
+use super::mask::Masker;
 use super::repository::{Repository, SECRETS};
 use crate::deferred::{self, Value};
 use crate::model::Map;
@@ -193,14 +193,11 @@ impl Secrets {
         fingerprint
     }
 
-    /// Takes in the value of a variable that may be a secret, and gives its fingerprint.
+    /// Takes in the value of a variable that may be a secret, and gives its fingerprint. Most are none, so only an
+    /// error that quotes its service masks it.
     pub fn add_variable(&self, value: &str) -> String {
         // `as_text` takes this off again, and so leaves a newline of the value's own.
         let stored = format!("{value}\r\n");
-        // Masking a short word or a path would garble every message.
-        if value.len() >= TELLING && !value.starts_with('/') {
-            return self.add(stored.as_bytes());
-        }
         let fingerprint = self.fingerprint(stored.as_bytes());
         let vault = &mut *locked(&self.vault);
         if vault.values.insert(fingerprint.clone(), STANDARD.encode(stored)).is_none() {

@@ -109,7 +109,8 @@ fn field(key: &str, value: &str) -> String {
 
 /// Whether a build argument is named like a credential, or is a URL with a password.
 fn is_credential(name: &str, value: &str) -> bool {
-    let is_named_so = name.to_uppercase().split('_').any(|part| ["PASSWORD", "SECRET", "TOKEN"].contains(&part));
+    let words = ["KEY", "PASS", "PASSWD", "PASSWORD", "PAT", "SECRET", "TOKEN"];
+    let is_named_so = name.to_uppercase().split('_').any(|part| words.contains(&part));
     let authority = value.split_once("://").and_then(|(_, rest)| rest.split('/').next());
     let has_password = authority.and_then(|it| it.rsplit_once('@')).is_some_and(|(login, _)| login.contains(':'));
     (is_named_so && !value.is_empty()) || has_password
@@ -167,7 +168,8 @@ impl Project {
         if let Some((name, _)) = shown.find(|(name, value)| is_credential(name, value.as_deref().unwrap_or_default())) {
             let message =
                 format!("the build argument {name} would be on buildx's command line, which every user can read");
-            return Err(Error::config(message).with_hint("export it with that value, or give it under `build.secrets`"));
+            let way = if name.starts_with("DOCKER_") { "rename it" } else { "export it with that value" };
+            return Err(Error::config(message).with_hint(format!("{way}, or give it under `build.secrets`")));
         }
         let arg = |(name, value): (&String, &Option<String>)| match hidden.contains_key(name) {
             true => Some(name.clone()),

@@ -169,7 +169,8 @@ pub(super) fn service_roots(
     let argv = if is_process { service.argv() } else { vec![] };
     let dir = stack.dir.join(service.working_dir.clone().unwrap_or_default());
     let program = argv.first().filter(|word| word.contains('/')).map(|word| dir.join(word));
-    let scripts = code::scripts_in(&argv, &dir).into_iter().filter(|it| it.exists());
+    let scripts = code::scripts_in(&argv, &dir).into_iter().filter(|it| it.path.exists() && !it.is_ignored_output());
+    let scripts = scripts.map(|it| it.path);
     let program = program.into_iter().chain(scripts);
     let bound = binds::in_project(stack, service).filter(|(path, usage)| *usage == Usage::Read && is_followed(path));
     let whole = bound.map(|(path, _)| path.to_owned()).chain(program).map(|path| (path, code::Selection::default()));

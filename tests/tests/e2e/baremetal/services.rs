@@ -157,6 +157,11 @@ fn what_a_process_cant_honour_is_reported_with_its_place() {
     }
     for (key, message) in [
         ("volumes: ['./html:/srv/html']", r#"pass `{{index .service.volumes "/srv/html"}}`"#),
+        (
+            "volumes: ['d:/d:ro']\n    user: root\n    environment: {D: '{{.service.volumes.d}}'}\nvolumes: {d: {}}",
+            "read-only",
+        ),
+        ("volumes: ['./app:/srv/data']\n    environment: {HOST: app}", "/srv/data"),
         ("volumes: ['d:/d:ro']\n    environment: {D: '{{.service.volumes.d}}'}\nvolumes: {d: {}}", "read-only volume"),
         ("network_mode: none", "can't be cut off"),
         ("stop_signal: SIGTREM", "did you mean `SIGTERM`"),

@@ -191,8 +191,9 @@ fn a_copy_never_reaches_the_stacks_own_service_on_kubernetes() {
     );
     sandbox.run("--copy r start").exits(2).stderr_has("web names `db`").stderr_has("`expose`");
     sandbox.edit("octo.yaml", "DB_HOST: db", "HOST_IS: in-the-code");
-    sandbox.run("start cache").ok();
     sandbox.run("--copy r start web db").ok();
+    sandbox.run("start cache").ok();
+    sandbox.run("--copy r plan --exit-code web db").ok();
     let entry = |name: &str| sandbox.run(&format!("--copy r exec -T web grep -w {name} /etc/hosts")).ok();
     entry("db").stdout_has("255.255.255.255");
     entry("cache").stdout_has("255.255.255.255");

@@ -133,6 +133,13 @@ fn a_procfile_is_a_stack_whose_processes_get_a_port_and_the_callers_variables() 
     let mut search = sandbox.program("grep");
     run(search.args(["-rl", "-e", token, "-e", "aHVzaC1odXNo"]).arg(sandbox.state_dir())).exits(1);
 
+    sandbox.set_env("SHORT", "hunter2pw");
+    sandbox.set_env("QUEUE", "background-worker");
+    sandbox.write("Procfile", "background-worker: echo bad $MY_TOKEN $SHORT; exit 3\n");
+    let failed = sandbox.run("start").exits(1).says("background-worker exited").says("bad <secret> <secret>");
+    failed.lacks(token).lacks("hunter2pw");
+    sandbox.run("down").ok();
+
     sandbox.write("Procfile", "worker: echo $PORT; exec sleep 1000\n");
     sandbox.run("start --detach").ok().lacks("octoctl forward");
 

@@ -274,5 +274,7 @@ fn what_would_run_without_its_step_or_lose_its_volume_is_refused() {
     let image = "octocompose: {kubernetes: {image_config: {volumes: [/data]}}}";
     render(&format!("deploy: {{mode: global}}, tmpfs: [/data], {image}")).ok();
     sandbox.edit("octo.yaml", "tmpfs: [/data], ", "");
-    sandbox.run("start app").exits(2).stderr_has("its image's volume at /data");
+    for command in ["render", "start app"] {
+        sandbox.run(command).exits(2).stderr_has("its image's volume at /data");
+    }
 }

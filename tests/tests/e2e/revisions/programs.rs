@@ -49,6 +49,37 @@ fn a_script_that_the_command_names_is_part_of_the_service() {
 }
 
 #[test]
+fn a_script_counts_behind_a_cd_and_beside_inputs_that_leave_it_out() {
+    for inputs in ["'**/*.html'", "., '!api/*.sh'"] {
+        let stack = Processes::builtin();
+        let command = "[bash, -euo, pipefail, -c, 'cd api && exec sh app.sh']";
+        stack.stack(&format!("services: {{api: {{command: {command}, octocompose: {{inputs: [{inputs}]}}}}}}"));
+        stack.write("api/page.html", "");
+        for version in ["v1", "v2"] {
+            stack.release("api/app.sh", version);
+            stack.run("start").ok();
+            assert_eq!(stack.ran(), version);
+        }
+        stack.run("rollback").ok();
+        assert_eq!(stack.ran(), "v1");
+    }
+}
+
+#[test]
+fn a_script_that_its_own_command_makes_is_no_input() {
+    let stack = Processes::builtin();
+    stack.stack(
+        "services: {api: {command: [sh, -c, 'cp source a.sh && exec sh a.sh'], octocompose: {inputs: [source]}}}",
+    );
+    for version in ["v1", "v2"] {
+        stack.release("source", version);
+        stack.run("start").ok();
+        assert_eq!(stack.ran(), version);
+        stack.run("start").ok().says("up to date");
+    }
+}
+
+#[test]
 fn a_script_that_a_job_makes_replaces_its_service_once() {
     let stack = Processes::builtin();
     stack.stack(

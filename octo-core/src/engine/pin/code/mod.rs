@@ -4,12 +4,12 @@ mod adopt;
 mod made;
 mod scans;
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 
 use super::programs::{self, Programs, Search};
 use super::{Depth, Pinning};
-use crate::code::{self, Folder, Kept, Scan, Selection};
+use crate::code::{self, Folder, Kept, Scan, Script, Selection};
 use crate::drive::site::Site;
 use crate::model::Service;
 use crate::revision::Revision;
@@ -112,8 +112,9 @@ impl Reader<'_> {
         });
         let linked = Vec::from_iter(linked.flatten().filter(|file| !is_systems(file)));
         inputs.extend(linked.into_iter().map(|file| (file, Selection::default())));
-        code.scripts = self.scripts_of(entry, code, &dir);
-        code.scripts.retain(|script| inputs.keys().all(|input| !script.starts_with(input)));
+        self.pin_scripts(entry, code, &dir);
+        code.scripts
+            .retain(|script| !inputs.iter().any(|(input, selection)| self.scans.holds(input, selection, script)));
         inputs.extend(code.scripts.iter().map(|script| (script.clone(), Selection::default())));
         let kept = inputs.into_iter().filter_map(|(path, selection)| {
             let found = self.scans.kept(&path, &selection, None);
@@ -146,8 +147,8 @@ impl Reader<'_> {
         Ok(())
     }
 
-    /// The scripts in the stack's folder, or in the working folder `dir`, that its arguments name and no bind has.
-    fn scripts_of(&self, entry: &Entry, code: &PinnedCode, dir: &Path) -> BTreeSet<PathBuf> {
+    /// Notes the scripts in the stack's folder, or in the working folder `dir`, that its command runs and no bind has.
+    fn pin_scripts(&self, entry: &Entry, code: &mut PinnedCode, dir: &Path) {
         let bound = entry.service.volumes.iter().filter_map(|mount| mount.bound_path());
         let volumes = self.pinning.project.deployment.site().own_folders();
         let apart = Vec::from_iter(bound.map(Path::new).chain(volumes).map(|path| code.in_folder(path)));
@@ -155,9 +156,20 @@ impl Reader<'_> {
             let is_near = script.starts_with(&self.folder.path) || (script.starts_with(dir) && !is_systems(script));
             is_near && apart.iter().all(|other| !script.starts_with(other))
         };
-        let named = code::scripts_in(&entry.service.argv(), dir);
-        let own = named.iter().map(|script| code.in_folder(script)).filter(is_own);
-        own.filter(|script| script.exists() || programs::may_be_made(self.pinning, &entry.name)).collect()
+        let before = self.pinning.before(&entry.name).filter(|before| before.service.argv() == entry.service.argv());
+        let known_outputs = before.and_then(|before| before.code.as_ref()).map(|code| &code.outputs);
+        for script in code::scripts_in(&entry.service.argv(), dir) {
+            let script = Script { path: code.in_folder(&script.path), ..script };
+            if !is_own(&script.path) || script.is_ignored_output() {
+                continue;
+            }
+            let is_there = script.path.exists() || programs::may_be_made(self.pinning, &entry.name);
+            if known_outputs.is_some_and(|known| known.contains(&script.path)) || (script.may_be_built && !is_there) {
+                code.outputs.insert(script.path);
+            } else if is_there {
+                code.scripts.insert(script.path);
+            }
+        }
     }
 
     fn pin_program(&mut self, entry: &Entry, found: PathBuf) -> PinnedProgram {

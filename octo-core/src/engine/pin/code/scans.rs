@@ -51,6 +51,12 @@ impl Scans {
         self.read(path, selection, None)
     }
 
+    /// Whether `file` is in that part, or may be once it has been made.
+    pub(super) fn holds(&mut self, input: &Path, selection: &Selection, file: &Path) -> bool {
+        let Ok(inside) = file.strip_prefix(input) else { return false };
+        !file.exists() || self.selected(input, selection).is_some_and(|scan| scan.has(inside))
+    }
+
     fn read(&mut self, path: &Path, selection: &Selection, bounds: Option<Bounds>) -> Option<&Scan> {
         let is_it = |reading: &Reading| reading.bounds == bounds && reading.selection == *selection;
         if !self.by_path.get(path).is_some_and(|readings| readings.iter().any(is_it)) {
