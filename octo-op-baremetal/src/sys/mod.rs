@@ -2,6 +2,7 @@
 
 pub mod acl;
 pub mod cgroup;
+pub mod exec;
 pub mod fd;
 pub mod mount;
 pub mod poll;
