@@ -53,42 +53,30 @@ pub use wait::{PATIENCE, eventually, eventually_eq, eventually_ok};
 /// Makes the tests `NAME::baremetal`, `NAME::docker` and `NAME::kubernetes` of each `fn NAME(Backend)`.
 #[macro_export]
 macro_rules! on_every_backend {
-    ($($name:ident),+ $(,)?) => {$(
-        mod $name {
-            #[test]
-            fn baremetal() {
-                super::$name($crate::Backend::BareMetal);
-            }
-
-            #[test]
-            fn docker() {
-                super::$name($crate::Backend::Docker);
-            }
-
-            #[test]
-            fn kubernetes() {
-                super::$name($crate::Backend::Kubernetes);
-            }
-        }
-    )+};
+    ($($name:ident),+ $(,)?) => {
+        $($crate::on_backends!($name: baremetal BareMetal, docker Docker, kubernetes Kubernetes);)+
+    };
 }
 
 /// As [`on_every_backend!`], for what Kubernetes does without an agent or a front.
 #[macro_export]
 macro_rules! on_this_host {
-    ($($name:ident),+ $(,)?) => {$(
-        mod $name {
-            #[test]
-            fn baremetal() {
-                super::$name($crate::Backend::BareMetal);
-            }
+    ($($name:ident),+ $(,)?) => {
+        $($crate::on_backends!($name: baremetal BareMetal, docker Docker);)+
+    };
+}
 
+#[doc(hidden)]
+#[macro_export]
+macro_rules! on_backends {
+    ($name:ident: $($test:ident $backend:ident),+) => {
+        mod $name {$(
             #[test]
-            fn docker() {
-                super::$name($crate::Backend::Docker);
+            fn $test() {
+                super::$name($crate::Backend::$backend);
             }
-        }
-    )+};
+        )+}
+    };
 }
 
 fn locked<T>(mutex: &std::sync::Mutex<T>) -> std::sync::MutexGuard<'_, T> {

@@ -21,6 +21,8 @@ const TIMEOUT: Duration = Duration::from_secs(300);
 /// How long a service with no check must stay up at its first start.
 pub(crate) const FIRST_MONITOR: Duration = Duration::from_millis(500);
 const UPDATE_MONITOR: Duration = Duration::from_secs(1);
+/// A cluster notices an exit only at its next look, this much after the last.
+const CLUSTER_PERIOD: Duration = Duration::from_secs(1);
 /// How often a new service with a restart policy may crash, as one does that waits for another that way.
 const EARLY_CRASHES: u32 = 3;
 /// What a backend that probes by itself may need on top of a check's own time.
@@ -189,8 +191,7 @@ fn prove(
     let without_checks = |length| if checks.is_empty() { length } else { Duration::ZERO };
     let monitor = match trial.expectation {
         Expectation::Unwatched | Expectation::Kept => Duration::ZERO,
-        // A cluster notices an exit only at its next look, once a second.
-        Expectation::First if units.target.has_workloads() => without_checks(UPDATE_MONITOR),
+        Expectation::First if units.target.has_workloads() => without_checks(FIRST_MONITOR + CLUSTER_PERIOD),
         Expectation::First => without_checks(FIRST_MONITOR),
         Expectation::Update => {
             units.entry.service.update_config().monitor.map_or(without_checks(UPDATE_MONITOR), |it| it.0)

@@ -3,6 +3,7 @@
 //! A copy is a project of its own, `PROJECT--COPY`. That sets apart all that is named after the project. The rest is
 //! here: ports of the host, and in [`separate`] the names that the files fix.
 
+mod addresses;
 mod registry;
 pub(super) mod separate;
 

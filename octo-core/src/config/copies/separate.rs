@@ -2,9 +2,6 @@
 
 use std::collections::BTreeSet;
 use std::path::{Path, PathBuf};
-use std::sync::LazyLock;
-
-use regex_lite::{Captures, Regex};
 
 use super::{Copy, SEPARATOR};
 use crate::config::limits::Reports;
@@ -17,10 +14,6 @@ use crate::{code, files, text};
 
 /// What is bound from these is the machine's, and no service's data.
 const SYSTEM_FOLDERS: [&str; 7] = ["/dev", "/etc", "/proc", "/run", "/sys", "/tmp/.X11-unix", "/var/run"];
-
-static LOCAL_ADDRESS: LazyLock<Regex> = LazyLock::new(|| {
-    Regex::new(r"(?:localhost|127\.0\.0\.1|\[::1\]|host\.docker\.internal):(\d+)").expect("the pattern is valid")
-});
 
 pub(in crate::config) struct Separation<'a> {
     pub copy: &'a Copy,
@@ -48,11 +41,11 @@ impl Separation<'_> {
         stack.copy = Some(StackCopy { name: self.copy.name.clone(), ports: self.copy.ports() });
     }
 
-    fn warn(&mut self, path: &[&str], message: String, hint: &str) {
+    pub(super) fn warn(&mut self, path: &[&str], message: String, hint: &str) {
         self.reports.warn(self.merged.error(path, message).with_hint(hint));
     }
 
-    fn placement(&self, service: &Service) -> Option<&Placement> {
+    pub(super) fn placement(&self, service: &Service) -> Option<&Placement> {
         self.placements.get(service.target_name())
     }
 
@@ -261,60 +254,6 @@ impl Separation<'_> {
                 if let Some((builder, _)) = built.get(&with_tag(&image)).filter(|(builder, _)| builder != name) {
                     build.additional_contexts.entry(image).or_insert(format!("service:{builder}"));
                 }
-            }
-        }
-    }
-
-    /// Has each address of the host that is written out lead to the copy's port, in place of the stack's own.
-    fn redirect_addresses(&self, stack: &mut Stack) {
-        let ports = self.copy.ports();
-        for (name, service) in &mut stack.services {
-            let is_process = self.placement(service).is_some_and(|it| it.layout.is_host());
-            let redirect = |found: &Captures<'_>| {
-                let (host, _) = found[0].rsplit_once(':').unwrap_or_default();
-                // A container's loopback is its own.
-                let is_hosts = is_process || host == "host.docker.internal";
-                let moved = found[1].parse().ok().and_then(|port: u16| ports.get(&port)).filter(|_| is_hosts);
-                moved.map_or_else(|| found[0].to_owned(), |moved| format!("{host}:{moved}"))
-            };
-            let configs = stack.rendered.get_mut(name).into_iter().flat_map(|rendered| rendered.configs.values_mut());
-            for text in service.commands_and_values_mut().chain(configs) {
-                *text = LOCAL_ADDRESS.replace_all(text, redirect).into_owned();
-            }
-        }
-    }
-
-    /// Warns of a value that leads to a port which is the stack's own, and not this copy's.
-    fn warn_of_ports(&mut self, stack: &Stack, name: &str) {
-        let service = &stack.services[name];
-        let is_process = self.placement(service).is_some_and(|it| it.layout.is_host());
-        let ports = self.copy.ports();
-        let own = BTreeSet::from_iter(service.container_ports().into_iter().map(|(port, _)| port));
-        let configs = stack.rendered.get(name).into_iter().flat_map(|rendered| rendered.configs.values().cloned());
-        let arguments = service.build.iter().flat_map(|build| build.args.values().flatten().cloned());
-        let variables = service.variables().map(|(_, value)| value.to_owned());
-        let sections = [
-            ("environment", Vec::from_iter(variables)),
-            ("command", service.argv()),
-            ("configs", configs.collect()),
-            ("build", arguments.collect()),
-        ];
-        for (key, texts) in sections {
-            let addressed = texts.iter().flat_map(|text| LOCAL_ADDRESS.captures_iter(text));
-            let mut named = BTreeSet::from_iter(addressed.filter_map(|found| found[1].parse::<u16>().ok()));
-            if is_process {
-                let numbers = texts.iter().flat_map(|text| text.split(|c: char| !c.is_alphanumeric()));
-                named.extend(numbers.filter_map(|word| word.parse::<u16>().ok()).filter(|port| own.contains(port)));
-            } else if key == "command" || key == "configs" {
-                // There a container tells itself where to listen.
-                named = &named - &own;
-            }
-            for (original, moved) in named.iter().filter_map(|port| ports.get_key_value(port)) {
-                let message =
-                    format!("{name}: its `{key}` names the port {original}, but this copy has {moved} in place of it");
-                let hint =
-                    "reach a service by its name or through a template; `octoctl port` tells the copy's addresses";
-                self.warn(&["services", name, key], message, hint);
             }
         }
     }

@@ -269,7 +269,8 @@ fn preview(sandbox: &Sandbox, settings: &str) {
           app:
             image: "@BUSYBOX@"
             command: [sh, -c, 'echo start >> "$$DATA/starts"; echo "$$(wc -l < "$$DATA/starts") starts"; exec busybox httpd -f -p {{{{.service.port}}}}']
-            environment: {{DATA: "{{{{.service.volumes.data}}}}", SELF: "http://localhost:{port}"}}
+            environment:
+              {{DATA: "{{{{.service.volumes.data}}}}", SELF: "http://localhost:{port}", OWN_PORT: {port}, FAR_PORT: {port}, FAR_HOST: far}}
             stop_grace_period: 0s
             ports: ["{port}:{port}"]
             secrets: [key]
@@ -290,8 +291,9 @@ fn preview(sandbox: &Sandbox, settings: &str) {
         if sandbox.backend() == Backend::Docker {
             started.says(&format!("names the port {port}"));
         } else {
-            let own = format!("http://localhost:{}", first[0]["port"]);
-            assert_eq!(sandbox.run("--copy pr-42 exec -T app printenv SELF").ok().lines(), [own]);
+            let own = first[0]["port"].to_string();
+            let seen = sandbox.run("--copy pr-42 exec -T app printenv SELF OWN_PORT FAR_PORT").ok().lines();
+            assert_eq!(seen, [format!("http://localhost:{own}"), own, port.to_string()]);
         }
         assert_ne!(first[0]["port"], port);
         sandbox.run("--copy pr-42 down").ok();

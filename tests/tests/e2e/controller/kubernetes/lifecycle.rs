@@ -219,7 +219,12 @@ fn a_secret_of_the_namespace_is_masked_and_a_later_leader_removes_the_stack() {
     let spec = r#"
         secrets: {pin: {external: true, name: login/pin}, unnamed: {kubernetes: login/key}}
         services:
-          web: {image: "@BUSYBOX@", secrets: [pin], command: [sh, -c, "echo wrong $$(cat /run/secrets/pin) mum-$$0; exit 1", word]}
+          web:
+            image: "@BUSYBOX@"
+            secrets: [pin]
+            command: [sh, -c, "echo wrong $$(cat /run/secrets/pin) mum-$$0; exit 1", word]
+            # Else a busy node may report the exit only after the service has counted as ready.
+            healthcheck: {test: [CMD, "false"]}
     "#;
     installed.apply(&stack("shop", spec)).ok();
     assert_has(&await_reason(&installed, "shop", "Failed"), "wrong <secret> <secret>");
