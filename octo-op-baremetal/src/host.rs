@@ -41,6 +41,7 @@ pub struct Host {
     own: Vec<PathBuf>,
     supervisor: Supervisor,
     pub tags: Tags,
+    is_copy: bool,
     reporter: Reporter,
     /// The units whose writes have been told of.
     told: Arc<Mutex<BTreeSet<String>>>,
@@ -62,6 +63,7 @@ impl Host {
         let tags = Tags::new(&context.project, state, &volumes);
         Self {
             caller: context.environment.clone(),
+            is_copy: context.copy.is_some(),
             own: own.collect(),
             volumes: Volumes::new(volumes, state),
             files,
@@ -113,9 +115,10 @@ impl Host {
         let written = self.view(&unit.name, Code::default()).written;
         if written.exists() && self.told.lock().is_ok_and(|mut told| told.insert(unit.name.clone())) {
             let message = format!(
-                "{} wrote files that would overwrite others in its folder; they are kept in {}",
+                "{} wrote files that would overwrite others in its folder; they are kept in {}{}",
                 unit.service,
-                written.display()
+                written.display(),
+                if self.is_copy { ", which is deleted with this copy" } else { "" }
             );
             self.reporter.warn(
                 Error::failed(message).with_hint("take what you need, and remove it; data is safest in a volume"),

@@ -141,13 +141,10 @@ impl Session {
 
     pub(super) async fn prepare(&self, services: &[String], mode: PrepareMode, images: ImageOptions) -> Result<()> {
         let project = self.load(services).await?.with_images(images);
-        let (verb, done) = match mode {
-            PrepareMode::Pull => ("pull", "Pulled"),
-            PrepareMode::BuildAndPush => ("build", "Built and pushed"),
-            _ => ("build", "Built"),
-        };
+        // Each push has its own line, and not every image has a name to push.
+        let (verb, done) = if mode == PrepareMode::Pull { ("pulled", "Pulled") } else { ("built", "Built") };
         match self.interruptible(project.prepare(services, mode)).await?.as_slice() {
-            [] => self.summary(&format!("There was nothing to {verb}.")),
+            [] => self.summary(&format!("Nothing was {verb}.")),
             services => self.summary(&format!("{done} {}.", few(services))),
         }
     }

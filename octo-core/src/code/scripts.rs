@@ -7,9 +7,11 @@ use crate::deferred;
 use crate::git::Ignored;
 
 const EXTENSIONS: &str = "R bash cjs dll exs jar jl js lua mjs mts php pl ps1 py pyz rb sh ts zsh";
-/// The words after which a file is run, without their versions.
-const RUNNERS: &str = "Rscript bash bun dash deno dotnet elixir env exec java julia lua luajit node nodejs nodemon nohup perl \
-    php pwsh pypy python ruby run sh ts-node tsx zsh";
+/// Without their versions. Any file that follows one is run.
+const INTERPRETERS: &str = "Rscript bash bun dash deno dotnet elixir java julia lua luajit node nodejs nodemon perl php \
+    pwsh pypy python ruby sh ts-node tsx zsh";
+/// A program follows these, perhaps after a number.
+const WRAPPERS: &str = "env exec nice nohup run setsid time timeout";
 /// Their options that take the next word.
 const VALUED: &str = "-W -X -r --env-file --import --loader --require";
 /// A shell's commands that make no file.
@@ -46,9 +48,9 @@ pub(crate) fn scripts_in(argv: &[String], dir: &Path) -> Vec<Script> {
     let mut found = vec![];
     let mut dir = dir.to_owned();
     let mut may_be_built = false;
-    for (index, command) in commands(argv).iter().enumerate() {
+    for (index, command) in commands(argv, &dir.clone()).iter().enumerate() {
         let (run, program) = run_by(command, index > 0);
-        let paths = run.into_iter().filter_map(|word| script(word, &dir));
+        let paths = run.into_iter().filter_map(|(word, role)| script(word, role, &dir));
         found.extend(paths.map(|path| Script { path, may_be_built }));
         match program {
             ["cd", folder] => dir = crate::config::clean(&dir.join(folder)),
@@ -60,45 +62,66 @@ pub(crate) fn scripts_in(argv: &[String], dir: &Path) -> Vec<Script> {
 }
 
 /// The words of each command, as a shell would divide them. Variables that are set for one are left out.
-fn commands(argv: &[String]) -> Vec<Vec<&str>> {
+fn commands<'a>(argv: &'a [String], dir: &Path) -> Vec<Vec<&'a str>> {
     let mut commands = vec![];
     for (index, part) in argv.iter().flat_map(|text| text.split([';', '&', '|', '\n']).enumerate()) {
         let mut command: Vec<&str> = if index == 0 { commands.pop().unwrap_or_default() } else { vec![] };
-        let words = part.split_whitespace().map(|word| word.trim_matches(['"', '\'', '(', ')']));
-        command.extend(words.filter(|word| !word.contains('=')));
+        if part.contains(' ') && dir.join(part).is_file() {
+            command.push(part);
+        } else {
+            let words = part.split_whitespace().map(|word| word.trim_matches(['"', '\'', '(', ')']));
+            command.extend(words.filter(|word| !word.contains('=')));
+        }
         commands.push(command);
     }
     commands
 }
 
+/// How a word is run.
+#[derive(Clone, Copy, PartialEq)]
+enum Role {
+    Program,
+    Interpreted,
+}
+
 /// The words of `command` that may be run, and its end from the last of those on.
-fn run_by<'a, 'b>(command: &'b [&'a str], is_first_run: bool) -> (Vec<&'a str>, &'b [&'a str]) {
+fn run_by<'a, 'b>(command: &'b [&'a str], is_first_run: bool) -> (Vec<(&'a str, Role)>, &'b [&'a str]) {
     let mut run = vec![];
     let mut program = command;
-    let mut is_run = is_first_run;
+    let mut next = is_first_run.then_some(Role::Program);
     let mut is_value = false;
     for (index, word) in command.iter().enumerate() {
         if word.starts_with('-') {
             // As in `bash -euo pipefail`.
             is_value = is_among(word, VALUED) || (word.ends_with('o') && !word.starts_with("--"));
+            next = next.map(|role| if word.ends_with('c') { Role::Program } else { role });
             continue;
         }
-        if is_run {
-            run.push(*word);
+        if let Some(role) = next {
+            run.push((*word, if is_value { Role::Program } else { role }));
             program = &command[index..];
         }
         let name = word.rsplit('/').next().unwrap_or(word).trim_end_matches(|c: char| c.is_ascii_digit() || c == '.');
-        is_run = (is_run && is_value) || is_among(name, RUNNERS);
+        let is_amount = word.trim_end_matches(['s', 'm', 'h']).parse::<f32>().is_ok();
+        next = if is_among(name, INTERPRETERS) {
+            Some(Role::Interpreted)
+        } else if is_among(name, WRAPPERS) {
+            Some(Role::Program)
+        } else {
+            next.filter(|_| is_value || is_amount)
+        };
         is_value = false;
     }
     (run, program)
 }
 
-fn script(word: &str, dir: &Path) -> Option<PathBuf> {
+fn script(word: &str, role: Role, dir: &Path) -> Option<PathBuf> {
     let path = crate::config::clean(&dir.join(word));
     let is_named_so = path.extension().and_then(|own| own.to_str()).is_some_and(|own| is_among(own, EXTENSIONS));
     let is_script = match path.metadata() {
-        Ok(found) => found.is_file() && (is_named_so || (word.contains('/') && found.mode() & 0o111 != 0)),
+        Ok(found) if !found.is_file() => false,
+        Ok(_) if role == Role::Interpreted => !super::is_data(&path),
+        Ok(found) => is_named_so || (word.contains('/') && found.mode() & 0o111 != 0),
         Err(_) => is_named_so && !word.contains(['$', '*', ':']),
     };
     (is_script && !deferred::is_deferred(&path.to_string_lossy())).then_some(path)
@@ -126,5 +149,16 @@ mod tests {
         assert_eq!(scripts(&["node", "-r", "./setup.js", "-r", "dotenv/config", "app.js"]), "/no/setup.js /no/app.js");
         assert_eq!(scripts(&["esbuild", "in.ts", "--outfile=out.js"]), "");
         assert_eq!(scripts(&["./app.sh"]), "");
+        assert_eq!(scripts(&["nice", "-n", "5", "timeout", "1h", "./app.sh"]), "/no/app.sh");
+    }
+
+    #[test]
+    fn any_file_that_an_interpreter_is_given_is_a_script() {
+        let dir = tempfile::tempdir().unwrap();
+        for name in ["run", "my app.sh"] {
+            std::fs::write(dir.path().join(name), "").unwrap();
+            let found = scripts_in(&["sh".to_owned(), name.to_owned()], dir.path());
+            assert_eq!(Vec::from_iter(found.into_iter().map(|it| it.path)), [dir.path().join(name)]);
+        }
     }
 }

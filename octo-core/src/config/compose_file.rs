@@ -125,6 +125,10 @@ impl Loaded {
         let mut document = show(stack, &deferred::masked);
         for (name, service) in entries(&mut document, "services") {
             complete_service(service);
+            // They may be tokens. With no value they come from the caller, to Compose as well.
+            for variable in stack.rendered.get(name).into_iter().flat_map(|rendered| &rendered.inherited) {
+                service["environment"][variable] = Json::Null;
+            }
             // What resolving has worked out, such as that it is a job, would be worked out again.
             if self.merged.tree.find(&["services", name, "octocompose"]).is_none() {
                 remove(service, "octocompose");

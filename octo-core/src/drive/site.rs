@@ -239,6 +239,12 @@ impl Site {
         Error::all(errors)
     }
 
+    /// What a secret that was read as `value` is to `stack`, which may be a copy.
+    pub fn secret_in(&self, stack: &crate::model::Stack, value: Vec<u8>) -> Vec<u8> {
+        let has_processes = self.targets.values().any(|target| target.placement.layout.is_host());
+        crate::config::copies::secret_in(stack, has_processes, value)
+    }
+
     pub async fn open_secrets(&self) -> Result<Secrets> {
         Secrets::open(&self.repository, &self.masker).await
     }

@@ -127,7 +127,7 @@ fn reread_mounted(site: &Site, revision: &Revision, secrets: &Secrets, entry: &m
     };
     for (key, fingerprint) in &mut entry.secrets {
         if let Some(value) = revision.stack.secrets.get(key).and_then(|secret| read(secret.file.as_ref()?)) {
-            *fingerprint = secrets.add(&value);
+            *fingerprint = secrets.add(&site.secret_in(&revision.stack, value));
         }
     }
     for file in &mut entry.files {

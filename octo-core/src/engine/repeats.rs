@@ -28,9 +28,12 @@ impl Repeats {
         let plain = secrets.filter(|(_, secret)| secret.file.as_ref().is_none_or(|path| path.is_file()));
         let read = plain.filter_map(|(name, secret)| {
             let value = local(name, secret, &project.loaded.environment).ok()??;
-            Some((name.clone(), as_text(name, value).ok()?))
+            // A copy has changed the ports in some of its repeats.
+            let spellings =
+                BTreeSet::from([project.deployment.site().secret_in(project.stack(), value.clone()), value]);
+            Some(spellings.into_iter().filter_map(|value| Some((name.clone(), as_text(name, value).ok()?))))
         });
-        let mut values = Vec::from_iter(read.filter(|(_, value)| value.len() >= SHORTEST));
+        let mut values = Vec::from_iter(read.flatten().filter(|(_, value)| value.len() >= SHORTEST));
         values.sort_by_key(|(_, value)| std::cmp::Reverse(value.len()));
         Self(values)
     }

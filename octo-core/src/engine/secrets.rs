@@ -47,7 +47,7 @@ impl Reading<'_> {
         for key in direct.into_iter().chain(by_tool) {
             let read = match (key.strip_prefix('$'), source(key)) {
                 (Some(variable), _) => self.prompted(variable).await,
-                _ if let Some(value) = self.project.given_secret(key) => Ok(Some(self.secrets.add(value))),
+                _ if let Some(value) = self.project.given_secret(key) => Ok(Some(self.add(value.to_vec()))),
                 (None, Some(secret)) if secret.tool.is_some() => self.by_tool(key, secret, &pinned, &mut answers).await,
                 (None, Some(secret)) => self.direct(key, secret).await,
                 (None, None) => Err(Error::config(format!("there is no secret `{key}`"))),
@@ -56,6 +56,10 @@ impl Reading<'_> {
             pinned.extend(read.map(|fingerprint| (key.clone(), fingerprint)));
         }
         Ok(pinned)
+    }
+
+    fn add(&self, value: Vec<u8>) -> String {
+        self.secrets.add(&self.project.deployment.site().secret_in(self.project.stack(), value))
     }
 
     async fn prompted(&self, variable: &str) -> Result<Option<String>> {
@@ -70,10 +74,10 @@ impl Reading<'_> {
     async fn direct(&self, name: &str, secret: &Secret) -> Result<Option<String>> {
         if let Some(place) = &secret.kubernetes {
             let read = cluster_of(self.project, name)?.operator.secret(place).await;
-            return Ok(Some(self.secrets.add(&read.map_err(|error| error.context(format!("the secret `{name}`")))?)));
+            return Ok(Some(self.add(read.map_err(|error| error.context(format!("the secret `{name}`")))?)));
         }
         if secret.generate.is_none() && secret.prompt.is_none() {
-            return Ok(local(name, secret, &self.project.loaded.environment)?.map(|value| self.secrets.add(&value)));
+            return Ok(local(name, secret, &self.project.loaded.environment)?.map(|value| self.add(value)));
         }
         let rotates = self.rotate.iter().any(|rotated| rotated == name);
         let kept = self.secrets.original(name).filter(|_| !rotates);
@@ -183,7 +187,7 @@ impl Reading<'_> {
             Error::failed(format!("{tool} gave no secret `{key}`"))
                 .with_hint(text::suggest(key, given.map(|(known, _)| known.as_str())))
         })?;
-        Ok(Some(self.secrets.add(value.1.as_bytes())))
+        Ok(Some(self.add(value.1.as_bytes().to_vec())))
     }
 
     /// A source finds every prompted variable in its environment, whether or not a template names it.

@@ -119,6 +119,10 @@ impl Project {
         self.vouch(name, &image, sources, self.used_bases(build, sources).await?, false);
         self.note_platform(name, platform, &image);
         self.drop_spare_tags(image.repo_tags.as_deref().unwrap_or_default()).await?;
+        if request.mode == PrepareMode::BuildAndPush && !job.pushes() {
+            let warning = Error::config(format!("{} is not pushed, since it has no `image`", request.name));
+            reporter.warn(warning.with_hint("name it with its registry, as in `image: registry.example.com/app:1`"));
+        }
         if job.pushes() && !job.pushes_several_platforms() {
             for name in job.published_names() {
                 self.push(name, reporter).await?;

@@ -79,12 +79,29 @@ pub(crate) fn signature_url(url: &Url) -> Url {
     signature
 }
 
+/// The error for `refusal`, or a warning if the request is insecure.
+fn refuse(request: &Fetch, refusal: Refusal, reporter: &Reporter) -> Result<()> {
+    let error = Error::untrusted(format!("{} {refusal}", http::shown(&http::parse(&request.url)?)));
+    if request.insecure && !matches!(refusal, Refusal::Altered) {
+        reporter.warn(error.context("INSECURE").with_hint("it is used unverified, because of --insecure"));
+        return Ok(());
+    }
+    Err(error.with_hint(match (refusal, &request.key) {
+        (Refusal::Untrusted(_), Some(key)) => format!("if you trust its publisher: octoctl trust add {key}"),
+        (Refusal::Untrusted(_), None) => "get the publisher's key, and run `octoctl trust add KEY`".into(),
+        (Refusal::OtherPublisher, Some(key)) => format!("if its publisher has a new key: octoctl trust add {key}"),
+        (Refusal::Unsigned, _) => "give its `sha256`, or have it signed; --insecure uses it unverified".into(),
+        (Refusal::Expired(..), _) => "if its publisher has extended the key, run `octoctl trust add` again".into(),
+        _ => "don't use it; ask its publisher for a newly signed copy".to_owned(),
+    }))
+}
+
 impl Remote {
     /// The verified file, from the server or else the cache.
     pub(crate) async fn download(&self, request: &Fetch, kind: Kind, reporter: &Reporter) -> Result<Blob> {
         let url = http::parse(&request.url)?;
         if let Some(expected) = request.sha256.as_deref().map(checksum).transpose()? {
-            if let Some(blob) = self.blob(&expected).await {
+            if let Some(blob) = self.pinned(request, &expected, reporter).await? {
                 return Ok(blob);
             }
             let (draft, found) = self.transfer(&url, kind, http::TRIES, reporter).await?;
@@ -108,10 +125,22 @@ impl Remote {
     /// The verified file if the cache has it, without the network and without writing.
     pub(crate) async fn cached(&self, request: &Fetch, reporter: &Reporter) -> Result<Option<Blob>> {
         if let Some(expected) = &request.sha256 {
-            return Ok(self.blob(&checksum(expected)?).await);
+            return self.pinned(request, &checksum(expected)?, reporter).await;
         }
         let Some((blob, signature)) = self.last(request).await else { return Ok(None) };
         self.accept(request, &blob.path, signature.as_deref(), reporter).await?;
+        Ok(Some(blob))
+    }
+
+    /// The cached file with this checksum. A lock may have that from a signature, and doesn't outlast its revocation.
+    async fn pinned(&self, request: &Fetch, sha256: &str, reporter: &Reporter) -> Result<Option<Blob>> {
+        let Some(blob) = self.blob(sha256).await else { return Ok(None) };
+        if let Some(signature) = self.record(request).filter(|it| it.sha256 == sha256).and_then(|it| it.signature) {
+            let signature = hex::decode(signature).unwrap_or_default();
+            if let Err(revoked @ Refusal::Revoked(_)) = self.trust.verify(&blob.path, &signature, None).await? {
+                refuse(request, revoked, reporter)?;
+            }
+        }
         Ok(Some(blob))
     }
 
@@ -150,28 +179,19 @@ impl Remote {
             Some(signature) => self.trust.verify(file, signature, request.key.as_deref()).await?,
             None => Err(Refusal::Unsigned),
         };
-        let Err(refusal) = verdict else { return Ok(()) };
-        let error = Error::untrusted(format!("{} {refusal}", http::shown(&http::parse(&request.url)?)));
-        if request.insecure && !matches!(refusal, Refusal::Altered) {
-            reporter.warn(error.context("INSECURE").with_hint("it is used unverified, because of --insecure"));
-            return Ok(());
-        }
-        Err(error.with_hint(match (refusal, &request.key) {
-            (Refusal::Untrusted(_), Some(key)) => format!("if you trust its publisher: octoctl trust add {key}"),
-            (Refusal::Untrusted(_), None) => "get the publisher's key, and run `octoctl trust add KEY`".into(),
-            (Refusal::OtherPublisher, Some(key)) => format!("if its publisher has a new key: octoctl trust add {key}"),
-            (Refusal::Unsigned, _) => "give its `sha256`, or have it signed; --insecure uses it unverified".into(),
-            (Refusal::Expired(..), _) => "if its publisher has extended the key, run `octoctl trust add` again".into(),
-            _ => "don't use it; ask its publisher for a newly signed copy".to_owned(),
-        }))
+        verdict.or_else(|refusal| refuse(request, refusal, reporter))
     }
 
     fn record_path(&self, request: &Fetch) -> PathBuf {
         self.cache.join("urls").join(text::sha256(&request.url))
     }
 
+    fn record(&self, request: &Fetch) -> Option<Record> {
+        serde_json::from_slice(&std::fs::read(self.record_path(request)).ok()?).ok()
+    }
+
     async fn last(&self, request: &Fetch) -> Option<(Blob, Option<Vec<u8>>)> {
-        let record: Record = serde_json::from_slice(&std::fs::read(self.record_path(request)).ok()?).ok()?;
+        let record = self.record(request)?;
         let blob = self.blob(&checksum(&record.sha256).ok()?).await?;
         Some((blob, record.signature.map(hex::decode).transpose().ok()?))
     }

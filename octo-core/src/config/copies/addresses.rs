@@ -19,16 +19,9 @@ impl Separation<'_> {
         for (name, service) in &mut stack.services {
             let is_process = self.placement(service).is_some_and(|it| it.layout.is_host());
             redirect_port_variables(service, is_process, &ports);
-            let redirect = |found: &Captures<'_>| {
-                let (host, _) = found[0].rsplit_once(':').unwrap_or_default();
-                // A container's loopback is its own.
-                let is_hosts = is_process || host == "host.docker.internal";
-                let moved = found[1].parse().ok().and_then(|port: u16| ports.get(&port)).filter(|_| is_hosts);
-                moved.map_or_else(|| found[0].to_owned(), |moved| format!("{host}:{moved}"))
-            };
             let configs = stack.rendered.get_mut(name).into_iter().flat_map(|rendered| rendered.configs.values_mut());
             for text in service.commands_and_values_mut().chain(configs) {
-                *text = LOCAL_ADDRESS.replace_all(text, redirect).into_owned();
+                *text = redirect(text, is_process, &ports);
             }
         }
     }
@@ -66,6 +59,25 @@ impl Separation<'_> {
                 self.warn(&["services", name, key], message, hint);
             }
         }
+    }
+}
+
+fn redirect(text: &str, is_process: bool, ports: &BTreeMap<u16, u16>) -> String {
+    let redirected = |found: &Captures<'_>| {
+        let (host, _) = found[0].rsplit_once(':').unwrap_or_default();
+        // A container's loopback is its own.
+        let is_hosts = is_process || host == "host.docker.internal";
+        let moved = found[1].parse().ok().and_then(|port: u16| ports.get(&port)).filter(|_| is_hosts);
+        moved.map_or_else(|| found[0].to_owned(), |moved| format!("{host}:{moved}"))
+    };
+    LOCAL_ADDRESS.replace_all(text, redirected).into_owned()
+}
+
+/// The value that a secret, such as a database's URL, has in `stack`. All its users get the same.
+pub(crate) fn secret_in(stack: &Stack, has_processes: bool, value: Vec<u8>) -> Vec<u8> {
+    match stack.copy.as_ref().zip(str::from_utf8(&value).ok()) {
+        Some((copy, text)) => redirect(text, has_processes, &copy.ports).into_bytes(),
+        None => value,
     }
 }
 

@@ -12,6 +12,7 @@ use std::ops::RangeInclusive;
 use std::path::{Path, PathBuf};
 use std::sync::Mutex;
 
+pub(crate) use self::addresses::secret_in;
 pub(crate) use self::registry::{Ports, Registry, Worktree};
 use super::Source;
 use crate::git::{self, Checkout};

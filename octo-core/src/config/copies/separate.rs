@@ -112,10 +112,9 @@ impl Separation<'_> {
             return code::is_data(source)
                 || (source.is_file() && !is_code && !self.copy.tracked.contains(&files::real_path(source)));
         }
-        // A file such as `.gitkeep` only holds the folder's place.
         let real = files::real_path(source);
         let mut tracked = self.copy.tracked.range(real.clone()..).take_while(|file| file.starts_with(&real));
-        let has_code = tracked.any(|file| !file.file_name().unwrap_or_default().to_string_lossy().starts_with('.'));
+        let has_code = tracked.any(|file| !is_placeholder(file));
         !has_code || Ignored::in_folder(source).is_some_and(|ignored| ignored.has_all())
     }
 
@@ -125,8 +124,16 @@ impl Separation<'_> {
         for (name, service) in &stack.services {
             let Some(placement) = self.placements.get(service.target_name()) else { continue };
             let path = ["services", name, "volumes"];
-            for source in Vec::from_iter(service.writable_binds().filter(|it| self.is_shared_data(it, placement))) {
+            for source in service.writable_binds() {
                 let shown = source.strip_prefix(&stack.dir).unwrap_or(source).display().to_string();
+                if !self.is_shared_data(source, placement) {
+                    let is_source_code = self.own_paths.contains(source) && source.is_dir();
+                    if is_source_code && placement.binds_this_host() && !self.is_in_worktree(source) {
+                        let message = format!("{name}: this copy shares the folder ./{shown}, and may write to it");
+                        self.warn(&path, message, "git tracks files in it; keep data in a named volume, or add `:ro`");
+                    }
+                    continue;
+                }
                 if source.is_file() || placement.layout.is_host() {
                     let error =
                         self.merged.error(&path, format!("{name}: this copy would write to {shown} as others do"));
@@ -257,6 +264,12 @@ impl Separation<'_> {
             }
         }
     }
+}
+
+/// Whether the file only holds or explains its folder's place, as `.gitkeep` and `README.md` do.
+fn is_placeholder(file: &Path) -> bool {
+    let name = file.file_name().unwrap_or_default().to_string_lossy().to_lowercase();
+    [".", "readme", "license", "placeholder"].iter().any(|start| name.starts_with(start))
 }
 
 fn with_tag(image: &str) -> String {

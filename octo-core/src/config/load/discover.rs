@@ -89,7 +89,10 @@ impl Discovery {
         if source.confined {
             let only_text = !found.files.is_empty()
                 && found.files.iter().all(|file| matches!(file, StackFile::Text(..) | StackFile::Data(..)));
-            return match only_text && source.copy.is_none() && source.env.is_none() && source.env_files.is_empty() {
+            if source.copy.is_some() {
+                return Err(Error::usage("a confined stack can't be a copy, as a scoped one is"));
+            }
+            return match only_text && source.env.is_none() && source.env_files.is_empty() {
                 true => Ok(found),
                 false => Err(Error::usage("a confined stack must be given as text, and can't have other files")),
             };

@@ -10,7 +10,7 @@ use std::sync::Mutex;
 use self::janitor::Janitor;
 use super::{ApplyOptions, Engine, InProcess, Project, open};
 use crate::drive::helpers::{Helper, Launcher};
-use crate::operator::Route;
+use crate::operator::{Route, State};
 use crate::{Environment, Error, Result, Source, locked, text};
 
 /// Gives an engine its operators and plugins.
@@ -96,6 +96,13 @@ impl Scope {
     pub async fn start(&self, source: &Source) -> Result<Scoped> {
         let scoped = self.load(source).await?;
         scoped.apply(&ApplyOptions::default()).await?;
+        // A first start only warns of a process that is slow to listen, and a test has nobody to read that.
+        let status = scoped.deployment().status(&[]).await?;
+        if let Some(late) = status.services.iter().find(|it| it.state == State::Running && it.ready < it.desired) {
+            let reason = late.reason.as_deref().unwrap_or("its checks don't pass");
+            let error = Error::failed(format!("{} is not ready: {reason}", late.name));
+            return Err(error.with_hint("if it needs longer to start, give it a health check"));
+        }
         Ok(scoped)
     }
 

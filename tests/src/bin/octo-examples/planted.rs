@@ -26,6 +26,7 @@ enum Bug {
     StopReturnsEarly,
     StopNeverKills,
     StopKillsAtOnce,
+    NoDefaultGrace,
     StopIgnoresSignal,
     StoppedLooksCompleted,
     RemoveLeavesProcesses,
@@ -38,6 +39,7 @@ enum Bug {
     EnvironmentLeaks,
     VariablesLoseDollars,
     IgnoresWorkingDir,
+    IgnoresEntrypoint,
     ReachIgnoresListen,
     SignalIsTheStatus,
     EveryFailureIsOne,
@@ -164,7 +166,8 @@ impl Processes {
         let dir = unit.service.working_dir.as_deref().filter(|_| !self.has(Bug::IgnoresWorkingDir));
         let mut shell = tokio::process::Command::new("/bin/sh");
         shell.args(["-c", &script]).arg(self.folder(&unit.identity.name));
-        shell.args(unit.service.variables().map(variable)).args(unit.service.argv());
+        let skipped = unit.service.entrypoint.iter().flatten().filter(|_| self.has(Bug::IgnoresEntrypoint)).count();
+        shell.args(unit.service.variables().map(variable)).args(&unit.service.argv()[skipped..]);
         shell.current_dir(unit.dir.join(dir.unwrap_or(Path::new("")))).process_group(0);
         shell.stdin(Stdio::null()).stdout(Stdio::null()).stderr(Stdio::null());
         shell.spawn().map(drop).map_err(Error::failed)
@@ -202,7 +205,9 @@ impl Operator for Processes {
         }
         let signal = unit.service.stop_signal.as_deref().filter(|_| !self.has(Bug::StopIgnoresSignal));
         let signal = signal.unwrap_or("SIGTERM").to_owned();
-        let record = Record { identity: unit.identity.clone(), signal, grace: unit.service.grace_period() };
+        let has_none = self.has(Bug::NoDefaultGrace) && unit.service.stop_grace_period.is_none();
+        let grace = if has_none { Duration::ZERO } else { unit.service.grace_period() };
+        let record = Record { identity: unit.identity.clone(), signal, grace };
         files::replace(&folder.join("record"), &json(&record)?, false)?;
         // A daemon would need a moment to load the record.
         tokio::time::sleep(Duration::from_millis(200)).await;

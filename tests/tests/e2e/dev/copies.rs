@@ -264,13 +264,18 @@ fn preview(sandbox: &Sandbox, settings: &str) {
     sandbox.stack(&format!(
         r#"
         octoctl: {settings}
-        secrets: {{key: {{generate: {{}}}}}}
+        secrets: {{key: {{generate: {{}}}}, url: {{file: url}}}}
         services:
           app:
             image: "@BUSYBOX@"
             command: [sh, -c, 'echo start >> "$$DATA/starts"; echo "$$(wc -l < "$$DATA/starts") starts"; exec busybox httpd -f -p {{{{.service.port}}}}']
             environment:
-              {{DATA: "{{{{.service.volumes.data}}}}", SELF: "http://localhost:{port}", OWN_PORT: {port}, FAR_PORT: {port}, FAR_HOST: far}}
+              DATA: "{{{{.service.volumes.data}}}}"
+              SELF: http://localhost:{port}
+              URL: "{{{{.secrets.url}}}}"
+              OWN_PORT: {port}
+              FAR_PORT: {port}
+              FAR_HOST: far
             stop_grace_period: 0s
             ports: ["{port}:{port}"]
             secrets: [key]
@@ -278,6 +283,7 @@ fn preview(sandbox: &Sandbox, settings: &str) {
         volumes: {{data: {{}}}}
         "#
     ));
+    sandbox.write("url", &format!("db://me:pw@127.0.0.1:{port}"));
     sandbox.run("start").ok();
     let before = sandbox.status();
     let started = sandbox.run("--copy pr-42 start").ok();
@@ -292,8 +298,11 @@ fn preview(sandbox: &Sandbox, settings: &str) {
             started.says(&format!("names the port {port}"));
         } else {
             let own = first[0]["port"].to_string();
-            let seen = sandbox.run("--copy pr-42 exec -T app printenv SELF OWN_PORT FAR_PORT").ok().lines();
-            assert_eq!(seen, [format!("http://localhost:{own}"), own, port.to_string()]);
+            let seen = sandbox.run("--copy pr-42 exec -T app printenv SELF URL OWN_PORT FAR_PORT").ok().lines();
+            assert_eq!(
+                seen,
+                [format!("http://localhost:{own}"), format!("db://me:pw@127.0.0.1:{own}"), own, port.to_string()]
+            );
         }
         assert_ne!(first[0]["port"], port);
         sandbox.run("--copy pr-42 down").ok();
@@ -317,4 +326,25 @@ fn preview(sandbox: &Sandbox, settings: &str) {
     }
     assert_eq!(sandbox.status().ids("app"), before.ids("app"));
     assert_eq!(sandbox.logs("app"), ["1 starts"]);
+}
+
+#[test]
+fn a_readme_makes_no_folder_source_code_and_a_shared_one_is_told_of_on_docker() {
+    let sandbox = Sandbox::new(Backend::Docker);
+    sandbox.stack(
+        r#"
+        services:
+          app: {image: "@BUSYBOX@", command: [sleep, "1000"], init: true, volumes: ["./data:/data", "./src:/src"]}
+        "#,
+    );
+    for file in ["data/README.md", "data/orders", "src/app.py"] {
+        sandbox.write(file, "precious");
+    }
+    for line in ["init -q", "add data/README.md src"] {
+        run(sandbox.program("git").args(line.split(' '))).ok();
+    }
+    sandbox.run("--copy t start").ok().says("in place of the folder data").says("shares the folder ./src");
+    sandbox.run("--copy t exec -T app cp /etc/passwd /data/orders").ok();
+    assert_eq!(sandbox.read("data/orders"), "precious");
+    sandbox.run("copies remove t").ok();
 }

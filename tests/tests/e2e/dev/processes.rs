@@ -124,6 +124,7 @@ fn a_procfile_is_a_stack_whose_processes_get_a_port_and_the_callers_variables() 
     sandbox.run("start").ok().says("revision");
     sandbox.run("restart worker").ok();
     assert_eq!(sandbox.run("exec -T worker printenv MY_TOKEN ENDS_A_LINE").ok().stdout, format!("{token}\nline\n\n"));
+    sandbox.run_bare("--operator baremetal compose config").ok().stdout_has("MY_TOKEN").lacks(token);
     for command in ["config show", "render"] {
         sandbox.run(command).ok().stdout_has("MY_TOKEN").lacks(token);
         sandbox.run(&format!("{command} --reveal")).ok().stdout_has(token);

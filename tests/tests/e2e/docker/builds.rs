@@ -141,7 +141,7 @@ fn a_pulled_release_runs_until_the_sources_change(store: Store) {
         sandbox.run("start").ok();
         cat(&sandbox, "app", "/v")
     };
-    sandbox.run("pull").ok().says("nothing to pull");
+    sandbox.run("pull").ok().says("Nothing was pulled");
     assert_eq!(started(), "one");
 
     release("first");
@@ -197,6 +197,7 @@ fn an_image_that_the_user_built_runs_until_the_sources_change(store: Store) {
     assert_eq!(started(), "3 four");
     sandbox.run_args(&["--set", "services.app.build={context: app, args: {RELEASE: set}}", "start"]).ok();
     assert_eq!(shell(&sandbox, "app-1", "echo $RELEASE").ok().lines(), ["set"]);
+    sandbox.run("build --push").ok().says("app is not pushed").lacks("and pushed");
 }
 
 fn a_build_from_other_sources_is_never_up_to_date(store: Store) {

@@ -63,7 +63,7 @@ fn several_platforms_are_pushed_and_one_is_pulled_once_on_containerd() {
     let build = "{context: app, platforms: [linux/amd64, linux/arm64]}";
     sandbox.stack(&format!("services: {{app: {{image: '{image}', build: {build}, scale: 0}}}}"));
     sandbox.write("app/Dockerfile", "FROM scratch\nCOPY Dockerfile /@PROJECT@\n");
-    sandbox.run("build --push").ok().says("Built and pushed app");
+    sandbox.run("build --push").ok().says("pushed ").says("Built app");
     let tags = http::get(&lab::registry(), &format!("/v2/{}/tags/list", sandbox.project())).unwrap();
     assert!(tags.text().contains("latest"), "{tags:?}");
 

@@ -53,6 +53,7 @@ fn debian_sixteen_fixtures_run_side_by_side_and_leave_nothing() {
         let (stack, url) = started.unwrap();
         let ask = |words: &[&str]| run(Command::new("redis-cli").args(["-u", &url]).args(words)).ok().stdout;
         assert_eq!(ask(&["incr", "visits"]), "1\n");
+        assert!(ask(&["config", "get", "dir"]).contains("scoped-"));
         let (login, address) = url.split_once('@').unwrap();
         run(Command::new("redis-cli").args(["-u", &format!("redis://{address}"), "ping"])).says("NOAUTH");
         drop(stack);
@@ -130,5 +131,14 @@ fn a_drop_does_not_wait_for_a_change_that_only_its_own_thread_can_end() {
             tokio::time::sleep(std::time::Duration::from_millis(20)).await;
         }
     });
+    eventually_eq("nothing is left", [""; 0], || remains(&sandbox));
+}
+
+#[test]
+fn a_process_that_never_listens_fails_a_scopes_start() {
+    let sandbox = Sandbox::new(Backend::BareMetal);
+    let mute = source(&sandbox, "services: {mute: {command: [sleep, '300'], expose: [6379]}}");
+    let error = block_on(scope().with_environment(sandbox.context().environment).start(&mute)).unwrap_err();
+    assert!(error.message().contains("mute is not ready: it doesn't listen"), "{error}");
     eventually_eq("nothing is left", [""; 0], || remains(&sandbox));
 }

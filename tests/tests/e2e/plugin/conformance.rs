@@ -9,12 +9,13 @@ use octo_tests::{Backend, Sandbox, eventually, eventually_eq, run, spawn};
 use super::{example, from_json};
 
 /// Each bug of `octo-examples/planted.rs`, the check that must catch it, and a part of what that must say.
-const PLANTED: [(&str, &str, &str); 35] = [
+const PLANTED: [(&str, &str, &str); 37] = [
     ("stop-never-kills", "stop-kills", "`stop` didn't return within 20s"),
     ("logs-hang", "log-text", "`logs` didn't return within 20s"),
     ("stop-leaves-children", "stop-children", "expected no process to be left, saw [\""),
     ("stop-returns-early", "stop-waits", "saw that it still ran"),
     ("stop-kills-at-once", "stop-waits", "expected `stop` to wait for it"),
+    ("no-default-grace", "stop-waits", "expected `stop` to wait for it"),
     ("stop-ignores-signal", "stop-signal", r#"expected ["SIGUSR1"], saw ["SIGTERM"]"#),
     ("stopped-looks-completed", "stop", "expected it to be stopped, saw [(Completed"),
     ("apply-cannot-resume", "apply-resume", "an `apply` that was cut short after"),
@@ -29,6 +30,7 @@ const PLANTED: [(&str, &str, &str); 35] = [
     ("spec-is-kept", "secret-removal", "/last-files"),
     ("environment-leaks", "environment", "OCTO_CONFORMANCE_CALLER"),
     ("variables-lose-dollars", "inputs", r#"saw ["x$y "#),
+    ("ignores-entrypoint", "entrypoint", r#"expected ["entrypoint, then echo"], saw"#),
     ("ignores-working-dir", "working-dir", "/working dir\"], saw"),
     ("identity-loses-listen", "ports", "`listen`: expected {8080: "),
     ("reach-ignores-listen", "ports", "saw 8080"),

@@ -87,6 +87,19 @@ fn a_key_that_was_added_from_a_url_is_the_only_one_for_what_names_that() {
 }
 
 #[test]
+fn a_lock_does_not_outlast_the_revocation_of_its_signature() {
+    let (user, server, acme) = (Sandbox::new(Backend::BareMetal), Server::empty(), Publisher::new());
+    acme.be_trusted(&user);
+    let url = acme.publish(&server, "/chart.yaml", "services: {app: {command: [sleep, '300']}}");
+    user.stack(&format!("include: [{{url: '{url}'}}]"));
+    user.run("start").ok();
+    assert!(user.read("octo.lock").contains("sha256"));
+    acme.revoke("");
+    acme.be_trusted(&user);
+    user.run("start").exits(1).stderr_has("which is revoked");
+}
+
+#[test]
 fn keys_and_subkeys_expire_are_extended_and_are_revoked() {
     let (user, acme) = (Sandbox::new(Backend::BareMetal), Publisher::with_key("ed25519", "cert", "1y"));
     acme.add_subkey("2y");

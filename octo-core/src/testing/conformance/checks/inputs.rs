@@ -39,6 +39,13 @@ pub async fn unchanged(bench: &Bench<'_>) -> Checked {
     Ok(())
 }
 
+pub async fn entrypoint(bench: &Bench<'_>) -> Checked {
+    let mut job = bench.unit("job", Role::Job, r#"echo "entrypoint, then $0""#).await?;
+    job.service.entrypoint = job.service.command.replace(vec!["echo".into()]);
+    bench.expect("the output of a unit with both", ["entrypoint, then echo"], bench.output(&job).await?);
+    Ok(())
+}
+
 pub async fn environment(bench: &Bench<'_>) -> Checked {
     let what = "the caller's variables that the unit has";
     if !bench.project.layout.is_host() {

@@ -121,6 +121,8 @@ pub const ALL: &[Check] = checks! {
         "`run` gives a one-off's output and status";
     "inputs", Shared, always, inputs::unchanged,
         "arguments, variables and files arrive unchanged";
+    "entrypoint", Shared, honours!("entrypoint"), inputs::entrypoint,
+        "`entrypoint` and then `command` are the command line";
     "environment", Shared, always, inputs::environment,
         "a unit gets none of the caller's other variables";
     "working-dir", Shared, honours!("working_dir"), inputs::working_dir,

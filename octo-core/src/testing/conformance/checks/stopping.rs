@@ -37,7 +37,7 @@ pub async fn waits(bench: &Bench<'_>) -> Checked {
     let script =
         r#"trap 'trap "" TERM; sleep 2; echo finished >> "$DATA/end"; exit 0' TERM; echo up; sleep 3000 & wait"#;
     let mut spec = bench.unit_with_data("slow", Role::Service, script).await?;
-    spec.service.stop_grace_period = spec.service.stop_grace_period.max(Some(Span(Duration::from_secs(10))));
+    spec.service.stop_grace_period = None;
     bench.start(&spec).await?;
     let began = std::time::Instant::now();
     bench.stop(&spec).await?;
@@ -46,7 +46,7 @@ pub async fn waits(bench: &Bench<'_>) -> Checked {
     if is_early || bench.read_data("end").await?.is_empty() {
         let fate = if bench.sees_processes_of(&spec) { "it still ran" } else { "it hadn't finished" };
         bench.fault(format!(
-            "a unit that needs 2s of its grace period: expected `stop` to wait for it, saw that {fate}"
+            "a unit that needs 2s of the default grace period: expected `stop` to wait for it, saw that {fate}"
         ));
     }
     Ok(())
