@@ -103,9 +103,10 @@ fn run_by<'a, 'b>(command: &'b [&'a str], is_first_run: bool) -> (Vec<(&'a str, 
         }
         let name = word.rsplit('/').next().unwrap_or(word).trim_end_matches(|c: char| c.is_ascii_digit() || c == '.');
         let is_amount = word.trim_end_matches(['s', 'm', 'h']).parse::<f32>().is_ok();
-        next = if is_among(name, INTERPRETERS) {
+        // Elsewhere it may only be named, as in `ln -s /bin/sh python`.
+        next = if is_among(name, INTERPRETERS) && (index == 0 || next.is_some()) {
             Some(Role::Interpreted)
-        } else if is_among(name, WRAPPERS) {
+        } else if is_among(name, INTERPRETERS) || is_among(name, WRAPPERS) {
             Some(Role::Program)
         } else {
             next.filter(|_| is_value || is_amount)

@@ -126,7 +126,7 @@ fn every_failure_is_reported_and_what_was_skipped_never_as_passed() {
     checked
         .stdout_has("file-modes failed:\n  the mode of a secret: expected \"400\", saw \"666\"\n  the mode of a config")
         .stdout_has("log-bytes failed:")
-        .stdout_has("22 passed, 3 failed, 16 skipped.")
+        .stdout_has("23 passed, 3 failed, 16 skipped.")
         .stderr_has("3 checks failed");
     assert_nothing_is_left(&sandbox);
 }
