@@ -3,6 +3,7 @@
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
+use super::data::{is_data, may_be_data};
 use crate::deferred;
 use crate::git::Ignored;
 
@@ -14,22 +15,24 @@ const INTERPRETERS: &str = "Rscript bash bun dash deno dotnet elixir java julia 
 const WRAPPERS: &str = "env exec nice nohup run setsid time timeout";
 /// Their options that take the next word.
 const VALUED: &str = "-W -X -r --env-file --import --loader --require";
-/// A shell's commands that make no file.
-const IDLE: &str = ". cd echo export printf set sleep source trap ulimit umask unset";
+/// A command with one of these words builds something.
+const BUILDING: &str = "assemble babel build compile esbuild make package swc tsc webpack";
 
 /// A file that a command runs. It need not exist yet.
 pub(crate) struct Script {
     pub path: PathBuf,
-    /// An earlier command of the same line may make it, as in `tsc && node dist/app.js`.
-    pub may_be_built: bool,
+    /// An earlier command of the same line may make it.
+    pub follows_command: bool,
+    /// One of them builds something, as in `tsc && node dist/app.js`.
+    pub follows_build: bool,
 }
 
 impl Script {
-    /// Whether its command may make it, and git ignores it as it does what is made.
+    /// Whether its command builds something, and git ignores it as it does what is made.
     pub fn is_ignored_output(&self) -> bool {
         let Some((folder, name)) = self.path.parent().zip(self.path.file_name()) else { return false };
         let is_ignored = |rules: Ignored| rules.has_all() || rules.has(name.as_ref(), false);
-        self.may_be_built && Ignored::in_folder(folder).is_some_and(is_ignored)
+        self.follows_build && Ignored::in_folder(folder).is_some_and(is_ignored)
     }
 }
 
@@ -46,17 +49,20 @@ pub(crate) fn words_in(texts: &[String]) -> impl Iterator<Item = &str> {
 /// A file in any other place of a command may be one that it writes, as with `cp a.js b.js`.
 pub(crate) fn scripts_in(argv: &[String], dir: &Path) -> Vec<Script> {
     let mut found = vec![];
-    let mut dir = dir.to_owned();
-    let mut may_be_built = false;
-    for (index, command) in commands(argv, &dir.clone()).iter().enumerate() {
+    let mut present = dir.to_owned();
+    let mut follows_build = false;
+    for (index, command) in commands(argv, dir).iter().enumerate() {
         let (run, program) = run_by(command, index > 0);
-        let paths = run.into_iter().filter_map(|(word, role)| script(word, role, &dir));
-        found.extend(paths.map(|path| Script { path, may_be_built }));
-        match program {
-            ["cd", folder] => dir = crate::config::clean(&dir.join(folder)),
-            [name, ..] => may_be_built |= !is_among(name, IDLE),
-            [] => {}
+        for (word, role) in run {
+            // The `cd` may have been a subshell's.
+            let places = [&present, dir].map(|dir| script(word, role, dir));
+            let path = places.iter().flatten().find(|path| path.exists()).or(places[0].as_ref()).cloned();
+            found.extend(path.map(|path| Script { path, follows_command: index > 0, follows_build }));
         }
+        if let ["cd", folder] = program {
+            present = crate::config::clean(&present.join(folder));
+        }
+        follows_build |= command.iter().any(|word| is_among(word, BUILDING));
     }
     found
 }
@@ -94,7 +100,12 @@ fn run_by<'a, 'b>(command: &'b [&'a str], is_first_run: bool) -> (Vec<(&'a str, 
         if word.starts_with('-') {
             // As in `bash -euo pipefail`.
             is_value = is_among(word, VALUED) || (word.ends_with('o') && !word.starts_with("--"));
-            next = next.map(|role| if word.ends_with('c') { Role::Program } else { role });
+            next = match *word {
+                // The program comes from standard input.
+                "-" | "-s" if next == Some(Role::Interpreted) => None,
+                _ if word.ends_with('c') => next.and(Some(Role::Program)),
+                _ => next,
+            };
             continue;
         }
         if let Some(role) = next {
@@ -121,7 +132,7 @@ fn script(word: &str, role: Role, dir: &Path) -> Option<PathBuf> {
     let is_named_so = path.extension().and_then(|own| own.to_str()).is_some_and(|own| is_among(own, EXTENSIONS));
     let is_script = match path.metadata() {
         Ok(found) if !found.is_file() => false,
-        Ok(_) if role == Role::Interpreted => !super::is_data(&path),
+        Ok(_) if role == Role::Interpreted => path.extension().is_none() || !(may_be_data(&path, 0) || is_data(&path)),
         Ok(found) => is_named_so || (word.contains('/') && found.mode() & 0o111 != 0),
         Err(_) => is_named_so && !word.contains(['$', '*', ':']),
     };
@@ -140,11 +151,11 @@ mod tests {
     fn only_what_is_run_is_a_script() {
         let scripts = |argv: &[&str]| {
             let argv = Vec::from_iter(argv.iter().map(|word| (*word).to_owned()));
-            let show = |it: &Script| format!("{}{}", it.path.display(), if it.may_be_built { "?" } else { "" });
+            let show = |it: &Script| format!("{}{}", it.path.display(), if it.follows_build { "?" } else { "" });
             Vec::from_iter(scripts_in(&argv, Path::new("/no")).iter().map(show)).join(" ")
         };
         assert_eq!(scripts(&["venv/bin/python3.12", "-u", "-X", "dev", "app.py", "out.py"]), "/no/app.py");
-        assert_eq!(scripts(&["sh", "-c", "A=1 ./a.sh >b.js && exec java -jar c.jar"]), "/no/a.sh /no/c.jar?");
+        assert_eq!(scripts(&["sh", "-c", "A=1 ./a.sh >b.js && exec java -jar c.jar"]), "/no/a.sh /no/c.jar");
         assert_eq!(scripts(&["sh", "-c", "set -e; cd api && sh app.sh"]), "/no/api/app.sh");
         assert_eq!(scripts(&["bash", "-euo", "pipefail", "-c", "cd api; tsc && node app.js"]), "/no/api/app.js?");
         assert_eq!(scripts(&["node", "-r", "./setup.js", "-r", "dotenv/config", "app.js"]), "/no/setup.js /no/app.js");
@@ -161,5 +172,7 @@ mod tests {
             let found = scripts_in(&["sh".to_owned(), name.to_owned()], dir.path());
             assert_eq!(Vec::from_iter(found.into_iter().map(|it| it.path)), [dir.path().join(name)]);
         }
+        let count = |line: &str| scripts_in(&["sh", "-c", line].map(str::to_owned), dir.path()).len();
+        assert_eq!(["(cd web && true) && sh run", "python3 - run", "ln -s /bin/sh run"].map(count), [1, 0, 0]);
     }
 }

@@ -151,7 +151,8 @@ async fn masker_of_variables(site: &Site, world: &World, service: &str) -> Maske
         values.extend(inherited.iter().flat_map(|key| as_text(key, secrets.bytes(key, &entry.secrets)?)));
     }
     let is_a_name = |value: &String| *value == revision.stack.name || revision.entries.contains_key(value);
-    for value in values.iter().filter(|value| value.len() >= SHORTEST_PASSWORD && !is_a_name(value)) {
+    let is_a_path = |value: &String| value.starts_with('/') && std::path::Path::new(value).exists();
+    for value in values.iter().filter(|it| it.len() >= SHORTEST_PASSWORD && !is_a_name(it) && !is_a_path(it)) {
         masker.hide(value.as_bytes());
     }
     masker

@@ -239,10 +239,8 @@ impl Site {
         Error::all(errors)
     }
 
-    /// What a secret that was read as `value` is to `stack`, which may be a copy.
-    pub fn secret_in(&self, stack: &crate::model::Stack, value: Vec<u8>) -> Vec<u8> {
-        let has_processes = self.targets.values().any(|target| target.placement.layout.is_host());
-        crate::config::copies::secret_in(stack, has_processes, value)
+    pub fn runs_as_process(&self, service: &crate::model::Service) -> bool {
+        self.target(service.target_name()).is_ok_and(|target| target.placement.layout.is_host())
     }
 
     pub async fn open_secrets(&self) -> Result<Secrets> {

@@ -111,6 +111,7 @@ fn has_its_files(deployment: &Deployment, revision: &Revision) -> bool {
 /// Tells whether every file could be read.
 fn reread_mounted(site: &Site, revision: &Revision, secrets: &Secrets, entry: &mut Entry) -> bool {
     let name = entry.name.clone();
+    let is_process = site.runs_as_process(&entry.service);
     let mut has_read_all = true;
     // A restart must work when the files are gone.
     let mut read = |path: &Path| {
@@ -127,7 +128,7 @@ fn reread_mounted(site: &Site, revision: &Revision, secrets: &Secrets, entry: &m
     };
     for (key, fingerprint) in &mut entry.secrets {
         if let Some(value) = revision.stack.secrets.get(key).and_then(|secret| read(secret.file.as_ref()?)) {
-            *fingerprint = secrets.add(&site.secret_in(&revision.stack, value));
+            *fingerprint = secrets.add(&crate::config::copies::secret_in(&revision.stack, is_process, value));
         }
     }
     for file in &mut entry.files {

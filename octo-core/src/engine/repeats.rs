@@ -8,6 +8,7 @@ use serde_json::{Value as Json, json};
 
 use super::Project;
 use super::secrets::local;
+use crate::config::copies::secret_in;
 use crate::config::export::literal;
 use crate::deferred::{self, MASK, Value};
 use crate::model::{Service, Stack, Step};
@@ -29,8 +30,11 @@ impl Repeats {
         let read = plain.filter_map(|(name, secret)| {
             let value = local(name, secret, &project.loaded.environment).ok()??;
             // A copy has changed the ports in some of its repeats.
-            let spellings =
-                BTreeSet::from([project.deployment.site().secret_in(project.stack(), value.clone()), value]);
+            let spellings = BTreeSet::from([
+                secret_in(project.stack(), true, value.clone()),
+                secret_in(project.stack(), false, value.clone()),
+                value,
+            ]);
             Some(spellings.into_iter().filter_map(|value| Some((name.clone(), as_text(name, value).ok()?))))
         });
         let mut values = Vec::from_iter(read.flatten().filter(|(_, value)| value.len() >= SHORTEST));

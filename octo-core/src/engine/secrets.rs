@@ -47,7 +47,7 @@ impl Reading<'_> {
         for key in direct.into_iter().chain(by_tool) {
             let read = match (key.strip_prefix('$'), source(key)) {
                 (Some(variable), _) => self.prompted(variable).await,
-                _ if let Some(value) = self.project.given_secret(key) => Ok(Some(self.add(value.to_vec()))),
+                _ if let Some(value) = self.project.given_secret(key) => Ok(Some(self.add(key, value.to_vec()))),
                 (None, Some(secret)) if secret.tool.is_some() => self.by_tool(key, secret, &pinned, &mut answers).await,
                 (None, Some(secret)) => self.direct(key, secret).await,
                 (None, None) => Err(Error::config(format!("there is no secret `{key}`"))),
@@ -58,8 +58,18 @@ impl Reading<'_> {
         Ok(pinned)
     }
 
-    fn add(&self, value: Vec<u8>) -> String {
-        self.secrets.add(&self.project.deployment.site().secret_in(self.project.stack(), value))
+    fn add(&self, key: &str, value: Vec<u8>) -> String {
+        self.secrets.add(&self.in_copy(key, value))
+    }
+
+    /// In a copy, the addresses in a value lead to its own ports.
+    fn in_copy(&self, key: &str, value: Vec<u8>) -> Vec<u8> {
+        let stack = self.project.stack();
+        let site = self.project.deployment.site();
+        let mut processes = stack.services.iter().filter(|(_, service)| site.runs_as_process(service));
+        let is_for_process = stack.copy.is_some()
+            && processes.any(|(name, _)| super::pin::secret_keys(self.project, name).contains(key));
+        crate::config::copies::secret_in(stack, is_for_process, value)
     }
 
     async fn prompted(&self, variable: &str) -> Result<Option<String>> {
@@ -74,10 +84,10 @@ impl Reading<'_> {
     async fn direct(&self, name: &str, secret: &Secret) -> Result<Option<String>> {
         if let Some(place) = &secret.kubernetes {
             let read = cluster_of(self.project, name)?.operator.secret(place).await;
-            return Ok(Some(self.add(read.map_err(|error| error.context(format!("the secret `{name}`")))?)));
+            return Ok(Some(self.add(name, read.map_err(|error| error.context(format!("the secret `{name}`")))?)));
         }
         if secret.generate.is_none() && secret.prompt.is_none() {
-            return Ok(local(name, secret, &self.project.loaded.environment)?.map(|value| self.add(value)));
+            return Ok(local(name, secret, &self.project.loaded.environment)?.map(|value| self.add(name, value)));
         }
         let rotates = self.rotate.iter().any(|rotated| rotated == name);
         let kept = self.secrets.original(name).filter(|_| !rotates);
@@ -97,7 +107,7 @@ impl Reading<'_> {
                 prompts::ask(self.project.deployment.site(), question.as_deref().unwrap_or(name), true, hint).await?
             }
         };
-        Ok(Some(self.secrets.add_original(name, value.as_bytes())))
+        Ok(Some(self.secrets.add_original(name, &self.in_copy(name, value.into_bytes()))))
     }
 
     /// Refuses to generate a secret for a service whose data was made with one that has been lost.
@@ -187,7 +197,7 @@ impl Reading<'_> {
             Error::failed(format!("{tool} gave no secret `{key}`"))
                 .with_hint(text::suggest(key, given.map(|(known, _)| known.as_str())))
         })?;
-        Ok(Some(self.add(value.1.as_bytes().to_vec())))
+        Ok(Some(self.add(name, value.1.as_bytes().to_vec())))
     }
 
     /// A source finds every prompted variable in its environment, whether or not a template names it.

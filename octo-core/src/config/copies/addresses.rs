@@ -74,9 +74,9 @@ fn redirect(text: &str, is_process: bool, ports: &BTreeMap<u16, u16>) -> String 
 }
 
 /// The value that a secret, such as a database's URL, has in `stack`. All its users get the same.
-pub(crate) fn secret_in(stack: &Stack, has_processes: bool, value: Vec<u8>) -> Vec<u8> {
+pub(crate) fn secret_in(stack: &Stack, is_for_process: bool, value: Vec<u8>) -> Vec<u8> {
     match stack.copy.as_ref().zip(str::from_utf8(&value).ok()) {
-        Some((copy, text)) => redirect(text, has_processes, &copy.ports).into_bytes(),
+        Some((copy, text)) => redirect(text, is_for_process, &copy.ports).into_bytes(),
         None => value,
     }
 }
@@ -85,10 +85,13 @@ pub(crate) fn secret_in(stack: &Stack, has_processes: bool, value: Vec<u8>) -> V
 fn redirect_port_variables(service: &mut Service, is_process: bool, ports: &BTreeMap<u16, u16>) {
     let moved = |(name, value): (&str, &str)| {
         let prefix = name.strip_suffix("PORT").filter(|it| it.ends_with('_') || ["", "PG"].contains(it))?;
-        let is_hosts = match service.environment.get(&format!("{prefix}HOST")).and_then(Option::as_deref) {
+        let prefix = prefix.trim_end_matches("TCP_");
+        let names = ["HOST", "HOSTNAME", "SERVER", "ADDR", "ADDRESS"].map(|word| format!("{prefix}{word}"));
+        let is_hosts = match names.iter().find_map(|name| service.environment.get(name)?.as_deref()) {
             Some("host.docker.internal") => true,
             None | Some("" | "localhost" | "127.0.0.1" | "::1" | "0.0.0.0") => is_process,
-            Some(_) => false,
+            // A socket's folder.
+            Some(host) => is_process && host.starts_with('/'),
         };
         let port = ports.get(&value.parse().ok()?).filter(|_| is_hosts)?;
         Some((name.to_owned(), Some(port.to_string())))

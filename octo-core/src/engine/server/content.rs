@@ -156,6 +156,7 @@ fn code_of(project: &Project, service: &Service) -> BTreeSet<PathBuf> {
     texts.extend(service.healthcheck.iter().flat_map(|check| &check.test).cloned());
     texts.extend(service.post_start.iter().chain(&service.pre_stop).flat_map(|hook| &hook.command).cloned());
     paths.extend(files_named_by(&texts, service, &stack.dir));
+    paths.extend(scripts_run_by(service, &stack.dir));
     paths
 }
 
@@ -167,6 +168,14 @@ fn files_named_by(texts: &[String], service: &Service, stack_dir: &Path) -> BTre
     paths.filter(|path| code::is_program_file(path)).collect()
 }
 
+/// The project's scripts that the service's command runs.
+fn scripts_run_by(service: &Service, stack_dir: &Path) -> impl Iterator<Item = PathBuf> {
+    let dir = stack_dir.join(service.working_dir.clone().unwrap_or_default());
+    let paths = code::scripts_in(&service.argv(), &dir).into_iter().map(|script| script.path);
+    let is_absolute = |path: &PathBuf| service.argv().iter().any(|text| text.contains(&*path.to_string_lossy()));
+    paths.filter(move |path| path.starts_with(stack_dir) && path.is_file() && !is_absolute(path))
+}
+
 /// By service: the files that its arguments name, from the stack's folder.
 pub(super) fn scripts(project: &Project) -> Map<Vec<PathBuf>> {
     let stack = project.stack();
@@ -175,7 +184,8 @@ pub(super) fn scripts(project: &Project) -> Map<Vec<PathBuf>> {
             let bound = service.volumes.iter().filter_map(|mount| mount.bound_path()).map(Path::new);
             bound.chain(service.octocompose.inputs.iter().map(PathBuf::as_path)).any(|known| path.starts_with(known))
         };
-        let named = files_named_by(service.argv().get(1..).unwrap_or_default(), service, &stack.dir);
+        let mut named = files_named_by(service.argv().get(1..).unwrap_or_default(), service, &stack.dir);
+        named.extend(scripts_run_by(service, &stack.dir));
         named.iter().filter(|path| !is_known(path)).map(|path| files::relative(path, &stack.dir)).collect()
     };
     stack.services.iter().map(|(name, service)| (name.clone(), of(service))).collect()

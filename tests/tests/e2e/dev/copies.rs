@@ -275,7 +275,7 @@ fn preview(sandbox: &Sandbox, settings: &str) {
               URL: "{{{{.secrets.url}}}}"
               OWN_PORT: {port}
               FAR_PORT: {port}
-              FAR_HOST: far
+              FAR_SERVER: far
             stop_grace_period: 0s
             ports: ["{port}:{port}"]
             secrets: [key]

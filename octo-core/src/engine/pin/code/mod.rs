@@ -164,7 +164,8 @@ impl Reader<'_> {
                 continue;
             }
             let is_there = script.path.exists() || programs::may_be_made(self.pinning, &entry.name);
-            if known_outputs.is_some_and(|known| known.contains(&script.path)) || (script.may_be_built && !is_there) {
+            if known_outputs.is_some_and(|known| known.contains(&script.path)) || (script.follows_command && !is_there)
+            {
                 code.outputs.insert(script.path);
             } else if is_there {
                 code.scripts.insert(script.path);
