@@ -11,7 +11,7 @@ use nix::unistd::geteuid;
 use octo_core::code::Code;
 use octo_core::event::Reporter;
 use octo_core::model::Protocol;
-use octo_core::operator::{Command, Context, Identity, Layout, Published, UnitFiles, UnitSpec};
+use octo_core::operator::{Command, Context, Identity, Layout, Published, Role, UnitFiles, UnitSpec};
 use octo_core::{Environment, Error, Result, files, text};
 
 use crate::account::Account;
@@ -193,7 +193,10 @@ impl Host {
             // As in a container, a volume belongs to the first user who gets it.
             let Ok(found) = folder.symlink_metadata() else { continue };
             self.open_way(folder.parent().unwrap_or(&self.volumes.root), guest)?;
-            if found.is_dir() && found.uid() == geteuid().as_raw() {
+            // A one-off takes no data from its service.
+            let is_unclaimed =
+                || unit.identity.role != Role::Run || folder.read_dir().is_ok_and(|mut it| it.next().is_none());
+            if found.is_dir() && found.uid() == geteuid().as_raw() && is_unclaimed() {
                 lchown(&folder, Some(guest.uid), Some(guest.gid))
                     .map_err(|cause| Error::io("hand over", &folder, &cause))?;
             } else if found.is_dir() && found.uid() != guest.uid {

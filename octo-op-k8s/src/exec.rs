@@ -16,6 +16,7 @@ use tokio_util::io::StreamReader;
 
 use crate::api::{Api, Reply};
 use crate::operator::Cluster;
+use crate::spool::Spool;
 use crate::status::pod_name;
 
 /// Sends the signal `$0` to the container's first process. In a pod that shares its processes, that isn't number 1.
@@ -120,7 +121,7 @@ impl Cluster {
             send_first(script(command, true), &mut ahead);
             let words = ["/bin/sh", "-c", SAVE_SCRIPT, &file];
             let saver = self.api.within_deadline(pods.exec(pod, words, &streams(&container, &ahead))).await?;
-            converse(saver, &mut ahead).await;
+            converse(saver, &mut ahead).await?;
             marked(&["/bin/sh".into(), "-c".into(), RUN_SAVED_SCRIPT.into(), file])
         } else {
             send_first(script(command, io.stdin.is_some()), &mut io);
@@ -129,7 +130,7 @@ impl Cluster {
         let process = self.api.within_deadline(pods.exec(pod, argv, &streams(&container, &io))).await?;
 
         let limit = command.timeout.map_or(Duration::MAX, |span| span.0);
-        let Ok((status, _)) = tokio::time::timeout(limit, converse(process, &mut io)).await else {
+        let Ok(ended) = tokio::time::timeout(limit, converse(process, &mut io)).await else {
             let kill =
                 ["/bin/sh".into(), "-c".into(), KILL_MARKED.into(), format!("OCTO_EXEC={}", mark.unwrap_or_default())];
             let mut silent = Io::new(tokio::io::sink(), tokio::io::sink());
@@ -138,7 +139,7 @@ impl Cluster {
             let _ = tokio::time::timeout(Duration::from_secs(30), converse(killer, &mut silent)).await;
             return Err(Error::failed(format!("the command timed out after {}", command.timeout.unwrap_or_default())));
         };
-        let status = status.ok_or_else(|| Error::unavailable(format!("the connection to the pod {pod} was lost")))?;
+        let status = ended?.0.ok_or_else(|| Error::unavailable(format!("the connection to the pod {pod} was lost")))?;
         let mut causes = status.details.iter().flat_map(|details| details.causes.iter().flatten());
         let code = causes.find(|cause| cause.reason.as_deref() == Some("ExitCode"));
         let message = status.message.as_deref().unwrap_or_default();
@@ -159,23 +160,22 @@ impl Cluster {
 pub(crate) type Output = Pin<Box<dyn AsyncWrite + Send>>;
 
 /// Copies to the end of `from`. A reader that has gone away doesn't end the command.
-pub(crate) async fn pour(from: Option<impl AsyncRead + Unpin>, to: &mut Output) -> std::io::Result<u64> {
-    let Some(mut from) = from else { return Ok(0) };
-    let (mut buffer, mut total) = (vec![0; 32 << 10], 0);
-    loop {
-        match from.read(&mut buffer).await? {
-            0 => return Ok(total),
-            count => {
-                total += count as u64;
-                let _ = to.write_all(&buffer[..count]).await;
-                let _ = to.flush().await;
-            }
-        }
+pub(crate) async fn pour(
+    from: Option<impl AsyncRead + Send + Unpin + 'static>,
+    to: &mut Output,
+) -> std::io::Result<u64> {
+    let Some(mut spool) = from.map(Spool::of) else { return Ok(0) };
+    let mut total = 0;
+    while let Some(bytes) = spool.next().await? {
+        total += bytes.len() as u64;
+        let _ = to.write_all(&bytes).await;
+        let _ = to.flush().await;
     }
+    Ok(total)
 }
 
 /// Connects `io` to `process` until that ends. Gives its status, and how many bytes it wrote to stdout.
-pub(crate) async fn converse(mut process: AttachedProcess, io: &mut Io) -> (Option<Status>, u64) {
+pub(crate) async fn converse(mut process: AttachedProcess, io: &mut Io) -> Result<(Option<Status>, u64)> {
     let (stdin, sizes, status) = (process.stdin(), process.terminal_size(), process.take_status());
     let Io { stdin: input, stdout, stderr, terminal, .. } = io;
     let feed = async {
@@ -198,8 +198,9 @@ pub(crate) async fn converse(mut process: AttachedProcess, io: &mut Io) -> (Opti
         std::future::pending().await
     };
     let output = async {
-        let (written, _) = tokio::join!(pour(process.stdout(), stdout), pour(process.stderr(), stderr));
-        (futures::future::OptionFuture::from(status).await.flatten(), written.unwrap_or_default())
+        let poured = tokio::try_join!(pour(process.stdout(), stdout), pour(process.stderr(), stderr));
+        let (written, _) = poured.map_err(|cause| Error::failed(format!("can't pass output on: {cause}")))?;
+        Ok((futures::future::OptionFuture::from(status).await.flatten(), written))
     };
     tokio::select! { never = input => never, ended = output => ended }
 }

@@ -35,6 +35,7 @@ mod shadowed;
 mod shelf;
 mod snapshot;
 mod snapshots;
+mod spool;
 mod status;
 mod store;
 mod volumes;

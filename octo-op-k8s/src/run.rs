@@ -152,7 +152,7 @@ impl Running<'_> {
     async fn open_gate(&self, io: &mut Io) -> Result<()> {
         send_first("\n".to_owned(), io);
         let status = match self.attach(streams(&self.container, io)).await? {
-            Some(process) => converse(process, io).await.0,
+            Some(process) => converse(process, io).await?.0,
             None => None,
         };
         let pod = self.cluster.api.get::<Pod>(self.pod).await?;
@@ -166,7 +166,7 @@ impl Running<'_> {
     async fn show_terminal(&self, io: &mut Io) -> Result<()> {
         let shown = self.copy_log(false, 0, &mut io.stdout).await?;
         let live = match self.attach(streams(&self.container, io)).await? {
-            Some(process) => converse(process, io).await.1,
+            Some(process) => converse(process, io).await?.1,
             None => 0,
         };
         if live == 0 {
@@ -182,7 +182,7 @@ impl Running<'_> {
             if input.stdin.is_some()
                 && let Some(process) = self.attach(streams(&self.container, &input)).await?
             {
-                converse(process, &mut input).await;
+                converse(process, &mut input).await?;
             }
             std::future::pending().await
         };

@@ -2,6 +2,9 @@
 
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
+use std::sync::LazyLock;
+
+use regex_lite::Regex;
 
 use super::data::{is_data, may_be_data};
 use crate::deferred;
@@ -12,7 +15,9 @@ const EXTENSIONS: &str = "R bash cjs dll exs jar jl js lua mjs mts php pl ps1 py
 const INTERPRETERS: &str = "Rscript bash bun dash deno dotnet elixir java julia lua luajit node nodejs nodemon perl php \
     pwsh pypy python ruby sh ts-node tsx zsh";
 /// A program follows these, perhaps after a number.
-const WRAPPERS: &str = "env exec nice nohup run setsid time timeout";
+const WRAPPERS: &str = "env exec nice nohup run setsid timeout";
+/// So it does these words of a shell, where they begin a command.
+const KEYWORDS: &str = ". do else source then time";
 /// Their options that take the next word.
 const VALUED: &str = "-W -X -r --env-file --import --loader --require";
 /// A command with one of these words builds something.
@@ -75,12 +80,22 @@ fn commands<'a>(argv: &'a [String], dir: &Path) -> Vec<Vec<&'a str>> {
         if part.contains(' ') && dir.join(part).is_file() {
             command.push(part);
         } else {
-            let words = part.split_whitespace().map(|word| word.trim_matches(['"', '\'', '(', ')']));
+            let words = quoted_words(part, dir).map(|word| word.trim_matches(['"', '\'', '(', ')']));
+            let words = words.map(|word| word.trim_start_matches("$PWD/").trim_start_matches("${PWD}/"));
             command.extend(words.filter(|word| !word.contains('=')));
         }
         commands.push(command);
     }
     commands
+}
+
+/// Splits `text` at white space, but not in a quoted name of a file.
+fn quoted_words<'a>(text: &'a str, dir: &Path) -> impl Iterator<Item = &'a str> {
+    static WORD: LazyLock<Regex> =
+        LazyLock::new(|| Regex::new(r#""[^"]*"|'[^']*'|\S+"#).expect("the pattern is valid"));
+    let is_file = |word: &str| dir.join(word.trim_matches(['"', '\''])).is_file();
+    let words = WORD.find_iter(text).map(|word| word.as_str());
+    words.flat_map(move |word| if is_file(word) { vec![word] } else { Vec::from_iter(word.split_whitespace()) })
 }
 
 /// How a word is run.
@@ -113,11 +128,12 @@ fn run_by<'a, 'b>(command: &'b [&'a str], is_first_run: bool) -> (Vec<(&'a str, 
             program = &command[index..];
         }
         let name = word.rsplit('/').next().unwrap_or(word).trim_end_matches(|c: char| c.is_ascii_digit() || c == '.');
+        let is_keyword = next.is_some() && is_among(word, KEYWORDS);
         let is_amount = word.trim_end_matches(['s', 'm', 'h']).parse::<f32>().is_ok();
         // Elsewhere it may only be named, as in `ln -s /bin/sh python`.
         next = if is_among(name, INTERPRETERS) && (index == 0 || next.is_some()) {
             Some(Role::Interpreted)
-        } else if is_among(name, INTERPRETERS) || is_among(name, WRAPPERS) {
+        } else if is_among(name, INTERPRETERS) || is_among(name, WRAPPERS) || is_keyword {
             Some(Role::Program)
         } else {
             next.filter(|_| is_value || is_amount)
@@ -174,5 +190,7 @@ mod tests {
         }
         let count = |line: &str| scripts_in(&["sh", "-c", line].map(str::to_owned), dir.path()).len();
         assert_eq!(["(cd web && true) && sh run", "python3 - run", "ln -s /bin/sh run"].map(count), [1, 0, 0]);
+        let lines = ["exec sh 'my app.sh'", "if true; then ./a.sh; fi", r#"sh "$PWD/run""#, ". ./a.sh"];
+        assert_eq!(lines.map(count), [1; 4]);
     }
 }

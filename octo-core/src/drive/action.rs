@@ -197,10 +197,15 @@ async fn perform(runner: &Runner, mut request: ActionCall<'_>, io: Io) -> Result
     let masker = &runner.site.masker;
     // Its stdout may be a backup, which must stay as it is. But Docker quotes there a program that it can't start.
     let hides_stdout = action.command.first().is_some_and(|program| deferred::is_secret(program));
-    let (stdout, passing_stdout) = masker.stream(io.stdout, hides_stdout);
-    let (stderr, passing_stderr) = masker.stream(io.stderr, true);
-    let io = Io { stdout: Box::pin(Tee(stdout, output.clone())), stderr: Box::pin(Tee(stderr, output.clone())), ..io };
-    let (ran, (), ()) = futures::join!(carry_out(runner, action, &request, io), passing_stdout, passing_stderr);
+    let captured = output.clone();
+    let request = &request;
+    let run = move |io: Io| async move {
+        let (stdout, passing_stdout) = masker.stream(io.stdout, hides_stdout);
+        let (stderr, passing_stderr) = masker.stream(io.stderr, true);
+        let io = Io { stdout: Box::pin(Tee(stdout, captured.clone())), stderr: Box::pin(Tee(stderr, captured)), ..io };
+        futures::join!(carry_out(runner, action, request, io), passing_stdout, passing_stderr).0
+    };
+    let ran = super::streams::guarded(io, run).await;
     let ran = ran.map_err(|error| error.context(format!("{}: the action `{name}`", entry.name)));
     let failure = ran.as_ref().err().map(|error| masker.text(error.message()));
     let lines: Vec<String> = masker.text(&output.text()).lines().map(tool::shorten).chain(failure).collect();

@@ -119,7 +119,7 @@ pub(crate) async fn run_unit(
     // An engine's step outlives a cancelled change, so that a migration isn't cut short. The next change waits for it.
     let outlives = spec.kept || spec.identity.role == crate::operator::Role::Step;
     let mut guard = RemoveOnDrop((!outlives).then(|| (operator.clone(), spec.identity.clone())));
-    let ran = tokio::time::timeout(timeout, operator.run(spec, io)).await;
+    let ran = tokio::time::timeout(timeout, super::streams::guarded(io, |io| operator.run(spec, io))).await;
     let removed = match ran {
         Ok(Ok(_)) if spec.kept => Ok(()),
         _ => operator.remove(&spec.identity).await.and_then(|()| target.remove_files(&spec.identity)),

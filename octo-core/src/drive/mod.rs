@@ -32,6 +32,7 @@ mod relocate;
 pub(crate) mod runner;
 pub(crate) mod site;
 pub(crate) mod steps;
+pub(crate) mod streams;
 pub(crate) mod tool;
 pub(crate) mod transaction;
 pub(crate) mod verdicts;

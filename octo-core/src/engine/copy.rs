@@ -126,7 +126,9 @@ impl Deployment {
         self.hosted(async {
             let (source, kind) = self.stat(container, from, options.follow_link || names_folder(from)).await?;
             kind.ok_or_else(|| missing(container, from))?;
-            self.operator_of(container).await?.download(&container.instance, &source, to).await
+            let operator = self.operator_of(container).await?;
+            let io = crate::operator::Io::new(to, tokio::io::sink());
+            crate::drive::streams::guarded(io, |io| operator.download(&container.instance, &source, io.stdout)).await
         })
         .await
     }

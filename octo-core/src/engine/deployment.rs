@@ -371,7 +371,8 @@ impl Deployment {
         let run = async {
             dry_run::refuse(self.site(), "a command in an instance")?;
             let (target, instance) = containers::to_exec_in(self, options).await?;
-            self.site().target(&target)?.operator.exec(&instance, &options.command, io).await
+            let operator = &self.site().target(&target)?.operator;
+            crate::drive::streams::guarded(io, |io| operator.exec(&instance, &options.command, io)).await
         };
         self.hosted(self.site().masked(run)).await
     }

@@ -104,6 +104,7 @@ impl Project {
         let mut output = Output::new(&request.name, reporter, &self.notes);
         let built =
             reporter.effect(Resource::Image, name, Verb::Build, self.run_builder(&builder, &job, &mut output)).await;
+        output.finish();
         output.journal.has_succeeded = built.is_ok();
         built.map_err(|error| error.with_details(output.last.drain(..)))?;
 

@@ -296,6 +296,8 @@ struct Vertex {
 #[derive(Default, Deserialize)]
 #[serde(default)]
 struct Log {
+    vertex: String,
+    stream: i64,
     data: String,
 }
 
@@ -308,7 +310,7 @@ fn show(line: &[u8], so_far: (Timestamp, Timestamp), output: &mut Output<'_>) {
         output.step(Progress { digest: step.digest, name: step.name, is_cached: step.cached, span });
     }
     for log in status.logs {
-        output.print(&String::from_utf8_lossy(&STANDARD.decode(log.data).unwrap_or_default()));
+        output.log(log.vertex, log.stream, &STANDARD.decode(log.data).unwrap_or_default());
     }
 }
 

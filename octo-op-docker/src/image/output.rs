@@ -1,6 +1,6 @@
 //! Follows a build: passes its progress on as lines, keeps the last ones, and notes its steps.
 
-use std::collections::{HashMap, VecDeque};
+use std::collections::{BTreeMap, HashMap, VecDeque};
 
 use bollard::models::{BuildInfo, BuildInfoAux};
 use octo_core::Timestamp;
@@ -20,6 +20,8 @@ pub(super) struct Output<'a> {
     /// By digest. `None` until it has succeeded.
     steps: HashMap<String, Option<Step>>,
     pub journal: Journal,
+    /// By step and stream: the line that hasn't ended yet. In halves, a secret couldn't be masked.
+    unfinished: BTreeMap<(String, i64), Vec<u8>>,
     pub last: VecDeque<String>,
 }
 
@@ -34,11 +36,19 @@ pub(super) struct Progress {
 
 impl<'a> Output<'a> {
     pub fn new(service: &'a str, reporter: &'a Reporter, notes: &'a Notes) -> Self {
-        Self { service, reporter, notes, steps: HashMap::new(), journal: Journal::new(service), last: VecDeque::new() }
+        Self {
+            service,
+            reporter,
+            notes,
+            steps: HashMap::new(),
+            unfinished: BTreeMap::new(),
+            journal: Journal::new(service),
+            last: VecDeque::new(),
+        }
     }
 
     pub fn show(&mut self, news: BuildInfo) {
-        self.print(&news.stream.unwrap_or_default());
+        self.log(String::new(), 0, news.stream.unwrap_or_default().as_bytes());
         let Some(BuildInfoAux::BuildKit(status)) = news.aux else { return };
         for step in status.vertexes.into_iter().filter(|step| step.started.is_some()) {
             let [start, end] = [step.started, step.completed]
@@ -47,7 +57,7 @@ impl<'a> Output<'a> {
             self.step(Progress { digest: step.digest, name: step.name, is_cached: step.cached, span });
         }
         for log in status.logs {
-            self.print(&String::from_utf8_lossy(&log.msg));
+            self.log(log.vertex, log.stream, &log.msg);
         }
     }
 
@@ -60,6 +70,22 @@ impl<'a> Output<'a> {
         let known = self.steps.entry(digest).or_default();
         if known.is_none() && span.is_some() {
             *known = Some(Step { name, ran: span.filter(|_| !is_cached) });
+        }
+    }
+
+    /// Takes a piece of what a step has written to one of its streams.
+    pub fn log(&mut self, step: String, stream: i64, piece: &[u8]) {
+        let text = self.unfinished.entry((step, stream)).or_default();
+        text.extend(piece);
+        let end = text.iter().rposition(|byte| b"\r\n".contains(byte)).map_or(0, |last| last + 1);
+        let lines = Vec::from_iter(text.drain(..end));
+        self.print(&String::from_utf8_lossy(&lines));
+    }
+
+    /// Prints the lines that have got no end.
+    pub fn finish(&mut self) {
+        for line in std::mem::take(&mut self.unfinished).into_values() {
+            self.print(&String::from_utf8_lossy(&line));
         }
     }
 

@@ -306,3 +306,13 @@ fn secrets_that_a_killed_build_has_left_go_with_the_next() {
     sandbox.run("build").ok();
     assert!(!lent.exists());
 }
+
+#[test]
+fn a_secret_that_a_step_prints_in_two_pieces_is_masked() {
+    let mut sandbox = Sandbox::new(Backend::Docker);
+    sandbox.set_env("KEY", "first-half+second-half");
+    sandbox.stack("secrets: {key: {environment: KEY}}\nservices: {app: {build: {context: app, secrets: [key]}}}");
+    let step = "head -c 10 /run/secrets/key; sleep 1; tail -c +11 /run/secrets/key; : @PROJECT@";
+    sandbox.write("app/Dockerfile", &format!("FROM @BUSYBOX@\nRUN --mount=type=secret,id=key {step}\n"));
+    sandbox.run("build").ok().says("app: <secret>").lacks("-half");
+}

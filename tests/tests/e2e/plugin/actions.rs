@@ -10,7 +10,7 @@ fn runs(sandbox: &Sandbox) -> Vec<Value> {
     history["actions"].as_array().unwrap().iter().map(brief).collect()
 }
 
-on_every_backend!(parameters_are_data_wherever_an_action_runs);
+on_every_backend!(output_and_input_arrive_whole_or_the_command_fails, parameters_are_data_wherever_an_action_runs);
 fn parameters_are_data_wherever_an_action_runs(backend: Backend) {
     let sandbox = Sandbox::new(backend);
     sandbox.script("say", r#"printf '%s\n' "$1" "$OCTO_PARAM_TEXT"; exit "$OCTO_PARAM_STATUS""#);
@@ -114,4 +114,34 @@ fn a_failed_backup_stops_an_update() {
     sandbox.run("start").ok();
     assert_eq!(sandbox.read("backups"), "one\none\n");
     assert_eq!(runs(&sandbox), [json!(["backup", "before-upgrade", 1]), json!(["backup", "before-upgrade", 0])]);
+}
+
+fn output_and_input_arrive_whole_or_the_command_fails(backend: Backend) {
+    let sandbox = Sandbox::new(backend);
+    sandbox.stack(
+        r#"
+        services:
+          app:
+            image: "@BUSYBOX@"
+            command: [sleep, "300"]
+            stop_grace_period: 0s
+            octocompose:
+              actions: {backup: {command: [head, -c, "30000000", /dev/zero]}}
+        "#,
+    );
+    sandbox.run("start").ok();
+    let shell = |line: &str| {
+        let octoctl = sandbox.command();
+        let mut shell = sandbox.program("bash");
+        shell.args(["-o", "pipefail", "-c", &format!(r#""$0" "$@" {line}"#)]);
+        octo_tests::run(shell.arg(octoctl.get_program()).args(octoctl.get_args()))
+    };
+    shell("action app backup >/dev/full").exits(1).stderr_has("No space left");
+    shell("exec -T app wc -c </").exits(1).stderr_has("can't read the input");
+    assert!(runs(&sandbox).iter().all(|run| run[2] != 0), "{:?}", runs(&sandbox));
+    for command in ["exec -T app echo hi", "run -T app echo hi"] {
+        shell(&format!("{command} >/dev/full")).exits(1).stderr_has("No space left");
+    }
+    let slowly = "{ for _ in $(seq 30); do head -c 1000000; sleep 0.1; done; cat; }";
+    assert_eq!(shell(&format!("action app backup | {slowly} | wc -c")).ok().lines(), ["30000000"]);
 }
