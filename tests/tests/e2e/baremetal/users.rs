@@ -102,3 +102,23 @@ fn a_closed_folder_of_path_is_not_mistaken_for_a_closed_program() {
         sandbox.run(&format!("exec app {name}")).exits(1).stderr_has(&format!("can't run {name}: {cause}"));
     }
 }
+
+#[test]
+fn a_one_off_of_another_user_does_not_take_over_a_volume_with_data() {
+    let sandbox = Sandbox::new(Backend::BareMetal);
+    sandbox.stack(
+        r#"
+        services:
+          app:
+            command: [sh, -c, 'echo kept >"$$DATA/file"; exec sleep 300']
+            environment: {DATA: "{{.service.volumes.data}}"}
+            volumes: [data:/data]
+        volumes: {data: {}}
+        "#,
+    );
+    sandbox.run("start").ok();
+    let file = sandbox.run("exec -T app printenv DATA").ok().stdout.trim().to_owned() + "/file";
+    let as_guest = |program: &str| sandbox.run(&format!("run -T --user {} app {program} {file}", service_user().name));
+    as_guest("rm -f").exits(1).says("Permission denied");
+    as_guest("cat").ok().stdout_has("kept");
+}
