@@ -4,6 +4,7 @@ use std::convert::Infallible;
 use std::fs::File;
 use std::io::{self, Read, Write};
 use std::os::fd::BorrowedFd;
+use std::os::unix::process::CommandExt;
 
 use nix::libc;
 use nix::sys::resource::{RLIM_INFINITY, Resource, setrlimit};
@@ -14,7 +15,6 @@ use octo_core::{Environment, Error, Result};
 
 use crate::program::{LIMITS, Program};
 use crate::sys::cgroup::Groups;
-use crate::sys::exec::{Exec, vfork};
 use crate::sys::process::{Mark, wear_tag};
 use crate::sys::{OWN_PROGRAM, fd};
 
@@ -50,47 +50,31 @@ impl Child {
     }
 }
 
-/// Creates a child in a session of its own, which calls `announce` and then becomes `program`.
+/// Forks a child in a session of its own, which calls `announce` and then becomes `program`.
 pub fn spawn(program: &Program, setup: &Setup, announce: impl FnOnce()) -> Result<Child> {
     let failed = |cause| Error::failed(format!("can't create a process: {}", io::Error::from(cause)));
     let (complaint, sink) = fd::pipe().map_err(failed)?;
-    let sink = File::from(sink);
-    let child = |become_program: &dyn Fn() -> Result<Infallible>| {
-        let _ = unistd::setsid();
-        announce();
-        let Err(reason) = settle_in(program, setup).and_then(|()| become_program());
-        let _ = (&sink).write_all(&serde_json::to_vec(&reason.without_process()).unwrap_or_default());
-        NOT_EXECUTED
-    };
-    // Another user, other mounts and limits on memory must not apply to the keeper's memory.
-    let is_plain = program.account.is_none() && program.view.is_none() && program.cgroup.is_none();
-    let pid = if is_plain && program.limits.is_empty() {
-        let exec = prepare(program)?;
-        let run = || set_limits(program, setup).and_then(|()| run(program, &exec));
-        // SAFETY: the process has one thread, and all that the child allocates is freed before its `exec`.
-        unsafe { vfork(|| child(&run)) }.map_err(failed)?
-    } else {
-        // SAFETY: the process has one thread.
-        match unsafe { unistd::fork() }.map_err(failed)? {
-            ForkResult::Parent { child } => child,
+    // SAFETY: the process has one thread.
+    match unsafe { unistd::fork() }.map_err(failed)? {
+        ForkResult::Parent { child } => Ok(Child { pid: child.as_raw(), complaint: complaint.into() }),
+        ForkResult::Child => {
+            let _ = unistd::setsid();
+            announce();
+            let Err(reason) = enter(program.clone(), setup);
+            let _ = File::from(sink).write_all(&serde_json::to_vec(&reason.without_process()).unwrap_or_default());
             // SAFETY: it ends the child without running any of the keeper's clean-up.
-            ForkResult::Child => unsafe { libc::_exit(child(&|| confine_and_execute(program.clone(), setup))) },
+            unsafe { libc::_exit(NOT_EXECUTED) }
         }
-    };
-    Ok(Child { pid: pid.as_raw(), complaint: complaint.into() })
+    }
 }
 
-fn settle_in(program: &Program, setup: &Setup) -> Result<()> {
+fn enter(mut program: Program, setup: &Setup) -> Result<Infallible> {
     let _ = SigSet::empty().thread_set_mask();
     umask(Mode::S_IWGRP | Mode::S_IWOTH);
-    connect(program, setup).map_err(cant("connect the output".into()))?;
+    connect(&program, setup).map_err(cant("connect the output".into()))?;
 
     setup.mark.wear();
     program.tag.into_iter().for_each(wear_tag);
-    Ok(())
-}
-
-fn confine_and_execute(mut program: Program, setup: &Setup) -> Result<Infallible> {
     // Before its limits apply, which copying must not count against.
     if let Some(view) = program.view.take() {
         view.enter(&mut program)?;
@@ -98,11 +82,6 @@ fn confine_and_execute(mut program: Program, setup: &Setup) -> Result<Infallible
     if let Some((name, limits)) = &program.cgroup {
         Groups::own().enter(name, limits)?;
     }
-    set_limits(&program, setup)?;
-    execute(&program)
-}
-
-fn set_limits(program: &Program, setup: &Setup) -> Result<()> {
     let _ = setrlimit(Resource::RLIMIT_NOFILE, setup.open_files.0, setup.open_files.1);
     for (key, resource) in LIMITS {
         let Some((soft, hard)) = program.limits.get(key) else { continue };
@@ -111,33 +90,27 @@ fn set_limits(program: &Program, setup: &Setup) -> Result<()> {
             setrlimit(resource, amount(soft), amount(hard)).map_err(cant(format!("set the limit `{key}` to {hard}")));
         set.map_err(|error| error.with_hint("lower it, or raise the hard limit of whoever starts the stack"))?;
     }
-    Ok(())
+    execute(&program)
 }
 
-/// Becomes the program's user, and then the program. The process must have one thread.
+/// Becomes the program's user, and then the program.
 pub fn execute(program: &Program) -> Result<Infallible> {
+    let (name, args) = program.argv.split_first().ok_or_else(|| Error::failed("there is no command to run"))?;
     if let Some(account) = &program.account {
         let groups: Vec<_> = account.groups.iter().copied().map(Gid::from_raw).collect();
         let switch = unistd::setgroups(&groups).and_then(|()| unistd::setgid(account.gid.into()));
         let switch = switch.and_then(|()| unistd::setuid(account.uid.into()));
         switch.map_err(cant(format!("become user {}", account.uid)))?;
     }
-    run(program, &prepare(program)?)
-}
-
-fn prepare(program: &Program) -> Result<Exec> {
-    let (name, args) = program.argv.split_first().ok_or_else(|| Error::failed("there is no command to run"))?;
-    let file = if program.is_launcher && !program.dir.join(name).exists() { OWN_PROGRAM } else { name };
-    let argv = [program.called.as_ref().unwrap_or(name)].into_iter().chain(args);
-    Exec::new(file, argv.map(String::as_str), program.env.iter()).map_err(cant(format!("run {name}")))
-}
-
-fn run(program: &Program, exec: &Exec) -> Result<Infallible> {
-    let name = &program.argv[0];
     let entered = unistd::chdir(&program.dir).map_err(cant(format!("enter {}", program.dir.display())));
     entered.map_err(|error| error.with_hint("the working folder must exist on this host, and be open to the user"))?;
-    // SAFETY: the keeper's children and the wrapper of a systemd unit have one thread.
-    let cause = unsafe { exec.run() };
+    let file = if program.is_launcher && !std::path::Path::new(name).exists() { OWN_PROGRAM } else { name };
+    let cause = std::process::Command::new(file)
+        .arg0(program.called.as_ref().unwrap_or(name))
+        .args(args)
+        .env_clear()
+        .envs(&program.env)
+        .exec();
     // The search also ends in this error when it has only passed a closed folder, such as one in root's home.
     if cause.kind() == io::ErrorKind::PermissionDenied && !name.contains('/') && !is_on_path(name, program) {
         return Err(Error::failed(format!("can't run {name}: it is in no folder of PATH that its user can enter"))

@@ -2,7 +2,6 @@
 
 pub mod acl;
 pub mod cgroup;
-pub mod exec;
 pub mod fd;
 pub mod mount;
 pub mod poll;
