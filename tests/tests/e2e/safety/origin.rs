@@ -100,7 +100,7 @@ fn no_command_changes_what_it_was_not_given(backend: Backend) {
         let outcome = run_in(&sandbox, &twin, line);
         if line == "upgrade" {
             outcome.exits(2);
-        } else if !outcome.stdout.starts_with("There was nothing to") {
+        } else if !outcome.stdout.starts_with("Nothing was") {
             outcome.exits(2).stderr_has("another folder").stderr_has("-p");
         }
         assert_untouched(line);
